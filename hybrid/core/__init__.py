@@ -1,0 +1,1 @@
+"""The tensor, its tape, and the one dispatch point behind every operation."""

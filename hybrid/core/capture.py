@@ -1,0 +1,107 @@
+"""The state of a running trace: while one is active, operations append nodes instead of running."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, NoReturn
+
+from hybrid.core.storage import Storage
+from hybrid.ir import builder
+from hybrid.ir.builder import Builder
+from hybrid.ir.dtypes import Array
+from hybrid.ir.errors import TraceError
+from hybrid.ir.graph import Node, Origin, ancestors, map_sizes
+from hybrid.ir.interpreter import run_operation
+from hybrid.ir.sizes import Sym
+
+_FOREIGN = ("contextlib", "functools", "numpy", "hybrid")
+
+active_trace: ContextVar[Trace | None] = ContextVar("active_trace", default=None)
+
+
+def user_line() -> str:
+    """`file:line` of the innermost caller that is not part of hybrid."""
+    frame = inspect.currentframe()
+    while frame is not None and frame.f_globals.get("__name__", "").partition(".")[0] in _FOREIGN:
+        frame = frame.f_back
+    return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
+
+
+def refuse_python_value(what: str) -> NoReturn:
+    raise TraceError(
+        f"{user_line()}: {what} is not known while tracing, so Python cannot branch on it or make a number of it; "
+        "keep it in tensor operations, such as hybrid.where"
+    )
+
+
+class Trace:
+    """A trace for inference. Tensors from outside it, such as weights, become constants."""
+
+    inference = True
+
+    def __init__(self) -> None:
+        self.builder = Builder()
+        self.origin: Origin | None = None  # an importer sets it; otherwise nodes name the user's line
+        self.module_path = ""
+        self._captured: dict[Storage, Node] = {}
+        self._constants: dict[Node, Array | None] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[None]:
+        if active_trace.get() is not None:
+            raise TraceError(f"{user_line()}: a traced function cannot start a trace of its own")
+        token = active_trace.set(self)
+        try:
+            with self.builder.active():
+                yield
+        finally:
+            active_trace.reset(token)
+
+    def emit(self, op: str, operands: tuple[Node, ...], attrs: Mapping[str, Any]) -> Node:
+        self.builder.origin = self.origin or Origin(user_line(), self.module_path)
+        return self.builder.add(op, operands, attrs)
+
+    def read(self, storage: Storage) -> Node:
+        """The node that a storage holds at this point of the trace."""
+        if storage.owner is self:
+            return storage.data  # type: ignore[no-any-return]
+        if storage not in self._captured:
+            self._captured[storage] = self.capture(storage)
+        return self._captured[storage]
+
+    def capture(self, storage: Storage) -> Node:
+        """The node for a storage from outside the trace."""
+        return builder.constant(settled(storage).copy())
+
+    def write(self, storage: Storage, node: Node) -> None:
+        if storage.owner is not self:
+            raise TraceError(
+                f"{user_line()}: a tensor from outside the traced function is changed in place, "
+                "but a graph for inference keeps no state; change a clone of it"
+            )
+        storage.data = node
+
+    def constant_value(self, node: Node) -> Array | None:
+        """The node's value, if it depends on no input and no named dimension."""
+        known = self._constants
+        for each in ancestors([node], stop=known.__contains__):
+            if each not in known:
+                symbols: list[Sym] = []
+                map_sizes(tuple(each.attrs.values()), symbols.append)
+                operands = [value for operand in each.inputs if (value := known[operand]) is not None]
+                fixed = each.op != "input" and not symbols and len(operands) == len(each.inputs)
+                known[each] = run_operation(each.op, operands, each.attrs) if fixed else None
+        return known[node]
+
+
+def settled(storage: Storage) -> Any:
+    """The data of a storage outside its trace. A constant that a trace made, and a module kept, stays usable."""
+    if storage.owner is not None:
+        value = storage.owner.constant_value(storage.data)
+        if value is None:
+            raise TraceError(f"{user_line()}: this tensor was made while tracing, and has no value outside that trace")
+        storage.data, storage.owner = value.copy(), None
+    return storage.data

@@ -1,0 +1,146 @@
+"""The one place where operations run: on NumPy, or into the active trace, and onto the tape."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+
+import numpy as np
+
+from hybrid.core import tape
+from hybrid.core import tensor as tensors
+from hybrid.core.capture import active_trace, refuse_python_value, settled
+from hybrid.core.storage import Storage, ViewStep, steps_between
+from hybrid.core.traced_size import TracedSize, as_size
+from hybrid.ir.builder import infer
+from hybrid.ir.composites import body_of
+from hybrid.ir.dtypes import Array, DType, Number, int64, scalar_array
+from hybrid.ir.graph import Node
+from hybrid.ir.interpreter import run_operation, walk
+from hybrid.ir.primitives import OPERATIONS
+from hybrid.ir.sizes import Sym
+from hybrid.ir.types import TensorType, type_of
+
+if TYPE_CHECKING:
+    from hybrid.core.tensor import Tensor
+
+Scalar: TypeAlias = Number | Sym | TracedSize
+
+
+def is_tensor(value: object) -> TypeGuard[Tensor]:
+    return isinstance(value, tensors.Tensor)
+
+
+def over(storage: Storage, type: TensorType, step: ViewStep | None = None) -> Tensor:
+    """A tensor on a storage, with no gradient."""
+    tensor = object.__new__(tensors.Tensor)
+    tensor._storage, tensor._type, tensor._step = storage, type, step
+    tensor._record = tensor._base = tensor._viewed = tensor.grad = None
+    return tensor
+
+
+def from_array(array: Array) -> Tensor:
+    """A tensor that shares the array's memory. In a trace it is a constant, so the array must stay as it is."""
+    if trace := active_trace.get():
+        return from_node(trace.emit("constant", (), {"value": array}))
+    array_type = type_of(array)
+    return over(Storage(array, array_type), array_type)
+
+
+def from_node(node: Node) -> Tensor:
+    return over(Storage(node, node.type, active_trace.get()), node.type)
+
+
+def scalar_tensor(value: Scalar, dtype: DType) -> Tensor:
+    if not isinstance(value, Sym | TracedSize):
+        return from_array(scalar_array(value, dtype))
+    size = apply("size", value=as_size(value))
+    return size if dtype is int64 else apply("cast", size, dtype=dtype)
+
+
+def value_of(tensor: Tensor) -> Any:
+    """The tensor's present value: a node while a trace is active, and otherwise an array."""
+    storage, trace = tensor._storage, active_trace.get()
+    root = trace.read(storage) if trace else storage.data if storage.owner is None else settled(storage)
+    if tensor._step is None:
+        return root
+    viewed = tensor._viewed
+    if viewed is None or viewed[0] is not root or viewed[1] != storage.version:
+        value = root
+        for step in steps_between(None, tensor._step):
+            value = _execute(step.op, [value], step.attrs)
+        viewed = tensor._viewed = (root, storage.version, value)
+    return viewed[2]
+
+
+def known_array(tensor: Tensor) -> Array | None:
+    """The tensor's elements, or None if they depend on the inputs of the active trace."""
+    value, trace = value_of(tensor), active_trace.get()
+    return trace.constant_value(value) if trace else value
+
+
+def array_of(tensor: Tensor) -> Array:
+    array = known_array(tensor)
+    return refuse_python_value("this tensor's value") if array is None else array
+
+
+def _execute(op: str, values: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
+    trace = active_trace.get()
+    return trace.emit(op, tuple(values), attrs) if trace else run_operation(op, values, attrs)
+
+
+def apply(op: str, *operands: Tensor, **attrs: Any) -> Tensor:
+    """Runs one primitive or composite. A view's result shares its operand's storage."""
+    kind, trace = OPERATIONS[op].kind, active_trace.get()
+    recording = tape.grad_mode.get()
+    parents = [tape.record_of(operand) for operand in operands] if recording else []
+    if kind == "composite" and any(parents) and not tape.has_rule(op):
+        return _apply_body(op, operands, attrs)
+    values = [value_of(operand) for operand in operands]
+    if trace:
+        value: Any = trace.emit(op, tuple(values), attrs)
+        result_type = value.type
+    else:
+        result_type = infer(op, [operand._type for operand in operands], attrs)
+        value = run_operation(op, values, attrs)
+    if kind == "view":
+        result = _view(operands[0], ViewStep(operands[0]._step, op, attrs, operands[0]._type), result_type, value)
+    else:
+        result = over(Storage(value, result_type, trace), result_type)
+    if any(parents) and result_type.dtype.kind == "float":
+        result._record = tape.record(op, operands, parents, attrs, result)
+    if kind == "view" and recording:
+        base = operands[0]._base[0] if operands[0]._base else operands[0]
+        result._base = (base, base._record)
+    return result
+
+
+def _view(source: Tensor, step: ViewStep, type: TensorType, value: Any) -> Tensor:
+    storage, trace = source._storage, active_trace.get()
+    result = over(storage, type, step)
+    result._viewed = (trace.read(storage) if trace else storage.data, storage.version, value)
+    return result
+
+
+def _apply_body(op: str, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> Tensor:
+    """A composite without a gradient rule of its own goes onto the tape piece by piece."""
+    body = body_of(op, [operand._type for operand in operands], attrs)
+    return walk(body, operands, lambda node, inputs: apply(node.op, *inputs, **node.attrs))[0]
+
+
+def shares_storage_memory(tensor: Tensor) -> bool:
+    """Whether a host view is a window on its storage, and not the copy that some reshapes need."""
+    view = value_of(tensor)
+    return view.size == 0 or bool(np.may_share_memory(view, tensor._storage.data))
+
+
+def unlinked(view: Tensor) -> Tensor:
+    """A reshape's result on a storage of its own, so that writes to one no longer reach the other."""
+    result = over(Storage(value_of(view), view._type, active_trace.get()), view._type)
+    result._record = view._record
+    return result
+
+
+def on_host(tensor: Tensor) -> bool:
+    """Whether `value_of` gives a NumPy array."""
+    return isinstance(value_of(tensor), np.ndarray)

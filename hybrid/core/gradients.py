@@ -1,0 +1,153 @@
+"""The gradient of each primitive, written with tensor operations so that backward can be traced.
+
+An entry has one rule for each operand, or one rule for all. Parameter names say what a rule needs,
+and the tape saves only that: `g` is the result's gradient, `a` to `d` are the operands, `out` is the
+result, `types` and `position` are the operands' types and this operand's number, and any other name
+is an attribute. The tape undoes broadcasting.
+"""
+
+from __future__ import annotations
+
+import math
+from typing import Any
+
+from hybrid.core.dispatch import apply, scalar_tensor
+from hybrid.core.tensor import Tensor
+from hybrid.ir.errors import AutogradError
+from hybrid.ir.types import TensorType, inverse_order
+from hybrid.ops import spatial
+from hybrid.ops.pointwise import where
+
+
+def _zeros(like: TensorType) -> Tensor:
+    return apply("broadcast", scalar_tensor(0, like.dtype), shape=like.shape)
+
+
+def _spread(g: Tensor, like: TensorType) -> Tensor:
+    return apply("broadcast", g, shape=like.shape)
+
+
+def _preferred(g: Tensor, wins: Tensor, ties: Tensor) -> Tensor:
+    return where(ties, g / 2, where(wins, g, 0))
+
+
+def _extreme(g: Tensor, a: Tensor, out: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Equal extremes share the gradient."""
+    chosen = (a == out).to(g.dtype)
+    return chosen * (g / apply("sum", chosen, axes=axes))
+
+
+def _prod(g: Tensor, a: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """The product of the other elements, without dividing by a zero."""
+    is_zero = a == 0
+    nonzero = where(is_zero, 1, a)
+    other_zeros = apply("sum", is_zero.long(), axes=axes) - is_zero.long()
+    return where(other_zeros == 0, g * apply("prod", nonzero, axes=axes) / nonzero, 0)
+
+
+def _concat(g: Tensor, types: list[TensorType], position: int, axis: int) -> Tensor:
+    return g.narrow(axis, sum(part.shape[axis] for part in types[:position]), types[position].shape[axis])
+
+
+def _matmul_right(g: Tensor, a: Tensor, types: list[TensorType]) -> Tensor:
+    if len(types[1].shape) == 2:  # one product over all rows, instead of a batch of them to be summed
+        return a.flatten(0, -2).mT @ g.flatten(0, -2)
+    return a.mT @ g
+
+
+def _conv_input(
+    g: Tensor, b: Tensor, types: list[TensorType], strides: Any, pads: Any, dilations: Any, groups: int
+) -> Tensor:
+    return spatial.spread_channels_last(g, b, types[0].shape[1:-1], strides, pads, dilations, groups)
+
+
+def _conv_weight(
+    g: Tensor, a: Tensor, types: list[TensorType], strides: Any, pads: Any, dilations: Any, groups: int
+) -> Tensor:
+    *kernel, group_channels, channels = types[1].shape
+    patches = spatial.patches(spatial.pad(a, [(0, 0), *pads, (0, 0)]), 1, kernel, strides, dilations)
+    rank = len(kernel)
+    # [batch, *positions, channels, *kernel] becomes [groups, taps * group channels, rows].
+    patches = patches.flatten(0, rank).unflatten(1, (groups, group_channels))
+    columns = patches.permute(1, *range(3, 3 + rank), 2, 0).flatten(1, -2)
+    rows = g.flatten(0, rank).unflatten(1, (groups, channels // groups)).transpose(0, 1)
+    return (columns @ rows).transpose(0, 1).reshape(types[1].shape)
+
+
+def _scatter_base(g: Tensor, b: Tensor, types: list[TensorType], axis: int, combine: str) -> Tensor:
+    _require_linear(combine)
+    return g if combine == "add" else apply("scatter", g, b, _zeros(types[2]), axis=axis, combine="set")
+
+
+def _scatter_updates(g: Tensor, b: Tensor, axis: int, combine: str) -> Tensor:
+    _require_linear(combine)
+    return apply("take", g, b, axis=axis)
+
+
+def _require_linear(combine: str) -> None:
+    if combine not in ("set", "add"):
+        raise AutogradError(f"a scatter that combines by {combine} has no gradient")
+
+
+def _unwindow(g: Tensor, types: list[TensorType], axis: int, stride: int, dilation: int) -> Tensor:
+    return apply("overlap_add", g, axis=axis, extent=types[0].shape[axis], stride=stride, dilation=dilation)
+
+
+def _rewindow(g: Tensor, types: list[TensorType], axis: int, stride: int, dilation: int) -> Tensor:
+    count, length = types[0].shape[axis : axis + 2]
+    return apply("window", g, axis=axis, length=length, stride=stride, dilation=dilation).narrow(axis, 0, count)
+
+
+RULES: dict[str, Any] = {
+    "exp": lambda g, out: g * out,
+    "log": lambda g, a: g / a,
+    "tanh": lambda g, out: g * (1 - out * out),
+    "erf": lambda g, a: g * (2 / math.sqrt(math.pi)) * (-a * a).exp(),
+    "sqrt": lambda g, out: g / (2 * out),
+    "sin": lambda g, a: g * a.cos(),
+    "cos": lambda g, a: -g * a.sin(),
+    "atan": lambda g, a: g / (1 + a * a),
+    "floor": lambda types: _zeros(types[0]),
+    "round": lambda types: _zeros(types[0]),
+    "neg": lambda g: -g,
+    "abs": lambda g, a: g * a.sign(),
+    "add": lambda g: g,
+    "sub": (lambda g: g, lambda g: -g),
+    "mul": (lambda g, b: g * b, lambda g, a: g * a),
+    "div": (lambda g, b: g / b, lambda g, a, b: -g * (a / b / b)),
+    "fmod": (lambda g: g, lambda g, a, b: -g * (a / b).trunc()),
+    "pow": (
+        lambda g, a, b: where(b == 0, 0, g * b * a ** (b - 1)),
+        lambda g, a, b, out: where((a == 0) & (b >= 0), 0, g * out * a.log()),
+    ),
+    "maximum": (lambda g, a, b: _preferred(g, ~(a < b), a == b), lambda g, a, b: _preferred(g, ~(b < a), a == b)),
+    "minimum": (lambda g, a, b: _preferred(g, ~(a > b), a == b), lambda g, a, b: _preferred(g, ~(b > a), a == b)),
+    "where": (None, lambda g, a: where(a, g, 0), lambda g, a: where(a, 0, g)),
+    "copy": lambda g: g,
+    "cast": lambda g, types: g.to(types[0].dtype),
+    "reshape": lambda g, types: apply("reshape", g, shape=types[0].shape),
+    "permute": lambda g, order: apply("permute", g, order=inverse_order(order)),
+    "broadcast": lambda g: g,
+    "slice": lambda g, types, starts, steps: apply("place", _zeros(types[0]), g, starts=starts, steps=steps),
+    "window": _unwindow,
+    "place": (
+        lambda g, types, starts, steps: apply("place", g, _zeros(types[1]), starts=starts, steps=steps),
+        lambda g, types, starts, steps: apply("slice", g, starts=starts, steps=steps, shape=types[1].shape),
+    ),
+    "concat": _concat,
+    "sum": lambda g, types: _spread(g, types[0]),
+    "prod": _prod,
+    "max": _extreme,
+    "min": _extreme,
+    "matmul": (lambda g, b: g @ b.mT, _matmul_right),
+    "conv": (_conv_input, _conv_weight),
+    "take": (lambda g, b, types, axis: apply("scatter", _zeros(types[0]), b, g, axis=axis, combine="add"), None),
+    "scatter": (_scatter_base, None, _scatter_updates),
+    "cumsum": lambda g, axis: g.flip(axis).cumsum(axis).flip(axis),
+    # Composites whose own rule is cheaper, or steadier, than the tape of their body.
+    "relu": lambda g, out: where(out <= 0, 0, g),
+    "sigmoid": lambda g, out: g * out * (1 - out),
+    "softmax": lambda g, out, axis: out * (g - (g * out).sum(axis, keepdim=True)),
+    "log_softmax": lambda g, out, axis: g - out.exp() * g.sum(axis, keepdim=True),
+    "overlap_add": _rewindow,
+}

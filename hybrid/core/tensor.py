@@ -1,0 +1,291 @@
+"""The tensor: its state, and its methods, which are the functions of `hybrid.ops`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from hybrid import autograd
+from hybrid.core import dispatch, mutation, tape
+from hybrid.core.capture import active_trace
+from hybrid.core.storage import Storage, ViewStep
+from hybrid.core.traced_size import TracedSize, for_user
+from hybrid.ir import dtypes
+from hybrid.ir.dtypes import Array, DType, as_dtype
+from hybrid.ir.errors import ArgumentError, AutogradError, DTypeError, ShapeError
+from hybrid.ir.sizes import Sym
+from hybrid.ir.types import TensorType
+from hybrid.ops import creation, indexing, pointwise, products, promotion, reductions, shapes
+
+_Binary = Callable[["Tensor", Any], "Tensor"]
+
+
+def _is_operand(value: object) -> bool:
+    return isinstance(value, Tensor | np.ndarray | Sym | TracedSize) or dtypes.is_number(value)
+
+
+def _forward(function: Callable[[Any, Any], Tensor]) -> _Binary:
+    return lambda self, other: function(self, other) if _is_operand(other) else NotImplemented
+
+
+def _reflected(function: Callable[[Any, Any], Tensor]) -> _Binary:
+    return lambda self, other: function(other, self) if _is_operand(other) else NotImplemented
+
+
+def _in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    def method(self: Tensor, *args: Any, **options: Any) -> Tensor:
+        # The tape may save the operands, and must not see the write.
+        before = self
+        if tape.grad_mode.get() and any(isinstance(x, Tensor) and x.requires_grad for x in (self, *args)):
+            before = self.clone()
+        result = function(before, *(before if arg is self else arg for arg in args), **options)
+        if promotion.CATEGORY[result.dtype.kind] > promotion.CATEGORY[self.dtype.kind]:
+            raise DTypeError(f"cannot store a {result.dtype} result in place in a tensor of {self.dtype}")
+        return mutation.write(self, result)
+
+    return method
+
+
+def _converter(dtype: DType) -> Callable[[Tensor], Tensor]:
+    return lambda self: promotion.converted(self, dtype)
+
+
+class Tensor:
+    """An N-dimensional array that records what is done to it. `hybrid.tensor` and its like make one."""
+
+    __slots__ = ("__weakref__", "_base", "_record", "_step", "_storage", "_type", "_viewed", "grad")
+    __array_ufunc__: Any = None  # `array + tensor` then comes to our reflected methods
+
+    _storage: Storage
+    _step: ViewStep | None  # the last of the steps that lead from the storage to this view
+    _type: TensorType
+    _viewed: tuple[Any, int, Any] | None  # this view's value, for the storage's data and version that come first
+    _record: tape.Record | None
+    _base: tuple[Tensor, tape.Record | None] | None  # what this is a view of, and its record when the view was made
+    grad: Tensor | None
+
+    def __init__(self, data: Any = ()) -> None:
+        if dtypes.is_integer(data):
+            raise ArgumentError("Tensor(n) is ambiguous; use hybrid.zeros(n) or hybrid.tensor(n)")
+        self._record = self.grad = None
+        self.data = creation.tensor(data, dtype=dtypes.float32)
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(for_user, self._type.shape))
+
+    @property
+    def dtype(self) -> DType:
+        return self._type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._type.shape)
+
+    def dim(self) -> int:
+        return len(self._type.shape)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[shapes.axis_of(dim, self.ndim)]
+
+    def numel(self) -> Any:
+        return for_user(self._type.numel)
+
+    @property
+    def T(self) -> Tensor:
+        return self.permute(*reversed(range(self.ndim)))
+
+    @property
+    def mT(self) -> Tensor:
+        return self.transpose(-2, -1)
+
+    # Autograd
+
+    @property
+    def requires_grad(self) -> bool:
+        return tape.record_of(self) is not None
+
+    @requires_grad.setter
+    def requires_grad(self, required: bool) -> None:
+        self.requires_grad_(required)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if requires_grad == self.requires_grad:
+            return self
+        if not self.is_leaf:
+            raise AutogradError("only a leaf tensor can stop requiring a gradient; use detach()")
+        if not self.dtype.is_floating_point:
+            raise DTypeError(f"only a floating-point tensor can require a gradient, got {self.dtype}")
+        self._record, self._base = tape.Leaf(self) if requires_grad else None, None
+        return self
+
+    @property
+    def grad_fn(self) -> tape.Record | None:
+        record = tape.record_of(self)
+        return None if isinstance(record, tape.Leaf) else record
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.grad_fn is None
+
+    def detach(self) -> Tensor:
+        """The same elements, shared, with no history."""
+        alias = dispatch.over(self._storage, self._type, self._step)
+        alias._viewed = self._viewed
+        return alias
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        self._storage, self._step, self._type, self._viewed = other._storage, other._step, other._type, other._viewed
+        self._base = None
+
+    def backward(
+        self, gradient: Tensor | None = None, retain_graph: bool | None = None, create_graph: bool = False
+    ) -> None:
+        autograd.backward(self, gradient, retain_graph, create_graph)
+
+    # Leaving the library
+
+    def numpy(self) -> Array:
+        """The elements as an array that shares their memory."""
+        if self.requires_grad and tape.grad_mode.get():
+            raise AutogradError("an array would lose this tensor's gradient; use tensor.detach().numpy()")
+        return dispatch.array_of(self).view()
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def item(self) -> Any:
+        array = dispatch.array_of(self)
+        if array.size != 1:
+            raise ShapeError(f"expected a tensor of one element, got shape {list(array.shape)}")
+        return array.item()
+
+    def tolist(self) -> Any:
+        return dispatch.array_of(self).tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if self.dtype.is_floating_point:
+            raise DTypeError(f"expected an integer tensor as an index, got {self.dtype}")
+        return int(self.item())
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise ArgumentError("a 0-d tensor has no length")
+        return operator.index(self.shape[0])
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[position] for position in range(len(self)))
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec or not (self.ndim or active_trace.get()) else repr(self)
+
+    def __repr__(self) -> str:
+        traced = self._storage.owner is not None or active_trace.get() is not None
+        if traced:
+            return f"tensor(<traced {self._type}>)"
+        parts = [np.array2string(dispatch.array_of(self), precision=4, separator=", ", prefix="tensor(")]
+        if self.dtype not in (dtypes.float32, dtypes.int64, dtypes.bool_):
+            parts.append(f"dtype={self.dtype!r}")
+        if self.requires_grad:
+            parts.append("requires_grad=True" if self.is_leaf else f"grad_fn={self.grad_fn}")
+        return f"tensor({', '.join(parts)})"
+
+    def to(self, dtype: DType | Tensor) -> Tensor:
+        return promotion.converted(self, dtype.dtype if isinstance(dtype, Tensor) else as_dtype(dtype))
+
+    # Writing in place
+
+    def copy_(self, src: Any) -> Tensor:
+        return mutation.write(self, creation.as_tensor(src, self.dtype))
+
+    def fill_(self, value: Any) -> Tensor:
+        return self.copy_(value)
+
+    def zero_(self) -> Tensor:
+        return self.copy_(0)
+
+    add_ = __iadd__ = _in_place(pointwise.add)
+    sub_ = __isub__ = _in_place(pointwise.sub)
+    mul_ = __imul__ = _in_place(pointwise.mul)
+    div_ = __itruediv__ = _in_place(pointwise.div)
+    pow_ = __ipow__ = _in_place(pointwise.pow)
+    floor_divide_ = __ifloordiv__ = _in_place(pointwise.floor_divide)
+    remainder_ = __imod__ = _in_place(pointwise.remainder)
+    bitwise_and_ = __iand__ = _in_place(pointwise.bitwise_and)
+    bitwise_or_ = __ior__ = _in_place(pointwise.bitwise_or)
+    bitwise_xor_ = __ixor__ = _in_place(pointwise.bitwise_xor)
+    clamp_ = _in_place(pointwise.clamp)
+    masked_fill_ = _in_place(pointwise.masked_fill)
+    relu_ = _in_place(pointwise.relu)
+    scatter_ = _in_place(indexing.scatter)
+    scatter_add_ = _in_place(indexing.scatter_add)
+
+    # Operators
+
+    __add__, __radd__ = _forward(pointwise.add), _reflected(pointwise.add)
+    __sub__, __rsub__ = _forward(pointwise.sub), _reflected(pointwise.sub)
+    __mul__, __rmul__ = _forward(pointwise.mul), _reflected(pointwise.mul)
+    __truediv__, __rtruediv__ = _forward(pointwise.div), _reflected(pointwise.div)
+    __floordiv__, __rfloordiv__ = _forward(pointwise.floor_divide), _reflected(pointwise.floor_divide)
+    __mod__, __rmod__ = _forward(pointwise.remainder), _reflected(pointwise.remainder)
+    __pow__, __rpow__ = _forward(pointwise.pow), _reflected(pointwise.pow)
+    __and__, __rand__ = _forward(pointwise.bitwise_and), _reflected(pointwise.bitwise_and)
+    __or__, __ror__ = _forward(pointwise.bitwise_or), _reflected(pointwise.bitwise_or)
+    __xor__, __rxor__ = _forward(pointwise.bitwise_xor), _reflected(pointwise.bitwise_xor)
+    __lshift__, __rshift__ = _forward(pointwise.bitwise_left_shift), _forward(pointwise.bitwise_right_shift)
+    __lt__, __le__ = _forward(pointwise.lt), _forward(pointwise.le)
+    __gt__, __ge__ = _forward(pointwise.gt), _forward(pointwise.ge)
+    __eq__, __ne__ = _forward(pointwise.eq), _forward(pointwise.ne)  # type: ignore[assignment]
+    __hash__ = object.__hash__
+    __neg__, __abs__, __invert__ = pointwise.neg, pointwise.abs, pointwise.bitwise_not
+    __matmul__ = products.matmul
+    __getitem__, __setitem__ = indexing.getitem, indexing.setitem
+
+    # Methods. These come last, since some hide the built-ins that the annotations above use.
+
+    abs, neg, sign, square = pointwise.abs, pointwise.neg, pointwise.sign, pointwise.square
+    exp, expm1, log, log1p = pointwise.exp, pointwise.expm1, pointwise.log, pointwise.log1p
+    sqrt, rsqrt, reciprocal = pointwise.sqrt, pointwise.rsqrt, pointwise.reciprocal
+    sin, cos, atan, tanh, erf = pointwise.sin, pointwise.cos, pointwise.atan, pointwise.tanh, pointwise.erf
+    relu, sigmoid, clone = pointwise.relu, pointwise.sigmoid, pointwise.clone
+    floor, ceil, round, trunc = pointwise.floor, pointwise.ceil, pointwise.round, pointwise.trunc
+    add, sub, mul, div, pow = pointwise.add, pointwise.sub, pointwise.mul, pointwise.div, pointwise.pow
+    floor_divide, fmod, remainder = pointwise.floor_divide, pointwise.fmod, pointwise.remainder
+    maximum, minimum, clamp, masked_fill = pointwise.maximum, pointwise.minimum, pointwise.clamp, pointwise.masked_fill
+    eq, ne, lt, le, gt, ge = pointwise.eq, pointwise.ne, pointwise.lt, pointwise.le, pointwise.gt, pointwise.ge
+    isnan, isinf, isfinite = pointwise.isnan, pointwise.isinf, pointwise.isfinite
+
+    view, reshape, flatten, unflatten = shapes.view, shapes.reshape, shapes.flatten, shapes.unflatten
+    squeeze, unsqueeze, expand, repeat = shapes.squeeze, shapes.unsqueeze, shapes.expand, shapes.repeat
+    permute, transpose, t, movedim = shapes.permute, shapes.transpose, shapes.t, shapes.movedim
+    narrow, flip, split, chunk, unbind = shapes.narrow, shapes.flip, shapes.split, shapes.chunk, shapes.unbind
+    stride, is_contiguous, contiguous = shapes.stride, shapes.is_contiguous, shapes.contiguous
+
+    sum, prod, mean, var, std = reductions.sum, reductions.prod, reductions.mean, reductions.var, reductions.std
+    max, min, amax, amin = reductions.max, reductions.min, reductions.amax, reductions.amin
+    argmax, argmin, all, any = reductions.argmax, reductions.argmin, reductions.all, reductions.any
+    softmax, log_softmax, logsumexp = reductions.softmax, reductions.log_softmax, reductions.logsumexp
+    cumsum, sort, argsort, topk = reductions.cumsum, reductions.sort, reductions.argsort, reductions.topk
+
+    gather, index_select, nonzero = indexing.gather, indexing.index_select, indexing.nonzero
+    scatter, scatter_add, matmul = indexing.scatter, indexing.scatter_add, products.matmul
+
+    half, float, double = _converter(dtypes.float16), _converter(dtypes.float32), _converter(dtypes.float64)
+    bool, int, long = _converter(dtypes.bool_), _converter(dtypes.int32), _converter(dtypes.int64)

@@ -1,0 +1,1 @@
+"""Tensor operations: plain functions over the primitives, with PyTorch's names."""

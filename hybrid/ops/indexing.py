@@ -1,0 +1,231 @@
+"""Reading and writing by index: `x[...]`, gathers and scatters."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hybrid.core import dispatch, mutation
+from hybrid.core.capture import user_line
+from hybrid.core.traced_size import TracedSize, as_size
+from hybrid.ir import sizes
+from hybrid.ir.dtypes import bool_, int64, is_integer
+from hybrid.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError, TraceError
+from hybrid.ir.sizes import Size, Sym
+from hybrid.ir.types import replaced, require_at_least
+from hybrid.ops import creation, shapes
+from hybrid.ops.pointwise import where
+from hybrid.ops.promotion import converted
+
+if TYPE_CHECKING:
+    from hybrid.core.tensor import Tensor
+
+
+def as_index(index: Tensor) -> Tensor:
+    if not dispatch.is_tensor(index) or not index.dtype.is_integer:
+        raise DTypeError(
+            f"expected an integer tensor as the index, got {getattr(index, 'dtype', type(index).__name__)}"
+        )
+    return converted(index, int64)
+
+
+def wrapped(index: Tensor, size: Size) -> Tensor:
+    """Negative indices count from the end. One that is still out of range stays as it came, for the message."""
+    index = as_index(index)
+    return where((index < 0) & (index >= -size), index + size, index)
+
+
+def flat_index(indices: Sequence[Tensor], shape: Sequence[Size]) -> Tensor:
+    """Row-major offsets from one index tensor per axis, each checked against its own axis."""
+    offset = dispatch.apply("bounded", indices[0], limit=shape[0])
+    for index, size in zip(indices[1:], shape[1:], strict=True):
+        offset = offset * size + dispatch.apply("bounded", index, limit=size)
+    return offset
+
+
+def positions(shape: Sequence[Size], axis: int) -> Tensor:
+    """Each element's position along one axis, shaped to broadcast."""
+    return shapes.view(dispatch.apply("iota", length=shape[axis]), replaced((1,) * len(shape), axis, shape[axis]))
+
+
+def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    if index.ndim > 1:
+        raise ShapeError(f"index_select: expected a 1-D index, got shape {list(index.shape)}")
+    return dispatch.apply("take", input, as_index(index).flatten(), axis=shapes.axis_of(dim, input.ndim))
+
+
+def element_offsets(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """Offsets into flattened `x` of the elements that `gather` reads and `scatter` writes."""
+    axis, shape, picked = shapes.axis_of(dim, x.ndim), x._type.shape, index._type.shape
+    message = f"an index of shape {list(picked)} does not fit a tensor of shape {list(shape)} along dim {dim}"
+    if len(picked) != len(shape):
+        raise ShapeError(message)
+    offsets = dispatch.apply("bounded", as_index(index), limit=shape[axis]) * sizes.product(shape[axis + 1 :])
+    for other in range(len(shape)):
+        if other != axis:
+            require_at_least(shape[other], picked[other], lambda: message)
+            offsets = offsets + positions(picked, other) * sizes.product(shape[other + 1 :])
+    return offsets
+
+
+def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    return dispatch.apply("take", input.flatten(), element_offsets(input, dim, index), axis=0)
+
+
+def scatter_elements(x: Tensor, dim: int, index: Tensor, source: Any, combine: str) -> Tensor:
+    if dispatch.is_tensor(source):
+        origin, unit = (0,) * index.ndim, (1,) * index.ndim
+        source = dispatch.apply("slice", source, starts=origin, steps=unit, shape=index._type.shape)
+    else:
+        source = shapes.expand(dispatch.scalar_tensor(source, x.dtype), index._type.shape)
+    offsets = element_offsets(x, dim, index)
+    return shapes.view(dispatch.apply("scatter", x.flatten(), offsets, source, axis=0, combine=combine), x._type.shape)
+
+
+def scatter(input: Tensor, dim: int, index: Tensor, src: Any) -> Tensor:
+    return scatter_elements(input, dim, index, src, "set")
+
+
+def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    return scatter_elements(input, dim, index, src, "add")
+
+
+def nonzero(input: Tensor) -> Tensor:
+    array = dispatch.known_array(input)
+    if array is None:
+        raise TraceError(
+            f"{user_line()}: the shape of this result depends on the data, which cannot be compiled; "
+            "hybrid.where and masked_fill keep the shape"
+        )
+    return dispatch.from_array(np.argwhere(array).astype(np.int64))
+
+
+def slice_bounds(size: Size, start: Size | None, stop: Size | None, step: int) -> tuple[Size, Size]:
+    """The first position and the count of a Python slice over `size` elements."""
+    low, high = (0, size) if step > 0 else (-1, size - 1)
+
+    def position(bound: Size | None, default: Size) -> Size:
+        if bound is None:
+            return default
+        if not sizes.nonnegative(bound) and sizes.nonnegative(-bound):
+            if isinstance(bound, Sym):
+                require_at_least(-bound, 1, lambda: f"the slice bound {bound} must be negative, to count from the end")
+            return sizes.maximum(bound + size, low)
+        require_at_least(bound, 0, lambda: f"the slice bound {bound} must not be negative")
+        return sizes.minimum(bound, high)
+
+    first, end = position(start, low if step > 0 else high), position(stop, high if step > 0 else low)
+    return first, sizes.ceildiv(sizes.maximum(end - first if step > 0 else first - end, 0), abs(step))
+
+
+def _single_position(index: Size, size: Size) -> Size:
+    position = index + size if sizes.nonnegative(-index - 1) else index
+    if isinstance(position, int) and isinstance(size, int) and not 0 <= position < size:
+        raise OutOfRangeError(f"index {index} is out of range for a size of {size}")
+    return position
+
+
+def _parsed(x: Tensor, key: Any) -> list[Any]:
+    """The key as slices, sizes, None and integer tensors, with one entry other than None for each axis."""
+    entries: list[Any] = []
+    for entry in key if isinstance(key, tuple) else (key,):
+        if isinstance(entry, list | tuple | range | np.ndarray | bool | np.bool_):
+            entry = creation.tensor(entry, dtype=None if np.size(entry) else int64)
+        if is_integer(entry) or isinstance(entry, Sym | TracedSize):
+            entry = as_size(entry)
+        elif not (entry is None or entry is ... or isinstance(entry, slice) or dispatch.is_tensor(entry)):
+            raise ArgumentError(f"expected integers, slices, None, ... or tensors in an index, got {entry!r}")
+        elif dispatch.is_tensor(entry) and entry.dtype is bool_ and entry.ndim == 0:
+            raise ArgumentError("a single True or False is no index; None adds an axis")
+        entries.append(entry)
+    is_mask = [dispatch.is_tensor(entry) and entry.dtype is bool_ for entry in entries]
+    used = sum(e.ndim if mask else e is not None and e is not ... for e, mask in zip(entries, is_mask, strict=True))
+    ellipses = sum(entry is ... for entry in entries)
+    if used > x.ndim or ellipses > 1:
+        raise OutOfRangeError(f"too many indices for a tensor of shape {list(x._type.shape)}")
+    expanded: list[Any] = []
+    for entry, mask in zip([*entries, ...], [*is_mask, False], strict=True):
+        if entry is ...:
+            expanded, used = expanded + [slice(None)] * (x.ndim - used), x.ndim
+        elif mask:
+            axis = sum(each is not None for each in expanded)
+            if entry._type.shape != x._type.shape[axis : axis + entry.ndim]:
+                raise ShapeError(f"a mask of shape {list(entry.shape)} does not fit {list(x.shape)} at axis {axis}")
+            expanded += shapes.unbind(nonzero(entry), 1)
+        else:
+            expanded.append(entry)
+    return expanded
+
+
+def _basic_view(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
+    """The view that the key's slices and integers pick, and the index tensors left for its axes."""
+    extents = iter(x._type.shape)
+    picks: list[tuple[Size, int, Size]] = []
+    shape: list[Size] = []
+    indices: dict[int, Tensor] = {}
+    for entry in _parsed(x, key):
+        if entry is None:
+            shape.append(1)
+            continue
+        size = next(extents)
+        if isinstance(entry, int | Sym):
+            picks.append((_single_position(entry, size), 1, 1))
+            continue
+        if dispatch.is_tensor(entry):
+            indices[len(shape)], entry = wrapped(entry, size), slice(None)
+        start, stop, step = (None if each is None else as_size(each) for each in (entry.start, entry.stop, entry.step))
+        if isinstance(step, Sym) or step == 0:
+            raise ArgumentError(f"expected a fixed slice step other than 0, got {step}")
+        first, count = slice_bounds(size, start, stop, step or 1)
+        picks.append((first, step or 1, count))
+        shape.append(count)
+    starts, steps, counts = zip(*picks, strict=True) if picks else ((), (), ())
+    view = dispatch.apply("slice", x, starts=starts, steps=steps, shape=counts)
+    return (view if tuple(shape) == counts else shapes.view(view, shape)), indices
+
+
+def _merged_axes(view: Tensor, indices: dict[int, Tensor]) -> tuple[Tensor, Tensor, int]:
+    """The view with its indexed axes made one, the offsets along that axis, and the axis."""
+    axes = list(indices)
+    if len(axes) == 1:
+        return view, indices[axes[0]], axes[0]
+    offsets = flat_index(list(indices.values()), [view._type.shape[axis] for axis in axes])
+    first = axes[0]
+    if axes[-1] - first >= len(axes):  # as in NumPy, separated index axes move to the front
+        view, first = view.permute(*axes, *(axis for axis in range(view.ndim) if axis not in axes)), 0
+    shape = view._type.shape
+    merged = sizes.product(shape[first : first + len(axes)])
+    return shapes.view(view, (*shape[:first], merged, *shape[first + len(axes) :])), offsets, first
+
+
+def getitem(x: Tensor, key: Any) -> Tensor:
+    view, indices = _basic_view(x, key)
+    if not indices:
+        return view
+    view, offsets, axis = _merged_axes(view, indices)
+    return dispatch.apply("take", view, offsets, axis=axis)
+
+
+def setitem(x: Tensor, key: Any, value: Any) -> None:
+    if not dispatch.is_tensor(value):
+        value = creation.tensor(value, dtype=x.dtype)
+    value = converted(value, x.dtype)
+    if dispatch.is_tensor(key) and key.dtype is bool_ and key._type.shape == x._type.shape and value.ndim == 0:
+        mutation.write(x, where(key, value, x))  # keeps the shape fixed, so it can be compiled
+        return
+    view, indices = _basic_view(x, key)
+    if not indices:
+        mutation.write(view, _without_leading_ones(value, view.ndim))
+        return
+    view, offsets, axis = _merged_axes(view, indices)
+    shape = replaced(view._type.shape, axis, *offsets._type.shape)
+    updates = shapes.expand(_without_leading_ones(value, len(shape)), shape)
+    mutation.write(view, dispatch.apply("scatter", view, offsets, updates, axis=axis, combine="set"))
+
+
+def _without_leading_ones(value: Tensor, rank: int) -> Tensor:
+    shape = value._type.shape
+    surplus = len(shape) - rank
+    return shapes.view(value, shape[surplus:]) if surplus > 0 and shape[:surplus] == (1,) * surplus else value

@@ -1,0 +1,277 @@
+"""Operations that work element by element, with broadcasting."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Literal
+
+from hybrid.core import dispatch
+from hybrid.ir.dtypes import bool_
+from hybrid.ir.errors import ArgumentError, DTypeError
+from hybrid.ops.promotion import Operand, converted, promoted
+
+if TYPE_CHECKING:
+    from hybrid.core.tensor import Tensor
+
+
+def _on_floats(op: str, *operands: Operand) -> Tensor:
+    return dispatch.apply(op, *promoted(*operands, floating=True))
+
+
+def _mixed(op: str, *operands: Operand) -> Tensor:
+    return dispatch.apply(op, *promoted(*operands))
+
+
+def _rounded(op: str, x: Tensor) -> Tensor:
+    return dispatch.apply(op if x.dtype.is_floating_point else "copy", x)
+
+
+def exp(input: Tensor) -> Tensor:
+    return _on_floats("exp", input)
+
+
+def log(input: Tensor) -> Tensor:
+    return _on_floats("log", input)
+
+
+def log1p(input: Tensor) -> Tensor:
+    (x,) = promoted(input, floating=True)
+    grown = x + 1
+    # What rounding took from 1 + x, put back to first order.
+    lost = ((x - (grown - 1)) / grown).detach()
+    return log(grown) + where(isnan(lost), 0, lost)
+
+
+def expm1(input: Tensor) -> Tensor:
+    (x,) = promoted(input, floating=True)
+    half = tanh(clamp(x, -1, 1) / 2)
+    return where(abs(x) < 1, 2 * half / (1 - half), exp(x) - 1)
+
+
+def tanh(input: Tensor) -> Tensor:
+    return _on_floats("tanh", input)
+
+
+def erf(input: Tensor) -> Tensor:
+    return _on_floats("erf", input)
+
+
+def sigmoid(input: Tensor) -> Tensor:
+    return _on_floats("sigmoid", input)
+
+
+def relu(input: Tensor) -> Tensor:
+    return _mixed("relu", input)
+
+
+def sqrt(input: Tensor) -> Tensor:
+    return _on_floats("sqrt", input)
+
+
+def rsqrt(input: Tensor) -> Tensor:
+    return reciprocal(sqrt(input))
+
+
+def reciprocal(input: Tensor) -> Tensor:
+    return _on_floats("div", 1, input)
+
+
+def square(input: Tensor) -> Tensor:
+    return mul(input, input)
+
+
+def sin(input: Tensor) -> Tensor:
+    return _on_floats("sin", input)
+
+
+def cos(input: Tensor) -> Tensor:
+    return _on_floats("cos", input)
+
+
+def atan(input: Tensor) -> Tensor:
+    return _on_floats("atan", input)
+
+
+def floor(input: Tensor) -> Tensor:
+    return _rounded("floor", input)
+
+
+def ceil(input: Tensor) -> Tensor:
+    return neg(floor(neg(input)))
+
+
+def round(input: Tensor) -> Tensor:
+    return _rounded("round", input)
+
+
+def trunc(input: Tensor) -> Tensor:
+    return where(input < 0, ceil(input), floor(input))
+
+
+def neg(input: Tensor) -> Tensor:
+    return _mixed("neg", input)
+
+
+def abs(input: Tensor) -> Tensor:
+    return _mixed("abs", input)
+
+
+def sign(input: Tensor) -> Tensor:
+    return converted(input > 0, input.dtype) - converted(input < 0, input.dtype)
+
+
+def add(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
+    a, b = _scaled(input, other, alpha)
+    return dispatch.apply("or" if a.dtype is bool_ else "add", a, b)
+
+
+def sub(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
+    return dispatch.apply("sub", *_scaled(input, other, alpha))
+
+
+def _scaled(input: Operand, other: Operand, alpha: Operand) -> list[Tensor]:
+    a, b = promoted(input, other)
+    return [a, b] if isinstance(alpha, int) and alpha == 1 else promoted(a, mul(b, alpha))
+
+
+def mul(input: Operand, other: Operand) -> Tensor:
+    a, b = promoted(input, other)
+    return dispatch.apply("and" if a.dtype is bool_ else "mul", a, b)
+
+
+def div(input: Operand, other: Operand, *, rounding_mode: Literal["trunc", "floor"] | None = None) -> Tensor:
+    if rounding_mode is None:
+        return _on_floats("div", input, other)
+    if rounding_mode == "floor":
+        return floor_divide(input, other)
+    if rounding_mode != "trunc":
+        raise ArgumentError(f"rounding_mode: expected None, 'trunc' or 'floor', got {rounding_mode!r}")
+    quotient = _mixed("div", input, other)
+    return trunc(quotient) if quotient.dtype.is_floating_point else quotient
+
+
+def _rounds_up(rest: Tensor, divisor: Tensor) -> Tensor:
+    """Where division towards zero lands above the floor."""
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
+
+
+def floor_divide(input: Operand, other: Operand) -> Tensor:
+    a, b = promoted(input, other)
+    rest = fmod(a, b)
+    if a.dtype.is_floating_point:  # through the exact remainder, so that 1 // 0.1 is 9, as in Python
+        return where(b == 0, a / b, round((a - rest) / b) - converted(_rounds_up(rest, b), a.dtype))
+    return dispatch.apply("div", a, b) - converted(_rounds_up(rest, b), a.dtype)
+
+
+def fmod(input: Operand, other: Operand) -> Tensor:
+    return _mixed("fmod", input, other)
+
+
+def remainder(input: Operand, other: Operand) -> Tensor:
+    a, b = promoted(input, other)
+    rest = fmod(a, b)
+    return where(_rounds_up(rest, b), rest + b, rest)
+
+
+def pow(input: Operand, exponent: Operand) -> Tensor:
+    if isinstance(exponent, int | float) and exponent == 2:
+        return square(promoted(input, exponent)[0])
+    return _mixed("pow", input, exponent)
+
+
+def maximum(input: Operand, other: Operand) -> Tensor:
+    return _mixed("maximum", input, other)
+
+
+def minimum(input: Operand, other: Operand) -> Tensor:
+    return _mixed("minimum", input, other)
+
+
+def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    if min is None and max is None:
+        raise ArgumentError("clamp: expected min, max or both")
+    # Selecting, unlike maximum and minimum, gives the input its whole gradient at a bound.
+    for bound, beyond in ((min, lt), (max, gt)):
+        if bound is not None:
+            outside = beyond(input, bound)
+            if dispatch.is_tensor(bound) or bound != bound:
+                outside = outside | ne(bound, bound)
+            input = where(outside, bound, input)
+    return input
+
+
+def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
+    if not dispatch.is_tensor(condition) or condition.dtype is not bool_:
+        raise DTypeError(
+            f"where: expected a bool tensor as the condition, got {getattr(condition, 'dtype', condition)}"
+        )
+    return dispatch.apply("where", condition, *promoted(input, other))
+
+
+def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    fill = converted(value, input.dtype) if dispatch.is_tensor(value) else dispatch.scalar_tensor(value, input.dtype)  # type: ignore[arg-type]
+    return where(mask, fill, input)
+
+
+def eq(input: Operand, other: Operand) -> Tensor:
+    return _mixed("eq", input, other)
+
+
+def ne(input: Operand, other: Operand) -> Tensor:
+    return bitwise_not(eq(input, other))
+
+
+def lt(input: Operand, other: Operand) -> Tensor:
+    return _mixed("lt", input, other)
+
+
+def le(input: Operand, other: Operand) -> Tensor:
+    return _mixed("le", input, other)
+
+
+def gt(input: Operand, other: Operand) -> Tensor:
+    return lt(other, input)
+
+
+def ge(input: Operand, other: Operand) -> Tensor:
+    return le(other, input)
+
+
+def isnan(input: Tensor) -> Tensor:
+    return ne(input, input)
+
+
+def isinf(input: Tensor) -> Tensor:
+    return eq(abs(input), math.inf)
+
+
+def isfinite(input: Tensor) -> Tensor:
+    return lt(abs(input), math.inf)
+
+
+def bitwise_not(input: Tensor) -> Tensor:
+    return _mixed("not", input)
+
+
+def bitwise_and(input: Operand, other: Operand) -> Tensor:
+    return _mixed("and", input, other)
+
+
+def bitwise_or(input: Operand, other: Operand) -> Tensor:
+    return _mixed("or", input, other)
+
+
+def bitwise_xor(input: Operand, other: Operand) -> Tensor:
+    return _mixed("xor", input, other)
+
+
+def bitwise_left_shift(input: Operand, other: Operand) -> Tensor:
+    return _mixed("shl", input, other)
+
+
+def bitwise_right_shift(input: Operand, other: Operand) -> Tensor:
+    return _mixed("shr", input, other)
+
+
+def clone(input: Tensor) -> Tensor:
+    return dispatch.apply("copy", input)

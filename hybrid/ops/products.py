@@ -1,0 +1,27 @@
+"""Matrix products."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING
+
+from hybrid.core import dispatch
+from hybrid.ir.errors import ArgumentError, ShapeError
+from hybrid.ir.types import listed
+from hybrid.ops.shapes import unsqueeze, view
+
+if TYPE_CHECKING:
+    from hybrid.core.tensor import Tensor
+
+
+def matmul(input: Tensor, other: Tensor) -> Tensor:
+    if not (dispatch.is_tensor(input) and dispatch.is_tensor(other)):
+        raise ArgumentError(f"matmul: expected two tensors, got {type(input).__name__} and {type(other).__name__}")
+    if input.ndim != 1 and other.ndim != 1:
+        return dispatch.apply("matmul", input, other)
+    try:
+        left = unsqueeze(input, 0) if input.ndim == 1 else input
+        product = dispatch.apply("matmul", left, unsqueeze(other, 1) if other.ndim == 1 else other)
+    except ShapeError:
+        raise ShapeError(f"matmul: cannot multiply {listed([input._type.shape, other._type.shape])}") from None
+    *batch, rows, columns = product._type.shape
+    return view(product, batch + [rows] * (input.ndim > 1) + [columns] * (other.ndim > 1))

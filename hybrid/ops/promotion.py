@@ -1,0 +1,70 @@
+"""PyTorch's rules for the type that mixed operands are computed in."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+import numpy as np
+
+from hybrid.core import dispatch
+from hybrid.core.traced_size import TracedSize
+from hybrid.ir import dtypes
+from hybrid.ir.dtypes import DType
+from hybrid.ir.errors import ArgumentError, DTypeError
+from hybrid.ir.sizes import Sym
+
+if TYPE_CHECKING:
+    from hybrid.core.tensor import Tensor
+
+Operand: TypeAlias = "Tensor | dispatch.Scalar | dtypes.Array"
+
+CATEGORY = {"bool": 0, "uint": 1, "int": 1, "float": 2}
+
+
+def promote_types(a: DType, b: DType) -> DType:
+    if a is b or CATEGORY[a.kind] != CATEGORY[b.kind]:
+        return a if CATEGORY[a.kind] >= CATEGORY[b.kind] else b
+    if a.is_half and b.is_half:
+        return dtypes.float32
+    if a.kind == b.kind:
+        return a if a.itemsize > b.itemsize else b
+    if dtypes.uint64 in (a, b):
+        raise DTypeError(f"no type holds both {a} and {b}")
+    return dtypes.as_dtype(np.promote_types(a.numpy, b.numpy))
+
+
+def _strength_and_type(operand: Any) -> tuple[int, DType]:
+    if dispatch.is_tensor(operand):
+        return 2 if operand._type.shape else 1, operand._type.dtype
+    if isinstance(operand, float | np.floating):
+        return 0, dtypes.float32
+    if isinstance(operand, bool | np.bool_):
+        return 0, dtypes.bool_
+    if isinstance(operand, int | np.integer | Sym | TracedSize):
+        return 0, dtypes.int64
+    raise ArgumentError(f"expected a tensor or a number, got {type(operand).__name__}")
+
+
+def promoted(*operands: Operand, floating: bool = False) -> list[Tensor]:
+    """The operands as tensors of one type. Within a category, numbers yield to 0-d tensors, and those to the rest."""
+    given: list[Any] = [dispatch.from_array(native(x)) if isinstance(x, np.ndarray) else x for x in operands]
+    strength, dtype = _strength_and_type(given[0])
+    for operand in given[1:]:
+        other_strength, other = _strength_and_type(operand)
+        mine, theirs = (CATEGORY[dtype.kind], strength), (CATEGORY[other.kind], other_strength)
+        if mine == theirs:
+            dtype = promote_types(dtype, other)
+        elif theirs > mine:
+            strength, dtype = other_strength, other
+    if floating and dtype.kind != "float":
+        dtype = dtypes.float32
+    return [converted(x, dtype) if dispatch.is_tensor(x) else dispatch.scalar_tensor(x, dtype) for x in given]
+
+
+def native(array: dtypes.Array) -> dtypes.Array:
+    """A private copy in this machine's byte order."""
+    return np.array(array, dtypes.as_dtype(array.dtype).numpy)
+
+
+def converted(x: Tensor, dtype: DType) -> Tensor:
+    return x if x._type.dtype is dtype else dispatch.apply("cast", x, dtype=dtype)

@@ -1,0 +1,190 @@
+"""Reductions, running sums and sorting."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+
+from hybrid.core import dispatch
+from hybrid.core.traced_size import SizeLike, as_size
+from hybrid.ir import sizes
+from hybrid.ir.dtypes import DType, bool_, float32, int64
+from hybrid.ir.errors import ArgumentError, DTypeError
+from hybrid.ir.types import require_at_least
+from hybrid.ops import indexing, pointwise
+from hybrid.ops.promotion import converted
+from hybrid.ops.shapes import axis_of, strided, view
+
+if TYPE_CHECKING:
+    from hybrid.core.tensor import Tensor
+
+Dims: TypeAlias = int | Sequence[int] | None
+
+
+class ValuesAndIndices(NamedTuple):
+    values: Tensor
+    indices: Tensor
+
+
+def axes_of(dim: Dims, rank: int) -> tuple[int, ...]:
+    """The axes to reduce, in order. As in PyTorch, none means all, and a 0-d tensor accepts dim 0."""
+    dims = () if dim is None else dim if isinstance(dim, Sequence) else [dim]
+    axes = sorted(axis_of(each, rank or 1) for each in dims)
+    if len(set(axes)) != len(axes):
+        raise ArgumentError(f"expected each dim once, got {dim}")
+    return tuple(axes if axes and rank else range(rank))
+
+
+def _dropped(result: Tensor, axes: tuple[int, ...], keepdim: bool) -> Tensor:
+    if keepdim:
+        return result
+    return view(result, [size for axis, size in enumerate(result._type.shape) if axis not in axes])
+
+
+def _reduce(op: str, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    axes = axes_of(dim, x.ndim)
+    return _dropped(dispatch.apply(op, x, axes=axes), axes, keepdim)
+
+
+def _count(x: Tensor, dim: Dims) -> sizes.Size:
+    return sizes.product(x._type.shape[axis] for axis in axes_of(dim, x.ndim))
+
+
+def _summable(x: Tensor, dtype: DType | None) -> Tensor:
+    return converted(x, dtype or (x.dtype if x.dtype.is_floating_point else int64))
+
+
+def _not_empty(name: str, x: Tensor, dim: Dims) -> Tensor:
+    require_at_least(_count(x, dim), 1, lambda: f"{name}: expected elements along dim {dim} of {list(x._type.shape)}")
+    return x
+
+
+def _widened(name: str, x: Tensor) -> Tensor:
+    if not x.dtype.is_floating_point:
+        raise DTypeError(f"{name}: expected a floating-point tensor, got {x.dtype}")
+    return converted(x, float32) if x.dtype.is_half else x
+
+
+def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    return _reduce("sum", _summable(input, dtype), dim, keepdim)
+
+
+def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    return _reduce("prod", _summable(input, dtype), dim, keepdim)
+
+
+def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    x = converted(input, dtype or input.dtype)
+    return converted(sum(_widened("mean", x), dim, keepdim) / _count(x, dim), x.dtype)
+
+
+def var(
+    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: int = 1
+) -> Tensor:
+    if isinstance(dim, bool):  # PyTorch's var(input, unbiased)
+        dim, unbiased = None, dim
+    x = _widened("var", input)
+    freedom = sizes.maximum(_count(x, dim) - (correction if unbiased is None else int(unbiased)), 0)
+    return converted(sum((x - mean(x, dim, True)).square(), dim, keepdim) / freedom, input.dtype)
+
+
+def std(
+    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: int = 1
+) -> Tensor:
+    return var(input, dim, unbiased, keepdim, correction=correction).sqrt()
+
+
+def amax(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
+    return _reduce("max", _not_empty("max", input, dim), dim, keepdim)
+
+
+def amin(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
+    return _reduce("min", _not_empty("min", input, dim), dim, keepdim)
+
+
+def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return _reduce("min", converted(input, bool_), dim, keepdim)
+
+
+def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    return _reduce("max", converted(input, bool_), dim, keepdim)
+
+
+def _arg_extreme(x: Tensor, dim: int | None, keepdim: bool, smallest: bool) -> Tensor:
+    _not_empty("argmin" if smallest else "argmax", x, dim)
+    if dim is None or x.ndim == 0:
+        return view(_arg_extreme(x.flatten(), 0, False, smallest), (1,) * (x.ndim if keepdim else 0))
+    axis = axis_of(dim, x.ndim)
+    return _dropped(dispatch.apply("argmax", x.detach(), axis=axis, smallest=smallest), (axis,), keepdim)
+
+
+def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _arg_extreme(input, dim, keepdim, smallest=False)
+
+
+def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    return _arg_extreme(input, dim, keepdim, smallest=True)
+
+
+def _extreme_along(x: Tensor, dim: int, keepdim: bool, smallest: bool) -> ValuesAndIndices:
+    axes, indices = axes_of(dim, x.ndim), _arg_extreme(x, dim, True, smallest)
+    values = indexing.gather(x, dim, indices) if x.ndim else x.clone()
+    return ValuesAndIndices(_dropped(values, axes, keepdim), _dropped(indices, axes, keepdim))
+
+
+def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+    """The largest element; with a dim, `(values, indices)` along it; with a tensor, the larger of each pair."""
+    if dispatch.is_tensor(dim):
+        return pointwise.maximum(input, dim)
+    return amax(input) if dim is None else _extreme_along(input, int(dim), keepdim, smallest=False)
+
+
+def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
+    """The smallest element; with a dim, `(values, indices)` along it; with a tensor, the smaller of each pair."""
+    if dispatch.is_tensor(dim):
+        return pointwise.minimum(input, dim)
+    return amin(input) if dim is None else _extreme_along(input, int(dim), keepdim, smallest=True)
+
+
+def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
+    x = input if input.dtype.is_floating_point else converted(input, float32)
+    peak = _reduce("max", x.detach(), dim, True)
+    peak = pointwise.where(peak.abs() == math.inf, 0, peak)
+    return _dropped(sum((x - peak).exp(), dim, True).log() + peak, axes_of(dim, x.ndim), keepdim)
+
+
+def _along(op: str, x: Tensor, dim: int, **attrs: Any) -> Tensor:
+    if x.ndim == 0:
+        return view(_along(op, view(x, 1), dim, **attrs), ())
+    return dispatch.apply(op, x, axis=axis_of(dim, x.ndim), **attrs)
+
+
+def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    return _along("softmax", converted(input, dtype or input.dtype), dim)
+
+
+def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    return _along("log_softmax", converted(input, dtype or input.dtype), dim)
+
+
+def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    return _along("cumsum", _summable(input, dtype), dim)
+
+
+def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Tensor:
+    """Always stable, which satisfies either value of `stable`."""
+    return _along("argsort", input, dim, descending=descending)
+
+
+def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = True) -> ValuesAndIndices:
+    indices = argsort(input, dim, descending)
+    return ValuesAndIndices(indexing.gather(input, dim, indices), indices)
+
+
+def topk(input: Tensor, k: SizeLike, dim: int = -1, largest: bool = True, sorted: bool = True) -> ValuesAndIndices:
+    """Always sorted, which satisfies either value of `sorted`."""
+    axis, count = axis_of(dim, input.ndim), as_size(k)
+    require_at_least(input._type.shape[axis], count, lambda: f"topk: k={k} exceeds dim {dim} of {list(input.shape)}")
+    indices = strided(argsort(input, axis, largest), axis, 0, count).clone()
+    return ValuesAndIndices(indexing.gather(input, axis, indices), indices)

@@ -1,0 +1,215 @@
+"""Views, and joining and splitting tensors."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Sequence
+from functools import reduce
+from typing import TYPE_CHECKING, Any
+
+from hybrid.core import dispatch
+from hybrid.core.storage import reshaped_strides, row_major_strides, strides_after
+from hybrid.core.traced_size import SizeLike, as_shape, as_size, for_user
+from hybrid.ir.errors import ArgumentError, OutOfRangeError, ShapeError
+from hybrid.ir.sizes import Shape, Size, ceildiv, minimum, product
+from hybrid.ir.types import broadcast_shapes, listed, replaced, require_equal, with_rank
+from hybrid.ops.promotion import converted, promote_types
+
+if TYPE_CHECKING:
+    from hybrid.core.tensor import Tensor
+
+
+def axis_of(dim: int, rank: int) -> int:
+    """The axis that `dim` names, counting from the end if it is negative."""
+    axis = as_size(dim)
+    if not isinstance(axis, int) or not -rank <= axis < rank:
+        raise OutOfRangeError(f"expected a dim from {-rank} to {rank - 1}, got {dim}")
+    return axis % rank
+
+
+def _resolved(x: Tensor, shape: Shape) -> Shape:
+    """The shape with its -1 worked out."""
+    if -1 not in shape:
+        return shape
+    known, total = product(size for size in shape if size != -1), x._type.numel
+    if shape.count(-1) > 1 or known == 0 or (isinstance(total, int) and isinstance(known, int) and total % known):
+        raise ShapeError(f"cannot reshape {list(x._type.shape)} to {list(shape)}")
+    return replaced(shape, shape.index(-1), total // known)
+
+
+def view(input: Tensor, *shape: Any) -> Tensor:
+    """A reshape that always stays linked to `input`, whatever its layout."""
+    return dispatch.apply("reshape", input, shape=_resolved(input, as_shape(shape)))
+
+
+def reshape(input: Tensor, *shape: Any) -> Tensor:
+    """A view where the layout allows one, and otherwise a copy."""
+    result = view(input, *shape)
+    if dispatch.on_host(input):
+        linked = dispatch.shares_storage_memory(result)
+    else:
+        strides = strides_after(input._storage, input._step)
+        linked = reshaped_strides(input._type.shape, strides, result._type.shape) is not None
+    return result if linked else dispatch.unlinked(result)
+
+
+def stride(input: Tensor, dim: int | None = None) -> Any:
+    if dispatch.on_host(input):
+        array = dispatch.value_of(input)
+        strides = tuple(step // array.itemsize for step in array.strides)
+    else:
+        strides = tuple(map(for_user, strides_after(input._storage, input._step)))
+    return strides if dim is None else strides[axis_of(dim, len(strides))]
+
+
+def is_contiguous(input: Tensor) -> bool:
+    shape = input._type.shape
+    pairs = zip(shape, as_shape([stride(input)]), row_major_strides(shape), strict=True)
+    return 0 in shape or all(size == 1 or actual == expected for size, actual, expected in pairs)
+
+
+def contiguous(input: Tensor) -> Tensor:
+    return input if is_contiguous(input) else input.clone()
+
+
+def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    shape = input._type.shape or (1,)
+    first, last = axis_of(start_dim, len(shape)), axis_of(end_dim, len(shape))
+    if first > last:
+        raise ArgumentError(f"flatten: start_dim {start_dim} comes after end_dim {end_dim}")
+    return reshape(input, (*shape[:first], product(shape[first : last + 1]), *shape[last + 1 :]))
+
+
+def unflatten(input: Tensor, dim: int, sizes: Sequence[SizeLike]) -> Tensor:
+    shape, parts = input._type.shape, as_shape([sizes])
+    axis = axis_of(dim, len(shape))
+    if parts.count(-1) == 1:
+        parts = replaced(parts, parts.index(-1), shape[axis] // -product(parts))
+    return view(input, replaced(shape, axis, *parts))
+
+
+def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    shape = input._type.shape
+    axis = axis_of(dim, len(shape) + 1)
+    return view(input, (*shape[:axis], 1, *shape[axis:]))
+
+
+def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
+    """Drops axes of size 1. A dynamic axis is kept, and each call checks that it is not 1."""
+    shape = input._type.shape
+    axes = range(len(shape)) if dim is None else [axis_of(each, len(shape) or 1) for each in as_shape([dim])]  # type: ignore[arg-type]
+    for size in (size for axis, size in enumerate(shape) if axis in axes and not isinstance(size, int)):
+        require_equal(
+            minimum((size - 1) * (size - 1), 1), 1, lambda: f"squeeze: a dynamic size of {list(shape)} cannot be 1"
+        )
+    return view(input, [size for axis, size in enumerate(shape) if size != 1 or axis not in axes])
+
+
+def permute(input: Tensor, *dims: Any) -> Tensor:
+    return dispatch.apply("permute", input, order=tuple(axis_of(dim, input.ndim) for dim in as_shape(dims)))  # type: ignore[arg-type]
+
+
+def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    order = list(range(input.ndim))
+    first, second = axis_of(dim0, input.ndim), axis_of(dim1, input.ndim)
+    order[first], order[second] = second, first
+    return dispatch.apply("permute", input, order=tuple(order))
+
+
+def t(input: Tensor) -> Tensor:
+    if input.ndim > 2:
+        raise ShapeError(f"t: expected at most 2 axes, got shape {list(input.shape)}")
+    return input.T
+
+
+def movedim(input: Tensor, source: int, destination: int) -> Tensor:
+    order = list(range(input.ndim))
+    order.insert(axis_of(destination, input.ndim), order.pop(axis_of(source, input.ndim)))
+    return dispatch.apply("permute", input, order=tuple(order))
+
+
+def expand(input: Tensor, *sizes: Any) -> Tensor:
+    shape = as_shape(sizes)
+    pairs = zip(with_rank(input._type.shape, len(shape)), shape, strict=False)
+    return dispatch.apply("broadcast", input, shape=tuple(old if new == -1 else new for old, new in pairs))
+
+
+def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
+    shape = broadcast_shapes([each._type.shape for each in tensors])
+    return tuple(each if each._type.shape == shape else expand(each, shape) for each in tensors)
+
+
+def repeat(input: Tensor, *repeats: Any) -> Tensor:
+    counts = as_shape(repeats)
+    if len(counts) < input.ndim:
+        raise ShapeError(f"repeat: expected a count for each axis of {list(input.shape)}, got {list(counts)}")
+    pairs = list(zip(counts, with_rank(input._type.shape, len(counts)), strict=True))
+    tiled = expand(view(input, [n for _, size in pairs for n in (1, size)]), [n for pair in pairs for n in pair])
+    return reshape(tiled.clone(), [count * size for count, size in pairs])
+
+
+def strided(input: Tensor, axis: int, start: Size, count: Size, step: int = 1) -> Tensor:
+    """`count` positions along one axis, all of which must exist."""
+    shape = input._type.shape
+    starts, steps = replaced((0,) * len(shape), axis, start), replaced((1,) * len(shape), axis, step)
+    return dispatch.apply("slice", input, starts=starts, steps=steps, shape=replaced(shape, axis, count))
+
+
+def narrow(input: Tensor, dim: int, start: SizeLike, length: SizeLike) -> Tensor:
+    axis, first = axis_of(dim, input.ndim), as_size(start)
+    if isinstance(first, int) and first < 0:
+        first += input._type.shape[axis]
+    return strided(input, axis, first, as_size(length))
+
+
+def flip(input: Tensor, *dims: Any) -> Tensor:
+    for dim in as_shape(dims):
+        axis = axis_of(dim, input.ndim)  # type: ignore[arg-type]
+        size = input._type.shape[axis]
+        input = strided(input, axis, size - 1, size, -1)
+    return input.clone()
+
+
+def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    if dispatch.is_tensor(tensors) or not tensors or not all(map(dispatch.is_tensor, tensors)):
+        raise ArgumentError("cat: expected a list of one or more tensors")
+    dtype = reduce(promote_types, (each.dtype for each in tensors))
+    parts = [each for each in tensors if each._type.shape != (0,)] or tensors  # PyTorch lets `tensor([])` join anything
+    return dispatch.apply("concat", *(converted(part, dtype) for part in parts), axis=axis_of(dim, parts[0].ndim))
+
+
+def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    if len({each.ndim for each in tensors}) > 1:
+        raise ShapeError(f"cannot stack {listed([each._type.shape for each in tensors])}")
+    return cat([unsqueeze(each, dim) for each in tensors], dim)
+
+
+def split(tensor: Tensor, split_size_or_sections: SizeLike | Sequence[SizeLike], dim: int = 0) -> tuple[Tensor, ...]:
+    axis = axis_of(dim, tensor.ndim)
+    total = tensor._type.shape[axis]
+    if isinstance(split_size_or_sections, Sequence):
+        sizes = as_shape([split_size_or_sections])
+        require_equal(sum(sizes), total, lambda: f"split: sections {list(sizes)} do not add up to {total}")
+    else:
+        each = as_size(split_size_or_sections)
+        if isinstance(each, int) and each < (total != 0):
+            raise ArgumentError(f"split: expected a positive size, got {each}")
+        count = max(operator.index(for_user(ceildiv(total, each))), 1)
+        sizes = (each,) * (count - 1) + (total - each * (count - 1),)
+    parts, start = [], as_size(0)
+    for size in sizes:
+        parts.append(strided(tensor, axis, start, size))
+        start += size
+    return tuple(parts)
+
+
+def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    if chunks < 1:
+        raise ArgumentError(f"chunk: expected a positive count, got {chunks}")
+    return split(input, ceildiv(input._type.shape[axis_of(dim, input.ndim)], chunks), dim)
+
+
+def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    axis = axis_of(dim, input.ndim)
+    rest = replaced(input._type.shape, axis)
+    return tuple(view(strided(input, axis, position, 1), rest) for position in range(input.shape[axis]))

@@ -1,0 +1,166 @@
+"""Padding, convolution and pooling over any number of spatial axes, with uneven padding allowed.
+
+Tensors are [batch, channels, *spatial], except where a name says channels last.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
+
+from hybrid.core import dispatch
+from hybrid.ir import sizes
+from hybrid.ir.dtypes import Number
+from hybrid.ir.errors import ShapeError
+from hybrid.ir.sizes import Size
+from hybrid.ops import shapes
+
+if TYPE_CHECKING:
+    from hybrid.core.tensor import Tensor
+
+Pads: TypeAlias = Sequence[tuple[Size, Size]]
+
+
+def pad(x: Tensor, pads: Pads, value: Number | Tensor = 0) -> Tensor:
+    """Adds (before, after) elements to each axis. A negative count crops."""
+    for axis, (before, after) in enumerate(pads):
+        start, end = sizes.maximum(-before, 0), sizes.maximum(-after, 0)
+        if (start, end) != (0, 0):
+            x = shapes.strided(x, axis, start, x._type.shape[axis] - start - end)
+    pads = [(sizes.maximum(before, 0), sizes.maximum(after, 0)) for before, after in pads]
+    if all(pair == (0, 0) for pair in pads):
+        return x
+    fill = value if dispatch.is_tensor(value) else dispatch.scalar_tensor(value, x.dtype)  # type: ignore[arg-type]
+    canvas = shapes.expand(fill, [size + sum(pair) for size, pair in zip(x._type.shape, pads, strict=True)])
+    return dispatch.apply("place", canvas, x, starts=tuple(before for before, _ in pads), steps=(1,) * x.ndim)
+
+
+def patches(x: Tensor, first: int, kernel: Sequence[Any], strides: Sequence[int], dilations: Sequence[int]) -> Tensor:
+    """A view of the sliding windows along the axes from `first`; positions inside a window come last."""
+    for axis, (length, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True), first):
+        windows = dispatch.apply("window", x, axis=axis, length=length, stride=stride, dilation=dilation)
+        x = shapes.movedim(windows, axis + 1, -1)
+    return x
+
+
+def _channels_last_weight(x: Tensor, weight: Tensor, rank: int) -> Tensor:
+    if not x.ndim == weight.ndim == rank + 2:
+        raise ShapeError(
+            f"a {rank}-D convolution expects {rank + 2} axes, got an input of shape {list(x._type.shape)} "
+            f"and a weight of shape {list(weight._type.shape)}"
+        )
+    return weight.permute(*range(2, rank + 2), 1, 0)
+
+
+def convolve(
+    x: Tensor, weight: Tensor, strides: Sequence[int], pads: Pads, dilations: Sequence[int], groups: int
+) -> Tensor:
+    """The weight is [outputs, inputs / groups, *kernel]."""
+    weight = _channels_last_weight(x, weight, len(strides))
+    attrs = {"strides": tuple(strides), "pads": tuple(map(tuple, pads)), "dilations": tuple(dilations)}
+    return shapes.movedim(dispatch.apply("conv", shapes.movedim(x, 1, -1), weight, **attrs, groups=groups), -1, 1)
+
+
+def convolve_transposed(
+    x: Tensor,
+    weight: Tensor,
+    extents: Sequence[Size],
+    strides: Sequence[int],
+    pads: Pads,
+    dilations: Sequence[int],
+    groups: int,
+) -> Tensor:
+    """The transpose of `convolve` on an input whose spatial sizes are `extents`."""
+    weight = _channels_last_weight(x, weight, len(strides))
+    spread = spread_channels_last(shapes.movedim(x, 1, -1), weight, extents, strides, pads, dilations, groups)
+    return shapes.movedim(spread, -1, 1)
+
+
+def spread_channels_last(
+    x: Tensor,
+    weight: Tensor,
+    extents: Sequence[Size],
+    strides: Sequence[int],
+    pads: Pads,
+    dilations: Sequence[int],
+    groups: int,
+) -> Tensor:
+    """The transpose of the `conv` primitive: each position spreads its weighted window over the result."""
+    *kernel, group_channels, channels = weight.shape
+    rank, positions = len(kernel), x._type.shape[:-1]
+    if x._type.shape[-1] != channels and isinstance(x._type.shape[-1], int):
+        raise ShapeError(f"a transposed convolution expected {channels} input channels, got {x._type.shape[-1]}")
+    grouped = weight.unflatten(-1, (groups, channels // groups))
+    spans = [(length - 1) * dilation for length, dilation in zip(kernel, dilations, strict=True)]
+    if set(strides) == {1}:  # a convolution with the mirrored kernel
+        mirrored = grouped.flip(*range(rank)).transpose(-1, -3).flatten(-2)
+        margins = [
+            (span - before, extent + before - count)
+            for span, (before, _), extent, count in zip(spans, pads, extents, positions[1:], strict=True)
+        ]
+        x = pad(x, [(0, 0), *((sizes.minimum(low, 0), sizes.minimum(high, 0)) for low, high in margins), (0, 0)])
+        grown = tuple((sizes.maximum(low, 0), sizes.maximum(high, 0)) for low, high in margins)
+        return dispatch.apply(
+            "conv", x, mirrored, strides=tuple(strides), pads=grown, dilations=tuple(dilations), groups=groups
+        )
+    rows = x.reshape(sizes.product(positions), groups, channels // groups).transpose(0, 1)
+    columns = grouped.reshape(math.prod(kernel) * group_channels, groups, channels // groups).permute(1, 2, 0)
+    windows = shapes.movedim((rows @ columns).reshape(groups, *positions, *kernel, group_channels), 0, -2).flatten(-2)
+    crops = []
+    for axis in range(rank):
+        reach = (positions[axis + 1] - 1) * strides[axis] + spans[axis] + 1
+        windows = shapes.movedim(windows, rank + 1, axis + 2)
+        attrs = {"extent": reach, "stride": strides[axis], "dilation": dilations[axis]}
+        windows = dispatch.apply("overlap_add", windows, axis=axis + 1, **attrs)
+        crops.append((-pads[axis][0], extents[axis] + pads[axis][0] - reach))
+    return pad(windows, [(0, 0), *crops, (0, 0)])
+
+
+def pooling_windows(
+    x: Tensor,
+    kernel: Sequence[int],
+    strides: Sequence[int],
+    pads: Pads,
+    dilations: Sequence[int],
+    ceil_mode: bool,
+    fill: Number,
+) -> Tensor:
+    """[batch, channels, *positions, *kernel]. With `ceil_mode` a last window may overhang, if it starts on data."""
+    if x.ndim != len(kernel) + 2:
+        raise ShapeError(f"{len(kernel)}-D pooling expects {len(kernel) + 2} axes, got shape {list(x._type.shape)}")
+    pads = list(pads)
+    for axis, (before, after) in enumerate(pads if ceil_mode else ()):
+        size, stride, span = x._type.shape[axis + 2], strides[axis], (kernel[axis] - 1) * dilations[axis] + 1
+        last = sizes.minimum(sizes.ceildiv(size + before + after - span, stride), (size + before - 1) // stride)
+        pads[axis] = (before, last * stride + span - size - before)
+    return patches(pad(x, [(0, 0), (0, 0), *pads], fill), 2, kernel, strides, dilations)
+
+
+def max_pool(
+    x: Tensor, kernel: Sequence[int], strides: Sequence[int], pads: Pads, dilations: Sequence[int], ceil_mode: bool
+) -> Tensor:
+    windows = pooling_windows(x, kernel, strides, pads, dilations, ceil_mode, x.dtype.limits[0])
+    return windows.amax(range(x.ndim, windows.ndim))
+
+
+def average_pool(
+    x: Tensor,
+    kernel: Sequence[int],
+    strides: Sequence[int],
+    pads: Pads,
+    dilations: Sequence[int],
+    ceil_mode: bool,
+    count_padding: bool,
+) -> Tensor:
+    windows = pooling_windows(x, kernel, strides, pads, dilations, ceil_mode, 0)
+    taps = range(x.ndim, windows.ndim)
+    if not ceil_mode and (count_padding or all(pair == (0, 0) for pair in pads)):
+        return windows.mean(taps)
+    counted = shapes.expand(dispatch.scalar_tensor(1, x.dtype), 1, 1, *x._type.shape[2:])
+    if count_padding:  # the declared padding counts, but the overhang of ceil_mode does not
+        counted, pads = pad(counted, [(0, 0), (0, 0), *pads], 1), [(0, 0)] * len(kernel)
+    counts = pooling_windows(counted, kernel, strides, pads, dilations, ceil_mode, 0).sum(taps)
+    for axis in range(2, x.ndim):
+        counts = counts.narrow(axis, 0, windows._type.shape[axis])
+    return windows.sum(taps) / counts

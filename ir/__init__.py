@@ -1,0 +1,1 @@
+"""Graphs, their operations and rewrites, and their fusion into kernels."""

@@ -1,0 +1,157 @@
+"""Named composites: one node in a traced graph, whose body gives its type, meaning and fallback."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache, partial
+from typing import Any
+
+from hybrid.ir.builder import Builder, emit, scalar
+from hybrid.ir.dtypes import Array, bool_, float32
+from hybrid.ir.graph import Graph, Node
+from hybrid.ir.interpreter import interpret
+from hybrid.ir.primitives import OPERATIONS, Operation
+from hybrid.ir.sizes import Size, product
+from hybrid.ir.types import TensorType, condition_sink, replaced, type_of
+
+BODIES: dict[str, Callable[..., Node]] = {}
+
+
+def composite(body: Callable[..., Node]) -> Callable[..., Node]:
+    name = body.__name__
+    BODIES[name] = body
+    OPERATIONS[name] = Operation("composite", partial(_infer, name), partial(_run, name))
+    return body
+
+
+def body_of(op: str, types: Sequence[TensorType], attrs: Mapping[str, Any]) -> Graph:
+    """The composite's meaning for these operand types. Half-precision operands are computed in float32."""
+    return _body(op, tuple(types), tuple(sorted(attrs.items())))
+
+
+@lru_cache(maxsize=1024)
+def _body(op: str, types: tuple[TensorType, ...], attrs: tuple[tuple[str, Any], ...]) -> Graph:
+    with Builder().active() as builder:
+        operands = [builder.parameter(f"x{number}", each) for number, each in enumerate(types)]
+        result = BODIES[op](
+            *(emit("cast", x, dtype=float32) if x.dtype.is_half else x for x in operands), **dict(attrs)
+        )
+        if types[0].dtype.is_half and result.dtype is float32:
+            result = emit("cast", result, dtype=types[0].dtype)
+        return builder.finish([result])
+
+
+def _infer(op: str, *types: TensorType, **attrs: Any) -> TensorType:
+    body = body_of(op, types, attrs)
+    for condition, message in body.conditions.items():
+        condition_sink.get()(condition, message)
+    return body.results[0].type
+
+
+def _run(op: str, *operands: Array, **attrs: Any) -> Array:
+    return interpret(body_of(op, [type_of(x) for x in operands], attrs), operands, {})[0]
+
+
+def _mean(x: Node, axes: tuple[int, ...]) -> Node:
+    return emit("div", emit("sum", x, axes=axes), product(x.shape[axis] for axis in axes))
+
+
+def _over_root(x: Node, mean_square: Node, eps: float) -> Node:
+    return emit("mul", x, emit("div", 1, emit("sqrt", emit("add", mean_square, eps))))
+
+
+def _along(x: Node, axis: int) -> Node:
+    """Each element's position along one axis of `x`, shaped to broadcast."""
+    return emit("reshape", emit("iota", length=x.shape[axis]), shape=replaced((1,) * len(x.shape), axis, x.shape[axis]))
+
+
+@composite
+def relu(x: Node) -> Node:
+    return emit("maximum", x, 0)
+
+
+@composite
+def sigmoid(x: Node) -> Node:
+    return emit("div", 1, emit("add", emit("exp", emit("neg", x)), 1))
+
+
+@composite
+def gelu(x: Node, approximate: str) -> Node:
+    if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
+        scale = 2 * math.sqrt(2 / math.pi)
+        return emit(
+            "mul", x, sigmoid(emit("mul", x, emit("add", emit("mul", emit("mul", x, x), 0.044715 * scale), scale)))
+        )
+    return emit("mul", x, emit("add", emit("mul", emit("erf", emit("mul", x, math.sqrt(0.5))), 0.5), 0.5))
+
+
+@composite
+def softmax(x: Node, axis: int) -> Node:
+    weights = emit("exp", emit("sub", x, emit("max", x, axes=(axis,))))
+    return emit("mul", weights, emit("div", 1, emit("sum", weights, axes=(axis,))))
+
+
+@composite
+def log_softmax(x: Node, axis: int) -> Node:
+    shifted = emit("sub", x, emit("max", x, axes=(axis,)))
+    return emit("sub", shifted, emit("log", emit("sum", emit("exp", shifted), axes=(axis,))))
+
+
+@composite
+def standardize(x: Node, axes: tuple[int, ...], eps: float) -> Node:
+    """The core of layer, group and batch norm. Centring first keeps the variance exact around a large mean."""
+    centred = emit("sub", x, _mean(x, axes))
+    return _over_root(centred, _mean(emit("mul", centred, centred), axes), eps)
+
+
+@composite
+def rms_normalize(x: Node, axes: tuple[int, ...], eps: float) -> Node:
+    return _over_root(x, _mean(emit("mul", x, x), axes), eps)
+
+
+@composite
+def attention(query: Node, key: Node, value: Node, mask: Node | None = None, *, scale: float, causal: bool) -> Node:
+    """A boolean mask keeps where it is true; any other is added. A query with no key left gives zeros."""
+    rank = len(key.shape)
+    scores = emit(
+        "mul", emit("matmul", query, emit("permute", key, order=(*range(rank - 2), rank - 1, rank - 2))), scale
+    )
+    last, hidden = len(scores.shape) - 1, scalar(-math.inf, scores.dtype)
+    if causal:
+        scores = emit("where", emit("le", _along(scores, last), _along(scores, last - 1)), scores, hidden)
+    if mask is None:
+        return emit("matmul", emit("softmax", scores, axis=last), value)
+    # A finite stand-in keeps NaN out of a dead row's gradient.
+    alive = mask if mask.dtype is bool_ else emit("not", emit("eq", mask, hidden))
+    if causal:
+        alive = emit("and", alive, emit("le", _along(scores, last), _along(scores, last - 1)))
+    alive = emit("max", alive, axes=(len(alive.shape) - 1,) if alive.shape else ())
+    scores = emit("where", mask, scores, hidden) if mask.dtype is bool_ else emit("add", scores, mask)
+    scores = emit("where", alive, scores, scalar(0, scores.dtype))
+    mixed = emit("matmul", emit("softmax", scores, axis=len(scores.shape) - 1), value)
+    return emit("where", alive, mixed, scalar(0, mixed.dtype))
+
+
+@composite
+def argmax(x: Node, axis: int, smallest: bool) -> Node:
+    """The first position of the largest, or smallest, value. NaN wins, as it does in `max`."""
+    best = emit("or", emit("eq", x, emit("min" if smallest else "max", x, axes=(axis,))), emit("not", emit("eq", x, x)))
+    return emit("min", emit("where", best, _along(x, axis), x.shape[axis]), axes=(axis,))
+
+
+@composite
+def overlap_add(windows: Node, axis: int, extent: Size, stride: int, dilation: int) -> Node:
+    """The transpose of `window`: adds each window back onto an axis of `extent`."""
+    rank, length = len(windows.shape), windows.shape[axis + 1]
+    assert isinstance(length, int)
+    one_tap = replaced(windows.shape, axis + 1)
+    zeros = emit("broadcast", scalar(0, windows.dtype), shape=replaced(one_tap, axis, extent))
+    total = None
+    for tap in range(length):
+        starts, shape = replaced((0,) * rank, axis + 1, tap), replaced(windows.shape, axis + 1, 1)
+        part = emit("reshape", emit("slice", windows, starts=starts, steps=(1,) * rank, shape=shape), shape=one_tap)
+        starts, steps = replaced((0,) * (rank - 1), axis, tap * dilation), replaced((1,) * (rank - 1), axis, stride)
+        spread = emit("place", zeros, part, starts=starts, steps=steps)
+        total = spread if total is None else emit("add", total, spread)
+    return total or zeros

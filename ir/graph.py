@@ -1,0 +1,148 @@
+"""The graph: immutable, typed nodes in an order where operands come first."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hybrid.ir.dtypes import DType
+from hybrid.ir.errors import ShapeError
+from hybrid.ir.primitives import OPERATIONS, Kind
+from hybrid.ir.sizes import Shape, Sym, as_atom
+from hybrid.ir.types import Condition, TensorType
+
+
+class Origin(NamedTuple):
+    """Where a node came from: `file:line` or an ONNX node's name, and the path of its module."""
+
+    source: str = ""
+    module: str = ""
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, self))
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Node:
+    """One operation and the one value that it gives. Nodes compare by identity."""
+
+    op: str
+    inputs: tuple[Node, ...]
+    attrs: Mapping[str, Any]
+    type: TensorType
+    origin: Origin = field(default_factory=Origin)
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def kind(self) -> Kind:
+        return "source" if self.op == "input" else OPERATIONS[self.op].kind
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.type}>"
+
+
+class Port(NamedTuple):
+    """An input or output of a graph or program. A size is an int or an expression of named dimensions."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+
+    def __repr__(self) -> str:
+        return f"{self.name}: {self.dtype}{list(self.shape)}"
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """A function of tensors. `conditions` maps what each call must check to its error message."""
+
+    parameters: tuple[Node, ...]
+    results: tuple[Node, ...]
+    output_names: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    conditions: Mapping[Condition, str] = field(default_factory=dict)
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return tuple(Port(node.attrs["name"], *node.type) for node in self.parameters)
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return tuple(Port(name, *node.type) for name, node in zip(self.output_names, self.results, strict=True))
+
+    @cached_property
+    def use_counts(self) -> Counter[Node]:
+        """How many nodes and outputs read each node."""
+        return Counter([*self.results, *(operand for node in self.nodes for operand in set(node.inputs))])
+
+    def __repr__(self) -> str:
+        names = {node: f"%{number}" for number, node in enumerate(self.nodes)}
+        lines = [f"graph({', '.join(map(repr, self.inputs))})"]
+        lines += [f"  require {condition.size} {condition.relation} 0" for condition in self.conditions]
+        for node in self.nodes:
+            arguments = [names[operand] for operand in node.inputs]
+            arguments += [f"{key}={_show_attribute(value)}" for key, value in node.attrs.items()]
+            note = f"  # {node.origin}" if any(node.origin) else ""
+            lines.append(f"  {names[node]}: {node.type} = {node.op}({', '.join(arguments)}){note}")
+        returned = (f"{name}={names[node]}" for name, node in zip(self.output_names, self.results, strict=True))
+        return "\n".join([*lines, f"  return {', '.join(returned)}"])
+
+
+def _show_attribute(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return str(value.tolist()) if value.size <= 4 else "..."
+    return "{\n    " + repr(value).replace("\n", "\n    ") + "\n  }" if isinstance(value, Graph) else str(value)
+
+
+def ancestors(results: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
+    """The results and all that they depend on, operands first. The search ends at nodes that `stop` accepts."""
+    ordered: list[Node] = []
+    seen: set[Node] = set()
+    pending = [(node, False) for node in reversed(list(results))]
+    while pending:
+        node, expanded = pending.pop()
+        if expanded:
+            ordered.append(node)
+        elif node not in seen:
+            seen.add(node)
+            pending.append((node, True))
+            if not stop(node):
+                pending += [(operand, False) for operand in reversed(node.inputs)]
+    return ordered
+
+
+def map_sizes(value: Any, change: Callable[[Sym], Any]) -> Any:
+    """An attribute with `change` applied to each symbolic size in it."""
+    if isinstance(value, Sym):
+        return change(value)
+    return tuple(map_sizes(item, change) for item in value) if isinstance(value, tuple) else value
+
+
+def bind_dims(ports: Sequence[Port], conditions: Mapping[Condition, str], shapes: Sequence[Any]) -> dict[str, int]:
+    """The value of each named dimension in a call, after checking the call's shapes."""
+    dims: dict[str, int] = {}
+    for port, shape in zip(ports, shapes, strict=True):
+        problem = f"input {port.name!r}: expected shape {list(port.shape)}, got {list(shape)}"
+        if len(shape) != len(port.shape):
+            raise ShapeError(problem)
+        for declared, given in zip(port.shape, shape, strict=True):
+            atom = as_atom(declared)
+            expected = dims.setdefault(atom.args[0], given) if atom else declared
+            if given != expected:
+                raise ShapeError(problem + (f", where {declared} is already {expected}" if atom else ""))
+    for condition, message in conditions.items():
+        if not condition.holds(dims):
+            raise ShapeError(f"{message}, with {', '.join(f'{name}={size}' for name, size in dims.items())}")
+    return dims
