@@ -112,9 +112,13 @@ def scalar(value: Number | Sym, dtype: DType) -> Node:
     return size if dtype is int64 else emit("cast", size, dtype=dtype)
 
 
+def uses(node: Node) -> int:
+    """During `rewrite`: how many nodes and outputs of the original graph read this value."""
+    return _active.get().use_counts[node]
+
+
 def used_once(node: Node) -> bool:
-    """During `rewrite`: whether at most one node of the original graph reads this value."""
-    return _active.get().use_counts[node] <= 1
+    return uses(node) <= 1
 
 
 def inline(graph: Graph, operands: Sequence[Node]) -> list[Node]:
@@ -140,6 +144,4 @@ def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
             unchanged = all(new.type == old.type for new, old in zip(inputs, node.inputs, strict=True))
             copy = copies[node] = builder.add(node.op, inputs, attrs, node.type if unchanged else None)
             builder.use_counts[copy] += graph.use_counts[node] - (copy in inputs)
-            if copy.kind == "view" and copy.inputs[0] not in inputs:  # a rule moved the view past this node
-                builder.use_counts[copy.inputs[0]] += graph.use_counts[node]
     return builder.finish([copies[node] for node in graph.results], graph.output_names)

@@ -47,7 +47,8 @@ class Node:
 
     @property
     def kind(self) -> Kind:
-        return "source" if self.op == "input" else OPERATIONS[self.op].kind
+        """Inputs, and the buffers that a plan adds, are sources too."""
+        return OPERATIONS[self.op].kind if self.op in OPERATIONS else "source"
 
     def __repr__(self) -> str:
         return f"<{self.op} {self.type}>"

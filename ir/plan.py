@@ -1,0 +1,81 @@
+"""The plan: which kernels run, in which order, on which buffers. Both back ends start from it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+
+from hybrid.ir.graph import Node
+from hybrid.ir.kernel import Kernel
+from hybrid.ir.sizes import Size, evaluate
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Step:
+    """One launch. A buffer is named by the node whose elements it holds, in row-major order."""
+
+    kernel: Kernel
+    buffers: tuple[Node, ...]
+    nodes: tuple[Node, ...]  # the operations that it computes
+    reasons: Mapping[Node, str]  # why each buffer that it writes could not stay in registers
+
+    @property
+    def name(self) -> str:
+        ops = [node.op for node in self.nodes if node.kind not in ("view", "source")]
+        return "_".join(list(dict.fromkeys(ops))[:6]) or "copy"
+
+    def __repr__(self) -> str:
+        return f"{self.name} -> {', '.join(str(node.type) for node in self.reasons)}"
+
+
+@dataclass(frozen=True, eq=False)
+class Loop:
+    """Runs `steps` `count` times. Their kernels see the turn as the named dimension `counter`."""
+
+    counter: str
+    count: Size
+    steps: tuple[Step | Loop, ...]
+
+
+def _flattened(steps: tuple[Step | Loop, ...]) -> list[Step]:
+    return [each for step in steps for each in ([step] if isinstance(step, Step) else _flattened(step.steps))]
+
+
+@dataclass(frozen=True, eq=False)
+class Plan:
+    """Inputs and outputs are distinct buffers; the rest are constants and temporaries."""
+
+    inputs: tuple[Node, ...]
+    outputs: tuple[Node, ...]
+    schedule: tuple[Step | Loop, ...]
+
+    @cached_property
+    def steps(self) -> list[Step]:
+        """Every step once, loops' bodies included."""
+        return _flattened(self.schedule)
+
+    def launches(self, dims: Mapping[str, int]) -> Iterator[tuple[Step, Mapping[str, int]]]:
+        """The steps of one call in order, with loops unrolled, each with the dimensions that it sees."""
+
+        def unroll(steps: tuple[Step | Loop, ...], dims: Mapping[str, int]) -> Iterator[tuple[Step, Mapping[str, int]]]:
+            for step in steps:
+                if isinstance(step, Step):
+                    yield step, dims
+                else:
+                    for turn in range(evaluate(step.count, dims)):
+                        yield from unroll(step.steps, {**dims, step.counter: turn})
+
+        return unroll(self.schedule, dims)
+
+    @cached_property
+    def lifetimes(self) -> dict[Node, tuple[int, int]]:
+        """For each temporary, the first and last entry of `schedule` that uses it."""
+        spans: dict[Node, tuple[int, int]] = {}
+        outside = {*self.inputs, *self.outputs}
+        for time, entry in enumerate(self.schedule):
+            for step in _flattened((entry,)):
+                for buffer in step.buffers:
+                    if buffer.op != "constant" and buffer not in outside:
+                        spans[buffer] = (spans.get(buffer, (time,))[0], time)
+        return spans

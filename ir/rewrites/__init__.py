@@ -1,0 +1,41 @@
+"""The passes that prepare a traced graph for fusion. Each is one sweep with a list of small rules."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+
+from hybrid.ir.builder import Rule, rewrite
+from hybrid.ir.graph import Graph
+from hybrid.ir.rewrites import algebra, attention, contractions, expansion, layout
+
+_CLEAN_UP: list[Rule] = [
+    algebra.drop_identity,
+    algebra.fold_constants,
+    algebra.merge_views,
+    algebra.sink_broadcast,
+    algebra.constant_last,
+    algebra.drop_neutral_operand,
+    algebra.multiply_out_power,
+]
+
+PASSES: dict[str, list[Rule]] = {
+    "expand": [expansion.expand_composite, *_CLEAN_UP, expansion.widen_half],
+    "attention": [attention.recognise_attention],
+    "layout": [*_CLEAN_UP, layout.sink_permute],
+    "fold": [
+        *_CLEAN_UP,
+        contractions.fold_padding,
+        contractions.fold_scale,
+        contractions.fold_shift,
+        contractions.widen_thin_convolution,
+        expansion.split_long_reduction,
+    ],
+}
+
+
+def lower(graph: Graph, after_pass: Callable[[str, Graph], None] = lambda name, graph: None) -> Graph:
+    """An equal graph of primitives alone, in which half-precision values are only moved and cast."""
+    for name, rules in PASSES.items():
+        graph = rewrite(graph, rules)
+        after_pass(name, graph)
+    return graph
