@@ -2,20 +2,23 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
-from collections.abc import Callable, Sequence
+import inspect
+from collections.abc import Callable, Generator, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from hybrid.core import dispatch, tape
+from hybrid.core.custom import Function, FunctionContext
 from hybrid.ir.dtypes import Array, float64
 from hybrid.ir.errors import ArgumentError, AutogradError, DTypeError, ShapeError
 
 if TYPE_CHECKING:
     from hybrid.core.tensor import Tensor
 
-__all__ = ["backward", "enable_grad", "grad", "gradcheck", "no_grad"]
+__all__ = ["Function", "FunctionContext", "backward", "enable_grad", "grad", "gradcheck", "no_grad"]
 
 Tensors: TypeAlias = "Tensor | Sequence[Tensor]"
 Gradients: TypeAlias = "Tensor | Sequence[Tensor | None] | None"
@@ -23,12 +26,45 @@ Gradients: TypeAlias = "Tensor | Sequence[Tensor | None] | None"
 
 class _GradMode(tape.recording):
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        if inspect.isgeneratorfunction(function):  # its body runs after the call has returned
+            return functools.wraps(function)(lambda *args, **options: self._resumed(function(*args, **options)))
+
         @functools.wraps(function)
         def wrapped(*args: Any, **options: Any) -> Any:
             with tape.recording(self.enabled):
                 return function(*args, **options)
 
         return wrapped
+
+    def _resumed(self, generator: Generator[Any, Any, Any]) -> Generator[Any, Any, Any]:
+        sent = None
+        with contextlib.closing(generator):
+            while True:
+                try:
+                    with tape.recording(self.enabled):
+                        item = generator.send(sent)
+                except StopIteration as stop:
+                    return stop.value
+                sent = yield item
+
+
+class set_grad_enabled:
+    """Switches recording at once. As a `with` block, it switches back at the end."""
+
+    def __init__(self, mode: bool) -> None:
+        self._before = tape.grad_mode.get()
+        tape.grad_mode.set(bool(mode))
+
+    def __enter__(self) -> None:
+        return None
+
+    def __exit__(self, *_: object) -> None:
+        tape.grad_mode.set(self._before)
+
+
+def inference_mode(mode: Any = True) -> Any:
+    """Another name for `no_grad`; with False it changes nothing."""
+    return no_grad(mode) if callable(mode) else _GradMode(not mode and is_grad_enabled())
 
 
 def no_grad(function: Callable[..., Any] | None = None, /) -> Any:

@@ -8,7 +8,7 @@ from functools import lru_cache, partial
 from typing import Any
 
 from hybrid.ir.builder import Builder, emit, scalar
-from hybrid.ir.dtypes import Array, bool_, float32
+from hybrid.ir.dtypes import Array, DType, bool_, float32, float64, uint32, uint64
 from hybrid.ir.graph import Graph, Node
 from hybrid.ir.interpreter import interpret
 from hybrid.ir.primitives import OPERATIONS, Operation
@@ -141,12 +141,23 @@ def argmax(x: Node, axis: int, smallest: bool) -> Node:
 
 
 @composite
+def pooled_max(x: Node, axes: tuple[int, ...]) -> Node:
+    """`max`, but of equal values the first takes the whole gradient."""
+    return emit("max", x, axes=axes)
+
+
+@composite
 def overlap_add(windows: Node, axis: int, extent: Size, stride: int, dilation: int) -> Node:
     """The transpose of `window`: adds each window back onto an axis of `extent`."""
     rank, length = len(windows.shape), windows.shape[axis + 1]
     assert isinstance(length, int)
     one_tap = replaced(windows.shape, axis + 1)
     zeros = emit("broadcast", scalar(0, windows.dtype), shape=replaced(one_tap, axis, extent))
+    if (stride, dilation) == (length, 1):  # the windows lie end to end
+        joined = emit("reshape", windows, shape=replaced(one_tap, axis, windows.shape[axis] * length))
+        if joined.shape == zeros.shape:
+            return joined
+        return emit("place", zeros, joined, starts=(0,) * (rank - 1), steps=(1,) * (rank - 1))
     total = None
     for tap in range(length):
         starts, shape = replaced((0,) * rank, axis + 1, tap), replaced(windows.shape, axis + 1, 1)
@@ -155,3 +166,46 @@ def overlap_add(windows: Node, axis: int, extent: Size, stride: int, dilation: i
         spread = emit("place", zeros, part, starts=starts, steps=steps)
         total = spread if total is None else emit("add", total, spread)
     return total or zeros
+
+
+def _threefry(key: Node, count: Size) -> tuple[Node, Node]:
+    """Threefry-2x32 with 20 rounds. `key` is two words of seed and the draw's number; each element counts itself."""
+    low, high, draw = (emit("slice", key, starts=(word,), steps=(1,), shape=(1,)) for word in range(3))
+    keys = (low, high, emit("xor", emit("xor", low, high), 0x1BD11BDA))
+    a, b = emit("add", emit("cast", emit("iota", length=count), dtype=uint32), low), emit("add", draw, high)
+    for block in range(1, 6):
+        for turn in (13, 15, 26, 6) if block % 2 else (17, 29, 16, 24):
+            a = emit("add", a, b)
+            b = emit("xor", emit("or", emit("shl", b, turn), emit("shr", b, 32 - turn)), a)
+        a, b = emit("add", a, keys[block % 3]), emit("add", b, emit("add", keys[(block + 1) % 3], block))
+    return a, b
+
+
+def _fraction(bits: Node, digits: int, dtype: DType) -> Node:
+    """The leading binary digits of an unsigned integer, as a number from 0 to below 1."""
+    return emit("mul", emit("cast", emit("shr", bits, 8 * bits.dtype.itemsize - digits), dtype=dtype), 2.0**-digits)
+
+
+@composite
+def random_bits(key: Node, count: Size, dtype: DType) -> Node:
+    a, b = _threefry(key, count)
+    if dtype is uint32:
+        return a
+    return emit("or", emit("shl", emit("cast", a, dtype=uint64), 32), emit("cast", b, dtype=uint64))
+
+
+@composite
+def random_uniform(key: Node, count: Size, dtype: DType) -> Node:
+    if dtype is float64:
+        return _fraction(random_bits(key, count, uint64), 53, float64)
+    digits = {"float32": 24, "float16": 11, "bfloat16": 8}[dtype.name]  # more would round up to 1
+    return emit("cast", _fraction(random_bits(key, count, uint32), digits, float32), dtype=dtype)
+
+
+@composite
+def random_normal(key: Node, count: Size, dtype: DType) -> Node:
+    """The Box-Muller transform."""
+    digits, wide = (32, float64) if dtype is float64 else (24, float32)
+    u, v = (_fraction(word, digits, wide) for word in _threefry(key, count))
+    radius = emit("sqrt", emit("mul", emit("log", emit("sub", 1, u)), -2))
+    return emit("cast", emit("mul", radius, emit("cos", emit("mul", v, 2 * math.pi))), dtype=dtype)

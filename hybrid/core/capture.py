@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from hybrid.core.storage import Storage
 from hybrid.ir import builder
@@ -16,6 +16,11 @@ from hybrid.ir.errors import TraceError
 from hybrid.ir.graph import Node, Origin, ancestors, map_sizes
 from hybrid.ir.interpreter import run_operation
 from hybrid.ir.sizes import Sym
+from hybrid.ir.types import TensorType
+
+if TYPE_CHECKING:
+    from hybrid.core.tensor import Tensor
+    from hybrid.nn.module import Module
 
 _FOREIGN = ("contextlib", "functools", "numpy", "hybrid")
 
@@ -37,6 +42,21 @@ def refuse_python_value(what: str) -> NoReturn:
     )
 
 
+def refuse_in_trace(what: str) -> None:
+    if active_trace.get() is not None:
+        raise TraceError(f"{user_line()}: {what} would happen only once, while tracing; do it outside the function")
+
+
+@contextmanager
+def outside_trace() -> Iterator[None]:
+    """Runs a block eagerly, to make state that outlives the active trace."""
+    token = active_trace.set(None)
+    try:
+        yield
+    finally:
+        active_trace.reset(token)
+
+
 class Trace:
     """A trace for inference. Tensors from outside it, such as weights, become constants."""
 
@@ -46,6 +66,8 @@ class Trace:
         self.builder = Builder()
         self.origin: Origin | None = None  # an importer sets it; otherwise nodes name the user's line
         self.module_path = ""
+        self._module_paths: dict[int, str] = {}
+        self._gradients: dict[Tensor, Tensor | None] = {}
         self._captured: dict[Storage, Node] = {}
         self._constants: dict[Node, Array | None] = {}
 
@@ -59,6 +81,19 @@ class Trace:
                 yield
         finally:
             active_trace.reset(token)
+
+    @contextmanager
+    def inside(self, module: Module) -> Iterator[None]:
+        """Labels the nodes that a module's call makes with its path."""
+        outer = self.module_path
+        if id(module) not in self._module_paths:
+            for path, each in module.named_modules(prefix=outer):
+                self._module_paths.setdefault(id(each), path)
+        self.module_path = self._module_paths[id(module)]
+        try:
+            yield
+        finally:
+            self.module_path = outer
 
     def emit(self, op: str, operands: tuple[Node, ...], attrs: Mapping[str, Any]) -> Node:
         self.builder.origin = self.origin or Origin(user_line(), self.module_path)
@@ -83,6 +118,20 @@ class Trace:
                 "but a graph for inference keeps no state; change a clone of it"
             )
         storage.data = node
+
+    def feed(self, source: Callable[[], Array], type: TensorType, what: str) -> Node:
+        """A value that Python works out anew before each run."""
+        raise TraceError(f"{user_line()}: {what} differs from run to run, which a graph for inference cannot hold")
+
+    def assume(self, what: str, read: Callable[[], object]) -> None:
+        """Notes that the graph is right only while `read` gives what it gives now. For inference it is a snapshot."""
+
+    def gradient(self, tensor: Tensor) -> Tensor | None:
+        """`tensor.grad` at this point of the trace, which leaves the real one alone."""
+        return self._gradients.get(tensor, tensor._grad)
+
+    def set_gradient(self, tensor: Tensor, gradient: Tensor | None) -> None:
+        self._gradients[tensor] = gradient
 
     def constant_value(self, node: Node) -> Array | None:
         """The node's value, if it depends on no input and no named dimension."""

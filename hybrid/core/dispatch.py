@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import numpy as np
@@ -15,6 +15,7 @@ from hybrid.core.traced_size import TracedSize, as_size
 from hybrid.ir.builder import infer
 from hybrid.ir.composites import body_of
 from hybrid.ir.dtypes import Array, DType, Number, int64, scalar_array
+from hybrid.ir.errors import ArgumentError
 from hybrid.ir.graph import Node
 from hybrid.ir.interpreter import run_operation, walk
 from hybrid.ir.primitives import OPERATIONS
@@ -35,7 +36,7 @@ def over(storage: Storage, type: TensorType, step: ViewStep | None = None) -> Te
     """A tensor on a storage, with no gradient."""
     tensor = object.__new__(tensors.Tensor)
     tensor._storage, tensor._type, tensor._step = storage, type, step
-    tensor._record = tensor._base = tensor._viewed = tensor.grad = None
+    tensor._record = tensor._base = tensor._viewed = tensor._grad = None
     return tensor
 
 
@@ -49,6 +50,22 @@ def from_array(array: Array) -> Tensor:
 
 def from_node(node: Node) -> Tensor:
     return over(Storage(node, node.type, active_trace.get()), node.type)
+
+
+def fed(source: Callable[[], Array], type: TensorType, what: str) -> Tensor:
+    """The array that `source` gives: called now, or before each run of the step that is being traced."""
+    trace = active_trace.get()
+    return from_node(trace.feed(source, type, what)) if trace else from_array(source())
+
+
+def checked(x: Tensor, valid: Tensor, message: str) -> Tensor:
+    """`x`, if `valid` is true throughout. A compiled program finds out as it runs, and raises an IndexError."""
+    fine = valid.all()
+    if known_array(fine) is None:
+        return apply("where", apply("bounded", (~fine).long(), limit=1) == 0, x, scalar_tensor(0, x.dtype))
+    if not fine:
+        raise ArgumentError(message)
+    return x
 
 
 def scalar_tensor(value: Scalar, dtype: DType) -> Tensor:

@@ -12,15 +12,14 @@ import math
 from typing import Any
 
 from hybrid.core.dispatch import apply, scalar_tensor
+from hybrid.core.tape import Patch, zeros
 from hybrid.core.tensor import Tensor
+from hybrid.ir.dtypes import int32
 from hybrid.ir.errors import AutogradError
 from hybrid.ir.types import TensorType, inverse_order
 from hybrid.ops import spatial
+from hybrid.ops.indexing import positions
 from hybrid.ops.pointwise import where
-
-
-def _zeros(like: TensorType) -> Tensor:
-    return apply("broadcast", scalar_tensor(0, like.dtype), shape=like.shape)
 
 
 def _spread(g: Tensor, like: TensorType) -> Tensor:
@@ -35,6 +34,30 @@ def _extreme(g: Tensor, a: Tensor, out: Tensor, axes: tuple[int, ...]) -> Tensor
     """Equal extremes share the gradient."""
     chosen = (a == out).to(g.dtype)
     return chosen * (g / apply("sum", chosen, axes=axes))
+
+
+def _first_extreme(g: Tensor, a: Tensor, axes: tuple[int, ...]) -> Tensor:
+    shape, a = a._type.shape, a.detach()
+    order = scalar_tensor(0, int32)
+    for axis in axes:
+        order = order * shape[axis] + positions(shape, axis).int()
+    best = (a == apply("max", a, axes=axes)) | a.isnan()
+    return where(order == apply("min", where(best, order, int32.limits[1]), axes=axes), g, 0)
+
+
+def _standardize(g: Tensor, a: Tensor, axes: tuple[int, ...], eps: float) -> Tensor:
+    centred = a - a.mean(axes, True)
+    scale = (centred.square().mean(axes, True) + eps).rsqrt()
+    out = centred * scale
+    return (g - g.mean(axes, True) - out * (g * out).mean(axes, True)) * scale
+
+
+def _gelu(g: Tensor, a: Tensor, approximate: str) -> Tensor:
+    if approximate == "tanh":
+        scale = 2 * math.sqrt(2 / math.pi)
+        gate = (a * (a * a * (0.044715 * scale) + scale)).sigmoid()
+        return g * (gate + a * gate * (1 - gate) * (a * a * (3 * 0.044715 * scale) + scale))
+    return g * ((a * math.sqrt(0.5)).erf() * 0.5 + 0.5 + a * (a * a * -0.5).exp() * (1 / math.sqrt(2 * math.pi)))
 
 
 def _prod(g: Tensor, a: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -76,7 +99,7 @@ def _conv_weight(
 
 def _scatter_base(g: Tensor, b: Tensor, types: list[TensorType], axis: int, combine: str) -> Tensor:
     _require_linear(combine)
-    return g if combine == "add" else apply("scatter", g, b, _zeros(types[2]), axis=axis, combine="set")
+    return g if combine == "add" else apply("scatter", g, b, zeros(types[2]), axis=axis, combine="set")
 
 
 def _scatter_updates(g: Tensor, b: Tensor, axis: int, combine: str) -> Tensor:
@@ -107,8 +130,8 @@ RULES: dict[str, Any] = {
     "sin": lambda g, a: g * a.cos(),
     "cos": lambda g, a: -g * a.sin(),
     "atan": lambda g, a: g / (1 + a * a),
-    "floor": lambda types: _zeros(types[0]),
-    "round": lambda types: _zeros(types[0]),
+    "floor": lambda types: zeros(types[0]),
+    "round": lambda types: zeros(types[0]),
     "neg": lambda g: -g,
     "abs": lambda g, a: g * a.sign(),
     "add": lambda g: g,
@@ -128,10 +151,10 @@ RULES: dict[str, Any] = {
     "reshape": lambda g, types: apply("reshape", g, shape=types[0].shape),
     "permute": lambda g, order: apply("permute", g, order=inverse_order(order)),
     "broadcast": lambda g: g,
-    "slice": lambda g, types, starts, steps: apply("place", _zeros(types[0]), g, starts=starts, steps=steps),
+    "slice": lambda g, types, starts, steps: Patch(g, types[0], starts, steps),
     "window": _unwindow,
     "place": (
-        lambda g, types, starts, steps: apply("place", g, _zeros(types[1]), starts=starts, steps=steps),
+        lambda g, types, starts, steps: apply("place", g, zeros(types[1]), starts=starts, steps=steps),
         lambda g, types, starts, steps: apply("slice", g, starts=starts, steps=steps, shape=types[1].shape),
     ),
     "concat": _concat,
@@ -141,7 +164,7 @@ RULES: dict[str, Any] = {
     "min": _extreme,
     "matmul": (lambda g, b: g @ b.mT, _matmul_right),
     "conv": (_conv_input, _conv_weight),
-    "take": (lambda g, b, types, axis: apply("scatter", _zeros(types[0]), b, g, axis=axis, combine="add"), None),
+    "take": (lambda g, b, types, axis: apply("scatter", zeros(types[0]), b, g, axis=axis, combine="add"), None),
     "scatter": (_scatter_base, None, _scatter_updates),
     "cumsum": lambda g, axis: g.flip(axis).cumsum(axis).flip(axis),
     # Composites whose own rule is cheaper, or steadier, than the tape of their body.
@@ -149,5 +172,8 @@ RULES: dict[str, Any] = {
     "sigmoid": lambda g, out: g * out * (1 - out),
     "softmax": lambda g, out, axis: out * (g - (g * out).sum(axis, keepdim=True)),
     "log_softmax": lambda g, out, axis: g - out.exp() * g.sum(axis, keepdim=True),
+    "gelu": _gelu,
+    "standardize": _standardize,
+    "pooled_max": _first_extreme,
     "overlap_add": _rewindow,
 }

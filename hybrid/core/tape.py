@@ -6,14 +6,15 @@ import heapq
 import itertools
 import threading
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from functools import cache
-from typing import TYPE_CHECKING, Any
+from functools import cache, reduce
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from hybrid.core import dispatch
 from hybrid.core.storage import steps_between
 from hybrid.ir.errors import AutogradError
+from hybrid.ir.sizes import Shape, Size
 from hybrid.ir.types import TensorType, with_rank
 
 if TYPE_CHECKING:
@@ -39,6 +40,54 @@ class recording:
         grad_mode.reset(self.token)
 
 
+class Patch(NamedTuple):
+    """A gradient that is zero outside one slice. The slices of a split join up without ever adding zeros."""
+
+    values: Tensor
+    whole: TensorType
+    starts: Shape
+    steps: tuple[int, ...]
+
+
+class Share(NamedTuple):
+    """The gradient of one output of a `Joint`."""
+
+    position: int
+    gradient: Tensor
+
+
+Part: TypeAlias = "Tensor | Patch | Share"
+
+
+def zeros(like: TensorType) -> Tensor:
+    return dispatch.apply("broadcast", dispatch.scalar_tensor(0, like.dtype), shape=like.shape)
+
+
+def _total(parts: list[Any]) -> Tensor:
+    dense = [part for part in parts if not isinstance(part, Patch)]
+    patches = [part for part in parts if isinstance(part, Patch)]
+    if patches and (joined := _tiled(patches)) is not None:
+        dense, patches = [*dense, joined], []
+    spread = (dispatch.apply("place", zeros(p.whole), p.values, starts=p.starts, steps=p.steps) for p in patches)
+    return reduce(lambda a, b: dispatch.apply("add", a, b), itertools.chain(dense, spread))
+
+
+def _tiled(patches: list[Patch]) -> Tensor | None:
+    """The patches side by side, if they cover one axis exactly and all the others in full."""
+    shape = patches[0].whole.shape
+    cut = {axis for patch in patches for axis, size in enumerate(patch.values._type.shape) if size != shape[axis]}
+    if len(cut) != 1 or any(set(patch.steps) != {1} for patch in patches):
+        return None
+    axis, ordered = cut.pop(), []
+    by_start = {patch.starts[axis]: patch.values for patch in patches}
+    reached: Size = 0
+    while reached in by_start:
+        ordered.append(by_start.pop(reached))
+        reached += ordered[-1]._type.shape[axis]
+    complete = len(ordered) == len(patches) and reached == shape[axis]
+    return dispatch.apply("concat", *ordered, axis=axis) if complete else None
+
+
 class Record:
     """A step of the tape. `parents` has the record of each operand that needs a gradient, and None for the rest."""
 
@@ -47,7 +96,11 @@ class Record:
     def __init__(self, name: str, parents: Sequence[Record | None]) -> None:
         self.name, self.parents, self.time = name, parents, next(_clock)
 
-    def propagate(self, gradient: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+    def total(self, parts: list[Part]) -> Any:
+        """What `propagate` takes, from all that was sent to this record."""
+        return _total(parts)
+
+    def propagate(self, gradient: Any, wanted: Sequence[bool]) -> Sequence[Part | None]:
         """The gradient of each wanted operand."""
         return ()
 
@@ -87,6 +140,12 @@ class Saved:
         return tensor
 
 
+def _freed(operation: str) -> AutogradError:
+    return AutogradError(
+        f"the tensors that {operation} saved were freed by an earlier backward; pass it retain_graph=True"
+    )
+
+
 class OperationRecord(Record):
     __slots__ = ("attrs", "saved", "types")
 
@@ -94,24 +153,89 @@ class OperationRecord(Record):
     saved: dict[str, Saved] | None
     types: list[TensorType]
 
-    def propagate(self, gradient: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+    def propagate(self, gradient: Tensor, wanted: Sequence[bool]) -> Sequence[Part | None]:
         if self.saved is None:
-            raise AutogradError(
-                f"the tensors that {self.name} saved were freed by an earlier backward; pass it retain_graph=True"
-            )
+            raise _freed(self.name)
         known = {**self.attrs, "g": gradient, "types": self.types}
         for name, saved in self.saved.items():
             known[name] = saved.restore(self.name, self if name == "out" else self.parents[_OPERAND_NAMES.index(name)])
-        gradients: list[Tensor | None] = [None] * len(wanted)
+        gradients: list[Part | None] = [None] * len(wanted)
         for position in itertools.compress(itertools.count(), wanted):
             rule, parameters = _rule(self.name, position)
             known["position"] = position
-            gradients[position] = _unbroadcast(rule(*[known[name] for name in parameters]), self.types[position])
+            part = rule(*[known[name] for name in parameters])
+            gradients[position] = part if isinstance(part, Patch) else unbroadcast(part, self.types[position])
         return gradients
 
     def release(self) -> None:
         if self.saved:
             self.saved = None
+
+
+class Joint(Record):
+    """The record of a function with any number of outputs, each of which has an `Outlet`."""
+
+    def __init__(self, name: str, arguments: Sequence[Any]) -> None:
+        on = grad_mode.get()
+        super().__init__(name, [record_of(each) if on and dispatch.is_tensor(each) else None for each in arguments])
+        self._outputs: list[TensorType | None] = []
+        # With each tensor goes its record, or for an output its position, since that record points back here.
+        self._saved: list[tuple[Saved, Record | int | None] | None] | None = []
+
+    def pull(self, gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        """The arguments' gradients, from those of the outputs."""
+        raise NotImplementedError
+
+    def link(
+        self, results: Sequence[Any], kept: Sequence[Tensor | None], arguments: Sequence[Any], fixed: Sequence[Any] = ()
+    ) -> list[Any]:
+        """The results with this function as their history, apart from the `fixed` ones. Saves `kept`."""
+        outputs, positions = list(results), {}
+        self._outputs = [each._type if dispatch.is_tensor(each) else None for each in results]
+        for position, result in enumerate(results):
+            if dispatch.is_tensor(result) and result.is_floating_point() and all(result is not x for x in fixed):
+                # A write to an output must not reach an argument behind the tape's back.
+                shared = any(dispatch.is_tensor(each) and each._storage is result._storage for each in arguments)
+                outputs[position] = result.detach().clone() if shared else result.detach()
+                outputs[position]._record = Outlet(self, position)
+                if not shared:
+                    positions[id(result)] = position
+        self._saved = [None if x is None else (Saved(x), positions.get(id(x), record_of(x))) for x in kept]
+        return outputs
+
+    @property
+    def saved_tensors(self) -> tuple[Any, ...]:
+        if self._saved is None:
+            raise _freed(self.name)
+        return tuple(
+            pair and pair[0].restore(self.name, Outlet(self, pair[1]) if isinstance(pair[1], int) else pair[1])
+            for pair in self._saved
+        )
+
+    def with_zeros(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
+        return [zeros(like) if g is None and like else g for g, like in zip(gradients, self._outputs, strict=True)]
+
+    def total(self, parts: list[Any]) -> Any:
+        groups = ([part.gradient for part in parts if part.position == n] for n in range(len(self._outputs)))
+        return [_total(group) if group else None for group in groups]
+
+    def propagate(self, gradient: Any, wanted: Sequence[bool]) -> Sequence[Part | None]:
+        return self.pull(gradient, wanted)
+
+    def release(self) -> None:
+        if self._saved:
+            self._saved = None
+
+
+class Outlet(Record):
+    __slots__ = ("position",)
+
+    def __init__(self, joint: Joint, position: int) -> None:
+        super().__init__(joint.name, [joint])
+        self.position = position
+
+    def propagate(self, gradient: Tensor, wanted: Sequence[bool]) -> Sequence[Part | None]:
+        return [Share(self.position, gradient)]
 
 
 @cache
@@ -126,7 +250,7 @@ def has_rule(op: str) -> bool:
 
 
 @cache
-def _rule(op: str, position: int) -> tuple[Callable[..., Tensor], tuple[str, ...]]:
+def _rule(op: str, position: int) -> tuple[Callable[..., Any], tuple[str, ...]]:
     """The rule for one operand, and its parameters' names, which say what the tape must save."""
     rules = _rules().get(op)
     rule = rules[position] if isinstance(rules, tuple) else rules
@@ -157,7 +281,7 @@ def record_of(tensor: Tensor) -> Record | None:
     return tensor._record
 
 
-def _unbroadcast(gradient: Tensor, operand: TensorType) -> Tensor:
+def unbroadcast(gradient: Tensor, operand: TensorType) -> Tensor:
     shape = gradient._type.shape
     if shape == operand.shape:
         return gradient
@@ -185,23 +309,25 @@ def backpropagate(
 ) -> dict[Record, Tensor]:
     """The gradients at `targets`, or at every leaf. Records run newest first, which is a valid order."""
     useful = None if targets is None else _leading_to(targets, [entry for entry, _ in seeds])
-    pending: dict[Record, Tensor] = {}
+    pending: dict[Record, list[Part]] = {}
     queue: list[tuple[int, Record]] = []
     found: dict[Record, Tensor] = {}
 
-    def send(entry: Record, gradient: Tensor) -> None:
-        if entry in pending:
-            pending[entry] = dispatch.apply("add", pending[entry], gradient)
-        else:
-            pending[entry] = gradient
+    def send(entry: Record, part: Part) -> None:
+        parts = pending.setdefault(entry, [])
+        if not parts:
             heapq.heappush(queue, (-entry.time, entry))
+        if parts and dispatch.is_tensor(part) and dispatch.is_tensor(parts[-1]):
+            parts[-1] = dispatch.apply("add", parts[-1], part)
+        else:
+            parts.append(part)
 
     with recording(create_graph):
         for seed in seeds:
             send(*seed)
         while queue:
             entry = heapq.heappop(queue)[1]
-            gradient = pending.pop(entry)
+            gradient = entry.total(pending.pop(entry))
             if isinstance(entry, Leaf) if targets is None else entry in targets:
                 found[entry] = gradient
             wanted = [parent is not None and (useful is None or parent in useful) for parent in entry.parents]
@@ -225,3 +351,11 @@ def accumulate(gradients: Mapping[Record, Tensor], create_graph: bool) -> None:
                     leaf.grad = leaf.grad + gradient
                 else:
                     leaf.grad += gradient
+
+
+def clear_gradients(leaves: Iterable[Tensor], set_to_none: bool) -> None:
+    for leaf in leaves:
+        if set_to_none:
+            leaf.grad = None
+        elif leaf.grad is not None:
+            leaf.grad = leaf.grad.detach().zero_()

@@ -8,9 +8,11 @@ from typing import Any, Self
 
 import numpy as np
 
+import hybrid
 from hybrid import autograd
-from hybrid.core import dispatch, mutation, tape
+from hybrid.core import devices, dispatch, mutation, tape
 from hybrid.core.capture import active_trace
+from hybrid.core.devices import Device, DeviceLike
 from hybrid.core.storage import Storage, ViewStep
 from hybrid.core.traced_size import TracedSize, for_user
 from hybrid.ir import dtypes
@@ -18,7 +20,7 @@ from hybrid.ir.dtypes import Array, DType, as_dtype
 from hybrid.ir.errors import ArgumentError, AutogradError, DTypeError, ShapeError
 from hybrid.ir.sizes import Sym
 from hybrid.ir.types import TensorType
-from hybrid.ops import creation, indexing, pointwise, products, promotion, reductions, shapes
+from hybrid.ops import creation, indexing, matrices, pointwise, products, promotion, reductions, shapes
 
 _Binary = Callable[["Tensor", Any], "Tensor"]
 
@@ -53,10 +55,16 @@ def _converter(dtype: DType) -> Callable[[Tensor], Tensor]:
     return lambda self: promotion.converted(self, dtype)
 
 
+def _rebuilt(kind: type[Tensor], array: Array, device: str, requires_grad: bool) -> Tensor:
+    tensor = object.__new__(kind)
+    tensor._adopt(creation.tensor(array, device=device))
+    return tensor.requires_grad_(requires_grad)
+
+
 class Tensor:
     """An N-dimensional array that records what is done to it. `hybrid.tensor` and its like make one."""
 
-    __slots__ = ("__weakref__", "_base", "_record", "_step", "_storage", "_type", "_viewed", "grad")
+    __slots__ = ("__weakref__", "_base", "_grad", "_record", "_step", "_storage", "_type", "_viewed")
     __array_ufunc__: Any = None  # `array + tensor` then comes to our reflected methods
 
     _storage: Storage
@@ -65,13 +73,17 @@ class Tensor:
     _viewed: tuple[Any, int, Any] | None  # this view's value, for the storage's data and version that come first
     _record: tape.Record | None
     _base: tuple[Tensor, tape.Record | None] | None  # what this is a view of, and its record when the view was made
-    grad: Tensor | None
+    _grad: Tensor | None
 
     def __init__(self, data: Any = ()) -> None:
         if dtypes.is_integer(data):
             raise ArgumentError("Tensor(n) is ambiguous; use hybrid.zeros(n) or hybrid.tensor(n)")
-        self._record = self.grad = None
-        self.data = creation.tensor(data, dtype=dtypes.float32)
+        self._adopt(creation.tensor(data, dtype=dtypes.float32))
+
+    def _adopt(self, other: Tensor) -> None:
+        """Starts this object off with the elements of `other`, and no history."""
+        self._storage, self._step, self._type, self._viewed = other._storage, other._step, other._type, other._viewed
+        self._record = self._grad = self._base = None
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -123,6 +135,20 @@ class Tensor:
         return self
 
     @property
+    def grad(self) -> Tensor | None:
+        trace = active_trace.get()
+        return trace.gradient(self) if trace else self._grad
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        if gradient is not None and getattr(gradient, "_type", None) != self._type:
+            raise ArgumentError(f"expected None or a {self._type} tensor as the gradient, got {gradient!r}")
+        if trace := active_trace.get():
+            trace.set_gradient(self, gradient)
+        else:
+            self._grad = gradient
+
+    @property
     def grad_fn(self) -> tape.Record | None:
         record = tape.record_of(self)
         return None if isinstance(record, tape.Leaf) else record
@@ -143,6 +169,12 @@ class Tensor:
 
     @data.setter
     def data(self, other: Tensor) -> None:
+        if not isinstance(other, Tensor):
+            raise ArgumentError(f"data: expected a tensor, got {type(other).__name__}")
+        if (trace := active_trace.get()) and self._storage.owner is not trace:
+            if other._storage is not self._storage or other._step is not self._step:  # else it ends `x.data -= y`
+                self.detach().copy_(other)  # what outlives a trace cannot stand on one of its nodes
+            return
         self._storage, self._step, self._type, self._viewed = other._storage, other._step, other._type, other._viewed
         self._base = None
 
@@ -207,8 +239,60 @@ class Tensor:
             parts.append("requires_grad=True" if self.is_leaf else f"grad_fn={self.grad_fn}")
         return f"tensor({', '.join(parts)})"
 
-    def to(self, dtype: DType | Tensor) -> Tensor:
-        return promotion.converted(self, dtype.dtype if isinstance(dtype, Tensor) else as_dtype(dtype))
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self.detach().numpy().__dlpack_device__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Serves `copy` and `pickle`: the elements and `requires_grad`, without the history."""
+        return _rebuilt, (type(self), self.detach().cpu().numpy(), self.device.type, self.requires_grad)
+
+    # Types and devices
+
+    @property
+    def device(self) -> Device:
+        return devices.device_of(self)
+
+    def to(self, *targets: Any, dtype: DType | None = None, device: DeviceLike = None, **options: bool) -> Tensor:
+        """Converts to a type, a device, both, or those of another tensor. Copies always block."""
+        if not options.keys() <= {"copy", "non_blocking"}:
+            raise ArgumentError(f"to: expected dtype, device, copy or non_blocking, got {', '.join(options)}")
+        for target in targets:
+            if isinstance(target, Tensor):
+                dtype, device = target.dtype, target.device
+            elif isinstance(target, str | Device):
+                device = target
+            elif target is not None:
+                dtype = target
+        result = self if dtype is None else promotion.converted(self, as_dtype(dtype))
+        result = result if device is None else devices.moved(result, device)
+        return self.clone() if options.get("copy") and result is self else result
+
+    def cpu(self) -> Tensor:
+        return devices.moved(self, devices.CPU)
+
+    def type_as(self, other: Tensor) -> Tensor:
+        return self.to(other)
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def new_tensor(self, data: Any, **options: Any) -> Tensor:
+        return creation.tensor(data, **creation.like(self, options))
+
+    def new_full(self, size: Any, fill_value: Any, **options: Any) -> Tensor:
+        return creation.full(size, fill_value, **creation.like(self, options))
+
+    def new_zeros(self, *size: Any, **options: Any) -> Tensor:
+        return creation.zeros(*size, **creation.like(self, options))
+
+    def new_ones(self, *size: Any, **options: Any) -> Tensor:
+        return creation.ones(*size, **creation.like(self, options))
 
     # Writing in place
 
@@ -220,6 +304,18 @@ class Tensor:
 
     def zero_(self) -> Tensor:
         return self.copy_(0)
+
+    def uniform_(self, a: float = 0.0, b: float = 1.0, *, generator: Any = None) -> Tensor:
+        return self.copy_(hybrid.rand_like(self, generator=generator) * (b - a) + a)
+
+    def normal_(self, mean: float = 0.0, std: float = 1.0, *, generator: Any = None) -> Tensor:
+        return self.copy_(hybrid.normal(mean, std, self.shape, **creation.like(self, {"generator": generator})))
+
+    def bernoulli_(self, p: float = 0.5, *, generator: Any = None) -> Tensor:
+        return self.copy_(hybrid.bernoulli(creation.full(self.shape, p, device=self.device), generator=generator))
+
+    def multinomial(self, num_samples: int, replacement: bool = False, *, generator: Any = None) -> Tensor:
+        return hybrid.multinomial(self, num_samples, replacement, generator=generator)
 
     add_ = __iadd__ = _in_place(pointwise.add)
     sub_ = __isub__ = _in_place(pointwise.sub)
@@ -233,6 +329,10 @@ class Tensor:
     bitwise_xor_ = __ixor__ = _in_place(pointwise.bitwise_xor)
     clamp_ = _in_place(pointwise.clamp)
     masked_fill_ = _in_place(pointwise.masked_fill)
+    addcmul_, addcdiv_, lerp_ = _in_place(pointwise.addcmul), _in_place(pointwise.addcdiv), _in_place(pointwise.lerp)
+    neg_, abs_, sqrt_ = _in_place(pointwise.neg), _in_place(pointwise.abs), _in_place(pointwise.sqrt)
+    exp_, tanh_, sigmoid_ = _in_place(pointwise.exp), _in_place(pointwise.tanh), _in_place(pointwise.sigmoid)
+    tril_, triu_ = _in_place(matrices.tril), _in_place(matrices.triu)
     relu_ = _in_place(pointwise.relu)
     scatter_ = _in_place(indexing.scatter)
     scatter_add_ = _in_place(indexing.scatter_add)
@@ -271,12 +371,27 @@ class Tensor:
     maximum, minimum, clamp, masked_fill = pointwise.maximum, pointwise.minimum, pointwise.clamp, pointwise.masked_fill
     eq, ne, lt, le, gt, ge = pointwise.eq, pointwise.ne, pointwise.lt, pointwise.le, pointwise.gt, pointwise.ge
     isnan, isinf, isfinite = pointwise.isnan, pointwise.isinf, pointwise.isfinite
+    log2, log10, tan, clip = pointwise.log2, pointwise.log10, pointwise.tan, pointwise.clamp
+    addcmul, addcdiv, lerp, nan_to_num = pointwise.addcmul, pointwise.addcdiv, pointwise.lerp, pointwise.nan_to_num
+    logical_not, logical_and, logical_or = pointwise.logical_not, pointwise.logical_and, pointwise.logical_or
+    isclose, allclose, equal = pointwise.isclose, reductions.allclose, reductions.equal
 
     view, reshape, flatten, unflatten = shapes.view, shapes.reshape, shapes.flatten, shapes.unflatten
     squeeze, unsqueeze, expand, repeat = shapes.squeeze, shapes.unsqueeze, shapes.expand, shapes.repeat
     permute, transpose, t, movedim = shapes.permute, shapes.transpose, shapes.t, shapes.movedim
     narrow, flip, split, chunk, unbind = shapes.narrow, shapes.flip, shapes.split, shapes.chunk, shapes.unbind
     stride, is_contiguous, contiguous = shapes.stride, shapes.is_contiguous, shapes.contiguous
+    view_as, reshape_as, expand_as = shapes.view_as, shapes.reshape_as, shapes.expand_as
+    roll, unfold, repeat_interleave = shapes.roll, shapes.unfold, indexing.repeat_interleave
+    tril, triu, diagonal, diag = matrices.tril, matrices.triu, matrices.diagonal, matrices.diag
+    dot, mv, mm, bmm, outer, norm = (
+        products.dot,
+        products.mv,
+        products.mm,
+        products.bmm,
+        products.outer,
+        reductions.norm,
+    )
 
     sum, prod, mean, var, std = reductions.sum, reductions.prod, reductions.mean, reductions.var, reductions.std
     max, min, amax, amin = reductions.max, reductions.min, reductions.amax, reductions.amin

@@ -3,12 +3,14 @@
 from __future__ import annotations
 
 import math
+import operator
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hybrid.core import dispatch
+from hybrid.core import devices, dispatch
 from hybrid.core.capture import active_trace
+from hybrid.core.devices import DeviceLike
 from hybrid.core.traced_size import TracedSize, as_shape, as_size
 from hybrid.ir import dtypes
 from hybrid.ir.dtypes import Array, DType, as_dtype
@@ -20,9 +22,14 @@ if TYPE_CHECKING:
     from hybrid.core.tensor import Tensor
 
 
-def _finished(x: Tensor, dtype: DType | None, requires_grad: bool) -> Tensor:
-    x = x if dtype is None else converted(x, as_dtype(dtype))
+def _finished(x: Tensor, dtype: DType | None, device: DeviceLike, requires_grad: bool) -> Tensor:
+    x = devices.moved(x if dtype is None else converted(x, as_dtype(dtype)), device)
     return x.requires_grad_() if requires_grad else x
+
+
+def like(model: Tensor, options: dict[str, Any]) -> dict[str, Any]:
+    """A factory's options, with the type and device of `model` for those not given."""
+    return {**options, "dtype": options.get("dtype") or model.dtype, "device": options.get("device") or model.device}
 
 
 def to_array(data: Any) -> Array:
@@ -36,16 +43,16 @@ def to_array(data: Any) -> Array:
     return array
 
 
-def tensor(data: Any, *, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
+def tensor(data: Any, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
     """A copy of `data`. Python floats become float32; arrays keep their type."""
     if dispatch.is_tensor(data):
-        return _finished(data.detach().clone(), dtype, requires_grad)
+        return _finished(data.detach().clone(), dtype, device or data.device, requires_grad)
     if isinstance(data, TracedSize):
-        return _finished(promoted(data)[0], dtype, requires_grad)
+        return _finished(promoted(data)[0], dtype, device, requires_grad)
     array = to_array(data)
     if dtype is None and array.dtype == np.float64 and not _holds_numpy(data):
         dtype = dtypes.float32
-    return _finished(dispatch.from_array(native(array)), dtype, requires_grad)
+    return _finished(dispatch.from_array(native(array)), dtype, device, requires_grad)
 
 
 def _holds_numpy(data: Any) -> bool:
@@ -54,11 +61,11 @@ def _holds_numpy(data: Any) -> bool:
     return hasattr(data, "dtype") and data.dtype != dtypes.float32
 
 
-def as_tensor(data: Any, dtype: DType | None = None) -> Tensor:
+def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
     """Like `tensor`, but shares memory and history where it can."""
     if isinstance(data, np.ndarray) and data.dtype.isnative:
-        data = from_numpy(data)
-    return _finished(data, dtype, False) if dispatch.is_tensor(data) else tensor(data, dtype=dtype)
+        return _finished(from_numpy(data), dtype, device, False)
+    return data.to(dtype=dtype, device=device) if dispatch.is_tensor(data) else tensor(data, dtype=dtype, device=device)
 
 
 def from_numpy(ndarray: Array) -> Tensor:
@@ -71,35 +78,81 @@ def from_numpy(ndarray: Array) -> Tensor:
     return dispatch.from_array(array.copy() if active_trace.get() else array.view())
 
 
-def full(size: Any, fill_value: Any, *, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
+def full(
+    size: Any, fill_value: Any, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
     value = promoted(fill_value)[0] if dtype is None or dispatch.is_tensor(fill_value) else None
     if value is None:
         value = dispatch.scalar_tensor(fill_value, as_dtype(dtype))
-    return _finished(dispatch.apply("broadcast", value, shape=as_shape([size])).clone(), dtype, requires_grad)
+    return _finished(dispatch.apply("broadcast", value, shape=as_shape([size])).clone(), dtype, device, requires_grad)
 
 
-def zeros(*size: Any, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
-    return full(as_shape(size), 0.0, dtype=dtype, requires_grad=requires_grad)
+def zeros(*size: Any, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
+    return full(as_shape(size), 0.0, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
-def ones(*size: Any, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
-    return full(as_shape(size), 1.0, dtype=dtype, requires_grad=requires_grad)
+def ones(*size: Any, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
+    return full(as_shape(size), 1.0, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
-def full_like(input: Tensor, fill_value: Any, *, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
-    return full(input._type.shape, fill_value, dtype=dtype or input.dtype, requires_grad=requires_grad)
+def empty(*size: Any, **options: Any) -> Tensor:
+    """Zeros: a tensor never shows memory that nothing wrote."""
+    return zeros(*size, **options)
 
 
-def zeros_like(input: Tensor, *, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
-    return full_like(input, 0, dtype=dtype, requires_grad=requires_grad)
+def full_like(input: Tensor, fill_value: Any, **options: Any) -> Tensor:
+    return full(input._type.shape, fill_value, **like(input, options))
 
 
-def ones_like(input: Tensor, *, dtype: DType | None = None, requires_grad: bool = False) -> Tensor:
-    return full_like(input, 1, dtype=dtype, requires_grad=requires_grad)
+def zeros_like(input: Tensor, **options: Any) -> Tensor:
+    return full_like(input, 0, **options)
+
+
+def ones_like(input: Tensor, **options: Any) -> Tensor:
+    return full_like(input, 1, **options)
+
+
+def empty_like(input: Tensor, **options: Any) -> Tensor:
+    return zeros_like(input, **options)
+
+
+def from_dlpack(ext_tensor: Any) -> Tensor:
+    """A tensor that shares the memory of another library's array."""
+    if not hasattr(ext_tensor, "__dlpack__"):
+        raise ArgumentError(f"from_dlpack: expected an object with __dlpack__, got {type(ext_tensor).__name__}")
+    return from_numpy(np.from_dlpack(ext_tensor))
+
+
+def eye(
+    n: Any, m: Any = None, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
+) -> Tensor:
+    rows, columns = (dispatch.apply("iota", length=as_size(size)) for size in (n, n if m is None else m))
+    return _finished(rows.unsqueeze(1) == columns, dtype or dtypes.float32, device, requires_grad)
+
+
+def linspace(
+    start: Any,
+    end: Any,
+    steps: int,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    if operator.index(steps) < 0:
+        raise ArgumentError(f"linspace: expected steps >= 0, got {steps}")
+    array = np.linspace(float(start), float(end), steps)
+    return tensor(array, dtype=dtype or dtypes.float32, device=device, requires_grad=requires_grad)
 
 
 def arange(
-    start: Any, end: Any = None, step: Any = 1, *, dtype: DType | None = None, requires_grad: bool = False
+    start: Any,
+    end: Any = None,
+    step: Any = 1,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     bounds = [0, start, step] if end is None else [start, end, step]
     start, end, step = (each.item() if dispatch.is_tensor(each) else each for each in bounds)
@@ -109,6 +162,6 @@ def arange(
         start, end, step = as_size(start), as_size(end), int(step)
         count = maximum(ceildiv(end - start, step) if step > 0 else ceildiv(start - end, -step), 0)
         values = dispatch.apply("iota", length=count)
-        return _finished(values if (start, step) == (0, 1) else values * step + start, dtype, requires_grad)
+        return _finished(values if (start, step) == (0, 1) else values * step + start, dtype, device, requires_grad)
     array = float(start) + float(step) * np.arange(max(math.ceil((float(end) - float(start)) / step), 0))
-    return tensor(array, dtype=dtype or dtypes.float32, requires_grad=requires_grad)
+    return tensor(array, dtype=dtype or dtypes.float32, device=device, requires_grad=requires_grad)

@@ -56,6 +56,18 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return dispatch.apply("take", input, as_index(index).flatten(), axis=shapes.axis_of(dim, input.ndim))
 
 
+def repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None) -> Tensor:
+    x, axis = (input.flatten(), 0) if dim is None else (input, shapes.axis_of(dim, input.ndim))
+    shape = x._type.shape
+    if not dispatch.is_tensor(repeats):
+        copies = shapes.expand(x.unsqueeze(axis + 1), replaced(shape, axis, shape[axis], as_size(repeats)))
+        return copies.clone().flatten(axis, axis + 1)
+    counts = dispatch.array_of(shapes.expand(as_index(repeats), shape[axis]))
+    if (counts < 0).any():
+        raise ArgumentError(f"repeat_interleave: expected counts >= 0, got {counts.min()}")
+    return index_select(x, axis, creation.tensor(np.repeat(np.arange(len(counts)), counts), device=x.device))
+
+
 def element_offsets(x: Tensor, dim: int, index: Tensor) -> Tensor:
     """Offsets into flattened `x` of the elements that `gather` reads and `scatter` writes."""
     axis, shape, picked = shapes.axis_of(dim, x.ndim), x._type.shape, index._type.shape

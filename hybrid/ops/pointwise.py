@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Literal
 from hybrid.core import dispatch
 from hybrid.ir.dtypes import bool_
 from hybrid.ir.errors import ArgumentError, DTypeError
-from hybrid.ops.promotion import Operand, converted, promoted
+from hybrid.ops.promotion import Operand, converted, finfo, promoted
 
 if TYPE_CHECKING:
     from hybrid.core.tensor import Tensor
@@ -275,3 +275,55 @@ def bitwise_right_shift(input: Operand, other: Operand) -> Tensor:
 
 def clone(input: Tensor) -> Tensor:
     return dispatch.apply("copy", input)
+
+
+def log2(input: Tensor) -> Tensor:
+    return log(input) / math.log(2)
+
+
+def log10(input: Tensor) -> Tensor:
+    return log(input) / math.log(10)
+
+
+def tan(input: Tensor) -> Tensor:
+    return sin(input) / cos(input)
+
+
+def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+    return add(input, tensor1 * tensor2, alpha=value)
+
+
+def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+    return add(input, tensor1 / tensor2, alpha=value)
+
+
+def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
+    """Exact at both ends."""
+    gap, share = promoted(end - input, weight)
+    return where(share < 0.5, input + gap * share, end - gap * (1 - share))
+
+
+def nan_to_num(input: Tensor, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
+    if not input.dtype.is_floating_point:
+        return clone(input)
+    largest = finfo(input.dtype).max
+    result = where(input == math.inf, largest if posinf is None else posinf, where(isnan(input), nan, input))
+    return where(input == -math.inf, -largest if neginf is None else neginf, result)
+
+
+def logical_not(input: Tensor) -> Tensor:
+    return ~converted(input, bool_)
+
+
+def logical_and(input: Tensor, other: Tensor) -> Tensor:
+    return converted(input, bool_) & converted(other, bool_)
+
+
+def logical_or(input: Tensor, other: Tensor) -> Tensor:
+    return converted(input, bool_) | converted(other, bool_)
+
+
+def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    gap = abs(sub(*promoted(input, other, floating=True)))
+    close = eq(input, other) | (isfinite(gap) & (gap <= abs(other * rtol) + atol))
+    return close | (isnan(input) & isnan(other)) if equal_nan else close

@@ -25,3 +25,33 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
         raise ShapeError(f"matmul: cannot multiply {listed([input._type.shape, other._type.shape])}") from None
     *batch, rows, columns = product._type.shape
     return view(product, batch + [rows] * (input.ndim > 1) + [columns] * (other.ndim > 1))
+
+
+def _of_rank(name: str, ranks: tuple[int, int], a: Tensor, b: Tensor) -> None:
+    if (a.ndim, b.ndim) != ranks:
+        raise ShapeError(f"{name}: expected {ranks[0]} and {ranks[1]} axes, got {listed([a.shape, b.shape])}")
+
+
+def dot(input: Tensor, other: Tensor) -> Tensor:
+    _of_rank("dot", (1, 1), input, other)
+    return matmul(input, other)
+
+
+def mv(input: Tensor, vec: Tensor) -> Tensor:
+    _of_rank("mv", (2, 1), input, vec)
+    return matmul(input, vec)
+
+
+def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    _of_rank("mm", (2, 2), input, mat2)
+    return matmul(input, mat2)
+
+
+def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    _of_rank("bmm", (3, 3), input, mat2)
+    return matmul(input, mat2)
+
+
+def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    _of_rank("outer", (1, 1), input, vec2)
+    return unsqueeze(input, 1) * vec2

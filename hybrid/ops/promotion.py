@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -68,3 +68,20 @@ def native(array: dtypes.Array) -> dtypes.Array:
 
 def converted(x: Tensor, dtype: DType) -> Tensor:
     return x if x._type.dtype is dtype else dispatch.apply("cast", x, dtype=dtype)
+
+
+class FloatLimits(NamedTuple):
+    bits: int
+    eps: float
+    max: float
+    min: float
+    tiny: float
+
+
+def finfo(dtype: DType = dtypes.float32) -> FloatLimits:
+    formats = {"float16": (10, 15), "bfloat16": (7, 127), "float32": (23, 127), "float64": (52, 1023)}
+    if str(dtype) not in formats:
+        raise DTypeError(f"finfo: expected a floating-point type, got {dtype}")
+    fraction, exponent = formats[str(dtype)]
+    largest = (2 - 2.0**-fraction) * 2.0**exponent
+    return FloatLimits(8 * dtype.itemsize, 2.0**-fraction, largest, -largest, 2.0 ** (1 - exponent))

@@ -95,6 +95,33 @@ def std(
     return var(input, dim, unbiased, keepdim, correction=correction).sqrt()
 
 
+def norm(
+    input: Tensor, p: float | str | None = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
+) -> Tensor:
+    """The p-norm of the elements along `dim`. At a norm of 0 the gradient is 0."""
+    result_type, order = dtype or input.dtype, 2 if p in ("fro", None) else p
+    if not isinstance(order, int | float):
+        raise ArgumentError(f"norm: expected a number or 'fro' for p, got {p!r}")
+    x = _widened("norm", converted(input, result_type))
+    if math.isinf(order):
+        result = (amax if order > 0 else amin)(x.abs(), dim, keepdim)
+    elif order in (0, 1):
+        result = sum(x.abs() if order else x != 0, dim, keepdim)
+    else:
+        total = sum(x.square() if order == 2 else x.abs() ** order, dim, keepdim)
+        positive = pointwise.where(total == 0, 1, total)
+        result = pointwise.where(total == 0, 0, positive.sqrt() if order == 2 else positive ** (1 / order))
+    return converted(result, result_type)
+
+
+def equal(input: Tensor, other: Tensor) -> bool:
+    return input.shape == other.shape and bool(all(input == other))
+
+
+def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
+    return bool(all(pointwise.isclose(input, other, rtol, atol, equal_nan)))
+
+
 def amax(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     return _reduce("max", _not_empty("max", input, dim), dim, keepdim)
 

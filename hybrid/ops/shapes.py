@@ -27,6 +27,16 @@ def axis_of(dim: int, rank: int) -> int:
     return axis % rank
 
 
+def require_shape(what: str, x: Tensor, expected: Sequence[SizeLike]) -> None:
+    def message() -> str:
+        return f"{what}: expected shape {list(expected)}, got {list(x._type.shape)}"
+
+    if x.ndim != len(expected):
+        raise ShapeError(message())
+    for actual, size in zip(x._type.shape, expected, strict=True):
+        require_equal(actual, as_size(size), message)
+
+
 def _resolved(x: Tensor, shape: Shape) -> Shape:
     """The shape with its -1 worked out."""
     if -1 not in shape:
@@ -213,3 +223,35 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     axis = axis_of(dim, input.ndim)
     rest = replaced(input._type.shape, axis)
     return tuple(view(strided(input, axis, position, 1), rest) for position in range(input.shape[axis]))
+
+
+def view_as(input: Tensor, other: Tensor) -> Tensor:
+    return view(input, other._type.shape)
+
+
+def reshape_as(input: Tensor, other: Tensor) -> Tensor:
+    return reshape(input, other._type.shape)
+
+
+def expand_as(input: Tensor, other: Tensor) -> Tensor:
+    return expand(input, other._type.shape)
+
+
+def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
+    """A view of the sliding windows along one axis; positions inside a window come last."""
+    axis = axis_of(dimension, input.ndim)
+    return movedim(dispatch.apply("window", input, axis=axis, length=size, stride=step, dilation=1), axis + 1, -1)
+
+
+def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None) -> Tensor:
+    if dims is None:
+        return view_as(roll(flatten(input), shifts, 0), input)
+    moves, axes = as_shape([shifts]), as_shape([dims])
+    if len(moves) != len(axes):
+        raise ArgumentError(f"roll: expected a shift for each dim, got {shifts} for {dims}")
+    for shift, dim in zip(moves, axes, strict=True):
+        axis = axis_of(dim, input.ndim)  # type: ignore[arg-type]
+        size = input._type.shape[axis]
+        tail = shift % size if size != 0 else 0
+        input = cat([strided(input, axis, size - tail, tail), strided(input, axis, 0, size - tail)], axis)
+    return input

@@ -137,11 +137,17 @@ def pooling_windows(
     return patches(pad(x, [(0, 0), (0, 0), *pads], fill), 2, kernel, strides, dilations)
 
 
+def window_max(x: Tensor, axes: tuple[int, ...]) -> Tensor:
+    """Keeps the axes. As in PyTorch's pooling, the first of equal values takes the whole gradient."""
+    return dispatch.apply("pooled_max", x, axes=axes) if x.requires_grad else x.amax(axes, True)
+
+
 def max_pool(
     x: Tensor, kernel: Sequence[int], strides: Sequence[int], pads: Pads, dilations: Sequence[int], ceil_mode: bool
 ) -> Tensor:
     windows = pooling_windows(x, kernel, strides, pads, dilations, ceil_mode, x.dtype.limits[0])
-    return windows.amax(range(x.ndim, windows.ndim))
+    peaks = window_max(windows, tuple(range(x.ndim, windows.ndim)))
+    return shapes.view(peaks, peaks._type.shape[: x.ndim])
 
 
 def average_pool(

@@ -1,0 +1,107 @@
+"""Convolution layers."""
+
+from __future__ import annotations
+
+from hybrid.core.devices import DeviceLike
+from hybrid.core.tensor import Tensor
+from hybrid.ir.dtypes import DType
+from hybrid.ir.errors import ArgumentError
+from hybrid.nn import functional as F
+from hybrid.nn import init
+from hybrid.nn.functional.windows import Ints, convolution_pads, per_axis
+from hybrid.nn.module import Module, Parameter
+from hybrid.ops.creation import zeros
+
+
+class _Convolution(Module):
+    _rank: int
+
+    def _configure(self, channels: tuple[int, int], groups: int, kernel: Ints, stride: Ints, dilation: Ints) -> None:
+        if groups < 1 or any(count % groups for count in channels):
+            raise ArgumentError(f"{channels[0]} and {channels[1]} channels do not divide into {groups} groups")
+        (self.in_channels, self.out_channels), self.groups = channels, groups
+        self.kernel_size = per_axis("kernel_size", kernel, self._rank)
+        self.stride, self.dilation = per_axis("stride", stride, self._rank), per_axis("dilation", dilation, self._rank)
+
+    def _create(self, first: int, second: int, bias: bool, device: DeviceLike, dtype: DType | None) -> None:
+        self.weight = Parameter(zeros(first, second // self.groups, *self.kernel_size, device=device, dtype=dtype))
+        self.bias = Parameter(zeros(self.out_channels, device=device, dtype=dtype)) if bias else None
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        init.reset_affine(self.weight, self.bias)
+
+
+class _Conv(_Convolution):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Ints | str = 0,
+        dilation: Ints = 1,
+        groups: int = 1,
+        bias: bool = True,
+        padding_mode: str = "zeros",
+        device: DeviceLike = None,
+        dtype: DType | None = None,
+    ) -> None:
+        self._configure((in_channels, out_channels), groups, kernel_size, stride, dilation)
+        if padding_mode not in ("zeros", "reflect", "replicate", "circular"):
+            raise ArgumentError(f"padding_mode: expected zeros, reflect, replicate or circular, got {padding_mode!r}")
+        pads = convolution_pads(padding, self.kernel_size, self.stride, self.dilation)
+        self.padding = padding if isinstance(padding, str) else tuple(before for before, _ in pads)
+        self.padding_mode = padding_mode
+        self._create(out_channels, in_channels, bias, device, dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        padding: Ints | str = self.padding
+        if self.padding_mode != "zeros":
+            pads = convolution_pads(padding, self.kernel_size, self.stride, self.dilation)
+            input, padding = F.pad(input, [count for pair in reversed(pads) for count in pair], self.padding_mode), 0
+        convolve = F.conv1d if self._rank == 1 else F.conv2d
+        return convolve(input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+
+
+class _ConvTranspose(_Convolution):
+    def __init__(
+        self,
+        in_channels: int,
+        out_channels: int,
+        kernel_size: Ints,
+        stride: Ints = 1,
+        padding: Ints = 0,
+        output_padding: Ints = 0,
+        groups: int = 1,
+        bias: bool = True,
+        dilation: Ints = 1,
+        *,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
+    ) -> None:
+        self._configure((in_channels, out_channels), groups, kernel_size, stride, dilation)
+        self.padding = per_axis("padding", padding, self._rank, 0)
+        self.output_padding = per_axis("output_padding", output_padding, self._rank, 0)
+        self._create(in_channels, out_channels, bias, device, dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        spread = F.conv_transpose1d if self._rank == 1 else F.conv_transpose2d
+        geometry = self.stride, self.padding, self.output_padding, self.groups, self.dilation
+        return spread(input, self.weight, self.bias, *geometry)
+
+
+class Conv1d(_Conv):
+    _rank = 1
+
+
+class Conv2d(_Conv):
+    _rank = 2
+
+
+class ConvTranspose1d(_ConvTranspose):
+    _rank = 1
+
+
+class ConvTranspose2d(_ConvTranspose):
+    _rank = 2

@@ -1,0 +1,84 @@
+"""Linear maps, lookups and attention."""
+
+from __future__ import annotations
+
+import math
+
+from hybrid.core import dispatch
+from hybrid.core.tensor import Tensor
+from hybrid.ir.dtypes import bool_
+from hybrid.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
+from hybrid.ir.types import broadcast_shapes, listed, require_equal
+from hybrid.nn.functional.activations import dropout
+from hybrid.ops import creation, indexing
+from hybrid.ops.pointwise import where
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    product = input @ weight.T
+    return product if bias is None else product + bias
+
+
+def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
+    """The rows of `weight` at `input`. The row at `padding_idx` gets no gradient."""
+    if weight.ndim != 2:
+        raise ShapeError(f"embedding: expected a table of 2 axes, got shape {list(weight.shape)}")
+    index, count = indexing.as_index(input), weight.shape[0]
+    if padding_idx is not None and not -count <= padding_idx < count:
+        raise OutOfRangeError(f"padding_idx {padding_idx} is out of range for {count} embeddings")
+    rows = dispatch.apply("take", weight, index, axis=0)
+    if padding_idx is None or not rows.requires_grad:
+        return rows
+    return where((index == padding_idx % count).unsqueeze(-1), rows.detach(), rows)
+
+
+def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    index = indexing.as_index(tensor)
+    count = max(int(index.max()) + 1, 0) if isinstance(num_classes, int) and num_classes == -1 else num_classes
+    classes = creation.arange(count, device=index.device)
+    return (dispatch.apply("bounded", index, limit=classes._type.shape[0]).unsqueeze(-1) == classes).long()
+
+
+def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    """The weights that the `attention` composite applies, for callers that need to see or drop them."""
+    scores = query @ key.mT * scale
+    if causal:
+        scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=bool_).triu(1), -math.inf)
+    if mask is None:
+        return scores.softmax(-1)
+    scores = where(mask, scores, -math.inf) if mask.dtype is bool_ else scores + mask
+    dead = (scores == -math.inf).all(-1, True)
+    return scores.masked_fill(dead, 0).softmax(-1).masked_fill(dead, 0)
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """A boolean mask keeps where it is true; any other is added. A query with no key left gives zeros."""
+    shapes = [each._type.shape for each in (query, key, value)]
+    if min(map(len, shapes)) < 2 + enable_gqa:
+        raise ShapeError(f"attention: expected at least {2 + enable_gqa} axes, got {listed(shapes)}")
+    if enable_gqa:
+        if query.shape[-3] % key.shape[-3] or query.shape[-3] % value.shape[-3]:
+            raise ArgumentError(f"attention: the key and value heads must divide the query's, got {listed(shapes)}")
+        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+    if attn_mask is not None:
+        if attn_mask.dtype.is_integer:
+            raise DTypeError(f"attention: expected a bool or floating-point mask, got {attn_mask.dtype}")
+        attn_mask = attn_mask if attn_mask.dtype is bool_ else attn_mask.to(query.dtype)
+        scores = (shapes[0][-2], shapes[1][-2])
+        for size, expected in zip(broadcast_shapes([scores, attn_mask._type.shape])[-2:], scores, strict=True):
+            require_equal(size, expected, lambda: f"attention: the mask does not fit scores of {list(scores)}")
+    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else float(scale)
+    if dropout_p:
+        return dropout(attention_weights(query, key, attn_mask, is_causal, scale), dropout_p) @ value
+    mask = () if attn_mask is None else (attn_mask,)
+    return dispatch.apply("attention", query, key, value, *mask, scale=scale, causal=bool(is_causal))

@@ -1,0 +1,148 @@
+"""Loss functions."""
+
+from __future__ import annotations
+
+from hybrid.core import dispatch
+from hybrid.core.tensor import Tensor
+from hybrid.ir.errors import ArgumentError, ShapeError
+from hybrid.ir.types import replaced
+from hybrid.nn.functional.activations import logsigmoid
+from hybrid.ops import indexing
+from hybrid.ops.pointwise import where
+from hybrid.ops.shapes import require_shape
+
+
+def _reduced(losses: Tensor, reduction: str, count: Tensor | None = None) -> Tensor:
+    if reduction == "mean":
+        return losses.mean() if count is None else losses.sum() / count
+    if reduction not in ("sum", "none"):
+        raise ArgumentError(f"reduction: expected 'mean', 'sum' or 'none', got {reduction!r}")
+    return losses.sum() if reduction == "sum" else losses
+
+
+def _require_shape(name: str, input: Tensor, target: Tensor, without_axis: int | None = None) -> None:
+    """Broadcasting a target of [n] against predictions of [n, 1] would train on a wrong number."""
+    expected = input._type.shape if without_axis is None else replaced(input._type.shape, without_axis)
+    require_shape(f"{name}: the target for an input of shape {list(input.shape)}", target, expected)
+
+
+def _error(name: str, input: Tensor, target: Tensor) -> Tensor:
+    _require_shape(name, input, target)
+    return input - target
+
+
+def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    return _reduced(_error("mse_loss", input, target).square(), reduction)
+
+
+def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
+    return _reduced(_error("l1_loss", input, target).abs(), reduction)
+
+
+def huber_loss(input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0) -> Tensor:
+    if not delta > 0:
+        raise ArgumentError(f"huber_loss: expected delta > 0, got {delta}")
+    distance = _error("huber_loss", input, target).abs()
+    near = distance.clamp(max=delta)
+    return _reduced(near * (distance - near / 2), reduction)
+
+
+def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
+    return huber_loss(input, target, reduction, beta) / beta if beta else l1_loss(input, target, reduction=reduction)
+
+
+def binary_cross_entropy(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
+) -> Tensor:
+    """As in PyTorch, a logarithm counts as at least -100, and the gradient stays finite at 0 and 1."""
+    _require_shape("binary_cross_entropy", input, target)
+    p = input.detach()
+    p = dispatch.checked(p, (p >= 0) & (p <= 1), "binary_cross_entropy: expected probabilities from 0 to 1")
+    losses = (target - 1) * (-p).log1p().clamp(min=-100) - target * p.log().clamp(min=-100)
+    if input.requires_grad:  # a term that is 0, and whose slope is the loss's
+        slope = (input - target) / (input * (1 - input)).clamp(min=1e-12)
+        losses = losses + (input - p) * slope.detach()
+    return _reduced(losses if weight is None else losses * weight, reduction)
+
+
+def binary_cross_entropy_with_logits(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    reduction: str = "mean",
+    pos_weight: Tensor | None = None,
+) -> Tensor:
+    _require_shape("binary_cross_entropy_with_logits", input, target)
+    positive = target if pos_weight is None else target * pos_weight
+    losses = (target - 1) * logsigmoid(-input) - positive * logsigmoid(input)
+    return _reduced(losses if weight is None else losses * weight, reduction)
+
+
+def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
+    _require_shape("kl_div", input, target)
+    logarithm = target if log_target else where(target == 0, 1, target).log()
+    losses = (target.exp() if log_target else target) * (logarithm - input)
+    return losses.sum() / input.shape[0] if reduction == "batchmean" else _reduced(losses, reduction)
+
+
+def _class_axis(name: str, input: Tensor) -> int:
+    if input.ndim == 0:
+        raise ShapeError(f"{name}: expected [classes] or [batch, classes, ...], got a 0-d tensor")
+    return min(input.ndim - 1, 1)
+
+
+def _class_weights(name: str, input: Tensor, weight: Tensor | None) -> Tensor | None:
+    """The weights, shaped to broadcast against the input."""
+    axis = _class_axis(name, input)
+    if weight is not None and weight._type.shape != input._type.shape[axis : axis + 1]:
+        raise ShapeError(f"{name}: expected a weight for each of {input.shape[axis]} classes, got {list(weight.shape)}")
+    return None if weight is None else weight.view(-1, *[1] * (input.ndim - axis - 1))
+
+
+def _negative_likelihood(
+    logs: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, reduction: str, smoothing: float
+) -> Tensor:
+    """Selects each target's column with a comparison, which fuses with the softmax where a gather would not."""
+    axis, shape = min(logs.ndim - 1, 1), logs._type.shape
+    index = indexing.as_index(target).unsqueeze(axis)
+    counted = index != ignore_index
+    index = dispatch.apply("bounded", where(counted, index, 0), limit=shape[axis])
+    chosen = (index == indexing.positions(shape, axis)) & counted
+    costs = -logs if weight is None else -logs * weight
+    losses = where(chosen, costs, 0).sum(axis)
+    if smoothing:
+        losses = losses * (1 - smoothing) + where(counted, costs, 0).mean(axis) * smoothing
+    count = counted.to(logs.dtype).sum() if weight is None else where(chosen, weight, 0).sum()
+    return _reduced(losses, reduction, count)
+
+
+def nll_loss(
+    input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
+) -> Tensor:
+    _require_shape("nll_loss", input, target, _class_axis("nll_loss", input))
+    return _negative_likelihood(input, target, _class_weights("nll_loss", input, weight), ignore_index, reduction, 0.0)
+
+
+def cross_entropy(
+    input: Tensor,
+    target: Tensor,
+    weight: Tensor | None = None,
+    *,
+    ignore_index: int = -100,
+    reduction: str = "mean",
+    label_smoothing: float = 0.0,
+) -> Tensor:
+    """`input` holds logits; `target` holds class indices, or probabilities in the input's shape."""
+    if not 0 <= label_smoothing <= 1:
+        raise ArgumentError(f"label_smoothing: expected a value from 0 to 1, got {label_smoothing}")
+    axis, weight = _class_axis("cross_entropy", input), _class_weights("cross_entropy", input, weight)
+    _require_shape("cross_entropy", input, target, None if target.is_floating_point() else axis)
+    logs = input.log_softmax(axis)
+    if not target.is_floating_point():
+        return _negative_likelihood(logs, target, weight, ignore_index, reduction, label_smoothing)
+    if ignore_index >= 0:
+        raise ArgumentError("cross_entropy: ignore_index needs class indices as the target, got probabilities")
+    if label_smoothing:
+        target = target * (1 - label_smoothing) + label_smoothing / input.shape[axis]
+    return _reduced(-(logs * (target if weight is None else target * weight)).sum(axis), reduction)

@@ -1,0 +1,132 @@
+"""Normalisation, and distances."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hybrid.core import dispatch, tape
+from hybrid.core.tensor import Tensor
+from hybrid.core.traced_size import as_shape
+from hybrid.ir.errors import ArgumentError, ShapeError
+from hybrid.ir.sizes import Shape, product
+from hybrid.ir.types import require_at_least, require_equal
+from hybrid.ops.promotion import finfo
+from hybrid.ops.shapes import broadcast_tensors
+
+
+def _check_shapes(name: str, input: Tensor, shape: Shape, *vectors: Tensor | None) -> None:
+    for each in vectors:
+        if each is not None and each._type.shape != shape:
+            raise ShapeError(
+                f"{name}: an input of shape {list(input.shape)} needs weights and statistics "
+                f"of shape {list(shape)}, got {list(each.shape)}"
+            )
+
+
+def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
+    x = x if weight is None else x * weight
+    return x if bias is None else x + bias
+
+
+def _per_channel(vector: Tensor | None, rank: int) -> Tensor | None:
+    return vector if vector is None or rank == 2 else vector.view(-1, *[1] * (rank - 2))
+
+
+def _trailing_axes(name: str, x: Tensor, normalized: int | Sequence[int], *vectors: Tensor | None) -> tuple[int, ...]:
+    shape = as_shape([normalized])
+    message = f"{name}: expected a shape that ends in {list(shape)}, got {list(x.shape)}"
+    if not 0 < len(shape) <= x.ndim:
+        raise ShapeError(message)
+    for actual, expected in zip(x._type.shape[-len(shape) :], shape, strict=True):
+        require_equal(actual, expected, lambda: message)
+    _check_shapes(name, x, shape, *vectors)
+    return tuple(range(x.ndim - len(shape), x.ndim))
+
+
+def _channel_count(name: str, input: Tensor, *vectors: Tensor | None) -> int:
+    if input.ndim < 2:
+        raise ShapeError(f"{name}: expected [batch, channels, ...], got shape {list(input.shape)}")
+    _check_shapes(name, input, input._type.shape[1:2], *vectors)
+    return int(input.shape[1])
+
+
+def layer_norm(
+    input: Tensor,
+    normalized_shape: int | Sequence[int],
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    eps: float = 1e-5,
+) -> Tensor:
+    return _standardized(input, weight, bias, _trailing_axes("layer_norm", input, normalized_shape, weight, bias), eps)
+
+
+def _standardized(x: Tensor, weight: Tensor | None, bias: Tensor | None, axes: tuple[int, ...], eps: float) -> Tensor:
+    return _affine(dispatch.apply("standardize", x, axes=axes, eps=eps), weight, bias)
+
+
+def rms_norm(
+    input: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None = None, eps: float | None = None
+) -> Tensor:
+    axes = _trailing_axes("rms_norm", input, normalized_shape, weight)
+    if eps is None:
+        eps = finfo().eps if input.dtype.is_half else finfo(input.dtype).eps
+    return _affine(dispatch.apply("rms_normalize", input, axes=axes, eps=eps), weight, None)
+
+
+def group_norm(
+    input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
+) -> Tensor:
+    channels = _channel_count("group_norm", input, weight, bias)
+    if num_groups < 1 or channels % num_groups:
+        raise ArgumentError(f"group_norm: {channels} channels do not divide into {num_groups} groups")
+    grouped = input.unflatten(1, (num_groups, channels // num_groups))
+    result = _standardized(grouped, None, None, tuple(range(2, grouped.ndim)), eps).view_as(input)
+    return _affine(result, _per_channel(weight, input.ndim), _per_channel(bias, input.ndim))
+
+
+def batch_norm(
+    input: Tensor,
+    running_mean: Tensor | None,
+    running_var: Tensor | None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    training: bool = False,
+    momentum: float | Tensor = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """In training, uses the batch's statistics and moves the running ones towards them."""
+    _channel_count("batch_norm", input, running_mean, running_var, weight, bias)
+    rank = input.ndim
+    if not training:
+        if running_mean is None or running_var is None:
+            raise ArgumentError("batch_norm: expected running statistics outside training")
+        scale = _affine((running_var + eps).rsqrt(), weight, None)
+        return _affine(input - _per_channel(running_mean, rank), _per_channel(scale, rank), _per_channel(bias, rank))
+    axes = (0, *range(2, rank))
+    count = product(input._type.shape[axis] for axis in axes)
+    require_at_least(count, 2, lambda: f"batch_norm: training needs 2 values in each channel, got {list(input.shape)}")
+    if running_mean is not None and running_var is not None:
+        with tape.recording(False):
+            mean, variance = _moments(input, axes)
+            running_mean += (mean - running_mean) * momentum
+            running_var += (variance * count / (count - 1) - running_var) * momentum
+    return _standardized(input, _per_channel(weight, rank), _per_channel(bias, rank), axes, eps)
+
+
+def _moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
+    """Spelled as in `standardize`, so that a compiled step computes them once."""
+    mean = x.mean(axes, True)
+    return mean.flatten(), (x - mean).square().mean(axes, True).flatten()
+
+
+def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
+    return input / input.norm(p, dim, True).clamp(min=eps)
+
+
+def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    x1, x2 = broadcast_tensors(x1, x2)
+    return (normalize(x1, 2, dim, eps) * normalize(x2, 2, dim, eps)).sum(dim)
+
+
+def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
+    return (x1 - x2 + eps).norm(p, -1, keepdim)

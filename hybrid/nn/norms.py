@@ -1,0 +1,142 @@
+"""Normalisation layers."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+
+from hybrid.core.devices import DeviceLike
+from hybrid.core.tensor import Tensor
+from hybrid.ir.dtypes import DType, int64
+from hybrid.ir.errors import ArgumentError, ShapeError
+from hybrid.nn import functional as F
+from hybrid.nn import init
+from hybrid.nn.module import Module, Parameter
+from hybrid.ops.creation import ones, zeros
+
+
+class _Norm(Module):
+    def _create(self, shape: Sequence[int], weight: bool, bias: bool, device: DeviceLike, dtype: DType | None) -> None:
+        self.weight = Parameter(ones(shape, device=device, dtype=dtype)) if weight else None
+        self.bias = Parameter(zeros(shape, device=device, dtype=dtype)) if weight and bias else None
+
+    def reset_parameters(self) -> None:
+        for parameter, value in ((self.weight, 1), (self.bias, 0)):
+            if parameter is not None:
+                init.constant_(parameter, value)
+
+
+class _BatchNorm(_Norm):
+    _ranks: tuple[int, ...]
+    running_mean: Tensor | None
+    running_var: Tensor | None
+    num_batches_tracked: Tensor | None
+
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = True,
+        track_running_stats: bool = True,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
+    ) -> None:
+        self.num_features, self.eps, self.momentum = num_features, eps, momentum
+        self.affine, self.track_running_stats = affine, track_running_stats
+        self._create((num_features,), affine, True, device, dtype)
+        for name, start in (
+            ("running_mean", zeros(num_features, device=device, dtype=dtype)),
+            ("running_var", ones(num_features, device=device, dtype=dtype)),
+            ("num_batches_tracked", zeros((), device=device, dtype=int64)),
+        ):
+            self.register_buffer(name, start if track_running_stats else None)
+
+    def reset_running_stats(self) -> None:
+        for buffer, value in ((self.running_mean, 0), (self.running_var, 1), (self.num_batches_tracked, 0)):
+            if buffer is not None:
+                buffer.fill_(value)
+
+    def reset_parameters(self) -> None:
+        self.reset_running_stats()
+        super().reset_parameters()
+
+    def forward(self, input: Tensor) -> Tensor:
+        if input.ndim not in self._ranks:
+            expected = " or ".join(map(str, self._ranks))
+            raise ShapeError(f"{type(self).__name__}: expected {expected} axes, got shape {list(input.shape)}")
+        if self.num_batches_tracked is None or (self.training and not self.track_running_stats):
+            return F.batch_norm(input, None, None, self.weight, self.bias, True, eps=self.eps)
+        statistics = self.running_mean, self.running_var
+        if not self.training:
+            return F.batch_norm(input, *statistics, self.weight, self.bias, eps=self.eps)
+        # Without a momentum, the statistics are the plain average over all batches.
+        momentum = 1 / (self.num_batches_tracked + 1).to(input.dtype) if self.momentum is None else self.momentum
+        output = F.batch_norm(input, *statistics, self.weight, self.bias, True, momentum, self.eps)
+        self.num_batches_tracked.add_(1)
+        return output
+
+
+class BatchNorm1d(_BatchNorm):
+    _ranks = (2, 3)
+
+
+class BatchNorm2d(_BatchNorm):
+    _ranks = (4,)
+
+
+class LayerNorm(_Norm):
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float = 1e-5,
+        elementwise_affine: bool = True,
+        bias: bool = True,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
+    ) -> None:
+        self.normalized_shape = (
+            tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+        )
+        self.eps, self.elementwise_affine = eps, elementwise_affine
+        self._create(self.normalized_shape, elementwise_affine, bias, device, dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
+
+
+class RMSNorm(_Norm):
+    def __init__(
+        self,
+        normalized_shape: int | Sequence[int],
+        eps: float | None = None,
+        elementwise_affine: bool = True,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
+    ) -> None:
+        self.normalized_shape = (
+            tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
+        )
+        self.eps, self.elementwise_affine = eps, elementwise_affine
+        self._create(self.normalized_shape, elementwise_affine, False, device, dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.rms_norm(input, self.normalized_shape, self.weight, self.eps)
+
+
+class GroupNorm(_Norm):
+    def __init__(
+        self,
+        num_groups: int,
+        num_channels: int,
+        eps: float = 1e-5,
+        affine: bool = True,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
+    ) -> None:
+        if num_groups < 1 or num_channels % num_groups:
+            raise ArgumentError(f"{num_channels} channels do not divide into {num_groups} groups")
+        self.num_groups, self.num_channels, self.eps, self.affine = num_groups, num_channels, eps, affine
+        self._create((num_channels,), affine, True, device, dtype)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)

@@ -1,0 +1,124 @@
+"""Recurrent layers."""
+
+from __future__ import annotations
+
+import functools
+import math
+from typing import Any
+
+from hybrid.core.devices import DeviceLike
+from hybrid.core.tensor import Tensor
+from hybrid.ir.dtypes import DType
+from hybrid.ir.errors import ArgumentError, ShapeError
+from hybrid.ir.types import require_at_least
+from hybrid.nn import functional as F
+from hybrid.nn import init
+from hybrid.nn.module import Module, Parameter
+from hybrid.ops.creation import zeros
+from hybrid.ops.recurrence import recur
+from hybrid.ops.shapes import cat, require_shape, stack
+
+
+class _Recurrent(Module):
+    """Layers and directions around one cell. The loop's state is [batch, hidden_size * `_states`]."""
+
+    _gates: int
+    _states: int
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        bias: bool = True,
+        batch_first: bool = False,
+        dropout: float = 0.0,
+        bidirectional: bool = False,
+        *,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
+    ) -> None:
+        if min(hidden_size, num_layers) < 1:
+            raise ArgumentError(f"expected a positive hidden_size and num_layers, got {hidden_size} and {num_layers}")
+        self.input_size, self.hidden_size, self.num_layers, self.bias = input_size, hidden_size, num_layers, bias
+        self.batch_first, self.dropout, self.bidirectional = batch_first, dropout, bidirectional
+        self._directions = ("", "_reverse") if bidirectional else ("",)
+        for layer in range(num_layers):
+            width = hidden_size * len(self._directions) if layer else input_size
+            columns: dict[str, tuple[int, ...]] = {"weight_ih": (width,), "weight_hh": (hidden_size,)}
+            columns |= {"bias_ih": (), "bias_hh": ()} if bias else {}
+            for direction in self._directions:
+                for name, rest in columns.items():
+                    values = zeros(self._gates * hidden_size, *rest, device=device, dtype=dtype)
+                    setattr(self, f"{name}_l{layer}{direction}", Parameter(values))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(self.hidden_size)
+        for parameter in self.parameters():
+            init.uniform_(parameter, -bound, bound)
+
+    def _cell(self, weight: Tensor, bias: Tensor | None, state: Tensor, item: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _run(self, input: Tensor, given: tuple[Tensor, ...] | None) -> tuple[Tensor, tuple[Tensor, ...]]:
+        if input.ndim == 2:
+            axis = 0 if self.batch_first else 1
+            output, last = self._run(input.unsqueeze(axis), given and tuple(each.unsqueeze(1) for each in given))
+            return output.squeeze(axis), tuple(each.squeeze(1) for each in last)
+        if input.ndim != 3:
+            raise ShapeError(f"{type(self).__name__}: expected 2 or 3 axes, got shape {list(input.shape)}")
+        x = input.transpose(0, 1) if self.batch_first else input
+        require_at_least(x._type.shape[0], 1, lambda: f"{type(self).__name__}: expected a sequence of 1 step or more")
+        shape = (self.num_layers * len(self._directions), x.shape[1], self.hidden_size)
+        for each in given or ():
+            require_shape("the hidden state", each, shape)
+        starts = iter(cat(given or [x.new_zeros(shape)] * self._states, 2).unbind())
+        ends = []
+        for layer in range(self.num_layers):
+            x = F.dropout(x, self.dropout, self.training) if layer else x
+            outputs = []
+            for direction in self._directions:
+                weight_ih, weight_hh, bias_ih, bias_hh = (
+                    getattr(self, f"{name}_l{layer}{direction}", None)
+                    for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+                )
+                assert weight_ih is not None and weight_hh is not None
+                items = F.linear(x.flip(0) if direction else x, weight_ih, bias_ih)
+                states = recur(functools.partial(self._cell, weight_hh, bias_hh), next(starts), items)
+                ends.append(states[-1])
+                hidden = states[..., : self.hidden_size]
+                outputs.append(hidden.flip(0) if direction else hidden)
+            x = cat(outputs, 2)
+        return x.transpose(0, 1) if self.batch_first else x, stack(ends).chunk(self._states, 2)
+
+
+class LSTM(_Recurrent):
+    _gates, _states = 4, 2
+
+    def _cell(self, weight: Tensor, bias: Tensor | None, state: Tensor, item: Tensor) -> Tensor:
+        hidden, memory = state.chunk(2, 1)
+        admit, keep, candidate, emit = (item + F.linear(hidden, weight, bias)).chunk(4, 1)
+        memory = keep.sigmoid() * memory + admit.sigmoid() * candidate.tanh()
+        return cat([emit.sigmoid() * memory.tanh(), memory], 1)
+
+    def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Any]:
+        """Each step's hidden state, and the last hidden and cell states of each layer and direction."""
+        if hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):
+            raise ArgumentError(f"LSTM: expected the state as a pair (h, c), got {type(hx).__name__}")
+        return self._run(input, hx)
+
+
+class GRU(_Recurrent):
+    _gates, _states = 3, 1
+
+    def _cell(self, weight: Tensor, bias: Tensor | None, state: Tensor, item: Tensor) -> Tensor:
+        given, recalled = item.chunk(3, 1), F.linear(state, weight, bias).chunk(3, 1)
+        reset, keep = (given[0] + recalled[0]).sigmoid(), (given[1] + recalled[1]).sigmoid()
+        candidate = (given[2] + reset * recalled[2]).tanh()
+        return candidate + keep * (state - candidate)
+
+    def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
+        """Each step's hidden state, and the last one of each layer and direction."""
+        output, (last,) = self._run(input, None if hx is None else (hx,))
+        return output, last

@@ -1,0 +1,148 @@
+"""SGD, Adam, AdamW and RMSprop."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+from hybrid.core.tensor import Tensor
+from hybrid.ir.errors import ArgumentError
+from hybrid.optim.optimizer import Group, Params, RuleOptimizer
+
+
+class SGD(RuleOptimizer):
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        momentum: float = 0,
+        dampening: float = 0,
+        weight_decay: float = 0,
+        nesterov: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
+        super().__init__(params, {**defaults, "nesterov": nesterov, "maximize": maximize})
+
+    def _check(self, group: Group) -> None:
+        super()._check(group)
+        if group["nesterov"] and (not group["momentum"] or group["dampening"]):
+            raise ArgumentError("Nesterov momentum needs momentum > 0 and no dampening")
+
+    def _form(self, group: Group) -> tuple[bool, ...]:
+        return tuple(bool(group[name]) for name in ("maximize", "weight_decay", "momentum", "nesterov"))
+
+    def _moments(self, group: Group) -> Sequence[str]:
+        return ["momentum_buffer"] if group["momentum"] else []
+
+    def _numbers(self, group: Group, step: int) -> Sequence[float]:
+        return group["lr"], group["weight_decay"], group["momentum"], 1 - group["dampening"] * (step > 1)
+
+    @staticmethod
+    def _rule(form: tuple[bool, ...], numbers: Tensor, weight: Tensor, gradient: Tensor, *moments: Tensor) -> Any:
+        (maximize, decays, _, nesterov), (lr, decay, momentum, intake) = form, numbers.unbind()
+        gradient = -gradient if maximize else gradient
+        gradient = gradient + weight * decay if decays else gradient
+        if not moments:
+            return (weight - gradient * lr,)
+        velocity = moments[0] * momentum + gradient * intake
+        return weight - (gradient + velocity * momentum if nesterov else velocity) * lr, velocity
+
+
+class Adam(RuleOptimizer):
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+        decoupled_weight_decay: bool = False,
+    ) -> None:
+        numbers = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
+        switches = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
+        super().__init__(params, {**numbers, **switches})
+
+    def _check(self, group: Group) -> None:
+        super()._check(group)
+        if not isinstance(group["betas"], tuple | list) or len(group["betas"]) != 2 or max(group["betas"]) >= 1:
+            raise ArgumentError(f"betas: expected two numbers from 0 to below 1, got {group['betas']!r}")
+
+    def _form(self, group: Group) -> tuple[bool, ...]:
+        return tuple(bool(group[name]) for name in ("maximize", "weight_decay", "decoupled_weight_decay", "amsgrad"))
+
+    def _moments(self, group: Group) -> Sequence[str]:
+        return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + bool(group["amsgrad"])]
+
+    def _numbers(self, group: Group, step: int) -> Sequence[float]:
+        (beta1, beta2), lr, decay = group["betas"], group["lr"], group["weight_decay"]
+        # Both bias corrections move into the step size and epsilon, which saves a division for each element.
+        root = math.sqrt(1 - beta2**step)
+        decay = 1 - lr * decay if group["decoupled_weight_decay"] else decay
+        return lr * root / (1 - beta1**step), group["eps"] * root, decay, 1 - beta1, beta2, 1 - beta2
+
+    @staticmethod
+    def _rule(form: tuple[bool, ...], numbers: Tensor, weight: Tensor, gradient: Tensor, *moments: Tensor) -> Any:
+        (maximize, decays, decoupled, _), (size, eps, decay, intake1, beta2, intake2) = form, numbers.unbind()
+        gradient = -gradient if maximize else gradient
+        if decays and decoupled:
+            weight = weight * decay
+        elif decays:
+            gradient = gradient + weight * decay
+        mean = moments[0] + (gradient - moments[0]) * intake1
+        squares = [moments[1] * beta2 + gradient * gradient * intake2]
+        squares += [peak.maximum(squares[0]) for peak in moments[2:]]
+        return weight - mean * size / (squares[-1].sqrt() + eps), mean, *squares
+
+
+class AdamW(Adam):
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-3,
+        betas: tuple[float, float] = (0.9, 0.999),
+        eps: float = 1e-8,
+        weight_decay: float = 1e-2,
+        amsgrad: bool = False,
+        *,
+        maximize: bool = False,
+    ) -> None:
+        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True)
+
+
+class RMSprop(RuleOptimizer):
+    def __init__(
+        self,
+        params: Params,
+        lr: float = 1e-2,
+        alpha: float = 0.99,
+        eps: float = 1e-8,
+        weight_decay: float = 0,
+        momentum: float = 0,
+    ) -> None:
+        super().__init__(
+            params, {"lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum}
+        )
+
+    def _form(self, group: Group) -> tuple[bool, ...]:
+        return bool(group["weight_decay"]), bool(group["momentum"])
+
+    def _moments(self, group: Group) -> Sequence[str]:
+        return ["square_avg", "momentum_buffer"][: 1 + bool(group["momentum"])]
+
+    def _numbers(self, group: Group, step: int) -> Sequence[float]:
+        return group["lr"], group["eps"], group["weight_decay"], group["momentum"], group["alpha"], 1 - group["alpha"]
+
+    @staticmethod
+    def _rule(form: tuple[bool, ...], numbers: Tensor, weight: Tensor, gradient: Tensor, *moments: Tensor) -> Any:
+        (decays, coasts), (lr, eps, decay, momentum, alpha, intake) = form, numbers.unbind()
+        gradient = gradient + weight * decay if decays else gradient
+        square = moments[0] * alpha + gradient * gradient * intake
+        move = gradient / (square.sqrt() + eps)
+        move = moments[1] * momentum + move if coasts else move
+        return (weight - move * lr, square, move)[: 1 + len(moments)]
