@@ -10,7 +10,7 @@ import numpy as np
 
 import hybrid
 from hybrid import autograd
-from hybrid.core import devices, dispatch, mutation, tape
+from hybrid.core import devices, dispatch, mutation, numpy_protocols, tape
 from hybrid.core.capture import active_trace
 from hybrid.core.devices import Device, DeviceLike
 from hybrid.core.storage import Storage, ViewStep
@@ -65,7 +65,7 @@ class Tensor:
     """An N-dimensional array that records what is done to it. `hybrid.tensor` and its like make one."""
 
     __slots__ = ("__weakref__", "_base", "_grad", "_record", "_step", "_storage", "_type", "_viewed")
-    __array_ufunc__: Any = None  # `array + tensor` then comes to our reflected methods
+    __array_ufunc__, __array_function__ = numpy_protocols.array_ufunc, numpy_protocols.array_function
 
     _storage: Storage
     _step: ViewStep | None  # the last of the steps that lead from the storage to this view

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hybrid.core import devices, dispatch
+from hybrid.core import devices, dispatch, tape
 from hybrid.core.capture import active_trace
 from hybrid.core.devices import DeviceLike
 from hybrid.core.traced_size import TracedSize, as_shape, as_size
@@ -35,7 +35,8 @@ def like(model: Tensor, options: dict[str, Any]) -> dict[str, Any]:
 def to_array(data: Any) -> Array:
     """Nested sequences of numbers, or an array, as an array of one of our types."""
     try:
-        array = np.asarray(data)
+        with tape.recording(False):  # a list may hold tensors that require a gradient
+            array = np.asarray(data)
     except ValueError as error:
         raise ShapeError(f"expected nested lists of equal lengths: {error}") from None
     if array.dtype.kind in "OSU":

@@ -117,7 +117,8 @@ def abs(input: Tensor) -> Tensor:
 
 
 def sign(input: Tensor) -> Tensor:
-    return converted(input > 0, input.dtype) - converted(input < 0, input.dtype)
+    signs = converted(input > 0, input.dtype) - converted(input < 0, input.dtype)
+    return where(signs == 2, input, signs) if input.requires_grad else signs  # on the tape, with a gradient of 0
 
 
 def add(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:

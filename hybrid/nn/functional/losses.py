@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hybrid.core import dispatch
+from hybrid.core.custom import Function, FunctionContext
 from hybrid.core.tensor import Tensor
 from hybrid.ir.errors import ArgumentError, ShapeError
 from hybrid.ir.types import replaced
@@ -51,17 +52,32 @@ def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", be
     return huber_loss(input, target, reduction, beta) / beta if beta else l1_loss(input, target, reduction=reduction)
 
 
+class _BinaryCrossEntropy(Function):
+    """As in PyTorch, a logarithm counts as at least -100, and the gradient stays finite at 0 and 1."""
+
+    @staticmethod
+    def logs(p: Tensor) -> tuple[Tensor, Tensor]:
+        return p.log().clamp(min=-100), (-p).log1p().clamp(min=-100)
+
+    @staticmethod
+    def forward(ctx: FunctionContext, p: Tensor, target: Tensor) -> Tensor:
+        ctx.save_for_backward(p, target)
+        yes, no = _BinaryCrossEntropy.logs(p)
+        return (target - 1) * no - target * yes
+
+    @staticmethod
+    def backward(ctx: FunctionContext, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        p, target = ctx.saved_tensors
+        yes, no = _BinaryCrossEntropy.logs(p)
+        return gradient * (p - target) / (p * (1 - p)).clamp(min=1e-12), gradient * (no - yes)
+
+
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
-    """As in PyTorch, a logarithm counts as at least -100, and the gradient stays finite at 0 and 1."""
     _require_shape("binary_cross_entropy", input, target)
-    p = input.detach()
-    p = dispatch.checked(p, (p >= 0) & (p <= 1), "binary_cross_entropy: expected probabilities from 0 to 1")
-    losses = (target - 1) * (-p).log1p().clamp(min=-100) - target * p.log().clamp(min=-100)
-    if input.requires_grad:  # a term that is 0, and whose slope is the loss's
-        slope = (input - target) / (input * (1 - input)).clamp(min=1e-12)
-        losses = losses + (input - p) * slope.detach()
+    p = dispatch.checked(input, (input >= 0) & (input <= 1), "binary_cross_entropy: expected probabilities from 0 to 1")
+    losses = _BinaryCrossEntropy.apply(p, target)
     return _reduced(losses if weight is None else losses * weight, reduction)
 
 
