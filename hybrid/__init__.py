@@ -1,6 +1,8 @@
 """Train eagerly, ship compiled."""
 
+import importlib as _importlib
 import os as _os
+from typing import TYPE_CHECKING as _TYPE_CHECKING
 
 # In a checkout, ir/, codegen/ and runtime/ stand beside this folder; an installation has them inside it.
 if not _os.path.isdir(_os.path.join(__path__[0], "ir")):
@@ -198,6 +200,17 @@ clip, concat = clamp, cat
 half, float, double, int, long = float16, float32, float64, int32, int64
 
 __version__ = "0.1.0"
+
+if _TYPE_CHECKING:
+    from hybrid import onnx as onnx
+else:
+
+    def __getattr__(name: str) -> object:
+        """`hybrid.onnx` is imported on first use."""
+        if name != "onnx":
+            raise AttributeError(f"module 'hybrid' has no attribute {name!r}")
+        return _importlib.import_module("hybrid.onnx")
+
 
 __all__ = [
     "ArgumentError", "AutogradError", "DTypeError", "DeviceError", "Error", "FormatError", "Generator", "Graph",

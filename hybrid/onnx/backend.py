@@ -1,0 +1,119 @@
+"""ONNX's standard back-end interface, over the CPU compiler."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+import onnx
+from onnx import helper
+from onnx.backend import base
+
+from hybrid.ir.dtypes import Array
+from hybrid.ir.errors import ArgumentError, DeviceError, DTypeError
+from hybrid.ir.graph import Graph
+from hybrid.ir.interpreter import interpret
+from hybrid.ir.types import TensorType
+from hybrid.onnx import standard
+from hybrid.onnx.element_types import dtype_of
+from hybrid.onnx.importer import import_model
+from hybrid.onnx.known import NotKnownError
+from hybrid.onnx.loading import check_is_tensor, input_types
+from hybrid.onnx.model import Declared, Model, parse_model
+from hybrid.onnx.survey import check_supported
+from hybrid.ops.creation import to_array
+
+_KEPT_PROGRAMS = 16
+
+
+class Backend(base.Backend):
+    """Runs a `ModelProto` on the CPU, as `onnx.backend.base.Backend` describes."""
+
+    @classmethod
+    def supports_device(cls, device: str) -> bool:
+        return device in ("CPU", "CPU:0")
+
+    @classmethod
+    def prepare(cls, model: onnx.ModelProto, device: str = "CPU", **kwargs: Any) -> PreparedModel:
+        """ONNX's test runner passes its own settings as `kwargs`; none concerns the back end."""
+        if not cls.supports_device(device):
+            raise DeviceError(f"the back end runs on 'CPU', not on {device!r}")
+        if not isinstance(model, onnx.ModelProto):
+            raise ArgumentError(f"expected an onnx.ModelProto, got {type(model).__name__}")
+        return PreparedModel(parse_model(model.SerializeToString()))
+
+    @classmethod
+    def run_node(
+        cls, node: onnx.NodeProto, inputs: Any, device: str = "CPU", outputs_info: Any = None, **kwargs: Any
+    ) -> tuple[Any, ...]:
+        """`inputs` has an array for each input that the node names. `opset_version` defaults to the newest."""
+        names = [name for name in node.input if name]
+        arrays = {name: to_array(value) for name, value in zip(names, _in_order(inputs, names), strict=True)}
+        declared = [
+            helper.make_tensor_value_info(name, helper.np_dtype_to_tensor_dtype(array.dtype), array.shape)
+            for name, array in arrays.items()
+        ]
+        graph = helper.make_graph([node], "node", declared, [onnx.ValueInfoProto(name=n) for n in node.output if n])
+        opset = helper.make_opsetid("", kwargs.get("opset_version", standard.NEWEST_OPSET))
+        return cls.prepare(helper.make_model(graph, opset_imports=[opset]), device).run(arrays)
+
+
+class PreparedModel(base.BackendRep):
+    """Compiles for the shapes that it is given, and for the values of inputs that decide a shape or an axis."""
+
+    def __init__(self, model: Model) -> None:
+        check_supported(model)
+        for declared in model.inputs:
+            check_is_tensor(declared)
+            dtype_of(declared.element_type)
+        self._model = model
+        self._deciding: frozenset[str] = frozenset()
+        self._program = lru_cache(_KEPT_PROGRAMS)(self._compiled)
+
+    def run(self, inputs: Any, **kwargs: Any) -> tuple[Any, ...]:
+        """The outputs, by position or name, for a list of arrays or a mapping from names to them."""
+        declared = self._model.inputs
+        values = _in_order(inputs, [each.name for each in declared])
+        arrays = {each.name: _as_declared(value, each) for each, value in zip(declared, values, strict=True)}
+        while True:
+            deciding = self._deciding
+            key = tuple((name, x.shape, x.tobytes() if name in deciding else None) for name, x in arrays.items())
+            try:
+                program = self._program(key)
+                break
+            except NotKnownError as error:
+                if error.inputs <= deciding:
+                    raise
+                self._deciding = deciding | error.inputs
+        results = interpret(program, [x for name, x in arrays.items() if name not in deciding])
+        outputs = base.namedtupledict("Outputs", [port.name for port in program.outputs])
+        return outputs(*results)
+
+    def _compiled(self, key: tuple[tuple[str, tuple[int, ...], bytes | None], ...]) -> Graph:
+        types = input_types(self._model.inputs, {}, {name: shape for name, shape, _ in key})
+        inputs: dict[str, TensorType | Array] = {
+            name: types[name] if content is None else np.frombuffer(content, types[name].dtype.numpy).reshape(shape)
+            for name, shape, content in key
+        }
+        return import_model(self._model, inputs)
+
+
+def _in_order(inputs: Any, names: Sequence[str]) -> Sequence[Any]:
+    if isinstance(inputs, Mapping):
+        if set(inputs) != set(names):
+            raise ArgumentError(f"expected the inputs {list(names)}, got {list(inputs)}")
+        return [inputs[name] for name in names]
+    values = inputs if isinstance(inputs, list | tuple) else [inputs]
+    if len(values) != len(names):
+        raise ArgumentError(f"expected the {len(names)} inputs {list(names)}, got {len(values)}")
+    return values
+
+
+def _as_declared(value: Any, declared: Declared) -> Array:
+    array = onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else to_array(value)
+    dtype = dtype_of(declared.element_type)
+    if array.dtype.kind in "fV" and not dtype.is_floating_point:
+        raise DTypeError(f"input {declared.name!r}: expected {dtype}, got {array.dtype}")
+    return array.astype(dtype.numpy, copy=False)

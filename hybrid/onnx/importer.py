@@ -1,0 +1,159 @@
+"""From a model's nodes to a graph: each operator's function runs under a trace."""
+
+from __future__ import annotations
+
+from collections import ChainMap
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from hybrid.core import dispatch, tape
+from hybrid.core.tensor import Tensor
+from hybrid.ir.dtypes import Array
+from hybrid.ir.errors import Error, FormatError, UnsupportedError
+from hybrid.ir.graph import Graph, Origin
+from hybrid.ir.types import TensorType
+from hybrid.onnx import standard
+from hybrid.onnx.element_types import CODES
+from hybrid.onnx.known import ImportTrace
+from hybrid.onnx.limits import MAX_NESTING, MAX_NODES, check_shape
+from hybrid.onnx.model import Block, Call, Declared, Function, Model, Reference
+from hybrid.onnx.operators import OPERATORS
+from hybrid.onnx.operators.registry import Narrow, Subgraph, Value
+from hybrid.onnx.ordering import in_order
+from hybrid.onnx.weights import Weight
+
+
+def import_model(model: Model, inputs: Mapping[str, TensorType | Array]) -> Graph:
+    """The graph of a model that has passed the survey. An input given as an array becomes a constant."""
+    importer = _Importer(model)
+    builder = importer.trace.builder
+    with importer.trace.active(), tape.recording(False), np.errstate(all="ignore"):
+        importer.trace.origin = Origin()
+        values: dict[str, Value | Weight] = dict(model.graph.weights)
+        for name, given in inputs.items():
+            if isinstance(given, TensorType):
+                values[name] = dispatch.from_node(builder.parameter(name, given))
+            else:
+                values[name] = dispatch.from_array(given)
+        results = importer.run(model.graph, _Scope(ChainMap(values), model.opset, {}, Origin(), 0))
+        nodes = [dispatch.value_of(_checked_output(*pair)) for pair in zip(model.graph.outputs, results, strict=True)]
+    names = [each.name for each in model.graph.outputs]
+    if not names or len(set(names)) != len(names):
+        raise FormatError(f"expected one or more outputs with distinct names, got {names}")
+    return builder.finish(nodes, names)
+
+
+def _checked_output(declared: Declared, value: Value) -> Tensor:
+    if not isinstance(value, Tensor):
+        raise UnsupportedError(f"the output {declared.name!r} is not a tensor of a supported type")
+    if declared.element_type not in (0, CODES[value.dtype]):
+        raise FormatError(f"the output {declared.name!r} is {value.dtype}, but is declared with another type")
+    return value
+
+
+@dataclass(frozen=True)
+class _Scope:
+    """The values in sight. In a function, `arguments` are its call's attributes.
+
+    The nodes in one of the standard's functions are not the model's own, so they take the origin `caller`.
+    """
+
+    values: ChainMap[str, Value | Weight]
+    opset: int
+    arguments: Mapping[str, Any]
+    caller: Origin
+    depth: int
+
+    def __getitem__(self, name: str) -> Value:
+        if name and name not in self.values:
+            raise FormatError(f"nothing defines the value {name!r}")
+        return _loaded(self.values[name]) if name else None
+
+
+def _loaded(value: Value | Weight) -> Value:
+    if not isinstance(value, Weight):
+        return value
+    tensor = dispatch.from_array(value.array)
+    return Narrow(tensor) if value.is_narrow else tensor
+
+
+class _Importer:
+    def __init__(self, model: Model) -> None:
+        self.model, self.trace = model, ImportTrace()
+        self._calls_made = 0
+
+    def run(self, block: Block, scope: _Scope) -> list[Value]:
+        if scope.depth > MAX_NESTING:
+            raise UnsupportedError(f"functions and subgraphs are nested deeper than the limit of {MAX_NESTING}")
+        for call in in_order(block):
+            self._calls_made += 1
+            if max(self._calls_made, self.trace.builder.size) > MAX_NODES:
+                raise UnsupportedError(f"with its loops unrolled, the model is past the limit of {MAX_NODES:,} nodes")
+            try:
+                scope.values.update(self._results(call, scope))
+            except Error as error:
+                error.args = (f"node {call.name!r} ({call.operator}): {error}",)
+                raise
+            except (TypeError, ValueError, LookupError, AttributeError, ArithmeticError) as error:
+                # The operators' functions take a node as it comes, so a wrong count or kind of operands ends here.
+                raise FormatError(f"node {call.name!r} ({call.operator}) is malformed: {error}") from error
+        return [scope[each.name] for each in block.outputs]
+
+    def _results(self, call: Call, scope: _Scope) -> dict[str, Value]:
+        origin = self.trace.origin = scope.caller if any(scope.caller) else Origin(call.name, call.module)
+        inputs, attributes = [scope[name] for name in call.inputs], self._attributes(call, scope)
+        if call.operator in self.model.functions:
+            results = self._inlined(self.model.functions[call.operator], inputs, attributes, scope)
+        elif call.operator in OPERATORS:
+            results = OPERATORS[call.operator](inputs, attributes, opset=scope.opset, outputs=len(call.outputs))
+        elif call.operator in standard.FUNCTIONS:
+            types = [value._type if isinstance(value, Tensor) else None for value in inputs]
+            function = standard.definition(call, attributes, types, scope.opset)
+            results = self._inlined(function, inputs, attributes, replace(scope, caller=origin))
+        else:
+            raise UnsupportedError("the operator is not supported")
+        if any(call.outputs[len(results) :]):
+            raise FormatError(f"it gives {len(results)} outputs, not {len(call.outputs)}")
+        named = {name: value for name, value in zip(call.outputs, results, strict=False) if name}
+        for value in named.values():
+            if isinstance(value, Tensor):
+                check_shape(value._type.shape, "its result")
+        return named
+
+    def _attributes(self, call: Call, scope: _Scope) -> dict[str, Any]:
+        attributes = {}
+        for name, value in call.attributes.items():
+            if isinstance(value, Reference):
+                if value.name in scope.arguments:
+                    attributes[name] = scope.arguments[value.name]
+            elif isinstance(value, Block):
+                attributes[name] = self._subgraph(value, scope)
+            else:
+                attributes[name] = _loaded(value)
+        return attributes
+
+    def _subgraph(self, block: Block, scope: _Scope) -> Subgraph:
+        def run(*inputs: Value) -> list[Value]:
+            if len(inputs) != len(block.inputs):
+                raise FormatError(f"its subgraph takes {len(block.inputs)} inputs, not {len(inputs)}")
+            given = {each.name: value for each, value in zip(block.inputs, inputs, strict=True)}
+            values, origin = scope.values.new_child({**block.weights, **given}), self.trace.origin
+            results = self.run(block, replace(scope, values=values, depth=scope.depth + 1))
+            self.trace.origin = origin
+            return results
+
+        return run
+
+    def _inlined(
+        self, function: Function, inputs: Sequence[Value], attributes: Mapping[str, Any], scope: _Scope
+    ) -> list[Value]:
+        names = [each.name for each in function.body.inputs]
+        if len(inputs) > len(names):
+            raise FormatError(f"it takes {len(names)} inputs, not {len(inputs)}")
+        values: dict[str, Value | Weight] = {**dict.fromkeys(names), **dict(zip(names, inputs, strict=False))}
+        arguments = {**{name: _loaded(value) for name, value in function.defaults.items()}, **attributes}
+        inside = _Scope(ChainMap(values), function.opset or scope.opset, arguments, scope.caller, scope.depth + 1)
+        return self.run(function.body, inside)

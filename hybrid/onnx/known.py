@@ -1,0 +1,166 @@
+"""What is known of a tensor at import: its shape, and its elements if they follow from constants and shapes."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from enum import IntEnum
+from typing import Any, NoReturn, TypeAlias, cast
+
+from hybrid.core import dispatch
+from hybrid.core.capture import Trace, active_trace
+from hybrid.core.tensor import Tensor
+from hybrid.ir.builder import Builder
+from hybrid.ir.dtypes import Array
+from hybrid.ir.errors import DTypeError, ShapeError, UnsupportedError
+from hybrid.ir.graph import Node, ancestors, map_sizes
+from hybrid.ir.sizes import Shape, Size, Sym
+from hybrid.onnx import shape_arithmetic
+from hybrid.onnx.limits import MAX_LIST
+
+# An operand that must be known at import. Many are attributes in old opsets, and inputs in newer ones.
+Fixed: TypeAlias = Tensor | Sequence[Any] | int | float
+
+
+class NotKnownError(UnsupportedError):
+    """An operand that decides a shape depends on the elements of the model's `inputs`."""
+
+    inputs: frozenset[str] = frozenset()
+
+
+class Source(IntEnum):
+    CONSTANTS = 0
+    SIZES = 1
+    DATA = 2
+
+
+class ImportTrace(Trace):
+    def __init__(self) -> None:
+        super().__init__()
+        self._sources: dict[Node, Source] = {}
+        self._formulas: dict[Node, Array | None] = {}
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[Builder]:
+        """Builds into a graph that is thrown away, to learn what types and conditions some nodes would give."""
+        real, self.builder = self.builder, Builder()
+        self.builder.parameters, self.builder.conditions = real.parameters, dict(real.conditions)
+        try:
+            with self.builder.active():
+                yield self.builder
+        finally:
+            self.builder = real
+
+    def source(self, node: Node) -> Source:
+        sources = self._sources
+        for each in ancestors([node], stop=sources.__contains__):
+            if each not in sources:
+                symbols: list[Sym] = []
+                map_sizes(tuple(each.attrs.values()), symbols.append)
+                own = Source.DATA if each.op == "input" else Source.SIZES if symbols else Source.CONSTANTS
+                sources[each] = max([own, *(sources[operand] for operand in each.inputs)])
+        return sources[node]
+
+    def formula(self, node: Node) -> Array | None:
+        """The elements of a small tensor as expressions of named dimensions, where there are such."""
+        formulas = self._formulas
+        for each in ancestors([node], stop=lambda n: n in formulas or self.source(n) is not Source.SIZES):
+            if each not in formulas:
+                formulas[each] = None
+                with suppress(shape_arithmetic.NoFormula):
+                    formulas[each] = self._derived(each)
+        return formulas[node]
+
+    def _derived(self, node: Node) -> Array | None:
+        count = node.type.numel
+        if not isinstance(count, int) or count > MAX_LIST or self.source(node) is Source.DATA:
+            return None
+        if self.source(node) is Source.CONSTANTS:
+            return shape_arithmetic.lifted(cast("Array", self.constant_value(node)))
+        operands = [formula for operand in node.inputs if (formula := self._formulas[operand]) is not None]
+        return shape_arithmetic.run(node, operands) if len(operands) == len(node.inputs) else None
+
+
+def import_trace() -> ImportTrace:
+    return cast(ImportTrace, active_trace.get())
+
+
+def shape_of(x: Tensor) -> Shape:
+    return x._type.shape
+
+
+def fixed_size(size: Size, what: str) -> int:
+    if not isinstance(size, int):
+        raise UnsupportedError(f"{what} must be fixed, but is {size}; `sizes` fixes a named dimension")
+    return size
+
+
+def small_constant(x: Tensor) -> Array | None:
+    """The elements, if they are constant and few."""
+    trace, node, count = import_trace(), dispatch.value_of(x), x._type.numel
+    small = isinstance(count, int) and count <= MAX_LIST
+    return trace.constant_value(node) if small and trace.source(node) is Source.CONSTANTS else None
+
+
+def formula_of(x: Tensor) -> Array | None:
+    return import_trace().formula(dispatch.value_of(x))
+
+
+def constant_of(x: Tensor) -> Array:
+    trace, node = import_trace(), dispatch.value_of(x)
+    return cast("Array", trace.constant_value(node)) if trace.source(node) is Source.CONSTANTS else _refuse(x)
+
+
+def _refuse(x: Tensor) -> NoReturn:
+    if fixed_size(x._type.numel, "the length of an operand that decides a shape") > MAX_LIST:
+        raise UnsupportedError(f"an operand that decides a shape is past the limit of {MAX_LIST} elements")
+    inputs = [node for node in ancestors([dispatch.value_of(x)]) if node.op == "input"]
+    if not inputs:
+        raise UnsupportedError("an operand must be constant here, but depends on a named dimension; `sizes` fixes one")
+    names = sorted(node.attrs["name"] for node in inputs if node in import_trace().builder.parameters)
+    cause = f"the values in {', '.join(map(repr, names))}" if len(names) == len(inputs) else "a loop's state"
+    error = NotKnownError(f"a shape, an axis or a setting depends on {cause}, which cannot be compiled")
+    error.inputs = frozenset(names)
+    raise error
+
+
+def sizes_of(operand: Fixed) -> Shape:
+    """Integers, each of which may be an expression of named dimensions."""
+    if not isinstance(operand, Tensor):
+        values = tuple(operand) if isinstance(operand, Sequence) else (operand,)
+        if not all(isinstance(value, int) for value in values):
+            raise DTypeError(f"expected integers, got {operand!r}")
+        return cast(Shape, values)
+    if operand.dtype.is_floating_point:
+        raise DTypeError(f"expected a tensor of integers, got {operand.dtype}")
+    formula = formula_of(operand)
+    return _refuse(operand) if formula is None else tuple(formula.ravel())
+
+
+def size_of(operand: Fixed) -> Size:
+    sizes = sizes_of(operand)
+    if len(sizes) != 1:
+        raise ShapeError(f"expected one integer, got {len(sizes)}")
+    return sizes[0]
+
+
+def integers_of(operand: Fixed) -> tuple[int, ...]:
+    return tuple(fixed_size(size, "an axis, a step or a setting") for size in sizes_of(operand))
+
+
+def integer_of(operand: Fixed) -> int:
+    return fixed_size(size_of(operand), "an axis, a step or a setting")
+
+
+def floats_of(operand: Fixed) -> list[float]:
+    if not isinstance(operand, Tensor):
+        return [float(value) for value in (operand if isinstance(operand, Sequence) else [operand])]
+    array = small_constant(operand)
+    return _refuse(operand) if array is None else [float(value) for value in array.ravel()]
+
+
+def float_of(operand: Fixed) -> float:
+    values = floats_of(operand)
+    if len(values) != 1:
+        raise ShapeError(f"expected one number, got {len(values)}")
+    return values[0]

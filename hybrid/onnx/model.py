@@ -1,0 +1,217 @@
+"""An ONNX file as plain records. The numbers are those of the fields in `onnx.proto`."""
+
+from __future__ import annotations
+
+import io
+import mmap
+import os
+import re
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, NamedTuple
+
+from hybrid.ir.errors import ArgumentError, FormatError, UnsupportedError
+from hybrid.onnx.limits import MAX_NESTING
+from hybrid.onnx.weights import Source, Weight
+from hybrid.onnx.wire import Buffer, Message, TruncatedError
+
+_LFS_POINTER = b"version https://git-lfs"
+_IR_VERSION_KEY = b"\x08"  # how every writer's ModelProto starts
+_TYPE_KINDS = {1: "tensor", 4: "sequence", 5: "map", 7: "opaque value", 8: "sparse tensor", 9: "optional"}
+
+
+class Declared(NamedTuple):
+    """A graph's input or output. A size is a count, a name or None; so is a shape of unknown rank None."""
+
+    name: str
+    kind: str
+    element_type: int
+    shape: tuple[int | str | None, ...] | None
+
+
+class Reference(NamedTuple):
+    """In a function, an attribute that stands for one of the caller's."""
+
+    name: str
+
+
+class Call(NamedTuple):
+    """A NodeProto. `operator` holds the domain and overload too, unless they are the default."""
+
+    operator: str
+    domain: str
+    inputs: list[str]
+    outputs: list[str]
+    attributes: dict[str, Any]
+    name: str
+    module: str
+
+    @property
+    def blocks(self) -> list[Block]:
+        return [value for value in self.attributes.values() if isinstance(value, Block)]
+
+    @property
+    def reads(self) -> set[str]:
+        return set(self.inputs).union(*(block.free_names for block in self.blocks)) - {""}
+
+
+@dataclass(eq=False)
+class Block:
+    """A GraphProto, or a function's body."""
+
+    inputs: list[Declared]
+    outputs: list[Declared]
+    calls: list[Call]
+    weights: dict[str, Weight]
+
+    @cached_property
+    def free_names(self) -> set[str]:
+        """The values that it reads from the graphs around it."""
+        read = {each.name for each in self.outputs}.union(*(call.reads for call in self.calls))
+        given = {each.name for each in self.inputs}.union(self.weights, *(call.outputs for call in self.calls))
+        return read - given
+
+
+class Function(NamedTuple):
+    body: Block
+    defaults: Mapping[str, Any]
+    opset: int
+
+
+class Model(NamedTuple):
+    """`opset` is the version of the default domain, or 0 if the model does not import it."""
+
+    graph: Block
+    functions: Mapping[str, Function]
+    opset: int
+
+    @property
+    def inputs(self) -> list[Declared]:
+        """What a caller must give: old exporters list the weights as inputs too."""
+        return [each for each in self.graph.inputs if each.name not in self.graph.weights]
+
+
+@contextmanager
+def opened(path: str | os.PathLike[str]) -> Iterator[Model]:
+    """The model in a file. Its weights can be read until the block ends."""
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"expected the path of an ONNX file, got {type(path).__name__}")
+    with open(path, "rb") as stream:
+        if os.fstat(stream.fileno()).st_size == 0:
+            raise FormatError(f"{path} is not an ONNX model: it is empty")
+        with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
+            yield _model(buffer, Source(stream, Path(path).parent), str(path))
+
+
+def parse_model(content: bytes) -> Model:
+    return _model(content, Source(io.BytesIO(content), None), "the model")
+
+
+def parse_function(content: bytes) -> Function:
+    return _function(Message(content, slice(0, len(content))), Source(io.BytesIO(content), None))
+
+
+def _model(buffer: Buffer, source: Source, label: str) -> Model:
+    if buffer[: len(_LFS_POINTER)] == _LFS_POINTER:
+        raise FormatError(f"{label} is a Git LFS pointer, not the model itself; `git lfs pull` fetches that")
+    try:
+        message = Message(buffer, slice(0, len(buffer)))
+        if not message.has(7):
+            raise FormatError("it holds no graph")
+        if not message.has(8):
+            raise TruncatedError("no operator set follows the graph")
+        functions = {
+            _qualified(each.text(10), each.text(1), each.text(13)): _function(each, source)
+            for each in message.messages(25)
+        }
+        return Model(_graph(message.message(7), source, 0), functions, _opset(message.messages(8)))
+    except FormatError as error:
+        verdict = "is truncated" if isinstance(error, TruncatedError) else "is damaged"
+        if buffer[:1] != _IR_VERSION_KEY:
+            verdict = "is not an ONNX model"
+        raise FormatError(f"{label} {verdict}: {error}") from None
+
+
+def _opset(imports: list[Message]) -> int:
+    return max((each.integer(2) for each in imports if not _domain(each.text(1))), default=0)
+
+
+def _domain(name: str) -> str:
+    return "" if name == "ai.onnx" else name
+
+
+def _qualified(domain: str, name: str, overload: str) -> str:
+    return ".".join(filter(None, (_domain(domain), name))) + (f":{overload}" if overload else "")
+
+
+def _function(message: Message, source: Source) -> Function:
+    inputs, outputs = ([Declared(name, "", 0, None) for name in message.texts(number)] for number in (4, 5))
+    body = Block(inputs, outputs, [_call(each, source, 0) for each in message.messages(7)], {})
+    return Function(body, _attributes(message.messages(11), source, 0), _opset(message.messages(9)))
+
+
+def _graph(message: Message, source: Source, depth: int) -> Block:
+    if depth > MAX_NESTING:
+        raise UnsupportedError(f"subgraphs are nested deeper than the limit of {MAX_NESTING}")
+    if message.has(15):
+        raise UnsupportedError("sparse initialisers are not supported")
+    weights = [Weight(each, source) for each in message.messages(5)]
+    inputs, outputs = ([_declared(each) for each in message.messages(number)] for number in (11, 12))
+    calls = [_call(each, source, depth) for each in message.messages(1)]
+    return Block(inputs, outputs, calls, {weight.name: weight for weight in weights})
+
+
+def _declared(message: Message) -> Declared:
+    type_ = message.message(2)
+    kind = next((kind for number, kind in _TYPE_KINDS.items() if type_.has(number)), "")
+    tensor = type_.message(1)
+    sizes = tuple(each.integer(1) if each.has(1) else each.text(2) or None for each in tensor.message(2).messages(1))
+    return Declared(message.text(1), kind, tensor.integer(1), sizes if tensor.has(2) else None)
+
+
+def _call(message: Message, source: Source, depth: int) -> Call:
+    domain, outputs = _domain(message.text(7)), message.texts(2)
+    operator, name = _qualified(domain, message.text(4), message.text(8)), message.text(3) or "".join(outputs[:1])
+    attributes = _attributes(message.messages(5), source, depth)
+    return Call(operator, domain, message.texts(1), outputs, attributes, name, _module_path(message, name))
+
+
+def _module_path(message: Message, name: str) -> str:
+    """PyTorch's newer exporter lists a node's modules in its metadata; the older one puts them in its name."""
+    for entry in message.messages(9):
+        if entry.text(1) == "pkg.torch.onnx.name_scopes":
+            return "".join(re.findall("'([^']*)'", entry.text(2))[-2:-1])
+    return ".".join(name.split("/")[1:-1]) if name.startswith("/") else ""
+
+
+def _attributes(messages: list[Message], source: Source, depth: int) -> dict[str, Any]:
+    return {each.text(1): _attribute(each, source, depth) for each in messages}
+
+
+def _attribute(message: Message, source: Source, depth: int) -> Any:
+    """The value, by `AttributeProto.AttributeType`. The kinds that no supported operator takes give None."""
+    if reference := message.text(21):
+        return Reference(reference)
+    match message.integer(20):
+        case 0:
+            raise FormatError(f"the attribute {message.text(1)!r} has no type")
+        case 1:
+            return float(message.fixed_array(2, "<f4")[-1:].sum())
+        case 2:
+            return message.integer(3)
+        case 3:
+            return message.text(4)
+        case 4:
+            return Weight(message.message(5), source)
+        case 5:
+            return _graph(message.message(6), source, depth + 1)
+        case 6:
+            return message.fixed_array(7, "<f4").tolist()
+        case 7:
+            return message.integers(8)
+        case 8:
+            return message.texts(9)
+    return None

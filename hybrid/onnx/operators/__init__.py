@@ -1,0 +1,23 @@
+"""ONNX's operators as functions of tensors. Importing a module registers its operators."""
+
+from hybrid.onnx.operators import (  # noqa: F401
+    attention,
+    control,
+    creation,
+    indexing,
+    normalization,
+    pointwise,
+    products,
+    quantized,
+    recurrent,
+    reductions,
+    resize,
+    sampling,
+    sequences,
+    shapes,
+    signal,
+    spatial,
+)
+from hybrid.onnx.operators.registry import OPERATORS
+
+__all__ = ["OPERATORS"]

@@ -1,0 +1,149 @@
+"""Attention and rotary embeddings."""
+
+from __future__ import annotations
+
+import math
+from functools import reduce
+
+from hybrid.core.dispatch import apply, scalar_tensor
+from hybrid.core.tensor import Tensor
+from hybrid.ir.dtypes import bool_
+from hybrid.ir.errors import FormatError, ShapeError
+from hybrid.ir.sizes import Size
+from hybrid.ir.types import require_at_least, require_equal
+from hybrid.onnx.known import fixed_size, shape_of
+from hybrid.onnx.operators.indexing import gather
+from hybrid.onnx.operators.registry import one_of, operator
+from hybrid.onnx.operators.shapes import concat, repeated, sections
+from hybrid.ops import pointwise, spatial
+from hybrid.ops.indexing import positions
+from hybrid.ops.pointwise import where
+from hybrid.ops.promotion import converted
+from hybrid.ops.shapes import stack, unbind, view
+
+
+def _split_heads(x: Tensor, heads: int | None) -> Tensor:
+    """[batch, heads, sequence, size]."""
+    if x.ndim == 4:
+        return x
+    if x.ndim != 3 or not heads:
+        raise ShapeError(f"expected 4 axes, or 3 and a number of heads, got shape {list(shape_of(x))}")
+    batch, length, width = shape_of(x)
+    return view(x, batch, length, heads, width // heads).transpose(1, 2)
+
+
+def _joined_heads(x: Tensor) -> Tensor:
+    batch, heads, length, size = shape_of(x)
+    return view(x.transpose(1, 2), batch, length, heads * size)
+
+
+@operator("Attention", widened=True)
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    past_key: Tensor | None = None,
+    past_value: Tensor | None = None,
+    lengths: Tensor | None = None,
+    *,
+    is_causal: int = 0,
+    kv_num_heads: int | None = None,
+    left_window_size: int = -1,
+    q_num_heads: int | None = None,
+    qk_matmul_output_mode: int = 0,
+    right_window_size: int = -1,
+    scale: float | None = None,
+    softcap: float = 0.0,
+    softmax_precision: int | None = None,
+    outputs: int,
+) -> tuple[Tensor, ...]:
+    """The softmax runs in float32 at least, whatever `softmax_precision` asks for."""
+    one_of("qk_matmul_output_mode", qk_matmul_output_mode, 0, 1, 2, 3)
+    if (past_key is None) != (past_value is None):
+        raise FormatError("expected both past_key and past_value, or neither")
+    q, k, v = _split_heads(query, q_num_heads), _split_heads(key, kv_num_heads), _split_heads(value, kv_num_heads)
+    _, heads, queries, size = shape_of(q)
+    offset: Size | Tensor = 0
+    if past_key is not None and past_value is not None:
+        k, v, offset = concat(past_key, k, axis=2), concat(past_value, v, axis=2), shape_of(past_key)[2]
+    present, (_, shared_heads, keys, _) = (k, v), shape_of(k)
+    if heads != shared_heads:
+        sharing = heads // shared_heads
+        require_equal(sharing * shared_heads, heads, lambda: f"{heads} heads cannot share {shared_heads} equally")
+        k, v = repeated(k, 1, sharing), repeated(v, 1, sharing)
+    scale = fixed_size(size, "the size of a head") ** -0.5 if scale is None else scale
+
+    row, column = (positions((queries, keys), axis) for axis in range(2))
+    allowed = []
+    if lengths is not None:
+        lengths = view(lengths, -1, 1, 1, 1)
+        allowed, offset = [column < lengths], lengths - queries
+    plain = not softcap and outputs < 4
+    triangular = bool(is_causal) and plain and isinstance(offset, int) and offset == 0
+    if is_causal and not triangular:
+        allowed.append(column <= row + offset)
+    if left_window_size >= 0:
+        allowed.append(column >= row + offset - left_window_size)
+    if right_window_size >= 0:
+        allowed.append(column <= row + offset + right_window_size)
+    mask = _combined(None if mask is None else _covering(mask, keys, q), allowed)
+
+    debug: list[Tensor] = []
+    if plain:
+        masks = [] if mask is None else [mask]
+        y = apply("attention", q, k, converted(v, q.dtype), *masks, scale=scale, causal=triangular)
+    else:
+        stages = _stages(q @ k.mT * scale, softcap, mask)
+        y, debug = stages[-1] @ converted(v, q.dtype), [stages[qk_matmul_output_mode]]
+    return y if query.ndim == 4 else _joined_heads(y), *present, *debug
+
+
+def _covering(mask: Tensor, keys: Size, query: Tensor) -> Tensor:
+    """A mask that is too short hides the keys past its end."""
+    mask = mask if mask.dtype is bool_ else converted(mask, query.dtype)
+    covered = shape_of(mask)[-1]
+    require_at_least(keys, covered, lambda: f"a mask for {covered} keys does not fit {keys}")
+    if not (isinstance(keys, int) and isinstance(covered, int)):
+        require_equal(keys, covered, lambda: f"a mask of a dynamic size must cover all {keys} keys, not {covered}")
+        return mask
+    return spatial.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, keys - covered)], mask.dtype.limits[0])
+
+
+def _combined(mask: Tensor | None, allowed: list[Tensor]) -> Tensor | None:
+    if not allowed:
+        return mask
+    visible = reduce(pointwise.bitwise_and, allowed)
+    return visible if mask is None else where(visible, mask, scalar_tensor(mask.dtype.limits[0], mask.dtype))
+
+
+def _stages(scores: Tensor, softcap: float, mask: Tensor | None) -> list[Tensor]:
+    """The scores: raw, capped, masked, and as weights."""
+    capped = (scores / softcap).tanh() * softcap if softcap else scores
+    if mask is None:
+        return [scores, capped, capped, capped.softmax(-1)]
+    masked = where(mask, capped, -math.inf) if mask.dtype is bool_ else capped + mask
+    alive = (mask if mask.dtype is bool_ else mask != -math.inf).any(-1, keepdim=True)
+    return [scores, capped, masked, where(alive, masked.softmax(-1), 0)]
+
+
+@operator("RotaryEmbedding", widened=True)
+def rotary_embedding(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    position_ids: Tensor | None = None,
+    *,
+    interleaved: int = 0,
+    num_heads: int | None = None,
+    rotary_embedding_dim: int = 0,
+) -> Tensor:
+    heads = _split_heads(x, num_heads)
+    *outer, size = shape_of(heads)
+    turning = rotary_embedding_dim or size
+    rotated, rest = sections(heads, 3, [turning, size - turning])
+    cos, sin = ((table if position_ids is None else gather(table, position_ids)).unsqueeze(1) for table in (cos, sin))
+    pair_axis, pairs = (4, (turning // 2, 2)) if interleaved else (3, (2, turning // 2))
+    a, b = unbind(view(rotated, *outer, *pairs), pair_axis)
+    y = concat(view(stack([a * cos - b * sin, a * sin + b * cos], pair_axis), *outer, turning), rest, axis=3)
+    return y if x.ndim == 4 else _joined_heads(y)

@@ -1,0 +1,153 @@
+"""Gathers, scatters and masks. In all of them a negative index counts from the end."""
+
+from __future__ import annotations
+
+import numpy as np
+
+from hybrid.core.dispatch import apply, from_array, scalar_tensor
+from hybrid.core.tensor import Tensor
+from hybrid.ir.dtypes import bool_, float64, int64
+from hybrid.ir.errors import OutOfRangeError, ShapeError, UnsupportedError
+from hybrid.ir.sizes import Size, nonnegative, product
+from hybrid.ir.types import replaced, require_equal
+from hybrid.onnx.known import (
+    Fixed,
+    constant_of,
+    fixed_size,
+    formula_of,
+    shape_of,
+    size_of,
+    sizes_of,
+    small_constant,
+)
+from hybrid.onnx.operators.registry import chosen, operator
+from hybrid.ops import indexing
+from hybrid.ops.indexing import as_index, flat_index, positions
+from hybrid.ops.pointwise import where
+from hybrid.ops.promotion import converted
+from hybrid.ops.shapes import axis_of, expand, strided, unbind, view
+
+_COMBINE = {"none": "set", "add": "add", "mul": "mul", "max": "maximum", "min": "minimum", "mean": "mean"}
+
+
+def _wrapped(index: Tensor, size: Size) -> Tensor:
+    known = small_constant(index)
+    return as_index(index) if known is not None and (known >= 0).all() else indexing.wrapped(index, size)
+
+
+@operator("Gather")
+def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    axis = axis_of(axis, x.ndim)
+    size, known = shape_of(x)[axis], formula_of(as_index(indices)) if indices._type.numel == 1 else None
+    if known is None or not (nonnegative(index := known.item()) or nonnegative(-index - 1)):
+        return apply("take", x, _wrapped(indices, size), axis=axis)
+    position = index if nonnegative(index) else index + size
+    if isinstance(size, int) and isinstance(position, int) and not 0 <= position < size:
+        raise OutOfRangeError(f"index {index} is out of range for a size of {size}")
+    return view(strided(x, axis, position, 1), replaced(shape_of(x), axis, *shape_of(indices)))
+
+
+@operator("GatherElements")
+def gather_elements(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
+    return indexing.gather(x, axis, _wrapped(indices, shape_of(x)[axis_of(axis, x.ndim)]))
+
+
+def _rows_and_offsets(x: Tensor, indices: Tensor, batch_dims: int) -> tuple[Tensor, Tensor]:
+    """`x` with the axes that index tuples address made one, and each tuple's offset along it."""
+    shape, (*outer, length) = shape_of(x), shape_of(indices)
+    used = batch_dims + fixed_size(length, "the length of an index tuple")
+    if not 0 <= batch_dims <= len(outer) or used > x.ndim:
+        raise ShapeError(f"indices of shape {list(shape_of(indices))} do not fit a tensor of shape {list(shape)}")
+    for axis in range(batch_dims):
+        require_equal(shape[axis], outer[axis], lambda: f"the batch axes of {list(shape)} and {outer} differ")
+    parts = [positions(outer, axis) for axis in range(batch_dims)]
+    parts += map(_wrapped, unbind(indices, -1), shape[batch_dims:])
+    offsets = flat_index(parts, shape[:used]) if parts else scalar_tensor(0, int64)
+    return view(x, product(shape[:used]), *shape[used:]), expand(offsets, outer)
+
+
+@operator("GatherND")
+def gather_nd(x: Tensor, indices: Tensor, *, batch_dims: int = 0) -> Tensor:
+    return apply("take", *_rows_and_offsets(x, indices, batch_dims), axis=0)
+
+
+def _scattered(rows: Tensor, offsets: Tensor, updates: Tensor, reduction: str) -> Tensor:
+    combine = chosen("reduction", reduction, _COMBINE)
+    if rows.dtype is bool_:
+        combine = {"add": "maximum", "mul": "minimum"}.get(combine, combine)
+    if combine != "mean":
+        return apply("scatter", rows, offsets, updates, axis=0, combine=combine)
+    one = scalar_tensor(1, int64)
+    counts = _scattered(expand(one, shape_of(rows)), offsets, expand(one, shape_of(updates)), "add")
+    if rows.dtype.is_floating_point:
+        total = _scattered(converted(rows, float64), offsets, converted(updates, float64), "add")
+        return converted(total / counts, rows.dtype)
+    # Quotients and remainders are added apart, so that no sum overflows.
+    wide = rows.dtype if rows.dtype.itemsize == 8 else int64
+    base, more, counts = (converted(each, wide) for each in (rows, updates, counts))
+    shares = apply("take", counts, offsets, axis=0)
+    rests = _scattered(base % counts, offsets, more % shares, "add")
+    return converted(_scattered(base // counts, offsets, more // shares, "add") + rests // counts, rows.dtype)
+
+
+@operator("ScatterElements", "Scatter")
+def scatter_elements(x: Tensor, indices: Tensor, updates: Tensor, *, axis: int = 0, reduction: str = "none") -> Tensor:
+    offsets = indexing.element_offsets(x, axis, _wrapped(indices, shape_of(x)[axis_of(axis, x.ndim)]))
+    return view(_scattered(view(x, x._type.numel), offsets, updates, reduction), shape_of(x))
+
+
+@operator("ScatterND")
+def scatter_nd(x: Tensor, indices: Tensor, updates: Tensor, *, reduction: str = "none") -> Tensor:
+    return view(_scattered(*_rows_and_offsets(x, indices, 0), updates, reduction), shape_of(x))
+
+
+@operator("TensorScatter")
+def tensor_scatter(
+    cache: Tensor, update: Tensor, write_indices: Tensor | None = None, *, axis: int = -2, mode: str = "linear"
+) -> Tensor:
+    axis = axis_of(axis, cache.ndim)
+    index = positions(shape_of(update), axis)
+    if write_indices is not None:
+        index = index + view(as_index(write_indices), shape_of(write_indices) + (1,) * (cache.ndim - 1))
+    if chosen("mode", mode, {"linear": False, "circular": True}):
+        index = index % shape_of(cache)[axis]
+    return indexing.scatter(cache, axis, expand(index, shape_of(update)), update)
+
+
+@operator("OneHot")
+def one_hot(indices: Tensor, depth: Fixed, values: Tensor, *, axis: int = -1) -> Tensor:
+    count = size_of(converted(depth, int64) if isinstance(depth, Tensor) else depth)
+    index = _wrapped(converted(indices, int64), count).unsqueeze(axis)
+    axis = axis_of(axis, index.ndim)
+    off, on = unbind(view(values, 2))
+    return where(index == positions(replaced(shape_of(index), axis, count), axis), on, off)
+
+
+@operator("Trilu")
+def trilu(x: Tensor, k: Tensor | None = None, *, upper: int = 1) -> Tensor:
+    row, column = (positions(shape_of(x), axis_of(axis, x.ndim)) for axis in (-2, -1))
+    diagonal = row if k is None else row + view(k, ())
+    return where(diagonal <= column if upper else column <= diagonal, x, scalar_tensor(0, x.dtype))
+
+
+@operator("ReverseSequence")
+def reverse_sequence(x: Tensor, sequence_lens: Tensor, *, batch_axis: int = 1, time_axis: int = 0) -> Tensor:
+    shape = shape_of(x)
+    lengths = view(as_index(sequence_lens), replaced((1,) * x.ndim, batch_axis, shape[batch_axis]))
+    time = positions(shape, time_axis)
+    return indexing.gather(x, time_axis, expand(where(time < lengths, lengths - 1 - time, time), shape))
+
+
+@operator("Compress")
+def compress(x: Tensor, condition: Fixed, *, axis: int | None = None) -> Tensor:
+    kept = from_array(np.flatnonzero([fixed_size(each, "a condition") for each in sizes_of(condition)]))
+    return indexing.index_select(view(x, x._type.numel) if axis is None else x, axis or 0, kept)
+
+
+@operator("NonZero", limits="of a constant only, since its shape depends on the data")
+def non_zero(x: Tensor) -> Tensor:
+    try:
+        array = constant_of(x)
+    except UnsupportedError:
+        raise UnsupportedError("the shape of its result depends on the data, which cannot be compiled") from None
+    return from_array(np.argwhere(array).T.astype(np.int64, order="C"))

@@ -1,0 +1,117 @@
+"""The norms."""
+
+from __future__ import annotations
+
+from hybrid.core.dispatch import apply
+from hybrid.core.tensor import Tensor
+from hybrid.ir.dtypes import DType, float32, float64
+from hybrid.ir.sizes import product
+from hybrid.onnx.element_types import dtype_of
+from hybrid.onnx.known import shape_of
+from hybrid.onnx.operators.reductions import mean, total
+from hybrid.onnx.operators.registry import one_of, operator
+from hybrid.ops import spatial
+from hybrid.ops.pointwise import where
+from hybrid.ops.promotion import converted
+from hybrid.ops.shapes import axis_of, view
+
+
+def per_channel(parameter: Tensor, x: Tensor) -> Tensor:
+    """A parameter that starts at axis 1 of `x`, shaped to broadcast."""
+    return view(converted(parameter, x.dtype), shape_of(parameter) + (1,) * (x.ndim - 1 - parameter.ndim))
+
+
+def _working_type(x: Tensor, stash_type: int) -> DType:
+    """At least as precise as both the operand and the type asked for."""
+    return float64 if float64 in (x.dtype, dtype_of(stash_type)) else float32
+
+
+@operator("LayerNormalization")
+def layer_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor | None = None,
+    *,
+    axis: int = -1,
+    epsilon: float = 1e-5,
+    stash_type: int = 1,
+    outputs: int,
+) -> tuple[Tensor, ...]:
+    wide, axes = converted(x, _working_type(x, stash_type)), tuple(range(axis_of(axis, x.ndim), x.ndim))
+    y = apply("standardize", wide, axes=axes, eps=epsilon) * converted(scale, wide.dtype)
+    y = converted(y if bias is None else y + converted(bias, wide.dtype), x.dtype)
+    if outputs == 1:
+        return (y,)
+    centre = mean(wide, axes)
+    inverse_deviation = (mean((wide - centre).square(), axes) + epsilon).rsqrt()
+    return y, converted(centre, dtype_of(stash_type)), converted(inverse_deviation, dtype_of(stash_type))
+
+
+@operator("RMSNormalization")
+def rms_normalization(
+    x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
+) -> Tensor:
+    wide, axes = converted(x, _working_type(x, stash_type)), tuple(range(axis_of(axis, x.ndim), x.ndim))
+    return converted(apply("rms_normalize", wide, axes=axes, eps=epsilon) * converted(scale, wide.dtype), scale.dtype)
+
+
+@operator("InstanceNormalization", widened=True)
+def instance_normalization(x: Tensor, scale: Tensor, bias: Tensor, *, epsilon: float = 1e-5) -> Tensor:
+    standard = apply("standardize", x, axes=tuple(range(2, x.ndim)), eps=epsilon)
+    return standard * per_channel(scale, x) + per_channel(bias, x)
+
+
+@operator("GroupNormalization")
+def group_normalization(
+    x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, opset: int
+) -> Tensor:
+    batch, channels, *rest = shape_of(x)
+    groups = view(converted(x, _working_type(x, stash_type)), batch, num_groups, channels // num_groups, product(rest))
+    y = apply("standardize", groups, axes=(2, 3), eps=epsilon)
+    if opset >= 21:  # before, there was a scale and a bias for each group, not for each channel
+        y = view(y, shape_of(x))
+    return converted(view(y * per_channel(scale, y) + per_channel(bias, y), shape_of(x)), x.dtype)
+
+
+@operator("BatchNormalization", limits="training mode from opset 14")
+def batch_normalization(
+    x: Tensor,
+    scale: Tensor,
+    bias: Tensor,
+    running_mean: Tensor,
+    running_variance: Tensor,
+    *,
+    epsilon: float = 1e-5,
+    momentum: float = 0.9,
+    spatial: int = 1,
+    training_mode: int = 0,
+) -> tuple[Tensor, ...]:
+    """Without `spatial`, the parameters have a value for each position too, which their shape already says."""
+    wide = converted(x, float32) if x.dtype.is_half else x
+    gain, shift, centre, variance = (per_channel(each, wide) for each in (scale, bias, running_mean, running_variance))
+    if not training_mode:
+        factor = gain / (variance + epsilon).sqrt()
+        return (converted(wide * factor + (shift - centre * factor), x.dtype),)
+    axes = (0, *range(2, x.ndim))
+    batch_centre = mean(wide, axes)
+    batch_variance = mean((wide - batch_centre).square(), axes)
+    updated = (
+        converted(view(old * momentum + new * (1 - momentum), shape_of(running_mean)), running_mean.dtype)
+        for old, new in ((centre, batch_centre), (variance, batch_variance))
+    )
+    return converted(apply("standardize", wide, axes=axes, eps=epsilon) * gain + shift, x.dtype), *updated
+
+
+@operator("LpNormalization", widened=True)
+def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
+    one_of("p", p, 1, 2)
+    axes = (axis_of(axis, x.ndim),)
+    norm = total(x.abs(), axes) if p == 1 else total(x * x, axes).sqrt()
+    return where(norm == 0, 0, x / norm)
+
+
+@operator("LRN", widened=True)
+def local_response(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
+    margins = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.ndim)]
+    neighbours = spatial.patches(spatial.pad(x, margins), 1, [size], [1], [1])
+    return x / (bias + alpha / size * neighbours.square().sum(-1)) ** beta

@@ -1,0 +1,226 @@
+"""Arithmetic, comparisons, activations and casts."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from functools import reduce
+
+from hybrid.core.dispatch import apply, scalar_tensor
+from hybrid.core.tensor import Tensor
+from hybrid.ir.dtypes import bool_, float32, float64
+from hybrid.ir.errors import UnsupportedError
+from hybrid.onnx.element_types import dtype_of
+from hybrid.onnx.known import Fixed, float_of, integer_of, shape_of, small_constant
+from hybrid.onnx.operators.registry import Value, chosen, one_of, operator
+from hybrid.ops import pointwise as ops
+from hybrid.ops.promotion import converted
+from hybrid.ops.shapes import expand
+
+_FLOAT32_MAX = 3.4028234663852886e38
+
+
+def _unary(primitive: str) -> Callable[[Tensor], Tensor]:
+    return lambda x: apply(primitive, x)
+
+
+def _binary(primitive: str) -> Callable[[Tensor, Tensor], Tensor]:
+    return lambda a, b: apply(primitive, a, b)
+
+
+def _folded(primitive: str) -> Callable[..., Tensor]:
+    return lambda *operands: reduce(_binary(primitive), operands)
+
+
+def _signed_like(x: Tensor, magnitude: Tensor) -> Tensor:
+    """An odd function from its value at |x|. Zeros keep their sign."""
+    return ops.where(x < 0, -magnitude, ops.where(x == 0, x, magnitude))
+
+
+for _name in ("Abs", "Atan", "Cos", "Exp", "Log", "Neg", "Not", "Relu", "Sigmoid", "Sin", "Sqrt", "Tanh"):
+    operator(_name)(_unary(_name.lower()))
+for _name in ("Add", "And", "Div", "Mul", "Or", "Sub", "Xor"):
+    operator(_name)(_binary(_name.lower()))
+for _name in ("And", "Or", "Xor"):
+    operator(f"Bitwise{_name}")(_binary(_name.lower()))
+
+operator("BitwiseNot")(_unary("not"))
+operator("Equal")(_binary("eq"))
+operator("Less")(_binary("lt"))
+operator("LessOrEqual")(_binary("le"))
+operator("Greater")(lambda a, b: apply("lt", b, a))
+operator("GreaterOrEqual")(lambda a, b: apply("le", b, a))
+operator("Where")(lambda condition, a, b: apply("where", condition, a, b))
+operator("Max")(_folded("maximum"))
+operator("Min")(_folded("minimum"))
+operator("Sum", widened=True)(_folded("add"))
+operator("Mean", widened=True)(lambda *operands: _folded("add")(*operands) / len(operands))
+operator("Erf")(lambda x: converted(ops.erf(x), x.dtype))
+operator("Floor")(ops.floor)
+operator("Ceil")(ops.ceil)
+operator("Round")(ops.round)
+operator("Reciprocal")(ops.reciprocal)
+operator("IsNaN")(ops.isnan)
+operator("Sign")(lambda x: ops.where(ops.isnan(x), x, ops.sign(x)))
+operator("Log1p", widened=True)(lambda x: ops.where(x == 0, x, ops.log1p(x)))
+operator("Expm1", widened=True)(ops.expm1)
+operator("Tan", widened=True)(lambda x: x.sin() / x.cos())
+operator("Asin", widened=True)(lambda x: (x / ((1 - x) * (1 + x)).sqrt()).atan())
+operator("Acos", widened=True)(lambda x: 2 * ((1 - x) / (1 + x)).sqrt().atan())
+operator("Atanh", widened=True)(lambda x: _signed_like(x, (2 * x.abs() / (1 - x.abs())).log1p() / 2))
+operator("Softsign", widened=True)(lambda x: x / (1 + x.abs()))
+
+
+def _half_exp(x: Tensor) -> Tensor:
+    """exp(x) / 2, also where exp(x) itself would overflow."""
+    root = (x / 2).exp()
+    return root / 2 * root
+
+
+@operator("Sinh", widened=True)
+def sinh(x: Tensor) -> Tensor:
+    grown = x.abs().expm1()
+    return _signed_like(x, ops.where(x.abs() < 20, (grown + grown / (grown + 1)) / 2, _half_exp(x.abs())))
+
+
+@operator("Cosh", widened=True)
+def cosh(x: Tensor) -> Tensor:
+    return _half_exp(x) + _half_exp(-x)
+
+
+@operator("Asinh", widened=True)
+def asinh(x: Tensor) -> Tensor:
+    size = x.abs()
+    moderate = (size + size * size / (1 + (1 + size * size).sqrt())).log1p()
+    return _signed_like(x, ops.where(size < 1e9, moderate, size.log() + math.log(2)))
+
+
+@operator("Acosh", widened=True)
+def acosh(x: Tensor) -> Tensor:
+    return ops.where(x < 1e9, (x - 1 + (x - 1).sqrt() * (x + 1).sqrt()).log1p(), x.log() + math.log(2))
+
+
+@operator("Pow")
+def power(base: Tensor, exponent: Tensor) -> Tensor:
+    known = small_constant(exponent)
+    if known is not None and known.size == 1 and known.ndim <= base.ndim and known.item() in (2, 3):
+        x = converted(base, float32) if base.dtype.is_half else base
+        return converted(x * x if known.item() == 2 else x * x * x, base.dtype)
+    common = base.dtype
+    if exponent.dtype is not common and (common.is_half or (common.is_integer and not exponent.dtype.is_integer)):
+        common = float32 if common.is_half else float64
+    return converted(apply("pow", converted(base, common), converted(exponent, common)), base.dtype)
+
+
+@operator("Mod")
+def mod(a: Tensor, b: Tensor, *, fmod: int = 0) -> Tensor:
+    if fmod:
+        return apply("fmod", a, b)
+    rest = ops.remainder(a, b)
+    return ops.where(rest == 0, ops.where(b < 0, -rest.abs(), rest.abs()), rest) if a.dtype.kind == "float" else rest
+
+
+@operator("BitShift")
+def bit_shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
+    return apply(chosen("direction", direction, {"LEFT": "shl", "RIGHT": "shr"}), x, amount)
+
+
+@operator("IsInf")
+def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    return ((x == -math.inf) & bool(detect_negative)) | ((x == math.inf) & bool(detect_positive))
+
+
+@operator("Clip")
+def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | None = None, *, opset: int) -> Tensor:
+    if opset < 11:
+        min, max = -_FLOAT32_MAX if min is None else min, _FLOAT32_MAX if max is None else max
+    x = x if min is None else ops.maximum(x, min)
+    return x if max is None else ops.minimum(x, max)
+
+
+@operator("LeakyRelu", widened=True)
+def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
+    return ops.where(x < 0, x * alpha, x)
+
+
+@operator("PRelu")
+def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
+    return ops.where(x < 0, x * slope, x)
+
+
+@operator("ThresholdedRelu")
+def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return ops.where(x > alpha, x, 0)
+
+
+@operator("Elu", widened=True)
+def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return ops.where(x < 0, alpha * x.expm1(), x)
+
+
+@operator("Selu", widened=True)
+def selu(x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Tensor:
+    return gamma * elu(x, alpha=alpha)
+
+
+@operator("Celu", widened=True)
+def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return ops.where(x < 0, alpha * (x / alpha).expm1(), x)
+
+
+@operator("HardSigmoid", widened=True)
+def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
+    return ops.minimum(ops.maximum(x * alpha + beta, 0), 1)
+
+
+@operator("Softplus", widened=True)
+def softplus(x: Tensor) -> Tensor:
+    return ops.maximum(x, 0) + (-x.abs()).exp().log1p()
+
+
+operator("Mish", widened=True)(lambda x: x * softplus(x).tanh())
+operator("HardSwish", widened=True)(lambda x: x * hard_sigmoid(x, alpha=1 / 6))
+
+
+@operator("Swish", widened=True)
+def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
+    return x * (x if alpha == 1 else x * alpha).sigmoid()
+
+
+@operator("Gelu")
+def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
+    one_of("approximate", approximate, "none", "tanh")
+    return apply("gelu", x, approximate=approximate)
+
+
+@operator("Cast")
+def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    """`saturate` and `round_mode` concern only the 8-bit floats."""
+    return converted(x, dtype_of(to))
+
+
+@operator("CastLike")
+def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
+    return converted(x, like.dtype)
+
+
+@operator("BitCast")
+def bit_cast(x: Tensor, *, to: int) -> Tensor:
+    dtype = dtype_of(to)
+    if bool_ in (x.dtype, dtype) and x.dtype.itemsize == dtype.itemsize:
+        return converted(x, dtype)
+    return apply("bitcast", x, dtype=dtype)
+
+
+@operator("Identity", any_values=True)
+def identity(x: Value) -> Value:
+    return x
+
+
+@operator("Dropout", limits="not in training mode, unless the ratio is 0")
+def dropout(
+    x: Tensor, ratio: Fixed | None = None, training_mode: Fixed | None = None, *, seed: int | None = None, opset: int
+) -> tuple[Tensor, Tensor]:
+    if training_mode is not None and integer_of(training_mode) and (ratio is None or float_of(ratio)):
+        raise UnsupportedError("dropout in training mode is random, which a graph for inference cannot be")
+    return x, expand(scalar_tensor(1, bool_ if opset >= 10 else x.dtype), shape_of(x))

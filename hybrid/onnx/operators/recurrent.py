@@ -1,0 +1,204 @@
+"""RNN, GRU and LSTM. The input's share of the gates is one product for the whole sequence, outside the loop."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Iterator, Sequence
+from functools import partial
+from typing import Any, NamedTuple, TypeAlias
+
+from hybrid.core.dispatch import apply, scalar_tensor
+from hybrid.core.tensor import Tensor
+from hybrid.ir.errors import FormatError
+from hybrid.ir.types import require_at_least, require_equal
+from hybrid.onnx.known import shape_of
+from hybrid.onnx.operators import pointwise
+from hybrid.onnx.operators.reductions import reversed_along
+from hybrid.onnx.operators.registry import chosen, operator
+from hybrid.onnx.operators.shapes import concat, sections
+from hybrid.ops.pointwise import where
+from hybrid.ops.recurrence import recur
+from hybrid.ops.shapes import expand, strided, view
+
+Activation: TypeAlias = Callable[[Tensor], Tensor]
+
+# Each function, and the defaults of the parameters that it takes from activation_alpha and activation_beta.
+_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
+    "relu": (Tensor.relu, {}),
+    "tanh": (Tensor.tanh, {}),
+    "sigmoid": (Tensor.sigmoid, {}),
+    "affine": (lambda x, alpha, beta: x * alpha + beta, {"alpha": 1.0, "beta": 0.0}),
+    "leakyrelu": (pointwise.leaky_relu, {"alpha": 0.01}),
+    "thresholdedrelu": (pointwise.thresholded_relu, {"alpha": 1.0}),
+    "scaledtanh": (lambda x, alpha, beta: (x * beta).tanh() * alpha, {"alpha": 1.0, "beta": 1.0}),
+    "hardsigmoid": (pointwise.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
+    "elu": (pointwise.elu, {"alpha": 1.0}),
+    "softsign": (lambda x: x / (1 + x.abs()), {}),
+    "softplus": (pointwise.softplus, {}),
+}
+
+
+class Direction(NamedTuple):
+    """One direction's parameters. `recurrence` is [hidden, gates * hidden]."""
+
+    number: int
+    recurrence: Tensor
+    recurrent_bias: Tensor
+    activations: Sequence[Activation]
+    clipped: Activation
+
+
+# From a direction, the input's share of the gates and the states, to the next states.
+Cell: TypeAlias = Callable[[Direction, Tensor, Sequence[Tensor]], list[Tensor]]
+
+
+def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> Iterator[Activation]:
+    given = {"alpha": iter(alphas), "beta": iter(betas)}
+    for name in names:
+        function, defaults = chosen("activations", name.lower(), _ACTIVATIONS)
+        yield partial(function, **{key: next(given[key], default) for key, default in defaults.items()})
+
+
+def _parts(x: Tensor, count: int) -> list[Tensor]:
+    size = shape_of(x)[-1] // count
+    return sections(x, x.ndim - 1, [size] * count)
+
+
+def _layer(
+    cell: Cell,
+    usual_activations: list[str],
+    x: Tensor,
+    weight: Tensor,
+    recurrence: Tensor,
+    bias: Tensor | None,
+    lengths: Tensor | None,
+    initial: Sequence[Tensor | None],
+    *,
+    activation_alpha: Sequence[float] = (),
+    activation_beta: Sequence[float] = (),
+    activations: Sequence[str] | None = None,
+    clip: float | None = None,
+    direction: str = "forward",
+    hidden_size: int | None = None,
+    layout: int = 0,
+) -> tuple[Tensor, ...]:
+    backwards = chosen("direction", direction, {"forward": [False], "reverse": [True], "bidirectional": [False, True]})
+    x = x.transpose(0, 1) if layout else x
+    (_, batch, _), (count, gates, hidden), each = shape_of(x), shape_of(recurrence), len(usual_activations)
+    require_equal(count, len(backwards), lambda: f"expected weights for {len(backwards)} directions, got {count}")
+    require_equal(hidden_size or hidden, hidden, lambda: f"hidden_size is {hidden_size}, but the weights say {hidden}")
+    functions = list(_activations(activations or usual_activations * 2, activation_alpha, activation_beta))
+    if len(functions) < each * len(backwards):
+        raise FormatError(f"expected {each * len(backwards)} activations, got {len(functions)}")
+    zero = scalar_tensor(0, x.dtype)
+    biases = expand(zero, count, 2 * gates) if bias is None else bias
+    starts = [expand(zero, count, batch, hidden) if s is None else s.transpose(0, 1) if layout else s for s in initial]
+    results = []
+    for number, backward in enumerate(backwards):
+        input_bias, recurrent_bias = _parts(biases[number], 2)
+        clipped = (lambda gate: gate) if clip is None else partial(Tensor.clamp, min=-clip, max=clip)
+        parameters = Direction(number, recurrence[number].mT, recurrent_bias, functions[number * each :], clipped)
+        projected = x @ weight[number].mT + input_bias
+        results.append(_run(partial(cell, parameters), projected, [s[number] for s in starts], lengths, backward))
+    y, *finals = (concat(*(each.unsqueeze(-3) for each in outputs), axis=-3) for outputs in zip(*results, strict=True))
+    return (y.permute(2, 0, 1, 3), *(final.transpose(0, 1) for final in finals)) if layout else (y, *finals)
+
+
+def _run(
+    cell: Callable[[Tensor, Sequence[Tensor]], list[Tensor]],
+    projected: Tensor,
+    starts: Sequence[Tensor],
+    lengths: Tensor | None,
+    backward: bool,
+) -> list[Tensor]:
+    """Every hidden state, then the last of each state. Outside a row's length its states stand still."""
+    steps, batch, gates = shape_of(projected)
+    require_at_least(steps, 1, lambda: "a recurrent layer needs a sequence of one step or more")
+    items, active = projected, None
+    if lengths is not None:
+        active = view(apply("iota", length=steps), steps, 1, 1) < view(lengths, batch, 1)
+        items = concat(projected, active.to(projected.dtype), axis=2)
+
+    def step(state: Tensor, item: Tensor) -> Tensor:
+        following = concat(*cell(strided(item, 1, 0, gates), _parts(state, len(starts))), axis=1)
+        return following if active is None else where(strided(item, 1, gates, 1) != 0, following, state)
+
+    states = recur(step, concat(*starts, axis=1), reversed_along(items, 0) if backward else items)
+    finals = _parts(view(strided(states, 0, steps - 1, 1), shape_of(states)[1:]), len(starts))
+    y = _parts(reversed_along(states, 0) if backward else states, len(starts))[0]
+    if active is None:
+        return [y, *finals]
+    return [where(active, y, 0), *(where(active[0], final, 0) for final in finals)]
+
+
+@operator("RNN", widened=True, options_of=_layer)
+def rnn(
+    x: Tensor,
+    weight: Tensor,
+    recurrence: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, ...]:
+    def cell(own: Direction, projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        return [own.activations[0](own.clipped(states[0] @ own.recurrence + own.recurrent_bias + projected))]
+
+    return _layer(cell, ["Tanh"], x, weight, recurrence, bias, lengths, [initial_h], **options)
+
+
+@operator("GRU", widened=True, options_of=_layer)
+def gru(
+    x: Tensor,
+    weight: Tensor,
+    recurrence: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    *,
+    linear_before_reset: int = 0,
+    **options: Any,
+) -> tuple[Tensor, ...]:
+    def cell(own: Direction, projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        (h,), (gate, candidate, *_), size = states, own.activations, shape_of(recurrence)[2]
+        if linear_before_reset:
+            recurrent = _parts(h @ own.recurrence + own.recurrent_bias, 3)
+        else:
+            matrices, biases = (sections(p, p.ndim - 1, [2 * size, size]) for p in (own.recurrence, own.recurrent_bias))
+            recurrent = _parts(h @ matrices[0] + biases[0], 2)
+        shares = _parts(projected, 3)
+        update, reset = (gate(own.clipped(shares[number] + recurrent[number])) for number in range(2))
+        memory = reset * recurrent[2] if linear_before_reset else (reset * h) @ matrices[1] + biases[1]
+        return [(1 - update) * candidate(own.clipped(shares[2] + memory)) + update * h]
+
+    return _layer(cell, ["Sigmoid", "Tanh"], x, weight, recurrence, bias, lengths, [initial_h], **options)
+
+
+@operator("LSTM", widened=True, options_of=_layer)
+def lstm(
+    x: Tensor,
+    weight: Tensor,
+    recurrence: Tensor,
+    bias: Tensor | None = None,
+    lengths: Tensor | None = None,
+    initial_h: Tensor | None = None,
+    initial_c: Tensor | None = None,
+    peepholes: Tensor | None = None,
+    *,
+    input_forget: int = 0,
+    **options: Any,
+) -> tuple[Tensor, ...]:
+    def cell(own: Direction, projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
+        (h, c), (squash, candidate, emit, *_) = states, own.activations
+        sums = _parts(h @ own.recurrence + own.recurrent_bias + projected, 4)
+
+        def gate(number: int, memory: Tensor) -> Tensor:
+            if peepholes is None:
+                return squash(own.clipped(sums[number]))
+            return squash(own.clipped(sums[number] + _parts(peepholes[own.number], 3)[number] * memory))
+
+        admit = gate(0, c)
+        c = (1 - admit if input_forget else gate(2, c)) * c + admit * candidate(own.clipped(sums[3]))
+        return [gate(1, c) * emit(c), c]
+
+    usual = ["Sigmoid", "Tanh", "Tanh"]
+    return _layer(cell, usual, x, weight, recurrence, bias, lengths, [initial_h, initial_c], **options)

@@ -1,0 +1,94 @@
+"""The table of operators.
+
+An operator is one function. Its positional parameters are the node's inputs, and it takes attributes by
+their ONNX names. If it has the parameters `opset` or `outputs`, it gets the version in force, and how many
+outputs the node has. It returns one value, or a tuple of them.
+"""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Protocol, TypeAlias, TypeVar
+
+from hybrid.core.tensor import Tensor
+from hybrid.ir.dtypes import float32
+from hybrid.ir.errors import FormatError, UnsupportedError
+from hybrid.ops.promotion import converted
+
+
+@dataclass(frozen=True)
+class Narrow:
+    """Integers of 2 or 4 bits, each held in a byte. They can be dequantised, and no more."""
+
+    tensor: Tensor
+
+
+# A sequence is a list, unpacked at import. None is an absent input, or an optional without a value.
+Value: TypeAlias = Tensor | list[Tensor] | Narrow | None
+Build = TypeVar("Build", bound=Callable[..., Any])
+Choice = TypeVar("Choice")
+
+
+class Subgraph(Protocol):
+    def __call__(self, *inputs: Value) -> list[Value]: ...
+
+
+@dataclass(frozen=True)
+class Operator:
+    build: Callable[..., Any]
+    widened: bool  # half-precision operands are computed in float32, and the results rounded once
+    any_values: bool  # it takes more than tensors
+    options_of: Callable[..., Any] | None  # the function whose keyword-only parameters its **options are
+    limits: str  # for the documentation
+
+    @cached_property
+    def parameters(self) -> dict[str, inspect.Parameter]:
+        passed_on = inspect.signature(self.options_of).parameters.values() if self.options_of else ()
+        own = inspect.signature(self.build).parameters.values()
+        options = (each for each in passed_on if each.kind is each.KEYWORD_ONLY)
+        return {each.name: each for each in (*own, *options) if each.kind is not each.VAR_KEYWORD}
+
+    def __call__(self, inputs: Sequence[Value], attributes: Mapping[str, Any], **context: int) -> list[Value]:
+        given: list[Any] = list(inputs)
+        while given and given[-1] is None and not self.any_values:
+            given.pop()
+        if not self.any_values and not all(isinstance(each, Tensor | None) for each in given):
+            raise UnsupportedError("it is not supported for sequences, nor for integers of under 8 bits")
+        half = given[0].dtype if self.widened and given and given[0].dtype.is_half else None
+        if half:
+            given = [converted(x, float32) if x is not None and x.dtype.is_half else x for x in given]
+        wanted = {name: value for name, value in context.items() if name in self.parameters}
+        returned = self.build(*given, **attributes, **wanted)
+        results = list(returned) if isinstance(returned, tuple) else [returned]
+        return [converted(x, half) if half and x is not None and x.dtype is float32 else x for x in results]
+
+
+OPERATORS: dict[str, Operator] = {}
+
+
+def operator(
+    *names: str,
+    widened: bool = False,
+    any_values: bool = False,
+    options_of: Callable[..., Any] | None = None,
+    limits: str = "",
+) -> Callable[[Build], Build]:
+    def register(build: Build) -> Build:
+        OPERATORS.update(dict.fromkeys(names, Operator(build, widened, any_values, options_of, limits)))
+        return build
+
+    return register
+
+
+def chosen(name: str, value: Any, choices: Mapping[Any, Choice]) -> Choice:
+    """What an attribute's value stands for."""
+    one_of(name, value, *choices)
+    return choices[value]
+
+
+def one_of(name: str, value: Any, *choices: Any) -> None:
+    if value not in choices:
+        raise FormatError(f"{name}: expected one of {', '.join(map(repr, choices))}, got {value!r}")

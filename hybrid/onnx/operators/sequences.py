@@ -1,0 +1,80 @@
+"""Sequences and optionals inside a graph. They are resolved at import, as Python lists and None."""
+
+from __future__ import annotations
+
+from hybrid.core.dispatch import scalar_tensor
+from hybrid.core.tensor import Tensor
+from hybrid.ir.dtypes import bool_, int64
+from hybrid.ir.errors import FormatError, OutOfRangeError, UnsupportedError
+from hybrid.ir.sizes import ceildiv, minimum
+from hybrid.ir.types import replaced
+from hybrid.onnx.known import Fixed, fixed_size, integer_of, shape_of, size_of, sizes_of
+from hybrid.onnx.limits import MAX_LIST
+from hybrid.onnx.operators.registry import Value, operator
+from hybrid.onnx.operators.shapes import concat, sections
+from hybrid.ops.shapes import axis_of, view
+
+
+def _items(sequence: Value) -> list[Tensor]:
+    if not isinstance(sequence, list):
+        raise FormatError("expected a sequence")
+    return sequence
+
+
+def _place(position: Fixed, length: int, highest: int) -> int:
+    place = integer_of(position)
+    if not -length <= place <= highest:
+        raise OutOfRangeError(f"position {place} is out of range for a sequence of {length}")
+    return place + length if place < 0 else place
+
+
+operator("SequenceEmpty")(lambda *, dtype=None: [])
+operator("SequenceConstruct")(lambda *tensors: list(tensors))
+operator("SequenceLength", any_values=True)(lambda sequence: scalar_tensor(len(_items(sequence)), int64))
+operator("Optional", any_values=True)(lambda value=None, *, type=None: value)
+operator("OptionalHasElement", any_values=True)(lambda value=None: scalar_tensor(value is not None, bool_))
+
+
+@operator("OptionalGetElement", any_values=True)
+def optional_get_element(value: Value) -> Value:
+    if value is None:
+        raise FormatError("the optional is empty")
+    return value
+
+
+@operator("SequenceAt", any_values=True)
+def sequence_at(sequence: Value, position: Fixed) -> Tensor:
+    items = _items(sequence)
+    return items[_place(position, len(items), len(items) - 1)]
+
+
+@operator("SequenceInsert", any_values=True)
+def sequence_insert(sequence: Value, tensor: Tensor, position: Fixed | None = None) -> list[Tensor]:
+    items = _items(sequence)
+    place = len(items) if position is None else _place(position, len(items), len(items))
+    return [*items[:place], tensor, *items[place:]]
+
+
+@operator("SequenceErase", any_values=True)
+def sequence_erase(sequence: Value, position: Fixed | None = None) -> list[Tensor]:
+    items = _items(sequence)
+    place = _place(-1 if position is None else position, len(items), len(items) - 1)
+    return items[:place] + items[place + 1 :]
+
+
+@operator("ConcatFromSequence", any_values=True)
+def concat_from_sequence(sequence: Value, *, axis: int, new_axis: int = 0) -> Tensor:
+    return concat(*(each.unsqueeze(axis) if new_axis else each for each in _items(sequence)), axis=axis)
+
+
+@operator("SplitToSequence")
+def split_to_sequence(x: Tensor, split: Fixed | None = None, *, axis: int = 0, keepdims: int = 1) -> list[Tensor]:
+    axis = axis_of(axis, x.ndim)
+    if isinstance(split, Tensor) and split.ndim:
+        return sections(x, axis, sizes_of(split))
+    total, each = shape_of(x)[axis], 1 if split is None else size_of(split)
+    count = fixed_size(ceildiv(total, each), "the length of a sequence")
+    if count > MAX_LIST:
+        raise UnsupportedError(f"a sequence of {count} tensors is past the limit of {MAX_LIST}")
+    parts = sections(x, axis, [minimum(each, total - each * number) for number in range(count)])
+    return parts if keepdims or split is not None else [view(part, replaced(shape_of(x), axis)) for part in parts]

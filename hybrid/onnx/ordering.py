@@ -1,0 +1,28 @@
+"""Putting a graph's nodes in an order where each comes after what it reads."""
+
+from __future__ import annotations
+
+from graphlib import CycleError, TopologicalSorter
+
+from hybrid.ir.errors import FormatError
+from hybrid.onnx.model import Block, Call
+
+
+def in_order(block: Block) -> list[Call]:
+    """The standard asks for sorted nodes, but some tools write them in any order."""
+    calls = block.calls
+    given = {each.name for each in block.inputs}.union(block.weights)
+    makers: dict[str, int] = {}
+    for number, call in enumerate(calls):
+        for name in filter(None, call.outputs):
+            if name in given or name in makers:
+                raise FormatError(f"the value {name!r} is defined twice")
+            makers[name] = number
+    needs = {number: sorted(makers[name] for name in call.reads if name in makers) for number, call in enumerate(calls)}
+    if all(maker < number for number, needed in needs.items() for maker in needed):
+        return calls
+    try:
+        return [calls[number] for number in TopologicalSorter(needs).static_order()]
+    except CycleError as error:
+        names = [repr(calls[number].name) for number in error.args[1]]
+        raise FormatError(f"the graph has a cycle: {' -> '.join(names[:8] + ['...'] * (len(names) > 8))}") from None

@@ -1,0 +1,115 @@
+"""Tensors stored in a model or beside it, read on first use."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from io import BufferedIOBase
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+
+from hybrid.ir import dtypes
+from hybrid.ir.dtypes import Array, DType
+from hybrid.ir.errors import FormatError
+from hybrid.onnx.element_types import NARROW, dtype_of
+from hybrid.onnx.limits import check_shape
+from hybrid.onnx.wire import Message
+
+# The fields of TensorProto.
+_DIMS, _DATA_TYPE, _FLOAT_DATA, _INT32_DATA, _INT64_DATA, _NAME, _RAW_DATA = 1, 2, 4, 5, 7, 8, 9
+_DOUBLE_DATA, _UINT64_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 10, 11, 13, 14
+
+
+class Source(NamedTuple):
+    """The model's bytes, and the folder that its external data must lie in."""
+
+    stream: BufferedIOBase
+    folder: Path | None
+
+
+@dataclass(eq=False)
+class Weight:
+    """A TensorProto. Its elements are copied, not mapped, so that rewriting the file cannot change a loaded graph."""
+
+    message: Message
+    source: Source
+
+    @property
+    def name(self) -> str:
+        return self.message.text(_NAME)
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.message.integer(_DATA_TYPE) in NARROW
+
+    @cached_property
+    def array(self) -> Array:
+        shape, code = tuple(self.message.integers(_DIMS)), self.message.integer(_DATA_TYPE)
+        check_shape(shape, f"tensor {self.name!r}")
+        count = math.prod(shape)
+        if code not in NARROW:
+            elements = self._elements(dtype_of(code), count)
+            # A byte above 1 would be no valid bool in generated code.
+            return (elements.view(np.uint8) != 0 if elements.dtype == bool else elements).reshape(shape)
+        bits, dtype = NARROW[code]
+        packed = self._elements(dtypes.uint8, -(-count * bits // 8))
+        raised = packed[:, None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
+        return np.reshape((raised.view(dtype.numpy) >> 8 - bits).ravel()[:count], shape)
+
+    def _elements(self, dtype: DType, count: int) -> Array:
+        if self.message.integer(_DATA_LOCATION):
+            return self._external(dtype, count)
+        if self.message.has(_RAW_DATA):
+            span = self.message.spans(_RAW_DATA)[-1]
+            return self._read(self.source.stream, span.start, span.stop - span.start, dtype, count)
+        values = self._listed(dtype)
+        if len(values) != count:
+            raise FormatError(f"tensor {self.name!r} declares {count:,} elements, but holds {len(values):,}")
+        return values
+
+    def _listed(self, dtype: DType) -> Array:
+        match dtype:
+            case dtypes.float32:
+                return self.message.fixed_array(_FLOAT_DATA, "<f4")
+            case dtypes.float64:
+                return self.message.fixed_array(_DOUBLE_DATA, "<f8")
+            case dtypes.float16 | dtypes.bfloat16:
+                return self.message.integer_array(_INT32_DATA).astype(np.uint16).view(dtype.numpy)
+        field = {dtypes.int64: _INT64_DATA, dtypes.uint32: _UINT64_DATA, dtypes.uint64: _UINT64_DATA}
+        return self.message.integer_array(field.get(dtype, _INT32_DATA)).astype(dtype.numpy)
+
+    def _read(self, stream: BufferedIOBase, offset: int, length: int, dtype: DType, count: int) -> Array:
+        if length != count * dtype.itemsize:
+            raise FormatError(f"tensor {self.name!r} declares {count * dtype.itemsize:,} bytes, but holds {length:,}")
+        content = np.empty(length, np.uint8)
+        stream.seek(offset)
+        if stream.readinto(content.data) != length:
+            raise FormatError(f"the file shrank while tensor {self.name!r} was read")
+        return content.view(dtype.numpy)
+
+    def _external(self, dtype: DType, count: int) -> Array:
+        entries = {entry.text(1): entry.text(2) for entry in self.message.messages(_EXTERNAL_DATA)}
+        location = entries.get("location", "")
+        subject = f"the external data {location!r} of tensor {self.name!r}"
+        if self.source.folder is None:
+            raise FormatError(f"{subject} has no folder to lie in; load the model from its file")
+        try:
+            path = _inside(self.source.folder, location)
+            offset, length = int(entries.get("offset", 0)), int(entries.get("length", count * dtype.itemsize))
+            if path is not None and path.is_file():
+                if not 0 <= offset <= offset + length <= (size := path.stat().st_size):
+                    raise FormatError(f"it has {size:,} bytes, too few for {length:,} from byte {offset:,}")
+                with path.open("rb") as stream:
+                    return self._read(stream, offset, length, dtype, count)
+        except (OSError, ValueError, RuntimeError) as error:
+            raise FormatError(f"{subject} cannot be read: {error}") from None
+        raise FormatError(f"{subject} is missing" if path else f"{subject} lies outside the model's folder")
+
+
+def _inside(folder: Path, location: str) -> Path | None:
+    """The path that `location` names, unless it, or a link on the way, leaves the folder."""
+    path = (folder / location).resolve()
+    return path if path.is_relative_to(folder.resolve()) and not Path(location).is_absolute() else None
