@@ -46,6 +46,8 @@ class Reader:
         if key not in self._read:
             if is_literal(node):
                 value = ex.const(node.attrs["value"].item(), node.dtype)
+            elif 0 in node.shape:  # only a loop without turns, or a failing guard, gets here
+                value = ex.const(0, node.dtype)
             elif node in self.local:
                 offset, value = self.local[node]
                 if flatten(index, node.shape) != offset:
@@ -82,6 +84,8 @@ class Reader:
         args = [self.read(operand, broadcast_index(operand.shape, index), guard) for operand in node.inputs]
         if node.op == "copy":
             return args[0]
+        if node.op in ("add", "sub", "lt", "le") and (simpler := _on_positions(node.op, *args)):
+            return simpler
         return Expr(node.op, node.dtype, args, (attrs["limit"], *guard) if node.op == "bounded" else ())
 
     def position(self, picks: Node, index: Shape, limit: Size, guard: Guard = ()) -> Size:
@@ -115,6 +119,17 @@ class Reader:
             return self._concat(node, replaced(index, axis, beyond), (*guard, *ex.unproved([beyond])), first + 1)
 
         return self._either((-beyond - 1,), part, index, guard, rest)
+
+
+def _on_positions(op: str, a: Expr, b: Expr) -> Expr | None:
+    """Sums and comparisons of positions stay sizes, so that a schedule can see a causal mask for what it is."""
+    small = [x for x in (a, b) if x.op == "index" or (x.op == "const" and x.dtype is int64 and abs(x.tag) < 1 << 32)]
+    if len(small) < 2:
+        return None
+    left, right = (x.sizes[0] if x.op == "index" else x.tag for x in small)
+    if op in ("add", "sub"):
+        return ex.index(left + right if op == "add" else left - right)
+    return ex.inside((right - left - (op == "lt"),))
 
 
 def _source_index(view: Node, index: Shape) -> Shape:

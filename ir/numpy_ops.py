@@ -66,7 +66,7 @@ def _region(starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -
     return (*slices, ...)
 
 
-def slice_(x: Array, starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> Array:
+def slice_(x: Array, starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> Any:
     return x[_region(starts, steps, shape)]
 
 

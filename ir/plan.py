@@ -38,8 +38,8 @@ class Loop:
     steps: tuple[Step | Loop, ...]
 
 
-def _flattened(steps: tuple[Step | Loop, ...]) -> list[Step]:
-    return [each for step in steps for each in ([step] if isinstance(step, Step) else _flattened(step.steps))]
+def flattened(steps: tuple[Step | Loop, ...]) -> list[Step]:
+    return [each for step in steps for each in ([step] if isinstance(step, Step) else flattened(step.steps))]
 
 
 @dataclass(frozen=True, eq=False)
@@ -53,7 +53,7 @@ class Plan:
     @cached_property
     def steps(self) -> list[Step]:
         """Every step once, loops' bodies included."""
-        return _flattened(self.schedule)
+        return flattened(self.schedule)
 
     def launches(self, dims: Mapping[str, int]) -> Iterator[tuple[Step, Mapping[str, int]]]:
         """The steps of one call in order, with loops unrolled, each with the dimensions that it sees."""
@@ -74,7 +74,7 @@ class Plan:
         spans: dict[Node, tuple[int, int]] = {}
         outside = {*self.inputs, *self.outputs}
         for time, entry in enumerate(self.schedule):
-            for step in _flattened((entry,)):
+            for step in flattened((entry,)):
                 for buffer in step.buffers:
                     if buffer.op != "constant" and buffer not in outside:
                         spans[buffer] = (spans.get(buffer, (time,))[0], time)

@@ -1,0 +1,24 @@
+"""Kernels to LLVM IR, with explicit vectors."""
+
+from __future__ import annotations
+
+from hybrid.codegen.cpu.attention import AttentionSchedule
+from hybrid.codegen.cpu.contraction import ContractionSchedule
+from hybrid.codegen.cpu.loops import LoopsSchedule
+from hybrid.codegen.cpu.schedule import Schedule
+from hybrid.codegen.cpu.sequential import ScanSchedule, ScatterSchedule, SortSchedule
+from hybrid.codegen.cpu.targets import Target
+from hybrid.ir import kernel as k
+
+_SCHEDULES: dict[type, type[Schedule]] = {
+    k.Loops: LoopsSchedule,
+    k.Contraction: ContractionSchedule,
+    k.Attention: AttentionSchedule,
+    k.Scan: ScanSchedule,
+    k.Sort: SortSchedule,
+    k.Scatter: ScatterSchedule,
+}
+
+
+def schedule_for(kernel: k.Kernel, target: Target) -> Schedule:
+    return _SCHEDULES[type(kernel.anchor)](kernel, target)

@@ -1,0 +1,185 @@
+"""The schedule of attention: a few queries at a time against all keys, so scores never leave the cache."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from hybrid.codegen.cpu.emitter import Function, Int, Value
+from hybrid.codegen.cpu.functions import exp
+from hybrid.codegen.cpu.points import Point
+from hybrid.codegen.cpu.scalar_ops import across_lanes
+from hybrid.codegen.cpu.schedule import Frame, Launch, Schedule, padded
+from hybrid.codegen.cpu.targets import Target
+from hybrid.codegen.cpu.tiles import Panels, TileCall, row_tiles
+from hybrid.ir import sizes
+from hybrid.ir.expressions import Expr
+from hybrid.ir.kernel import Attention, Kernel, extent
+from hybrid.ir.sizes import evaluate
+
+_BLOCK_ROWS = 24
+_KEYS_PER_PASS = 512  # of the values, which then stay in the cache for the whole block
+
+
+class _Scratch(NamedTuple):
+    """One thread's working arrays: their sizes, or their addresses."""
+
+    keys: Any  # [panel, depth, key]
+    values: Any  # [panel, key, column]
+    queries: Any  # [row, depth]
+    scores: Any  # [row, key]
+    sums: Any  # [row, column]
+    peaks: Any
+    totals: Any
+    query_rows: Any  # address tables
+    score_rows: Any
+
+
+class AttentionSchedule(Schedule):
+    flushes_denormals = True
+
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        super().__init__(kernel, target)
+        assert isinstance(kernel.anchor, Attention)
+        self.anchor = anchor = kernel.anchor
+        self.dtype = anchor.query.dtype
+        self.keys = Panels(target, self.dtype, extent(anchor.position))
+        self.values = Panels(target, self.dtype, extent(anchor.column))
+        self.helpers = [*self.keys.tiles, *self.values.tiles]
+        self.element, self.lanes = self.keys.element, self.keys.lanes
+        self.depth_room = sizes.ceildiv(extent(anchor.depth), self.lanes) * self.lanes
+        self.key_panels = sizes.ceildiv(extent(anchor.position), self.keys.width)
+        self.value_panels = sizes.ceildiv(extent(anchor.column), self.values.width)
+        self.key_room = self.key_panels * self.keys.width
+        self.score_stride = self.key_room + self.lanes  # rows a power of two apart would share cache sets
+        self.blocks = sizes.ceildiv(extent(anchor.row), _BLOCK_ROWS)
+        values = self.value_panels * self.values.width * self.key_room
+        per_row = (self.depth_room, self.score_stride, self.values.width, 1, 1, 2, 2)
+        lengths = (self.key_room * self.depth_room, values, *(_BLOCK_ROWS * each for each in per_row))
+        self.scratch = _Scratch(*(sizes.ceildiv(length * self.dtype.itemsize, 64) * 64 for length in lengths))
+
+    def launch(self, dims: Mapping[str, int], threads: int) -> Launch:
+        return Launch(evaluate(extent(*self.anchor.batch) * self.blocks, dims), evaluate(sum(self.scratch), dims))
+
+    def emit(self, f: Function, frame: Frame) -> None:
+        anchor, origin = self.anchor, frame.origin
+        at = _Scratch(*(f.at(frame.scratch, origin.size(o), "i8") for o in accumulate(self.scratch[:-1], initial=0)))
+        for row in f.loop(0, _BLOCK_ROWS):
+            f.put(at.query_rows, row, f.at(at.queries, row * origin.size(self.depth_room), self.element))
+            f.put(at.score_rows, row, f.at(at.scores, row * origin.size(self.score_stride), self.element))
+        blocks, packed = origin.size(self.blocks), f.variable(-1)
+        for unit in f.loop(frame.begin, frame.end, carry=[packed]):
+            batch = unit // blocks
+            head = origin.at_offset(anchor.batch, batch)
+            with f.when(packed.value.ne(batch)):
+                self._pack_head(head, at)
+            packed.value = batch
+            first = (unit - batch * blocks) * _BLOCK_ROWS
+            rows = f.minimum(origin.size(extent(anchor.row)) - first, _BLOCK_ROWS)
+            visible = self._visible_keys(head.at({anchor.row: first + rows - 1}))
+            self._score(head, at, frame, first, rows, visible)
+            self._softmax(head, at, first, rows, visible)
+            self._mix(head, at, frame, first, rows, visible)
+
+    def _pack_head(self, head: Point, at: _Scratch) -> None:
+        f, anchor = head.f, self.anchor
+        for panel in f.loop(0, head.size(self.key_panels)):
+            out = f.at(at.keys, panel * head.size(self.depth_room * self.keys.width), self.element)
+            self.keys.pack(
+                head, anchor.key, anchor.depth, 0, head.size(extent(anchor.depth)), anchor.position, panel, out
+            )
+        for panel in f.loop(0, head.size(self.value_panels)):
+            out = f.at(at.values, panel * head.size(self.key_room * self.values.width), self.element)
+            count = head.size(extent(anchor.position))
+            self.values.pack(head, anchor.value, anchor.position, 0, count, anchor.column, panel, out)
+
+    def _visible_keys(self, last_row: Point) -> Int:
+        """How many keys a block needs: under a causal mask, the later ones are hidden from all its rows."""
+        f, anchor, score = last_row.f, self.anchor, self.anchor.score
+        visible = last_row.size(extent(anchor.position))
+        if (
+            score.op == "where"
+            and score.args[0].op == "inside"
+            and score.args[2].op == "const"
+            and score.args[2].tag == -math.inf
+        ):
+            for size in score.args[0].guard:
+                if sizes.stride_of(size, anchor.position) == -1 and sizes.stride_of(size, anchor.row) in (0, 1):
+                    count = f.maximum(last_row.size(sizes.substitute(size, {anchor.position: 0}) + 1), 1)
+                    visible = f.minimum(visible, padded(count, self.lanes))
+        return visible  # type: ignore[no-any-return]
+
+    def _score(self, head: Point, at: _Scratch, frame: Frame, first: Value, rows: Value, visible: Int) -> None:
+        f, anchor, keys = head.f, self.anchor, self.keys
+        depth, stride = head.size(extent(anchor.depth)), head.size(self.score_stride)
+        for row in f.loop(0, rows):
+            line = f.at(at.queries, row * head.size(self.depth_room), self.element)
+            for vectors in head.at({anchor.row: first + row}).along(anchor.depth, self.lanes, 0, depth, 4):
+                for each in vectors:
+                    query = f.like(each.value(anchor.query), self.element, self.lanes)
+                    f.store(query, f.at(line, each.bound[anchor.depth], self.element))
+        for start in f.loop(0, visible, keys.width):
+            tile = keys.tile_for(frame.helpers[: len(keys.tiles)], visible - start)
+            panel = f.at(at.keys, start * head.size(self.depth_room), self.element)
+            for _, row, height in row_tiles(f, rows, keys.rows):
+                left = (f.at(at.query_rows, row, "ptr"), 1, 1, depth, 0, 1)
+                out = f.at(at.scores, row * stride + start, self.element)
+                f.call(tile, *TileCall(height, *left, panel, keys.width, out, stride, 0, panel, 0))
+
+    def _softmax(self, head: Point, at: _Scratch, first: Value, rows: Value, visible: Int) -> None:
+        """Leaves exp(score - peak) in place of each product. Two loops let the rows' long chains overlap."""
+        f, anchor, element, lanes = head.f, self.anchor, self.element, self.lanes
+
+        def larger(a: Value, b: Value) -> Value:
+            return f.select(b > a, b, a)  # NaN need not win here: it reaches the total through exp
+
+        for row in f.loop(0, rows):
+            line, peak = f.get(at.score_rows, row, "ptr"), f.variable(-math.inf, element, lanes)
+            query = head.at({anchor.row: first + row})
+            query.hoist([anchor.score])
+            for (each,) in query.along(anchor.position, lanes, 0, visible, carry=[peak]):
+                place = f.at(line, each.bound[anchor.position], element)
+                each.values[Expr("product", self.dtype)] = f.load(place, element, lanes)
+                score = f.like(each.value(anchor.score), element, lanes)
+                score = score if each.mask is None else f.select(each.mask, score, -math.inf)
+                f.store(score, place)
+                peak.value = larger(peak.value, score)
+            f.put(at.peaks, row, across_lanes(peak.value, larger))
+        for row in f.loop(0, rows):
+            line, total, shift = (
+                f.get(at.score_rows, row, "ptr"),
+                f.variable(0, element, lanes),
+                f.get(at.peaks, row, element),
+            )
+            for key in f.loop(0, visible, lanes, [total]):
+                weight = exp(f.load(f.at(line, key, element), element, lanes) - shift, self.target)
+                f.store(weight, f.at(line, key, element))
+                total.value += weight
+            f.put(at.totals, row, across_lanes(total.value, lambda a, b: a + b))
+
+    def _mix(self, head: Point, at: _Scratch, frame: Frame, first: Value, rows: Value, visible: Int) -> None:
+        f, anchor, values, element = head.f, self.anchor, self.values, self.element
+        for panel in f.loop(0, head.size(self.value_panels)):
+            start, columns = values.columns_of(head, anchor.column, panel)
+            tile = values.tile_for(frame.helpers[len(self.keys.tiles) :], columns)
+            for key in f.loop(0, f.maximum(visible, 1), _KEYS_PER_PASS):
+                right = f.at(at.values, (panel * head.size(self.key_room) + key) * values.width, element)
+                for _, row, height in row_tiles(f, rows, values.rows):
+                    left = (f.at(at.score_rows, row, "ptr"), 1, 1, f.minimum(visible - key, _KEYS_PER_PASS), key, 1)
+                    out = f.at(at.sums, row * values.width, element)
+                    f.call(tile, *TileCall(height, *left, right, values.width, out, values.width, key, right, 0))
+            for row in f.loop(0, rows):
+                total = f.get(at.totals, row, element)
+                dead = ~(total > 0) if anchor.zero_nan_rows else total.eq(0)  # a total of 0 means no keys at all
+                scale = f.constant(1, element) / total
+                for vectors in head.at({anchor.row: first + row}).along(
+                    anchor.column, self.lanes, start, columns, values.vectors
+                ):
+                    for each in vectors:
+                        place = f.at(at.sums, row * values.width - start + each.bound[anchor.column], element)
+                        each.values[Expr("product", self.dtype)] = f.select(
+                            dead, 0, f.load(place, element, self.lanes) * scale
+                        )
+                        each.store(self.kernel.stores)

@@ -1,0 +1,194 @@
+"""The register tile under matmul, convolution and attention, and the packing that feeds it.
+
+One generator serves every target and type. A tile's rows come through a table of addresses, so the left
+operand is never copied: a convolution lists each tap's pixel there, and padding points at zeros.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from hybrid.codegen.cpu.emitter import Function, Int, Value, Variable, ceildiv, module
+from hybrid.codegen.cpu.points import Point, lane_steps
+from hybrid.codegen.cpu.scalar_ops import element_type
+from hybrid.codegen.cpu.targets import Target
+from hybrid.ir.dtypes import DType
+from hybrid.ir.expressions import Expr, subexpressions
+from hybrid.ir.kernel import extent
+from hybrid.ir.sizes import Atom, Size
+
+_MAX_ROWS = 8  # each row's address takes a general register
+_FMAS_IN_FLIGHT = 8  # two units, four cycles each
+
+
+class TileCall(NamedTuple):
+    """`out[r, :] (+)= sum of left[r][tap][k] * right[tap, k, :]`. Strides and offsets count elements."""
+
+    rows: Int
+    table: Value  # the address of left[r][tap], at r * table_stride + tap
+    table_stride: Int
+    taps: Int
+    depth: Int
+    left_offset: Int
+    left_stride: Int
+    right: Value
+    right_stride: Int
+    out: Value
+    out_stride: Int
+    accumulate: Int
+    prefetch: Value  # brought into the cache meanwhile, moving on by prefetch_step bytes for each k
+    prefetch_step: Int
+
+
+_POINTER_FIELDS = ("table", "right", "out", "prefetch")
+
+
+def tile_rows(target: Target, vectors: int) -> int:
+    """Registers hold the accumulators, one row of the right operand, a left element and, without FMA, a product."""
+    return min(_MAX_ROWS, (target.registers - vectors - 1 - (not target.fma)) // vectors)
+
+
+class Tiles(NamedTuple):
+    """The module of the tiles that are `vectors` wide: one function that picks by the number of rows."""
+
+    target: Target
+    dtype: DType
+    vectors: int
+
+    @property
+    def symbol(self) -> str:
+        return f"tile_{self.target.isa}_{self.dtype.name}_{self.vectors}"
+
+    def text(self) -> str:
+        f = Function(self.symbol, ["ptr" if name in _POINTER_FIELDS else "i64" for name in TileCall._fields])
+        call = TileCall(*f.parameters)
+        for rows in range(tile_rows(self.target, self.vectors), 0, -1):
+            with f.when(f.compare("eq", call.rows, rows)):
+                self._tile(f, call, rows)
+        return module([(f, None)], self.target.vector_bytes)
+
+    def _tile(self, f: Function, call: TileCall, rows: int) -> None:
+        element, lanes = element_type(self.dtype), self.target.lanes(self.dtype)
+        cells = [(row, vector) for row in range(rows) for vector in range(self.vectors)]
+        # Few rows would leave the multipliers waiting, so neighbouring k get accumulators of their own.
+        ways = min(ceildiv(_FMAS_IN_FLIGHT, len(cells)), 4) if 2 * len(cells) <= _FMAS_IN_FLIGHT else 1
+        sums = [{cell: f.variable(0, element, lanes) for cell in cells} for _ in range(ways)]
+        right, ahead, offset = Variable(call.right), Variable(call.prefetch), f.variable(0)
+        carry = [right, ahead, *(each for way in sums for each in way.values())]
+
+        def multiply(lefts: Sequence[Value], totals: dict[tuple[int, int], Variable]) -> None:
+            columns = [f.load(f.at(right.value, v * lanes, element), element, lanes) for v in range(self.vectors)]
+            for row, left in enumerate(lefts):
+                factor = f.get(left, offset.value, element)
+                for vector, column in enumerate(columns):
+                    totals[row, vector].value = f.fma(factor, column, totals[row, vector].value)
+            f.prefetch(ahead.value, level=2)
+            right.value = f.at(right.value, call.right_stride, element)
+            ahead.value = f.at(ahead.value, call.prefetch_step, "i8")
+            offset.value += call.left_stride
+
+        for tap in f.loop(0, call.taps, carry=carry):
+            lefts = [f.get(call.table, call.table_stride * row + tap, "ptr") for row in range(rows)]
+            offset.value = f.like(call.left_offset, "i64")
+            grouped = call.depth // ways * ways
+            for _ in f.loop(0, grouped, ways, [offset, *carry]):
+                for totals in sums:
+                    multiply(lefts, totals)
+            for _ in f.loop(grouped, call.depth, 1, [offset, *carry]) if ways > 1 else ():
+                multiply(lefts, sums[0])
+
+        results = {cell: Variable(sum((way[cell].value for way in sums[1:]), sums[0][cell].value)) for cell in cells}
+        places = {(r, v): f.at(f.at(call.out, call.out_stride * r, element), v * lanes, element) for r, v in cells}
+        with f.when(f.compare("ne", call.accumulate, 0), list(results.values())):
+            for cell, result in results.items():
+                result.value += f.load(places[cell], element, lanes)
+        for cell, result in results.items():
+            f.store(result.value, places[cell])
+
+
+class Panels:
+    """The columns of a right operand, cut into panels as wide as a tile. The last one may be narrower."""
+
+    def __init__(self, target: Target, dtype: DType, columns: Size) -> None:
+        self.lanes, self.element = target.lanes(dtype), element_type(dtype)
+        widest = 4 if target.registers >= 32 else 2
+        if isinstance(columns, int):
+            needed = max(ceildiv(columns, self.lanes), 1)
+            even = [vectors for vectors in (widest, 3) if vectors <= widest and needed % vectors == 0]
+            self.vectors = even[0] if even else ceildiv(needed, ceildiv(needed, widest))
+            widths = {self.vectors, needed % self.vectors or self.vectors}
+        else:
+            self.vectors, widths = widest, set(range(1, widest + 1))
+        self.width = self.vectors * self.lanes
+        self.rows = tile_rows(target, self.vectors)
+        self.tiles = [Tiles(target, dtype, vectors) for vectors in sorted(widths)]
+
+    def tile_for(self, functions: Sequence[Value], columns: Int) -> Value:
+        """Of the compiled `tiles`, the narrowest that covers the columns."""
+        chosen = functions[-1]
+        for tiles, function in reversed(list(zip(self.tiles, functions, strict=True))[:-1]):
+            f = function.function
+            chosen = f.select(f.compare("sle", columns, tiles.vectors * self.lanes), function, chosen)
+        return chosen
+
+    def columns_of(self, point: Point, column: Atom, panel: Int) -> tuple[Int, Int]:
+        """A panel's first column, and how many it has."""
+        total = extent(column)
+        if isinstance(total, int) and total <= self.width:
+            return 0, total
+        start = panel * self.width
+        return start, self.width if total % self.width == 0 else point.f.minimum(point.size(total) - start, self.width)
+
+    def pack(
+        self, point: Point, value: Expr, depth: Atom, first: Int, count: Int, column: Atom, panel: Int, out: Value
+    ) -> None:
+        """Writes `count` rows of one panel to `out`, which has room for a whole number of vectors of rows."""
+        f, lanes, element = point.f, self.lanes, self.element
+        start, columns = self.columns_of(point, column, panel)
+        loads = [expr.offset for expr in subexpressions([value]) if expr.op == "load"]
+
+        def contiguous(variable: Atom) -> bool:
+            return all((steps := lane_steps(each, variable, lanes)) and steps[1] in (0, 1) for each in loads)
+
+        if lanes == 1 or contiguous(column) or not contiguous(depth):
+            for k in f.loop(0, count):
+                for vectors in point.at({depth: first + k}).along(column, lanes, start, columns, self.vectors):
+                    for each in vectors:
+                        place = f.at(f.at(out, k * self.width, element), each.bound[column] - start, element)
+                        f.store(f.like(each.value(value), element, lanes), place)
+            return
+        # The operand is transposed: read squares along the depth, and turn them in registers.
+        square = f.stack(element, lanes * lanes)
+        for corner in f.loop(0, columns, lanes):
+            for (strip,) in point.along(depth, lanes, first, count):
+                for line in f.loop(0, f.minimum(columns - corner, lanes)):
+                    row = strip.at({column: start + corner + line}).value(value)
+                    f.store(f.like(row, element, lanes), f.at(square, line * lanes, element))
+                lines = [f.load(f.at(square, line * lanes, element), element, lanes) for line in range(lanes)]
+                place = f.at(out, (strip.bound[depth] - first) * self.width + corner, element)
+                for k, line in enumerate(transposed(lines)):
+                    f.store(line, f.at(place, k * self.width, element))
+
+
+def transposed(lines: Sequence[Value]) -> Sequence[Value]:
+    """A square of vectors, mirrored: each round swaps the off-diagonal blocks of half the last size."""
+    f, lanes, lines = lines[0].function, len(lines), list(lines)
+    block = lanes // 2
+    while block:
+        low = [lanes + lane - block if lane & block else lane for lane in range(lanes)]
+        for upper in (line for line in range(lanes) if not line & block):
+            pair = lines[upper], lines[upper + block]
+            lines[upper], lines[upper + block] = f.shuffle(*pair, low), f.shuffle(*pair, [n + block for n in low])
+        block //= 2
+    return lines
+
+
+def row_tiles(f: Function, rows: Int, most: int) -> Iterator[tuple[Int, Int, Int]]:
+    """Each tile's number, first row and height. Heights are even, since a thin last tile would run slowly."""
+    tiles = ceildiv(rows, most)
+    height = rows // tiles if tiles != 0 else 0
+    taller = rows - height * tiles
+    for tile in f.loop(0, tiles):
+        extra = f.minimum(tile, taller)
+        yield tile, tile * height + extra, f.minimum(tile + 1, taller) - extra + height

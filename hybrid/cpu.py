@@ -1,0 +1,23 @@
+"""What `hybrid.compile` finds on this machine's CPU."""
+
+from __future__ import annotations
+
+__all__ = ["default_isa", "default_threads", "supported_isas"]
+
+
+def supported_isas() -> tuple[str, ...]:
+    """The values of `isa=` that this CPU can run, best first."""
+    from hybrid.runtime.cpu import host  # loads LLVM
+
+    return tuple(target.isa for target in host.host_targets())
+
+
+def default_isa() -> str:
+    return supported_isas()[0]
+
+
+def default_threads() -> int:
+    """`OMP_NUM_THREADS` if it is set, and otherwise the cores that affinity and the container's quota allow."""
+    from hybrid.runtime.cpu import host
+
+    return host.default_threads()

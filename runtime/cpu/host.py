@@ -1,0 +1,69 @@
+"""What this machine can run: instruction sets, and how many threads."""
+
+from __future__ import annotations
+
+import math
+import os
+from functools import cache
+from pathlib import Path
+
+import llvmlite.binding as llvm
+
+from hybrid.codegen.cpu.targets import ISAS, VECTOR_TARGETS, Target, generic_target
+from hybrid.ir.errors import ArgumentError, DeviceError
+
+MAX_THREADS = 256
+
+
+@cache
+def host_arch() -> str:
+    arch: str = llvm.get_process_triple().partition("-")[0]
+    return "aarch64" if arch == "arm64" else arch
+
+
+@cache
+def host_targets() -> tuple[Target, ...]:
+    """Best first. LLVM's list of features already leaves out what the operating system has not enabled."""
+    arch = host_arch()
+    features = llvm.get_host_cpu_features() if arch == "x86_64" else {"neon": True}  # every AArch64 has NEON
+    runnable = [each for each in VECTOR_TARGETS if each.arch == arch and all(map(features.get, each.features))]
+    return (*runnable, generic_target(arch))
+
+
+def host_target(isa: str | None) -> Target:
+    if isa is not None and isa not in ISAS:
+        raise ArgumentError(f"isa: expected one of {', '.join(ISAS)}, got {isa!r}")
+    for target in host_targets():
+        if isa in (None, target.isa):
+            return target
+    raise DeviceError(f"this CPU cannot run {isa}; it has {', '.join(target.isa for target in host_targets())}")
+
+
+def default_threads() -> int:
+    """`OMP_NUM_THREADS` if set, and otherwise the cores that affinity and the container's quota allow."""
+    requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
+    if requested.isdecimal() and int(requested) > 0:
+        return min(int(requested), MAX_THREADS)
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    return min(cores, MAX_THREADS, *cpu_quotas(Path("/")))
+
+
+def cpu_quotas(root: Path) -> list[int]:
+    """The quota, in whole cores, of each Linux control group that this process is in."""
+    quotas = []
+    for line in _read(root / "proc/self/cgroup").splitlines():
+        _, controllers, path = line.split(":", 2)
+        if controllers == "" or "cpu" in controllers.split(","):
+            for group in (Path(path.lstrip("/")), *Path(path.lstrip("/")).parents):
+                folder = root / "sys/fs/cgroup" / controllers / group
+                text = " ".join(_read(folder / name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
+                if len(words := text.split()) == 2 and words[0].isdecimal():
+                    quotas.append(max(math.floor(int(words[0]) / int(words[1])), 1))
+    return quotas
+
+
+def _read(path: Path) -> str:
+    try:
+        return path.read_text()
+    except OSError:
+        return ""

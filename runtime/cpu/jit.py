@@ -1,0 +1,114 @@
+"""From LLVM IR to addresses in this process. Each module is compiled once, and stays loaded."""
+
+from __future__ import annotations
+
+import ctypes
+import os
+import threading
+from collections.abc import Iterable
+from functools import cache
+from hashlib import sha256
+from pathlib import Path
+from typing import Any
+
+import llvmlite.binding as llvm
+
+import hybrid.codegen.cpu
+import hybrid.ir
+from hybrid.codegen.cpu.schedule import Module
+from hybrid.codegen.cpu.targets import Target
+from hybrid.runtime.cpu import cache as disk
+from hybrid.runtime.cpu.host import host_arch, host_target
+
+_PYTHON_FUNCTIONS = (
+    "PyEval_RestoreThread",
+    "PyEval_SaveThread",
+    "PyLong_FromLongLong",
+    "PyThread_acquire_lock",
+    "PyThread_allocate_lock",
+    "PyThread_release_lock",
+    "PyThread_start_new_thread",
+)
+
+lock = threading.RLock()
+_addresses: dict[str, int] = {}
+
+if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a call
+    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+
+def _triple(target: Target) -> str:
+    return llvm.get_process_triple() if target.arch == host_arch() else f"{target.arch}-unknown-linux-gnu"
+
+
+def _new_machine(target: Target) -> Any:
+    llvm.initialize_all_targets()
+    llvm.initialize_all_asmprinters()
+    features = ",".join(f"+{name}" for name in target.features)
+    # No host CPU is named, so the code depends on the target alone. The model only tunes the instruction order.
+    model = {"avx512": "x86-64-v4", "avx2": "x86-64-v3"}.get(target.isa, "")
+    return llvm.Target.from_triple(_triple(target)).create_target_machine(cpu=model, features=features, opt=2, jit=True)
+
+
+_machine = cache(_new_machine)
+
+
+@cache
+def _engine() -> Any:
+    machine = _new_machine(host_target("generic"))  # an engine owns its machine
+    for name in _PYTHON_FUNCTIONS:
+        llvm.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
+    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # workers may still run its code while Python exits
+    return engine
+
+
+@cache
+def _generator_digest() -> str:
+    folders = (Path(package.__path__[0]) for package in (hybrid.codegen.cpu, hybrid.ir))
+    sources = [Path(__file__), *(path for folder in folders for path in sorted(folder.glob("*.py")))]
+    return sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+
+
+def _parsed(module: Module, target: Target) -> Any:
+    parsed = llvm.parse_assembly(module.text(), llvm.create_context())
+    parsed.triple, parsed.data_layout = _triple(target), str(_machine(target).target_data)
+    parsed.verify()
+    return parsed
+
+
+def assembly(module: Module, target: Target) -> str:
+    """Works for any target, whether or not this machine can run it."""
+    with lock:
+        return _machine(target).emit_assembly(_parsed(module, target))  # type: ignore[no-any-return]
+
+
+def object_code(module: Module, target: Target) -> bytes:
+    key = f"{module.symbol} {target} {_triple(target)} {llvm.llvm_version_info} {_generator_digest()}"
+    code = disk.read(key)
+    if code is None:
+        with lock:
+            code = _machine(target).emit_object(_parsed(module, target))
+        disk.write(key, code)
+    return code
+
+
+def load(modules: Iterable[Module], target: Target) -> None:
+    with lock:
+        missing = {module.symbol: module for module in modules if module.symbol not in _addresses}
+        for code in [object_code(module, target) for module in missing.values()]:
+            _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+        if missing:
+            _engine().finalize_object()
+        for symbol in missing:
+            address(symbol)
+
+
+def address(symbol: str) -> int:
+    """Of a function in a loaded module."""
+    if symbol not in _addresses:
+        with lock:
+            found = _engine().get_function_address(symbol)
+        assert found, f"{symbol} is not loaded"
+        _addresses[symbol] = found
+    return _addresses[symbol]

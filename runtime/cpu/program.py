@@ -1,0 +1,130 @@
+"""The program that runs on the CPU."""
+
+from __future__ import annotations
+
+import time
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy import ndarray
+
+from hybrid.codegen.cpu.runner import NOT_CONTIGUOUS, Table, Workspace
+from hybrid.ir.dtypes import Array
+from hybrid.ir.errors import ArgumentError, OutOfRangeError
+from hybrid.ir.fusion import fuse
+from hybrid.ir.graph import Graph, bind_dims
+from hybrid.ir.rewrites import lower
+from hybrid.ir.updates import write_back
+from hybrid.runtime.cpu import jit, pool
+from hybrid.runtime.cpu.executable import Binding, Executable, modules_of
+from hybrid.runtime.cpu.host import MAX_THREADS, default_threads, host_target
+from hybrid.runtime.cpu.memory import aligned_empty
+from hybrid.runtime.profile import Profile, profile_of
+from hybrid.runtime.program import Program
+
+_REMEMBERED_SHAPES = 256
+_PROFILE_SECONDS, _PROFILE_RUNS = 0.2, 200
+
+
+class CpuProgram(Program):
+    device = "cpu"
+
+    def __init__(
+        self, graph: Graph, isa: str | None = None, threads: int | None = None, updates: Mapping[int, int] | None = None
+    ) -> None:
+        super().__init__(graph, updates)
+        if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
+            raise ArgumentError(f"threads: expected None or a count from 1 to {MAX_THREADS}, got {threads!r}")
+        self._target = host_target(isa)
+        self.isa, self.threads = self._target.isa, threads or default_threads()
+        lowered = lower(graph)
+        self._conditions = lowered.conditions
+        self._plan = write_back(fuse(lowered), self._updates)
+        self._executable = Executable(self._plan, self._target, self.threads)
+        self._enter = pool.native().run
+        self._bindings: dict[object, Binding] = {}
+        self._workspaces: list[Array] = []  # one for each call that runs at the same time
+
+    def source(self, language: str) -> str:
+        if language not in ("llvm", "asm"):
+            raise ArgumentError(f"a CPU program has the sources 'llvm' and 'asm', got {language!r}")
+        modules = modules_of(self._executable.schedules)
+        return "\n".join(each.text() if language == "llvm" else jit.assembly(each, self._target) for each in modules)
+
+    def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        # A small model runs in less time than the general path takes, so arrays of a known signature skip it.
+        if len(inputs) == 1 and not named and type(x := inputs[0]) is ndarray:
+            binding = self._bindings.get((x.shape, x.dtype))
+            if binding is not None and len(binding.outputs) == 1 and self._workspaces:
+                table, workspace_bytes, ((allocate, shape, dtype),), _ = binding
+                result, workspace = allocate(shape, dtype), self._take_workspace(workspace_bytes)
+                status = self._enter(table, workspace, x, result)
+                self._workspaces.append(workspace)
+                if not status:
+                    return result
+        return super().__call__(*inputs, **named)
+
+    def _take_workspace(self, size: int) -> Array:
+        try:
+            workspace = self._workspaces.pop()
+            if len(workspace) >= size:
+                return workspace
+        except IndexError:
+            pass
+        return aligned_empty((size,), np.dtype(np.uint8))
+
+    def _binding(self, inputs: Sequence[Array]) -> Binding:
+        key = tuple([part for x in inputs for part in (x.shape, x.dtype)])
+        binding = self._bindings.get(key)
+        if binding is None:
+            binding = self._executable.bind(bind_dims(self.inputs, self._conditions, [x.shape for x in inputs]))
+            if len(self._bindings) >= _REMEMBERED_SHAPES:
+                self._bindings = {}
+            self._bindings[key] = binding
+        return binding
+
+    def _run(self, inputs: Sequence[Array], binding: Binding | None = None) -> list[Array]:
+        binding = binding or self._binding(inputs)
+        for position in self._updates.values():
+            if not inputs[position].flags.writeable:
+                raise ArgumentError(f"input {self.inputs[position].name!r} is updated in place, but is read-only")
+        results = [allocate(shape, dtype) for allocate, shape, dtype in binding.outputs]
+        workspace = self._take_workspace(binding.workspace_bytes)
+        try:
+            status = self._enter(binding.table, workspace, *inputs, *results)
+            if status == NOT_CONTIGUOUS:
+                copies = [np.asarray(x, order="C") for x in inputs]
+                status = self._enter(binding.table, workspace, *copies, *results)
+                for position in self._updates.values():
+                    inputs[position][...] = copies[position]
+            if status:
+                raise _index_error(binding, status - 1, workspace)
+        finally:
+            self._workspaces.append(workspace)
+        return results
+
+    def _profile(self, inputs: Sequence[Array]) -> Profile:
+        """Cycle counts from inside the native call, as medians over calls. State is updated on copies."""
+        inputs = [x.copy() if position in self._updates.values() else x for position, x in enumerate(inputs)]
+        binding = self._binding(inputs)
+        clock, table = np.zeros(len(binding.launches) + 1, np.int64), binding.table.copy()
+        table[Table.CLOCK] = clock.ctypes.data
+        readings: list[Array] = []
+        times: list[float] = []
+        while len(times) < 3 or (times[-1] - times[0] < _PROFILE_SECONDS and len(times) < _PROFILE_RUNS):
+            self._run(inputs, binding._replace(table=table))
+            times.append(time.perf_counter())
+            readings.append(clock.copy())
+        tick = (times[-1] - times[0]) / max(readings[-1][-1] - readings[0][-1], 1)
+        seconds = np.median(np.diff(readings[1:]), axis=0) * tick
+        return profile_of((*launch, float(each)) for launch, each in zip(binding.launches, seconds, strict=True))
+
+
+def _index_error(binding: Binding, launch: int, workspace: Array) -> OutOfRangeError:
+    words = workspace[: 8 * Workspace.BASES].view(np.int64)
+    checks = [node for node in binding.launches[launch][0].nodes if node.op in ("take", "scatter", "bounded")]
+    places = " or ".join(dict.fromkeys(str(node.origin) for node in checks))
+    return OutOfRangeError(
+        f"index {words[Workspace.INDEX]} is out of range for a size of {words[Workspace.LIMIT]} (at {places})"
+    )
