@@ -11,6 +11,7 @@ from hybrid.ir.rewrites import algebra, attention, contractions, expansion, layo
 _CLEAN_UP: list[Rule] = [
     algebra.drop_identity,
     algebra.fold_constants,
+    algebra.drop_empty,
     algebra.merge_views,
     algebra.sink_broadcast,
     algebra.constant_last,

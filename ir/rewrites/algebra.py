@@ -6,7 +6,7 @@ import math
 
 import numpy as np
 
-from hybrid.ir.builder import constant, emit
+from hybrid.ir.builder import constant, emit, scalar
 from hybrid.ir.dtypes import Array, Number
 from hybrid.ir.graph import Node, map_sizes
 from hybrid.ir.interpreter import run_operation
@@ -77,6 +77,14 @@ def drop_identity(node: Node) -> Node | None:
         or node.kind == "reduce"
     )
     return x if unchanged else None
+
+
+def drop_empty(node: Node) -> Node | None:
+    """A result without elements needs no work, and a sum without terms is 0."""
+    no_terms = node.op in ("matmul", "conv") and any(0 in x.shape for x in node.inputs)
+    if no_terms or (0 in node.shape and node.op not in ("constant", "broadcast")):
+        return emit("broadcast", scalar(0, node.dtype), shape=node.shape)
+    return None
 
 
 def merge_views(node: Node) -> Node | None:

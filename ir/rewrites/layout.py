@@ -54,7 +54,8 @@ def _through_all_operands(node: Node, permuted: Sequence[Node]) -> Node | None:
         x for x in node.inputs if x.op not in ("constant", "broadcast") and (x.shape == node.shape or not pointwise)
     ]
     if len(leaders) < len(large):  # layouts are mixed, and only a convolution's is worth spreading
-        leaders = list(filter(_follows_convolution, leaders))
+        contested = any(_follows_convolution(x) for x in large if x not in leaders)
+        leaders = [] if contested else list(filter(_follows_convolution, leaders))
     if not leaders:
         return None
     order = leaders[0].attrs["order"]

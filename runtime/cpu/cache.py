@@ -9,6 +9,8 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
+from hybrid.runtime.files import replacing
+
 _CHECKSUM_BYTES = 32
 
 
@@ -34,12 +36,7 @@ def read(key: str) -> bytes | None:
 
 
 def write(key: str, code: bytes) -> None:
-    path = _path(key)
-    partial = path.with_suffix(f".{os.urandom(8).hex()}")
-    try:
-        path.parent.mkdir(mode=0o700, parents=True, exist_ok=True)
-        partial.write_bytes(_checksum(key, code) + code)
-        partial.replace(path)
-    except OSError:
-        with contextlib.suppress(OSError):
-            partial.unlink()
+    with contextlib.suppress(OSError):
+        cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
+        with replacing(_path(key)) as stream:
+            stream.write(_checksum(key, code) + code)

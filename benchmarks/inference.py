@@ -1,0 +1,172 @@
+"""Inference on the CPU, beside ONNX Runtime and OpenVINO.
+
+    python -m benchmarks.inference [small matmul rows models targets startup | WORKLOAD ...]
+
+Each engine has its own process. Rounds are interleaved, and each engine's best median counts. Outputs
+must be within 1e-4 of ONNX Runtime's, as a share of the largest. Run nothing else meanwhile.
+"""
+
+from __future__ import annotations
+
+import argparse
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from statistics import geometric_mean
+from typing import Any
+
+import numpy as np
+
+import hybrid as hy
+from benchmarks.workloads import GROUPS, files, prepare
+
+TOLERANCE = 1e-4
+PEERS = ("onnxruntime", "openvino")
+_SETTLE_SECONDS = 0.1  # for the last engine's threads to stop spinning
+
+
+class Engine:
+    def __init__(self, process: subprocess.Popen[str]) -> None:
+        self.process = process
+
+    def ask(self, **request: Any) -> Any:
+        print(json.dumps(request, default=str), file=self.process.stdin, flush=True)
+        if not (reply := self.process.stdout.readline()):
+            sys.exit(f"{self.process.args[-2]} failed on {request}")
+        return json.loads(reply)
+
+    def load(self, folder: Path, workload: str) -> int | None:
+        """Gives the process's peak memory after the first result."""
+        model, inputs = files(folder, workload)
+        return self.ask(model=model, inputs=inputs)
+
+    def output(self) -> np.ndarray:
+        with tempfile.TemporaryDirectory() as folder:
+            self.ask(save=Path(folder, "y.npy"))
+            return np.load(Path(folder, "y.npy"))
+
+
+@contextmanager
+def started(name: str, threads: int, **environment: str) -> Iterator[Engine]:
+    command = [sys.executable, "-m", "benchmarks.engine", name, str(threads)]
+    environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", **environment}
+    with subprocess.Popen(
+        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
+    ) as process:
+        yield Engine(process)
+
+
+def race(names: Sequence[str], workload: str, options: argparse.Namespace) -> tuple[dict[str, float], float]:
+    """Each engine's time, and hybrid's largest error."""
+    prepare(options.models, workload)
+    with ExitStack() as stack:
+        engines = {name: stack.enter_context(started(name, options.threads)) for name in names}
+        for engine in engines.values():
+            engine.load(options.models, workload)
+        reference = engines["onnxruntime"].output()
+        errors = {name: np.abs(e.output() - reference).max() / np.abs(reference).max() for name, e in engines.items()}
+        if not all(error < TOLERANCE for error in errors.values()):
+            sys.exit(f"{workload}: outputs differ from ONNX Runtime's: {errors}")
+        times = dict.fromkeys(names, float("inf"))
+        for _ in range(options.rounds):
+            for name, engine in engines.items():
+                time.sleep(_SETTLE_SECONDS)
+                times[name] = min(times[name], engine.ask(seconds=options.seconds))
+    return times, max(error for name, error in errors.items() if name.startswith("hybrid"))
+
+
+def duration(seconds: float) -> str:
+    return f"{seconds * 1e6:.3g} µs" if seconds < 0.9995e-3 else f"{seconds * 1e3:.3g} ms"
+
+
+def row(*cells: object) -> None:
+    print(f"| {' | '.join(map(str, cells))} |", flush=True)
+
+
+def header(*titles: str) -> None:
+    print()
+    row(*titles)
+    print("|---" * len(titles) + "|")
+
+
+def compare(workloads: Sequence[str], options: argparse.Namespace) -> None:
+    header("Workload", "hybrid", "ONNX Runtime", "OpenVINO", "vs ONNX Runtime", "vs the faster", "Error")
+    ratios = []
+    for workload in workloads:
+        times, error = race(["hybrid", *PEERS], workload, options)
+        ratios.append([peer / times["hybrid"] for peer in (times["onnxruntime"], min(map(times.get, PEERS)))])
+        row(
+            workload.replace(".", " "),
+            *map(duration, times.values()),
+            *(f"{r:.2f}x" for r in ratios[-1]),
+            f"{error:.0e}",
+        )
+    if len(workloads) > 3:
+        row(
+            "geometric mean",
+            "",
+            "",
+            "",
+            *(f"{geometric_mean(column):.2f}x" for column in zip(*ratios, strict=True)),
+            "",
+        )
+
+
+def targets(options: argparse.Namespace) -> None:
+    times, _ = race([*(f"hybrid:{isa}" for isa in hy.cpu.supported_isas()), "onnxruntime"], "mlp.b256", options)
+    header("Engine and target", "mlp b256")
+    for name, seconds in times.items():
+        row(name.replace(":", " "), duration(seconds))
+
+
+def startup(options: argparse.Namespace) -> None:
+    """From process start to first result, best of three, and the peak memory up to then."""
+    header("Workload", "Empty cache", "Warm cache", "ONNX Runtime", "Peak memory", "ONNX Runtime's")
+
+    def first_result(name: str, workload: str, cache: str) -> tuple[float, int]:
+        start = time.perf_counter()
+        with started(name, options.threads, HYBRID_CACHE_DIR=cache) as engine:
+            peak = engine.load(options.models, workload)
+            return time.perf_counter() - start, peak or 0
+
+    for workload in (each for each in GROUPS["models"] if each.endswith(("b1", "b1s128", "b1s64"))):
+        prepare(options.models, workload)
+        runs = []
+        for _ in range(3):
+            with tempfile.TemporaryDirectory() as cache:
+                runs.append([first_result(name, workload, cache) for name in ("hybrid", "hybrid", "onnxruntime")])
+        cold, warm, peer = (min(column) for column in zip(*runs, strict=True))
+        megabytes = (f"{peak / 1e6:.0f} MB" for peak in (max(cold[1], warm[1]), peer[1]))
+        row(workload.replace(".", " "), *(f"{each[0]:.2f} s" for each in (cold, warm, peer)), *megabytes)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("what", nargs="*", default=[*GROUPS, "targets", "startup"])
+    parser.add_argument("--models", type=Path, default=Path(os.environ.get("HYBRID_MODELS", "build/models")))
+    parser.add_argument("--threads", type=int, default=hy.cpu.default_threads())
+    parser.add_argument("--rounds", type=int, default=5)
+    parser.add_argument("--seconds", type=float, default=0.3, help="for each engine in each round")
+    options = parser.parse_args()
+    sections = {"targets": targets, "startup": startup}
+    single = [each for each in options.what if each not in GROUPS and each not in sections]
+    if unknown := set(single).difference(*GROUPS.values()):
+        parser.error(f"no such workload: {', '.join(unknown)}")
+    print(f"hybrid {hy.__version__}, {hy.cpu.default_isa()}, {options.threads} threads")
+    for each in options.what:
+        if each in GROUPS:
+            compare(GROUPS[each], options)
+        elif each in sections:
+            sections[each](options)
+    if single:
+        compare(single, options)
+
+
+if __name__ == "__main__":
+    main()
