@@ -36,6 +36,7 @@ class Program(ABC):
 
     def __init__(self, graph: Graph, updates: Mapping[int, int] | None = None) -> None:
         """`updates` maps outputs to the inputs whose memory they are written into, instead of being returned."""
+        self._graph = graph
         self._updates = dict(updates or {})
         for output, position in self._updates.items():
             if graph.results[output].type != graph.parameters[position].type:
