@@ -1,0 +1,62 @@
+"""The `hybrid` command. Each subcommand is a module with a docstring, `add_arguments` and `run`."""
+
+from __future__ import annotations
+
+import argparse
+import inspect
+import json
+import sys
+from collections.abc import Sequence
+from importlib import import_module
+from typing import NoReturn
+
+import hybrid
+from hybrid.cli.terminal import printable
+from hybrid.ir.errors import Error
+
+__all__ = ["main"]
+
+_COMMANDS = ("info",)
+_FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(_MISUSED, f"{self.prog}: error: {printable(message)} (see {self.prog} --help)\n")
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = _Parser(prog="hybrid", description="Compile, run, measure and serve neural networks.", allow_abbrev=False)
+    parser.add_argument("--version", action="version", version=f"hybrid {hybrid.__version__}")
+    commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
+    for name in _COMMANDS:
+        module = import_module(f"hybrid.cli.{name}")
+        description = inspect.getdoc(module) or ""
+        command = commands.add_parser(
+            name,
+            help=description.partition("\n")[0],
+            description=description,
+            formatter_class=argparse.RawDescriptionHelpFormatter,
+            allow_abbrev=False,
+        )
+        module.add_arguments(command)
+        command.add_argument("--json", action="store_true", help="print the result, or the error, as one JSON object")
+        command.set_defaults(run=module.run)
+    return parser
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    """Gives the exit code: 0 for success, 1 for a failure, 2 for a wrong command line and 130 after Ctrl-C."""
+    options = _parser().parse_args(arguments)
+    try:
+        return options.run(options) or 0
+    except KeyboardInterrupt:
+        return _INTERRUPTED
+    except (Error, OSError, MemoryError) as error:
+        message = str(error)
+        if isinstance(error, OSError) and error.filename is not None:
+            message = f"{error.filename}: {error.strerror}"
+        if options.json:
+            print(json.dumps({"error": message, "type": type(error).__name__}))
+        print(f"hybrid {options.command}: error: {printable(' '.join(message.split()))}", file=sys.stderr)
+        return _FAILED

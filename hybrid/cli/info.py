@@ -1,0 +1,31 @@
+"""Show this machine's CPU target, threads, GPU adapters and kernel cache."""
+
+from __future__ import annotations
+
+import argparse
+
+import hybrid
+from hybrid.cli.terminal import report
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    """It has no options of its own."""
+
+
+def run(options: argparse.Namespace) -> None:
+    from hybrid.runtime.cpu.cache import cache_folder
+
+    isas, threads = hybrid.cpu.supported_isas(), hybrid.cpu.default_threads()
+    sizes = [path.stat().st_size for path in cache_folder().glob("*.o")]
+    result = {
+        "version": hybrid.__version__,
+        "cpu": {"isa": isas[0], "supported_isas": isas, "threads": threads},
+        "cache": {"folder": str(cache_folder()), "kernels": len(sizes), "bytes": sum(sizes)},
+    }
+    rows = [
+        ("version", hybrid.__version__),
+        ("CPU target", f"{isas[0]} (it can run {', '.join(isas)})"),
+        ("threads", threads),
+        ("cache", f"{cache_folder()} ({len(sizes)} kernels, {sum(sizes) / 1e6:.1f} MB)"),
+    ]
+    report(options, result, rows)
