@@ -11,7 +11,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from hybrid.core import devices, dispatch
+from hybrid.core import devices, dispatch, fused
 from hybrid.core.capture import refuse_in_trace
 from hybrid.core.devices import DeviceLike
 from hybrid.core.tensor import Tensor
@@ -21,7 +21,7 @@ from hybrid.ir.errors import ArgumentError, DTypeError, ShapeError
 from hybrid.ir.sizes import Shape, product
 from hybrid.ir.types import TensorType
 from hybrid.ops import creation
-from hybrid.ops.pointwise import where
+from hybrid.ops.pointwise import add, where
 from hybrid.ops.reductions import argmax, topk
 
 __all__ = ["Generator", "get_rng_state", "initial_seed", "manual_seed", "set_rng_state"]
@@ -65,6 +65,10 @@ class Generator:
         high, low = divmod(self._seed, _WORD)
         return np.array([low, high ^ (laps * 0x9E3779B9 % _WORD), draw], np.uint32)
 
+    def _take_back(self) -> None:
+        with _counting:
+            self._draws -= 1
+
 
 _default = Generator()
 _default._seed = secrets.randbits(64)
@@ -103,9 +107,20 @@ def _draw(op: str, shape: Shape, dtype: DType, generator: Generator | None, devi
     count = product(shape)
     if any(isinstance(size, int) and size < 0 for size in shape) or (isinstance(count, int) and count > _WORD):
         raise ShapeError(f"expected a shape of 0 to 2**32 elements for one random draw, got {list(shape)}")
-    key = dispatch.fed(lambda: (generator or _current.get())._next_key(), TensorType(uint32, (3,)), "a random draw")
-    values = dispatch.apply(op, devices.moved(key, device), count=count, dtype=dtype)
-    return dispatch.unlinked(values.view(shape))
+    key = dispatch.fed(
+        lambda: (generator or _current.get())._next_key(),
+        TensorType(uint32, (3,)),
+        "a random draw",
+        lambda: (generator or _current.get())._take_back(),
+    )
+    key = devices.moved(key, device)
+    return dispatch.unlinked(_random(key[:0].expand(count, 0), key, op, dtype).view(shape))
+
+
+@fused.fused(lambda position, rank: () if position else (0,), lambda empty, *_: empty.shape[0])
+def _random(empty: Tensor, key: Tensor, op: str, dtype: DType) -> Tensor:
+    """The count comes as the size of a tensor without elements, so that one program serves every count."""
+    return dispatch.apply(op, key, count=empty._type.shape[0], dtype=dtype)
 
 
 def _floating(dtype: DType | None) -> DType:
@@ -190,7 +205,7 @@ def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, **options: Any) ->
         raise ArgumentError(f"normal: expected std >= 0, got {std}")
     requires_grad = options.pop("requires_grad", False)
     noise = randn_like(tensors[0] + tensors[-1], **options) if tensors else randn(size, **options)
-    return (noise * std + mean).detach().requires_grad_(requires_grad)
+    return add(noise * std, mean).detach().requires_grad_(requires_grad)
 
 
 def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:

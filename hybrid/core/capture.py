@@ -68,6 +68,7 @@ class Trace:
         self.module_path = ""
         self._module_paths: dict[int, str] = {}
         self._gradients: dict[Tensor, Tensor | None] = {}
+        self.histories: dict[Tensor, Any] = {}  # what writes replaced in outside tensors, to be put back
         self._captured: dict[Storage, Node] = {}
         self._constants: dict[Node, Array | None] = {}
 
@@ -81,6 +82,8 @@ class Trace:
                 yield
         finally:
             active_trace.reset(token)
+            for tensor, record in self.histories.items():
+                tensor._record = record
 
     @contextmanager
     def inside(self, module: Module) -> Iterator[None]:
@@ -119,8 +122,8 @@ class Trace:
             )
         storage.data = node
 
-    def feed(self, source: Callable[[], Array], type: TensorType, what: str) -> Node:
-        """A value that Python works out anew before each run."""
+    def feed(self, source: Callable[[], Array], type: TensorType, what: str, undo: Callable[[], None]) -> Node:
+        """A value that Python works out anew before each run. `undo` takes back the effects of one `source()`."""
         raise TraceError(f"{user_line()}: {what} differs from run to run, which a graph for inference cannot hold")
 
     def assume(self, what: str, read: Callable[[], object]) -> None:

@@ -52,10 +52,10 @@ def from_node(node: Node) -> Tensor:
     return over(Storage(node, node.type, active_trace.get()), node.type)
 
 
-def fed(source: Callable[[], Array], type: TensorType, what: str) -> Tensor:
+def fed(source: Callable[[], Array], type: TensorType, what: str, undo: Callable[[], None]) -> Tensor:
     """The array that `source` gives: called now, or before each run of the step that is being traced."""
     trace = active_trace.get()
-    return from_node(trace.feed(source, type, what)) if trace else from_array(source())
+    return from_node(trace.feed(source, type, what, undo)) if trace else from_array(source())
 
 
 def checked(x: Tensor, valid: Tensor, message: str) -> Tensor:

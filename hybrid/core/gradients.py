@@ -2,8 +2,8 @@
 
 An entry has one rule for each operand, or one rule for all. Parameter names say what a rule needs,
 and the tape saves only that: `g` is the result's gradient, `a` to `d` are the operands, `out` is the
-result, `types` and `position` are the operands' types and this operand's number, and any other name
-is an attribute. The tape undoes broadcasting.
+result, `types` and `position` are the operands' types and this operand's number, `transposed` says which
+operands are transposed views, and any other name is an attribute. The tape undoes broadcasting.
 """
 
 from __future__ import annotations
@@ -72,10 +72,15 @@ def _concat(g: Tensor, types: list[TensorType], position: int, axis: int) -> Ten
     return g.narrow(axis, sum(part.shape[axis] for part in types[:position]), types[position].shape[axis])
 
 
-def _matmul_right(g: Tensor, a: Tensor, types: list[TensorType]) -> Tensor:
+def _product(left: Tensor, right: Tensor, transposed: bool) -> Tensor:
+    """`left @ right`, laid out as the operand is whose gradient it is: a Linear's weight then needs no turning."""
+    return (right.mT @ left.mT).mT if transposed else left @ right
+
+
+def _matmul_right(g: Tensor, a: Tensor, types: list[TensorType], transposed: list[bool]) -> Tensor:
     if len(types[1].shape) == 2:  # one product over all rows, instead of a batch of them to be summed
-        return a.flatten(0, -2).mT @ g.flatten(0, -2)
-    return a.mT @ g
+        a, g = a.flatten(0, -2), g.flatten(0, -2)
+    return _product(a.mT, g, transposed[1])
 
 
 def _conv_input(
@@ -90,11 +95,11 @@ def _conv_weight(
     *kernel, group_channels, channels = types[1].shape
     patches = spatial.patches(spatial.pad(a, [(0, 0), *pads, (0, 0)]), 1, kernel, strides, dilations)
     rank = len(kernel)
-    # [batch, *positions, channels, *kernel] becomes [groups, taps * group channels, rows].
+    # The patches go on the right, where a compiled product reads them in place, as [groups, rows, taps * channels].
     patches = patches.flatten(0, rank).unflatten(1, (groups, group_channels))
-    columns = patches.permute(1, *range(3, 3 + rank), 2, 0).flatten(1, -2)
-    rows = g.flatten(0, rank).unflatten(1, (groups, channels // groups)).transpose(0, 1)
-    return (columns @ rows).transpose(0, 1).reshape(types[1].shape)
+    columns = patches.permute(1, 0, *range(3, 3 + rank), 2).flatten(2)
+    rows = g.flatten(0, rank).unflatten(1, (groups, channels // groups)).permute(1, 2, 0)
+    return (rows @ columns).flatten(0, 1).T.reshape(types[1].shape)
 
 
 def _scatter_base(g: Tensor, b: Tensor, types: list[TensorType], axis: int, combine: str) -> Tensor:
@@ -162,7 +167,7 @@ RULES: dict[str, Any] = {
     "prod": _prod,
     "max": _extreme,
     "min": _extreme,
-    "matmul": (lambda g, b: g @ b.mT, _matmul_right),
+    "matmul": (lambda g, b, transposed: _product(g, b.mT, transposed[0]), _matmul_right),
     "conv": (_conv_input, _conv_weight),
     "take": (lambda g, b, types, axis: apply("scatter", zeros(types[0]), b, g, axis=axis, combine="add"), None),
     "scatter": (_scatter_base, None, _scatter_updates),

@@ -30,6 +30,8 @@ def write(target: Tensor, value: Tensor) -> Tensor:
         history = dispatch.apply("copy", _merged(base, target, value))._record
     with tape.recording(False):
         _store(target, value)
+    if history is not base._record and (trace := active_trace.get()) and base._storage.owner is not trace:
+        trace.histories.setdefault(base, base._record)
     base._record = history
     return target
 

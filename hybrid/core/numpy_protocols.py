@@ -57,7 +57,8 @@ def _table() -> Mapping[Any, Callable[..., Any]]:
     from hybrid import linalg  # it needs the tensor's class, which needs this module
 
     names = {name: name for name in _SAME_NAME.split()} | _RENAMED
-    return {getattr(np, theirs): getattr(pointwise, ours) for theirs, ours in names.items()} | {
+    table: dict[Any, Callable[..., Any]] = {
+        **{getattr(np, theirs): getattr(pointwise, ours) for theirs, ours in names.items()},
         np.matmul: lambda a, b: products.matmul(*promoted(a, b)),
         np.dot: _dot,
         np.einsum: lambda subscripts, *operands: einsum(subscripts, *promoted(*operands)),
@@ -91,6 +92,7 @@ def _table() -> Mapping[Any, Callable[..., Any]]:
         np.linalg.inv: lambda a: linalg.inv(_real(a)),
         np.linalg.svd: lambda a, full_matrices=True: linalg.svd(_real(a), full_matrices),
     }
+    return table
 
 
 def _each(value: Any, convert: Callable[[Any], Any]) -> Any:

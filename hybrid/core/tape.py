@@ -12,7 +12,7 @@ from functools import cache, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from hybrid.core import dispatch
-from hybrid.core.storage import steps_between
+from hybrid.core.storage import ViewStep, steps_between
 from hybrid.ir.errors import AutogradError
 from hybrid.ir.sizes import Shape, Size
 from hybrid.ir.types import TensorType, with_rank
@@ -129,18 +129,21 @@ class Saved:
     def __init__(self, tensor: Tensor) -> None:
         self.alias, self.version = tensor.detach(), tensor._storage.version
 
-    def restore(self, operation: str, record: Record | None) -> Tensor:
+    def check(self, operation: str) -> None:
         if self.alias._storage.version != self.version:
             raise AutogradError(
                 f"a {self.alias._type} tensor that {operation} saved for its gradient was changed in place "
                 "afterwards; change a clone of it instead"
             )
+
+    def restore(self, operation: str, record: Record | None) -> Tensor:
+        self.check(operation)
         tensor = self.alias.detach()
         tensor._record = record
         return tensor
 
 
-def _freed(operation: str) -> AutogradError:
+def freed(operation: str) -> AutogradError:
     return AutogradError(
         f"the tensors that {operation} saved were freed by an earlier backward; pass it retain_graph=True"
     )
@@ -155,7 +158,7 @@ class OperationRecord(Record):
 
     def propagate(self, gradient: Tensor, wanted: Sequence[bool]) -> Sequence[Part | None]:
         if self.saved is None:
-            raise _freed(self.name)
+            raise freed(self.name)
         known = {**self.attrs, "g": gradient, "types": self.types}
         for name, saved in self.saved.items():
             known[name] = saved.restore(self.name, self if name == "out" else self.parents[_OPERAND_NAMES.index(name)])
@@ -206,7 +209,7 @@ class Joint(Record):
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
         if self._saved is None:
-            raise _freed(self.name)
+            raise freed(self.name)
         return tuple(
             pair and pair[0].restore(self.name, Outlet(self, pair[1]) if isinstance(pair[1], int) else pair[1])
             for pair in self._saved
@@ -265,9 +268,15 @@ def record(
     entry = OperationRecord(op, parents)
     entry.attrs, entry.types = attrs, [operand._type for operand in operands]
     needed = {name for position, parent in enumerate(parents) if parent for name in _rule(op, position)[1]}
+    if "transposed" in needed:
+        entry.attrs = {**attrs, "transposed": [_is_transposed(operand._step) for operand in operands]}
     available = [*zip(_OPERAND_NAMES, operands, strict=False), ("out", result)]
     entry.saved = {name: Saved(tensor) for name, tensor in available if name in needed}
     return entry
+
+
+def _is_transposed(step: ViewStep | None) -> bool:
+    return step is not None and step.op == "permute" and step.attrs["order"][-2] == len(step.attrs["order"]) - 1
 
 
 def record_of(tensor: Tensor) -> Record | None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Literal
 
-from hybrid.core import dispatch
+from hybrid.core import dispatch, fused
 from hybrid.ir.dtypes import bool_
 from hybrid.ir.errors import ArgumentError, DTypeError
 from hybrid.ops.promotion import Operand, converted, finfo, promoted
@@ -20,6 +20,11 @@ def _on_floats(op: str, *operands: Operand) -> Tensor:
 
 def _mixed(op: str, *operands: Operand) -> Tensor:
     return dispatch.apply(op, *promoted(*operands))
+
+
+@fused.fused(fused.all_axes)
+def _in_one_pass(x: Tensor, op: str) -> Tensor:
+    return dispatch.apply(op, x)
 
 
 def _rounded(op: str, x: Tensor) -> Tensor:
@@ -53,7 +58,7 @@ def tanh(input: Tensor) -> Tensor:
 
 
 def erf(input: Tensor) -> Tensor:
-    return _on_floats("erf", input)
+    return _in_one_pass(promoted(input, floating=True)[0], "erf")
 
 
 def sigmoid(input: Tensor) -> Tensor:
@@ -61,7 +66,7 @@ def sigmoid(input: Tensor) -> Tensor:
 
 
 def relu(input: Tensor) -> Tensor:
-    return _mixed("relu", input)
+    return _in_one_pass(promoted(input)[0], "relu")
 
 
 def sqrt(input: Tensor) -> Tensor:

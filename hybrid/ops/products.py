@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from hybrid.core import dispatch
+from hybrid.core import dispatch, fused
 from hybrid.ir.errors import ArgumentError, ShapeError
 from hybrid.ir.types import listed
 from hybrid.ops.shapes import unsqueeze, view
@@ -13,11 +13,21 @@ if TYPE_CHECKING:
     from hybrid.core.tensor import Tensor
 
 
+def product_work(a: Tensor, b: Tensor, *_: object) -> float:
+    """In units of an element-wise operation. Up to the threshold, NumPy's BLAS leaves its own threads asleep."""
+    return max(a.numel() * b.shape[-1], b.numel() * a.shape[-2]) / 8 if min(a.ndim, b.ndim) > 1 else 0
+
+
+@fused.fused(fused.all_axes, product_work)
+def _matmul(a: Tensor, b: Tensor) -> Tensor:
+    return dispatch.apply("matmul", a, b)
+
+
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     if not (dispatch.is_tensor(input) and dispatch.is_tensor(other)):
         raise ArgumentError(f"matmul: expected two tensors, got {type(input).__name__} and {type(other).__name__}")
     if input.ndim != 1 and other.ndim != 1:
-        return dispatch.apply("matmul", input, other)
+        return _matmul(input, other)
     try:
         left = unsqueeze(input, 0) if input.ndim == 1 else input
         product = dispatch.apply("matmul", left, unsqueeze(other, 1) if other.ndim == 1 else other)

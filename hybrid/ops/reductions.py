@@ -6,7 +6,7 @@ import math
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from hybrid.core import dispatch
+from hybrid.core import dispatch, fused
 from hybrid.core.traced_size import SizeLike, as_size
 from hybrid.ir import sizes
 from hybrid.ir.dtypes import DType, bool_, float32, int64
@@ -187,12 +187,17 @@ def _along(op: str, x: Tensor, dim: int, **attrs: Any) -> Tensor:
     return dispatch.apply(op, x, axis=axis_of(dim, x.ndim), **attrs)
 
 
+@fused.fused(fused.all_axes)
+def _softmax(x: Tensor, dim: int, op: str) -> Tensor:
+    return _along(op, x, dim)
+
+
 def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
-    return _along("softmax", converted(input, dtype or input.dtype), dim)
+    return _softmax(converted(input, dtype or input.dtype), dim, "softmax")
 
 
 def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
-    return _along("log_softmax", converted(input, dtype or input.dtype), dim)
+    return _softmax(converted(input, dtype or input.dtype), dim, "log_softmax")
 
 
 def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:

@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from hybrid.core.capture import refuse_in_trace
+from hybrid.core.capture import active_trace, refuse_in_trace
 from hybrid.ir.errors import ArgumentError
 from hybrid.optim.optimizer import Optimizer
 
@@ -44,7 +44,12 @@ class LRScheduler:
         raise NotImplementedError
 
     def get_last_lr(self) -> list[float]:
-        return [group["lr"] for group in self.optimizer.param_groups]
+        def rates() -> list[float]:
+            return [group["lr"] for group in self.optimizer.param_groups]
+
+        if trace := active_trace.get():
+            trace.assume("the learning rate that get_last_lr gave", rates)
+        return rates()
 
     def step(self) -> None:
         self._advance()

@@ -9,7 +9,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from hybrid.core import devices, dispatch, tape
+from hybrid.core import devices, dispatch, fused, tape
 from hybrid.core.capture import active_trace, outside_trace, refuse_in_trace
 from hybrid.core.tensor import Tensor
 from hybrid.ir.dtypes import Array, float32, float64
@@ -61,7 +61,7 @@ class Optimizer:
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if trace := active_trace.get():
-            trace.assume("the optimizer's parameters", lambda: list(map(id, self._parameters())))
+            trace.assume("the optimizer's parameters", self._parameters)
         tape.clear_gradients(self._parameters(), set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -158,8 +158,8 @@ class RuleOptimizer(Optimizer):
                 if params := [each for each in group["params"] if each.grad is not None]:
                     self._update(group, params)
         if trace := active_trace.get():
-            trace.assume("the optimizer's parameters", lambda: list(map(id, self._parameters())))
-            trace.assume("the optimizer's state", lambda: self.state)
+            trace.assume("the optimizer's parameters", self._parameters)
+            trace.assume("the optimizer's groups", lambda: list(self.param_groups))
             trace.assume("the optimizer's settings", lambda: list(map(self._form, self.param_groups)))
         return loss
 
@@ -172,21 +172,37 @@ class RuleOptimizer(Optimizer):
                         state[name] = zeros_like(parameter)
                     elif state[name].dtype is not parameter.dtype or state[name].device != parameter.device:
                         state[name] = state[name].to(parameter)
+
+        def cohorts() -> list[int]:
+            """For each parameter, the position of the first that has taken as many steps."""
+            first: dict[int, int] = {}
+            return [first.setdefault(state.get("step", 0), position) for position, state in enumerate(states)]
+
+        if trace := active_trace.get():
+            trace.assume("the optimizer's state", lambda: list(map(self.state.get, params)))
+            trace.assume("the optimizer's state", lambda: [state.get(name) for name in names for state in states])
+            trace.assume("which parameters have taken equally many steps", cohorts)
+        leaders, work = cohorts(), sum(each.numel() for each in params)
+        for leader in dict.fromkeys(leaders):
+            members = [each for each, own in zip(params, leaders, strict=True) if own == leader]
+            numbers = self._next_numbers(group, members)
+            for each in members:
+                moments = (self.state[each][name] for name in names)
+                operands = (form, devices.moved(numbers, each.device), each, each.grad, *moments)
+                fused.update(self._rule, operands, (2, *range(4, len(operands))), work)
+
+    def _next_numbers(self, group: Group, params: Sequence[Tensor]) -> Tensor:
+        """Counts a step for parameters that have taken equally many, and gives that step's coefficients."""
+        states = [self.state[each] for each in params]
         dtype = float64 if any(each.dtype is float64 for each in params) else float32
 
-        def advance() -> Array:
-            steps = []
+        def count(steps: int) -> None:
             for state in states:
-                state["step"] = state.get("step", 0) + 1
-                steps.append(state["step"])
-            rows = {step: self._numbers(group, step) for step in set(steps)}
-            return np.array([rows[step] for step in steps], dtype.numpy)
+                state["step"] = state.get("step", 0) + steps
 
-        table_type = TensorType(dtype, (len(params), len(self._numbers(group, 1))))
-        table = dispatch.fed(advance, table_type, "an optimizer's step")
-        for numbers, parameter, state in zip(table.unbind(), params, states, strict=True):
-            changed = [parameter, *(state[name] for name in names)]
-            numbers = devices.moved(numbers, parameter.device)
-            results = self._rule(form, numbers, parameter, parameter.grad, *changed[1:])  # type: ignore[arg-type]
-            for tensor, result in zip(changed, results, strict=True):
-                tensor.copy_(result)
+        def advance() -> Array:
+            count(1)
+            return np.array(self._numbers(group, states[0]["step"]), dtype.numpy)
+
+        numbers_type = TensorType(dtype, (len(self._numbers(group, 1)),))
+        return dispatch.fed(advance, numbers_type, "an optimizer's step", lambda: count(-1))

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from hybrid import random
-from hybrid.core import dispatch
+from hybrid.core import dispatch, fused
 from hybrid.core.tensor import Tensor
 from hybrid.ir.dtypes import float32
 from hybrid.ir.errors import ArgumentError, ShapeError
@@ -24,8 +24,18 @@ def relu(input: Tensor, inplace: bool = False) -> Tensor:
     return _result(input, input.relu(), inplace)
 
 
+@fused.fused(fused.all_axes)
+def _leaky_relu(x: Tensor, slope: float) -> Tensor:
+    return where(x > 0, x, x * slope)
+
+
+@fused.fused(fused.all_axes)
+def _gelu(x: Tensor, approximate: str) -> Tensor:
+    return dispatch.apply("gelu", x, approximate=approximate)
+
+
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
-    return _result(input, where(input > 0, input, input * negative_slope), inplace)
+    return _result(input, _leaky_relu(_operand(input, inplace), negative_slope), inplace)
 
 
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
@@ -45,7 +55,7 @@ def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise ArgumentError(f"gelu: expected approximate='none' or 'tanh', got {approximate!r}")
-    return dispatch.apply("gelu", input, approximate=approximate)
+    return _gelu(input, approximate)
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 
-from hybrid.core import dispatch
+from hybrid.core import dispatch, fused
 from hybrid.core.tensor import Tensor
 from hybrid.ir.dtypes import bool_
 from hybrid.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
@@ -14,9 +14,21 @@ from hybrid.ops import creation, indexing
 from hybrid.ops.pointwise import where
 
 
-def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
-    product = input @ weight.T
+@fused.fused(fused.rows, lambda x, weight, bias: x.numel() * math.prod(weight.shape[:-1]) / 8)
+def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    product = x @ weight.T
     return product if bias is None else product + bias
+
+
+def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    return _linear(input, weight, bias)
+
+
+@fused.fused(
+    lambda position, rank: () if position else range(rank), lambda index, table: index.numel() * table.shape[1]
+)
+def _embedding(index: Tensor, table: Tensor) -> Tensor:
+    return dispatch.apply("take", table, index, axis=0)
 
 
 def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
@@ -26,7 +38,7 @@ def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> 
     index, count = indexing.as_index(input), weight.shape[0]
     if padding_idx is not None and not -count <= padding_idx < count:
         raise OutOfRangeError(f"padding_idx {padding_idx} is out of range for {count} embeddings")
-    rows = dispatch.apply("take", weight, index, axis=0)
+    rows = _embedding(index, weight)
     if padding_idx is None or not rows.requires_grad:
         return rows
     return where((index == padding_idx % count).unsqueeze(-1), rows.detach(), rows)
@@ -80,5 +92,10 @@ def scaled_dot_product_attention(
     scale = 1 / math.sqrt(query.shape[-1]) if scale is None else float(scale)
     if dropout_p:
         return dropout(attention_weights(query, key, attn_mask, is_causal, scale), dropout_p) @ value
-    mask = () if attn_mask is None else (attn_mask,)
-    return dispatch.apply("attention", query, key, value, *mask, scale=scale, causal=bool(is_causal))
+    return _attention(query, key, value, attn_mask, scale, bool(is_causal))
+
+
+@fused.fused(lambda position, rank: range(rank - (position < 3)))
+def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
+    masks = () if mask is None else (mask,)
+    return dispatch.apply("attention", query, key, value, *masks, scale=scale, causal=causal)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from hybrid.core import dispatch
+from hybrid.core import dispatch, fused
 from hybrid.core.custom import Function, FunctionContext
 from hybrid.core.tensor import Tensor
 from hybrid.ir.errors import ArgumentError, ShapeError
@@ -116,6 +116,7 @@ def _class_weights(name: str, input: Tensor, weight: Tensor | None) -> Tensor | 
     return None if weight is None else weight.view(-1, *[1] * (input.ndim - axis - 1))
 
 
+@fused.fused(lambda position, rank: range(rank) if position < 2 else ())
 def _negative_likelihood(
     logs: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, reduction: str, smoothing: float
 ) -> Tensor:

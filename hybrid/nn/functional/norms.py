@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hybrid.core import dispatch, tape
+from hybrid.core import dispatch, fused, tape
 from hybrid.core.tensor import Tensor
 from hybrid.core.traced_size import as_shape
 from hybrid.ir.errors import ArgumentError, ShapeError
@@ -57,11 +57,13 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    return _standardized(input, weight, bias, _trailing_axes("layer_norm", input, normalized_shape, weight, bias), eps)
+    axes = _trailing_axes("layer_norm", input, normalized_shape, weight, bias)
+    return _norm(input, weight, bias, "standardize", axes, eps)
 
 
-def _standardized(x: Tensor, weight: Tensor | None, bias: Tensor | None, axes: tuple[int, ...], eps: float) -> Tensor:
-    return _affine(dispatch.apply("standardize", x, axes=axes, eps=eps), weight, bias)
+@fused.fused(fused.rows)
+def _norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, op: str, axes: tuple[int, ...], eps: float) -> Tensor:
+    return _affine(dispatch.apply(op, x, axes=axes, eps=eps), weight, bias)
 
 
 def rms_norm(
@@ -70,7 +72,7 @@ def rms_norm(
     axes = _trailing_axes("rms_norm", input, normalized_shape, weight)
     if eps is None:
         eps = finfo().eps if input.dtype.is_half else finfo(input.dtype).eps
-    return _affine(dispatch.apply("rms_normalize", input, axes=axes, eps=eps), weight, None)
+    return _norm(input, weight, None, "rms_normalize", axes, eps)
 
 
 def group_norm(
@@ -79,9 +81,14 @@ def group_norm(
     channels = _channel_count("group_norm", input, weight, bias)
     if num_groups < 1 or channels % num_groups:
         raise ArgumentError(f"group_norm: {channels} channels do not divide into {num_groups} groups")
-    grouped = input.unflatten(1, (num_groups, channels // num_groups))
-    result = _standardized(grouped, None, None, tuple(range(2, grouped.ndim)), eps).view_as(input)
-    return _affine(result, _per_channel(weight, input.ndim), _per_channel(bias, input.ndim))
+    return _group_norm(input, weight, bias, num_groups, eps)
+
+
+@fused.fused(fused.batch_axis)
+def _group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float) -> Tensor:
+    grouped = x.unflatten(1, (groups, x.shape[1] // groups))
+    result = dispatch.apply("standardize", grouped, axes=tuple(range(2, grouped.ndim)), eps=eps).view_as(x)
+    return _affine(result, _per_channel(weight, x.ndim), _per_channel(bias, x.ndim))
 
 
 def batch_norm(
@@ -105,18 +112,22 @@ def batch_norm(
     axes = (0, *range(2, rank))
     count = product(input._type.shape[axis] for axis in axes)
     require_at_least(count, 2, lambda: f"batch_norm: training needs 2 values in each channel, got {list(input.shape)}")
+    output, mean, variance = _batch_norm(input, weight, bias, axes, eps)
     if running_mean is not None and running_var is not None:
         with tape.recording(False):
-            mean, variance = _moments(input, axes)
             running_mean += (mean - running_mean) * momentum
             running_var += (variance * count / (count - 1) - running_var) * momentum
-    return _standardized(input, _per_channel(weight, rank), _per_channel(bias, rank), axes, eps)
+    return output
 
 
-def _moments(x: Tensor, axes: tuple[int, ...]) -> tuple[Tensor, Tensor]:
-    """Spelled as in `standardize`, so that a compiled step computes them once."""
-    mean = x.mean(axes, True)
-    return mean.flatten(), (x - mean).square().mean(axes, True).flatten()
+@fused.fused(fused.batch_axis)
+def _batch_norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, axes: tuple[int, ...], eps: float
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The output, and the batch's moments. They are spelled as in `standardize`, so a program computes them once."""
+    output = _norm(x, _per_channel(weight, x.ndim), _per_channel(bias, x.ndim), "standardize", axes, eps)
+    mean = x.detach().mean(axes, True)
+    return output, mean.flatten(), (x.detach() - mean).square().mean(axes, True).flatten()
 
 
 def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:

@@ -6,6 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
+from hybrid.core import fused
 from hybrid.core.tensor import Tensor
 from hybrid.core.traced_size import as_shape
 from hybrid.ir.dtypes import is_integer
@@ -108,7 +109,18 @@ def _conv(
     kernel = _kernel_of(weight, input)
     strides, dilations = per_axis("stride", stride, len(kernel)), per_axis("dilation", dilation, len(kernel))
     pads = convolution_pads(padding, kernel, strides, dilations)
-    return _with_bias(spatial.convolve(input, weight, strides, pads, dilations, groups), bias)
+    return _convolution(input, weight, bias, spatial.convolve, (strides, tuple(pads), dilations, groups))
+
+
+def _convolution_work(x: Tensor, weight: Tensor, *_: object) -> float:
+    return float(x.numel() * weight.numel() / max(x.shape[1], 1) / 8)
+
+
+@fused.fused(fused.batch_axis, _convolution_work)
+def _convolution(
+    x: Tensor, weight: Tensor, bias: Tensor | None, convolve: Callable[..., Tensor], geometry: Any
+) -> Tensor:
+    return _with_bias(convolve(x, weight, *geometry), bias)
 
 
 def _conv_transpose(
@@ -127,14 +139,22 @@ def _conv_transpose(
         per_axis("padding", padding, len(kernel), 0),
         per_axis("output_padding", output_padding, len(kernel), 0),
     )
-    extents = []
-    for axis, size in enumerate(input._type.shape[2:]):
-        if extras[axis] >= max(strides[axis], dilations[axis]):
-            raise ArgumentError(f"output_padding must be below the stride or the dilation, got {output_padding}")
-        reach = (size - 1) * strides[axis] + (kernel[axis] - 1) * dilations[axis] + 1
-        extents.append(reach - 2 * pads[axis] + extras[axis])
-    pairs = [(each, each) for each in pads]
-    return _with_bias(spatial.convolve_transposed(input, weight, extents, strides, pairs, dilations, groups), bias)
+    if any(extra >= max(steps) for extra, *steps in zip(extras, strides, dilations, strict=True)):
+        raise ArgumentError(f"output_padding must be below the stride or the dilation, got {output_padding}")
+    return _convolution(input, weight, bias, _transposed, (strides, pads, extras, dilations, groups))
+
+
+def _transposed(x: Tensor, weight: Tensor, strides: Any, pads: Any, extras: Any, dilations: Any, groups: int) -> Tensor:
+    axes = zip(x._type.shape[2:], weight.shape[2:], strides, pads, extras, dilations, strict=True)
+    extents = [
+        (n - 1) * stride + (k - 1) * dilation + 1 - 2 * pad + extra for n, k, stride, pad, extra, dilation in axes
+    ]
+    return spatial.convolve_transposed(x, weight, extents, strides, [(each, each) for each in pads], dilations, groups)
+
+
+@fused.fused(fused.batch_axis)
+def _pool(x: Tensor, pool: Callable[..., Tensor], geometry: tuple[Any, ...]) -> Tensor:
+    return pool(x, *geometry)
 
 
 def _pooling(x: Tensor, kernel_size: Ints, stride: Ints | None, padding: Ints, dilation: Ints) -> tuple[Any, ...]:
@@ -154,8 +174,7 @@ def _max_pool(
     dilation: Ints = 1,
     ceil_mode: bool = False,
 ) -> Tensor:
-    kernel, strides, pads, dilations = _pooling(input, kernel_size, stride, padding, dilation)
-    return spatial.max_pool(input, kernel, strides, pads, dilations, ceil_mode)
+    return _pool(input, spatial.max_pool, (*_pooling(input, kernel_size, stride, padding, dilation), ceil_mode))
 
 
 def _avg_pool(
@@ -166,8 +185,8 @@ def _avg_pool(
     ceil_mode: bool = False,
     count_include_pad: bool = True,
 ) -> Tensor:
-    kernel, strides, pads, dilations = _pooling(input, kernel_size, stride, padding, 1)
-    return spatial.average_pool(input, kernel, strides, pads, dilations, ceil_mode, count_include_pad)
+    geometry = _pooling(input, kernel_size, stride, padding, 1)
+    return _pool(input, spatial.average_pool, (*geometry, ceil_mode, count_include_pad))
 
 
 def _adaptive(x: Tensor, output_size: Any, reduce: Callable[[Tensor, tuple[int, ...]], Tensor]) -> Tensor:

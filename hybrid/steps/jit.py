@@ -1,0 +1,255 @@
+"""`jit`: one compiled program for each signature of a step, and the checks that keep it current."""
+
+from __future__ import annotations
+
+import functools
+import operator
+import threading
+import types
+from collections import deque
+from collections.abc import Callable, Iterator
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hybrid.core import dispatch, tape
+from hybrid.core.capture import active_trace
+from hybrid.core.storage import Storage
+from hybrid.core.tensor import Tensor
+from hybrid.ir.errors import ArgumentError, Error, TraceError
+from hybrid.ir.graph import Graph, Node
+from hybrid.ops.creation import as_tensor
+from hybrid.steps import watch
+from hybrid.steps.recording import StepTrace
+
+if TYPE_CHECKING:
+    from hybrid.runtime.profile import Profile
+    from hybrid.runtime.program import Program
+
+MAX_SIGNATURES = 64  # the least recently used one beyond these is dropped
+MAX_DEPTH = 32
+
+
+def _mapped(value: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
+    """A nest of tuples, lists and dictionaries with each leaf changed."""
+    if depth > MAX_DEPTH:
+        raise ArgumentError(f"a step's arguments and results nest at most {MAX_DEPTH} deep")
+    if isinstance(value, dict):
+        return {key: _mapped(item, change, depth + 1) for key, item in value.items()}
+    if not isinstance(value, list | tuple):
+        return change(value)
+    items = [_mapped(item, change, depth + 1) for item in value]
+    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+
+
+def _is_input(value: Any) -> bool:
+    """Whether an argument is data. A tensor that requires a gradient is instead state, as a weight is."""
+    return isinstance(value, np.ndarray) or (isinstance(value, Tensor) and tape.record_of(value) is None)
+
+
+class _Call:
+    """A call's arguments: the tensors that go in, and everything else, which the program is made for."""
+
+    def __init__(self, args: tuple[Any, ...], options: dict[str, Any]) -> None:
+        self.nest = (args, options)
+        self.inputs: list[Tensor] = []
+        self.fixed: list[Any] = []
+        self.signature = (repr(_mapped(self.nest, self._sort)), tape.grad_mode.get())
+
+    def _sort(self, value: Any) -> str:
+        if _is_input(value):
+            self.inputs.append(tensor := as_tensor(value, device="cpu") if isinstance(value, np.ndarray) else value)
+            return f"{tensor._type} on {tensor.device}"
+        if isinstance(value, Tensor) and not value.is_leaf:
+            raise TraceError("an argument has a history, which a compiled step cannot follow; pass its detach()")
+        self.fixed.append(value)
+        return type(value).__name__
+
+
+def _compiled(graph: Graph, updates: dict[int, int], options: dict[str, Any]) -> Program:
+    from hybrid.runtime.cpu.program import CpuProgram  # loads LLVM
+
+    return CpuProgram(graph, updates=updates, **options)
+
+
+class _Version:
+    """The step as it was traced for one call, and how to apply the program's results."""
+
+    def __init__(self, function: Callable[..., Any], call: _Call, options: dict[str, Any]) -> None:
+        self.fixed = call.fixed
+        roots = {"the step": function} | {f"argument {number}": each for number, each in enumerate(call.fixed)}
+        watches, generators = watch.reachable(roots)
+        untouched = watch.Watches([*watches, *generators, *watch.random_states()])
+        trace = StepTrace()
+        try:
+            with trace.active():
+                results = self._trace(trace, function, call)
+        finally:
+            effects = untouched.changed()
+            for each in effects:
+                if each.write:
+                    each.write(each.value)
+        if effects:
+            raise TraceError(
+                f"the step changes {effects[0].what}, which would happen only once, while tracing. Keep state in "
+                "tensors that change in place, return what you want to collect, and draw random numbers with hybrid. "
+                "If the step only sets this up, call it once without jit first"
+            )
+        self.watches = watch.Watches([*watches, *trace.assumptions])
+        self.sources, self.written = trace.sources, dict.fromkeys(trace.written)
+        self.undoers = trace.undoers
+        self.live = frozenset(trace.live)
+        positions = {node: number for number, node in enumerate(trace.builder.parameters)}
+        updates = {number: positions[trace.live[each]] for number, each in enumerate(self.written, len(results))}
+        outputs = [*results, *trace.written.values()]
+        if not outputs:
+            raise TraceError("the step returns no tensor and changes none, so there is nothing to compile")
+        self.program: Program = _compiled(trace.builder.finish(outputs), updates, options)
+        self.result_types = [node.type for node in results]
+
+    def _trace(self, trace: StepTrace, function: Callable[..., Any], call: _Call) -> list[Node]:
+        """Runs the function, and gives the results: what it returns, then changed arguments, then gradients."""
+        nodes = [trace.builder.parameter(f"input{number}", each._type) for number, each in enumerate(call.inputs)]
+        stand_ins = list(map(dispatch.from_node, nodes))
+        remaining = iter(stand_ins)
+        args, options = _mapped(call.nest, lambda value: next(remaining) if _is_input(value) else value)
+        results: list[Node] = []
+
+        def collect(value: Any) -> Any:
+            if isinstance(value, Tensor):
+                results.append(dispatch.value_of(value))
+                return Tensor
+            if not isinstance(value, int | float | str | None):
+                raise TraceError(f"a step must return tensors, numbers, strings or None, got {type(value).__name__}")
+            return value
+
+        self.returned = _mapped(function(*args, **options), collect)
+        self.changed_inputs = [number for number, each in enumerate(stand_ins) if each._storage.version]
+        results += [dispatch.value_of(stand_ins[number]) for number in self.changed_inputs]
+        gradients = trace.final_gradients()
+        self.cleared = [tensor for tensor, node in gradients.items() if node is None]
+        self.with_gradient = [tensor for tensor, node in gradients.items() if node is not None]
+        return results + [node for node in gradients.values() if node is not None]
+
+    def objection(self, call: _Call) -> str | None:
+        """Why this version does not serve the call."""
+        for old, new in zip(self.fixed, call.fixed, strict=True):
+            if not watch.same(old, new):
+                return f"an argument changed from {_brief(old)} to {_brief(new)}"
+        for each in self.watches.changed():
+            values = each.value, each.read()
+            plain = all(isinstance(value, int | float | str) for value in values)
+            return f"{each.what} changed" + (" from {!r} to {!r}".format(*values) if plain else "")
+        return None
+
+    def inputs(self, call: _Call) -> list[Any]:
+        """What the program takes. This moves on the counts of optimizer steps and of random draws."""
+        return [*map(dispatch.value_of, call.inputs), *map(operator.call, self.sources)]
+
+    def rewind(self) -> None:
+        """Takes back what `inputs` moved on, for a run that did not count."""
+        for undo in self.undoers:
+            undo()
+
+    def run(self, call: _Call) -> Any:
+        self._refuse_aliases([each._storage for each in call.inputs])
+        inputs = self.inputs(call)
+        try:
+            values = self.program(*inputs)
+        except Error:  # an index is checked before any update that depends on it
+            self.rewind()
+            raise
+        values = [values] if len(self.result_types) == 1 else values
+        for storage in self.written:
+            storage.version += 1
+        results: Iterator[Tensor] = (
+            dispatch.over(Storage(value, type), type) for value, type in zip(values, self.result_types, strict=False)
+        )
+        returned = _mapped(self.returned, lambda value: next(results) if value is Tensor else value)
+        for number in self.changed_inputs:
+            call.inputs[number].copy_(next(results))
+        for tensor in self.with_gradient:
+            tensor._grad = next(results)
+        for tensor in self.cleared:
+            tensor._grad = None
+        return returned
+
+    def _refuse_aliases(self, storages: list[Storage]) -> None:
+        """The trace took each argument for a tensor of its own."""
+        changed = [storages[number] for number in self.changed_inputs]
+        if any(each in self.written for each in storages) or any(
+            each in self.live or storages.count(each) > 1 for each in changed
+        ):
+            raise TraceError("an argument shares memory with another tensor of the step, and one is changed in place")
+
+
+def _brief(value: Any) -> str:
+    return repr(value) if isinstance(value, int | float | str | None) else f"another {type(value).__name__}"
+
+
+class CompiledStep:
+    """A function that `jit` wraps. `programs` has what it compiled, and `reasons` says why, in order."""
+
+    def __init__(self, function: Callable[..., Any], recompile_limit: int, options: dict[str, Any]) -> None:
+        functools.update_wrapper(self, function, updated=())
+        self.reasons: deque[str] = deque(maxlen=1000)
+        self._function, self._limit, self._options = function, recompile_limit, options
+        self._versions: dict[object, list[_Version]] = {}
+        self._running = threading.RLock()
+
+    @property
+    def programs(self) -> list[Program]:
+        return [version.program for versions in self._versions.values() for version in versions]
+
+    def __get__(self, instance: object, owner: type | None = None) -> Any:
+        return self if instance is None else types.MethodType(self, instance)
+
+    def __call__(self, *args: Any, **options: Any) -> Any:
+        if active_trace.get() is not None:  # it becomes part of the trace around it
+            return self._function(*args, **options)
+        call = _Call(args, options)
+        with self._running:
+            return self._version_for(call).run(call)
+
+    def profile(self, *args: Any, **options: Any) -> Profile:
+        """Times each kernel of the step for these arguments, on copies of the weights."""
+        call = _Call(args, options)
+        with self._running:
+            version = self._version_for(call)
+            inputs = version.inputs(call)
+            version.rewind()
+            return version.program.profile(*inputs)
+
+    def _version_for(self, call: _Call) -> _Version:
+        versions, reason = self._versions.get(call.signature, []), None
+        for version in versions:
+            if (objection := version.objection(call)) is None:
+                break
+            reason = reason or objection
+        else:
+            if len(versions) >= self._limit:
+                raise TraceError(
+                    f"the step would be compiled more than recompile_limit={self._limit} times for the same input "
+                    f"types, because {reason}; pass a value that keeps changing as a tensor"
+                )
+            version = _Version(self._function, call, self._options)
+            inputs = ", ".join(str(each._type) for each in call.inputs)
+            self.reasons.append(reason or f"first call with ({inputs}){'' if call.signature[1] else ' under no_grad'}")
+        self._versions.pop(call.signature, None)
+        self._versions[call.signature] = [version, *(other for other in versions if other is not version)]
+        if len(self._versions) > MAX_SIGNATURES:
+            del self._versions[next(iter(self._versions))]
+        return version
+
+
+def jit(
+    function: Callable[..., Any], *, isa: str | None = None, threads: int | None = None, recompile_limit: int = 32
+) -> CompiledStep:
+    """Compiles a whole training step (forward, backward, clipping and the update) on the live weights.
+
+    It is traced at the first call with each set of input types and shapes, and again when a Python value
+    that it reads has changed. The tensors that it returns have no history.
+    """
+    if not callable(function):
+        raise ArgumentError(f"jit: expected a function, got {type(function).__name__}")
+    return CompiledStep(function, recompile_limit, {"isa": isa, "threads": threads})

@@ -1,0 +1,71 @@
+"""The trace of a step. Tensors from outside it become inputs, and writes to them become updates."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+from hybrid.core import dispatch
+from hybrid.core.capture import Trace, settled
+from hybrid.core.storage import Storage
+from hybrid.core.tensor import Tensor
+from hybrid.ir.dtypes import Array
+from hybrid.ir.graph import Node
+from hybrid.ir.types import TensorType
+from hybrid.steps.watch import Watch
+
+
+class StepTrace(Trace):
+    inference = False
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.sources: list[Callable[[], Any]] = []  # the value of each input after the step's own arguments
+        self.undoers: list[Callable[[], None]] = []
+        self.live: dict[Storage, Node] = {}
+        self.written: dict[Storage, Node] = {}
+        self.assumptions: list[Watch] = []
+        self._first_gradients: dict[Tensor, Node | None] = {}
+
+    def _input(self, name: str, source: Callable[[], Any], type: TensorType) -> Node:
+        self.sources.append(source)
+        return self.builder.parameter(f"{name}{len(self.builder.parameters)}", type)
+
+    def capture(self, storage: Storage) -> Node:
+        settled(storage)
+        self.live[storage] = self._input("state", partial(getattr, storage, "data"), storage.type)
+        return self.live[storage]
+
+    def write(self, storage: Storage, node: Node) -> None:
+        if storage.owner is self:
+            storage.data = node
+        else:
+            self.read(storage)
+            self._captured[storage] = self.written[storage] = node
+
+    def feed(self, source: Callable[[], Array], type: TensorType, what: str, undo: Callable[[], None]) -> Node:
+        self.undoers.append(undo)
+        return self._input("fed", source, type)
+
+    def assume(self, what: str, read: Callable[[], object]) -> None:
+        self.assumptions.append(Watch(what, read, read()))
+
+    def gradient(self, tensor: Tensor) -> Tensor | None:
+        """A gradient that is read before it is set comes from before the call."""
+        if tensor not in self._gradients and tensor._storage.owner is not self:
+            self.assume("whether a gradient exists when the step starts", lambda: tensor._grad is None)
+            self._gradients[tensor] = self._first_gradients[tensor] = None
+            if tensor._grad is not None:
+                node = self._input("grad", lambda: dispatch.value_of(tensor._grad), tensor._type)  # type: ignore[arg-type]
+                self._gradients[tensor], self._first_gradients[tensor] = dispatch.from_node(node), node
+        return self._gradients.get(tensor)
+
+    def final_gradients(self) -> dict[Tensor, Node | None]:
+        """The gradients that the step leaves behind, for the tensors where it changed them."""
+        final = {
+            tensor: None if gradient is None else dispatch.value_of(gradient)
+            for tensor, gradient in self._gradients.items()
+            if tensor._storage.owner is not self
+        }
+        return {tensor: node for tensor, node in final.items() if node is not self._first_gradients.get(tensor, self)}

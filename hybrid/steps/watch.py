@@ -1,0 +1,231 @@
+"""The Python values that a traced step may have read, so that a change to one is noticed.
+
+The search starts at the step and follows closures, globals, containers and attributes. It looks only at
+names that the code it has met mentions, so a counter that the step never reads causes no recompiling.
+"""
+
+from __future__ import annotations
+
+import dis
+import io
+import itertools
+import operator
+import pickle
+import random
+import sys
+import types
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import partial
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hybrid.core.tensor import Tensor
+from hybrid.ir.errors import TraceError
+from hybrid.nn.module import Module
+from hybrid.optim.optimizer import RuleOptimizer
+
+MAX_WATCHED = 200_000
+MISSING = object()
+
+_PLAIN = (bool, int, float, complex, str, bytes, np.generic, type(None))
+_LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"hybrid", "numpy"}
+
+
+class Watch(NamedTuple):
+    what: str
+    read: Callable[[], Any]
+    value: Any
+    write: Callable[[Any], Any] | None = None  # puts a value back
+
+
+def same(a: Any, b: Any) -> bool:
+    if a is b or type(a) is not type(b):
+        return a is b
+    if isinstance(a, list | tuple):
+        return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same, a, b)))
+    return isinstance(a, _PLAIN) and bool(a == b)
+
+
+class Watches:
+    def __init__(self, watches: Iterable[Watch]) -> None:
+        self.watches = list(watches)
+        self._reads, self._values = [each.read for each in self.watches], [each.value for each in self.watches]
+
+    def changed(self) -> list[Watch]:
+        now = list(map(operator.call, self._reads))
+        suspects = itertools.compress(itertools.count(), map(operator.is_not, now, self._values))
+        return [self.watches[number] for number in suspects if not same(now[number], self._values[number])]
+
+
+def random_states() -> list[Watch]:
+    """Generators other than ours, whose draws a trace would freeze."""
+    reads: dict[str, Callable[[], Any]] = {
+        "Python's random state": random.getstate,
+        "NumPy's random state": lambda: pickle.dumps(np.random.get_state()),
+    }
+    return [Watch(what, read, read()) for what, read in reads.items()]
+
+
+def _is_library(module_name: Any) -> bool:
+    """Whether code is known not to read values that its caller changes. Our layers' attributes count apart."""
+    return isinstance(module_name, str) and module_name.partition(".")[0] in _LIBRARIES
+
+
+def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
+    yield code
+    for constant in code.co_consts:
+        if isinstance(constant, types.CodeType):
+            yield from _codes(constant)
+
+
+def _cell_value(cell: types.CellType) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:
+        return MISSING
+
+
+def _put(mapping: Any, key: Any, value: Any) -> None:
+    if value is MISSING:
+        del mapping[key]
+    else:
+        mapping[key] = value
+
+
+class _Search:
+    def __init__(self, names: set[str], roots: Mapping[str, Any]) -> None:
+        self.names = names
+        self.watches: list[Watch] = []
+        self.generators: list[Watch] = []
+        self._seen: dict[int, Any] = {}
+        self._pending = deque(roots.items())
+        while self._pending:
+            path, value = self._pending.popleft()
+            if not isinstance(value, _PLAIN) and value is not MISSING and id(value) not in self._seen:
+                self._seen[id(value)] = value
+                self._visit(path, value)
+            if len(self.watches) > MAX_WATCHED:
+                raise TraceError(
+                    f"the step can reach over {MAX_WATCHED} Python values, {path} among them; pass data in"
+                )
+
+    def _note(self, what: str, read: Callable[[], Any], write: Callable[[Any], Any] | None = None) -> Any:
+        self.watches.append(Watch(what, read, read(), write))
+        return self.watches[-1].value
+
+    def _entry(self, path: str, mapping: Any, key: Any) -> None:
+        self._pending.append((path, self._note(path, partial(mapping.get, key, MISSING), partial(_put, mapping, key))))
+
+    def _visit(self, path: str, value: Any) -> None:
+        if isinstance(value, Tensor):
+            self._note(f"the memory of {path}", partial(getattr, value, "_storage"))
+            self._note(f"the view of {path}", partial(getattr, value, "_step"))
+            self._note(f"{path}.requires_grad", partial(getattr, value, "_record"))
+        elif isinstance(value, np.ndarray):
+            self._note(f"the contents of {path}", value.tobytes)
+        elif isinstance(value, random.Random):
+            self.generators.append(Watch(path, value.getstate, value.getstate()))
+        elif isinstance(value, np.random.Generator | np.random.RandomState):
+            read = partial(pickle.dumps, value)
+            self.generators.append(Watch(path, read, read()))
+        elif isinstance(value, types.GeneratorType):
+            raise TraceError(f"the step can reach the generator {path}, whose items it would freeze; pass them in")
+        elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+            self.generators.append(Watch(path, partial(_progress, value), _progress(value)))
+        elif isinstance(value, dict):
+            self._note(f"the size of {path}", value.__len__, partial(_truncate, value))
+            for key in value:
+                self._entry(f"{path}[{key!r}]", value, key)
+        elif isinstance(value, list | tuple | set | frozenset | deque):
+            if not isinstance(value, tuple | frozenset):
+                restore = partial(value.__setitem__, slice(None)) if isinstance(value, list) else None
+                self._note(f"the contents of {path}", partial(list, value), restore)
+            self._pending += [(f"{path}[{number}]", item) for number, item in enumerate(value)]
+        elif isinstance(value, types.FunctionType):
+            self._function(value)
+        elif isinstance(value, types.MethodType):
+            self.names.add(value.__name__)
+            self._pending += [(path.rpartition(".")[0] or "self", value.__self__), (path, value.__func__)]
+        elif isinstance(value, partial):
+            self._pending += [(path, value.func), (path, value.args), (path, value.keywords)]
+        elif isinstance(value, property | staticmethod | classmethod):
+            self._pending.append((path, value.fget if isinstance(value, property) else value.__func__))
+        else:
+            self._attributes(path, value)
+
+    def _function(self, function: types.FunctionType) -> None:
+        self._pending.append(("", getattr(function, "__wrapped__", None)))
+        if _is_library(function.__globals__.get("__name__")):
+            return
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            restore = partial(setattr, cell, "cell_contents")
+            self._pending.append((name, self._note(name, partial(_cell_value, cell), restore)))
+        self._pending.append((f"the defaults of {function.__name__}", (function.__defaults__, function.__kwdefaults__)))
+        used: dict[str, None] = {}
+        for code in _codes(function.__code__):
+            self.names.update(code.co_names, (each for each in code.co_consts if isinstance(each, str)))
+            used |= {each.argval: None for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")}
+        for name in used:
+            self._entry(name, function.__globals__, name)
+
+    def _attributes(self, path: str, value: Any) -> None:
+        if isinstance(value, type | types.ModuleType):
+            if not _is_library(value.__module__ if isinstance(value, type) else value.__name__):
+                for name in [name for name in vars(value) if name in self.names]:
+                    self._entry(f"{value.__name__}.{name}", vars(value), name)
+                self._pending += [(path, base) for base in getattr(value, "__bases__", ())]
+            return
+        self._pending.append((path, type(value)))
+        if isinstance(value, RuleOptimizer):  # its own step says what it depends on
+            self._pending.append((f"{path}'s parameters", tuple(value._parameters())))
+            if "param_groups" in self.names:
+                self._entry(f"{path}.param_groups", vars(value), "param_groups")
+            return
+        for name in (each for kind in type(value).__mro__ for each in getattr(kind, "__slots__", ())):
+            if name in self.names:
+                self._pending.append(
+                    (f"{path}.{name}", self._note(f"{path}.{name}", partial(getattr, value, name, None)))
+                )
+        attributes = getattr(value, "__dict__", {})
+        names = [name for name in attributes if name in self.names]
+        if isinstance(value, Module):
+            self._note(
+                f"the mode of {path}", partial(getattr, value, "_training"), partial(setattr, value, "_training")
+            )
+            self._pending.append((path, self._note(f"the hooks of {path}", partial(getattr, value, "_hooks"))))
+            ours = any(kind is not Module and kind.__module__.startswith("hybrid.") for kind in type(value).__mro__)
+            members = [name for name, item in attributes.items() if ours or isinstance(item, Tensor | Module)]
+            names = [name for name in dict.fromkeys(names + members) if name not in ("_training", "_hooks", "_buffers")]
+            if hasattr(value, "__len__"):
+                self._note(f"the length of {path}", partial(len, value))
+        for name in names:
+            self._entry(f"{path}.{name}", attributes, name)
+        if type(attributes) is dict:  # a new attribute may hide its class's, or what getattr would default to
+            size, read = len(attributes), partial(_named_count, attributes, self.names)
+            self._note(f"the attributes of {path}", read, lambda _: _truncate(attributes, size))
+
+
+def _named_count(attributes: dict[str, Any], names: set[str]) -> int:
+    return len(names.intersection(attributes))
+
+
+def _truncate(mapping: dict[Any, Any], size: int) -> None:
+    while len(mapping) > size:
+        mapping.popitem()
+
+
+def _progress(iterator: Any) -> tuple[int, str]:
+    """What shows of how far an iterator has got."""
+    return operator.length_hint(iterator), repr(iterator)
+
+
+def reachable(roots: Mapping[str, Any]) -> tuple[list[Watch], list[Watch]]:
+    """Watches on what code can read from `roots`; and on the generators there, which only the step must not move."""
+    names = {"forward", "__call__", "__getitem__", "function"}  # what is reached without being named
+    while True:
+        known = len(names)
+        search = _Search(names, roots)
+        if len(names) == known:
+            return search.watches, search.generators

@@ -1,0 +1,89 @@
+"""Eager operations on large tensors run as cached programs, with the same results."""
+
+import math
+
+import numpy as np
+import pytest
+
+import hybrid as hy
+from hybrid import nn
+from hybrid.core import fused
+from hybrid.nn import functional as F
+from tests.op_table import BY_NAME, OPS
+from tests.peers import assert_close
+from tests.test_operations import each, gradients, inputs
+from tests.test_optim import OPTIMIZERS, grouped, network, train
+
+
+def both_ways(compute):
+    results = []
+    for work in (0, math.inf):
+        hy.manual_seed(0)
+        with fused.fusing_from(work):
+            results.append(compute())
+    return results
+
+
+@pytest.mark.slow
+@each([op for op in OPS if op.differentiable])
+def test_values_and_gradients_match_numpy(op):
+    for sample in op.samples[:3]:
+        op.check(*both_ways(lambda sample=sample: gradients(hy, op, sample, "float64")), "float64")
+    for sample in op.special:
+        op.check(*both_ways(lambda sample=sample: op.eager(op.arrays(sample, "float32"))), "float32")
+
+
+@pytest.mark.parametrize(("name", "options"), [OPTIMIZERS[1], OPTIMIZERS[4]])
+def test_optimizer_matches_numpy(name, options):
+    def trained():
+        model = network(hy).double()
+        train(hy, model, grouped(hy, model, name, options), range(3))
+        return list(model.parameters())
+
+    for pair in zip(*both_ways(trained), strict=True):
+        assert_close(*pair)
+
+
+def test_random_draws_match_numpy():
+    for pair in zip(*both_ways(lambda: [hy.rand(5, 7), hy.randint(1000, (33,)), hy.randn(40)]), strict=True):
+        assert_close(*pair, 1e-5)
+
+
+def test_second_derivatives_with_one_tensor_in_two_places():
+    def curvature():
+        x, _ = inputs(hy, BY_NAME["mse_loss"], [(3, 3), ()], "float64")
+        (slope,) = hy.autograd.grad(F.gelu(x @ x).sum(), x, create_graph=True)
+        return hy.autograd.grad(slope.square().sum(), x)[0]
+
+    assert_close(*both_ways(curvature))
+
+
+def test_only_what_the_gradient_reads_must_stay_unchanged():
+    def gradient():
+        x, frozen = hy.randn(4, 3, requires_grad=True), nn.Linear(3, 3).requires_grad_(False)
+        hidden = x * 2
+        output = F.leaky_relu(F.relu(frozen(hidden), inplace=True) - 0.1, inplace=True)
+        hidden += 1
+        output += hidden
+        return hy.autograd.grad(output.square().sum(), x)[0]
+
+    assert_close(*both_ways(gradient), 1e-5)
+
+
+def test_new_batch_sizes_and_lengths_compile_nothing():
+    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+
+    def programs_after(sizes):
+        with fused.fusing_from(0):
+            for batch, length in sizes:
+                layer(hy.ones(batch, length, 8)).sum().backward()
+        return fused._forward.cache_info().misses + fused._backward.cache_info().misses
+
+    assert programs_after([(3, 5)]) == programs_after((batch, batch + 20) for batch in range(17, 24))
+
+
+def test_errors_show_the_real_sizes():
+    with pytest.raises(hy.ShapeError, match=r"\[300, 200\] and \[100, 400\]"):
+        hy.ones(300, 200) @ hy.ones(100, 400)
+    with pytest.raises(IndexError, match="index 9 is out of range for a size of 4"):
+        F.embedding(hy.tensor(np.full(500, 9)), hy.ones(4, 100))

@@ -1,0 +1,164 @@
+"""Random numbers and data loading."""
+
+import threading
+from collections import namedtuple
+
+import numpy as np
+import pytest
+
+import hybrid as hy
+from hybrid.ir.interpreter import run_operation
+from hybrid.utils import data
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    hy.manual_seed(1)
+
+
+def test_the_generator_is_threefry():
+    """The first known answer that Random123 lists for threefry2x32 with 20 rounds."""
+    bits = run_operation("random_bits", [np.zeros(3, np.uint32)], {"count": 1, "dtype": hy.uint64})
+    assert bits.tolist() == [0x6B200159_99BA4EFE]
+
+
+def test_a_seed_or_a_state_repeats_the_draws():
+    first, state, second = hy.rand(5), hy.get_rng_state(), hy.rand(5)
+    assert not first.equal(second)
+    hy.set_rng_state(state)
+    assert hy.rand(5).equal(second)
+    assert hy.rand(5, generator=hy.Generator().manual_seed(1)).equal(first)
+    hy.manual_seed(2)
+    assert not hy.rand(5).equal(first) and hy.initial_seed() == 2
+
+
+@pytest.mark.parametrize("dtype", [hy.float32, hy.float64, hy.float16])
+def test_distributions(dtype):
+    uniform, normal = (draw(20_000, dtype=dtype) for draw in (hy.rand, hy.randn))
+    assert uniform.dtype is normal.dtype is dtype and 0 <= uniform.min() <= uniform.max() < 1
+    shares = [0.023, 0.159, 0.5, 0.841, 0.977]
+    np.testing.assert_allclose(np.quantile(uniform.double().numpy(), shares), shares, atol=0.012)
+    np.testing.assert_allclose(np.quantile(normal.double().numpy(), shares), [-2, -1, 0, 1, 2], atol=0.06)
+    assert abs(np.corrcoef(uniform.numpy(), normal.numpy())[0, 1]) < 0.03
+
+
+def test_integers_and_permutations():
+    counts = np.bincount(hy.randint(-2, 3, (10_000,)).numpy() + 2)
+    assert len(counts) == 5 and abs(counts - 2000).max() < 150
+    assert hy.randint(1 << 62, (50,)).max() > 1 << 60
+    order = hy.randperm(100).tolist()
+    assert sorted(order) == list(range(100)) != order
+
+
+def test_the_like_forms_and_fills():
+    x = hy.zeros(40, 50, dtype=hy.float64)
+    for drawn in (hy.rand_like(x), hy.randn_like(x), hy.randint_like(x, 9), hy.bernoulli(x + 0.5), hy.normal(x, 2.0)):
+        assert (drawn.shape, drawn.dtype) == (x.shape, x.dtype) and drawn.std() > 0.2
+    assert abs(x.normal_(3, 0.1).mean() - 3) < 0.01 and 2 <= x.uniform_(2, 4).min() < 2.1
+    assert abs(x.bernoulli_(0.2).mean() - 0.2) < 0.03
+
+
+def test_multinomial():
+    weights = hy.tensor([0.0, 1, 0, 3, 4, 0])
+    shares = [0, 1 / 8, 0, 3 / 8, 1 / 2, 0]
+    np.testing.assert_allclose(np.bincount(weights.multinomial(8000, True).numpy(), None, 6) / 8000, shares, atol=0.02)
+    drawn = hy.multinomial(weights.expand(8000, 6), 3).numpy()
+    assert (np.sort(drawn) == [1, 3, 4]).all()
+    np.testing.assert_allclose(np.bincount(drawn[:, 0], None, 6) / 8000, shares, atol=0.02)
+
+
+def test_threads_never_get_the_same_draw():
+    drawn = []
+    threads = [
+        threading.Thread(target=lambda: drawn.extend(hy.randint(1 << 62, ()).item() for _ in range(20)))
+        for _ in range(4)
+    ]
+    for action in ("start", "join"):
+        for thread in threads:
+            getattr(thread, action)()
+    assert len(set(drawn)) == 80
+
+
+def test_a_graph_for_inference_refuses_to_freeze_a_draw():
+    with pytest.raises(hy.TraceError, match=r"test_random\.py:\d+: a random draw"):
+        hy.trace(lambda x: x + hy.randn(2), hy.ones(2))
+
+
+@pytest.mark.parametrize(
+    "action",
+    [
+        lambda: hy.rand(-1),
+        lambda: hy.rand(2, dtype=hy.int64),
+        lambda: hy.randint(3, 3, (1,)),
+        lambda: hy.randint(300, (1,), dtype=hy.uint8),
+        lambda: hy.manual_seed(0.5),
+        lambda: hy.set_rng_state(hy.zeros(3)),
+        lambda: hy.multinomial(hy.tensor([1.0, -1.0]), 1),
+        lambda: hy.multinomial(hy.tensor([1.0, 0.0]), 2),
+        lambda: hy.bernoulli(hy.tensor([2.0])),
+        lambda: data.TensorDataset(hy.ones(2), hy.ones(3)),
+        lambda: data.DataLoader([1], batch_size=0),
+        lambda: data.DataLoader([1], shuffle=True, sampler=[0]),
+        lambda: data.random_split(range(10), [3, 3]),
+        lambda: data.default_collate([(1, 2), (1,)]),
+    ],
+)
+def test_bad_arguments_are_refused(action):
+    with pytest.raises(hy.Error):
+        action()
+
+
+def test_a_shuffled_loader_gives_each_sample_once_in_a_new_order():
+    rows = data.TensorDataset(hy.arange(10), hy.arange(10.0).unsqueeze(1))
+    loader = data.DataLoader(rows, 4, shuffle=True, pin_memory=True)
+    epochs = [list(loader), list(loader)]
+    assert len(loader) == 3 and [len(x) for x, _ in epochs[0]] == [4, 4, 2]
+    assert all(x.equal(y[:, 0]) for x, y in epochs[0])
+    first, second = (hy.cat([x for x, _ in epoch]).tolist() for epoch in epochs)
+    assert sorted(first) == list(range(10)) and first != second
+    dropping = data.DataLoader(rows, 4, drop_last=True)
+    assert len(dropping) == 2 and [x.tolist() for x, _ in dropping] == [[0, 1, 2, 3], [4, 5, 6, 7]]
+
+
+def test_random_split_is_disjoint():
+    parts = data.random_split(data.TensorDataset(hy.arange(11)), [0.5, 0.3, 0.2])
+    assert list(map(len, parts)) == [6, 3, 2]
+    loaded = [next(iter(data.DataLoader(part, 11)))[0].tolist() for part in parts]
+    assert loaded == [part.indices for part in parts] and sorted(hy.cat(list(map(hy.tensor, loaded))).tolist()) == [
+        *range(11)
+    ]
+
+
+def test_collating_nested_samples():
+    Pair = namedtuple("Pair", "pixels name")
+    batch = data.default_collate([{"x": Pair(np.full(2, n, "f"), str(n)), "y": n, "z": 0.5} for n in range(3)])
+    assert batch["x"].pixels.tolist() == [[0, 0], [1, 1], [2, 2]] and batch["x"].name == ["0", "1", "2"]
+    assert (batch["y"].dtype, batch["z"].dtype) == (hy.int64, hy.float64)
+
+
+class Noisy(data.Dataset):
+    def __len__(self):
+        return 12
+
+    def __getitem__(self, index):
+        return index, hy.rand(())
+
+
+def test_workers_keep_the_order_and_the_draws():
+    def epoch(workers):
+        hy.manual_seed(0)
+        return [[part.tolist() for part in batch] for batch in data.DataLoader(Noisy(), 2, num_workers=workers)]
+
+    batches = epoch(3)
+    assert [index for indices, _ in batches for index in indices] == list(range(12))
+    assert len({value for _, values in batches for value in values}) == 12 and epoch(1) == batches
+
+
+def test_a_stream_is_batched_and_a_workers_error_arrives():
+    class Stream(data.IterableDataset):
+        def __iter__(self):
+            return iter(range(5))
+
+    assert [batch.tolist() for batch in data.DataLoader(Stream(), 2)] == [[0, 1], [2, 3], [4]]
+    with pytest.raises(hy.DTypeError, match="object"):
+        list(data.DataLoader([object()], num_workers=1))
