@@ -1,0 +1,93 @@
+"""The package as a whole: its layers, what importing it loads, and its installation."""
+
+import ast
+import os
+import re
+import shutil
+import subprocess
+import sys
+import sysconfig
+import time
+import tomllib
+from pathlib import Path
+
+import pytest
+
+ROOT = Path(__file__).parent.parent
+LAYERS = ["ir", "codegen", "runtime", "hybrid"]
+
+
+def run(*command, cwd, **environment):
+    environment = {**os.environ, "PYTHONPATH": "", **environment}
+    result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
+    assert result.returncode == 0, result.stdout + result.stderr
+    return result.stdout
+
+
+def imported_modules(path):
+    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
+        if isinstance(node, ast.Import):
+            yield from (alias.name for alias in node.names)
+        elif isinstance(node, ast.ImportFrom):
+            assert node.level == 0, f"{path}: a relative import hides its layer"
+            yield from (f"{node.module}.{alias.name}" for alias in node.names)
+
+
+@pytest.mark.parametrize("layer", LAYERS[:-1])
+def test_imports_run_one_way(layer):
+    allowed = LAYERS[: LAYERS.index(layer) + 1]
+    imports = [(path, name) for path in (ROOT / layer).rglob("*.py") for name in imported_modules(path)]
+    ours = [(path, name) for path, name in imports if name.partition(".")[0] == "hybrid"]
+    assert ours
+    assert [(path, name) for path, name in ours if name.partition(".")[2].partition(".")[0] not in allowed] == []
+
+
+def test_every_package_is_installed():
+    listed = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["packages"]
+    folders = {path.parent.relative_to(ROOT) for layer in LAYERS for path in (ROOT / layer).rglob("*.py")}
+    assert {".".join(("hybrid", *folder.parts)).replace("hybrid.hybrid", "hybrid") for folder in folders} <= set(listed)
+
+
+def test_importing_loads_no_heavy_dependency():
+    loaded = run(sys.executable, "-c", "import sys, hybrid; print(*sys.modules)", cwd=ROOT).split()
+    assert "hybrid.ir.graph" in loaded
+    assert {"llvmlite", "wgpu", "onnx", "ml_dtypes", "networkx", "torch"}.isdisjoint(loaded)
+
+
+def check_quickstart(python, cwd, **environment):
+    start = time.perf_counter()
+    output = run(python, "quickstart.py", cwd=cwd, **environment)
+    assert time.perf_counter() - start < 30
+    assert float(re.search(r"held-out images: ([\d.]+)%", output)[1]) >= 95
+    assert re.search(r"\d kernels for .*Latency of one image: eager .* compiled", output, re.DOTALL)
+
+
+def test_quickstart():
+    check_quickstart(sys.executable, ROOT / "examples", PYTHONPATH=str(ROOT))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("how", ["wheel", "git", "editable"])
+def test_an_installation_works_inside_and_outside_the_checkout(how, tmp_path):
+    checkout, work = tmp_path / "checkout", tmp_path / "work"
+    run("git", "clone", "--quiet", ROOT, checkout, cwd=tmp_path)
+    run(sys.executable, "-m", "venv", "--without-pip", "venv", cwd=tmp_path)
+    paths = sysconfig.get_paths("venv", {"base": tmp_path / "venv", "platbase": tmp_path / "venv"})
+    python, site = Path(paths["scripts"], "python"), Path(paths["purelib"])
+    pip = [sys.executable, "-m", "pip", "--python", python]
+    if how == "wheel":
+        run(*pip, "wheel", "--no-deps", checkout, cwd=tmp_path)
+    source = {"wheel": list(tmp_path.glob("*.whl")), "git": [f"git+{checkout.as_uri()}"], "editable": ["-e", checkout]}
+    run(*pip, "install", "--no-deps", *source[how], cwd=tmp_path)
+    if how != "editable":
+        assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["hybrid"]
+    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))  # borrowed, to save downloading them again
+
+    work.mkdir()
+    shutil.copy(checkout / "examples" / "quickstart.py", work)
+    for name in LAYERS[:-1]:
+        (work / f"{name}.py").write_text("raise SystemExit('the user module was imported')")
+    check_quickstart(python, work)
+    probe = "import hybrid as hy; print(hy.compile(hy.neg, [1.0])([2.0])[0], hy.__file__)"
+    assert str(checkout if how == "editable" else site) in run(python, "-c", probe, cwd=work)
+    assert run(python, "-c", probe, cwd=checkout).startswith(f"-2.0 {checkout}")
