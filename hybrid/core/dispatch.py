@@ -11,10 +11,10 @@ from hybrid.core import tape
 from hybrid.core import tensor as tensors
 from hybrid.core.capture import active_trace, refuse_python_value, settled
 from hybrid.core.storage import Storage, ViewStep, steps_between
-from hybrid.core.traced_size import TracedSize, as_size
+from hybrid.core.traced_size import TracedFloat, TracedSize, as_size
 from hybrid.ir.builder import infer
 from hybrid.ir.composites import body_of
-from hybrid.ir.dtypes import Array, DType, Number, int64, scalar_array
+from hybrid.ir.dtypes import Array, DType, Number, scalar_array
 from hybrid.ir.errors import ArgumentError
 from hybrid.ir.graph import Node
 from hybrid.ir.interpreter import run_operation, walk
@@ -71,8 +71,8 @@ def checked(x: Tensor, valid: Tensor, message: str) -> Tensor:
 def scalar_tensor(value: Scalar, dtype: DType) -> Tensor:
     if not isinstance(value, Sym | TracedSize):
         return from_array(scalar_array(value, dtype))
-    size = apply("size", value=as_size(value))
-    return size if dtype is int64 else apply("cast", size, dtype=dtype)
+    size = value.tensor if isinstance(value, TracedFloat) else apply("size", value=as_size(value))
+    return size if dtype is size.dtype else apply("cast", size, dtype=dtype)
 
 
 def value_of(tensor: Tensor) -> Any:

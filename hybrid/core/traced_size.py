@@ -13,16 +13,16 @@ from hybrid.ir.sizes import Size, Sym, nonnegative
 
 
 def _arithmetic(function: Callable[[Any, Any], Any], exact: bool = True) -> tuple[Any, Any]:
-    """A method and its reflection. Integers keep a size a size; anything else makes it a 0-d tensor."""
+    """A method and its reflection. Integers keep a size a size; anything else makes it a `TracedFloat`."""
 
     def compute(*pair: Any) -> Any:
         from hybrid.core.dispatch import scalar_tensor
 
-        if exact and all(isinstance(each, TracedSize) or dtypes.is_integer(each) for each in pair):
+        if exact and all(type(each) is TracedSize or dtypes.is_integer(each) for each in pair):
             return for_user(function(*map(as_size, pair)))
         if not all(isinstance(each, TracedSize) or dtypes.is_number(each) for each in pair):
             return NotImplemented
-        return function(*(scalar_tensor(each, dtypes.float64) for each in pair))
+        return TracedFloat(function(*(scalar_tensor(each, dtypes.float64) for each in pair)))
 
     return (lambda size, other: compute(size, other)), (lambda size, other: compute(other, size))
 
@@ -85,7 +85,7 @@ class TracedSize:
     __le__ = _comparison("<=", _not_positive, _positive)
 
     def __neg__(self) -> Any:
-        return for_user(-self.symbol)
+        return self * -1
 
     def __index__(self) -> NoReturn:
         refuse_python_value(f"the dynamic size `{self}`")
@@ -94,6 +94,22 @@ class TracedSize:
 
     def __repr__(self) -> str:
         return repr(self.symbol)
+
+
+class TracedFloat(TracedSize):
+    """A float made from dynamic sizes. Like a Python float, it takes the type of the tensor that it meets."""
+
+    __slots__ = ("tensor",)
+
+    def __init__(self, tensor: Any) -> None:
+        self.tensor = tensor
+
+    @property
+    def symbol(self) -> NoReturn:  # type: ignore[override]
+        refuse_python_value("a float made from a dynamic size")
+
+    def __repr__(self) -> str:
+        return "<traced float>"
 
 
 SizeLike: TypeAlias = int | Sym | TracedSize

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from hybrid.core import dispatch
-from hybrid.core.traced_size import TracedSize
+from hybrid.core.traced_size import TracedFloat, TracedSize
 from hybrid.ir import dtypes
 from hybrid.ir.dtypes import DType
 from hybrid.ir.errors import ArgumentError, DTypeError
@@ -36,7 +36,7 @@ def promote_types(a: DType, b: DType) -> DType:
 def _strength_and_type(operand: Any) -> tuple[int, DType]:
     if dispatch.is_tensor(operand):
         return 2 if operand._type.shape else 1, operand._type.dtype
-    if isinstance(operand, float | np.floating):
+    if isinstance(operand, float | np.floating | TracedFloat):
         return 0, dtypes.float32
     if isinstance(operand, bool | np.bool_):
         return 0, dtypes.bool_

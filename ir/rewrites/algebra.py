@@ -82,7 +82,7 @@ def drop_identity(node: Node) -> Node | None:
 def drop_empty(node: Node) -> Node | None:
     """A result without elements needs no work, and a sum without terms is 0."""
     no_terms = node.op in ("matmul", "conv") and any(0 in x.shape for x in node.inputs)
-    if no_terms or (0 in node.shape and node.op not in ("constant", "broadcast")):
+    if no_terms or (0 in node.shape and node.op not in ("constant", "broadcast", "scatter")):
         return emit("broadcast", scalar(0, node.dtype), shape=node.shape)
     return None
 

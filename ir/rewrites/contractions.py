@@ -53,10 +53,11 @@ def fold_scale(node: Node) -> Node | None:
 
 
 def fold_shift(node: Node) -> Node | None:
-    if node.op != "add" or (bias := _bias(node.inputs[0])) is None:
+    if node.op not in ("add", "sub") or (bias := _bias(node.inputs[0])) is None:
         return None
-    shift = _per_column(node.inputs[1], node.inputs[0])
-    return None if shift is None else emit("add", node.inputs[0].inputs[0], constant(bias + shift))
+    if (shift := _per_column(node.inputs[1], node.inputs[0])) is None:
+        return None
+    return emit("add", node.inputs[0].inputs[0], constant(bias + shift if node.op == "add" else bias - shift))
 
 
 def _is_thin(conv: Node) -> bool:

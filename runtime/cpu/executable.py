@@ -90,9 +90,7 @@ class Executable:
             cycles = schedule.cycles(seen)
             sharing = max(min(self.threads, cycles // _CYCLES_PER_THREAD), 1)
             launch = schedule.launch(seen, sharing)
-            if launch.units == 0 or all(
-                evaluate(each.length, seen) == 0 for each in step.kernel.buffers if each.written
-            ):
+            if launch.units == 0:
                 continue
             rounds = 1 if sharing == 1 else max(min(cycles // sharing // _CYCLES_PER_TASK, _TASKS_PER_THREAD), 1)
             tasks = min(launch.units, sharing * rounds)

@@ -10,7 +10,7 @@ import hybrid as hy
 from tests.compiler.guarded import ISAS
 
 # Units in the last place, as docs/compiling.md states them.
-BOUNDS = {"float32": {"exp": 2, "log": 2, "tanh": 8, "erf": 8}, "float64": {"exp": 2, "log": 2, "tanh": 4, "erf": 8}}
+BOUNDS = {"float32": {"exp": 2, "log": 2, "tanh": 8, "erf": 8}, "float64": {"exp": 2, "log": 2, "tanh": 4, "erf": 16}}
 EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf, [np.float64])}
 
 

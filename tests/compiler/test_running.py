@@ -150,7 +150,11 @@ def test_the_default_thread_count_follows_the_environment(monkeypatch):
 
 @pytest.mark.skipif(not hasattr(os, "sched_setaffinity"), reason="this system has no affinity")
 def test_the_default_thread_count_follows_affinity():
-    script = "import os, hybrid; os.sched_setaffinity(0, [min(os.sched_getaffinity(0))]); print(hybrid.cpu.default_threads())"
+    script = """
+    import os, hybrid
+    os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+    print(hybrid.cpu.default_threads())
+    """
     assert finish(start(script, OMP_NUM_THREADS="")) == "1"
 
 

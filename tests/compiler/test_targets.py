@@ -57,7 +57,7 @@ def test_the_default_is_the_best_that_the_host_has():
     assert program.isa == hy.cpu.default_isa() == ISAS[0]
     assert ISAS[-1] == "generic"
     assert "define void @" in program.source("llvm")
-    assert ".text" in program.source("asm") or "__text" in program.source("asm")
+    assert "\tret" in program.source("asm")
     with pytest.raises(hy.ArgumentError, match="'llvm' and 'asm'"):
         program.source("wgsl")
 
