@@ -21,6 +21,8 @@ from hybrid.ops import spatial
 from hybrid.ops.indexing import positions
 from hybrid.ops.pointwise import where
 
+_THIN_CHANNELS = 8
+
 
 def _spread(g: Tensor, like: TensorType) -> Tensor:
     return apply("broadcast", g, shape=like.shape)
@@ -95,11 +97,18 @@ def _conv_weight(
     *kernel, group_channels, channels = types[1].shape
     patches = spatial.patches(spatial.pad(a, [(0, 0), *pads, (0, 0)]), 1, kernel, strides, dilations)
     rank = len(kernel)
-    # The patches go on the right, where a compiled product reads them in place, as [groups, rows, taps * channels].
-    patches = patches.flatten(0, rank).unflatten(1, (groups, group_channels))
-    columns = patches.permute(1, 0, *range(3, 3 + rank), 2).flatten(2)
-    rows = g.flatten(0, rank).unflatten(1, (groups, channels // groups)).permute(1, 2, 0)
-    return (rows @ columns).flatten(0, 1).T.reshape(types[1].shape)
+    if groups == channels and group_channels == 1:  # depthwise: no product of matrices, but a sum for each tap
+        terms = patches.movedim(rank + 1, -1) * g.view(*g.shape[:-1], *[1] * rank, channels)
+        return terms.sum(range(rank + 1)).view(types[1].shape)
+    # As [batch, groups, positions, taps * group channels] and [batch, groups, positions, outputs of a group].
+    patches = patches.flatten(1, rank).unflatten(2, (groups, group_channels))
+    patches = patches.permute(0, 2, 1, *range(4, 4 + rank), 3).flatten(3)
+    g = g.flatten(1, rank).unflatten(2, (groups, channels // groups)).transpose(1, 2)
+    if group_channels < _THIN_CHANNELS:  # too few results to share among threads, so each image is a product
+        return (patches.mT @ g).sum(0).transpose(0, 1).reshape(types[1].shape)
+    # On the right of a compiled product, the patches are read where they lie.
+    patches, g = (each.transpose(0, 1).flatten(1, 2) for each in (patches, g))
+    return (g.mT @ patches).flatten(0, 1).T.reshape(types[1].shape)
 
 
 def _scatter_base(g: Tensor, b: Tensor, types: list[TensorType], axis: int, combine: str) -> Tensor:

@@ -17,9 +17,12 @@ from hybrid.ir.dtypes import Array, DType, as_dtype
 from hybrid.ir.errors import ArgumentError, DTypeError, ShapeError
 from hybrid.ir.sizes import Sym, ceildiv, maximum
 from hybrid.ops.promotion import converted, native, promoted
+from hybrid.runtime.cpu.memory import aligned_empty
 
 if TYPE_CHECKING:
     from hybrid.core.tensor import Tensor
+
+_WORTH_ALIGNING = 1024
 
 
 def _finished(x: Tensor, dtype: DType | None, device: DeviceLike, requires_grad: bool) -> Tensor:
@@ -79,13 +82,22 @@ def from_numpy(ndarray: Array) -> Tensor:
     return dispatch.from_array(array.copy() if active_trace.get() else array.view())
 
 
+def _aligned_copy(x: Tensor) -> Tensor:
+    """Weights and moments start as filled tensors, and compiled steps read whole cache lines of them faster."""
+    if x.requires_grad or not dispatch.on_host(x) or x.numel() < _WORTH_ALIGNING:
+        return x.clone()
+    return dispatch.from_array(aligned_empty(x.shape, x.dtype.numpy)).copy_(x)
+
+
 def full(
     size: Any, fill_value: Any, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
     value = promoted(fill_value)[0] if dtype is None or dispatch.is_tensor(fill_value) else None
     if value is None:
         value = dispatch.scalar_tensor(fill_value, as_dtype(dtype))
-    return _finished(dispatch.apply("broadcast", value, shape=as_shape([size])).clone(), dtype, device, requires_grad)
+    return _finished(
+        _aligned_copy(dispatch.apply("broadcast", value, shape=as_shape([size]))), dtype, device, requires_grad
+    )
 
 
 def zeros(*size: Any, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:

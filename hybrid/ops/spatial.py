@@ -127,6 +127,18 @@ def pooling_windows(
     fill: Number,
 ) -> Tensor:
     """[batch, channels, *positions, *kernel]. With `ceil_mode` a last window may overhang, if it starts on data."""
+    return patches(_padded_to_pool(x, kernel, strides, pads, dilations, ceil_mode, fill), 2, kernel, strides, dilations)
+
+
+def _padded_to_pool(
+    x: Tensor,
+    kernel: Sequence[int],
+    strides: Sequence[int],
+    pads: Pads,
+    dilations: Sequence[int],
+    ceil_mode: bool,
+    fill: Number,
+) -> Tensor:
     if x.ndim != len(kernel) + 2:
         raise ShapeError(f"{len(kernel)}-D pooling expects {len(kernel) + 2} axes, got shape {list(x._type.shape)}")
     pads = list(pads)
@@ -134,7 +146,7 @@ def pooling_windows(
         size, stride, span = x._type.shape[axis + 2], strides[axis], (kernel[axis] - 1) * dilations[axis] + 1
         last = sizes.minimum(sizes.ceildiv(size + before + after - span, stride), (size + before - 1) // stride)
         pads[axis] = (before, last * stride + span - size - before)
-    return patches(pad(x, [(0, 0), (0, 0), *pads], fill), 2, kernel, strides, dilations)
+    return pad(x, [(0, 0), (0, 0), *pads], fill)
 
 
 def window_max(x: Tensor, axes: tuple[int, ...]) -> Tensor:
@@ -145,9 +157,14 @@ def window_max(x: Tensor, axes: tuple[int, ...]) -> Tensor:
 def max_pool(
     x: Tensor, kernel: Sequence[int], strides: Sequence[int], pads: Pads, dilations: Sequence[int], ceil_mode: bool
 ) -> Tensor:
-    windows = pooling_windows(x, kernel, strides, pads, dilations, ceil_mode, x.dtype.limits[0])
-    peaks = window_max(windows, tuple(range(x.ndim, windows.ndim)))
-    return shapes.view(peaks, peaks._type.shape[: x.ndim])
+    padded = _padded_to_pool(x, kernel, strides, pads, dilations, ceil_mode, x.dtype.limits[0])
+    if not x.requires_grad:
+        return patches(padded, 2, kernel, strides, dilations).amax(range(x.ndim, x.ndim + len(kernel)))
+    # Channels last, with each window's taps beside its position: the gradient is then laid out as a convolution's.
+    windows, taps = shapes.movedim(padded, 1, -1), tuple(range(2, 2 * len(kernel) + 1, 2))
+    for tap, length, stride, dilation in zip(taps, kernel, strides, dilations, strict=True):
+        windows = dispatch.apply("window", windows, axis=tap - 1, length=length, stride=stride, dilation=dilation)
+    return shapes.movedim(window_max(windows, taps).squeeze(taps), -1, 1)
 
 
 def average_pool(
