@@ -6,9 +6,9 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from hybrid.ir import sizes
-from hybrid.ir.expressions import Expr
+from hybrid.ir.expressions import Expr, subexpressions
 from hybrid.ir.graph import Node
-from hybrid.ir.kernel import Buffer, Kernel, Loops, Store
+from hybrid.ir.kernel import Buffer, Contraction, Kernel, Loops, Store
 from hybrid.ir.plan import Loop, Plan, Step, flattened
 
 
@@ -53,7 +53,11 @@ def _reads_in_step(step: Step, old: Node, new: Node) -> bool:
     kernel = step.kernel
     offsets = {store.offset for store in kernel.stores if step.buffers[store.slot] is new}
     loads = [expr for expr in kernel.expressions if expr.op == "load" and step.buffers[expr.tag] is old]
-    return isinstance(kernel.anchor, Loops) and len(offsets) == 1 and all(load.offset in offsets for load in loads)
+    if isinstance(anchor := kernel.anchor, Contraction):  # only its epilogue runs once at each point
+        pointwise = set(loads).isdisjoint(subexpressions([anchor.left, anchor.right]))
+    else:
+        pointwise = isinstance(anchor, Loops)
+    return pointwise and len(offsets) == 1 and all(load.offset in offsets for load in loads)
 
 
 def _copy(source: Node, target: Node) -> Step:

@@ -319,3 +319,14 @@ def test_the_programs_can_be_inspected():
     profile = step.profile(X, Y)
     assert [each.kernel for each in profile.kernels] == list(step.programs[0].kernels) and profile.seconds > 0
     np.testing.assert_array_equal(array(model.weight), before)
+
+
+def test_an_update_after_a_product_needs_no_copy_unless_the_product_reads_the_state():
+    def scenario(wrap):
+        a, b, x = hy.rand(70, 70), hy.rand(70, 70), hy.rand(70, 70)
+        step = wrap(lambda: (a.add_(x @ x), b.sub_(b @ x)) and None)
+        step()
+        assert wrap is not hy.jit or [each.name for each in step.programs[0].kernels].count("copy") == 1
+        return a, b
+
+    both(scenario)
