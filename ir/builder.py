@@ -14,6 +14,7 @@ from hybrid.ir.dtypes import Array, DType, Number, int64, scalar_array
 from hybrid.ir.errors import ArgumentError, Error
 from hybrid.ir.graph import Graph, Node, Origin, ancestors
 from hybrid.ir.primitives import OPERATIONS
+from hybrid.ir.provenance import Ledger
 from hybrid.ir.sizes import Sym
 from hybrid.ir.types import Condition, TensorType, condition_sink
 
@@ -33,6 +34,7 @@ class Builder:
         self.parameters: list[Node] = []
         self.conditions: dict[Condition, str] = {}
         self.use_counts: Counter[Node] = Counter()
+        self.recent: list[Node] = []  # the nodes made since `rewrite` last emptied it
         self._made: dict[object, Node] = {}
         self._order: dict[Node, int] = {}
 
@@ -59,6 +61,7 @@ class Builder:
         if key not in self._made:
             node = Node(op, inputs, attrs, type or infer(op, [operand.type for operand in inputs], attrs), self.origin)
             self._order[node] = len(self._order)
+            self.recent.append(node)
             self._made[key] = next(filter(None, (rule(node) for rule in self.rules)), node)
         return self._made[key]
 
@@ -131,7 +134,7 @@ def inline(graph: Graph, operands: Sequence[Node]) -> list[Node]:
 
 def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
     """Rebuilds a graph through `rules` in one sweep, which also drops repeated and dead nodes."""
-    builder = Builder(rules)
+    builder, ledger = Builder(rules), Ledger()
     builder.parameters, builder.conditions = list(graph.parameters), dict(graph.conditions)
     copies = {node: node for node in graph.parameters}
     with builder.active():
@@ -144,4 +147,8 @@ def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
             unchanged = all(new.type == old.type for new, old in zip(inputs, node.inputs, strict=True))
             copy = copies[node] = builder.add(node.op, inputs, attrs, node.type if unchanged else None)
             builder.use_counts[copy] += graph.use_counts[node] - (copy in inputs)
-    return builder.finish([copies[node] for node in graph.results], graph.output_names)
+            ledger.note(node, builder.recent, copy)
+            builder.recent.clear()
+    rewritten = builder.finish([copies[node] for node in graph.results], graph.output_names)
+    ledger.settle(rewritten)
+    return rewritten

@@ -5,6 +5,7 @@ from __future__ import annotations
 import itertools
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import replace
 
 from hybrid.ir.graph import Graph, Node
 from hybrid.ir.groups import Group, Job, build, lower
@@ -45,6 +46,7 @@ class _Fuser:
         """Computes the outputs, then each of `copies`: a node, the buffer that it goes into, and where."""
         self.placement = Placement(nodes, given, [node for node in outputs if node.op != "output"], max_buffers)
         self.outputs, self.max_buffers = set(outputs), max_buffers
+        self.positions = {node: position for position, node in enumerate(nodes)}
         self.histories = {} if histories is None else histories  # the buffer that holds each loop's states
         jobs = [job for node in nodes if node in self.placement.roots for job in self._jobs_of(node)]
         jobs += [self._copy(*each) for each in copies]
@@ -78,7 +80,8 @@ class _Fuser:
         elif node.op == "recur":
             # The first state goes after all the others, so that the buffer starts with the node's own elements.
             steps = node.shape[0]
-            history = Node("history", (), {}, TensorType(node.dtype, (steps + 1, *node.shape[1:])), node.origin)
+            states = TensorType(node.dtype, (steps + 1, *node.shape[1:]))
+            history = Node("history", (), {}, states, node.origin, node.lineage)
             self.histories[node] = history
             yield self._copy(node.inputs[0], node, replaced(origin, 0, steps))
             yield Job(node, node, frozenset([node, *(each for each in node.inputs[1:] if not is_literal(each))]), 1)
@@ -91,6 +94,10 @@ class _Fuser:
         if home is None:
             home = Group([job], next(self.clock))
             self.groups[home] = None
+        for node in job.loads:
+            if home not in self.writers.get(node, (home,)):
+                joined = f"its reader joined the {home.jobs[0].node.label} that gives its other operand"
+                self.refusals.setdefault(node, joined)
         self.writers[job.target][home] = None
         for source in self._sources([job]):
             if source is not home:
@@ -133,25 +140,25 @@ class _Fuser:
         """Why `jobs`, the group's own and new ones, cannot be one kernel."""
         reader = jobs[-1].node
         if jobs[-1].anchors or (reader.op == "recur" and jobs[-1].starts is None):
-            return f"its reader ({reader.op}) needs all of it first"
+            return f"its reader ({reader.label}) needs all of it first, and so starts a kernel of its own"
         if jobs[0].starts is None and jobs[0].node.op in ("recur", "scatter"):
             return f"a {jobs[0].node.op} writes it in several steps"
         if group.readers and group is not sources[0]:
-            return f"its reader ({reader.op}) also needs the result of a later kernel"
+            return f"its reader ({reader.label}) also needs the result of a later kernel"
         local = {job.node for job in jobs if job.starts is None}
         loads = frozenset().union(*(job.loads for job in jobs)) - local
         if any(job.target in loads and job.target not in self.placement.given for job in jobs):
-            return "it is put together from parts"
+            return f"its reader ({reader.label}) needs a tensor that is put together from parts"
         if len(jobs) > _MAX_GROUP_JOBS or sum(job.cost for job in jobs) > _MAX_GROUP_OPS:
-            return "its kernel has reached the size limit"
+            return f"with its reader ({reader.label}), its kernel would have too many operations"
         # A constant that is also an anchor's operand takes a second slot.
         twice = jobs[0].anchors and any(n.op == "constant" for job in jobs[1:] for n in job.loads & jobs[0].loads)
         if len(loads) + len(self._written(jobs)) + twice > self.max_buffers:
-            return f"a kernel can use at most {self.max_buffers} buffers"
+            return f"with its reader ({reader.label}), its kernel would use more than {self.max_buffers} buffers"
         try:
             lower(self._retargeted(jobs), self.placement)
         except NotLocal:
-            return f"its reader ({reader.op}) visits elements in another order or grouping"
+            return f"its reader ({reader.label}) {_loop_mismatch(jobs[0], jobs[-1])}"
         return None
 
     def _written(self, jobs: Sequence[Job]) -> list[Job]:
@@ -176,13 +183,16 @@ class _Fuser:
             kernel, reader = build(self._retargeted(group.jobs), self.placement, self._retargeted(written))
             buffers = tuple(self.histories.get(node, node) for node, _ in reader.slots)
             reasons = {job.target: self._reason(job) for job in written}
-            steps.append(Step(kernel, buffers, tuple(reader.computed), reasons))
+            nodes = tuple(sorted(reader.computed, key=self.positions.__getitem__))
+            steps.append(Step(kernel, buffers, nodes, reasons))
         return tuple(steps)
 
     def _reason(self, job: Job) -> str:
         if job.target in self.outputs:
             return "it is an output"
-        return self.refusals.get(job.target, "its readers joined other kernels")
+        if job.target.op == "history":
+            return "it is the state of a loop, which the next turn reads"
+        return self.refusals.get(job.target, "it is put together from parts")
 
     def _loop(self, node: Node) -> Loop:
         """Each turn reads the state before it from the history, and adds its own."""
@@ -192,11 +202,22 @@ class _Fuser:
         state, item = _entry(history, (turn + steps) % (steps + 1)), _entry(node.inputs[1], turn)
         copies = dict(zip(body.parameters, (state[-1], item[-1], *node.inputs[2:]), strict=True))
         for each in body.nodes[len(copies) :]:
-            copies[each] = Node(each.op, tuple(copies[x] for x in each.inputs), each.attrs, each.type, each.origin)
+            copies[each] = replace(each, inputs=tuple(copies[x] for x in each.inputs))
         nodes = [*state, *item, *(copies[each] for each in body.nodes[len(body.parameters) :])]
         result = (copies[body.results[0]], history, replaced((0,) * len(node.shape), 0, turn))
         inner = _Fuser(nodes, [history, *node.inputs[1:]], [], [result], self.max_buffers, self.histories)
         return Loop(counter, steps, inner.schedule())
+
+
+def _loop_mismatch(first: Job, reader: Job) -> str:
+    """How a reader fails to fit the loops of the kernel that `first` began."""
+    if reader.reduces and first.anchors:
+        return f"reduces over many elements, but the {first.node.label} finishes them a few at a time"
+    if reader.reduces:
+        return "reduces over other elements than one pass of its kernel's loops covers"
+    if reader.node.type.numel != first.node.type.numel:
+        return "has another number of elements, so the two cannot share their loops"
+    return "visits its elements in another order"
 
 
 def _entry(sequence: Node, position: Size) -> list[Node]:

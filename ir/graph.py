@@ -14,6 +14,7 @@ from hybrid.ir.dtypes import DType
 from hybrid.ir.errors import ShapeError
 from hybrid.ir.primitives import OPERATIONS, Kind
 from hybrid.ir.sizes import Shape, Sym, as_atom
+from hybrid.ir.text import printable
 from hybrid.ir.types import Condition, TensorType
 
 
@@ -24,7 +25,15 @@ class Origin(NamedTuple):
     module: str = ""
 
     def __str__(self) -> str:
-        return " ".join(filter(None, self))
+        return printable(" ".join(filter(None, self)))
+
+
+class Lineage(NamedTuple):
+    """What a node that a rewrite made has to do with the graph as traced."""
+
+    sources: tuple[Node, ...]  # the traced operations whose work it does; it was made for the last
+    equals: Node | None  # a traced node that has this node's value,
+    after: tuple[Node, ...]  # once these reshapes and permutations are applied to it
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -36,6 +45,24 @@ class Node:
     attrs: Mapping[str, Any]
     type: TensorType
     origin: Origin = field(default_factory=Origin)
+    lineage: Lineage | None = None
+
+    @property
+    def sources(self) -> tuple[Node, ...]:
+        """The operations of the traced graph whose work this node does."""
+        return self.lineage.sources if self.lineage else (self,)
+
+    @property
+    def composite(self) -> Node | None:
+        """The traced composite, such as a softmax, that this node is a part of."""
+        return next((source for source in self.sources[-1:] if source.kind == "composite"), None)
+
+    @property
+    def label(self) -> str:
+        """The operation as the model spelled it: the `exp` inside a softmax says "softmax"."""
+        if self.op == "attend":
+            return "attention"
+        return self.composite.op if self.composite and self.kind != "contraction" else self.op
 
     @property
     def dtype(self) -> DType:
@@ -62,7 +89,7 @@ class Port(NamedTuple):
     shape: Shape
 
     def __repr__(self) -> str:
-        return f"{self.name}: {self.dtype}{list(self.shape)}"
+        return printable(f"{self.name}: {self.dtype}{list(self.shape)}")
 
 
 @dataclass(frozen=True, eq=False, repr=False)

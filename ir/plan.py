@@ -17,13 +17,26 @@ class Step:
 
     kernel: Kernel
     buffers: tuple[Node, ...]
-    nodes: tuple[Node, ...]  # the operations that it computes
+    nodes: tuple[Node, ...]  # the operations that it computes, operands first
     reasons: Mapping[Node, str]  # why each buffer that it writes could not stay in registers
 
     @property
     def name(self) -> str:
-        ops = [node.op for node in self.nodes if node.kind not in ("view", "source")]
+        """Its first few operations, with composites under their own names, as in `matmul_add_gelu`."""
+        ops: list[str] = []
+        for node in self.nodes:
+            if node.op == "attend":  # what comes before it makes the scores
+                ops.clear()
+            if node.kind not in ("view", "source"):
+                ops.insert(0 if node.kind == "contraction" else len(ops), node.label)
         return "_".join(list(dict.fromkeys(ops))[:6]) or "copy"
+
+    @property
+    def sources(self) -> tuple[Node, ...]:
+        """The operations of the traced graph whose work it does, with those that were folded into its constants."""
+        folded = (each for node in self.nodes for each in node.inputs if each.op == "constant")
+        found = (source for node in (*folded, *self.nodes) for source in node.sources if source.op != "constant")
+        return tuple(dict.fromkeys(found)) or self.nodes  # a change of layout may be the rewrites' own
 
     def __repr__(self) -> str:
         return f"{self.name} -> {', '.join(str(node.type) for node in self.reasons)}"

@@ -9,10 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-
-def printable(text: object) -> str:
-    """Names come from files, so control characters are spelled out and cannot drive the terminal."""
-    return "".join(each if each.isprintable() else ascii(each)[1:-1] for each in str(text))
+from hybrid.ir.text import printable as printable
 
 
 def report(options: argparse.Namespace, result: Mapping[str, Any], rows: Iterable[tuple[str, object]]) -> None:

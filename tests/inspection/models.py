@@ -1,0 +1,58 @@
+"""Small models that several inspection tests look at."""
+
+import os
+from pathlib import Path
+
+import numpy as np
+
+import hybrid as hy
+from benchmarks import workloads
+from hybrid import nn
+
+
+class Block(nn.Module):
+    def __init__(self, channels):
+        super().__init__()
+        self.conv = nn.Conv2d(channels, channels, 3, padding=1)
+        self.norm = nn.BatchNorm2d(channels)
+        with hy.no_grad():  # equal constants would be shared between blocks
+            for each in (self.norm.weight, self.norm.bias, self.norm.running_mean, self.norm.running_var):
+                each.copy_(hy.rand(channels) + 0.5)
+
+    def forward(self, x):
+        return hy.relu(self.norm(self.conv(x)) + x)
+
+
+class Net(nn.Module):
+    def __init__(self):
+        super().__init__()
+        hy.manual_seed(0)
+        self.stem = nn.Conv2d(3, 12, 3, padding=1)
+        self.blocks = nn.Sequential(Block(12), Block(12))
+        self.head = nn.Sequential(nn.Linear(12, 32), nn.GELU(), nn.Linear(32, 10))
+
+    def forward(self, image):
+        features = self.blocks(self.stem(image)).mean((2, 3))
+        return hy.softmax(self.head(features), 1)
+
+
+def images(batch=2):
+    return np.random.default_rng(0).standard_normal((batch, 3, 8, 8), np.float32)
+
+
+def net_graph():
+    return hy.trace(Net(), images(), dynamic=[{0: "batch"}])
+
+
+def spelled_attention(q, k, v):
+    scores = q @ k.transpose(-1, -2) / 4
+    weights = hy.softmax(scores, -1)
+    return weights @ v
+
+
+def real_model(workload, tmp_path_factory):
+    """The path of a benchmark model, and its inputs."""
+    folder = Path(os.environ.get("HYBRID_MODELS") or tmp_path_factory.getbasetemp() / "models")
+    workloads.prepare(folder, workload)
+    model, inputs = workloads.files(folder, workload)
+    return model, dict(np.load(inputs))
