@@ -1,0 +1,104 @@
+"""One shader in the making: its bindings, its run-time sizes and its entry point."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import NamedTuple
+
+from hybrid.codegen.wgsl import library
+from hybrid.codegen.wgsl.storage import Slot
+from hybrid.codegen.wgsl.writer import Writer
+from hybrid.ir.kernel import Kernel
+from hybrid.ir.sizes import Atom, Size
+
+# Every schedule stays inside WebGPU's baseline limits.
+MAX_THREADS = 256
+MAX_WORKGROUP_BYTES = 16384
+
+SIZES_BINDING, STATUS_BINDING, FIRST_BUFFER_BINDING = 0, 1, 2
+
+# The dimension by which a shader that is dispatched several times sees which time it is. No graph has an empty name.
+ROUND = ""
+
+
+class Target(NamedTuple):
+    busy_threads: int  # about how many invocations it takes to keep the device busy
+    page_bytes: int  # the most that one binding holds
+
+
+class Shader(NamedTuple):
+    """WGSL, and how to launch it. The kernel's buffers follow the sizes and the status, page by page."""
+
+    source: str
+    schedule: str
+    dims: tuple[str, ...]  # the named dimensions in the `sizes` uniform, if it has one
+    written: tuple[bool, ...]  # for each buffer binding
+    can_fail: bool  # whether it binds the status
+    workgroups: Size
+    threads: int
+    rounds: Size
+    trips: Size  # at most how many loop turns one invocation makes
+
+
+class Module(Writer):
+    def __init__(self, kernel: Kernel, target: Target, pages: Sequence[int]) -> None:
+        super().__init__()
+        self.kernel, self.target = kernel, target
+        self.slots = [Slot(n, buffer, pages[n], target.page_bytes) for n, buffer in enumerate(kernel.buffers)]
+        self.rounds: Size = 1
+        self._dims: dict[str, str] = {}
+        self._shared: list[str] = []
+        self._launch: tuple[str, Size, int] = ("", 0, 0)
+
+    def dim(self, atom: Atom) -> str:
+        """Dimensions are numbered, so that no user's name reaches the source."""
+        return "sizes." + self._dims.setdefault(atom.args[0], f"d{len(self._dims)}")
+
+    def shared(self, hint: str, element: str, length: int) -> str:
+        """An array in workgroup memory."""
+        name = self.fresh(hint)
+        self._shared.append(f"var<workgroup> {name}: array<{element}, {length}>;")
+        return name
+
+    @contextmanager
+    def entry(self, schedule: str, workgroups: Size, workgroups_text: str, threads: int) -> Iterator[None]:
+        """The entry point, in which `group` and `thread` number the workgroup and the invocation within it."""
+        self._launch = (schedule, workgroups, threads)
+        with self.function(
+            f"@compute @workgroup_size({threads})\n"
+            "fn main(@builtin(workgroup_id) id: vec3<u32>, @builtin(num_workgroups) grid: vec3<u32>,\n"
+            "        @builtin(local_invocation_index) local: u32)"
+        ):
+            self.line("let group = i32(id.y * grid.x + id.x);")  # one dimension of a grid ends at 65,535
+            self.line("let thread = i32(local);")
+            self.line(f"if group >= {workgroups_text} {{ return; }}")
+            yield
+
+    def finish(self) -> Shader:
+        schedule, workgroups, threads = self._launch
+        accessors = [function for slot in self.slots for function in slot.functions()]
+        helpers = library.called_by("\n".join([*accessors, *self.functions]))
+        head = [f"// {schedule}"]
+        if self._dims:
+            head.append(f"struct Sizes {{ {', '.join(f'{name}: i32' for name in self._dims.values())} }}")
+            head.append(f"@group(0) @binding({SIZES_BINDING}) var<uniform> sizes: Sizes;")
+        if "report" in helpers:
+            head.append("struct Status { raised: atomic<u32>, fault: i32, index: i32, limit: i32 }")
+            head.append(f"@group(0) @binding({STATUS_BINDING}) var<storage, read_write> status: Status;")
+        written: list[bool] = []
+        for slot in self.slots:
+            head += slot.declarations(FIRST_BUFFER_BINDING + len(written))
+            written += [slot.buffer.written] * slot.pages
+        parts = ["\n".join(head + self._shared), *reversed(self.functions), "\n".join(accessors), *helpers.values()]
+        return Shader(
+            source="\n\n".join(parts) + "\n",
+            schedule=schedule,
+            dims=tuple(self._dims),
+            written=tuple(written),
+            can_fail="report" in helpers,
+            workgroups=workgroups,
+            threads=threads,
+            rounds=self.rounds,
+            trips=self.trips,
+        )

@@ -1,0 +1,85 @@
+"""Eager tensors on the GPU: their operations, their writes, and their moves between devices."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+
+from hybrid.core import dispatch, tape
+from hybrid.core.storage import Storage
+from hybrid.ir.errors import DeviceError
+from hybrid.ir.types import TensorType
+from hybrid.runtime.gpu.resident import Resident
+
+if TYPE_CHECKING:
+    from hybrid.core.tensor import Tensor
+
+_INDEXED = ("take", "scatter")  # their second operand may be on the CPU, as in PyTorch
+
+
+def holds(tensor: Tensor) -> bool:
+    return type(tensor._storage.data) is Resident
+
+
+def view(op: str, value: Resident, attrs: Mapping[str, Any]) -> Resident:
+    from hybrid.runtime.gpu import eager
+
+    return eager.run(op, [value], attrs)
+
+
+def run(
+    op: str, operands: Sequence[Tensor], values: Sequence[Any], attrs: Mapping[str, Any], result: TensorType
+) -> Resident:
+    """An operation with an operand on the GPU. Numbers, and what is made from them alone, follow it there."""
+    from hybrid.runtime.gpu import eager
+
+    residents = []
+    for number, (operand, value) in enumerate(zip(operands, values, strict=True)):
+        if type(value) is not Resident:
+            if (
+                operand._storage.type.shape
+                and value.ndim
+                and not operand._storage.placeless
+                and not (op in _INDEXED and number == 1)
+            ):
+                raise DeviceError(
+                    f"{op}: expected all tensors on one device, got {operand._type} on the CPU beside tensors on the "
+                    "GPU; move it with .to('gpu')"
+                )
+            value = eager.resident(value)
+        residents.append(value)
+    return eager.run(op, residents, attrs, result)
+
+
+def overwrite(storage: Storage, value: Tensor) -> None:
+    from hybrid.runtime.gpu import eager
+
+    storage.data = Resident(eager.row_major(dispatch.value_of(value)))
+
+
+def moved(tensor: Tensor, to_gpu: bool) -> Tensor:
+    """The tensor itself if it is there already, and otherwise a copy, whose gradient makes the way back."""
+    if holds(tensor) == to_gpu:
+        tensor._storage.placeless = False
+        return tensor
+    from hybrid.runtime.gpu import arrays
+
+    value = dispatch.value_of(tensor)
+    copy = Resident(arrays.upload(value)) if to_gpu else np.asarray(value)
+    result = dispatch.over(Storage(copy, tensor._type), tensor._type)
+    if tape.grad_mode.get() and (history := tape.record_of(tensor)):
+        result._record = _Move(history, to_gpu)
+    return result
+
+
+class _Move(tape.Record):
+    __slots__ = ("_to_gpu",)
+
+    def __init__(self, history: tape.Record, to_gpu: bool) -> None:
+        super().__init__("to", [history])
+        self._to_gpu = to_gpu
+
+    def propagate(self, gradient: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor]:
+        return [moved(gradient, not self._to_gpu)]

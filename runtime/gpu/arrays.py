@@ -1,0 +1,78 @@
+"""Arrays in GPU memory, and their way there and back."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hybrid.codegen.wgsl.scalars import fitting
+from hybrid.codegen.wgsl.storage import register_type, stored_bytes
+from hybrid.ir.dtypes import Array, DType, as_dtype
+from hybrid.runtime.gpu.device import shared_device
+from hybrid.runtime.gpu.memory import Block
+from hybrid.runtime.gpu.queue import Region, Verdict
+
+_WORDS = {"f32": np.float32, "i32": np.int32, "u32": np.uint32, "bool": np.uint32}
+
+
+class DeviceArray(NamedTuple):
+    """Elements in row-major order, which never change.
+
+    `doubts` has the verdicts of the runs behind them that may have met a fault. If one did, reading raises it.
+    """
+
+    block: Block
+    dtype: DType
+    shape: tuple[int, ...]
+    doubts: frozenset[Verdict] = frozenset()
+
+    @property
+    def nbytes(self) -> int:
+        return math.prod(self.shape) * stored_bytes(self.dtype)
+
+
+def _stored_type(dtype: DType) -> Any:
+    return dtype.numpy if dtype.is_half else _WORDS[register_type(dtype)]
+
+
+def upload(array: Array) -> DeviceArray:
+    device, dtype = shared_device(), as_dtype(array.dtype)
+    stored = _stored_type(dtype)
+    if dtype.is_integer and dtype.itemsize == 8 and array.size:
+        fitting(int(array.min()))
+        fitting(int(array.max()))
+    with device.lock:
+        block = device.memory.take(device.memory.size_class(array.size * stored_bytes(dtype)))
+        if array.size:
+            data = np.ascontiguousarray(array, stored).reshape(-1).view(np.uint8)
+            device.queue.write(block.buffer, np.pad(data, (0, 2)) if len(data) % 4 else data)
+    return DeviceArray(block, dtype, array.shape)
+
+
+def download(arrays: Sequence[DeviceArray]) -> list[Array]:
+    device = shared_device()
+    with device.lock:
+        parts = device.queue.read([Region(array.block.buffer, array.nbytes) for array in arrays])
+    for array in arrays:
+        raise_faults(array.doubts)
+    return [
+        part.view(_stored_type(array.dtype)).astype(array.dtype.numpy, copy=False).reshape(array.shape)
+        for part, array in zip(parts, arrays, strict=True)
+    ]
+
+
+def raise_faults(doubts: frozenset[Verdict]) -> None:
+    for verdict in doubts:
+        if verdict.fault:
+            raise verdict.error()
+
+
+def open_doubts(arrays: Sequence[DeviceArray], verdict: Verdict | None) -> frozenset[Verdict]:
+    """The doubts about a result: its run's, and those of its operands that are not cleared."""
+    doubts = {each for array in arrays for each in array.doubts if each.fault or not each.known}
+    if failed := next((each for each in doubts if each.fault), None):
+        return frozenset([failed])
+    return frozenset(doubts if verdict is None else {*doubts, verdict})

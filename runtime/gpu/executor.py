@@ -1,0 +1,127 @@
+"""Runs a graph on the GPU. Compiled programs and eager operations both come through here."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import numpy as np
+
+from hybrid.codegen.wgsl.storage import register_type
+from hybrid.ir.fusion import fuse
+from hybrid.ir.graph import Graph, Node
+from hybrid.ir.interpreter import interpret
+from hybrid.runtime.gpu.arrays import DeviceArray, open_doubts, upload
+from hybrid.runtime.gpu.device import shared_device
+from hybrid.runtime.gpu.layout import Layout, Planner, TooManyBindings
+from hybrid.runtime.gpu.memory import Block
+from hybrid.runtime.gpu.precision import half_buffers
+from hybrid.runtime.gpu.preparation import lift_size_arithmetic, prepare
+from hybrid.runtime.gpu.queue import Launch
+
+_LAYOUTS_KEPT = 64
+_BINDINGS_KEPT = 4
+
+
+_Value = TypeVar("_Value")
+
+
+def _remembered(cache: dict[Any, _Value], key: object, value: _Value, capacity: int) -> _Value:
+    if len(cache) == capacity:
+        del cache[next(iter(cache))]
+    cache[key] = value
+    return value
+
+
+class _Ready(NamedTuple):
+    layout: Layout
+    constants: list[Block]
+    launches: dict[tuple[int, ...], list[Launch]]  # by the numbers of the blocks that they are bound to
+
+
+class Call(NamedTuple):
+    """One run, bound to its blocks but not yet queued."""
+
+    layout: Layout
+    launches: list[Launch]
+    new_blocks: list[Block]
+
+
+class Executor:
+    """Builds all pipelines and uploads the weights when it is made."""
+
+    def __init__(self, graph: Graph, half: bool = False) -> None:
+        self.device, self._half = shared_device(), half
+        self._graph, self._on_host = lift_size_arithmetic(prepare(graph))
+        self.conditions = self._graph.conditions
+        for node in (*self._graph.parameters, *self._graph.results):
+            register_type(node.dtype)
+        self._uploaded: dict[tuple[Node, bool], Block] = {}
+        self._planners: dict[int, Planner] = {}
+        self._layouts: dict[tuple[tuple[str, int], ...], _Ready] = {}
+        # A buffer that exceeds one binding takes several. Then less is fused, to leave room for them.
+        self._buffer_caps = self.device.max_bindings - 1, self.device.max_bindings // 2
+        with self.device.lock:
+            try:
+                self.planner = self._planner(self._buffer_caps[0])
+            except TooManyBindings:
+                self.planner = self._planner(self._buffer_caps[1])
+
+    def _planner(self, max_buffers: int) -> Planner:
+        if max_buffers not in self._planners:
+            plan = fuse(self._graph, max_buffers)
+            planner = Planner(self.device, plan, half_buffers(plan) if self._half else ())
+            for step in plan.steps:
+                planner.pipelines(step, defaultdict(int))
+            self._constants(planner)
+            self._planners[max_buffers] = planner
+        return self._planners[max_buffers]
+
+    def _constants(self, planner: Planner) -> list[Block]:
+        keys = [(node, node in planner.halves) for node in planner.constants]
+        for node, half in keys:
+            if (node, half) not in self._uploaded:
+                value = node.attrs["value"]
+                self._uploaded[node, half] = upload(value.astype(np.float16) if half else value).block
+        return [self._uploaded[key] for key in keys]
+
+    def _ready(self, dims: Mapping[str, int]) -> _Ready:
+        if (ready := self._layouts.get(key := tuple(dims.items()))) is None:
+            ready = _remembered(self._layouts, key, self._make_ready(dims), _LAYOUTS_KEPT)
+        return ready
+
+    def _make_ready(self, dims: Mapping[str, int]) -> _Ready:
+        try:
+            planner, layout = self.planner, self.planner.layout(dims)
+        except TooManyBindings:
+            planner = self._planner(self._buffer_caps[1])
+            layout = planner.layout(dims)
+        from_sizes = [upload(array).block for array in interpret(self._on_host, [], dims)]
+        return _Ready(layout, from_sizes + self._constants(planner), {})
+
+    def layout(self, dims: Mapping[str, int]) -> Layout:
+        return self._ready(dims).layout
+
+    def bind(self, inputs: Sequence[DeviceArray], dims: Mapping[str, int]) -> Call:
+        """Call this under the device's lock."""
+        layout, constants, known = self._ready(dims)
+        new_blocks = list(map(self.device.memory.take, layout.size_classes))
+        key = (*[array.block.number for array in inputs], *[block.number for block in new_blocks])
+        if (launches := known.get(key)) is None:
+            numbers = (*key[: len(inputs)], *(block.number for block in constants), *key[len(inputs) :])
+            launches = []
+            for _, pipeline, sizes, pages, grid, *_ in layout.dispatches:
+                can_fail, bound = pipeline.shader.can_fail, tuple([(numbers[place], page) for place, page in pages])
+                bind_group = self.device.pipelines.bind_group(pipeline.layout, sizes, can_fail, bound)
+                launches.append(Launch(pipeline.handle, bind_group, grid, can_fail))
+            _remembered(known, key, launches, _BINDINGS_KEPT)
+        return Call(layout, launches, new_blocks)
+
+    def run(self, inputs: Sequence[DeviceArray], dims: Mapping[str, int]) -> list[DeviceArray]:
+        """Queues one run, and gives the outputs that it will fill."""
+        with shared_device().lock:
+            layout, launches, new_blocks = self.bind(inputs, dims)
+            doubts = open_doubts(inputs, self.device.queue.add(launches, layout.can_fail))
+        outputs = zip(new_blocks, self._graph.results, layout.output_shapes, strict=False)
+        return [DeviceArray(block, node.dtype, shape, doubts) for block, node, shape in outputs]

@@ -1,0 +1,133 @@
+"""What one call of a plan launches, given its named dimensions: pipelines, grids, and which buffers share memory."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from dataclasses import replace
+from typing import NamedTuple
+
+from hybrid.codegen.wgsl.module import ROUND
+from hybrid.codegen.wgsl.scalars import fitting
+from hybrid.codegen.wgsl.storage import stored_bytes
+from hybrid.ir.dtypes import float16
+from hybrid.ir.errors import DeviceError
+from hybrid.ir.graph import Node
+from hybrid.ir.kernel import Kernel, Sort, extent
+from hybrid.ir.plan import Plan, Step
+from hybrid.ir.sizes import Size, evaluate
+from hybrid.runtime.gpu.device import Device
+from hybrid.runtime.gpu.pipelines import Pipeline
+
+_MAX_GRID_WIDTH = 65535
+_MAX_THREADS_IN_ALL = 1 << 31
+_LONGEST_SORT = 1 << 18
+
+
+class TooManyBindings(DeviceError):
+    """A kernel's buffers, some of which take several bindings, do not fit in one shader."""
+
+
+class Dispatch(NamedTuple):
+    step: Step
+    pipeline: Pipeline
+    sizes: tuple[int, ...]
+    pages: tuple[tuple[int, int], ...]  # for each binding, a place in the call's list of blocks and a page of that
+    grid: tuple[int, int]
+    nbytes: int  # the size of its buffers
+    flops: int
+
+
+class Layout(NamedTuple):
+    """A call's blocks are its inputs, its constants, and then new ones: its outputs, and the shared temporaries."""
+
+    size_classes: list[int]  # of the new blocks
+    output_shapes: list[tuple[int, ...]]
+    dispatches: list[Dispatch]
+    can_fail: bool
+
+
+class Planner:
+    def __init__(self, device: Device, plan: Plan, halves: Collection[Node]) -> None:
+        self.device, self.plan, self.halves = device, plan, halves
+        self.constants = list(dict.fromkeys(n for step in plan.steps for n in step.buffers if n.op == "constant"))
+        self._kernels = {step: self._as_stored(step) for step in plan.steps}
+        self._pipelines: dict[tuple[Step, tuple[int, ...]], list[tuple[Size, Pipeline]]] = {}
+
+    def _as_stored(self, step: Step) -> Kernel:
+        pairs = zip(step.kernel.buffers, step.buffers, strict=True)
+        buffers = tuple(buffer._replace(dtype=float16) if node in self.halves else buffer for buffer, node in pairs)
+        return step.kernel if buffers == step.kernel.buffers else replace(step.kernel, buffers=buffers)
+
+    def _nbytes(self, node: Node, dims: Mapping[str, int]) -> int:
+        return evaluate(node.type.numel, dims) * stored_bytes(float16 if node in self.halves else node.dtype)
+
+    def pipelines(self, step: Step, dims: Mapping[str, int]) -> tuple[tuple[int, ...], list[tuple[Size, Pipeline]]]:
+        """How many bindings each of the step's buffers takes, and the step's pipelines for that."""
+        page_bytes = self.device.target.page_bytes
+        pages = tuple(max(-(-self._nbytes(node, dims) // page_bytes), 1) for node in step.buffers)
+        if sum(pages) >= self.device.max_bindings:  # the status may need one more
+            raise TooManyBindings(f"{step.name} needs {sum(pages)} bindings, which is more than this GPU has")
+        if (step, pages) not in self._pipelines:
+            self._pipelines[step, pages] = self.device.pipelines.of_kernel(self._kernels[step], pages)
+        return pages, self._pipelines[step, pages]
+
+    def layout(self, dims: Mapping[str, int]) -> Layout:
+        plan, size_class = self.plan, self.device.memory.size_class
+        places = {node: number for number, node in enumerate((*plan.inputs, *self.constants, *plan.outputs))}
+        classes = {node: size_class(self._nbytes(node, dims)) for node in (*plan.outputs, *plan.lifetimes)}
+        shares, shared_classes = _share(plan.lifetimes, classes)
+        places.update({node: len(places) + number for node, number in shares.items()})
+        dispatches = [each for step, seen in plan.launches(dims) for each in self._dispatches(step, seen, places)]
+        return Layout(
+            [*(classes[node] for node in plan.outputs), *shared_classes],
+            [tuple(evaluate(size, dims) for size in node.shape) for node in plan.outputs],
+            dispatches,
+            any(dispatch.pipeline.shader.can_fail for dispatch in dispatches),
+        )
+
+    def _dispatches(self, step: Step, dims: Mapping[str, int], places: Mapping[Node, int]) -> list[Dispatch]:
+        counts, choices = self.pipelines(step, dims)
+        pipeline = next(pipeline for suits, pipeline in choices if evaluate(suits, dims) >= 0)
+        shader, anchor = pipeline.shader, step.kernel.anchor
+        if not (workgroups := evaluate(shader.workgroups, dims)):
+            return []
+        if isinstance(anchor, Sort) and (length := evaluate(extent(anchor.along), dims)) > _LONGEST_SORT:
+            raise DeviceError(f"the GPU sorts at most {_LONGEST_SORT:,} elements along an axis, got {length:,}")
+        if evaluate(shader.trips, dims) > self.device.max_trips or workgroups * shader.threads > _MAX_THREADS_IN_ALL:
+            raise DeviceError(f"{step.name} has loops too long for one dispatch on {self.device.adapter.name}")
+        height = -(-workgroups // _MAX_GRID_WIDTH)
+        pages = tuple((places[node], page) for node, n in zip(step.buffers, counts, strict=True) for page in range(n))
+        rounds = evaluate(shader.rounds, dims)
+        return [
+            Dispatch(
+                step,
+                pipeline,
+                tuple(number if name == ROUND else fitting(dims[name]) for name in shader.dims),
+                pages,
+                (-(-workgroups // height), height),
+                sum(self._nbytes(node, dims) for node in set(step.buffers)),
+                evaluate(step.kernel.flops, dims) // rounds,
+            )
+            for number in range(rounds)
+        ]
+
+
+def _share(lifetimes: Mapping[Node, tuple[int, int]], classes: Mapping[Node, int]) -> tuple[dict[Node, int], list[int]]:
+    """Gives each temporary the best fit among the buffers that are free by then. Returns their numbers and sizes."""
+    numbers: dict[Node, int] = {}
+    sizes: list[int] = []
+    free: set[int] = set()
+    starting, ending = defaultdict(list), defaultdict(list)
+    for node, (first, last) in lifetimes.items():
+        starting[first].append(node)
+        ending[last].append(node)
+    for time in sorted({*starting, *ending}):
+        for node in starting[time]:
+            wanted = classes[node]
+            best = min(free, key=lambda n: (sizes[n] < wanted, abs(sizes[n] - wanted), n), default=len(sizes))
+            sizes[best : best + 1] = [max([wanted, *sizes[best : best + 1]])]
+            numbers[node] = best
+            free.discard(best)
+        free.update(numbers[node] for node in ending[time])
+    return numbers, sizes

@@ -1,0 +1,93 @@
+"""Caches of what is slow to make: shaders, their pipelines, and bind groups."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache, lru_cache
+from typing import Any
+
+import numpy as np
+import wgpu
+
+from hybrid.codegen.wgsl import Shader, Target, generate
+from hybrid.codegen.wgsl.module import FIRST_BUFFER_BINDING, SIZES_BINDING, STATUS_BINDING
+from hybrid.ir.errors import DeviceError
+from hybrid.ir.kernel import Kernel
+from hybrid.ir.sizes import Size
+from hybrid.runtime.gpu.memory import Memory
+from hybrid.runtime.gpu.queue import STATUS_BYTES, Queue
+
+
+@dataclass(frozen=True, eq=False)
+class Pipeline:
+    shader: Shader
+    handle: Any
+    layout: Any
+
+
+class Pipelines:
+    def __init__(self, handle: Any, target: Target, memory: Memory, queue: Queue) -> None:
+        self._handle, self._target, self._memory, self._queue = handle, target, memory, queue
+        self.built = self.bound = 0
+        self.of_kernel = lru_cache(2048)(self._of_kernel)
+        self.bind_group = lru_cache(16384)(self._bind_group)
+        self._compiled = lru_cache(2048)(self._compile)
+        self._sizes = lru_cache(4096)(self._uniform)
+        self._layout = cache(self._make_layout)
+
+    def _of_kernel(self, kernel: Kernel, pages: tuple[int, ...]) -> list[tuple[Size, Pipeline]]:
+        """A pipeline for each of the kernel's shaders, after the size that is at least 0 where it suits."""
+        return [(suits, self.of_shader(shader)) for suits, shader in generate(kernel, self._target, pages)]
+
+    def of_shader(self, shader: Shader) -> Pipeline:
+        layout = self._layout(bool(shader.dims), shader.can_fail, shader.written)
+        return Pipeline(shader, self._compiled(shader.source, layout), layout)
+
+    def _compile(self, source: str, layout: Any) -> Any:
+        self.built += 1
+        try:
+            return self._handle.create_compute_pipeline(
+                layout=self._handle.create_pipeline_layout(bind_group_layouts=[layout]),
+                compute={"module": self._handle.create_shader_module(code=source), "entry_point": "main"},
+            )
+        except wgpu.GPUError as error:
+            raise DeviceError(f"the GPU's driver refused a generated shader: {error}") from None
+
+    def _make_layout(self, has_sizes: bool, can_fail: bool, written: tuple[bool, ...]) -> Any:
+        kinds: dict[int, dict[str, Any]] = {
+            FIRST_BUFFER_BINDING + number: {"type": "storage" if writes else "read-only-storage"}
+            for number, writes in enumerate(written)
+        }
+        if has_sizes:
+            kinds[SIZES_BINDING] = {"type": "uniform"}
+        if can_fail:
+            kinds[STATUS_BINDING] = {"type": "storage", "has_dynamic_offset": True}
+        entries = [
+            {"binding": at, "visibility": wgpu.ShaderStage.COMPUTE, "buffer": kind} for at, kind in kinds.items()
+        ]
+        return self._handle.create_bind_group_layout(entries=entries)
+
+    def _uniform(self, values: tuple[int, ...]) -> Any:
+        words = np.array([*values, *[0] * (-len(values) % 4)], np.int32)
+        buffer = self._handle.create_buffer(size=words.nbytes, usage="UNIFORM|COPY_DST")
+        self._handle.queue.write_buffer(buffer, 0, words)
+        return buffer
+
+    def _bind_group(self, layout: Any, sizes: tuple[int, ...], can_fail: bool, pages: Sequence[tuple[int, int]]) -> Any:
+        """`pages` has a buffer's number and a page of it for each binding."""
+        resources: dict[int, dict[str, Any]] = {}
+        for binding, (number, page) in enumerate(pages, FIRST_BUFFER_BINDING):
+            buffer, start = self._memory.buffers[number], page * self._target.page_bytes
+            resources[binding] = {
+                "buffer": buffer,
+                "offset": start,
+                "size": min(buffer.size - start, self._target.page_bytes),
+            }
+        if sizes:
+            resources[SIZES_BINDING] = {"buffer": self._sizes(sizes)}
+        if can_fail:
+            resources[STATUS_BINDING] = {"buffer": self._queue.status, "size": STATUS_BYTES}
+        self.bound += 1
+        entries = [{"binding": binding, "resource": resource} for binding, resource in resources.items()]
+        return self._handle.create_bind_group(layout=layout, entries=entries)

@@ -1,0 +1,96 @@
+"""The program that runs on the GPU."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from typing import Any
+
+import numpy as np
+
+from hybrid.ir.errors import ArgumentError, DeviceError, DTypeError
+from hybrid.ir.graph import Graph, Port, bind_dims
+from hybrid.ir.plan import Step
+from hybrid.runtime.gpu import eager
+from hybrid.runtime.gpu.arrays import DeviceArray, download, upload
+from hybrid.runtime.gpu.executor import Executor
+from hybrid.runtime.gpu.layout import Dispatch
+from hybrid.runtime.gpu.resident import Resident
+from hybrid.runtime.gpu.timing import seconds_of
+from hybrid.runtime.profile import KernelTime, Profile
+from hybrid.runtime.program import Program, host_input
+
+_PROFILE_RUNS = 5
+
+
+class GpuProgram(Program):
+    """If any input is a tensor on the GPU, the results stay there, and the call returns without waiting."""
+
+    device = "gpu"
+
+    def __init__(self, graph: Graph, precision: str = "float32", updates: Mapping[int, int] | None = None) -> None:
+        super().__init__(graph, updates)
+        if precision not in ("float32", "float16"):
+            raise ArgumentError(f"precision: expected 'float32' or 'float16' on the GPU, got {precision!r}")
+        self._executor = Executor(graph, half=precision == "float16")
+        self._plan = self._executor.planner.plan
+        inputs, conditions = self.inputs, self._executor.conditions
+        self._dims = lru_cache(256)(lambda *shapes: bind_dims(inputs, conditions, shapes))
+
+    def source(self, language: str) -> str:
+        if language != "wgsl":
+            raise ArgumentError(f"a GPU program has the source 'wgsl', got {language!r}")
+        users: defaultdict[str, list[str]] = defaultdict(list)
+        for number, step in enumerate(self._plan.steps):
+            for _, pipeline in self._executor.planner.pipelines(step, defaultdict(int))[1]:
+                users[pipeline.shader.source].append(f"{number} ({step.name})")
+        return "\n".join(f"// Kernel {', '.join(names)}\n{source}" for source, names in users.items())
+
+    def _convert(self, port: Port, value: Any) -> Any:
+        if not isinstance(value, Resident):
+            return host_input(port, value)
+        given = value.type.dtype
+        if given is port.dtype:
+            return value
+        if not port.dtype.is_floating_point and (
+            given.is_floating_point or not np.can_cast(given.numpy, port.dtype.numpy)
+        ):
+            raise DTypeError(f"input {port.name!r}: expected {port.dtype}, got {given} on the GPU")
+        return eager.run("cast", [value], {"dtype": port.dtype})
+
+    def _on_device(self, inputs: Sequence[Any]) -> tuple[list[DeviceArray], dict[str, int]]:
+        dims = self._dims(*[x.shape for x in inputs])
+        return [eager.row_major(x) if isinstance(x, Resident) else upload(x) for x in inputs], dims
+
+    def _run(self, inputs: Sequence[Any]) -> list[Any]:
+        for position in self._updates.values():
+            if not isinstance(inputs[position], Resident):
+                raise DeviceError(f"input {self.inputs[position].name!r} is updated on the GPU, but is on the CPU")
+        with self._executor.device.lock:  # so that no other thread's work splits this submission
+            outputs = self._executor.run(*self._on_device(inputs))
+            if not any(isinstance(x, Resident) for x in inputs):
+                return download(outputs)
+        for output, position in self._updates.items():
+            inputs[position].replace(outputs[output])
+        return [Resident(array) for number, array in enumerate(outputs) if number not in self._updates]
+
+    def dispatches(self, /, *inputs: Any, **named: Any) -> list[Dispatch]:
+        """What a call with these inputs would launch."""
+        dims = self._dims(*[x.shape for x in self._converted(self._in_order(inputs, named))])
+        with self._executor.device.lock:
+            return self._executor.layout(dims).dispatches
+
+    def _profile(self, inputs: Sequence[Any]) -> Profile:
+        """Timestamps around each dispatch, as medians over calls. State is left as it is."""
+        device = self._executor.device
+        with device.lock:
+            arrays, dims = self._on_device(inputs)
+            download(self._executor.run(arrays, dims))  # warms up, and raises what a call would
+            call = self._executor.bind(arrays, dims)
+            medians = np.median([seconds_of(device, call.launches) for _ in range(_PROFILE_RUNS)], axis=0)
+        totals: dict[Step, KernelTime] = {}
+        for dispatch, seconds in zip(call.layout.dispatches, medians.tolist(), strict=True):
+            step, before, flops, nbytes = totals.get(dispatch.step, KernelTime(dispatch.step, 0.0, 0, 0))
+            totals[step] = KernelTime(step, before + seconds, flops + dispatch.flops, nbytes + dispatch.nbytes)
+        return Profile(tuple(totals.values()))

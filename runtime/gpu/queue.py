@@ -1,0 +1,174 @@
+"""The command queue. Launches wait here until a value is read, and the faults that they report come back with it."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+import wgpu
+
+from hybrid.ir.dtypes import Array
+from hybrid.ir.errors import DeviceError, Error, OutOfRangeError
+
+STATUS_BYTES = 16
+_STATUS_SPACING = 256  # the baseline alignment of a binding's offset
+_STATUS_SLOTS = 256
+SPARE_STATUS = _STATUS_SLOTS * _STATUS_SPACING  # the offset of one more, which nobody reads
+_LAUNCHES_PER_SUBMISSION = 512  # beyond this many, the device starts on eager work without waiting for a read
+_STAGING_BYTES_KEPT = 64 << 20
+
+
+class Launch(NamedTuple):
+    pipeline: Any
+    bind_group: Any
+    grid: tuple[int, int]
+    can_fail: bool
+
+
+class Region(NamedTuple):
+    """The start of a buffer."""
+
+    buffer: Any
+    nbytes: int
+
+
+class Verdict:
+    """Whether a run met a fault. That is known once the queue has been read."""
+
+    __slots__ = ("fault", "known")
+
+    def __init__(self) -> None:
+        self.known = False
+        self.fault: tuple[int, int, int] | None = None
+
+    def error(self) -> Error:
+        assert self.fault is not None
+        kind, index, limit = self.fault
+        if kind == 1:
+            return OutOfRangeError(f"index {index} is out of range for a size of {limit}")
+        return DeviceError("an integer result does not fit in the 32 bits that the GPU computes with")
+
+
+@contextmanager
+def out_of_memory_as_error(nbytes: int) -> Iterator[None]:
+    try:
+        yield
+    except wgpu.GPUError as error:
+        raise DeviceError(f"the GPU is out of memory: it cannot provide {nbytes:,} more bytes") from error
+
+
+class Queue:
+    def __init__(self, handle: Any) -> None:
+        self._handle = handle
+        self.status = handle.create_buffer(size=SPARE_STATUS + STATUS_BYTES, usage="STORAGE|COPY_SRC|COPY_DST")
+        self.submissions = self.readbacks = self.dispatches = 0
+        self._runs: list[tuple[Sequence[Launch], int]] = []  # each with the offset of its status
+        self._waiting = 0
+        self._verdicts: list[Verdict] = []
+        self._staging: Any = None
+        self._last_work: object = None
+        self._encoded_ahead: Any = None
+
+    def add(self, launches: Sequence[Launch], can_fail: bool) -> Verdict | None:
+        """Queues one run of a plan."""
+        if can_fail and len(self._verdicts) == _STATUS_SLOTS:
+            self.read([])
+        elif self._waiting >= _LAUNCHES_PER_SUBMISSION:
+            self.flush()
+        self._runs.append((launches, len(self._verdicts) * _STATUS_SPACING))
+        self._waiting += len(launches)
+        self.dispatches += len(launches)
+        if not can_fail:
+            return None
+        self._verdicts.append(Verdict())
+        return self._verdicts[-1]
+
+    def flush(self) -> None:
+        """Submits what is queued, without waiting for it."""
+        if self._runs:
+            self._submit(self._encode(self._runs, []))
+
+    def write(self, buffer: Any, words: Array) -> None:
+        self.flush()  # a write overtakes whatever is not submitted yet
+        with out_of_memory_as_error(words.nbytes):
+            self._handle.queue.write_buffer(buffer, 0, words)
+
+    def _submit(self, commands: Any) -> None:
+        self._runs, self._waiting = [], 0
+        self.submissions += 1
+        self._handle.queue.submit([commands])
+
+    def _encode(self, runs: Sequence[tuple[Sequence[Launch], int]], copies: Sequence[tuple[Region, int]]) -> Any:
+        encoder = self._handle.create_command_encoder()
+        if runs:
+            compute = encoder.begin_compute_pass()
+            for launches, status_offset in runs:
+                encode_launches(compute, launches, status_offset)
+            compute.end()
+        for (buffer, nbytes), start in copies:
+            encoder.copy_buffer_to_buffer(buffer, 0, self._staging, start, nbytes)
+            if buffer is self.status:
+                encoder.clear_buffer(buffer, 0, nbytes)
+        return encoder.finish()
+
+    def read(self, regions: Sequence[Region]) -> list[Array]:
+        """Runs all that is queued, and gives the regions' bytes: one submission and one readback."""
+        regions = [*regions, Region(self.status, len(self._verdicts) * _STATUS_SPACING)]
+        copies, starts, end = [], [], 0
+        for buffer, nbytes in regions:
+            starts.append(end)
+            copies += [(Region(buffer, -(-nbytes // 4) * 4), end)] * (nbytes > 0)
+            end += -(-nbytes // 16) * 16
+        if not end:  # only to wait for
+            copies, end = [(Region(self.status, STATUS_BYTES), 0)], STATUS_BYTES
+        if end > self._handle.limits["max-buffer-size"] and len(copies) > 1:
+            return self.read([]) + [part for region in regions[:-1] for part in self.read([region])]
+        if self._staging is None or self._staging.size < end:
+            with out_of_memory_as_error(end):
+                self._staging = self._handle.create_buffer(size=end, usage="MAP_READ|COPY_DST")
+        staging, runs, verdicts = self._staging, self._runs, self._verdicts
+        mapping = self._submit_and_map(runs, copies, end)
+        self._verdicts, self._staging = [], None  # an interrupted wait must not leave a half-mapped buffer in use
+        try:
+            mapping.sync_wait()
+        except RuntimeError as error:
+            raise DeviceError(f"the GPU did not finish its work: {error}") from None
+        mapped = np.frombuffer(staging.read_mapped(0, end, copy=False), np.uint8)
+        *parts, status = (
+            mapped[start : start + region.nbytes].copy() for region, start in zip(regions, starts, strict=True)
+        )
+        del mapped
+        staging.unmap()
+        self._staging = staging if staging.size <= _STAGING_BYTES_KEPT else None
+        self.readbacks += 1
+        for verdict, (raised, *fault) in zip(verdicts, _records(status), strict=True):
+            verdict.known, verdict.fault = True, (fault[0], fault[1], fault[2]) if raised else None
+        return parts
+
+    def _submit_and_map(
+        self, runs: Sequence[tuple[Sequence[Launch], int]], copies: Sequence[tuple[Region, int]], end: int
+    ) -> Any:
+        """wgpu cannot replay commands. So when the same work keeps coming, its next encoding overlaps this run."""
+        work = (runs, copies, self._staging)
+        repeated = work == self._last_work
+        commands = (repeated and self._encoded_ahead) or self._encode(runs, copies)
+        self._last_work, self._encoded_ahead = work if self._staging.size <= _STAGING_BYTES_KEPT else None, None
+        self._submit(commands)
+        # NOSYNC spares the empty submission that wgpu otherwise makes first; queue.read_buffer uses it too.
+        mapping = self._staging.map_async("READ_NOSYNC", 0, end)
+        if repeated:
+            self._encoded_ahead = self._encode(runs, copies)
+        return mapping
+
+
+def _records(status: Array) -> list[list[int]]:
+    return status.view(np.int32).reshape(-1, _STATUS_SPACING // 4)[:, : STATUS_BYTES // 4].tolist()  # type: ignore[no-any-return]
+
+
+def encode_launches(compute: Any, launches: Sequence[Launch], status_offset: int) -> None:
+    for pipeline, bind_group, grid, can_fail in launches:
+        compute.set_pipeline(pipeline)
+        compute.set_bind_group(0, bind_group, [status_offset] * can_fail)
+        compute.dispatch_workgroups(*grid)
