@@ -12,7 +12,7 @@ if not _os.path.isdir(_os.path.join(__path__[0], "ir")):
 from hybrid.core.tensor import Tensor
 
 # isort: split
-from hybrid import autograd, cpu, cuda, grx, linalg, nn, optim, random, utils
+from hybrid import autograd, cpu, cuda, gpu, grx, linalg, nn, optim, random, utils
 from hybrid.autograd import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from hybrid.compiler import compile
 from hybrid.core.devices import Device as device
@@ -226,8 +226,8 @@ __all__ = [
     "clamp", "clip", "clone", "compile", "concat", "cos", "cpu", "cuda", "cumsum", "device", "diag", "diagonal", "div",
     "dot", "double", "dtype", "einsum", "empty", "empty_like", "enable_grad", "eq", "equal", "erf", "exp", "expm1",
     "eye", "finfo", "fit", "flatten", "flip", "float", "float16", "float32", "float64", "floor", "floor_divide", "fmod",
-    "from_dlpack", "from_numpy", "full", "full_like", "gather", "ge", "get_default_device", "get_rng_state", "grx",
-    "gt", "half", "index_select", "inference_mode", "initial_seed", "int", "int8", "int16", "int32", "int64",
+    "from_dlpack", "from_numpy", "full", "full_like", "gather", "ge", "get_default_device", "get_rng_state", "gpu",
+    "grx", "gt", "half", "index_select", "inference_mode", "initial_seed", "int", "int8", "int16", "int32", "int64",
     "is_grad_enabled", "is_tensor", "isclose", "isfinite", "isinf", "isnan", "jit", "le", "lerp", "linalg", "linspace",
     "load", "log", "log1p", "log2", "log10", "log_softmax", "logical_and", "logical_not", "logical_or", "logsumexp",
     "long", "lt", "manual_seed", "masked_fill", "matmul", "max", "maximum", "mean", "min", "minimum", "mm", "movedim",

@@ -9,9 +9,10 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 
 from hybrid.ir.dtypes import Array, as_dtype
-from hybrid.ir.errors import ArgumentError, DTypeError, ShapeError
+from hybrid.ir.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from hybrid.ir.graph import Graph, Port
 from hybrid.ir.plan import Plan, Step
+from hybrid.runtime.gpu.resident import Resident
 from hybrid.runtime.profile import Profile
 
 
@@ -87,6 +88,8 @@ class Program(ABC):
         ]
 
     def _convert(self, port: Port, value: Any) -> Any:
+        if type(value) is Resident:
+            raise DeviceError(f"input {port.name!r} is on the GPU, but the program is on the CPU; move it with .cpu()")
         return host_input(port, value)
 
     def __repr__(self) -> str:

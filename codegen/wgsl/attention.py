@@ -56,9 +56,8 @@ def emit_attention(module: Module, anchor: Attention) -> None:
                 module.let("scores", f"score(batch, {plus('row', line)}, position, {product.text})")
                 for line, product in enumerate(products)
             ]
-            module.assign(
-                f"{peaks}[thread]", f"vec4({', '.join(f'max(max({s}.x, {s}.y), max({s}.z, {s}.w))' for s in scores)})"
-            )
+            largest = [f"max(max({each}.x, {each}.y), max({each}.z, {each}.w))" for each in scores]
+            module.assign(f"{peaks}[thread]", f"vec4({', '.join(largest)})")
             module.barrier()
             module.line("let before = peak;")
             for member in range(team):

@@ -13,9 +13,8 @@ fn not_a_number() -> f32 { return from_bits(0x7fc00000u); }
 
 fn infinity() -> f32 { return from_bits(0x7f800000u); }
 
-fn with_sign_of(x: f32, other: f32) -> f32 {
-    return bitcast<f32>((bitcast<u32>(x) & 0x7fffffffu) | (bitcast<u32>(other) & 0x80000000u));
-}
+// Mesa 22's software driver miscompiles the usual masking of bits when a select follows it.
+fn with_sign_of(x: f32, other: f32) -> f32 { return select(abs(x), -abs(x), bitcast<i32>(other) < 0); }
 
 fn maximum_f32(a: f32, b: f32) -> f32 { return select(max(a, b), not_a_number(), is_nan(a) | is_nan(b)); }
 

@@ -16,7 +16,7 @@ from hybrid.ir.sizes import ceildiv
 
 
 class _Stage(NamedTuple):
-    """One operand's tile in workgroup memory. Neighbouring blocks' lines are neighbours, which avoids bank conflicts."""
+    """One operand's tile in workgroup memory. Lines of neighbouring blocks are adjacent, to avoid bank conflicts."""
 
     array: str
     width: int  # in blocks

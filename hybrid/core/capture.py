@@ -8,6 +8,8 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn
 
+import numpy as np
+
 from hybrid.core.storage import Storage
 from hybrid.ir import builder
 from hybrid.ir.builder import Builder
@@ -112,7 +114,7 @@ class Trace:
 
     def capture(self, storage: Storage) -> Node:
         """The node for a storage from outside the trace."""
-        return builder.constant(settled(storage).copy())
+        return builder.constant(np.array(settled(storage), order="C"))
 
     def write(self, storage: Storage, node: Node) -> None:
         if storage.owner is not self:

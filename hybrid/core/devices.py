@@ -5,12 +5,14 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
+from hybrid.core import gpu_tensors
+from hybrid.core.capture import active_trace
 from hybrid.ir.errors import DeviceError
 
 if TYPE_CHECKING:
     from hybrid.core.tensor import Tensor
 
-_KINDS = ("cpu",)
+_KINDS = ("cpu", "gpu")
 
 
 @dataclass(frozen=True, init=False, repr=False)
@@ -34,7 +36,7 @@ class Device:
 
 DeviceLike: TypeAlias = Device | str | None
 
-CPU = Device("cpu")
+CPU, GPU = Device("cpu"), Device("gpu")
 _default = CPU
 
 
@@ -53,10 +55,13 @@ def resolve(device: DeviceLike) -> Device:
 
 
 def device_of(tensor: Tensor) -> Device:
-    return CPU
+    return GPU if gpu_tensors.holds(tensor) else CPU
 
 
 def moved(tensor: Tensor, device: DeviceLike) -> Tensor:
-    """The tensor on `device`, or on the default device for None: itself, if it is there already."""
-    resolve(device)
-    return tensor
+    """The tensor on `device`, or on the default device for None: itself, if it is there already.
+
+    A graph has no devices, so while tracing nothing moves.
+    """
+    to_gpu = resolve(device).type == "gpu"
+    return tensor if active_trace.get() else gpu_tensors.moved(tensor, to_gpu)

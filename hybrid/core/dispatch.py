@@ -1,4 +1,4 @@
-"""The one place where operations run: on NumPy, or into the active trace, and onto the tape."""
+"""The one place where operations run: on NumPy, on the GPU or into the active trace, and onto the tape."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import numpy as np
 
-from hybrid.core import tape
+from hybrid.core import gpu_tensors, tape
 from hybrid.core import tensor as tensors
 from hybrid.core.capture import active_trace, refuse_python_value, settled
 from hybrid.core.storage import Storage, ViewStep, steps_between
@@ -21,6 +21,7 @@ from hybrid.ir.interpreter import run_operation, walk
 from hybrid.ir.primitives import OPERATIONS
 from hybrid.ir.sizes import Sym
 from hybrid.ir.types import TensorType, type_of
+from hybrid.runtime.gpu.resident import Resident
 
 if TYPE_CHECKING:
     from hybrid.core.tensor import Tensor
@@ -45,7 +46,7 @@ def from_array(array: Array) -> Tensor:
     if trace := active_trace.get():
         return from_node(trace.emit("constant", (), {"value": array}))
     array_type = type_of(array)
-    return over(Storage(array, array_type), array_type)
+    return over(Storage(array, array_type, None, not array.ndim), array_type)
 
 
 def from_node(node: Node) -> Tensor:
@@ -93,7 +94,7 @@ def value_of(tensor: Tensor) -> Any:
 def known_array(tensor: Tensor) -> Array | None:
     """The tensor's elements, or None if they depend on the inputs of the active trace."""
     value, trace = value_of(tensor), active_trace.get()
-    return trace.constant_value(value) if trace else value
+    return trace.constant_value(value) if trace else gpu_tensors.host_copy(value) if type(value) is Resident else value
 
 
 def array_of(tensor: Tensor) -> Array:
@@ -102,8 +103,9 @@ def array_of(tensor: Tensor) -> Array:
 
 
 def _execute(op: str, values: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
-    trace = active_trace.get()
-    return trace.emit(op, tuple(values), attrs) if trace else run_operation(op, values, attrs)
+    if trace := active_trace.get():
+        return trace.emit(op, tuple(values), attrs)
+    return gpu_tensors.view(op, values[0], attrs) if type(values[0]) is Resident else run_operation(op, values, attrs)
 
 
 def apply(op: str, *operands: Tensor, **attrs: Any) -> Tensor:
@@ -119,11 +121,15 @@ def apply(op: str, *operands: Tensor, **attrs: Any) -> Tensor:
         result_type = value.type
     else:
         result_type = infer(op, [operand._type for operand in operands], attrs)
-        value = run_operation(op, values, attrs)
+        if Resident in map(type, values):
+            value = gpu_tensors.run(op, operands, values, attrs, result_type)
+        else:
+            value = run_operation(op, values, attrs)
     if kind == "view":
         result = _view(operands[0], ViewStep(operands[0]._step, op, attrs, operands[0]._type), result_type, value)
     else:
-        result = over(Storage(value, result_type, trace), result_type)
+        placeless = not operands or (operands[0]._storage.placeless and all(x._storage.placeless for x in operands))
+        result = over(Storage(value, result_type, trace, placeless), result_type)
     if any(parents) and result_type.dtype.kind == "float":
         result._record = tape.record(op, operands, parents, attrs, result)
     if kind == "view" and recording:
@@ -153,7 +159,7 @@ def shares_storage_memory(tensor: Tensor) -> bool:
 
 def unlinked(view: Tensor) -> Tensor:
     """A reshape's result on a storage of its own, so that writes to one no longer reach the other."""
-    result = over(Storage(value_of(view), view._type, active_trace.get()), view._type)
+    result = over(Storage(value_of(view), view._type, active_trace.get(), view._storage.placeless), view._type)
     result._record = view._record
     return result
 

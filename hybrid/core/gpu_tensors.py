@@ -9,6 +9,7 @@ import numpy as np
 
 from hybrid.core import dispatch, tape
 from hybrid.core.storage import Storage
+from hybrid.ir.dtypes import Array
 from hybrid.ir.errors import DeviceError
 from hybrid.ir.types import TensorType
 from hybrid.runtime.gpu.resident import Resident
@@ -21,6 +22,13 @@ _INDEXED = ("take", "scatter")  # their second operand may be on the CPU, as in 
 
 def holds(tensor: Tensor) -> bool:
     return type(tensor._storage.data) is Resident
+
+
+def host_copy(value: Resident) -> Array:
+    """Read-only, since a write would not reach the tensor."""
+    array = np.asarray(value)
+    array.flags.writeable = False
+    return array
 
 
 def view(op: str, value: Resident, attrs: Mapping[str, Any]) -> Resident:
@@ -38,12 +46,7 @@ def run(
     residents = []
     for number, (operand, value) in enumerate(zip(operands, values, strict=True)):
         if type(value) is not Resident:
-            if (
-                operand._storage.type.shape
-                and value.ndim
-                and not operand._storage.placeless
-                and not (op in _INDEXED and number == 1)
-            ):
+            if value.ndim and not operand._storage.placeless and not (op in _INDEXED and number == 1):
                 raise DeviceError(
                     f"{op}: expected all tensors on one device, got {operand._type} on the CPU beside tensors on the "
                     "GPU; move it with .to('gpu')"
@@ -54,9 +57,11 @@ def run(
 
 
 def overwrite(storage: Storage, value: Tensor) -> None:
+    """Arrays on the GPU never change, so a write gives the storage a new one."""
     from hybrid.runtime.gpu import eager
 
     storage.data = Resident(eager.row_major(dispatch.value_of(value)))
+    storage.version += 1
 
 
 def moved(tensor: Tensor, to_gpu: bool) -> Tensor:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from hybrid.core import dispatch, tape
+from hybrid.core import dispatch, gpu_tensors, tape
 from hybrid.core.capture import active_trace
 from hybrid.core.storage import steps_between
 from hybrid.ir.errors import ArgumentError, AutogradError
@@ -20,6 +20,8 @@ def write(target: Tensor, value: Tensor) -> Tensor:
     """Sets the target's elements to `value`, broadcast and converted."""
     if value._type.dtype is not target._type.dtype:
         value = dispatch.apply("cast", value, dtype=target._type.dtype)
+    if gpu_tensors.holds(value) != gpu_tensors.holds(target) and active_trace.get() is None:
+        value = gpu_tensors.moved(value, gpu_tensors.holds(target))
     if value._type.shape != target._type.shape:
         value = dispatch.apply("broadcast", value, shape=target._type.shape)
     base = target._base[0] if target._base else target
@@ -38,6 +40,8 @@ def write(target: Tensor, value: Tensor) -> Tensor:
 
 def _store(target: Tensor, value: Tensor) -> None:
     storage, trace = target._storage, active_trace.get()
+    if trace is None and gpu_tensors.holds(target):
+        return gpu_tensors.overwrite(storage, _merged(dispatch.over(storage, storage.type), target, value))
     if trace is None and dispatch.shares_storage_memory(target):
         destination = dispatch.value_of(target)
     else:

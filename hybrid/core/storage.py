@@ -14,12 +14,15 @@ if TYPE_CHECKING:
 
 
 class Storage:
-    """A host array, or a node of the trace `owner`. Every write raises `version`."""
+    """A host array, an array on the GPU, or a node of the trace `owner`. Every write raises `version`.
 
-    __slots__ = ("data", "owner", "type", "version")
+    A `placeless` one is made from numbers alone, inside some operation, and so may meet tensors of any device.
+    """
 
-    def __init__(self, data: Any, type: TensorType, owner: Trace | None = None) -> None:
-        self.data, self.type, self.owner, self.version = data, type, owner, 0
+    __slots__ = ("data", "owner", "placeless", "type", "version")
+
+    def __init__(self, data: Any, type: TensorType, owner: Trace | None = None, placeless: bool = False) -> None:
+        self.data, self.type, self.owner, self.version, self.placeless = data, type, owner, 0, placeless
 
 
 @dataclass(slots=True, eq=False)

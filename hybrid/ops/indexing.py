@@ -111,7 +111,7 @@ def nonzero(input: Tensor) -> Tensor:
             f"{user_line()}: the shape of this result depends on the data, which cannot be compiled; "
             "hybrid.where and masked_fill keep the shape"
         )
-    return dispatch.from_array(np.argwhere(array).astype(np.int64))
+    return dispatch.from_array(np.argwhere(array).astype(np.int64)).to(input.device)
 
 
 def slice_bounds(size: Size, start: Size | None, stop: Size | None, step: int) -> tuple[Size, Size]:

@@ -15,7 +15,6 @@ from hybrid.ir.plan import Step
 from hybrid.runtime.gpu import eager
 from hybrid.runtime.gpu.arrays import DeviceArray, download, upload
 from hybrid.runtime.gpu.executor import Executor
-from hybrid.runtime.gpu.layout import Dispatch
 from hybrid.runtime.gpu.resident import Resident
 from hybrid.runtime.gpu.timing import seconds_of
 from hybrid.runtime.profile import KernelTime, Profile
@@ -74,12 +73,6 @@ class GpuProgram(Program):
         for output, position in self._updates.items():
             inputs[position].replace(outputs[output])
         return [Resident(array) for number, array in enumerate(outputs) if number not in self._updates]
-
-    def dispatches(self, /, *inputs: Any, **named: Any) -> list[Dispatch]:
-        """What a call with these inputs would launch."""
-        dims = self._dims(*[x.shape for x in self._converted(self._in_order(inputs, named))])
-        with self._executor.device.lock:
-            return self._executor.layout(dims).dispatches
 
     def _profile(self, inputs: Sequence[Any]) -> Profile:
         """Timestamps around each dispatch, as medians over calls. State is left as it is."""
