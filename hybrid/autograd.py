@@ -103,7 +103,7 @@ def _seeds(outputs: Tensors, gradients: Gradients) -> list[tuple[tape.Record, Te
         if gradient is None:
             if output._type.numel != 1:
                 raise AutogradError(f"an output of shape {list(output.shape)} is no scalar, so it needs a gradient")
-            gradient = dispatch.scalar_tensor(1, output.dtype).view(output._type.shape)
+            gradient = dispatch.scalar_tensor(1, output.dtype).view(output._type.shape).to(output.device)
         if gradient._type.shape != output._type.shape:
             raise ShapeError(f"expected a gradient of shape {list(output.shape)}, got {list(gradient.shape)}")
         seeds.append((record, gradient.to(output.dtype)))
@@ -135,7 +135,8 @@ def grad(
         if target not in found and not allow_unused:
             raise AutogradError(f"the outputs do not depend on input {number}; allow_unused=True gives None for it")
     with tape.recording(create_graph):
-        return tuple(found[target].clone() if target in found else None for target in targets)
+        pairs = zip(targets, _listed(inputs), strict=True)
+        return tuple(found[target].clone().to(x.device) if target in found else None for target, x in pairs)
 
 
 def gradcheck(

@@ -83,8 +83,8 @@ def emit_attention(module: Module, anchor: Attention) -> None:
         module.barrier()
         module.assign("mass", " + ".join(f"{peaks}[{plus('leader', member)}]" for member in range(team)))
         for mix, column in zip(mixes, columns, strict=True):
-            for line, total in enumerate(mix):
-                module.line(f"finish(batch, {plus('row', line)}, {column}, {total.text}, mass[{line}]);")
+            for number, total in enumerate(mix):
+                module.line(f"finish(batch, {plus('row', number)}, {column}, {total.text}, mass[{number}]);")
 
 
 def _declare_functions(module: Module, anchor: Attention) -> None:

@@ -94,5 +94,5 @@ def emit_staged(module: Module, anchor: Contraction, tile: Tile) -> None:
         for row_block, row_totals in zip(row_blocks, totals, strict=True):
             for column_block, results in zip(column_blocks, row_totals, strict=True):
                 column = plus(first_column, times(column_block, 4))
-                for number, total in enumerate(results):
-                    operands.finish(plus(first_row, times(row_block, 4), number), column, total)
+                for offset, total in enumerate(results):
+                    operands.finish(plus(first_row, times(row_block, 4), offset), column, total)

@@ -354,6 +354,7 @@ def accumulate(gradients: Mapping[Record, Tensor], create_graph: bool) -> None:
     with recording(create_graph), _accumulating:
         for entry, gradient in gradients.items():
             if isinstance(entry, Leaf) and (leaf := entry.tensor()) is not None and leaf._record is entry:
+                gradient = gradient.to(leaf.device)  # zeros are made on the CPU
                 if leaf.grad is None:
                     leaf.grad = dispatch.apply("copy", gradient)
                 elif create_graph:

@@ -19,7 +19,8 @@ def seconds_of(device: Device, launches: Sequence[Launch]) -> Array:
     """Runs the launches once, each in a pass of its own. Call this under the device's lock."""
     if "timestamp-query" not in device.adapter.features:
         raise DeviceError(f"{device.adapter.name} has no timestamp queries, which profiling needs")
-    handle, ticks = device.handle, [np.zeros(0)]
+    handle = device.handle
+    ticks: list[Array] = [np.zeros(0)]
     device.queue.flush()
     for start in range(0, len(launches), _LAUNCHES_PER_QUERY_SET):
         part = launches[start : start + _LAUNCHES_PER_QUERY_SET]
@@ -37,4 +38,4 @@ def seconds_of(device: Device, launches: Sequence[Launch]) -> Array:
         ticks.append(stamps[1::2] - stamps[::2])
     # wgpu's Python API does not pass on the length of a tick, which is up to 83 ns.
     nanoseconds: float = libf.wgpuQueueGetTimestampPeriod(handle.queue._internal)
-    return np.concatenate(ticks) * nanoseconds * 1e-9
+    return np.asarray(np.concatenate(ticks) * nanoseconds * 1e-9)

@@ -5,7 +5,18 @@ import pytest
 
 import hybrid as hy
 from tests.cases import CASES
+from tests.gpu.support import default_device
 from tests.op_table import OPS, Exactly, listed
+
+
+def function_on(device, op):
+    """Two rows call factories. The others must not depend on the default device."""
+
+    def function(*tensors):
+        with default_device(device if op.name in ("factories", "inv and solve") else None):
+            return op.on(hy)(*tensors)
+
+    return function
 
 
 def compiled(function, *arrays):
@@ -28,7 +39,7 @@ def gradients(op, sample, device):
         hy.tensor(array, device=device, requires_grad=array.dtype.kind == "f" and not isinstance(entry, Exactly))
         for array, entry in arrays
     ]
-    results, rng = listed(op.on(hy)(*tensors)), np.random.default_rng(0)
+    results, rng = listed(function_on(device, op)(*tensors)), np.random.default_rng(0)
     weights = [hy.tensor(rng.uniform(0.5, 1.5, x.shape), dtype=hy.float32, device=device) for x in results]
     sum((result * weight).sum() for result, weight in zip(results, weights, strict=True)).backward()
     found = [x.grad for x in tensors if x.requires_grad]
@@ -43,7 +54,7 @@ def each(ops):
 def check(op, run, dtype, samples):
     for sample in samples:
         arrays = op.arrays(sample, dtype)
-        op.check(run(op.on(hy), *arrays), op.eager(arrays), dtype)
+        op.check(run(function_on("gpu", op), *arrays), op.eager(arrays), dtype)
 
 
 @each([op for op in OPS if op.compiles])
