@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from enum import IntEnum
+from itertools import islice
 from typing import Any, NoReturn, TypeAlias, cast
 
 from hybrid.core import dispatch
@@ -14,12 +15,14 @@ from hybrid.ir.builder import Builder
 from hybrid.ir.dtypes import Array
 from hybrid.ir.errors import DTypeError, ShapeError, UnsupportedError
 from hybrid.ir.graph import Node, ancestors, map_sizes
-from hybrid.ir.sizes import Shape, Size, Sym
+from hybrid.ir.sizes import Atom, Shape, Size, Sym, floordiv, maximum, minimum, nonnegative, of_atom, product, terms_of
 from hybrid.onnx import shape_arithmetic
 from hybrid.onnx.limits import MAX_LIST
 
 # An operand that must be known at import. Many are attributes in old opsets, and inputs in newer ones.
 Fixed: TypeAlias = Tensor | Sequence[Any] | int | float
+
+_RECENT_CHECKS = 64  # looking at no more keeps the time to import linear
 
 
 class NotKnownError(UnsupportedError):
@@ -106,6 +109,30 @@ def formula_of(x: Tensor) -> Array | None:
     return import_trace().formula(dispatch.value_of(x))
 
 
+def simplified(size: Size) -> Size:
+    """Drops the sides of a min or max that the checks so far rule out, so that equal sizes are spelled alike."""
+    return sum(factor * product(map(_simplified_atom, atoms)) for atoms, factor in terms_of(size))
+
+
+def _simplified_atom(atom: Atom) -> Size:
+    if atom.kind == "dim":
+        return of_atom(atom)
+    sides = [simplified(side) for side in atom.args]
+    if atom.kind == "//":
+        return floordiv(*sides)
+    sign, kept = 1 if atom.kind == "max" else -1, []
+    while sides:
+        side = sides.pop()
+        if not any(_checked_nonnegative(sign * (other - side)) for other in (*sides, *kept)):
+            kept.append(side)
+    return maximum(*kept) if atom.kind == "max" else minimum(*kept)
+
+
+def _checked_nonnegative(size: Size) -> bool:
+    recent = islice(reversed(import_trace().builder.conditions), _RECENT_CHECKS)
+    return nonnegative(size) or any(nonnegative(size - condition.size) for condition in recent)
+
+
 def constant_of(x: Tensor) -> Array:
     trace, node = import_trace(), dispatch.value_of(x)
     return cast("Array", trace.constant_value(node)) if trace.source(node) is Source.CONSTANTS else _refuse(x)
@@ -134,7 +161,7 @@ def sizes_of(operand: Fixed) -> Shape:
     if operand.dtype.is_floating_point:
         raise DTypeError(f"expected a tensor of integers, got {operand.dtype}")
     formula = formula_of(operand)
-    return _refuse(operand) if formula is None else tuple(formula.ravel())
+    return _refuse(operand) if formula is None else tuple(map(simplified, formula.ravel()))
 
 
 def size_of(operand: Fixed) -> Size:

@@ -169,8 +169,16 @@ def _reduce(w: Writer, node: Node, x: Name) -> Name:
     result = w.op(_REDUCE[node.op], x, axes)
     if node.op in ("sum", "prod") or not node.dtype.is_floating_point:
         return result
-    any_nan = w.op("Greater", w.op("ReduceSum", w.cast(w.op("IsNaN", x), int32), axes), w.scalar(0, int32))
-    return w.op("Where", any_nan, w.scalar(math.nan, node.dtype), result)  # runtimes may skip a NaN
+    return _with_nans(w, w.op("ReduceSum", _nans(w, x), axes), result, node.dtype)
+
+
+def _nans(w: Writer, x: Name) -> Name:
+    return w.cast(w.op("IsNaN", x), int32)
+
+
+def _with_nans(w: Writer, counts: Name, extreme: Name, dtype: DType) -> Name:
+    """In looking for an extreme, runtimes may skip a NaN."""
+    return w.op("Where", w.cast(counts, bool_), w.scalar(math.nan, dtype), extreme)
 
 
 def _conv(w: Writer, node: Node, x: Name, weight: Name) -> Name:
@@ -194,7 +202,12 @@ def _scatter(w: Writer, node: Node, base: Name, index: Name, updates: Name) -> N
     shape = replaced(node.shape, axis, count)
     index = w.op("Expand", w.reshaped(index, indices.shape, replaced((1,) * len(shape), axis, count)), w.sizes(shape))
     updates = w.reshaped(updates, given.shape, shape)
-    return w.op("ScatterElements", base, index, updates, axis=axis, reduction=_COMBINE[node.attrs["combine"]])
+    reduction = _COMBINE[node.attrs["combine"]]
+    result = w.op("ScatterElements", base, index, updates, axis=axis, reduction=reduction)
+    if reduction not in ("max", "min") or not node.dtype.is_floating_point:
+        return result
+    nans = w.op("ScatterElements", _nans(w, base), index, _nans(w, updates), axis=axis, reduction="add")
+    return _with_nans(w, nans, result, node.dtype)
 
 
 def _argsort(w: Writer, node: Node, x: Name) -> Name:
@@ -207,10 +220,9 @@ def _argsort(w: Writer, node: Node, x: Name) -> Name:
 
     if not dtype.is_floating_point:
         return order_of(x)
-    nan = w.op("IsNaN", x)
-    order = order_of(w.op("Where", nan, w.scalar(math.inf, dtype), x))
+    order = order_of(w.op("Where", w.op("IsNaN", x), w.scalar(math.inf, dtype), x))
     return w.op(
-        "GatherElements", order, order_of(w.op("GatherElements", w.cast(nan, int32), order, axis=axis)), axis=axis
+        "GatherElements", order, order_of(w.op("GatherElements", _nans(w, x), order, axis=axis)), axis=axis
     )
 
 

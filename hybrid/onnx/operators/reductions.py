@@ -15,7 +15,7 @@ from hybrid.onnx.operators.registry import operator
 from hybrid.onnx.operators.shapes import axes_of
 from hybrid.ops import reductions, spatial
 from hybrid.ops.indexing import positions
-from hybrid.ops.pointwise import where
+from hybrid.ops.pointwise import sub, where
 from hybrid.ops.promotion import converted
 from hybrid.ops.recurrence import recur
 from hybrid.ops.shapes import axis_of, expand, movedim, strided, view
@@ -71,7 +71,7 @@ def _arg_extreme(search: Callable[[Tensor, int, bool], Tensor]) -> Callable[...,
     def build(x: Tensor, *, axis: int = 0, keepdims: int = 1, select_last_index: int = 0) -> Tensor:
         axis = axis_of(axis, x.ndim)
         if select_last_index:
-            return shape_of(x)[axis] - 1 - search(reversed_along(x, axis), axis, bool(keepdims))
+            return sub(shape_of(x)[axis] - 1, search(reversed_along(x, axis), axis, bool(keepdims)))
         return search(x, axis, bool(keepdims))
 
     return build

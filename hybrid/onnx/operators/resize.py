@@ -78,7 +78,7 @@ class _Stretch:
             case "pytorch_half_pixel":
                 return (unscaled(position + 0.5) - 0.5) * minimum(new - 1, 1)
             case "half_pixel_symmetric":
-                return unscaled(position + 0.5) - 0.5 + (old - unscaled(scalar_tensor(new, dtype))) / 2
+                return unscaled(position + 0.5) - 0.5 - (unscaled(scalar_tensor(new, dtype)) - old) / 2
         return unscaled(position + 0.5) - 0.5
 
 

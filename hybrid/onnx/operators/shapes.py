@@ -8,9 +8,9 @@ from itertools import accumulate
 from hybrid.core.dispatch import apply
 from hybrid.core.tensor import Tensor
 from hybrid.ir.errors import FormatError, OutOfRangeError, ShapeError
-from hybrid.ir.sizes import Size, ceildiv, maximum, minimum, product
+from hybrid.ir.sizes import Size, Sym, ceildiv, maximum, minimum, product
 from hybrid.ir.types import broadcast_shapes, require_at_least, require_equal, with_rank
-from hybrid.onnx.known import Fixed, integers_of, shape_of, sizes_of
+from hybrid.onnx.known import Fixed, integers_of, shape_of, simplified, sizes_of
 from hybrid.onnx.operators.registry import chosen, one_of, operator
 from hybrid.ops import pointwise, shapes, spatial
 from hybrid.ops.indexing import slice_bounds
@@ -131,6 +131,10 @@ def slice_(x: Tensor, starts: Fixed, ends: Fixed, axes: Fixed | None = None, ste
         first, count = slice_bounds(size, _bound(start, size), _bound(stop, size), step)
         if step < 0 and first == -1:  # unlike Python, ONNX moves a start before the first element onto it
             first, count = slice_bounds(size, 0, _bound(stop, size), step)
+        if isinstance(size, Sym) and step == 1 and (start, _bound(stop, size)) in ((0, 1), (-1, size)):
+            # Only a literal 1 broadcasts, so x[:1] and x[-1:] must be known to hold an element.
+            require_at_least(size, 1, lambda: "cannot take the first or last element of an empty axis")
+        first, count = simplified(first), simplified(count)
         if (first, count, step) != (0, size, 1):
             x = strided(x, axis, first if count != 0 else 0, count, step if count not in (0, 1) else 1)
     return x
@@ -182,7 +186,7 @@ def _extended(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Ten
     elif mode == "wrap":
         index = index % size
     else:
-        index = size - 1 - (index.abs().fmod(maximum(2 * size - 2, 1)) - (size - 1)).abs()
+        index = pointwise.sub(size - 1, (index.abs().fmod(maximum(2 * size - 2, 1)) - (size - 1)).abs())
     return apply("take", x, index, axis=axis)
 
 

@@ -9,7 +9,7 @@ from typing import NamedTuple
 from hybrid.core.dispatch import apply, scalar_tensor
 from hybrid.core.tensor import Tensor
 from hybrid.ir.errors import FormatError, ShapeError, UnsupportedError
-from hybrid.ir.sizes import Size, ceildiv, flatten, maximum, product
+from hybrid.ir.sizes import Size, ceildiv, maximum, product
 from hybrid.ir.type_rules import window_count
 from hybrid.ir.types import require_at_least
 from hybrid.onnx.known import Fixed, fixed_size, integers_of, shape_of, sizes_of
@@ -156,8 +156,10 @@ def max_pool(
     first = where(best & (offsets >= 0), offsets, count).amin(range(x.ndim, values.ndim))
     if not storage_order:
         return y, first
-    index = [first // product(shape[axis + 1 :]) % shape[axis] for axis in range(2, x.ndim)]
-    return y, flatten([first // product(shape[2:]), *index[::-1]], (1, *shape[:1:-1]))  # type: ignore[list-item, return-value]
+    by_columns = first - first % product(shape[2:])
+    for axis in range(2, x.ndim):
+        by_columns = by_columns + first // product(shape[axis + 1 :]) % shape[axis] * product(shape[2:axis])
+    return y, by_columns
 
 
 @operator("AveragePool", widened=True, limits="not `ceil_mode` with both `dilations` and `count_include_pad`")
