@@ -11,19 +11,15 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import ArgumentError, DeviceError, DTypeError
-from hybrid.ir.graph import Graph
-from hybrid.ir.interpreter import interpret
-from hybrid.ir.types import TensorType
+from hybrid.compiler import compile
+from hybrid.ir.errors import ArgumentError, DeviceError
 from hybrid.onnx import standard
-from hybrid.onnx.element_types import dtype_of
-from hybrid.onnx.importer import import_model
 from hybrid.onnx.known import NotKnownError
-from hybrid.onnx.loading import check_is_tensor, input_types
-from hybrid.onnx.model import Declared, Model, parse_model
+from hybrid.onnx.loading import as_declared, input_dtype, specialised
+from hybrid.onnx.model import Model, parse_model
 from hybrid.onnx.survey import check_supported
 from hybrid.ops.creation import to_array
+from hybrid.runtime.program import Program
 
 _KEPT_PROGRAMS = 16
 
@@ -66,8 +62,7 @@ class PreparedModel(base.BackendRep):
     def __init__(self, model: Model) -> None:
         check_supported(model)
         for declared in model.inputs:
-            check_is_tensor(declared)
-            dtype_of(declared.element_type)
+            input_dtype(declared)
         self._model = model
         self._deciding: frozenset[str] = frozenset()
         self._program = lru_cache(_KEPT_PROGRAMS)(self._compiled)
@@ -76,7 +71,7 @@ class PreparedModel(base.BackendRep):
         """The outputs, by position or name, for a list of arrays or a mapping from names to them."""
         declared = self._model.inputs
         values = _in_order(inputs, [each.name for each in declared])
-        arrays = {each.name: _as_declared(value, each) for each, value in zip(declared, values, strict=True)}
+        arrays = {each.name: as_declared(_decoded(value), each) for each, value in zip(declared, values, strict=True)}
         while True:
             deciding = self._deciding
             key = tuple((name, x.shape, x.tobytes() if name in deciding else None) for name, x in arrays.items())
@@ -87,17 +82,17 @@ class PreparedModel(base.BackendRep):
                 if error.inputs <= deciding:
                     raise
                 self._deciding = deciding | error.inputs
-        results = interpret(program, [x for name, x in arrays.items() if name not in deciding])
+        results = program(*(x for name, x in arrays.items() if name not in deciding))
         outputs = base.namedtupledict("Outputs", [port.name for port in program.outputs])
-        return outputs(*results)
+        return outputs(*results) if isinstance(results, tuple) else outputs(results)
 
-    def _compiled(self, key: tuple[tuple[str, tuple[int, ...], bytes | None], ...]) -> Graph:
-        types = input_types(self._model.inputs, {}, {name: shape for name, shape, _ in key})
-        inputs: dict[str, TensorType | Array] = {
-            name: types[name] if content is None else np.frombuffer(content, types[name].dtype.numpy).reshape(shape)
-            for name, shape, content in key
+    def _compiled(self, key: tuple[tuple[str, tuple[int, ...], bytes | None], ...]) -> Program:
+        values = {
+            name: np.frombuffer(content, input_dtype(declared).numpy).reshape(shape)
+            for declared, (name, shape, content) in zip(self._model.inputs, key, strict=True)
+            if content is not None
         }
-        return import_model(self._model, inputs)
+        return compile(specialised(self._model, {}, {name: shape for name, shape, _ in key}, values))
 
 
 def _in_order(inputs: Any, names: Sequence[str]) -> Sequence[Any]:
@@ -111,9 +106,5 @@ def _in_order(inputs: Any, names: Sequence[str]) -> Sequence[Any]:
     return values
 
 
-def _as_declared(value: Any, declared: Declared) -> Array:
-    array = onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else to_array(value)
-    dtype = dtype_of(declared.element_type)
-    if array.dtype.kind in "fV" and not dtype.is_floating_point:
-        raise DTypeError(f"input {declared.name!r}: expected {dtype}, got {array.dtype}")
-    return array.astype(dtype.numpy, copy=False)
+def _decoded(value: Any) -> Any:
+    return onnx.numpy_helper.to_array(value) if isinstance(value, onnx.TensorProto) else value

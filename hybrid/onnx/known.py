@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Sequence
+from contextlib import suppress
 from enum import IntEnum
 from itertools import islice
 from typing import Any, NoReturn, TypeAlias, cast
@@ -11,13 +11,12 @@ from typing import Any, NoReturn, TypeAlias, cast
 from hybrid.core import dispatch
 from hybrid.core.capture import Trace, active_trace
 from hybrid.core.tensor import Tensor
-from hybrid.ir.builder import Builder
 from hybrid.ir.dtypes import Array
 from hybrid.ir.errors import DTypeError, ShapeError, UnsupportedError
 from hybrid.ir.graph import Node, ancestors, map_sizes
 from hybrid.ir.sizes import Atom, Shape, Size, Sym, floordiv, maximum, minimum, nonnegative, of_atom, product, terms_of
 from hybrid.onnx import shape_arithmetic
-from hybrid.onnx.limits import MAX_LIST
+from hybrid.onnx.limits import MAX_COMPUTED, MAX_LIST
 
 # An operand that must be known at import. Many are attributes in old opsets, and inputs in newer ones.
 Fixed: TypeAlias = Tensor | Sequence[Any] | int | float
@@ -42,17 +41,7 @@ class ImportTrace(Trace):
         super().__init__()
         self._sources: dict[Node, Source] = {}
         self._formulas: dict[Node, Array | None] = {}
-
-    @contextmanager
-    def rehearsal(self) -> Iterator[Builder]:
-        """Builds into a graph that is thrown away, to learn what types and conditions some nodes would give."""
-        real, self.builder = self.builder, Builder()
-        self.builder.parameters, self.builder.conditions = real.parameters, dict(real.conditions)
-        try:
-            with self.builder.active():
-                yield self.builder
-        finally:
-            self.builder = real
+        self.unrolled = 1  # how many times the loops around the present node repeat it
 
     def source(self, node: Node) -> Source:
         sources = self._sources
@@ -74,12 +63,20 @@ class ImportTrace(Trace):
                     formulas[each] = self._derived(each)
         return formulas[node]
 
+    def constant(self, node: Node) -> Array:
+        """The value of a node that depends on constants alone. A few bytes of a model may ask for gigabytes."""
+        for each in ancestors([node], stop=self._constants.__contains__):
+            stored = each.op == "constant" or (each.kind == "view" and each.op not in ("broadcast", "window"))
+            if not stored and fixed_size(each.type.numel, "a constant's size") > MAX_COMPUTED:
+                raise UnsupportedError(f"an operand needs a constant past the limit of {MAX_COMPUTED:,} elements")
+        return cast("Array", self.constant_value(node))
+
     def _derived(self, node: Node) -> Array | None:
         count = node.type.numel
         if not isinstance(count, int) or count > MAX_LIST or self.source(node) is Source.DATA:
             return None
         if self.source(node) is Source.CONSTANTS:
-            return shape_arithmetic.lifted(cast("Array", self.constant_value(node)))
+            return shape_arithmetic.lifted(self.constant(node))
         operands = [formula for operand in node.inputs if (formula := self._formulas[operand]) is not None]
         return shape_arithmetic.run(node, operands) if len(operands) == len(node.inputs) else None
 
@@ -102,7 +99,7 @@ def small_constant(x: Tensor) -> Array | None:
     """The elements, if they are constant and few."""
     trace, node, count = import_trace(), dispatch.value_of(x), x._type.numel
     small = isinstance(count, int) and count <= MAX_LIST
-    return trace.constant_value(node) if small and trace.source(node) is Source.CONSTANTS else None
+    return trace.constant(node) if small and trace.source(node) is Source.CONSTANTS else None
 
 
 def formula_of(x: Tensor) -> Array | None:
@@ -120,7 +117,8 @@ def _simplified_atom(atom: Atom) -> Size:
     sides = [simplified(side) for side in atom.args]
     if atom.kind == "//":
         return floordiv(*sides)
-    sign, kept = 1 if atom.kind == "max" else -1, []
+    sign = 1 if atom.kind == "max" else -1
+    kept: list[Size] = []
     while sides:
         side = sides.pop()
         if not any(_checked_nonnegative(sign * (other - side)) for other in (*sides, *kept)):
@@ -135,18 +133,22 @@ def _checked_nonnegative(size: Size) -> bool:
 
 def constant_of(x: Tensor) -> Array:
     trace, node = import_trace(), dispatch.value_of(x)
-    return cast("Array", trace.constant_value(node)) if trace.source(node) is Source.CONSTANTS else _refuse(x)
+    return trace.constant(node) if trace.source(node) is Source.CONSTANTS else refuse_unknown(x)
 
 
-def _refuse(x: Tensor) -> NoReturn:
+def refuse_unknown(x: Tensor) -> NoReturn:
     if fixed_size(x._type.numel, "the length of an operand that decides a shape") > MAX_LIST:
         raise UnsupportedError(f"an operand that decides a shape is past the limit of {MAX_LIST} elements")
     inputs = [node for node in ancestors([dispatch.value_of(x)]) if node.op == "input"]
     if not inputs:
-        raise UnsupportedError("an operand must be constant here, but depends on a named dimension; `sizes` fixes one")
+        raise UnsupportedError(
+            "an operand depends on a named dimension in a way that is not known at import; `sizes` fixes one"
+        )
     names = sorted(node.attrs["name"] for node in inputs if node in import_trace().builder.parameters)
-    cause = f"the values in {', '.join(map(repr, names))}" if len(names) == len(inputs) else "a loop's state"
-    error = NotKnownError(f"a shape, an axis or a setting depends on {cause}, which cannot be compiled")
+    if len(names) < len(inputs):
+        raise UnsupportedError("a shape, an axis or a setting changes from one turn of a long loop to the next")
+    listed = ", ".join(map(repr, names))
+    error = NotKnownError(f"a shape, an axis or a setting depends on the values in {listed}; `values` fixes an input")
     error.inputs = frozenset(names)
     raise error
 
@@ -161,7 +163,7 @@ def sizes_of(operand: Fixed) -> Shape:
     if operand.dtype.is_floating_point:
         raise DTypeError(f"expected a tensor of integers, got {operand.dtype}")
     formula = formula_of(operand)
-    return _refuse(operand) if formula is None else tuple(map(simplified, formula.ravel()))
+    return refuse_unknown(operand) if formula is None else tuple(map(simplified, formula.ravel()))
 
 
 def size_of(operand: Fixed) -> Size:
@@ -183,7 +185,7 @@ def floats_of(operand: Fixed) -> list[float]:
     if not isinstance(operand, Tensor):
         return [float(value) for value in (operand if isinstance(operand, Sequence) else [operand])]
     array = small_constant(operand)
-    return _refuse(operand) if array is None else [float(value) for value in array.ravel()]
+    return refuse_unknown(operand) if array is None else [float(value) for value in array.ravel()]
 
 
 def float_of(operand: Fixed) -> float:

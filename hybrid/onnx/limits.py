@@ -9,6 +9,7 @@ from hybrid.ir.sizes import Shape
 from hybrid.ir.type_rules import MAX_RANK
 
 MAX_ELEMENTS = 1 << 34  # in one tensor
+MAX_COMPUTED = 1 << 26  # elements in a constant that is computed at import, to find a shape or an index
 MAX_NODES = 500_000  # with functions inlined and loops unrolled
 MAX_NESTING = 32  # of subgraphs and function calls
 MAX_LIST = 4096  # elements in a shape or a list of axes; tensors in a sequence

@@ -6,16 +6,17 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hybrid.ir.dtypes import is_integer
+from hybrid.ir.dtypes import Array, DType, is_integer
 from hybrid.ir.errors import ArgumentError, FormatError, ShapeError, UnsupportedError
-from hybrid.ir.graph import Graph
+from hybrid.ir.graph import Graph, Port
 from hybrid.ir.sizes import dim
 from hybrid.ir.types import TensorType
 from hybrid.onnx.element_types import dtype_of
 from hybrid.onnx.importer import import_model
 from hybrid.onnx.limits import check_shape
-from hybrid.onnx.model import Declared, opened
+from hybrid.onnx.model import Declared, Model, opened
 from hybrid.onnx.survey import check_supported
+from hybrid.runtime.program import host_input
 
 _NAMELESS = ("?", "*", "None", "-1")  # what some converters write for a dimension without a name
 
@@ -25,28 +26,44 @@ def load(
     *,
     sizes: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
+    values: Mapping[str, Any] | None = None,
 ) -> Graph:
     """The graph of an ONNX file. Named dimensions stay dynamic; an unnamed one is called `<input>_<axis>`.
 
     `sizes` fixes dimensions by name, as in `{"batch": 1}`. `shapes` gives an input's whole shape, of counts
     and names, where the file has none or names its dimensions badly, as in `{"image": ("batch", 3, 224, 224)}`.
+    `values` makes constants of inputs, such as one that decides a shape or a branch.
     """
-    for option, value in (("sizes", sizes), ("shapes", shapes)):
+    for option, value in (("sizes", sizes), ("shapes", shapes), ("values", values)):
         if not isinstance(value, Mapping | None):
             raise ArgumentError(f"{option}: expected a mapping with names as keys, got {value!r}")
     with opened(path) as model:
         check_supported(model)
-        return import_model(model, input_types(model.inputs, sizes or {}, shapes or {}))
+        return specialised(model, sizes or {}, shapes or {}, values or {})
 
 
-def input_types(
-    inputs: Sequence[Declared], sizes: Mapping[str, int], shapes: Mapping[str, Sequence[int | str]]
-) -> dict[str, TensorType]:
-    names = [each.name for each in inputs]
+def specialised(
+    model: Model, sizes: Mapping[str, int], shapes: Mapping[str, Sequence[int | str]], values: Mapping[str, Any]
+) -> Graph:
+    """The graph of a model that has passed the survey."""
+    names = [each.name for each in model.inputs]
     if len(set(names)) != len(names):
         raise FormatError(f"expected inputs with distinct names, got {names}")
-    if unknown := [name for name in shapes if name not in names]:
-        raise ArgumentError(f"shapes: the model has no input {unknown[0]!r}; its inputs are {names}")
+    if unknown := [name for name in (*shapes, *values) if name not in names]:
+        raise ArgumentError(f"the model has no input {unknown[0]!r}; its inputs are {names}")
+    constants = {each.name: as_declared(values[each.name], each).copy() for each in model.inputs if each.name in values}
+    types = _input_types(model.inputs, sizes, {**shapes, **{name: x.shape for name, x in constants.items()}})
+    return import_model(model, {**types, **constants})
+
+
+def as_declared(value: Any, declared: Declared) -> Array:
+    return host_input(Port(declared.name, input_dtype(declared), ()), value)
+
+
+def _input_types(
+    inputs: Sequence[Declared], sizes: Mapping[str, int], shapes: Mapping[str, Sequence[int | str]]
+) -> dict[str, TensorType]:
+    dtypes = {each.name: input_dtype(each) for each in inputs}
     spelled = _with_fresh_names({each.name: _shape(each, shapes.get(each.name)) for each in inputs})
     dims = list(dict.fromkeys(size for shape in spelled.values() for size in shape if isinstance(size, str)))
     for name, size in sizes.items():
@@ -59,14 +76,15 @@ def input_types(
     for each in inputs:
         shape = tuple(values[size] if isinstance(size, str) else int(size) for size in spelled[each.name])
         check_shape(shape, f"the input {each.name!r}")
-        types[each.name] = TensorType(dtype_of(each.element_type), shape)
+        types[each.name] = TensorType(dtypes[each.name], shape)
     return types
 
 
-def check_is_tensor(declared: Declared) -> None:
+def input_dtype(declared: Declared) -> DType:
     if declared.kind != "tensor":
         kind = declared.kind or "value without a type"
         raise UnsupportedError(f"the input {declared.name!r} is of the kind {kind}, but only tensors are supported")
+    return dtype_of(declared.element_type)
 
 
 def _is_count(size: Any) -> bool:
@@ -74,7 +92,6 @@ def _is_count(size: Any) -> bool:
 
 
 def _shape(declared: Declared, given: Sequence[int | str] | None) -> Sequence[int | str | None]:
-    check_is_tensor(declared)
     if given is None:
         if declared.shape is None:
             raise UnsupportedError(f"the input {declared.name!r} has no declared shape; `shapes` gives it one")

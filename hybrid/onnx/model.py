@@ -15,10 +15,9 @@ from typing import Any, NamedTuple
 
 from hybrid.ir.errors import ArgumentError, FormatError, UnsupportedError
 from hybrid.onnx.limits import MAX_NESTING
-from hybrid.onnx.weights import Source, Weight
+from hybrid.onnx.weights import Source, Weight, refuse_lfs_pointer
 from hybrid.onnx.wire import Buffer, Message, TruncatedError
 
-_LFS_POINTER = b"version https://git-lfs"
 _IR_VERSION_KEY = b"\x08"  # how every writer's ModelProto starts
 _TYPE_KINDS = {1: "tensor", 4: "sequence", 5: "map", 7: "opaque value", 8: "sparse tensor", 9: "optional"}
 
@@ -103,7 +102,7 @@ def opened(path: str | os.PathLike[str]) -> Iterator[Model]:
         if os.fstat(stream.fileno()).st_size == 0:
             raise FormatError(f"{path} is not an ONNX model: it is empty")
         with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
-            yield _model(buffer, Source(stream, Path(path).parent), str(path))
+            yield _model(buffer, Source(stream, Path(path)), str(path))
 
 
 def parse_model(content: bytes) -> Model:
@@ -115,8 +114,7 @@ def parse_function(content: bytes) -> Function:
 
 
 def _model(buffer: Buffer, source: Source, label: str) -> Model:
-    if buffer[: len(_LFS_POINTER)] == _LFS_POINTER:
-        raise FormatError(f"{label} is a Git LFS pointer, not the model itself; `git lfs pull` fetches that")
+    refuse_lfs_pointer(buffer[:64], label)
     try:
         message = Message(buffer, slice(0, len(buffer)))
         if not message.has(7):
@@ -129,9 +127,8 @@ def _model(buffer: Buffer, source: Source, label: str) -> Model:
         }
         return Model(_graph(message.message(7), source, 0), functions, _opset(message.messages(8)))
     except FormatError as error:
-        verdict = "is truncated" if isinstance(error, TruncatedError) else "is damaged"
-        if buffer[:1] != _IR_VERSION_KEY:
-            verdict = "is not an ONNX model"
+        truncated = isinstance(error, TruncatedError) and buffer[:1] == _IR_VERSION_KEY
+        verdict = "is truncated" if truncated else "is not an ONNX model, or is damaged"
         raise FormatError(f"{label} {verdict}: {error}") from None
 
 

@@ -221,9 +221,7 @@ def _argsort(w: Writer, node: Node, x: Name) -> Name:
     if not dtype.is_floating_point:
         return order_of(x)
     order = order_of(w.op("Where", w.op("IsNaN", x), w.scalar(math.inf, dtype), x))
-    return w.op(
-        "GatherElements", order, order_of(w.op("GatherElements", _nans(w, x), order, axis=axis)), axis=axis
-    )
+    return w.op("GatherElements", order, order_of(w.op("GatherElements", _nans(w, x), order, axis=axis)), axis=axis)
 
 
 def _standardize(w: Writer, node: Node, x: Name) -> Name:

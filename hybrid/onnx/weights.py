@@ -24,10 +24,10 @@ _DOUBLE_DATA, _UINT64_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 10, 11, 13, 14
 
 
 class Source(NamedTuple):
-    """The model's bytes, and the folder that its external data must lie in."""
+    """The model's bytes, and its file if it has one."""
 
     stream: BufferedIOBase
-    folder: Path | None
+    path: Path | None
 
 
 @dataclass(eq=False)
@@ -94,22 +94,32 @@ class Weight:
         entries = {entry.text(1): entry.text(2) for entry in self.message.messages(_EXTERNAL_DATA)}
         location = entries.get("location", "")
         subject = f"the external data {location!r} of tensor {self.name!r}"
-        if self.source.folder is None:
+        if self.source.path is None:
             raise FormatError(f"{subject} has no folder to lie in; load the model from its file")
         try:
-            path = _inside(self.source.folder, location)
+            path = _beside(self.source.path, location)
             offset, length = int(entries.get("offset", 0)), int(entries.get("length", count * dtype.itemsize))
             if path is not None and path.is_file():
-                if not 0 <= offset <= offset + length <= (size := path.stat().st_size):
-                    raise FormatError(f"it has {size:,} bytes, too few for {length:,} from byte {offset:,}")
                 with path.open("rb") as stream:
+                    refuse_lfs_pointer(stream.read(64), "it")
+                    if (size := path.stat().st_size) < offset + length or offset < 0:
+                        raise FormatError(f"it has {size:,} bytes, too few for {length:,} from byte {offset:,}")
                     return self._read(stream, offset, length, dtype, count)
         except (OSError, ValueError, RuntimeError) as error:
             raise FormatError(f"{subject} cannot be read: {error}") from None
         raise FormatError(f"{subject} is missing" if path else f"{subject} lies outside the model's folder")
 
 
-def _inside(folder: Path, location: str) -> Path | None:
-    """The path that `location` names, unless it, or a link on the way, leaves the folder."""
-    path = (folder / location).resolve()
-    return path if path.is_relative_to(folder.resolve()) and not Path(location).is_absolute() else None
+def _beside(model: Path, location: str) -> Path | None:
+    """The path that `location` names, unless it, or a link on the way, leaves the model's folder.
+
+    A model that is a link has two folders. Download caches are laid out so, with the data linked in the same way.
+    """
+    path = (model.parent / location).resolve()
+    inside = path.is_relative_to(model.parent.resolve()) or path.parent == model.resolve().parent
+    return path if inside and not Path(location).is_absolute() else None
+
+
+def refuse_lfs_pointer(start: bytes, subject: str) -> None:
+    if start.startswith(b"version https://git-lfs"):
+        raise FormatError(f"{subject} is a Git LFS pointer, not the file itself; `git lfs pull` fetches that")

@@ -47,7 +47,9 @@ def text_model(model_class, config, **options):
 
 def image_model(model_class, config, side=32):
     sizes = ({"batch": 2}, {"batch": 1}, {"batch": 3})
-    return Design(lambda: Outputs(model_class(config)), lambda batch: [floats(batch, 3, side, side)], [{0: "batch"}], sizes)
+    return Design(
+        lambda: Outputs(model_class(config)), lambda batch: [floats(batch, 3, side, side)], [{0: "batch"}], sizes
+    )
 
 
 def cached_step(model, tokens, mask, key, value):
@@ -96,7 +98,9 @@ WAV2VEC2 = {"conv_dim": (16,) * 3, "conv_stride": (5, 2, 2), "conv_kernel": (10,
 DESIGNS = {
     "llama": text_model(transformers.LlamaForCausalLM, transformers.LlamaConfig(**LLAMA), use_cache=False),
     "llama with a cache": Design(
-        lambda: Outputs(transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA | {"num_hidden_layers": 1})), cached_step),
+        lambda: Outputs(
+            transformers.LlamaForCausalLM(transformers.LlamaConfig(**LLAMA | {"num_hidden_layers": 1})), cached_step
+        ),
         cached_inputs,
         [TEXT, {0: "batch", 1: "total"}, {0: "batch", 2: "past"}, {0: "batch", 2: "past"}],
         tuple({"batch": b, "length": n, "past": p, "total": n + p} for b, n, p in ((2, 3, 5), (1, 1, 17), (1, 6, 0))),
@@ -112,7 +116,9 @@ DESIGNS = {
         transformers.SwinConfig(image_size=32, embed_dim=16, depths=[2, 1], num_heads=[2, 4], window_size=4),
     ),
     "whisper encoder": Design(
-        lambda: Outputs(transformers.WhisperModel(transformers.WhisperConfig(**WHISPER, max_source_positions=50)).encoder),
+        lambda: Outputs(
+            transformers.WhisperModel(transformers.WhisperConfig(**WHISPER, max_source_positions=50)).encoder
+        ),
         lambda batch: [floats(batch, 80, 100)],
         [{0: "batch"}],
         ({"batch": 2}, {"batch": 1}),
@@ -140,4 +146,6 @@ def export(design, path, dynamo, opset):
     shapes = (tuple(design.axes),) if isinstance(model, Outputs) else tuple(design.axes)
     dynamic = {"dynamic_shapes": shapes} if dynamo else {"dynamic_axes": dict(zip(names, design.axes, strict=True))}
     with warnings.catch_warnings(action="ignore"):
-        torch.onnx.export(model, examples, path, input_names=names, dynamo=dynamo, opset_version=opset, verbose=False, **dynamic)
+        torch.onnx.export(
+            model, examples, path, input_names=names, dynamo=dynamo, opset_version=opset, verbose=False, **dynamic
+        )

@@ -6,7 +6,6 @@ import onnxruntime
 from onnx import numpy_helper, parser
 
 import hybrid as hy
-from hybrid.ir.interpreter import interpret
 from hybrid.ir.verify import verify
 
 
@@ -31,10 +30,8 @@ def loaded(model, folder, **options):
 
 def compiled(graph):
     """A function from a mapping of inputs to the list of outputs."""
-    def run(feed):
-        return interpret(graph, [feed[port.name] for port in graph.inputs])
-
-    return run
+    program = hy.compile(graph)
+    return lambda feed: list(y) if isinstance(y := program(**feed), tuple) else [y]
 
 
 def onnx_runtime(model):

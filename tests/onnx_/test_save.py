@@ -78,7 +78,12 @@ def every_primitive(x):
     """Each primitive that the type allows, on all pairs of the elements of a vector."""
     column, index, kind = x.unsqueeze(1), hy.tensor([[2, 0], [2, 8]]), x.dtype.kind
     pairs = apply("maximum", column, x)
-    unary, binary, folds, combines = ["copy"], ["maximum", "minimum", "eq", "lt", "le"], ["max", "min"], ["set", "maximum"]
+    unary, binary, folds, combines = (
+        ["copy"],
+        ["maximum", "minimum", "eq", "lt", "le"],
+        ["max", "min"],
+        ["set", "maximum"],
+    )
     results = {}
     if kind != "bool":
         unary, binary = [*unary, "neg", "abs"], [*binary, "add", "sub", "mul", "div", "fmod", "pow"]
@@ -180,7 +185,11 @@ DYNAMIC = {
     "transformer": (lambda: nn.TransformerEncoderLayer(8, 2, 16), [hy.zeros(5, 2, 8)], [{0: "b", 1: "a"}]),
     "size arithmetic": (lambda: size_arithmetic, [hy.zeros(4, 6)], [{0: "a", 1: "b"}]),
     "resampling": (lambda: resampling, [hy.zeros(2, 2, 6, 6)], IMAGE),
-    "attention": (lambda: causal_attention, [hy.zeros(2, 5, 4), hy.zeros(5, 5) > 0], [{0: "a", 1: "b"}, {0: "b", 1: "b"}]),
+    "attention": (
+        lambda: causal_attention,
+        [hy.zeros(2, 5, 4), hy.zeros(5, 5) > 0],
+        [{0: "a", 1: "b"}, {0: "b", 1: "b"}],
+    ),
 }
 
 

@@ -11,7 +11,7 @@ from hybrid.ir.dtypes import bool_
 from hybrid.ir.errors import FormatError, ShapeError
 from hybrid.ir.sizes import Size
 from hybrid.ir.types import require_at_least, require_equal
-from hybrid.onnx.known import fixed_size, shape_of
+from hybrid.onnx.known import shape_of
 from hybrid.onnx.operators.indexing import gather
 from hybrid.onnx.operators.registry import one_of, operator
 from hybrid.onnx.operators.shapes import concat, repeated, sections
@@ -72,7 +72,8 @@ def attention(
         sharing = heads // shared_heads
         require_equal(sharing * shared_heads, heads, lambda: f"{heads} heads cannot share {shared_heads} equally")
         k, v = repeated(k, 1, sharing), repeated(v, 1, sharing)
-    scale = fixed_size(size, "the size of a head") ** -0.5 if scale is None else scale
+    if scale is None:
+        q, scale = (q, size**-0.5) if isinstance(size, int) else (q / scalar_tensor(size, q.dtype).sqrt(), 1.0)
 
     row, column = (positions((queries, keys), axis) for axis in range(2))
     allowed = []

@@ -11,14 +11,15 @@ from hybrid.core.dispatch import apply, scalar_tensor
 from hybrid.core.tensor import Tensor
 from hybrid.ir import dtypes
 from hybrid.ir.dtypes import DType, bool_, int64
-from hybrid.ir.errors import Error, FormatError, UnsupportedError
+from hybrid.ir.errors import ShapeError, UnsupportedError
 from hybrid.ir.graph import Node
 from hybrid.ir.sizes import Size, evaluate, maximum
 from hybrid.ir.types import TensorType, require_equal
-from hybrid.onnx.known import formula_of, import_trace, integer_of, shape_of, size_of, small_constant
+from hybrid.onnx.known import formula_of, import_trace, integer_of, refuse_unknown, shape_of, size_of, small_constant
 from hybrid.onnx.operators.reductions import reversed_along
 from hybrid.onnx.operators.registry import Subgraph, Value, operator
 from hybrid.onnx.operators.shapes import concat, sections
+from hybrid.onnx.rehearsal import Rehearsal
 from hybrid.ops.promotion import converted
 from hybrid.ops.recurrence import recur
 from hybrid.ops.shapes import axis_of, expand, movedim, stack, strided, view
@@ -45,28 +46,22 @@ def if_(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> t
     truth: Size | None = None if formula is None else formula.item()
     if isinstance(truth, int):
         return tuple(then_branch() if truth else else_branch())
-    if _interchangeable(then_branch, else_branch):
-        pairs = zip(_tensors(then_branch(), "results"), _tensors(else_branch(), "results"), strict=True)
+    then, otherwise = Rehearsal(then_branch), Rehearsal(else_branch)
+    if _interchangeable(then, otherwise):
+        pairs = zip(_tensors(then.performed(), "results"), _tensors(otherwise.performed(), "results"), strict=True)
         return tuple(apply("where", condition, *pair) for pair in pairs)
     if truth is None:
-        return tuple(then_branch() if integer_of(condition) else else_branch())
+        refuse_unknown(condition)
     usual = evaluate(truth, defaultdict(lambda: _USUAL_SIZE))
     require_equal(truth, usual, lambda: "these sizes need the other branch of an If; load the model with `sizes` fixed")
-    return tuple(then_branch() if usual else else_branch())
+    return tuple((then if usual else otherwise).performed())
 
 
-def _interchangeable(*branches: Subgraph) -> bool:
-    """Whether both branches can always be computed, and give the same types."""
-    trace = import_trace()
-    known = len(trace.builder.conditions)
-    try:
-        with trace.rehearsal() as builder:
-            first, second = ([each._type for each in _tensors(branch(), "results")] for branch in branches)
-    except FormatError:
-        raise
-    except Error:
+def _interchangeable(a: Rehearsal, b: Rehearsal) -> bool:
+    """Whether both can always be computed, and give the same types."""
+    if a.tensors is None or b.tensors is None or a.can_fail or b.can_fail:
         return False
-    return first == second and len(builder.conditions) == known
+    return [node.type for node in a.tensors] == [node.type for node in b.tensors]
 
 
 @operator("Loop", any_values=True, limits="see [control flow](#control-flow)")
@@ -130,26 +125,33 @@ def scan(
 
 def _iterated(step: Step, count: Size, states: Sequence[Value]) -> list[Value]:
     """The last states, and then each of the iterations' outputs, stacked."""
-    if not isinstance(count, int) or not 0 < count <= MAX_UNROLLED:
+    trace = import_trace()
+    if not isinstance(count, int) or not 0 < count * trace.unrolled <= MAX_UNROLLED:
         return list(_as_recurrence(step, count, _tensors(states, "the states of a long loop")))
     outputs = []
-    for number in range(count):
-        results = step(scalar_tensor(number, int64), states)
-        states = results[: len(states)]
-        outputs.append(_tensors(results[len(states) :], "the outputs of a loop's iterations"))
+    trace.unrolled *= count
+    try:
+        for number in range(count):
+            results = step(scalar_tensor(number, int64), states)
+            states = results[: len(states)]
+            outputs.append(_tensors(results[len(states) :], "the outputs of a loop's iterations"))
+    finally:
+        trace.unrolled //= count
     return [*states, *(stack(each) for each in zip(*outputs, strict=True))]
 
 
 def _as_recurrence(step: Step, count: Size, states: Sequence[Tensor]) -> list[Tensor]:
     """`recur` carries one tensor, so the states and an iteration's outputs travel flattened and joined."""
     carried = [each._type for each in states]
-    with import_trace().rehearsal():
-        number, *stand_ins = (
-            dispatch.from_node(Node("input", (), {"name": "state"}, each)) for each in (TensorType(int64, ()), *carried)
-        )
-        types = [each._type for each in _tensors(step(number, stand_ins), "the states of a long loop")]
-    if types[: len(states)] != carried:
-        raise UnsupportedError(f"a loop whose states change shape needs a fixed trip count of up to {MAX_UNROLLED}")
+    stand_ins = [Node("input", (), {"name": "state"}, each) for each in (TensorType(int64, ()), *carried)]
+    number, *inputs = map(dispatch.from_node, stand_ins)
+    body = Rehearsal(lambda: step(number, inputs))
+    if body.tensors is None:
+        raise body.error or UnsupportedError("the results of a long loop must be tensors")
+    types = [node.type for node in body.tensors]
+    for before, after in zip(carried, types, strict=False):
+        _require_same(before, after)
+    types[: len(states)] = carried
     carrier = types[0].dtype if len({each.dtype for each in types}) == 1 else int64
 
     def joined(values: Sequence[Tensor]) -> Tensor:
@@ -159,14 +161,22 @@ def _as_recurrence(step: Step, count: Size, states: Sequence[Tensor]) -> list[Te
         parts = zip(sections(rows, rows.ndim - 1, [each.numel for each in types]), types, strict=True)
         return [_recoded(view(part, (*shape_of(rows)[:-1], *shape)), dtype) for part, (dtype, shape) in parts]
 
+    def advance(state: Tensor, number: Tensor) -> Tensor:
+        given = dict(zip(stand_ins, [number, *parted(state)], strict=False))
+        return joined(_tensors(body.performed(given), "results"))
+
     start = joined([*states, *(expand(scalar_tensor(0, dtype), shape) for dtype, shape in types[len(states) :])])
-    history = recur(
-        lambda state, number: joined(_tensors(step(number, parted(state)[: len(states)]), "results")),
-        start,
-        apply("iota", length=count),
-    )
+    history = recur(advance, start, apply("iota", length=count))
     last = strided(concat(start.unsqueeze(0), history, axis=0), 0, count, 1)
     return [*parted(view(last, shape_of(start)))[: len(states)], *parted(history)[len(states) :]]
+
+
+def _require_same(before: TensorType, after: TensorType) -> None:
+    problem = f"a state goes from {before} to {after}, which needs a fixed trip count of up to {MAX_UNROLLED}"
+    if (before.dtype, len(before.shape)) != (after.dtype, len(after.shape)):
+        raise ShapeError(problem)
+    for sizes in zip(before.shape, after.shape, strict=True):
+        require_equal(*sizes, lambda: problem)
 
 
 def _recoded(x: Tensor, dtype: DType) -> Tensor:

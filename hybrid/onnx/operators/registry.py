@@ -52,6 +52,10 @@ class Operator:
         return {each.name: each for each in (*own, *options) if each.kind is not each.VAR_KEYWORD}
 
     def __call__(self, inputs: Sequence[Value], attributes: Mapping[str, Any], **context: int) -> list[Value]:
+        for name, value in attributes.items():
+            kind = str(self.parameters[name].annotation).removesuffix(" | None")
+            if kind in ("int", "float", "str") and type(value).__name__ != kind:
+                raise FormatError(f"{name}: expected {kind}, got {type(value).__name__}")
         given: list[Any] = list(inputs)
         while given and given[-1] is None and not self.any_values:
             given.pop()

@@ -89,7 +89,8 @@ def grid_sample(
         return coordinate if padding_mode == "zeros" else coordinate.maximum(0).minimum(extent - 1)
 
     taps = []
-    for unit, extent in zip(unbind(grid, -1)[::-1], shape_of(x)[2:], strict=True):
+    units = unbind(view(grid, *shape_of(grid)[:-1], x.ndim - 2), -1)[::-1]
+    for unit, extent in zip(units, shape_of(x)[2:], strict=True):
         coordinate = (unit + 1) / 2 * (extent - 1) if align_corners else ((unit + 1) * extent - 1) / 2
         around = taps_of(coordinate if taps_of is _cubic else moved_inside(coordinate, extent))
         taps.append([Tap(moved_inside(position, extent), weight) for position, weight in around])
@@ -120,7 +121,7 @@ def roi_align(
     shift = chosen("coordinate_transformation_mode", transformation, {"half_pixel": 0.5, "output_half_pixel": 0.0})
     count = shape_of(rois)[0]
     points = (count, output_height, output_width, sampling_ratio, sampling_ratio)
-    left, top, right, bottom = (view(each, count, 1, 1, 1, 1) for each in unbind(rois * spatial_scale - shift, 1))
+    left, top, right, bottom = unbind(view(rois, count, 1, 1, 1, 1, 4) * spatial_scale - shift, -1)
     taps = []
     for axis, (start, end), extent in zip((1, 2), ((top, bottom), (left, right)), shape_of(x)[2:], strict=True):
         cell = (end - start if shift else (end - start).maximum(1)) / points[axis]

@@ -8,7 +8,7 @@ from itertools import accumulate
 from hybrid.core.dispatch import apply
 from hybrid.core.tensor import Tensor
 from hybrid.ir.errors import FormatError, OutOfRangeError, ShapeError
-from hybrid.ir.sizes import Size, Sym, ceildiv, maximum, minimum, product
+from hybrid.ir.sizes import Size, Sym, ceildiv, maximum, minimum, nonnegative, product
 from hybrid.ir.types import broadcast_shapes, require_at_least, require_equal, with_rank
 from hybrid.onnx.known import Fixed, integers_of, shape_of, simplified, sizes_of
 from hybrid.onnx.operators.registry import chosen, one_of, operator
@@ -128,10 +128,11 @@ def slice_(x: Tensor, starts: Fixed, ends: Fixed, axes: Fixed | None = None, ste
         if step == 0:
             raise FormatError("a step cannot be 0")
         size = shape_of(x)[axis]
-        first, count = slice_bounds(size, _bound(start, size), _bound(stop, size), step)
-        if step < 0 and first == -1:  # unlike Python, ONNX moves a start before the first element onto it
-            first, count = slice_bounds(size, 0, _bound(stop, size), step)
-        if isinstance(size, Sym) and step == 1 and (start, _bound(stop, size)) in ((0, 1), (-1, size)):
+        start, stop = _bound(start, size), _bound(stop, size)
+        if step < 0 and nonnegative(-start - 1):  # unlike Python, ONNX moves a start before the first element onto it
+            start = maximum(start + size, 0)
+        first, count = slice_bounds(size, start, stop, step)
+        if isinstance(size, Sym) and step == 1 and (start, stop) in ((0, 1), (-1, size)):
             # Only a literal 1 broadcasts, so x[:1] and x[-1:] must be known to hold an element.
             require_at_least(size, 1, lambda: "cannot take the first or last element of an empty axis")
         first, count = simplified(first), simplified(count)
