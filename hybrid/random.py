@@ -117,7 +117,7 @@ def _draw(op: str, shape: Shape, dtype: DType, generator: Generator | None, devi
     return dispatch.unlinked(_random(key[:0].expand(count, 0), key, op, dtype).view(shape))
 
 
-@fused.fused(lambda position, rank: () if position else (0,), lambda empty, *_: empty.shape[0])
+@fused.fused(lambda position, rank: () if position else (0,), lambda empty, *_: 8 * empty.shape[0])
 def _random(empty: Tensor, key: Tensor, op: str, dtype: DType) -> Tensor:
     """The count comes as the size of a tensor without elements, so that one program serves every count."""
     return dispatch.apply(op, key, count=empty._type.shape[0], dtype=dtype)

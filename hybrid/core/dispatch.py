@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
+from functools import lru_cache
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import numpy as np
@@ -120,7 +121,7 @@ def apply(op: str, *operands: Tensor, **attrs: Any) -> Tensor:
         value: Any = trace.emit(op, tuple(values), attrs)
         result_type = value.type
     else:
-        result_type = infer(op, [operand._type for operand in operands], attrs)
+        result_type = _eager_type(op, *[operand._type for operand in operands], **attrs)
         if Resident in map(type, values):
             value = gpu_tensors.run(op, operands, values, attrs, result_type)
         else:
@@ -138,6 +139,12 @@ def apply(op: str, *operands: Tensor, **attrs: Any) -> Tensor:
     return result
 
 
+@lru_cache(maxsize=4096)
+def _eager_type(op: str, *types: TensorType, **attrs: Any) -> TensorType:
+    """A loop meets the same operations in every turn, and a type rule takes longer than a small one's arithmetic."""
+    return infer(op, types, attrs)
+
+
 def _view(source: Tensor, step: ViewStep, type: TensorType, value: Any) -> Tensor:
     storage, trace = source._storage, active_trace.get()
     result = over(storage, type, step)
@@ -148,7 +155,11 @@ def _view(source: Tensor, step: ViewStep, type: TensorType, value: Any) -> Tenso
 def _apply_body(op: str, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> Tensor:
     """A composite without a gradient rule of its own goes onto the tape piece by piece."""
     body = body_of(op, [operand._type for operand in operands], attrs)
-    return walk(body, operands, lambda node, inputs: apply(node.op, *inputs, **node.attrs))[0]
+
+    def step(node: Node, inputs: list[Tensor]) -> Tensor:
+        return from_array(node.attrs["value"]) if node.op == "constant" else apply(node.op, *inputs, **node.attrs)
+
+    return walk(body, operands, step)[0]
 
 
 def shares_storage_memory(tensor: Tensor) -> bool:

@@ -65,6 +65,11 @@ def largest(*arguments: Any) -> int:
     return max((each._type.numel for each in arguments if dispatch.is_tensor(each)), default=0)  # type: ignore[type-var,return-value]
 
 
+def many_passes(*arguments: Any) -> int:
+    """The work of a function that NumPy would go over about eight times, such as a norm."""
+    return 8 * largest(*arguments)
+
+
 def fused(varying: Varying, work: Callable[..., float] = largest) -> Callable[[F], F]:
     """Decorates a pure function of tensors and hashable values, all given by position, that gives new tensors."""
 

@@ -47,6 +47,13 @@ def _strength_and_type(operand: Any) -> tuple[int, DType]:
 
 def promoted(*operands: Operand, floating: bool = False) -> list[Tensor]:
     """The operands as tensors of one type. Within a category, numbers yield to 0-d tensors, and those to the rest."""
+    first, last = operands[0], operands[-1]
+    if len(operands) <= 2 and dispatch.is_tensor(first) and (dtype := first._type.dtype).kind == "float":
+        # The usual cases, which need no rule.
+        if type(last) is float or type(last) is int:
+            return [first, dispatch.scalar_tensor(last, dtype)]
+        if dispatch.is_tensor(last) and last._type.dtype is dtype:
+            return [first, last][: len(operands)]
     given: list[Any] = [dispatch.from_array(native(x)) if isinstance(x, np.ndarray) else x for x in operands]
     strength, dtype = _strength_and_type(given[0])
     for operand in given[1:]:

@@ -29,7 +29,7 @@ def _leaky_relu(x: Tensor, slope: float) -> Tensor:
     return where(x > 0, x, x * slope)
 
 
-@fused.fused(fused.all_axes)
+@fused.fused(fused.all_axes, fused.many_passes)
 def _gelu(x: Tensor, approximate: str) -> Tensor:
     return dispatch.apply("gelu", x, approximate=approximate)
 

@@ -95,7 +95,7 @@ def scaled_dot_product_attention(
     return _attention(query, key, value, attn_mask, scale, bool(is_causal))
 
 
-@fused.fused(lambda position, rank: range(rank - (position < 3)))
+@fused.fused(lambda position, rank: range(rank - (position < 3)), fused.many_passes)
 def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
     masks = () if mask is None else (mask,)
     return dispatch.apply("attention", query, key, value, *masks, scale=scale, causal=causal)

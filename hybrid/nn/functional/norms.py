@@ -61,7 +61,7 @@ def layer_norm(
     return _norm(input, weight, bias, "standardize", axes, eps)
 
 
-@fused.fused(fused.rows)
+@fused.fused(fused.rows, fused.many_passes)
 def _norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, op: str, axes: tuple[int, ...], eps: float) -> Tensor:
     return _affine(dispatch.apply(op, x, axes=axes, eps=eps), weight, bias)
 
@@ -84,7 +84,7 @@ def group_norm(
     return _group_norm(input, weight, bias, num_groups, eps)
 
 
-@fused.fused(fused.batch_axis)
+@fused.fused(fused.batch_axis, fused.many_passes)
 def _group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float) -> Tensor:
     grouped = x.unflatten(1, (groups, x.shape[1] // groups))
     result = dispatch.apply("standardize", grouped, axes=tuple(range(2, grouped.ndim)), eps=eps).view_as(x)
@@ -120,7 +120,7 @@ def batch_norm(
     return output
 
 
-@fused.fused(fused.batch_axis)
+@fused.fused(fused.batch_axis, fused.many_passes)
 def _batch_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, axes: tuple[int, ...], eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:

@@ -152,7 +152,7 @@ def _transposed(x: Tensor, weight: Tensor, strides: Any, pads: Any, extras: Any,
     return spatial.convolve_transposed(x, weight, extents, strides, [(each, each) for each in pads], dilations, groups)
 
 
-@fused.fused(fused.batch_axis)
+@fused.fused(fused.batch_axis, fused.many_passes)
 def _pool(x: Tensor, pool: Callable[..., Tensor], geometry: tuple[Any, ...]) -> Tensor:
     return pool(x, *geometry)
 
