@@ -324,7 +324,7 @@ def test_the_programs_can_be_inspected():
 def test_an_update_after_a_product_needs_no_copy_unless_the_product_reads_the_state():
     def scenario(wrap):
         a, b, x = hy.rand(70, 70), hy.rand(70, 70), hy.rand(70, 70)
-        step = wrap(lambda: (a.add_(x @ x), b.sub_(b @ x)) and None)
+        step = wrap(lambda: (a.add_(x @ x), b.sub_(b @ x))[:0])
         step()
         assert wrap is not hy.jit or [each.name for each in step.programs[0].kernels].count("copy") == 1
         return a, b

@@ -18,6 +18,7 @@ from hybrid.ir.plan import Plan, Step
 from hybrid.ir.sizes import evaluate
 from hybrid.runtime.cpu import jit, pool
 from hybrid.runtime.cpu.memory import aligned, aligned_empty, plan_arena
+from hybrid.runtime.cpu.recycling import recycled_empty
 
 _CYCLES_PER_THREAD = 4_000  # less work than this does not repay handing it over
 _CYCLES_PER_TASK = 40_000
@@ -115,7 +116,7 @@ class Executable:
         header[Table.RELEASES_GIL] = total_cycles > _CYCLES_WITH_GIL
         outputs = tuple(
             (
-                aligned_empty if sizes[node] >= _ALIGNED_OUTPUT_BYTES else np.empty,
+                recycled_empty if sizes[node] >= _ALIGNED_OUTPUT_BYTES else np.empty,
                 tuple(evaluate(size, dims) for size in node.shape),
                 node.dtype.numpy,
             )
