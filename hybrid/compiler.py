@@ -77,3 +77,6 @@ def compile(
     from hybrid.runtime.cpu.program import CpuProgram  # loads LLVM
 
     return CpuProgram(graph, isa, threads)
+
+
+Program._compile = compile

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, ClassVar, NamedTuple
@@ -32,7 +33,9 @@ class Program(ABC):
     """
 
     device: ClassVar[str]
+    precision = "float32"
     _bridge: ClassVar[TensorBridge]
+    _compile: ClassVar[Callable[..., Program]]  # `hybrid.compile`, which knows the devices and precisions
     _plan: Plan
 
     def __init__(self, graph: Graph, updates: Mapping[int, int] | None = None) -> None:
@@ -64,6 +67,34 @@ class Program(ABC):
     def profile(self, /, *inputs: Any, **named: Any) -> Profile:
         """Times each kernel inside real calls with these inputs."""
         return self._profile(self._converted(self._in_order(inputs, named)))
+
+    def save(self, path: str | os.PathLike[str], *, targets: Sequence[str] | None = None) -> None:
+        """Writes the traced graph and its weights as one file, with machine code for the instruction sets in `targets`.
+
+        By default a CPU program stores the code of its own `isa`. The file loads on any target either way.
+        """
+        from hybrid.runtime import saving
+
+        saving.save(self, path, targets)
+
+    @staticmethod
+    def load(
+        path: str | os.PathLike[str],
+        *,
+        device: str | None = None,
+        isa: str | None = None,
+        threads: int | None = None,
+        precision: str | None = None,
+        trust: bool = False,
+    ) -> Program:
+        """Compiles a file that `save` wrote, by default for the device and precision that it was saved with.
+
+        With `trust=True` the file's machine code runs instead, if it fits this CPU and this release. That code
+        can do whatever the process can, so trust only a file of your own.
+        """
+        from hybrid.runtime import saving
+
+        return saving.load(path, device, isa, threads, precision, trust)
 
     @abstractmethod
     def _run(self, inputs: Sequence[Any]) -> list[Any]:

@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from contextvars import ContextVar
 from functools import cache
 from hashlib import sha256
 from pathlib import Path
@@ -32,6 +33,7 @@ _PYTHON_FUNCTIONS = (
 
 lock = threading.RLock()
 _addresses: dict[str, int] = {}
+stored: ContextVar[Callable[[str], bytes | None]] = ContextVar("stored", default=lambda key: None)  # of a trusted file
 
 if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a call
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
@@ -83,9 +85,13 @@ def assembly(module: Module, target: Target) -> str:
         return _machine(target).emit_assembly(_parsed(module, target))  # type: ignore[no-any-return]
 
 
+def cache_key(module: Module, target: Target) -> str:
+    return f"{module.symbol} {target} {_triple(target)} {llvm.llvm_version_info} {_generator_digest()}"
+
+
 def object_code(module: Module, target: Target) -> bytes:
-    key = f"{module.symbol} {target} {_triple(target)} {llvm.llvm_version_info} {_generator_digest()}"
-    code = disk.read(key)
+    key = cache_key(module, target)
+    code = stored.get()(key) or disk.read(key)
     if code is None:
         with lock:
             code = _machine(target).emit_object(_parsed(module, target))

@@ -1,0 +1,184 @@
+"""Saved programs: what goes in comes out, and machine code runs only when trusted."""
+
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import numpy as np
+import pytest
+import safetensors
+
+import hybrid as hy
+from hybrid.codegen.cpu.targets import ISAS as ALL_ISAS
+from hybrid.ir.interpreter import interpret
+from hybrid.ir.primitives import OPERATIONS
+from hybrid.ir.stored import read_graph, write_graph
+from hybrid.ir.stored.operators import OPERATORS
+from hybrid.runtime import hyb_file
+from tests.compiler.guarded import ISAS, assert_close, normal
+from tests.op_table import OPS
+from tests.random_graphs import random_function
+
+DATA = Path(__file__).parents[1] / "data"
+
+
+def classifier():
+    hy.manual_seed(0)
+    return hy.nn.Sequential(hy.nn.Linear(6, 40), hy.nn.GELU(), hy.nn.Linear(40, 3), hy.nn.Softmax(-1))
+
+
+def compiled(**options):
+    return hy.compile(classifier(), normal(2, 6), dynamic=[{0: "batch"}], **options)
+
+
+def through_json(graph):
+    document, tensors = write_graph(graph)
+    return read_graph(json.loads(json.dumps(document)), tensors)
+
+
+def listing(graph):
+    return [line for line in repr(graph).splitlines() if "require" not in line]
+
+
+def test_a_loaded_program_has_the_signature_results_and_provenance(tmp_path):
+    program = compiled()
+    program.save(tmp_path / "model.hyb")
+    loaded = hy.Program.load(str(tmp_path / "model.hyb"))
+    assert (loaded.inputs, loaded.outputs) == (program.inputs, program.outputs)
+    for rows in (0, 1, 7):
+        np.testing.assert_array_equal(loaded(normal(rows, 6)), program(normal(rows, 6)))
+    assert [node.origin for node in loaded._graph.nodes] == [node.origin for node in program._graph.nodes]
+    assert any(node.origin.module == "2" for node in loaded._graph.nodes)
+
+
+def test_saving_a_loaded_program_changes_nothing_more(tmp_path):
+    compiled().save(tmp_path / "a.hyb")
+    hy.Program.load(tmp_path / "a.hyb").save(tmp_path / "b.hyb")
+    hy.Program.load(tmp_path / "b.hyb").save(tmp_path / "c.hyb")
+    second, third = (safetensors.safe_open(tmp_path / name, "numpy").metadata() for name in ("b.hyb", "c.hyb"))
+    assert second == third
+
+
+def test_every_operation_of_the_table_is_stored_as_traced():
+    for op in OPS:
+        if op.compiles:
+            graph = hy.trace(op.on(hy), *op.arrays(op.samples[-1], op.dtypes[0]))
+            assert listing(through_json(graph)) == listing(graph), op.name
+
+
+def test_every_composite_has_a_stored_form():
+    assert {op for op, each in OPERATIONS.items() if each.kind == "composite"} <= set(OPERATORS) <= set(OPERATIONS)
+
+
+def test_random_graphs_with_a_dynamic_size_are_stored_as_traced():
+    for seed in range(60):
+        function, arrays = random_function(seed)
+        graph = hy.trace(function, *arrays, dynamic=[{0: "rows"}])
+        loaded = through_json(graph)
+        assert listing(loaded) == listing(graph)
+        for actual, expected in zip(interpret(loaded, arrays), interpret(graph, arrays), strict=True):
+            np.testing.assert_array_equal(actual, expected)
+
+
+def test_loops_symbolic_arithmetic_and_checks_survive(tmp_path):
+    lstm, conv, table = hy.nn.LSTM(4, 5, batch_first=True), hy.nn.Conv1d(3, 4, 3, stride=2), hy.randn(6, 4)
+
+    def model(x):
+        features = conv(x).transpose(1, 2)
+        return lstm(features + table[: features.shape[1]])[0] / x.numel()
+
+    program = hy.compile(model, normal(2, 3, 9), dynamic=[{0: "batch", 2: "time steps"}])
+    program.save(tmp_path / "model.hyb", targets=[])
+    loaded = hy.Program.load(tmp_path / "model.hyb")
+    assert_close(loaded(normal(3, 3, 12)), model(hy.tensor(normal(3, 3, 12))))
+    with pytest.raises(hy.ShapeError, match="time steps=40"):
+        loaded(normal(1, 3, 40))
+
+
+@pytest.mark.parametrize("dtype", [hy.bool, hy.uint8, hy.int16, hy.int64, hy.float16, hy.bfloat16, hy.float64], ids=str)
+def test_weights_of_any_type_and_layout(tmp_path, dtype):
+    weight = hy.tensor(np.arange(12).reshape(3, 4) % 5).to(dtype).T
+    hy.compile(lambda rows: (weight[rows], weight[:0]), np.array([1])).save(tmp_path / "model.hyb", targets=[])
+    picked, empty = hy.Program.load(tmp_path / "model.hyb")(hy.tensor([3]))
+    assert (picked.dtype, picked.tolist(), empty.shape) == (dtype, weight[3:].tolist(), (0, 3))
+
+
+def test_any_safetensors_reader_gets_the_weights(tmp_path):
+    compiled().save(tmp_path / "model.hyb")
+    with safetensors.safe_open(tmp_path / "model.hyb", "numpy") as file:
+        np.testing.assert_array_equal(file.get_tensor("weight.0"), classifier()[0].weight.detach().numpy())
+
+
+def in_a_new_process(path, cache, **options):
+    """Gives the result, the number of kernels that were compiled, the target, and the loaded packages."""
+    script = f"""
+import json, sys, numpy as np, hybrid as hy
+program = hy.Program.load({str(path)!r}, **{options!r})
+print(json.dumps([program(np.ones((2, 6), "f")).tolist(), program.isa, list(sys.modules)]))
+"""
+    environment = {**os.environ, "HYBRID_CACHE_DIR": str(cache)}
+    command = [sys.executable, "-W", "error", "-c", script]
+    result, isa, modules = json.loads(subprocess.run(command, env=environment, stdout=-1, check=True).stdout)
+    return np.array(result, "f"), len(list(cache.glob("*.o"))), isa, modules
+
+
+def test_a_trusted_file_starts_without_compiling_and_without_onnx(tmp_path):
+    program = compiled()
+    program.save(tmp_path / "model.hyb", targets=[isa for isa in ALL_ISAS if isa != ISAS[0]])
+    result, compilations, isa, modules = in_a_new_process(tmp_path / "model.hyb", tmp_path / "cache", trust=True)
+    assert_close(result, program(np.ones((2, 6), "f")))
+    assert (compilations, isa) == (0, ISAS[1])
+    assert {"onnx", "ml_dtypes", "wgpu", "networkx"}.isdisjoint(modules)
+
+
+def test_stored_code_is_not_run_without_trust(tmp_path):
+    program = compiled()
+    program.save(tmp_path / "model.hyb")
+    contents = hyb_file.read(tmp_path / "model.hyb")
+    assert contents.code
+    hyb_file.write(tmp_path / "model.hyb", contents._replace(code=dict.fromkeys(contents.code, b"no object file")))
+    result, compilations, _, _ = in_a_new_process(tmp_path / "model.hyb", tmp_path / "cache")
+    assert_close(result, program(np.ones((2, 6), "f")))
+    assert compilations > 0
+    with pytest.raises(hy.ArgumentError, match="trust"):
+        hy.Program.load(tmp_path / "model.hyb", trust="false")
+
+
+def test_code_for_another_cpu_or_from_another_release_gives_way_to_the_graph(tmp_path, monkeypatch):
+    program, foreign = compiled(), next(isa for isa in ALL_ISAS if isa not in ISAS)
+    program.save(tmp_path / "foreign.hyb", targets=[foreign])
+    with monkeypatch.context() as patch:
+        patch.setattr("hybrid.runtime.cpu.jit._generator_digest", lambda: "another release")
+        program.save(tmp_path / "old.hyb")
+    for name, held in (("foreign.hyb", foreign), ("old.hyb", ISAS[0])):
+        with pytest.warns(UserWarning, match=f"has code for {held}.*graph is compiled") as caught:
+            loaded = hy.Program.load(tmp_path / name, trust=True)
+        assert (loaded.isa, caught[0].filename) == (ISAS[0], __file__)
+        np.testing.assert_array_equal(loaded(normal(3, 6)), program(normal(3, 6)))
+
+
+def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
+    program, path = compiled(), tmp_path / "model.hyb"
+    path.write_bytes(b"old")
+
+    def full_disk(descriptor):
+        raise OSError("no space left")
+
+    monkeypatch.setattr(os, "fsync", full_disk)
+    with pytest.raises(OSError, match="no space"):
+        program.save(path)
+    assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], b"old")
+
+
+def test_what_cannot_be_saved_says_why(tmp_path):
+    for targets in ("avx2", ["mips"]):
+        with pytest.raises(hy.ArgumentError, match="targets: expected a list"):
+            compiled().save(tmp_path / "model.hyb", targets=targets)
+    total = hy.zeros(3)
+    step = hy.jit(lambda x: total.add_(x))
+    step(hy.ones(3))
+    with pytest.raises(hy.UnsupportedError, match="training step"):
+        step.programs[0].save(tmp_path / "model.hyb")
+    assert not list(tmp_path.iterdir())
