@@ -17,7 +17,7 @@ from hybrid.ir.graph import Graph, Origin
 from hybrid.ir.types import TensorType
 from hybrid.onnx import standard
 from hybrid.onnx.element_types import CODES
-from hybrid.onnx.known import ImportTrace
+from hybrid.onnx.known import ImportTrace, resolved
 from hybrid.onnx.limits import MAX_NESTING, MAX_NODES, check_shape
 from hybrid.onnx.model import Block, Call, Declared, Function, Model, Reference
 from hybrid.onnx.operators import OPERATORS
@@ -118,9 +118,11 @@ class _Importer:
         if any(call.outputs[len(results) :]):
             raise FormatError(f"it gives {len(results)} outputs, not {len(call.outputs)}")
         named = {name: value for name, value in zip(call.outputs, results, strict=False) if name}
-        for value in named.values():
+        self.trace.origin = origin
+        for name, value in named.items():
             if isinstance(value, Tensor):
                 check_shape(value._type.shape, "its result")
+                named[name] = resolved(value)
         return named
 
     def _attributes(self, call: Call, scope: _Scope) -> dict[str, Any]:

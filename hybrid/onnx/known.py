@@ -17,6 +17,7 @@ from hybrid.ir.graph import Node, ancestors, map_sizes
 from hybrid.ir.sizes import Atom, Shape, Size, Sym, floordiv, maximum, minimum, nonnegative, of_atom, product, terms_of
 from hybrid.onnx import shape_arithmetic
 from hybrid.onnx.limits import MAX_COMPUTED, MAX_LIST
+from hybrid.ops.shapes import view
 
 # An operand that must be known at import. Many are attributes in old opsets, and inputs in newer ones.
 Fixed: TypeAlias = Tensor | Sequence[Any] | int | float
@@ -104,6 +105,19 @@ def small_constant(x: Tensor) -> Array | None:
 
 def formula_of(x: Tensor) -> Array | None:
     return import_trace().formula(dispatch.value_of(x))
+
+
+def resolved(x: Tensor) -> Tensor:
+    """The fixed sizes picked out of a partly dynamic shape as a constant, and one dynamic size as one node."""
+    trace, count = import_trace(), x._type.numel
+    if x.dtype.is_floating_point or not isinstance(count, int) or count > MAX_LIST:
+        return x
+    node = dispatch.value_of(x)
+    if trace.source(node) is not Source.SIZES or (formula := trace.formula(node)) is None:
+        return x
+    if all(isinstance(size, int) for size in formula.flat):
+        return dispatch.from_array(formula.astype(x.dtype.numpy))
+    return view(dispatch.scalar_tensor(formula.item(), x.dtype), shape_of(x)) if count == 1 else x
 
 
 def simplified(size: Size) -> Size:

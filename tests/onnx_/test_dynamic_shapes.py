@@ -77,6 +77,11 @@ def test_a_size_is_a_value_too(tmp_path):
     assert_close(compiled(loaded(model, tmp_path))({"x": x}), [x / 3])
 
 
+def test_a_fixed_size_of_a_dynamic_tensor_is_a_constant(tmp_path):
+    graph = loaded(on_a_matrix("f = Cast<to = 1>(b)\n r = Sqrt(f)\n y = Div(x, r)"), tmp_path, sizes={"b": 9})
+    assert [node.op for node in graph.nodes] == ["input", "constant", "cast", "sqrt", "div"]
+
+
 def test_rounding_that_no_formula_gives_is_refused_until_the_size_is_fixed(tmp_path):
     model = on_a_matrix("""f = Cast<to = 1>(b)
         h = Constant<value_float = 0.7>()
