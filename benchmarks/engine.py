@@ -19,29 +19,44 @@ Inputs = dict[str, np.ndarray]
 Call = tuple[Callable[..., Any], tuple[Any, ...]]  # each engine's fastest public way to call, with no wrapper
 
 
-def hybrid(model: str, inputs: Inputs, threads: int, isa: str | None = None) -> Call:
+def hybrid(model: str, inputs: Inputs, threads: int, precision: str = "float32", isa: str | None = None) -> Call:
     import hybrid as hy
 
-    program = hy.compile(hy.onnx.load(model), threads=threads, isa=isa)
+    program = hy.compile(hy.onnx.load(model), threads=threads, isa=isa, precision=precision)
     return program, tuple(inputs[port.name] for port in program.inputs)
 
 
-def onnxruntime(model: str, inputs: Inputs, threads: int) -> Call:
+def onnxruntime(model: str, inputs: Inputs, threads: int, precision: str = "float32") -> Call:
     import onnxruntime as ort
 
+    if precision == "int8":
+        model = _dynamically_quantised(Path(model))
     options = ort.SessionOptions()
     options.intra_op_num_threads = threads
     session = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"])
     return session.run, ([session.get_outputs()[0].name], inputs)
 
 
-def openvino(model: str, inputs: Inputs, threads: int) -> Call:
+def _dynamically_quantised(model: Path) -> str:
+    import onnx
+    from onnxruntime.quantization import quantize_dynamic
+
+    quantised = model.with_suffix(".int8.onnx")
+    if not quantised.exists():
+        graph = onnx.load(model)
+        del graph.graph.value_info[:]  # the quantiser transposes weights, and then trips over their declared shapes
+        quantize_dynamic(graph, quantised, op_types_to_quantize=["MatMul", "Gemm"])
+    return str(quantised)
+
+
+def openvino(model: str, inputs: Inputs, threads: int, precision: str = "float32") -> Call:
     import openvino as ov
 
     core = ov.Core()
     graph = core.read_model(model)
     graph.reshape({name: list(array.shape) for name, array in inputs.items()})  # it is faster on fixed shapes
-    options = {"INFERENCE_PRECISION_HINT": "f32", "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
+    hint = {"float32": "f32", "bfloat16": "bf16"}[precision]
+    options = {"INFERENCE_PRECISION_HINT": hint, "PERFORMANCE_HINT": "LATENCY", "INFERENCE_NUM_THREADS": threads}
     return core.compile_model(graph, "CPU", options).create_infer_request().infer, (inputs, True, True)
 
 

@@ -1,6 +1,6 @@
 """Inference on the CPU, beside ONNX Runtime and OpenVINO.
 
-    python -m benchmarks.inference [small matmul rows models targets startup | WORKLOAD ...]
+    python -m benchmarks.inference [small matmul rows models bfloat16 int8 avx2 targets startup | WORKLOAD ...]
 
 Each engine has its own process. Rounds are interleaved, and each engine's best median counts. Outputs
 must be within 1e-4 of ONNX Runtime's, as a share of the largest. Run nothing else meanwhile.
@@ -20,6 +20,7 @@ from contextlib import ExitStack, contextmanager
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
+from unittest import mock
 
 import numpy as np
 
@@ -27,7 +28,6 @@ import hybrid as hy
 from benchmarks.workloads import GROUPS, files, prepare
 
 TOLERANCE = 1e-4
-PEERS = ("onnxruntime", "openvino")
 _SETTLE_SECONDS = 0.1  # for the last engine's threads to stop spinning
 
 
@@ -62,23 +62,23 @@ def started(name: str, threads: int, **environment: str) -> Iterator[Engine]:
         yield Engine(process)
 
 
-def race(names: Sequence[str], workload: str, options: argparse.Namespace) -> tuple[dict[str, float], float]:
-    """Each engine's time, and hybrid's largest error."""
+def race(names: Sequence[str], workload: str, options: argparse.Namespace) -> tuple[list[float], list[float]]:
+    """Each engine's time, and its largest difference from ONNX Runtime in float32 as a share of the largest output."""
     prepare(options.models, workload)
     with ExitStack() as stack:
-        engines = {name: stack.enter_context(started(name, options.threads)) for name in names}
+        engines = {name: stack.enter_context(started(name, options.threads)) for name in {*names, "onnxruntime"}}
         for engine in engines.values():
             engine.load(options.models, workload)
         reference = engines["onnxruntime"].output()
-        errors = {name: np.abs(e.output() - reference).max() / np.abs(reference).max() for name, e in engines.items()}
-        if not all(error < TOLERANCE for error in errors.values()):
+        errors = {name: np.abs(engines[name].output() - reference).max() / np.abs(reference).max() for name in names}
+        if not all(error < TOLERANCE or name.endswith(("bfloat16", "int8")) for name, error in errors.items()):
             sys.exit(f"{workload}: outputs differ from ONNX Runtime's: {errors}")
         times = dict.fromkeys(names, float("inf"))
         for _ in range(options.rounds):
-            for name, engine in engines.items():
+            for name in names:
                 time.sleep(_SETTLE_SECONDS)
-                times[name] = min(times[name], engine.ask(seconds=options.seconds))
-    return times, max(error for name, error in errors.items() if name.startswith("hybrid"))
+                times[name] = min(times[name], engines[name].ask(seconds=options.seconds))
+    return list(times.values()), list(errors.values())
 
 
 def duration(seconds: float) -> str:
@@ -99,14 +99,9 @@ def compare(workloads: Sequence[str], options: argparse.Namespace) -> None:
     header("Workload", "hybrid", "ONNX Runtime", "OpenVINO", "vs ONNX Runtime", "vs the faster", "Error")
     ratios = []
     for workload in workloads:
-        times, error = race(["hybrid", *PEERS], workload, options)
-        ratios.append([peer / times["hybrid"] for peer in (times["onnxruntime"], min(map(times.get, PEERS)))])
-        row(
-            workload.replace(".", " "),
-            *map(duration, times.values()),
-            *(f"{r:.2f}x" for r in ratios[-1]),
-            f"{error:.0e}",
-        )
+        times, errors = race(["hybrid", "onnxruntime", "openvino"], workload, options)
+        ratios.append([times[1] / times[0], min(times[1:]) / times[0]])
+        row(workload.replace(".", " "), *map(duration, times), *(f"{r:.2f}x" for r in ratios[-1]), f"{errors[0]:.0e}")
     if len(workloads) > 3:
         row(
             "geometric mean",
@@ -118,11 +113,35 @@ def compare(workloads: Sequence[str], options: argparse.Namespace) -> None:
         )
 
 
+def duel(ours: str, peer: str, workloads: Sequence[str], options: argparse.Namespace) -> None:
+    header("Workload", ours.replace(":", " "), peer.replace(":", " "), "Ratio", "Error", "The peer's")
+    ratios = []
+    for workload in (each for each in workloads if options.only in each):
+        times, errors = race([ours, peer], workload, options)
+        ratios.append(times[1] / times[0])
+        row(workload.replace(".", " "), *map(duration, times), f"{ratios[-1]:.2f}x", *(f"{e:.1e}" for e in errors))
+    row("geometric mean", "", "", f"{geometric_mean(ratios):.2f}x", "", "")
+
+
+def bfloat16(options: argparse.Namespace) -> None:
+    duel("hybrid:bfloat16", "openvino:bfloat16", GROUPS["models"], options)
+
+
+def int8(options: argparse.Namespace) -> None:
+    transformers = [each for each in GROUPS["models"] if each.startswith(("minilm", "dinov2", "distilgpt2"))]
+    duel("hybrid:int8", "onnxruntime:int8", transformers, options)
+
+
+def avx2(options: argparse.Namespace) -> None:
+    with mock.patch.dict(os.environ, ONEDNN_MAX_CPU_ISA="AVX2"):
+        duel("hybrid:float32:avx2", "openvino", GROUPS["models"], options)
+
+
 def targets(options: argparse.Namespace) -> None:
-    times, _ = race([*(f"hybrid:{isa}" for isa in hy.cpu.supported_isas()), "onnxruntime"], "mlp.b256", options)
-    header("Engine and target", "mlp b256")
-    for name, seconds in times.items():
-        row(name.replace(":", " "), duration(seconds))
+    isas = hy.cpu.supported_isas()
+    header("Target", "mlp b256")
+    for isa, seconds in zip(isas, race([f"hybrid:float32:{isa}" for isa in isas], "mlp.b256", options)[0], strict=True):
+        row(isa, duration(seconds))
 
 
 def startup(options: argparse.Namespace) -> None:
@@ -147,14 +166,15 @@ def startup(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
+    sections = {each.__name__: each for each in (bfloat16, int8, avx2, targets, startup)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("what", nargs="*", default=[*GROUPS, "targets", "startup"])
+    parser.add_argument("what", nargs="*", default=[*GROUPS, *sections])
+    parser.add_argument("--only", default="", help="in bfloat16, int8 and avx2: the workloads whose names hold this")
     parser.add_argument("--models", type=Path, default=Path(os.environ.get("HYBRID_MODELS", "build/models")))
     parser.add_argument("--threads", type=int, default=hy.cpu.default_threads())
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.3, help="for each engine in each round")
     options = parser.parse_args()
-    sections = {"targets": targets, "startup": startup}
     single = [each for each in options.what if each not in GROUPS and each not in sections]
     if unknown := set(single).difference(*GROUPS.values()):
         parser.error(f"no such workload: {', '.join(unknown)}")

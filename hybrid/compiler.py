@@ -45,8 +45,9 @@ def compile(
     """A program for inference, from a graph, or from a module or function and example inputs as for `trace`.
 
     `isa` defaults to the best that this CPU has, and `threads` to the cores that this process may use.
-    `precision="float32"` computes in the types that the graph has; on the GPU, "float16" stores weights and
-    activations in half precision. `device="auto"` takes a hardware GPU if the work is large enough to gain.
+    `precision="float32"` computes in the types that the graph has. On the CPU, "bfloat16" and "int8" narrow
+    the products with constant weights; on the GPU, "float16" stores weights and activations in half precision.
+    `device="auto"` takes a hardware GPU if the work is large enough to gain.
     """
     if isinstance(model, Graph):
         if examples or dynamic is not None:
@@ -72,11 +73,9 @@ def compile(
         from hybrid.runtime.gpu.program import GpuProgram  # loads wgpu
 
         return GpuProgram(graph, precision)
-    if precision != "float32":
-        raise ArgumentError(f"precision: expected 'float32' on the CPU, got {precision!r}")
     from hybrid.runtime.cpu.program import CpuProgram  # loads LLVM
 
-    return CpuProgram(graph, isa, threads)
+    return CpuProgram(graph, isa, threads, precision=precision)
 
 
 Program._compile = compile

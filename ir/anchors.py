@@ -102,6 +102,7 @@ def _conv(reader: Reader, node: Node) -> Anchored:
             reader.read(x, (image, *position, channel // per_group), guard),
             reader.read(weight, (*tap, 0, channel)),
         ]
+        pair = [each if each.dtype is node.dtype else Expr("cast", node.dtype, [each]) for each in pair]
         value = reduced("add", Expr("mul", node.dtype, pair), taps, guard)
         return Anchored(k.Loops(axes, taps), (image, *outputs, channel), value)
     rows, (image, *outputs) = loops_over(node.shape[:-1], "m")
@@ -135,7 +136,7 @@ def _attention(reader: Reader, node: Node) -> Anchored:
     score = reader.read(scores, (*broadcast_index(scores.shape[:-2], outer), m, p))
     value = reader.read(values, (*broadcast_index(values.shape[:-2], outer), p, n))
     ((depth, query, key),) = operands
-    anchor = k.Attention(batch, row, position, depth, column, query, key, score, value, node.attrs["zero_nan_rows"])
+    anchor = k.Attention(batch, row, position, depth, column, query, key, score, value, **node.attrs)
     return Anchored(anchor, (*outer, m, n), _product(node))
 
 
@@ -183,4 +184,5 @@ def needs_own_copy(node: Node, reader: Reader) -> bool:
     if anchor.left.op != "load":
         return True
     spacing = stride_of(anchor.left.offset, anchor.depth)
-    return spacing is None or (node.op == "conv" and spacing != 1 and k.extent(anchor.depth) != 1)
+    needs_neighbours = node.op == "conv" or "dtype" in node.attrs
+    return spacing is None or (needs_neighbours and spacing != 1 and k.extent(anchor.depth) != 1)

@@ -117,12 +117,12 @@ class _Fuser:
         if not group.readers:
             group.time = next(self.clock)
             for other in sources:
-                if other is not group and other.is_map and not other.readers:
+                if other is not group and other.is_plain and not other.readers:
                     self._try_absorb(group, other)
         return True
 
     def _try_absorb(self, group: Group, other: Group) -> None:
-        """Takes in a map that feeds the group's newest job, and nothing else so far."""
+        """Takes in a map or reduction that feeds the group's newest job, and nothing else so far."""
         merged = [*group.jobs[:-1], *other.jobs, group.jobs[-1]]
         if merged[0].anchors or self._refusal(group, merged, [group]) is not None:
             return

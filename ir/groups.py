@@ -47,8 +47,8 @@ class Group:
     readers: set[Group] = field(default_factory=set)
 
     @property
-    def is_map(self) -> bool:
-        return not any(job.anchors or job.reduces for job in self.jobs)
+    def is_plain(self) -> bool:
+        return not any(job.anchors or job.node.op == "recur" for job in self.jobs)
 
 
 class Lowered(NamedTuple):

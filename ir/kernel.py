@@ -44,8 +44,9 @@ class Contraction:
     """Matmul and convolution: `product` is the sum of `left * right` over `taps` and `depth`.
 
     `left` is a load that is free of `column` and evenly spaced along `depth`; its guard, the padding,
-    is free of both. With taps, the spacing is 1. `right` is free of `rows`, and has a slot of its own
-    if it loads a constant. A convolution's groups are its `batch`.
+    is free of both. With taps, the spacing is 1. So it is for narrow operands, which only the CPU's rewrites
+    make: bfloat16, summed in float32, and uint8 by int8, summed in int32. `right` is free of `rows`, and has
+    a slot of its own if it loads a constant. A convolution's groups are its `batch`.
     """
 
     batch: tuple[Atom, ...]
@@ -75,6 +76,7 @@ class Attention:
     score: Expr
     value: Expr
     zero_nan_rows: bool
+    narrow: bool = False  # both products may round their operands to bfloat16
 
 
 @dataclass(frozen=True)

@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 
-from hybrid.ir.dtypes import Array, as_dtype
+from hybrid.ir.dtypes import Array, DType, as_dtype
 from hybrid.ir.errors import OutOfRangeError
 
 _ERF_STEPS, _ERF_END, _ERF_DEGREE = 256, 6, 5
@@ -113,7 +113,9 @@ def _widened(x: Array) -> Array:
     return x.astype(np.float32) if as_dtype(x.dtype).is_half else x
 
 
-def matmul(a: Array, b: Array) -> Any:
+def matmul(a: Array, b: Array, dtype: DType | None = None) -> Any:
+    if dtype is not None:
+        a, b = a.astype(dtype.numpy), b.astype(dtype.numpy)
     rows = a
     if b.ndim == 2 and a.ndim > 2:  # one large product is faster than a batch of small ones
         rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
@@ -122,7 +124,13 @@ def matmul(a: Array, b: Array) -> Any:
 
 
 def conv(
-    x: Array, weight: Array, strides: Sequence[int], pads: Sequence[Any], dilations: Sequence[int], groups: int
+    x: Array,
+    weight: Array,
+    strides: Sequence[int],
+    pads: Sequence[Any],
+    dilations: Sequence[int],
+    groups: int,
+    dtype: DType | None = None,
 ) -> Any:
     *kernel, group_channels, channels = weight.shape
     rank, taps = len(kernel), math.prod(kernel)
@@ -133,11 +141,11 @@ def conv(
     positions = patches.shape[: rank + 1]
     rows = patches.reshape(math.prod(positions), taps, groups, group_channels).transpose(2, 0, 1, 3)
     columns = weight.reshape(taps * group_channels, groups, channels // groups).transpose(1, 0, 2)
-    result = matmul(rows.reshape(groups, rows.shape[1], taps * group_channels), columns)
+    result = matmul(rows.reshape(groups, rows.shape[1], taps * group_channels), columns, dtype)
     return result.transpose(1, 0, 2).reshape(*positions, channels)
 
 
-def attend(scores: Array, values: Array, zero_nan_rows: bool = False) -> Any:
+def attend(scores: Array, values: Array, zero_nan_rows: bool = False, narrow: bool = False) -> Any:
     wide = _widened(scores)
     weights = np.exp(wide - wide.max(-1, keepdims=True, initial=-np.inf))
     weights /= weights.sum(-1, keepdims=True)

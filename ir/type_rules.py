@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING
 
-from hybrid.ir.dtypes import DType, bool_, int64
+from hybrid.ir.dtypes import DType, bfloat16, bool_, float32, int8, int32, int64, uint8
 from hybrid.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 from hybrid.ir.sizes import Shape, Size, maximum, minimum, nonnegative, product
 from hybrid.ir.types import (
@@ -182,7 +182,18 @@ def argsort(x: TensorType, axis: int, descending: bool) -> TensorType:
     return TensorType(int64, x.shape)
 
 
-def matmul(a: TensorType, b: TensorType) -> TensorType:
+def _product_dtype(a: TensorType, b: TensorType, sums: DType | None, depthwise: bool = False) -> DType:
+    if sums is None:
+        return _common_dtype([a, b], NUMBERS)
+    group = 1 if depthwise and sums is float32 else 4 // a.dtype.itemsize or 1
+    if (a.dtype, b.dtype, sums) not in ((bfloat16, bfloat16, float32), (uint8, int8, int32)) or b.shape[
+        -2
+    ] % group != 0:
+        raise DTypeError(f"cannot sum products of {a} and {b} in {sums}")
+    return sums
+
+
+def matmul(a: TensorType, b: TensorType, dtype: DType | None = None) -> TensorType:
     def message() -> str:
         return f"cannot multiply matrices of {listed([a.shape, b.shape])}"
 
@@ -193,7 +204,7 @@ def matmul(a: TensorType, b: TensorType) -> TensorType:
         batch = broadcast_shapes([a.shape[:-2], b.shape[:-2]])
     except ShapeError:
         raise ShapeError(message()) from None
-    return TensorType(_common_dtype([a, b], NUMBERS), (*batch, a.shape[-2], b.shape[-1]))
+    return TensorType(_product_dtype(a, b, dtype), (*batch, a.shape[-2], b.shape[-1]))
 
 
 def conv(
@@ -203,6 +214,7 @@ def conv(
     pads: tuple[tuple[Size, Size], ...],
     dilations: tuple[int, ...],
     groups: int,
+    dtype: DType | None = None,
 ) -> TensorType:
     rank = len(strides)
     if not (len(x.shape) == len(weight.shape) == rank + 2 and len(pads) == len(dilations) == rank):
@@ -219,10 +231,10 @@ def conv(
         window_count(extent + sum(_checked(pad)), length, stride, dilation)
         for extent, pad, length, stride, dilation in zip(x.shape[1:-1], pads, kernel, strides, dilations, strict=True)
     ]
-    return TensorType(_common_dtype([x, weight], NUMBERS), (x.shape[0], *spatial, channels))
+    return TensorType(_product_dtype(x, weight, dtype, group_channels == 1 < groups), (x.shape[0], *spatial, channels))
 
 
-def attend(scores: TensorType, values: TensorType, zero_nan_rows: bool = False) -> TensorType:
+def attend(scores: TensorType, values: TensorType, zero_nan_rows: bool = False, narrow: bool = False) -> TensorType:
     _common_dtype([scores], FLOATS)
     return matmul(scores, values)
 

@@ -7,15 +7,15 @@ from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
-from hybrid.codegen.cpu.emitter import Function, Int, Value
+from hybrid.codegen.cpu.emitter import Function, Int, Value, ceildiv
 from hybrid.codegen.cpu.functions import exp
 from hybrid.codegen.cpu.points import Point
-from hybrid.codegen.cpu.scalar_ops import across_lanes
+from hybrid.codegen.cpu.scalar_ops import across_lanes, cast
 from hybrid.codegen.cpu.schedule import Frame, Launch, Schedule, padded
 from hybrid.codegen.cpu.targets import Target
 from hybrid.codegen.cpu.tiles import Panels, TileCall, row_tiles
 from hybrid.ir import sizes
-from hybrid.ir.expressions import Expr
+from hybrid.ir.dtypes import bfloat16, float32
 from hybrid.ir.kernel import Attention, Kernel, extent
 from hybrid.ir.sizes import evaluate
 
@@ -45,8 +45,10 @@ class AttentionSchedule(Schedule):
         assert isinstance(kernel.anchor, Attention)
         self.anchor = anchor = kernel.anchor
         self.dtype = anchor.query.dtype
-        self.keys = Panels(target, self.dtype, extent(anchor.position))
-        self.values = Panels(target, self.dtype, extent(anchor.column))
+        operand = bfloat16 if anchor.narrow and "avx512bf16" in target.features else self.dtype
+        self.keys = Panels(target, operand, operand, extent(anchor.position))
+        self.values = Panels(target, operand, operand, extent(anchor.column))
+        self.group = self.keys.group
         self.helpers = [*self.keys.tiles, *self.values.tiles]
         self.element, self.lanes = self.keys.element, self.keys.lanes
         self.depth_room = sizes.ceildiv(extent(anchor.depth), self.lanes) * self.lanes
@@ -85,15 +87,28 @@ class AttentionSchedule(Schedule):
 
     def _pack_head(self, head: Point, at: _Scratch) -> None:
         f, anchor = head.f, self.anchor
-        for panel in f.loop(0, head.size(self.key_panels)):
-            out = f.at(at.keys, panel * head.size(self.depth_room * self.keys.width), self.element)
-            self.keys.pack(
-                head, anchor.key, anchor.depth, 0, head.size(extent(anchor.depth)), anchor.position, panel, out
-            )
-        for panel in f.loop(0, head.size(self.value_panels)):
-            out = f.at(at.values, panel * head.size(self.key_room * self.values.width), self.element)
-            count = head.size(extent(anchor.position))
-            self.values.pack(head, anchor.value, anchor.position, 0, count, anchor.column, panel, out)
+        operands = (
+            (self.keys, anchor.key, anchor.depth, anchor.position, at.keys, self.depth_room),
+            (self.values, anchor.value, anchor.position, anchor.column, at.values, self.key_room),
+        )
+        for panels, operand, depth, column, packed, room in operands:
+            count = head.size(extent(depth))
+            for panel in f.loop(0, ceildiv(head.size(extent(column)), panels.width)):
+                out = f.at(packed, panel * head.size(room * panels.width), self.element)
+                panels.pack(head, operand, depth, 0, count, column, panel, out)
+                if self.group > 1:
+                    self._pair_rows(f, out, count, panels.width)
+
+    def _pair_rows(self, f: Function, panel: Value, rows: Int, width: int) -> None:
+        """Rounds a packed panel to bfloat16 in place: two rows become one row of words."""
+        for row in f.loop(0, rows, 2):
+            for column in range(0, width, self.lanes):
+                places = (f.at(f.at(panel, row * width, "float"), n * width + column, "float") for n in (0, 1))
+                low, high = (
+                    cast(f.load(each, "float", self.lanes), float32, bfloat16).convert("zext", "i32") for each in places
+                )
+                words = low | f.select(f.compare("slt", row + 1, rows), high << 16, 0)
+                f.store(words, f.at(f.at(panel, row // 2 * width, "i32"), column, "i32"))
 
     def _visible_keys(self, last_row: Point) -> Int:
         """How many keys a block needs: under a causal mask, the later ones are hidden from all its rows."""
@@ -119,12 +134,13 @@ class AttentionSchedule(Schedule):
             for vectors in head.at({anchor.row: first + row}).along(anchor.depth, self.lanes, 0, depth, 4):
                 for each in vectors:
                     query = f.like(each.value(anchor.query), self.element, self.lanes)
-                    f.store(query, f.at(line, each.bound[anchor.depth], self.element))
+                    query = query if self.group == 1 else cast(query, float32, bfloat16)
+                    f.store(query, f.at(line, each.bound[anchor.depth], query.element))
         for start in f.loop(0, visible, keys.width):
             tile = keys.tile_for(frame.helpers[: len(keys.tiles)], visible - start)
             panel = f.at(at.keys, start * head.size(self.depth_room), self.element)
             for _, row, height in row_tiles(f, rows, keys.rows):
-                left = (f.at(at.query_rows, row, "ptr"), 1, 1, depth, 0, 1)
+                left = (f.at(at.query_rows, row, "ptr"), 1, 1, ceildiv(depth, self.group), 0, 1)
                 out = f.at(at.scores, row * stride + start, self.element)
                 f.call(tile, *TileCall(height, *left, panel, keys.width, out, stride, 0, panel, 0))
 
@@ -141,7 +157,7 @@ class AttentionSchedule(Schedule):
             query.hoist([anchor.score])
             for (each,) in query.along(anchor.position, lanes, 0, visible, carry=[peak]):
                 place = f.at(line, each.bound[anchor.position], element)
-                each.values[Expr("product", self.dtype)] = f.load(place, element, lanes)
+                each.values[self.keys.product] = f.load(place, element, lanes)
                 score = f.like(each.value(anchor.score), element, lanes)
                 score = score if each.mask is None else f.select(each.mask, score, -math.inf)
                 f.store(score, place)
@@ -155,8 +171,10 @@ class AttentionSchedule(Schedule):
             )
             for key in f.loop(0, visible, lanes, [total]):
                 weight = exp(f.load(f.at(line, key, element), element, lanes) - shift, self.target)
-                f.store(weight, f.at(line, key, element))
                 total.value += weight
+                if self.group > 1:  # between 0 and 1, rounding needs no special cases
+                    weight = (weight.convert("bitcast", "i32") + 0x8000 >> 16).convert("trunc", "i16")
+                f.store(weight, f.at(line, key, weight.element))
             f.put(at.totals, row, across_lanes(total.value, lambda a, b: a + b))
 
     def _mix(self, head: Point, at: _Scratch, frame: Frame, first: Value, rows: Value, visible: Int) -> None:
@@ -165,9 +183,10 @@ class AttentionSchedule(Schedule):
             start, columns = values.columns_of(head, anchor.column, panel)
             tile = values.tile_for(frame.helpers[len(self.keys.tiles) :], columns)
             for key in f.loop(0, f.maximum(visible, 1), _KEYS_PER_PASS):
-                right = f.at(at.values, (panel * head.size(self.key_room) + key) * values.width, element)
+                right = f.at(at.values, (panel * head.size(self.key_room) + key // self.group) * values.width, element)
                 for _, row, height in row_tiles(f, rows, values.rows):
-                    left = (f.at(at.score_rows, row, "ptr"), 1, 1, f.minimum(visible - key, _KEYS_PER_PASS), key, 1)
+                    words = ceildiv(f.minimum(visible - key, _KEYS_PER_PASS), self.group)
+                    left = (f.at(at.score_rows, row, "ptr"), 1, 1, words, key // self.group, 1)
                     out = f.at(at.sums, row * values.width, element)
                     f.call(tile, *TileCall(height, *left, right, values.width, out, values.width, key, right, 0))
             for row in f.loop(0, rows):
@@ -179,7 +198,5 @@ class AttentionSchedule(Schedule):
                 ):
                     for each in vectors:
                         place = f.at(at.sums, row * values.width - start + each.bound[anchor.column], element)
-                        each.values[Expr("product", self.dtype)] = f.select(
-                            dead, 0, f.load(place, element, self.lanes) * scale
-                        )
+                        each.values[self.keys.product] = f.select(dead, 0, f.load(place, element, self.lanes) * scale)
                         each.store(self.kernel.stores)

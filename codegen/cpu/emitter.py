@@ -65,6 +65,9 @@ class Value:
         """For counts: the dividend is at least 0, and a divisor of 0 counts as 1."""
         return self if other == 1 else self.function.binary("udiv", self, self.function.maximum(other, 1))
 
+    def __divmod__(self, other: Int) -> tuple[Value, Value]:
+        return self // other, self - self // other * other
+
     def __rfloordiv__(self, other: int) -> Value:
         return self.function.constant(other, self.element) // self
 

@@ -116,7 +116,7 @@ class LoopsSchedule(Schedule):
 
     def launch(self, dims: Mapping[str, int], threads: int) -> Launch:
         row_bytes = padded(8 * evaluate(extent(self.along_row), dims), 128) if self.along_row else 0
-        return Launch(evaluate(extent(*self.outer) * self.chunks, dims), len(self.kept) * row_bytes)  # type: ignore[arg-type]
+        return Launch(evaluate(extent(*self.outer) * self.chunks, dims), len(self.kept) * row_bytes)
 
     def emit(self, f: Function, frame: Frame) -> None:
         origin, roots = frame.origin, [store.value for store in self.kernel.stores]

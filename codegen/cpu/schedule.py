@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
-from typing import ClassVar, NamedTuple, Protocol
+from typing import Any, ClassVar, NamedTuple, Protocol
 
 from hybrid.codegen.cpu.emitter import Function, Int, Value, ceildiv, module
 from hybrid.codegen.cpu.points import Point
@@ -90,7 +90,7 @@ class Schedule(ABC):
         return None
 
     def arrange(self, slot: int, constant: Array, out: Array) -> None:
-        """Writes a constant into `out`, `arranged_length` elements of zeros, as the kernel reads it."""
+        """Writes a constant into `out`, which has `arranged_length` elements, as the kernel reads it."""
         out.reshape(constant.shape)[...] = constant
 
     def arranged_length(self, slot: int, constant: Array) -> int:
@@ -107,5 +107,5 @@ def two_level(f: Function, begin: Value, end: Value, width: Int) -> Iterator[tup
             yield outer, inner
 
 
-def padded(count: Int, multiple: int = CACHE_LINE) -> Int:
-    return ceildiv(count, multiple) * multiple  # type: ignore[no-any-return]
+def padded(count: Any, multiple: int = CACHE_LINE) -> Any:
+    return ceildiv(count, multiple) * multiple

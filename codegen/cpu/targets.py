@@ -31,6 +31,8 @@ VECTOR_TARGETS = (
     Target("sse", "x86_64", ("sse2",), 16, 16, False),
     Target("neon", "aarch64", ("neon",), 16, 32, True),
 )
+# Dot products of narrow types, which a target gains where the host has them.
+EXTENSIONS = {"avx512": ("avx512bf16", "avx512vnni"), "avx2": ("avxvnni",)}
 ISAS = (*(target.isa for target in VECTOR_TARGETS), "generic")
 
 

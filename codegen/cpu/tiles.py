@@ -9,11 +9,12 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
+from hybrid.codegen.cpu.dot_products import bfloat16_pairs, byte_quads
 from hybrid.codegen.cpu.emitter import Function, Int, Value, Variable, ceildiv, module
 from hybrid.codegen.cpu.points import Point, lane_steps
 from hybrid.codegen.cpu.scalar_ops import element_type
 from hybrid.codegen.cpu.targets import Target
-from hybrid.ir.dtypes import DType
+from hybrid.ir.dtypes import DType, bfloat16, float32, int32
 from hybrid.ir.expressions import Expr, subexpressions
 from hybrid.ir.kernel import extent
 from hybrid.ir.sizes import Atom, Size
@@ -23,7 +24,7 @@ _FMAS_IN_FLIGHT = 8  # two units, four cycles each
 
 
 class TileCall(NamedTuple):
-    """`out[r, :] (+)= sum of left[r][tap][k] * right[tap, k, :]`. Strides and offsets count elements."""
+    """`out[r, :] (+)= sum of left[r][tap][k] * right[tap, k, :]`. Strides and offsets count elements, or words."""
 
     rows: Int
     table: Value  # the address of left[r][tap], at r * table_stride + tap
@@ -41,6 +42,7 @@ class TileCall(NamedTuple):
     prefetch_step: Int
 
 
+_DOT_PRODUCTS = {2: bfloat16_pairs, 4: byte_quads}
 _POINTER_FIELDS = ("table", "right", "out", "prefetch")
 
 
@@ -49,16 +51,22 @@ def tile_rows(target: Target, vectors: int) -> int:
     return min(_MAX_ROWS, (target.registers - vectors - 1 - (not target.fma)) // vectors)
 
 
+def _words(left: DType, right: DType) -> tuple[DType, int]:
+    """The type of the sums, and how many neighbours along the depth one multiplication takes."""
+    return (float32, 2) if left is bfloat16 else (int32, 4) if left is not right else (left, 1)
+
+
 class Tiles(NamedTuple):
     """The module of the tiles that are `vectors` wide: one function that picks by the number of rows."""
 
     target: Target
-    dtype: DType
+    left: DType
+    right: DType
     vectors: int
 
     @property
     def symbol(self) -> str:
-        return f"tile_{self.target.isa}_{self.dtype.name}_{self.vectors}"
+        return f"tile_{self.target.isa}_{self.left}_{self.right}_{self.vectors}"
 
     def text(self) -> str:
         f = Function(self.symbol, ["ptr" if name in _POINTER_FIELDS else "i64" for name in TileCall._fields])
@@ -69,7 +77,9 @@ class Tiles(NamedTuple):
         return module([(f, None)], self.target.vector_bytes)
 
     def _tile(self, f: Function, call: TileCall, rows: int) -> None:
-        element, lanes = element_type(self.dtype), self.target.lanes(self.dtype)
+        dtype, group = _words(self.left, self.right)
+        element, lanes = element_type(dtype), self.target.lanes(dtype)
+        word = element if group == 1 else "i32"
         cells = [(row, vector) for row in range(rows) for vector in range(self.vectors)]
         # Few rows would leave the multipliers waiting, so neighbouring k get accumulators of their own.
         ways = min(ceildiv(_FMAS_IN_FLIGHT, len(cells)), 4) if 2 * len(cells) <= _FMAS_IN_FLIGHT else 1
@@ -78,11 +88,15 @@ class Tiles(NamedTuple):
         carry = [right, ahead, *(each for way in sums for each in way.values())]
 
         def multiply(lefts: Sequence[Value], totals: dict[tuple[int, int], Variable]) -> None:
-            columns = [f.load(f.at(right.value, v * lanes, element), element, lanes) for v in range(self.vectors)]
+            columns = [f.load(f.at(right.value, v * lanes, word), word, lanes) for v in range(self.vectors)]
             for row, left in enumerate(lefts):
-                factor = f.get(left, offset.value, element)
+                factor = f.like(f.get(left, offset.value, word), word, lanes)
                 for vector, column in enumerate(columns):
-                    totals[row, vector].value = f.fma(factor, column, totals[row, vector].value)
+                    total = totals[row, vector]
+                    if group == 1:
+                        total.value = f.fma(factor, column, total.value)
+                    else:
+                        total.value = _DOT_PRODUCTS[group](factor, column, total.value, self.target)
             f.prefetch(ahead.value, level=2)
             right.value = f.at(right.value, call.right_stride, element)
             ahead.value = f.at(ahead.value, call.prefetch_step, "i8")
@@ -110,8 +124,9 @@ class Tiles(NamedTuple):
 class Panels:
     """The columns of a right operand, cut into panels as wide as a tile. The last one may be narrower."""
 
-    def __init__(self, target: Target, dtype: DType, columns: Size) -> None:
-        self.lanes, self.element = target.lanes(dtype), element_type(dtype)
+    def __init__(self, target: Target, left: DType, right: DType, columns: Size) -> None:
+        dtype, self.group = _words(left, right)  # narrow operands count in words of a sum's size
+        self.lanes, self.element, self.product = target.lanes(dtype), element_type(dtype), Expr("product", dtype)
         widest = 4 if target.registers >= 32 else 2
         if isinstance(columns, int):
             needed = max(ceildiv(columns, self.lanes), 1)
@@ -121,8 +136,8 @@ class Panels:
         else:
             self.vectors, widths = widest, set(range(1, widest + 1))
         self.width = self.vectors * self.lanes
-        self.rows = tile_rows(target, self.vectors)
-        self.tiles = [Tiles(target, dtype, vectors) for vectors in sorted(widths)]
+        self.rows, self.row_bytes = tile_rows(target, self.vectors), self.width * dtype.itemsize
+        self.tiles = [Tiles(target, left, right, vectors) for vectors in sorted(widths)]
 
     def tile_for(self, functions: Sequence[Value], columns: Int) -> Value:
         """Of the compiled `tiles`, the narrowest that covers the columns."""

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from hybrid.ir.builder import Rule, rewrite
 from hybrid.ir.graph import Graph
 from hybrid.ir.rewrites import algebra, attention, contractions, expansion, layout
+from hybrid.ir.rewrites.precision import PRECISIONS
 
 _CLEAN_UP: list[Rule] = [
     algebra.drop_identity,
@@ -34,9 +35,14 @@ PASSES: dict[str, list[Rule]] = {
 }
 
 
-def lower(graph: Graph, after_pass: Callable[[str, Graph], None] = lambda name, graph: None) -> Graph:
-    """An equal graph of primitives alone, in which half-precision values are only moved and cast."""
-    for name, rules in PASSES.items():
+def lower(
+    graph: Graph, after_pass: Callable[[str, Graph], None] = lambda name, graph: None, precision: str | None = None
+) -> Graph:
+    """An equal graph of primitives alone, in which half-precision values are only moved and cast.
+
+    With one of the CPU's `PRECISIONS`, a last pass narrows the products.
+    """
+    for name, rules in (PASSES | ({"precision": PRECISIONS[precision]} if precision else {})).items():
         graph = rewrite(graph, rules)
         after_pass(name, graph)
     return graph

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import llvmlite.binding as llvm
 
-from hybrid.codegen.cpu.targets import ISAS, VECTOR_TARGETS, Target, generic_target
+from hybrid.codegen.cpu.targets import EXTENSIONS, ISAS, VECTOR_TARGETS, Target, generic_target
 from hybrid.ir.errors import ArgumentError, DeviceError
 
 MAX_THREADS = 256
@@ -27,7 +27,11 @@ def host_targets() -> tuple[Target, ...]:
     arch = host_arch()
     features = llvm.get_host_cpu_features() if arch == "x86_64" else {"neon": True}  # every AArch64 has NEON
     runnable = [each for each in VECTOR_TARGETS if each.arch == arch and all(map(features.get, each.features))]
-    return (*runnable, generic_target(arch))
+    extended = (
+        each._replace(features=(*each.features, *filter(features.get, EXTENSIONS.get(each.isa, ()))))
+        for each in runnable
+    )
+    return (*extended, generic_target(arch))
 
 
 def host_target(isa: str | None) -> Target:

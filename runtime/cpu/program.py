@@ -15,6 +15,7 @@ from hybrid.ir.errors import ArgumentError, OutOfRangeError
 from hybrid.ir.fusion import fuse
 from hybrid.ir.graph import Graph, bind_dims
 from hybrid.ir.rewrites import lower
+from hybrid.ir.rewrites.precision import PRECISIONS
 from hybrid.ir.updates import write_back
 from hybrid.runtime.cpu import jit, pool
 from hybrid.runtime.cpu.executable import Binding, Executable, modules_of
@@ -31,14 +32,22 @@ class CpuProgram(Program):
     device = "cpu"
 
     def __init__(
-        self, graph: Graph, isa: str | None = None, threads: int | None = None, updates: Mapping[int, int] | None = None
+        self,
+        graph: Graph,
+        isa: str | None = None,
+        threads: int | None = None,
+        updates: Mapping[int, int] | None = None,
+        precision: str = "float32",
     ) -> None:
         super().__init__(graph, updates)
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
             raise ArgumentError(f"threads: expected None or a count from 1 to {MAX_THREADS}, got {threads!r}")
+        if precision not in PRECISIONS:
+            raise ArgumentError(f"precision: expected one of {', '.join(PRECISIONS)} on the CPU, got {precision!r}")
+        self.precision = precision
         self._target = host_target(isa)
         self.isa, self.threads = self._target.isa, threads or default_threads()
-        lowered = lower(graph)
+        lowered = lower(graph, precision=precision)
         self._conditions = lowered.conditions
         self._plan = write_back(fuse(lowered), self._updates)
         self._executable = Executable(self._plan, self._target, self.threads)

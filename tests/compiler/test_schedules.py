@@ -146,3 +146,20 @@ def test_transposes_at_any_size(order, isa):
     for shape in [(1, 1, 1), (2, 16, 16), (3, 17, 33), (40, 2, 70)]:
         check(turned, program, [normal(*shape)])
         check(turned, compiled(turned, [normal(*shape)], isa), [normal(*shape)])
+
+
+@everywhere
+@pytest.mark.parametrize(
+    ("channels", "outputs", "size", "padding", "side"),
+    [(64, 80, (30, 17), 1, 4), (32, 64, (23, 22), 0, 4), (48, 33, (26, 27), (2, 0), 4), (128, 128, (4, 6), 1, None)],
+)
+def test_winograd_is_chosen_by_cost_and_stays_accurate(channels, outputs, size, padding, side, isa):
+    def layer(lib, x, weight):
+        return lib.nn.functional.conv2d(x, weight, padding=padding).relu()
+
+    weight = normal(outputs, channels, 3, 3)
+    program = compiled(layer, [normal(1, channels, *size)], isa, [{0: "batch"}], [weight])
+    sides = [each.side for each in program._executable.schedules.values() if hasattr(each, "side")]
+    assert sides == [side] * bool(side) or (side is None and isa != "avx512")  # narrower vectors gain sooner
+    for batch in (0, 1, 3):
+        check(layer, program, [normal(batch, channels, *size)], [weight], tolerance=5e-6)

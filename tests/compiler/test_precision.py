@@ -1,0 +1,76 @@
+"""Narrow products: exactly what the rewritten graph says, and close to float32."""
+
+import numpy as np
+import pytest
+
+import hybrid as hy
+from hybrid import nn
+from hybrid.ir.interpreter import interpret
+from hybrid.ir.kernel import Contraction
+from hybrid.ir.rewrites import lower
+from hybrid.nn import functional as F
+from tests.compiler.guarded import ISAS, assert_close, normal, run_guarded
+
+
+def operand_types(program):
+    return [step.kernel.anchor.left.dtype for step in program.kernels if isinstance(step.kernel.anchor, Contraction)]
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize(("precision", "operand", "error"), [("bfloat16", hy.bfloat16, 6e-3), ("int8", hy.uint8, 2e-2)])
+@pytest.mark.parametrize(("depth", "columns"), [(36, 65), (3400, 17)])
+def test_linear_layers(depth, columns, precision, operand, error, isa):
+    layer = nn.Linear(depth, columns)
+    graph = hy.trace(layer, normal(2, depth), dynamic=[{0: "rows"}])
+    program = hy.compile(graph, precision=precision, isa=isa, threads=3)
+    assert (program.precision, operand_types(program)) == (precision, [operand])
+    for rows in (0, 1, 2, 7, 50):
+        x = normal(rows, depth)
+        (result,) = run_guarded(program, x)
+        assert_close(result, interpret(lower(graph, precision=precision), [x])[0])
+        assert_close(result, layer(hy.tensor(x)), error)
+
+
+@pytest.mark.parametrize("precision", ["bfloat16", "int8"])
+def test_rows_that_are_constant_huge_or_nan_leave_the_others_alone(precision):
+    layer, x = nn.Linear(64, 20), normal(6, 64)
+    x[0], x[1], x[2], x[3, 5] = 0, 7, x[2] * 1e20, np.nan
+    for result, expected in zip(hy.compile(layer, x, precision=precision)(x), layer(hy.tensor(x)), strict=True):
+        assert_close(result, expected, 2e-2)
+
+
+@pytest.mark.parametrize("isa", ISAS[:2])
+def test_convolutions_in_bfloat16(isa):
+    model = nn.Sequential(
+        nn.Conv2d(3, 16, 3, 2, 1),
+        nn.ReLU(),
+        nn.Conv2d(16, 34, 3, 1, 1),
+        nn.Conv2d(34, 34, 3, 2, 1, groups=34),
+        nn.Conv2d(34, 8, 1),
+    )
+    x = normal(2, 3, 19, 19)
+    program = hy.compile(model, x, precision="bfloat16", isa=isa)
+    assert operand_types(program) == [hy.float32, hy.bfloat16, hy.bfloat16]  # an odd depth stays as it is
+    assert_close(run_guarded(program, x)[0], model(hy.tensor(x)), 1e-2)
+
+
+@pytest.mark.parametrize(("depth", "causal"), [(64, False), (33, True)])
+def test_attention_in_bfloat16(depth, causal):
+    def attention(q, k, v):
+        return F.scaled_dot_product_attention(q, k, v, is_causal=causal)
+
+    program = hy.compile(attention, *[normal(2, 3, depth)] * 3, dynamic=[{1: "length"}] * 3, precision="bfloat16")
+    for length in (1, 2, 17, 64, 531):
+        arrays = [normal(2, length, depth, seed=n) for n in range(3)]
+        assert_close(run_guarded(program, *arrays)[0], attention(*map(hy.tensor, arrays)), 1e-2)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize("dtype", ["uint8", "int8"])
+def test_a_quantised_models_product_runs_on_bytes_and_is_exact(dtype, isa):
+    rng = np.random.default_rng(0)
+    x, weights = rng.integers(0, 256, (9, 900)).astype(dtype), rng.integers(-128, 128, (900, 70)).astype(np.int32)
+    x[0], weights[:, 0], zero = np.iinfo(dtype).max, -128, np.array(17, np.int32)
+    program = hy.compile(lambda x, zero: (x.int() - zero) @ hy.tensor(weights), x, zero, isa=isa)
+    assert operand_types(program) == [hy.uint8]
+    np.testing.assert_array_equal(run_guarded(program, x, zero)[0], (x.astype(np.int32) - zero) @ weights)
