@@ -20,6 +20,13 @@ fn maximum_f32(a: f32, b: f32) -> f32 { return select(max(a, b), not_a_number(),
 
 fn minimum_f32(a: f32, b: f32) -> f32 { return select(min(a, b), not_a_number(), is_nan(a) | is_nan(b)); }
 
+// A GPU multiplies by a rounded reciprocal. One step of refinement makes whole quotients exact again.
+fn div_f32(a: f32, b: f32) -> f32 {
+    let rough = a / b;
+    let rest = fma(-rough, b, a);
+    return select(rough, rough + rest / b, is_finite(rest) && rest != 0.0);
+}
+
 fn exp_f32(x: f32) -> f32 { return select(exp(x), x, is_nan(x)); }
 
 // Near 1 the built-in promises only an absolute error, so there this sums the series of 2 atanh(s).

@@ -8,6 +8,14 @@ from hybrid.codegen.wgsl.module import Target
 from hybrid.ir.kernel import Contraction, extent
 from hybrid.ir.sizes import Size
 
+TILE_FAMILIES = [
+    Tile(1, 4, 4, 1, 64),
+    Tile(4, 4, 8, 1, 16),
+    Tile(8, 4, 8, 8, 2),
+    Tile(8, 8, 8, 16, 4, True),
+    Tile(4, 4, 16, 16, 4, True),
+]
+
 
 def tiles_for(anchor: Contraction, target: Target) -> list[tuple[Size, Tile]]:
     """Tiles in order of preference, each with a size that is at least 0 where it suits. The last always does."""

@@ -24,6 +24,23 @@ def holds(tensor: Tensor) -> bool:
     return type(tensor._storage.data) is Resident
 
 
+def share_the_gpu(storages: Sequence[Storage]) -> bool:
+    """Whether a compiled step's tensors are on the GPU. If one is, all but single numbers must be."""
+    if all(type(each.data) is not Resident for each in storages):
+        return False
+    for each in storages:
+        if type(each.data) is not Resident and not each.placeless and each.type.shape:
+            raise _mixed("jit", each.type)
+    return True
+
+
+def _mixed(op: str, on_cpu: TensorType) -> DeviceError:
+    return DeviceError(
+        f"{op}: expected all tensors on one device, got {on_cpu} on the CPU beside tensors on the GPU; "
+        "move it with .to('gpu')"
+    )
+
+
 def host_copy(value: Resident) -> Array:
     """Read-only, since a write would not reach the tensor."""
     array = np.asarray(value)
@@ -47,10 +64,7 @@ def run(
     for number, (operand, value) in enumerate(zip(operands, values, strict=True)):
         if type(value) is not Resident:
             if value.ndim and not operand._storage.placeless and not (op in _INDEXED and number == 1):
-                raise DeviceError(
-                    f"{op}: expected all tensors on one device, got {operand._type} on the CPU beside tensors on the "
-                    "GPU; move it with .to('gpu')"
-                )
+                raise _mixed(op, operand._type)
             value = eager.resident(value)
         residents.append(value)
     return eager.run(op, residents, attrs, result)

@@ -233,6 +233,8 @@ class Tensor:
         if traced:
             return f"tensor(<traced {self._type}>)"
         parts = [np.array2string(dispatch.array_of(self), precision=4, separator=", ", prefix="tensor(")]
+        if self.device != devices.CPU:
+            parts.append(f"device='{self.device}'")
         if self.dtype not in (dtypes.float32, dtypes.int64, dtypes.bool_):
             parts.append(f"dtype={self.dtype!r}")
         if self.requires_grad:

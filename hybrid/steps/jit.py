@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hybrid.core import dispatch, tape
+from hybrid.core import dispatch, gpu_tensors, tape
 from hybrid.core.capture import active_trace
 from hybrid.core.storage import Storage
 from hybrid.core.tensor import Tensor
@@ -66,7 +66,13 @@ class _Call:
         return type(value).__name__
 
 
-def _compiled(graph: Graph, updates: dict[int, int], options: dict[str, Any]) -> Program:
+def _compiled(graph: Graph, updates: dict[int, int], options: dict[str, Any], storages: list[Storage]) -> Program:
+    if gpu_tensors.share_the_gpu(storages):
+        if any(options.values()):
+            raise ArgumentError("isa and threads are settings of the CPU, but this step's tensors are on the GPU")
+        from hybrid.runtime.gpu.program import GpuProgram  # loads wgpu
+
+        return GpuProgram(graph, updates=updates)
     from hybrid.runtime.cpu.program import CpuProgram  # loads LLVM
 
     return CpuProgram(graph, updates=updates, **options)
@@ -104,7 +110,8 @@ class _Version:
         outputs = [*results, *trace.written.values()]
         if not outputs:
             raise TraceError("the step returns no tensor and changes none, so there is nothing to compile")
-        self.program: Program = _compiled(trace.builder.finish(outputs), updates, options)
+        storages = [*(each._storage for each in call.inputs), *trace.live]
+        self.program: Program = _compiled(trace.builder.finish(outputs), updates, options, storages)
         self.result_types = [node.type for node in results]
 
     def _trace(self, trace: StepTrace, function: Callable[..., Any], call: _Call) -> list[Node]:

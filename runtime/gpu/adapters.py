@@ -44,7 +44,6 @@ class Adapter:
 
 @cache
 def find_adapters() -> tuple[Adapter, ...]:
-    """Best first: discrete GPUs, integrated ones, and last software drivers."""
     import wgpu
 
     found = [
@@ -60,7 +59,12 @@ def find_adapters() -> tuple[Adapter, ...]:
         for handle in wgpu.gpu.enumerate_adapters_sync()
         if handle.info["backend_type"] in _BACKENDS
     ]
-    return tuple(sorted(found, key=lambda adapter: list(_KINDS.values()).index(adapter.kind)))
+    return best_first(found)
+
+
+def best_first(adapters: Sequence[Adapter]) -> tuple[Adapter, ...]:
+    """Discrete GPUs, integrated ones, and last software drivers."""
+    return tuple(sorted(adapters, key=lambda adapter: list(_KINDS.values()).index(adapter.kind)))
 
 
 def choose(adapters: Sequence[Adapter], wanted: Adapter | int | str | None) -> Adapter:

@@ -16,7 +16,6 @@ from hybrid.runtime.gpu.queue import Queue
 _BUSY_THREADS = {"discrete": 1 << 15, "integrated": 1 << 12, "other": 1 << 12, "software": 1 << 7}
 _MAX_PAGE_BYTES = 1 << 30
 _MAX_TENSOR_BYTES = 1 << 32  # offsets are 32-bit signed integers, and the smallest element takes two bytes
-_MAX_BINDINGS = 16  # Metal has 31, and keeps some for itself
 
 
 class Device:
@@ -34,7 +33,6 @@ class Device:
         self.limits: dict[str, int] = dict(self.handle.limits)
         page_bytes = min(1 << self.limits["max-storage-buffer-binding-size"].bit_length() - 1, _MAX_PAGE_BYTES)
         self.target = Target(_BUSY_THREADS[adapter.kind], page_bytes)
-        self.max_bindings = min(self.limits["max-storage-buffers-per-shader-stage"], _MAX_BINDINGS)
         # Mesa's software driver silently ends loops after this many turns. Elsewhere the limit keeps counters in range.
         self.max_trips = 65535 if "llvmpipe" in adapter.name else 1 << 21
         self.lock = threading.RLock()

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -14,14 +15,16 @@ from hybrid.ir.graph import Graph, Node
 from hybrid.ir.interpreter import interpret
 from hybrid.runtime.gpu.arrays import DeviceArray, open_doubts, upload
 from hybrid.runtime.gpu.device import shared_device
-from hybrid.runtime.gpu.layout import Layout, Planner, TooManyBindings
+from hybrid.runtime.gpu.layout import Layout, Planner
 from hybrid.runtime.gpu.memory import Block
+from hybrid.runtime.gpu.pipelines import TooManyBindings
 from hybrid.runtime.gpu.precision import half_buffers
 from hybrid.runtime.gpu.preparation import lift_size_arithmetic, prepare
 from hybrid.runtime.gpu.queue import Launch
 
 _LAYOUTS_KEPT = 64
 _BINDINGS_KEPT = 4
+_FEWEST_BUFFERS = 3
 
 
 _Value = TypeVar("_Value")
@@ -60,13 +63,16 @@ class Executor:
         self._uploaded: dict[tuple[Node, bool], Block] = {}
         self._planners: dict[int, Planner] = {}
         self._layouts: dict[tuple[tuple[str, int], ...], _Ready] = {}
-        # A buffer that exceeds one binding takes several. Then less is fused, to leave room for them.
-        self._buffer_caps = self.device.max_bindings - 1, self.device.max_bindings // 2
         with self.device.lock:
-            try:
-                self.planner = self._planner(self._buffer_caps[0])
-            except TooManyBindings:
-                self.planner = self._planner(self._buffer_caps[1])
+            self.planner = self._within_bindings(lambda planner: planner)
+
+    def _within_bindings(self, use: Callable[[Planner], _Value]) -> _Value:
+        """A buffer that exceeds one binding takes several. If that leaves too few, less is fused."""
+        bindings = self.device.pipelines.max_bindings
+        for max_buffers in (bindings - 1, bindings // 2):  # the status may need one
+            with suppress(TooManyBindings):
+                return use(self._planner(max_buffers))
+        return use(self._planner(_FEWEST_BUFFERS))
 
     def _planner(self, max_buffers: int) -> Planner:
         if max_buffers not in self._planners:
@@ -92,11 +98,7 @@ class Executor:
         return ready
 
     def _make_ready(self, dims: Mapping[str, int]) -> _Ready:
-        try:
-            planner, layout = self.planner, self.planner.layout(dims)
-        except TooManyBindings:
-            planner = self._planner(self._buffer_caps[1])
-            layout = planner.layout(dims)
+        planner, layout = self._within_bindings(lambda planner: (planner, planner.layout(dims)))
         from_sizes = [upload(array).block for array in interpret(self._on_host, [], dims)]
         return _Ready(layout, from_sizes + self._constants(planner), {})
 

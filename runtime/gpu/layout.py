@@ -24,10 +24,6 @@ _MAX_THREADS_IN_ALL = 1 << 31
 _LONGEST_SORT = 1 << 18
 
 
-class TooManyBindings(DeviceError):
-    """A kernel's buffers, some of which take several bindings, do not fit in one shader."""
-
-
 class Dispatch(NamedTuple):
     step: Step
     pipeline: Pipeline
@@ -66,8 +62,6 @@ class Planner:
         """How many bindings each of the step's buffers takes, and the step's pipelines for that."""
         page_bytes = self.device.target.page_bytes
         pages = tuple(max(-(-self._nbytes(node, dims) // page_bytes), 1) for node in step.buffers)
-        if sum(pages) >= self.device.max_bindings:  # the status may need one more
-            raise TooManyBindings(f"{step.name} needs {sum(pages)} bindings, which is more than this GPU has")
         if (step, pages) not in self._pipelines:
             self._pipelines[step, pages] = self.device.pipelines.of_kernel(self._kernels[step], pages)
         return pages, self._pipelines[step, pages]

@@ -18,6 +18,12 @@ from hybrid.ir.sizes import Size
 from hybrid.runtime.gpu.memory import Memory
 from hybrid.runtime.gpu.queue import STATUS_BYTES, Queue
 
+_MAX_BINDINGS = 16  # Metal has 31, and keeps some for itself
+
+
+class TooManyBindings(DeviceError):
+    """A kernel's buffers, some of which take several bindings, do not fit in one shader."""
+
 
 @dataclass(frozen=True, eq=False)
 class Pipeline:
@@ -29,6 +35,7 @@ class Pipeline:
 class Pipelines:
     def __init__(self, handle: Any, target: Target, memory: Memory, queue: Queue) -> None:
         self._handle, self._target, self._memory, self._queue = handle, target, memory, queue
+        self.max_bindings = min(handle.limits["max-storage-buffers-per-shader-stage"], _MAX_BINDINGS)
         self.built = self.bound = 0
         self.of_kernel = lru_cache(2048)(self._of_kernel)
         self.bind_group = lru_cache(16384)(self._bind_group)
@@ -41,6 +48,10 @@ class Pipelines:
         return [(suits, self.of_shader(shader)) for suits, shader in generate(kernel, self._target, pages)]
 
     def of_shader(self, shader: Shader) -> Pipeline:
+        if (count := len(shader.written) + shader.can_fail) > self.max_bindings:
+            raise TooManyBindings(
+                f"a kernel needs {count} bindings for its tensors, and this GPU has {self.max_bindings}"
+            )
         layout = self._layout(bool(shader.dims), shader.can_fail, shader.written)
         return Pipeline(shader, self._compiled(shader.source, layout), layout)
 

@@ -15,6 +15,7 @@ from hybrid.ir.graph import Graph, Node, ancestors
 from hybrid.ir.primitives import REDUCTIONS
 from hybrid.ir.sizes import ceildiv, product
 from hybrid.ir.types import replaced
+from hybrid.runtime.gpu.projections import merge_projections
 
 # A reduction with fewer results than this leaves a GPU idle. Neighbouring columns share a workgroup, so need more.
 _ENOUGH_ROWS, _ENOUGH_COLUMNS = 256, 4096
@@ -23,7 +24,7 @@ _TOO_LONG = 1 << 20  # for one workgroup, however many results there are
 
 
 def prepare(graph: Graph) -> Graph:
-    return rewrite(rewrites.lower(graph), [align_weight_rows, reduce_in_parts])
+    return rewrite(merge_projections(rewrites.lower(graph)), [align_weight_rows, reduce_in_parts])
 
 
 def align_weight_rows(node: Node) -> Node | None:

@@ -13,7 +13,7 @@ from hybrid.ir.errors import ArgumentError, DeviceError, DTypeError
 from hybrid.ir.graph import Graph, Port, bind_dims
 from hybrid.ir.plan import Step
 from hybrid.runtime.gpu import eager
-from hybrid.runtime.gpu.arrays import DeviceArray, download, upload
+from hybrid.runtime.gpu.arrays import DeviceArray, download, raise_faults, upload
 from hybrid.runtime.gpu.executor import Executor
 from hybrid.runtime.gpu.resident import Resident
 from hybrid.runtime.gpu.timing import seconds_of
@@ -24,7 +24,7 @@ _PROFILE_RUNS = 5
 
 
 class GpuProgram(Program):
-    """If any input is a tensor on the GPU, the results stay there, and the call returns without waiting."""
+    """If any input is a tensor on the GPU, the results stay there, and the call need not wait for them."""
 
     device = "gpu"
 
@@ -70,6 +70,9 @@ class GpuProgram(Program):
             outputs = self._executor.run(*self._on_device(inputs))
             if not any(isinstance(x, Resident) for x in inputs):
                 return download(outputs)
+            if self._updates and outputs[0].doubts:  # a run that meets a fault must leave the state as it was
+                self._executor.device.queue.read([])
+                raise_faults(outputs[0].doubts)
         for output, position in self._updates.items():
             inputs[position].replace(outputs[output])
         return [Resident(array) for number, array in enumerate(outputs) if number not in self._updates]

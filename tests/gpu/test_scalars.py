@@ -1,0 +1,94 @@
+"""The scalar operations against NumPy's, on ordinary values and at their edges."""
+
+import ml_dtypes
+import numpy as np
+import pytest
+
+import hybrid as hy
+from hybrid.core.dispatch import apply
+from hybrid.ir.interpreter import run_operation
+from tests.gpu.support import floats
+
+EDGES = np.array([0, -0.0, 1, -1, 0.5, -2, 3, 2.5, 1e-20, 30, -1e30, np.inf, -np.inf, np.nan], np.float32)
+
+
+def on_gpu(op, *arrays, **attrs):
+    return apply(op, *(hy.tensor(array, device="gpu") for array in arrays), **attrs).cpu().numpy()
+
+
+def all_pairs(values):
+    return [each.ravel() for each in np.meshgrid(values, values)]
+
+
+@pytest.mark.parametrize(
+    ("op", "reach", "rtol", "atol"),
+    [
+        ("exp", 10, 3e-6, 0), ("log", 1e30, 1e-6, 0), ("tanh", 20, 2e-6, 0), ("erf", 6, 1e-6, 0),
+        ("sqrt", 1e30, 5e-7, 0), ("sin", 1e4, 0, 3e-7), ("cos", 1e4, 0, 3e-7), ("atan", 1e6, 1e-6, 0),
+    ],
+)  # fmt: skip
+def test_the_stated_errors(op, reach, rtol, atol):
+    sizes = np.concatenate([np.geomspace(1e-10, reach, 20_000), np.linspace(0.01, 4, 20_000)]).astype(np.float32)
+    x = sizes if op in ("log", "sqrt") else np.concatenate([sizes, -sizes])
+    np.testing.assert_allclose(on_gpu(op, x), run_operation(op, [x.astype(np.float64)], {}), rtol, atol)
+
+
+@pytest.mark.parametrize("op", ["exp", "log", "tanh", "erf", "atan", "sqrt", "floor", "round"])
+def test_edges_of_one_operand(op):
+    np.testing.assert_allclose(on_gpu(op, EDGES), run_operation(op, [EDGES], {}), 1e-5)
+
+
+@pytest.mark.parametrize("op", ["pow", "fmod", "maximum", "minimum", "eq", "lt", "le"])
+def test_edges_of_two_operands(op):
+    pairs = all_pairs(EDGES)
+    np.testing.assert_allclose(on_gpu(op, *pairs), run_operation(op, pairs, {}), 2e-5, 1e-37)
+
+
+def test_float_remainder_is_exact():
+    a, b = floats(1000) * 1e6, floats(1000, seed=1)
+    np.testing.assert_array_equal(on_gpu("fmod", a, b), np.fmod(a, b))
+
+
+def test_whole_quotients_are_exact():
+    """A GPU multiplies by a rounded reciprocal, after which floor(6 / 3) could be 1."""
+    quotient, divisor = all_pairs(np.arange(1, 200, dtype=np.float32))
+    np.testing.assert_array_equal(on_gpu("div", quotient * divisor, divisor), quotient)
+
+
+@pytest.mark.parametrize(
+    "dtype", ["int8", "uint32", *(pytest.param(each, marks=pytest.mark.slow) for each in ("int32", "uint8", "int16"))]
+)
+def test_integers_wrap_as_in_numpy(dtype):
+    limits = np.iinfo(dtype)
+    pairs = all_pairs(np.array([limits.min, limits.max, -7, -1, 0, 1, 2, 7, 33]).astype(dtype))
+    for op in ("add", "sub", "mul", "div", "fmod", "pow", "shl", "shr", "maximum", "xor", "lt"):
+        np.testing.assert_array_equal(on_gpu(op, *pairs), run_operation(op, pairs, {}), op)
+    for op in ("neg", "abs", "not"):
+        np.testing.assert_array_equal(on_gpu(op, pairs[0]), run_operation(op, pairs[:1], {}), op)
+
+
+@pytest.mark.parametrize(
+    ("op", "fits", "overflows"),
+    [
+        ("add", (2**31 - 2, 1), (2**31 - 1, 1)), ("sub", (-1, 2**31 - 1), (-2, 2**31 - 1)),
+        ("mul", (-(2**16), 2**15), (2**16, 2**16)), ("pow", (-2, 31), (2, 31)), ("shl", (1, 30), (1, 40)),
+        ("div", (-(2**31), 1), (-(2**31), -1)), ("neg", (1 - 2**31,), (-(2**31),)), ("abs", (1 - 2**31,), (-(2**31),)),
+    ],
+)  # fmt: skip
+def test_int64_is_exact_or_refused(op, fits, overflows):
+    arrays = [np.array([each]) for each in fits]
+    assert on_gpu(op, *arrays) == run_operation(op, arrays, {})
+    with pytest.raises(hy.DeviceError, match="does not fit in the 32 bits"):
+        on_gpu(op, *(np.array([each]) for each in overflows))
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("count", [1000, 1001])
+def test_half_precision_rounds_as_numpy_does(dtype, count):
+    ties = np.float32([1 + 2**-11, 1 + 3 * 2**-11, 1 + 2**-8, 65519, 65520, 2**-25, 3 * 2**-25])
+    x = np.concatenate([EDGES, ties, floats(count) * np.geomspace(1e-8, 1e5, count, dtype=np.float32)])[:count]
+    with np.errstate(over="ignore"):
+        expected = x.astype(dtype)
+    rounded = on_gpu("cast", x, dtype=getattr(hy, np.dtype(dtype).name))
+    np.testing.assert_array_equal(rounded.astype(np.float32), expected.astype(np.float32))
+    np.testing.assert_array_equal(on_gpu("cast", expected, dtype=hy.float32), expected.astype(np.float32))
