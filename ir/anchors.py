@@ -56,7 +56,7 @@ def reduce_at(reader: Reader, node: Node, index: Shape, inner: tuple[Atom, ...])
 def _matmul(reader: Reader, node: Node) -> Anchored:
     a, b = node.inputs
     column, n = _loop("n", node.shape[-1])
-    depth, d = _loop("k", a.shape[-1])
+    depth, d = _loop("k", b.shape[-2] if isinstance(b.shape[-2], int) else a.shape[-1])  # fixed, where it can be
     if product(b.shape[:-2]) == 1:  # one matrix on the right: the whole batch is rows
         row, m = _loop("m", product(node.shape[:-1]))
         batch, (*outer, m) = (), unflatten(m, node.shape[:-1])
@@ -126,7 +126,7 @@ def _attention(reader: Reader, node: Node) -> Anchored:
 
     def inner_matmul(matmul: Node, index: Shape) -> Expr:
         a, b = matmul.inputs
-        depth, d = _loop("k", a.shape[-1])
+        depth, d = _loop("k", b.shape[-2] if isinstance(b.shape[-2], int) else a.shape[-1])  # fixed, where it can be
         query = reader.read(a, (*broadcast_index(a.shape[:-2], index[:-2]), index[-2], d))
         key = reader.read(b, (*broadcast_index(b.shape[:-2], index[:-2]), d, index[-1]))
         operands.append((depth, query, key))

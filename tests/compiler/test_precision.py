@@ -74,3 +74,9 @@ def test_a_quantised_models_product_runs_on_bytes_and_is_exact(dtype, isa):
     program = hy.compile(lambda x, zero: (x.int() - zero) @ hy.tensor(weights), x, zero, isa=isa)
     assert operand_types(program) == [hy.uint8]
     np.testing.assert_array_equal(run_guarded(program, x, zero)[0], (x.astype(np.int32) - zero) @ weights)
+
+
+def test_weights_fix_the_depth_of_a_product_whose_input_calls_it_dynamic():
+    x, weights = np.ones((3, 64), np.float32), hy.ones(64, 8)
+    program = hy.compile(lambda x: x @ weights, x, dynamic=[{0: "rows", 1: "depth"}], precision="bfloat16")
+    np.testing.assert_array_equal(program(x), np.full((3, 8), 64))
