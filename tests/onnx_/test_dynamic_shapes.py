@@ -71,6 +71,19 @@ def test_a_causal_mask_stays_arithmetic_on_positions(tmp_path):
     assert {node.kind for node in loaded(model, tmp_path).nodes} == {"source", "view", "pointwise"}
 
 
+def test_positions_stacked_into_index_tuples_are_neither_stored_nor_wrapped(tmp_path):
+    model = on_a_matrix("""n = Squeeze(a)
+        start = Squeeze(zero)
+        step = Squeeze(one)
+        r = Range(start, n, step)
+        rows = Unsqueeze(r, one)
+        pairs = Concat<axis = -1>(rows, rows)
+        y = GatherND(x, pairs)""")
+    graph, x = loaded(model, tmp_path), np.arange(12, dtype="f").reshape(3, 4)
+    assert not {"concat", "where"} & {node.op for node in graph.nodes}
+    assert_close(compiled(graph)({"x": x}), [x.diagonal()])
+
+
 def test_a_size_is_a_value_too(tmp_path):
     model = on_a_matrix("f = Cast<to = 1>(b)\n r = Sqrt(f)\n y = Div(x, r)")
     x = np.ones((2, 9), np.float32)

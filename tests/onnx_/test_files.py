@@ -183,6 +183,7 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
         a = Unique(x)
         b = com.microsoft.FusedGemm(x)
         d = Unique(a)
+        g = NonZero(x)
         e = Relu<mystery = 1>(d)
         f = local.f(e)
         y = If(c) <then_branch = t () => (r) {{ r = Multinomial(x) }}, else_branch = u () => (r) {{ r = Neg(x) }}>
@@ -190,7 +191,8 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
     with pytest.raises(hy.UnsupportedError) as caught:
         loaded(model_from(text), tmp_path)
     assert str(caught.value) == (
-        "the model uses operators that are not supported: Multinomial (1 node), RandomNormalLike (1 node), "
+        "the model uses operators that are not supported: Multinomial (1 node), "
+        "NonZero, unless of a constant (1 node), RandomNormalLike (1 node), "
         "Relu with the attribute 'mystery' (1 node), Unique (2 nodes), com.microsoft.FusedGemm (1 node)"
     )
 

@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 import numpy as np
 
-from hybrid.core.dispatch import apply, from_array, scalar_tensor
+from hybrid.core.dispatch import apply, from_array, from_node, scalar_tensor, value_of
 from hybrid.core.tensor import Tensor
 from hybrid.ir.dtypes import bool_, float64, int64
 from hybrid.ir.errors import OutOfRangeError, ShapeError, UnsupportedError
@@ -31,8 +33,19 @@ _COMBINE = {"none": "set", "add": "add", "mul": "mul", "max": "maximum", "min": 
 
 
 def _wrapped(index: Tensor, size: Size) -> Tensor:
-    known = small_constant(index)
-    return as_index(index) if known is not None and (known >= 0).all() else indexing.wrapped(index, size)
+    source, known = value_of(index), small_constant(index)
+    while source.kind == "view":
+        source = source.inputs[0]
+    from_the_start = source.op == "iota" or (known is not None and (known >= 0).all())
+    return as_index(index) if from_the_start else indexing.wrapped(index, size)
+
+
+def _per_axis(indices: Tensor) -> Sequence[Tensor]:
+    """Exporters stack one index for each axis into tuples. Those that they stacked need never be in memory."""
+    node, (*outer, length) = value_of(indices), shape_of(indices)
+    if node.op == "concat" and all(part.shape == (*outer, 1) for part in node.inputs) and length == len(node.inputs):
+        return [view(from_node(part), outer) for part in node.inputs]
+    return unbind(indices, -1)
 
 
 @operator("Gather")
@@ -61,7 +74,7 @@ def _rows_and_offsets(x: Tensor, indices: Tensor, batch_dims: int) -> tuple[Tens
     for axis in range(batch_dims):
         require_equal(shape[axis], outer[axis], lambda: f"the batch axes of {list(shape)} and {outer} differ")
     parts = [positions(outer, axis) for axis in range(batch_dims)]
-    parts += map(_wrapped, unbind(indices, -1), shape[batch_dims:])
+    parts += map(_wrapped, _per_axis(indices), shape[batch_dims:])
     offsets = flat_index(parts, shape[:used]) if parts else scalar_tensor(0, int64)
     return view(x, product(shape[:used]), *shape[used:]), expand(offsets, outer)
 
