@@ -1,6 +1,7 @@
 """Train eagerly, ship compiled."""
 
 import importlib as _importlib
+import math as _math
 import os as _os
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 
@@ -18,6 +19,7 @@ from hybrid.compiler import compile
 from hybrid.core.devices import Device as device
 from hybrid.core.devices import get_default_device, set_default_device
 from hybrid.core.dispatch import is_tensor
+from hybrid.core.misuse import explain_misuse as _explain_misuse
 from hybrid.fitting import History, fit
 from hybrid.ir.dtypes import DType as dtype
 from hybrid.ir.dtypes import (
@@ -49,6 +51,8 @@ from hybrid.ir.errors import (
 )
 from hybrid.ir.graph import Graph
 from hybrid.ops.creation import (
+    FloatTensor,
+    LongTensor,
     arange,
     as_tensor,
     empty,
@@ -201,6 +205,7 @@ from hybrid.serialization import load, save
 from hybrid.steps.jit import jit
 from hybrid.tracing import trace
 
+inf, nan, pi = _math.inf, _math.nan, _math.pi
 clip, concat = clamp, cat
 half, float, double, int, long = float16, float32, float64, int32, int64
 
@@ -218,24 +223,27 @@ else:
 
 
 __all__ = [
-    "ArgumentError", "AutogradError", "DTypeError", "DeviceError", "Error", "FormatError", "Generator", "Graph",
-    "History", "OutOfRangeError", "Program", "ShapeError", "Tensor", "TraceError", "UnsupportedError", "abs", "add",
-    "addcdiv", "addcmul", "all", "allclose", "amax", "amin", "any", "arange", "argmax", "argmin", "argsort",
-    "as_tensor", "atan", "autograd", "bernoulli", "bfloat16", "bitwise_and", "bitwise_left_shift", "bitwise_not",
-    "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bmm", "bool", "broadcast_tensors", "cat", "ceil", "chunk",
-    "clamp", "clip", "clone", "compile", "concat", "cos", "cpu", "cuda", "cumsum", "device", "diag", "diagonal", "div",
-    "dot", "double", "dtype", "einsum", "empty", "empty_like", "enable_grad", "eq", "equal", "erf", "exp", "expm1",
-    "eye", "finfo", "fit", "flatten", "flip", "float", "float16", "float32", "float64", "floor", "floor_divide", "fmod",
-    "from_dlpack", "from_numpy", "full", "full_like", "gather", "ge", "get_default_device", "get_rng_state", "gpu",
-    "grx", "gt", "half", "index_select", "inference_mode", "initial_seed", "int", "int8", "int16", "int32", "int64",
-    "is_grad_enabled", "is_tensor", "isclose", "isfinite", "isinf", "isnan", "jit", "le", "lerp", "linalg", "linspace",
-    "load", "log", "log1p", "log2", "log10", "log_softmax", "logical_and", "logical_not", "logical_or", "logsumexp",
-    "long", "lt", "manual_seed", "masked_fill", "matmul", "max", "maximum", "mean", "min", "minimum", "mm", "movedim",
-    "mul", "multinomial", "mv", "nan_to_num", "narrow", "ne", "neg", "nn", "no_grad", "nonzero", "norm", "normal",
-    "ones", "ones_like", "optim", "outer", "permute", "pow", "prod", "rand", "rand_like", "randint", "randint_like",
-    "randn", "randn_like", "random", "randperm", "reciprocal", "relu", "remainder", "repeat_interleave", "reshape",
-    "roll", "round", "rsqrt", "save", "scatter", "scatter_add", "set_default_device", "set_grad_enabled",
-    "set_rng_state", "sigmoid", "sign", "sin", "softmax", "sort", "split", "sqrt", "square", "squeeze", "stack", "std",
-    "sub", "sum", "t", "tan", "tanh", "tensor", "topk", "trace", "transpose", "tril", "triu", "trunc", "uint8",
-    "uint16", "uint32", "uint64", "unbind", "unflatten", "unsqueeze", "utils", "var", "where", "zeros", "zeros_like",
+    "ArgumentError", "AutogradError", "DTypeError", "DeviceError", "Error", "FloatTensor", "FormatError", "Generator",
+    "Graph", "History", "LongTensor", "OutOfRangeError", "Program", "ShapeError", "Tensor", "TraceError",
+    "UnsupportedError", "abs", "add", "addcdiv", "addcmul", "all", "allclose", "amax", "amin", "any", "arange",
+    "argmax", "argmin", "argsort", "as_tensor", "atan", "autograd", "bernoulli", "bfloat16", "bitwise_and",
+    "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bmm", "bool",
+    "broadcast_tensors", "cat", "ceil", "chunk", "clamp", "clip", "clone", "compile", "concat", "cos", "cpu", "cuda",
+    "cumsum", "device", "diag", "diagonal", "div", "dot", "double", "dtype", "einsum", "empty", "empty_like",
+    "enable_grad", "eq", "equal", "erf", "exp", "expm1", "eye", "finfo", "fit", "flatten", "flip", "float", "float16",
+    "float32", "float64", "floor", "floor_divide", "fmod", "from_dlpack", "from_numpy", "full", "full_like", "gather",
+    "ge", "get_default_device", "get_rng_state", "gpu", "grx", "gt", "half", "index_select", "inf", "inference_mode",
+    "initial_seed", "int", "int8", "int16", "int32", "int64", "is_grad_enabled", "is_tensor", "isclose", "isfinite",
+    "isinf", "isnan", "jit", "le", "lerp", "linalg", "linspace", "load", "log", "log1p", "log2", "log10", "log_softmax",
+    "logical_and", "logical_not", "logical_or", "logsumexp", "long", "lt", "manual_seed", "masked_fill", "matmul",
+    "max", "maximum", "mean", "min", "minimum", "mm", "movedim", "mul", "multinomial", "mv", "nan", "nan_to_num",
+    "narrow", "ne", "neg", "nn", "no_grad", "nonzero", "norm", "normal", "ones", "ones_like", "optim", "outer",
+    "permute", "pi", "pow", "prod", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "random",
+    "randperm", "reciprocal", "relu", "remainder", "repeat_interleave", "reshape", "roll", "round", "rsqrt", "save",
+    "scatter", "scatter_add", "set_default_device", "set_grad_enabled", "set_rng_state", "sigmoid", "sign", "sin",
+    "softmax", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "sub", "sum", "t", "tan", "tanh", "tensor",
+    "topk", "trace", "transpose", "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64", "unbind", "unflatten",
+    "unsqueeze", "utils", "var", "where", "zeros", "zeros_like",
 ]  # fmt: skip
+
+_explain_misuse(globals())

@@ -10,6 +10,7 @@ import numpy as np
 from hybrid.autograd import Function, FunctionContext
 from hybrid.core import dispatch
 from hybrid.core.capture import user_line
+from hybrid.core.misuse import explain_misuse as _explain_misuse
 from hybrid.core.tensor import Tensor
 from hybrid.ir.dtypes import DType, float32, float64
 from hybrid.ir.errors import ArgumentError, AutogradError, DTypeError, ShapeError, TraceError
@@ -117,3 +118,6 @@ def norm(
     if ord not in (None, "fro") and len(reductions.axes_of(dim, A.ndim)) > 1:
         raise ArgumentError(f"norm: of the matrix norms only 'fro' is supported, got ord={ord!r}; see vector_norm")
     return reductions.norm(A, ord, dim, keepdim, dtype=dtype)
+
+
+_explain_misuse(globals())

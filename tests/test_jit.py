@@ -2,6 +2,8 @@
 
 import dataclasses
 import random
+import threading
+from random import choice
 
 import numpy as np
 import pytest
@@ -136,11 +138,11 @@ class Trainer:
     power = 1
 
     def __init__(self):
-        self.settings, self.table, self.calls = Settings(), {"shift": [0.0]}, 0
+        self.settings, self.table, self.label, self.mul = Settings(), {"shift": [0.0]}, 0, 0
         self.weights = np.ones(1, np.float32)
 
     def value(self, x):
-        return x * self.settings.gain * SCALE * hy.from_numpy(self.weights) + self.table["shift"][0]
+        return x.mul(self.settings.gain) * SCALE * hy.from_numpy(self.weights) + self.table["shift"][0]
 
     @hy.jit
     def step(self, x, *, offset=0):
@@ -159,7 +161,7 @@ def test_python_values_are_never_stale(monkeypatch):
         lambda: setattr(trainer, "power", 1),
     ]
     assert [change() or trainer.step(x)["value"].item() for change in changes] == [2, 3, 6, 7, 13, 169, 13]
-    known, trainer.calls = len(Trainer.step.reasons), 5
+    known, trainer.label, trainer.mul = len(Trainer.step.reasons), 5, 5  # names that only look alike
     assert trainer.step(x)["label"] == "fixed" and len(Trainer.step.reasons) == known
     assert [trainer.step(x, offset=each)["value"].item() for each in (1, 2)] == [14, 15]
     assert Trainer.step.reasons[-1] == "an argument changed from 1 to 2"
@@ -185,9 +187,9 @@ def uncapturable():
         r"changes state\['count'\]": lambda x: state.update(count=state["count"] + 1),
         "changes module.hidden": lambda x: setattr(module, "hidden", module.hidden + x),
         "changes the attributes of module": lambda x: setattr(module, "fresh", x),
-        "changes the mode of module": lambda x: module.eval() and x,
         "Python's random state": lambda x: x * random.random(),
         "NumPy's random state": lambda x: x * np.random.rand(),
+        "changes the owner of choice": lambda x: x * choice([1, 2]),
         "changes rng": lambda x: x * rng.random(),
         "changes batches": lambda x: x * next(batches),
         "the generator stream": lambda x: x * next(stream),
@@ -330,3 +332,30 @@ def test_an_update_after_a_product_needs_no_copy_unless_the_product_reads_the_st
         return a, b
 
     both(scenario)
+
+
+def test_a_step_may_switch_modes_and_freeze():
+    def scenario(wrap):
+        model, critic, seen = network(), nn.Linear(3, 1), []
+
+        @wrap
+        def step():
+            model.train().zero_grad()
+            critic.requires_grad_(False)
+            critic(model(X)).square().sum().backward()
+            critic.weight.requires_grad_(True)
+            return model[0].weight.grad
+
+        for _ in range(3):
+            seen += [step(), step()]
+            assert model.training and critic.weight.requires_grad and not critic.bias.requires_grad
+            model.eval()
+        assert critic.weight.grad is None and (wrap is not hy.jit or len(step.programs) == 3)
+        return seen
+
+    both(scenario)
+
+
+def test_draws_that_a_loaders_thread_makes_meanwhile_are_no_error():
+    worker = threading.Thread(target=random.random)
+    assert hy.jit(lambda x: worker.start() or worker.join() or x + 1)(hy.ones(())).item() == 2

@@ -104,7 +104,7 @@ def _conv_weight(
     patches = patches.flatten(1, rank).unflatten(2, (groups, group_channels))
     patches = patches.permute(0, 2, 1, *range(4, 4 + rank), 3).flatten(3)
     g = g.flatten(1, rank).unflatten(2, (groups, channels // groups)).transpose(1, 2)
-    if group_channels < _THIN_CHANNELS:  # too few results to share among threads, so each image is a product
+    if group_channels in range(_THIN_CHANNELS):  # too few results to share among threads, so each image is a product
         return (patches.mT @ g).sum(0).transpose(0, 1).reshape(types[1].shape)
     # On the right of a compiled product, the patches are read where they lie.
     patches, g = (each.transpose(0, 1).flatten(1, 2) for each in (patches, g))

@@ -51,6 +51,10 @@ def _in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     return method
 
 
+def _converted_to(self: Tensor, dtype: DType) -> Tensor:
+    return promotion.converted(self, as_dtype(dtype))
+
+
 def _converter(dtype: DType) -> Callable[[Tensor], Tensor]:
     return lambda self: promotion.converted(self, dtype)
 
@@ -76,9 +80,7 @@ class Tensor:
     _grad: Tensor | None
 
     def __init__(self, data: Any = ()) -> None:
-        if dtypes.is_integer(data):
-            raise ArgumentError("Tensor(n) is ambiguous; use hybrid.zeros(n) or hybrid.tensor(n)")
-        self._adopt(creation.tensor(data, dtype=dtypes.float32))
+        self._adopt(creation.FloatTensor(data))
 
     def _adopt(self, other: Tensor) -> None:
         """Starts this object off with the elements of `other`, and no history."""
@@ -404,5 +406,6 @@ class Tensor:
     gather, index_select, nonzero = indexing.gather, indexing.index_select, indexing.nonzero
     scatter, scatter_add, matmul = indexing.scatter, indexing.scatter_add, products.matmul
 
+    type = _converted_to
     half, float, double = _converter(dtypes.float16), _converter(dtypes.float32), _converter(dtypes.float64)
     bool, int, long = _converter(dtypes.bool_), _converter(dtypes.int32), _converter(dtypes.int64)

@@ -6,6 +6,7 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import hybrid
 from hybrid.core.tensor import Tensor
 from hybrid.ir.errors import ArgumentError
 from hybrid.nn import functional as F
@@ -69,7 +70,7 @@ class Flatten(Module):
         self.start_dim, self.end_dim = start_dim, end_dim
 
     def forward(self, input: Tensor) -> Tensor:
-        return input.flatten(self.start_dim, self.end_dim)
+        return hybrid.flatten(input, self.start_dim, self.end_dim)
 
 
 class Unflatten(Module):

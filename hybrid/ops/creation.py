@@ -59,6 +59,20 @@ def tensor(data: Any, *, dtype: DType | None = None, device: DeviceLike = None, 
     return _finished(dispatch.from_array(native(array)), dtype, device, requires_grad)
 
 
+def _typed(data: Any, dtype: DType) -> Tensor:
+    if dtypes.is_integer(data):
+        raise ArgumentError("a number alone is ambiguous here; use hybrid.zeros(n) or hybrid.tensor(n)")
+    return tensor(data, dtype=dtype)
+
+
+def FloatTensor(data: Any) -> Tensor:
+    return _typed(data, dtypes.float32)
+
+
+def LongTensor(data: Any) -> Tensor:
+    return _typed(data, dtypes.int64)
+
+
 def _holds_numpy(data: Any) -> bool:
     while isinstance(data, list | tuple) and data:
         data = data[0]

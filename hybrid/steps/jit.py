@@ -85,17 +85,20 @@ class _Version:
         self.fixed = call.fixed
         roots = {"the step": function} | {f"argument {number}": each for number, each in enumerate(call.fixed)}
         watches, generators = watch.reachable(roots)
-        untouched = watch.Watches([*watches, *generators, *watch.random_states()])
+        untouched = watch.Watches([*watches, *generators])
         trace = StepTrace()
         try:
             with trace.active():
                 results = self._trace(trace, function, call)
         finally:
-            effects = untouched.changed()
-            for each in effects:
+            changes = untouched.changed()
+            self.switches = [
+                functools.partial(each.write, each.read()) for each in changes if each.write and each.switch
+            ]
+            for each in changes:
                 if each.write:
                     each.write(each.value)
-        if effects:
+        if effects := [each for each in changes if not each.switch]:
             raise TraceError(
                 f"the step changes {effects[0].what}, which would happen only once, while tracing. Keep state in "
                 "tensors that change in place, return what you want to collect, and draw random numbers with hybrid. "
@@ -179,6 +182,8 @@ class _Version:
             tensor._grad = next(results)
         for tensor in self.cleared:
             tensor._grad = None
+        for switch in self.switches:
+            switch()
         return returned
 
     def _refuse_aliases(self, storages: list[Storage]) -> None:

@@ -30,6 +30,7 @@ MAX_WATCHED = 200_000
 MISSING = object()
 
 _PLAIN = (bool, int, float, complex, str, bytes, np.generic, type(None))
+_LOOKUPS = frozenset({"getattr", "hasattr", "setattr", "vars", "__dict__"})  # by which a string names an attribute
 _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"hybrid", "numpy"}
 
 
@@ -38,6 +39,7 @@ class Watch(NamedTuple):
     read: Callable[[], Any]
     value: Any
     write: Callable[[Any], Any] | None = None  # puts a value back
+    switch: bool = False  # a step may set it, as it may a module's mode, and each call then does so too
 
 
 def same(a: Any, b: Any) -> bool:
@@ -59,15 +61,6 @@ class Watches:
         return [self.watches[number] for number in suspects if not same(now[number], self._values[number])]
 
 
-def random_states() -> list[Watch]:
-    """Generators other than ours, whose draws a trace would freeze."""
-    reads: dict[str, Callable[[], Any]] = {
-        "Python's random state": random.getstate,
-        "NumPy's random state": lambda: pickle.dumps(np.random.get_state()),
-    }
-    return [Watch(what, read, read()) for what, read in reads.items()]
-
-
 def _is_library(module_name: Any) -> bool:
     """Whether code is known not to read values that its caller changes. Our layers' attributes count apart."""
     return isinstance(module_name, str) and module_name.partition(".")[0] in _LIBRARIES
@@ -78,6 +71,12 @@ def _codes(code: types.CodeType) -> Iterator[types.CodeType]:
     for constant in code.co_consts:
         if isinstance(constant, types.CodeType):
             yield from _codes(constant)
+
+
+def _loads_method(instruction: dis.Instruction) -> bool:
+    if sys.version_info >= (3, 12):
+        return instruction.opname == "LOAD_ATTR" and bool((instruction.arg or 0) & 1)
+    return instruction.opname == "LOAD_METHOD"
 
 
 def _cell_value(cell: types.CellType) -> Any:
@@ -95,8 +94,9 @@ def _put(mapping: Any, key: Any, value: Any) -> None:
 
 
 class _Search:
-    def __init__(self, names: set[str], roots: Mapping[str, Any]) -> None:
-        self.names = names
+    def __init__(self, names: set[str], called: set[str], roots: Mapping[str, Any]) -> None:
+        """`names` are the attributes that code reads or sets, and `called` those that it only calls."""
+        self.names, self.called = names, called
         self.watches: list[Watch] = []
         self.generators: list[Watch] = []
         self._seen: dict[int, Any] = {}
@@ -115,6 +115,21 @@ class _Search:
         self.watches.append(Watch(what, read, read(), write))
         return self.watches[-1].value
 
+    def _switch(self, what: str, owner: Any, name: str) -> None:
+        read = partial(getattr, owner, name)
+        self.watches.append(Watch(what, read, read(), partial(setattr, owner, name), switch=True))
+
+    def _generator(self, what: str, read: Callable[[], Any]) -> None:
+        self.generators.append(Watch(what, read, read()))
+
+    def _mentioned(self, attributes: Mapping[str, Any]) -> list[str]:
+        """`optimizer.step()` does not mention a counter called `step`."""
+        return [
+            name
+            for name, value in attributes.items()
+            if name in self.names or (name in self.called and (callable(value) or hasattr(value, "__get__")))
+        ]
+
     def _entry(self, path: str, mapping: Any, key: Any) -> None:
         self._pending.append((path, self._note(path, partial(mapping.get, key, MISSING), partial(_put, mapping, key))))
 
@@ -122,18 +137,20 @@ class _Search:
         if isinstance(value, Tensor):
             self._note(f"the memory of {path}", partial(getattr, value, "_storage"))
             self._note(f"the view of {path}", partial(getattr, value, "_step"))
-            self._note(f"{path}.requires_grad", partial(getattr, value, "_record"))
+            if value.is_leaf:
+                self._switch(f"{path}.requires_grad", value, "requires_grad")
         elif isinstance(value, np.ndarray):
             self._note(f"the contents of {path}", value.tobytes)
-        elif isinstance(value, random.Random):
-            self.generators.append(Watch(path, value.getstate, value.getstate()))
+        elif value is random or isinstance(value, random.Random):
+            self._generator("Python's random state" if value is random else path, value.getstate)
+        elif value is np.random or (value is np and "random" in self.names):
+            self._generator("NumPy's random state", lambda: pickle.dumps(np.random.get_state()))
         elif isinstance(value, np.random.Generator | np.random.RandomState):
-            read = partial(pickle.dumps, value)
-            self.generators.append(Watch(path, read, read()))
+            self._generator(path, partial(pickle.dumps, value))
         elif isinstance(value, types.GeneratorType):
             raise TraceError(f"the step can reach the generator {path}, whose items it would freeze; pass them in")
         elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
-            self.generators.append(Watch(path, partial(_progress, value), _progress(value)))
+            self._generator(path, partial(_progress, value))
         elif isinstance(value, dict):
             self._note(f"the size of {path}", value.__len__, partial(_truncate, value))
             for key in value:
@@ -146,8 +163,13 @@ class _Search:
         elif isinstance(value, types.FunctionType):
             self._function(value)
         elif isinstance(value, types.MethodType):
-            self.names.add(value.__name__)
-            self._pending += [(path.rpartition(".")[0] or "self", value.__self__), (path, value.__func__)]
+            self.called.add(value.__name__)
+            self._pending += [
+                (path.rpartition(".")[0] or f"the owner of {path}", value.__self__),
+                (path, value.__func__),
+            ]
+        elif isinstance(value, types.BuiltinMethodType):
+            self._pending.append((path, value.__self__))
         elif isinstance(value, partial):
             self._pending += [(path, value.func), (path, value.args), (path, value.keywords)]
         elif isinstance(value, property | staticmethod | classmethod):
@@ -165,15 +187,24 @@ class _Search:
         self._pending.append((f"the defaults of {function.__name__}", (function.__defaults__, function.__kwdefaults__)))
         used: dict[str, None] = {}
         for code in _codes(function.__code__):
-            self.names.update(code.co_names, (each for each in code.co_consts if isinstance(each, str)))
-            used |= {each.argval: None for each in dis.get_instructions(code) if each.opname.endswith("_GLOBAL")}
+            if not _LOOKUPS.isdisjoint(code.co_names):
+                self.names.update(each for each in code.co_consts if isinstance(each, str))
+            for each in dis.get_instructions(code):
+                if each.opname.endswith("_GLOBAL"):
+                    used[each.argval] = None
+                elif each.opname.endswith(("_ATTR", "_METHOD")):
+                    (self.called if _loads_method(each) else self.names).add(each.argval)
+                elif each.opname == "IMPORT_NAME":
+                    self._pending.append((each.argval, sys.modules.get(each.argval)))
+                elif each.opname == "IMPORT_FROM":
+                    self.names.add(each.argval)
         for name in used:
             self._entry(name, function.__globals__, name)
 
     def _attributes(self, path: str, value: Any) -> None:
         if isinstance(value, type | types.ModuleType):
             if not _is_library(value.__module__ if isinstance(value, type) else value.__name__):
-                for name in [name for name in vars(value) if name in self.names]:
+                for name in self._mentioned(vars(value)):
                     self._entry(f"{value.__name__}.{name}", vars(value), name)
                 self._pending += [(path, base) for base in getattr(value, "__bases__", ())]
             return
@@ -184,16 +215,14 @@ class _Search:
                 self._entry(f"{path}.param_groups", vars(value), "param_groups")
             return
         for name in (each for kind in type(value).__mro__ for each in getattr(kind, "__slots__", ())):
-            if name in self.names:
+            if name in self.names or name in self.called:
                 self._pending.append(
                     (f"{path}.{name}", self._note(f"{path}.{name}", partial(getattr, value, name, None)))
                 )
         attributes = getattr(value, "__dict__", {})
-        names = [name for name in attributes if name in self.names]
+        names = self._mentioned(attributes)
         if isinstance(value, Module):
-            self._note(
-                f"the mode of {path}", partial(getattr, value, "_training"), partial(setattr, value, "_training")
-            )
+            self._switch(f"the mode of {path}", value, "_training")
             self._pending.append((path, self._note(f"the hooks of {path}", partial(getattr, value, "_hooks"))))
             ours = any(kind is not Module and kind.__module__.startswith("hybrid.") for kind in type(value).__mro__)
             members = [name for name, item in attributes.items() if ours or isinstance(item, Tensor | Module)]
@@ -223,9 +252,10 @@ def _progress(iterator: Any) -> tuple[int, str]:
 
 def reachable(roots: Mapping[str, Any]) -> tuple[list[Watch], list[Watch]]:
     """Watches on what code can read from `roots`; and on the generators there, which only the step must not move."""
-    names = {"forward", "__call__", "__getitem__", "function"}  # what is reached without being named
+    names: set[str] = set()
+    called = {"forward", "function", "__call__", "__getitem__", "__getattr__"}  # these run without being named
     while True:
-        known = len(names)
-        search = _Search(names, roots)
-        if len(names) == known:
+        known = len(names) + len(called)
+        search = _Search(names, called, roots)
+        if len(names) + len(called) == known:
             return search.watches, search.generators

@@ -1,5 +1,6 @@
 """The functions behind the layers."""
 
+from hybrid.core.misuse import explain_misuse as _explain_misuse
 from hybrid.nn.functional.activations import (
     dropout,
     dropout2d,
@@ -61,3 +62,5 @@ __all__ = [
     "pad", "pairwise_distance", "relu", "relu6", "rms_norm", "scaled_dot_product_attention", "sigmoid", "silu",
     "smooth_l1_loss", "softmax", "softplus", "tanh",
 ]  # fmt: skip
+
+_explain_misuse(globals())
