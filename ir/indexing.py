@@ -86,7 +86,8 @@ class Reader:
             return args[0]
         if node.op in ("add", "sub", "lt", "le") and (simpler := _on_positions(node.op, *args)):
             return simpler
-        return Expr(node.op, node.dtype, args, (attrs["limit"], *guard) if node.op == "bounded" else ())
+        sizes = (attrs["limit"], *guard) if node.op == "bounded" else ()
+        return Expr(node.op, node.dtype, args, sizes, "flush" if attrs.get("flush") else None)
 
     def position(self, picks: Node, index: Shape, limit: Size, guard: Guard = ()) -> Size:
         """An index that comes from a tensor: checked against `limit`, and negative if it fails."""

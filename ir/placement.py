@@ -8,10 +8,10 @@ from collections.abc import Collection, Sequence
 from hybrid.ir.anchors import ANCHORS, needs_own_copy
 from hybrid.ir.graph import Node
 from hybrid.ir.indexing import Reader, is_literal
+from hybrid.ir.primitives import SLOW_OPS
 
 _MAX_INLINED_OPS = 32
 _MAX_INLINED_PARTS = 4
-_COSTLY = frozenset({"exp", "log", "tanh", "erf", "sin", "cos", "atan", "pow", "fmod", "sqrt", "div"})
 
 
 def score_path(scores: Node) -> list[Node] | None:
@@ -107,7 +107,7 @@ class Placement:
         """Stores what would otherwise be computed more than once, unless that is cheaper than loading it."""
         light: set[Node] = set()
         for node in nodes:
-            cheap = node.kind in ("view", "source") or (node.kind == "pointwise" and node.op not in _COSTLY)
+            cheap = node.kind in ("view", "source") or (node.kind == "pointwise" and node.op not in SLOW_OPS)
             if cheap and all(each in light or is_literal(each) or _repeats(node, each) for each in node.inputs):
                 light.add(node)
         visits: Counter[Node] = Counter()

@@ -72,7 +72,8 @@ PRIMITIVES: dict[str, Operation] = {
     "le": Operation("pointwise", pointwise(2, ANY, bool_), np.less_equal),
     "where": Operation("pointwise", rules.where, np.where),
     "copy": _pointwise(1, ANY, lambda x: x.copy()),
-    "cast": Operation("pointwise", rules.cast, lambda x, dtype: x.astype(dtype.numpy)),
+    # With flush, which only the CPU's rewrites set, denormals may become 0, as in hardware.
+    "cast": Operation("pointwise", rules.cast, lambda x, dtype, flush=False: x.astype(dtype.numpy)),
     "bitcast": Operation("pointwise", rules.bitcast, lambda x, dtype: x.view(dtype.numpy).copy()),
     # The index itself, or an IndexError unless 0 <= index < limit.
     "bounded": Operation("pointwise", rules.bounded, lambda index, limit: impl.bounded(index, limit).copy()),
@@ -107,6 +108,9 @@ PRIMITIVES: dict[str, Operation] = {
 
 # Primitives and composites by name; `composites` adds its own.
 OPERATIONS = dict(PRIMITIVES)
+
+# The pointwise operations that take many times as long as an addition.
+SLOW_OPS = frozenset({"exp", "log", "tanh", "erf", "sin", "cos", "atan", "pow", "fmod", "sqrt", "div"})
 
 # The pointwise operation that each reduction folds with.
 REDUCTIONS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}

@@ -82,7 +82,7 @@ def where(condition: TensorType, a: TensorType, b: TensorType) -> TensorType:
     return TensorType(_common_dtype([a, b]), broadcast_shapes([condition.shape, a.shape, b.shape]))
 
 
-def cast(x: TensorType, dtype: DType) -> TensorType:
+def cast(x: TensorType, dtype: DType, flush: bool = False) -> TensorType:
     return TensorType(dtype, x.shape)
 
 
@@ -185,10 +185,9 @@ def argsort(x: TensorType, axis: int, descending: bool) -> TensorType:
 def _product_dtype(a: TensorType, b: TensorType, sums: DType | None, depthwise: bool = False) -> DType:
     if sums is None:
         return _common_dtype([a, b], NUMBERS)
-    group = 1 if depthwise and sums is float32 else 4 // a.dtype.itemsize or 1
-    if (a.dtype, b.dtype, sums) not in ((bfloat16, bfloat16, float32), (uint8, int8, int32)) or b.shape[
-        -2
-    ] % group != 0:
+    group = 1 if depthwise else 4 // a.dtype.itemsize or 1
+    allowed = [(bfloat16, float32, float32)] if depthwise else [(bfloat16, bfloat16, float32), (uint8, int8, int32)]
+    if (a.dtype, b.dtype, sums) not in allowed or b.shape[-2] % group != 0:
         raise DTypeError(f"cannot sum products of {a} and {b} in {sums}")
     return sums
 

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from hybrid.codegen.cpu.emitter import Function, Int, Value, ceildiv
 from hybrid.codegen.cpu.functions import exp
 from hybrid.codegen.cpu.points import Point
-from hybrid.codegen.cpu.scalar_ops import across_lanes, cast
+from hybrid.codegen.cpu.scalar_ops import across_lanes, round_to_bfloat16
 from hybrid.codegen.cpu.schedule import Frame, Launch, Schedule, padded
 from hybrid.codegen.cpu.targets import Target
 from hybrid.codegen.cpu.tiles import Panels, TileCall, row_tiles
 from hybrid.ir import sizes
-from hybrid.ir.dtypes import bfloat16, float32
+from hybrid.ir.dtypes import bfloat16
 from hybrid.ir.kernel import Attention, Kernel, extent
 from hybrid.ir.sizes import evaluate
 
@@ -71,13 +71,12 @@ class AttentionSchedule(Schedule):
         for row in f.loop(0, _BLOCK_ROWS):
             f.put(at.query_rows, row, f.at(at.queries, row * origin.size(self.depth_room), self.element))
             f.put(at.score_rows, row, f.at(at.scores, row * origin.size(self.score_stride), self.element))
-        blocks, packed = origin.size(self.blocks), f.variable(-1)
-        for unit in f.loop(frame.begin, frame.end, carry=[packed]):
+        blocks = origin.size(self.blocks)
+        for unit in f.loop(frame.begin, frame.end):
             batch = unit // blocks
             head = origin.at_offset(anchor.batch, batch)
-            with f.when(packed.value.ne(batch)):
+            with frame.unless_prepared(batch):
                 self._pack_head(head, at)
-            packed.value = batch
             first = (unit - batch * blocks) * _BLOCK_ROWS
             rows = f.minimum(origin.size(extent(anchor.row)) - first, _BLOCK_ROWS)
             visible = self._visible_keys(head.at({anchor.row: first + rows - 1}))
@@ -105,7 +104,8 @@ class AttentionSchedule(Schedule):
             for column in range(0, width, self.lanes):
                 places = (f.at(f.at(panel, row * width, "float"), n * width + column, "float") for n in (0, 1))
                 low, high = (
-                    cast(f.load(each, "float", self.lanes), float32, bfloat16).convert("zext", "i32") for each in places
+                    round_to_bfloat16(f.load(each, "float", self.lanes), self.target).convert("zext", "i32")
+                    for each in places
                 )
                 words = low | f.select(f.compare("slt", row + 1, rows), high << 16, 0)
                 f.store(words, f.at(f.at(panel, row // 2 * width, "i32"), column, "i32"))
@@ -134,7 +134,7 @@ class AttentionSchedule(Schedule):
             for vectors in head.at({anchor.row: first + row}).along(anchor.depth, self.lanes, 0, depth, 4):
                 for each in vectors:
                     query = f.like(each.value(anchor.query), self.element, self.lanes)
-                    query = query if self.group == 1 else cast(query, float32, bfloat16)
+                    query = query if self.group == 1 else round_to_bfloat16(query, self.target)
                     f.store(query, f.at(line, each.bound[anchor.depth], query.element))
         for start in f.loop(0, visible, keys.width):
             tile = keys.tile_for(frame.helpers[: len(keys.tiles)], visible - start)
@@ -172,8 +172,8 @@ class AttentionSchedule(Schedule):
             for key in f.loop(0, visible, lanes, [total]):
                 weight = exp(f.load(f.at(line, key, element), element, lanes) - shift, self.target)
                 total.value += weight
-                if self.group > 1:  # between 0 and 1, rounding needs no special cases
-                    weight = (weight.convert("bitcast", "i32") + 0x8000 >> 16).convert("trunc", "i16")
+                if self.group > 1:
+                    weight = round_to_bfloat16(weight, self.target)
                 f.store(weight, f.at(line, key, weight.element))
             f.put(at.totals, row, across_lanes(total.value, lambda a, b: a + b))
 

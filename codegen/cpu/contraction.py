@@ -22,6 +22,7 @@ from hybrid.ir.dtypes import Array
 from hybrid.ir.errors import UnsupportedError
 from hybrid.ir.expressions import Substitution
 from hybrid.ir.kernel import Contraction, Kernel, Store, extent
+from hybrid.ir.primitives import SLOW_OPS
 from hybrid.ir.sizes import evaluate
 
 _PANEL_BYTES = 192 << 10  # of the right operand, at a time
@@ -30,6 +31,7 @@ _MAX_BLOCK_ROWS = 288
 _MAX_DEPTH_BLOCK = 2048
 _UNITS_PER_THREAD = 8
 _UNROLLED_TAPS = 9
+_SHALLOW_WORDS = 128
 
 
 class _Unit(NamedTuple):
@@ -124,16 +126,14 @@ class ContractionSchedule(Schedule):
         scratch = [f.at(frame.scratch, offset, "i8") for offset in (0, table_bytes, table_bytes + sums_bytes)]
         total_rows = origin.size(extent(*anchor.rows))
         blocks, panels = ceildiv(total_rows, block_rows), ceildiv(origin.size(extent(anchor.column)), self.panels.width)
-        listed = f.variable(-1)
-        for number in f.loop(frame.begin, frame.end, carry=[listed]):
+        for number in f.loop(frame.begin, frame.end):
             batch, within = divmod(number, blocks * panels) if anchor.batch else (0, number)
             slow, fast = divmod(within, f.select(by_panel.ne(0), blocks, panels))
             block, panel = f.select(by_panel.ne(0), fast, slow), f.select(by_panel.ne(0), slow, fast)
             rows = f.minimum(total_rows - block * block_rows, block_rows)
             unit = _Unit(origin.at_offset(anchor.batch, batch), block * block_rows, rows, panel, *scratch)
-            with f.when(listed.value.ne(blocks * batch + block)):
+            with frame.unless_prepared(blocks * batch + block):
                 self._list_rows(f, unit)
-            listed.value = blocks * batch + block
             depth = origin.size(self.depth)
             for first_tap in f.loop(0, self.taps, self.tap_block):
                 for first_k in f.loop(0, f.maximum(depth, 1), self.depth_block):
@@ -167,9 +167,9 @@ class ContractionSchedule(Schedule):
         one_pass = (self.depth, self.taps) == (self.depth_block, self.tap_block)
         # Between them, the tiles prefetch as many bytes as this pass reads, from where it ends.
         step = panels.row_bytes // ceildiv(unit.rows, panels.rows) if self.weights else 0
-        for tile, row, height in row_tiles(f, unit.rows, panels.rows):
-            out = unit.sums if one_pass else f.at(unit.sums, row * panels.width, panels.element)
-            call = TileCall(
+
+        def call(tile: Int, row: Int, height: Int) -> TileCall:
+            return TileCall(
                 rows=height,
                 table=f.at(unit.table, row * self.taps + part.first_tap, "ptr"),
                 table_stride=self.taps,
@@ -179,7 +179,7 @@ class ContractionSchedule(Schedule):
                 left_stride=left_stride,
                 right=right,
                 right_stride=right_stride,
-                out=out,
+                out=unit.sums if one_pass else f.at(unit.sums, row * panels.width, panels.element),
                 out_stride=panels.width,
                 accumulate=part.first_tap + part.first_k,
                 prefetch=f.at(right, (tile * step + panels.row_bytes) * part.taps * part.depth, "i8")
@@ -187,10 +187,29 @@ class ContractionSchedule(Schedule):
                 else right,
                 prefetch_step=step,
             )
-            f.call(tile_function, *call)
+
+        done: Int = 0
+        if self._is_shallow():
+            done = unit.rows // panels.rows * panels.rows
+            for row in f.loop(0, done, panels.rows):
+                sums = panels.tiles[-1].multiply(f, call(row // panels.rows, row, panels.rows), panels.rows)
+                self.epilogue(point, unit.first_row + row, panels.rows, unit.panel, sums)
+        for tile, row, height in row_tiles(f, unit.rows - done, panels.rows):
+            f.call(tile_function, *(arguments := call(tile, done + row, height)))
             last_taps = f.compare("sge", part.first_tap + part.taps, self.taps)
             with f.when(last_taps & f.compare("sge", part.first_k + part.depth, point.size(self.depth))):
-                self.epilogue(point, unit.first_row + row, height, unit.panel, out)
+                self.epilogue(point, unit.first_row + done + row, height, unit.panel, arguments.out)
+
+    def _is_shallow(self) -> bool:
+        """Whether a call and a trip through memory would cost a good part of a tile, so that it is best inlined."""
+        if self.weights is None or self.taps * self.weights.depth > _SHALLOW_WORDS * self.panels.group:
+            return False
+        equal_panels = self.weights.columns <= self.panels.width or self.weights.columns % self.panels.width == 0
+        return (
+            equal_panels
+            and all(expr.op not in SLOW_OPS for expr in self.kernel.expressions)
+            and len(self.kernel.expressions) < 24
+        )
 
     def _packed_panel(self, f: Function, unit: _Unit, part: _Pass) -> tuple[Value, Int]:
         """The address and row stride of a pass's part of the panel."""
@@ -220,8 +239,10 @@ class ContractionSchedule(Schedule):
                 panels.pack(here, right, anchor.depth, part.first_k, part.depth, anchor.column, unit.panel, out)
         return address, stride
 
-    def epilogue(self, point: Point, first_row: Int, rows: Int, panel: Int, sums: Value) -> None:
-        """Finishes and stores neighbouring rows of one panel."""
+    def epilogue(
+        self, point: Point, first_row: Int, rows: Int, panel: Int, sums: Value | Mapping[tuple[int, int], Value]
+    ) -> None:
+        """Finishes and stores neighbouring rows of one panel, from memory or from a tile's registers."""
         f, anchor, panels = point.f, self.anchor, self.panels
         # Over one flat row number, most offsets need no division.
         flat = sizes.var("row", extent(*anchor.rows))
@@ -229,6 +250,16 @@ class ContractionSchedule(Schedule):
         swap = Substitution(dict(zip(anchor.rows, index, strict=True)))
         stores = [Store(slot, swap.size(offset), swap(value)) for slot, offset, value in self.kernel.stores]
         start, columns = panels.columns_of(point, anchor.column, panel)
+        if not isinstance(sums, Value):
+            # What all rows share, such as a bias, is loaded once.
+            (vectors,) = point.along(anchor.column, panels.lanes, start, columns, panels.vectors)
+            for each in vectors:
+                each.hoist(store.value for store in stores)
+            for (row, vector), total in sums.items():
+                each = vectors[vector].at({flat: first_row + row})
+                each.values[panels.product] = total
+                each.store(stores)
+            return
         for row in f.loop(0, rows):
             line, line_sums = point.at({flat: first_row + row}), f.at(sums, row * panels.width - start, panels.element)
             line.hoist(store.value for store in stores)

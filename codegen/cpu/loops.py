@@ -14,9 +14,9 @@ from hybrid.ir import sizes
 from hybrid.ir.dtypes import DType, bool_, float32, float64
 from hybrid.ir.expressions import Expr, Guard, fold_identity
 from hybrid.ir.kernel import Kernel, Loops, extent
+from hybrid.ir.primitives import SLOW_OPS
 from hybrid.ir.sizes import Atom, evaluate
 
-_SLOW_OPS = frozenset({"exp", "log", "tanh", "erf", "sin", "cos", "atan", "pow", "fmod", "div", "sqrt"})
 _ELEMENTS_PER_UNIT = 1024
 _FLOAT32_TERMS = 2048  # an accumulator that takes more terms than this is a double
 _ASSUMED_LENGTH = 256  # of a dynamic axis, for choosing the vector axis
@@ -33,7 +33,7 @@ def best_vector_axis(kernel: Kernel, candidates: Sequence[Atom], lanes: int, inn
     offsets = [expr.offset for expr in kernel.expressions if expr.op == "load"] + [
         each.offset for each in kernel.stores
     ]
-    work = len(offsets) + sum(8 if expr.op in _SLOW_OPS else bool(expr.args) for expr in kernel.expressions) / 2
+    work = len(offsets) + sum(8 if expr.op in SLOW_OPS else bool(expr.args) for expr in kernel.expressions) / 2
 
     def cost(variable: Atom) -> float:
         length = size if isinstance(size := extent(variable), int) else _ASSUMED_LENGTH
@@ -61,8 +61,8 @@ class LoopsSchedule(Schedule):
         self.inner = tuple(each for each in inner if each != vector)
         self.across = None if self.along_row or not axes else vector or axes[-1]
         self.outer = tuple(each for each in axes if each != self.across)
-        light = sum(8 if expr.op in _SLOW_OPS else 1 for expr in kernel.expressions if expr.variables) < 24
-        self.unroll = 4 if light else 2 if inner and not self.along_row else 1
+        light = sum(8 if expr.op in SLOW_OPS else 1 for expr in kernel.expressions if expr.variables) < 24
+        self.unroll = 4 if light or (inner and not self.along_row) else 1
         terms = extent(*inner)
         long_rows = not isinstance(terms, int) or terms > 64
         self.chunk = self.lanes * self.unroll if long_rows else _ELEMENTS_PER_UNIT
@@ -110,7 +110,7 @@ class LoopsSchedule(Schedule):
         pending, cost = [expr], 0
         while pending and cost < 4:
             if self.along_row in (each := pending.pop()).variables:
-                cost += 4 if each.op in _SLOW_OPS else 2 if each.op == "load" else 1
+                cost += 4 if each.op in SLOW_OPS else 2 if each.op == "load" else 1
                 pending += each.operands
         return cost >= 4
 

@@ -9,10 +9,10 @@ from operator import and_
 from typing import Any
 
 from hybrid.codegen.cpu.emitter import Function, Int, Value, Variable
-from hybrid.codegen.cpu.scalar_ops import element_type, memory_type, pointwise
+from hybrid.codegen.cpu.scalar_ops import element_type, memory_type, pointwise, round_to_bfloat16
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir import sizes
-from hybrid.ir.dtypes import bool_, scalar_array
+from hybrid.ir.dtypes import bfloat16, bool_, float32, scalar_array
 from hybrid.ir.expressions import Expr, Guard, subexpressions
 from hybrid.ir.kernel import Store, extent
 from hybrid.ir.sizes import Atom, Size, of_atom
@@ -184,6 +184,8 @@ class Point:
                 return self._load(expr)
             case "bounded":
                 return self._bounded(expr)
+            case "cast" if expr.tag == "flush" and (expr.args[0].dtype, expr.dtype) == (float32, bfloat16):
+                return round_to_bfloat16(self.value(expr.args[0]), self.target)
         return pointwise(expr.op, [self.value(arg) for arg in expr.args], expr.args[-1].dtype, expr.dtype, self.target)
 
     def _address(self, slot: int, offset: Size, element: str) -> tuple[Value, Size | None]:

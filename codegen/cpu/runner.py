@@ -183,6 +183,7 @@ class Runner(NamedTuple):
                     f.call("share_step", table, record.value, addresses, scratch, workspace)
                     _atomic(f, "xchg", pool, Pool.TAKEN, 0)
                 with f.when(alone.value.ne(0)):
+                    f.put(scratch, 0, 0)
                     self._run_units(
                         f, record.value, addresses, 0, f.get(record.value, Record.UNITS), scratch, workspace
                     )
@@ -252,6 +253,8 @@ class Runner(NamedTuple):
                     units, count = f.get(record, Record.UNITS), f.get(record, Record.TASKS)
                     scratch = f.at(f.get(pool, Pool.SCRATCH, "ptr"), f.get(pool, Pool.SCRATCH_BYTES) * me, "i8")
                     self._enter_mode(f, mode, own_mode, f.get(record, Record.FLUSHES_DENORMALS))
+                    with f.when(done.value.eq(0)):
+                        f.put(scratch, 0, 0)
                     span = (units * task // count, units * (task + 1) // count)
                     self._run_units(
                         f, record, f.at(pool, Pool.ADDRESSES, "i64"), *span, scratch, f.get(pool, Pool.STATUS, "ptr")

@@ -88,6 +88,15 @@ def _to_half(x: Value, dtype: DType) -> Value:
     return (f.select(x.ne(x), 0x7E00, finite) | bits >> 16 & 0x8000).convert("trunc", "i16")
 
 
+def round_to_bfloat16(x: Value, target: Target) -> Value:
+    """Like `cast`, but denormals may become 0."""
+    if "avx512bf16" not in target.features or x.lanes != 16:
+        return _to_half(x, bfloat16)
+    f = x.function
+    rounded = f.pure(f.call_text("llvm.x86.avx512bf16.cvtneps2bf16.512", "<16 x bfloat>", [x]), "bfloat", 16, [x])
+    return rounded.convert("bitcast", "i16")
+
+
 def cast(x: Value, source: DType, dtype: DType) -> Value:
     if source is dtype:
         return x

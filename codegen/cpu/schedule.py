@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from hybrid.codegen.cpu.emitter import Function, Int, Value, ceildiv, module
@@ -14,6 +15,7 @@ from hybrid.ir.kernel import Kernel
 from hybrid.ir.sizes import evaluate
 
 CACHE_LINE = 64
+SCRATCH_HEADER = CACHE_LINE  # its first word is 0 when a thread starts on a launch
 
 
 class Module(Protocol):
@@ -43,6 +45,15 @@ class Frame(NamedTuple):
     parameters: Sequence[Value]
     helpers: Sequence[Value]
 
+    @contextmanager
+    def unless_prepared(self, key: Int) -> Iterator[None]:
+        """A block that fills the scratch memory for `key`, and is skipped if this thread last did just that."""
+        f = self.origin.f
+        prepared = f.at(self.scratch, -SCRATCH_HEADER, "i8")
+        with f.when(f.load(prepared, "i64").ne(key + 1)):
+            yield
+            f.put(prepared, 0, key + 1)
+
 
 class Schedule(ABC):
     """A kernel's loops for one target. Making one is cheap: IR is written only when `text` is called.
@@ -69,7 +80,9 @@ class Schedule(ABC):
         pointers = [f.get(addresses, slot, "ptr") for slot in range(buffers + len(self.helpers))]
         numbers = [f.get(integers, position) for position in range(len(dims) + self.parameter_count)]
         origin = Point(f, self.target, pointers[:buffers], status, dict(zip(dims, numbers, strict=False)))
-        self.emit(f, Frame(origin, begin, end, scratch, numbers[len(dims) :], pointers[buffers:]))
+        self.emit(
+            f, Frame(origin, begin, end, f.at(scratch, SCRATCH_HEADER, "i8"), numbers[len(dims) :], pointers[buffers:])
+        )
         return module([(f, None)], self.target.vector_bytes)
 
     @abstractmethod

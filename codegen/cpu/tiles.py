@@ -73,10 +73,11 @@ class Tiles(NamedTuple):
         call = TileCall(*f.parameters)
         for rows in range(tile_rows(self.target, self.vectors), 0, -1):
             with f.when(f.compare("eq", call.rows, rows)):
-                self._tile(f, call, rows)
+                self._store(f, call, self.multiply(f, call, rows))
         return module([(f, None)], self.target.vector_bytes)
 
-    def _tile(self, f: Function, call: TileCall, rows: int) -> None:
+    def multiply(self, f: Function, call: TileCall, rows: int) -> dict[tuple[int, int], Value]:
+        """The sums of one tile in registers, by row and vector. It leaves `call.out` alone."""
         dtype, group = _words(self.left, self.right)
         element, lanes = element_type(dtype), self.target.lanes(dtype)
         word = element if group == 1 else "i32"
@@ -87,7 +88,7 @@ class Tiles(NamedTuple):
         right, ahead, offset = Variable(call.right), Variable(call.prefetch), f.variable(0)
         carry = [right, ahead, *(each for way in sums for each in way.values())]
 
-        def multiply(lefts: Sequence[Value], totals: dict[tuple[int, int], Variable]) -> None:
+        def step(lefts: Sequence[Value], totals: dict[tuple[int, int], Variable]) -> None:
             columns = [f.load(f.at(right.value, v * lanes, word), word, lanes) for v in range(self.vectors)]
             for row, left in enumerate(lefts):
                 factor = f.like(f.get(left, offset.value, word), word, lanes)
@@ -97,7 +98,8 @@ class Tiles(NamedTuple):
                         total.value = f.fma(factor, column, total.value)
                     else:
                         total.value = _DOT_PRODUCTS[group](factor, column, total.value, self.target)
-            f.prefetch(ahead.value, level=2)
+            if call.prefetch_step != 0:
+                f.prefetch(ahead.value, level=2)
             right.value = f.at(right.value, call.right_stride, element)
             ahead.value = f.at(ahead.value, call.prefetch_step, "i8")
             offset.value += call.left_stride
@@ -108,12 +110,15 @@ class Tiles(NamedTuple):
             grouped = call.depth // ways * ways
             for _ in f.loop(0, grouped, ways, [offset, *carry]):
                 for totals in sums:
-                    multiply(lefts, totals)
+                    step(lefts, totals)
             for _ in f.loop(grouped, call.depth, 1, [offset, *carry]) if ways > 1 else ():
-                multiply(lefts, sums[0])
+                step(lefts, sums[0])
+        return {cell: sum((way[cell].value for way in sums[1:]), sums[0][cell].value) for cell in cells}
 
-        results = {cell: Variable(sum((way[cell].value for way in sums[1:]), sums[0][cell].value)) for cell in cells}
-        places = {(r, v): f.at(f.at(call.out, call.out_stride * r, element), v * lanes, element) for r, v in cells}
+    def _store(self, f: Function, call: TileCall, sums: dict[tuple[int, int], Value]) -> None:
+        element, lanes = sums[0, 0].element, sums[0, 0].lanes
+        results = {cell: Variable(value) for cell, value in sums.items()}
+        places = {(r, v): f.at(f.at(call.out, call.out_stride * r, element), v * lanes, element) for r, v in sums}
         with f.when(f.compare("ne", call.accumulate, 0), list(results.values())):
             for cell, result in results.items():
                 result.value += f.load(places[cell], element, lanes)

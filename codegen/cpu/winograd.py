@@ -160,15 +160,13 @@ class WinogradSchedule(ContractionSchedule):
         table, sums, inputs = (
             f.at(frame.scratch, offset, "i8") for offset in (0, table_bytes, table_bytes + sums_bytes)
         )
-        transformed = f.variable(-1)
-        for unit in f.loop(frame.begin, frame.end, carry=[transformed]):
+        for unit in f.loop(frame.begin, frame.end):
             block, panel = divmod(unit, self.panel_count)
             count = f.minimum(origin.size(self.squares) - block * size, size)
-            with f.when(transformed.value.ne(block)):
+            with frame.unless_prepared(block):
                 for square in f.loop(0, count):
                     f.put(table, square, own := f.at(inputs, square * self.inputs_stride, "float"))
                     self._transform_input(f, origin, block * size + square, own)
-            transformed.value = block
             tile_function = panels.tile_for(frame.helpers, panels.columns_of(origin, self.anchor.column, panel)[1])
             step = panels.row_bytes // ceildiv(count, panels.rows)
             for position in f.loop(0, self.positions):

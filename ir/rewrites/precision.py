@@ -28,7 +28,7 @@ def _cast_under_views(x: Node, dtype: DType) -> Node:
     """The cast goes to where the value is made, so that it joins that kernel and the views stay views."""
     if x.kind == "view":
         return emit(x.op, _cast_under_views(x.inputs[0], dtype), **x.attrs)
-    return x.inputs[0] if x.op == "cast" and x.inputs[0].dtype is dtype else emit("cast", x, dtype=dtype)
+    return x.inputs[0] if x.op == "cast" and x.inputs[0].dtype is dtype else emit("cast", x, dtype=dtype, flush=True)
 
 
 def multiply_in_bfloat16(node: Node) -> Node | None:
@@ -37,8 +37,9 @@ def multiply_in_bfloat16(node: Node) -> Node | None:
     if not _has_weights(node, float32, 2):
         return None
     x, weights = node.inputs
-    narrow = constant(weights.attrs["value"].astype(bfloat16.numpy))
-    return emit(node.op, _cast_under_views(x, bfloat16), narrow, **node.attrs, dtype=float32)
+    if not is_depthwise(node):  # which has few weights, and no dot product to use
+        weights = constant(weights.attrs["value"].astype(bfloat16.numpy))
+    return emit(node.op, _cast_under_views(x, bfloat16), weights, **node.attrs, dtype=float32)
 
 
 def multiply_in_int8(node: Node) -> Node | None:

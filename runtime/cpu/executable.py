@@ -9,7 +9,7 @@ import numpy as np
 
 from hybrid.codegen.cpu import schedule_for
 from hybrid.codegen.cpu.runner import Record, Table, Workspace
-from hybrid.codegen.cpu.schedule import Module, Schedule
+from hybrid.codegen.cpu.schedule import SCRATCH_HEADER, Module, Schedule
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.dtypes import Array
 from hybrid.ir.errors import ShapeError
@@ -108,7 +108,7 @@ class Executable:
             words += [Record.HEADER + len(rest), jit.address(schedule.symbol), launch.units, tasks]
             words += [schedule.flushes_denormals, len(addresses), *rest]
             launches.append((step, seen))
-            scratch, total_cycles = max(scratch, aligned(launch.scratch_bytes)), total_cycles + cycles
+            scratch, total_cycles = max(scratch, SCRATCH_HEADER + aligned(launch.scratch_bytes)), total_cycles + cycles
             threads = max(threads, min(tasks, self.threads))
         header = dict.fromkeys(range(Table.HEADER), 0)
         header[Table.POOL], header[Table.THREADS], header[Table.STEPS] = self._pool, threads, len(launches)

@@ -48,7 +48,7 @@ def test_matmul_with_constant_weights(depth, columns, dtype, isa):
 
 @everywhere
 @both_types
-@pytest.mark.parametrize(("left_turned", "right_turned"), itertools.product([False, True], repeat=2))
+@pytest.mark.parametrize(("left_turned", "right_turned"), list(itertools.product([False, True], repeat=2)))
 def test_batched_matmul_with_every_size_dynamic(left_turned, right_turned, dtype, isa):
     def product(_, a, b):
         return (a.mT if left_turned else a) @ (b.mT if right_turned else b)
