@@ -44,6 +44,9 @@ def reduced(fold: str, term: Expr, inner: tuple[Atom, ...], guard: Guard = ()) -
         if fill.op != "const" or fill.tag != ex.fold_identity(fold, term.dtype):
             break
         term, guard = value, (*guard, *region.guard)
+    if not inner:
+        nothing = ex.const(ex.fold_identity(fold, term.dtype), term.dtype)
+        return Expr("where", term.dtype, [ex.inside(guard), term, nothing]) if guard else term
     return Expr("reduce", term.dtype, [term], guard, (fold, inner))
 
 

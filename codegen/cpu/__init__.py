@@ -8,6 +8,7 @@ from hybrid.codegen.cpu.loops import LoopsSchedule
 from hybrid.codegen.cpu.schedule import Schedule
 from hybrid.codegen.cpu.sequential import ScanSchedule, ScatterSchedule, SortSchedule
 from hybrid.codegen.cpu.targets import Target
+from hybrid.codegen.cpu.transposes import TransposeSchedule, crossed_axes
 from hybrid.codegen.cpu.winograd import WinogradSchedule, best_side
 from hybrid.ir import kernel as k
 
@@ -24,4 +25,6 @@ _SCHEDULES: dict[type, type[Schedule]] = {
 def schedule_for(kernel: k.Kernel, target: Target) -> Schedule:
     if side := best_side(kernel, target):
         return WinogradSchedule(kernel, target, side)
+    if axes := crossed_axes(kernel, target):
+        return TransposeSchedule(kernel, target, *axes)
     return _SCHEDULES[type(kernel.anchor)](kernel, target)

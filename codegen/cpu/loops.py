@@ -6,8 +6,8 @@ from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property, reduce
 
 from hybrid.codegen.cpu.emitter import Function, Int, Value, Variable, ceildiv
-from hybrid.codegen.cpu.points import Point, lane_steps
-from hybrid.codegen.cpu.scalar_ops import across_lanes, cast, element_type, pointwise
+from hybrid.codegen.cpu.points import Point, is_contiguous
+from hybrid.codegen.cpu.scalar_ops import across_lanes, cast, element_type, memory_type, pointwise
 from hybrid.codegen.cpu.schedule import Frame, Launch, Schedule, padded, two_level
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir import sizes
@@ -37,9 +37,7 @@ def best_vector_axis(kernel: Kernel, candidates: Sequence[Atom], lanes: int, inn
 
     def cost(variable: Atom) -> float:
         length = size if isinstance(size := extent(variable), int) else _ASSUMED_LENGTH
-        gathers = sum(
-            (steps := lane_steps(offset, variable, lanes)) is None or steps[1] not in (0, 1) for offset in offsets
-        )
+        gathers = sum(not is_contiguous(offset, variable, lanes) for offset in offsets)
         folding = 8 * (variable in inner)
         return (ceildiv(length, lanes) * (work + 2.5 * lanes * gathers) + folding) / max(length, 1)  # type: ignore[no-any-return]
 
@@ -213,8 +211,24 @@ class LoopsSchedule(Schedule):
             length = points[0].size(extent(self.along_row))
             for vectors in points[0].along(self.along_row, self.lanes, 0, length, self.unroll, carry):
                 self._exchange(vectors, sweep, save=False)
+                if sweep == len(self.passes) - 1 > 0:
+                    self._prefetch(vectors)
                 yield vectors
                 self._exchange(vectors, sweep, save=True)
+
+    def _prefetch(self, points: list[Point]) -> None:
+        """A later sweep only computes, so meanwhile it fetches this row's destination and the next row."""
+        if not self.outer or self.along_row is None or self.lanes < 8:
+            return
+        last, loads = (
+            self.outer[-1],
+            [each for each in self.kernel.expressions if each.op == "load" and not each.lookups],
+        )
+        ahead = [(each.tag, each.offset + (sizes.stride_of(each.offset, last) or 0), each.dtype) for each in loads]
+        for slot, offset, dtype in ahead + [(each.slot, each.offset, each.value.dtype) for each in self.element_stores]:
+            if last in sizes.leaves(offset) and sizes.stride_of(offset, self.along_row) == 1:
+                for point in points:
+                    point.f.prefetch(point.address(slot, offset, memory_type(dtype))[0], level=1)
 
     def _exchange(self, points: list[Point], sweep: int, save: bool) -> None:
         """Saves the kept values that this sweep makes, or loads those of earlier sweeps."""

@@ -40,6 +40,12 @@ def lane_steps(size: Size, variable: Atom, lanes: int) -> tuple[Size, Size] | No
     return None if step is None else (sizes.substitute(size, {lane: 0}), step)
 
 
+def is_contiguous(offset: Size, variable: Atom, lanes: int) -> bool:
+    """Whether a vector along the variable needs no gather: its lanes are neighbours, or all the same."""
+    steps = lane_steps(offset, variable, lanes)
+    return steps is not None and steps[1] in (0, 1)
+
+
 @dataclass
 class Point:
     """Loop variables with values. With a `vector` variable, the point is `lanes` neighbours along it."""
@@ -188,7 +194,7 @@ class Point:
                 return round_to_bfloat16(self.value(expr.args[0]), self.target)
         return pointwise(expr.op, [self.value(arg) for arg in expr.args], expr.args[-1].dtype, expr.dtype, self.target)
 
-    def _address(self, slot: int, offset: Size, element: str) -> tuple[Value, Size | None]:
+    def address(self, slot: int, offset: Size, element: str) -> tuple[Value, Size | None]:
         """The address of the first lane if lanes are 0 or 1 apart, with that step; otherwise of each lane."""
         steps = self._steps(offset)
         if steps is None or steps[1] not in (0, 1):
@@ -202,7 +208,7 @@ class Point:
     def _load(self, expr: Expr) -> Value:
         f, element = self.f, memory_type(expr.dtype)
         uniform, varying = self.conditions(expr.guard)
-        address, step = self._address(expr.tag, expr.offset, element)
+        address, step = self.address(expr.tag, expr.offset, element)
         if step == 0 and varying is not None:
             uniform = _all([uniform, f.any(_all([varying, self.mask]) or varying)])
         if step is None:
@@ -232,7 +238,7 @@ class Point:
         """All values are computed first, since an update in place may write what another store reads."""
         for store, value in [(store, self.value(store.value)) for store in stores]:
             element = memory_type(store.value.dtype)
-            address, step = self._address(store.slot, store.offset, element)
+            address, step = self.address(store.slot, store.offset, element)
             value, mask = self.f.like(value.convert("zext", element), element, self.lanes), _all([active, self.mask])
             if self.lanes > 1:
                 self.f.store(value, self.f.like(address, "ptr", self.lanes) if step == 0 else address, mask)

@@ -11,9 +11,10 @@ from typing import NamedTuple
 
 from hybrid.codegen.cpu.dot_products import bfloat16_pairs, byte_quads
 from hybrid.codegen.cpu.emitter import Function, Int, Value, Variable, ceildiv, module
-from hybrid.codegen.cpu.points import Point, lane_steps
+from hybrid.codegen.cpu.points import Point, is_contiguous
 from hybrid.codegen.cpu.scalar_ops import element_type
 from hybrid.codegen.cpu.targets import Target
+from hybrid.codegen.cpu.transposes import turned_square
 from hybrid.ir.dtypes import DType, bfloat16, float32, int32
 from hybrid.ir.expressions import Expr, subexpressions
 from hybrid.ir.kernel import extent
@@ -169,7 +170,7 @@ class Panels:
         loads = [expr.offset for expr in subexpressions([value]) if expr.op == "load"]
 
         def contiguous(variable: Atom) -> bool:
-            return all((steps := lane_steps(each, variable, lanes)) and steps[1] in (0, 1) for each in loads)
+            return all(is_contiguous(offset, variable, lanes) for offset in loads)
 
         if lanes == 1 or contiguous(column) or not contiguous(depth):
             for k in f.loop(0, count):
@@ -179,29 +180,12 @@ class Panels:
                         f.store(f.like(each.value(value), element, lanes), place)
             return
         # The operand is transposed: read squares along the depth, and turn them in registers.
-        square = f.stack(element, lanes * lanes)
         for corner in f.loop(0, columns, lanes):
             for (strip,) in point.along(depth, lanes, first, count):
-                for line in f.loop(0, f.minimum(columns - corner, lanes)):
-                    row = strip.at({column: start + corner + line}).value(value)
-                    f.store(f.like(row, element, lanes), f.at(square, line * lanes, element))
-                lines = [f.load(f.at(square, line * lanes, element), element, lanes) for line in range(lanes)]
                 place = f.at(out, (strip.bound[depth] - first) * self.width + corner, element)
-                for k, line in enumerate(transposed(lines)):
+                lines = turned_square(strip, value, column, start + corner, f.minimum(columns - corner, lanes))
+                for k, line in enumerate(lines):
                     f.store(line, f.at(place, k * self.width, element))
-
-
-def transposed(lines: Sequence[Value]) -> Sequence[Value]:
-    """A square of vectors, mirrored: each round swaps the off-diagonal blocks of half the last size."""
-    f, lanes, lines = lines[0].function, len(lines), list(lines)
-    block = lanes // 2
-    while block:
-        low = [lanes + lane - block if lane & block else lane for lane in range(lanes)]
-        for upper in (line for line in range(lanes) if not line & block):
-            pair = lines[upper], lines[upper + block]
-            lines[upper], lines[upper + block] = f.shuffle(*pair, low), f.shuffle(*pair, [n + block for n in low])
-        block //= 2
-    return lines
 
 
 def row_tiles(f: Function, rows: Int, most: int) -> Iterator[tuple[Int, Int, Int]]:
