@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import hashlib
 import secrets
+import struct
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -59,11 +61,11 @@ class Generator:
         return self
 
     def _next_key(self) -> Array:
+        """A hash, so that neighbouring seeds and draws have unrelated keys."""
         with _counting:
-            laps, draw = divmod(self._draws, _WORD)
+            state = struct.pack("<QQ", self._seed, self._draws)
             self._draws += 1
-        high, low = divmod(self._seed, _WORD)
-        return np.array([low, high ^ (laps * 0x9E3779B9 % _WORD), draw], np.uint32)
+        return np.frombuffer(hashlib.blake2b(state, digest_size=16).digest(), "<u4")
 
     def _take_back(self) -> None:
         with _counting:
@@ -109,7 +111,7 @@ def _draw(op: str, shape: Shape, dtype: DType, generator: Generator | None, devi
         raise ShapeError(f"expected a shape of 0 to 2**32 elements for one random draw, got {list(shape)}")
     key = dispatch.fed(
         lambda: (generator or _current.get())._next_key(),
-        TensorType(uint32, (3,)),
+        TensorType(uint32, (4,)),
         "a random draw",
         lambda: (generator or _current.get())._take_back(),
     )

@@ -168,16 +168,21 @@ def overlap_add(windows: Node, axis: int, extent: Size, stride: int, dilation: i
     return total or zeros
 
 
-def _threefry(key: Node, count: Size) -> tuple[Node, Node]:
-    """Threefry-2x32 with 20 rounds. `key` is two words of seed and the draw's number; each element counts itself."""
-    low, high, draw = (emit("slice", key, starts=(word,), steps=(1,), shape=(1,)) for word in range(3))
-    keys = (low, high, emit("xor", emit("xor", low, high), 0x1BD11BDA))
-    a, b = emit("add", emit("cast", emit("iota", length=count), dtype=uint32), low), emit("add", draw, high)
-    for block in range(1, 6):
-        for turn in (13, 15, 26, 6) if block % 2 else (17, 29, 16, 24):
-            a = emit("add", a, b)
-            b = emit("xor", emit("or", emit("shl", b, turn), emit("shr", b, 32 - turn)), a)
-        a, b = emit("add", a, keys[block % 3]), emit("add", b, emit("add", keys[(block + 1) % 3], block))
+def _scrambled(x: Node) -> Node:
+    """MurmurHash3's finaliser: a permutation of 32-bit words in which each bit sways all the others."""
+    for shift, factor in ((16, 0x85EBCA6B), (13, 0xC2B2AE35)):
+        x = emit("mul", emit("xor", x, emit("shr", x, shift)), factor)
+    return emit("xor", x, emit("shr", x, 16))
+
+
+def _random_words(key: Node, count: Size) -> tuple[Node, Node]:
+    """Two words for each element: its position, twice mixed with a word of the draw's key and scrambled.
+
+    That is short enough to fuse into whatever uses it, as the rounds of a block cipher are not.
+    """
+    position = emit("cast", emit("iota", length=count), dtype=uint32)
+    k = [emit("slice", key, starts=(word,), steps=(1,), shape=(1,)) for word in range(4)]
+    a, b = (_scrambled(emit("add", _scrambled(emit("xor", position, k[n])), k[n + 1])) for n in (0, 2))
     return a, b
 
 
@@ -188,7 +193,7 @@ def _fraction(bits: Node, digits: int, dtype: DType) -> Node:
 
 @composite
 def random_bits(key: Node, count: Size, dtype: DType) -> Node:
-    a, b = _threefry(key, count)
+    a, b = _random_words(key, count)
     if dtype is uint32:
         return a
     return emit("or", emit("shl", emit("cast", a, dtype=uint64), 32), emit("cast", b, dtype=uint64))
@@ -206,6 +211,6 @@ def random_uniform(key: Node, count: Size, dtype: DType) -> Node:
 def random_normal(key: Node, count: Size, dtype: DType) -> Node:
     """The Box-Muller transform."""
     digits, wide = (32, float64) if dtype is float64 else (24, float32)
-    u, v = (_fraction(word, digits, wide) for word in _threefry(key, count))
+    u, v = (_fraction(word, digits, wide) for word in _random_words(key, count))
     radius = emit("sqrt", emit("mul", emit("log", emit("sub", 1, u)), -2))
     return emit("cast", emit("mul", radius, emit("cos", emit("mul", v, 2 * math.pi))), dtype=dtype)

@@ -1,5 +1,6 @@
 """Eager operations on large tensors run as cached programs, with the same results."""
 
+import copy
 import math
 
 import numpy as np
@@ -11,6 +12,7 @@ from hybrid.core import fused
 from hybrid.nn import functional as F
 from tests.op_table import BY_NAME, OPS
 from tests.peers import assert_close
+from tests.test_layers import each_layer, forward_and_backward
 from tests.test_operations import each, gradients, inputs
 from tests.test_optim import OPTIMIZERS, grouped, network, train
 
@@ -31,6 +33,29 @@ def test_values_and_gradients_match_numpy(op):
         op.check(*both_ways(lambda sample=sample: gradients(hy, op, sample, "float64")), "float64")
     for sample in op.special:
         op.check(*both_ways(lambda sample=sample: op.eager(op.arrays(sample, "float32"))), "float32")
+
+
+@pytest.mark.slow
+@each_layer
+def test_every_layer_matches_numpy(layer):
+    original = layer.make(nn).double()
+
+    def results():
+        module = copy.deepcopy(original)
+        return [each for mode in (True, False) for each in forward_and_backward(hy, layer, module.train(mode))]
+
+    for pair in zip(*both_ways(results), strict=True):
+        assert_close(*pair)
+
+
+def test_dropout_matches_numpy():
+    def results():
+        x = hy.ones(3, 5, 2, 2, requires_grad=True)
+        y = F.dropout2d(F.dropout(x, 0.3), 0.2, inplace=True)
+        return y, hy.autograd.grad(y.square().sum(), x)[0]
+
+    for pair in zip(*both_ways(results), strict=True):
+        assert_close(*pair, 1e-6)
 
 
 @pytest.mark.parametrize(("name", "options"), [OPTIMIZERS[1], OPTIMIZERS[4]])

@@ -1,5 +1,7 @@
 """Random numbers and data loading."""
 
+import hashlib
+import struct
 import threading
 from collections import namedtuple
 
@@ -7,7 +9,6 @@ import numpy as np
 import pytest
 
 import hybrid as hy
-from hybrid.ir.interpreter import run_operation
 from hybrid.utils import data
 
 
@@ -16,10 +17,27 @@ def seeded():
     hy.manual_seed(1)
 
 
-def test_the_generator_is_threefry():
-    """The first known answer that Random123 lists for threefry2x32 with 20 rounds."""
-    bits = run_operation("random_bits", [np.zeros(3, np.uint32)], {"count": 1, "dtype": hy.uint64})
-    assert bits.tolist() == [0x6B200159_99BA4EFE]
+def test_a_seed_keeps_its_values():
+    """Saved runs depend on them. They are worked out here in plain integers."""
+
+    def scrambled(x):
+        x = (x ^ x >> 16) * 0x85EBCA6B % 2**32
+        x = (x ^ x >> 13) * 0xC2B2AE35 % 2**32
+        return x ^ x >> 16
+
+    key = struct.unpack("<4I", hashlib.blake2b(struct.pack("<QQ", 1, 0), digest_size=16).digest())
+    assert hy.rand(5).tolist() == [(scrambled((scrambled(n ^ key[0]) + key[1]) % 2**32) >> 8) / 2**24 for n in range(5)]
+
+
+def test_elements_draws_and_seeds_are_independent():
+    """Chi-squared on a 32 x 32 grid of pairs: its mean is 1023, and its deviation 45."""
+    count = 1 << 18
+    first, second, other_seed = hy.rand(count), hy.rand(count), hy.rand(count, generator=hy.Generator().manual_seed(2))
+    low_bits, wide = first * 2**19 % 1, hy.rand(count, dtype=hy.float64)
+    pairs = [(first, second), (first, other_seed), (first, low_bits), (wide, wide * 2**32 % 1)]
+    for a, b in pairs + [(each, each.roll(lag)) for each in (first, low_bits) for lag in (1, 2, 16, 256, 65536)]:
+        cells = np.bincount(((a * 32).long() * 32 + (b * 32).long()).numpy(), minlength=1024)
+        assert abs(((cells - count / 1024) ** 2).sum() / (count / 1024) - 1023) < 4 * 45
 
 
 def test_a_seed_or_a_state_repeats_the_draws():

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable
 from typing import Any
 
+from hybrid.core import fused
 from hybrid.core.devices import DeviceLike
 from hybrid.core.tensor import Tensor
 from hybrid.ir.dtypes import DType
@@ -18,12 +20,33 @@ from hybrid.ops.creation import zeros
 from hybrid.ops.recurrence import recur
 from hybrid.ops.shapes import cat, require_shape, stack
 
+_fused_cell = fused.fused(
+    lambda position, rank: (0,) if position >= 2 else (), lambda weight, bias, state, item: 16 * item.numel()
+)
+
+
+@_fused_cell
+def _lstm_cell(weight: Tensor, bias: Tensor | None, state: Tensor, item: Tensor) -> Tensor:
+    hidden, memory = state.chunk(2, 1)
+    admit, keep, candidate, emit = (item + F.linear(hidden, weight, bias)).chunk(4, 1)
+    memory = keep.sigmoid() * memory + admit.sigmoid() * candidate.tanh()
+    return cat([emit.sigmoid() * memory.tanh(), memory], 1)
+
+
+@_fused_cell
+def _gru_cell(weight: Tensor, bias: Tensor | None, state: Tensor, item: Tensor) -> Tensor:
+    given, recalled = item.chunk(3, 1), F.linear(state, weight, bias).chunk(3, 1)
+    reset, keep = (given[0] + recalled[0]).sigmoid(), (given[1] + recalled[1]).sigmoid()
+    candidate = (given[2] + reset * recalled[2]).tanh()
+    return candidate + keep * (state - candidate)
+
 
 class _Recurrent(Module):
     """Layers and directions around one cell. The loop's state is [batch, hidden_size * `_states`]."""
 
     _gates: int
     _states: int
+    _cell: Callable[..., Tensor]
 
     def __init__(
         self,
@@ -58,9 +81,6 @@ class _Recurrent(Module):
         for parameter in self.parameters():
             init.uniform_(parameter, -bound, bound)
 
-    def _cell(self, weight: Tensor, bias: Tensor | None, state: Tensor, item: Tensor) -> Tensor:
-        raise NotImplementedError
-
     def _run(self, input: Tensor, given: tuple[Tensor, ...] | None) -> tuple[Tensor, tuple[Tensor, ...]]:
         if input.ndim == 2:
             axis = 0 if self.batch_first else 1
@@ -94,13 +114,7 @@ class _Recurrent(Module):
 
 
 class LSTM(_Recurrent):
-    _gates, _states = 4, 2
-
-    def _cell(self, weight: Tensor, bias: Tensor | None, state: Tensor, item: Tensor) -> Tensor:
-        hidden, memory = state.chunk(2, 1)
-        admit, keep, candidate, emit = (item + F.linear(hidden, weight, bias)).chunk(4, 1)
-        memory = keep.sigmoid() * memory + admit.sigmoid() * candidate.tanh()
-        return cat([emit.sigmoid() * memory.tanh(), memory], 1)
+    _gates, _states, _cell = 4, 2, staticmethod(_lstm_cell)
 
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Any]:
         """Each step's hidden state, and the last hidden and cell states of each layer and direction."""
@@ -110,13 +124,7 @@ class LSTM(_Recurrent):
 
 
 class GRU(_Recurrent):
-    _gates, _states = 3, 1
-
-    def _cell(self, weight: Tensor, bias: Tensor | None, state: Tensor, item: Tensor) -> Tensor:
-        given, recalled = item.chunk(3, 1), F.linear(state, weight, bias).chunk(3, 1)
-        reset, keep = (given[0] + recalled[0]).sigmoid(), (given[1] + recalled[1]).sigmoid()
-        candidate = (given[2] + reset * recalled[2]).tanh()
-        return candidate + keep * (state - candidate)
+    _gates, _states, _cell = 3, 1, staticmethod(_gru_cell)
 
     def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Each step's hidden state, and the last one of each layer and direction."""

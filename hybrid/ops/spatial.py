@@ -93,6 +93,11 @@ def spread_channels_last(
         raise ShapeError(f"a transposed convolution expected {channels} input channels, got {x._type.shape[-1]}")
     grouped = weight.unflatten(-1, (groups, channels // groups))
     spans = [(length - 1) * dilation for length, dilation in zip(kernel, dilations, strict=True)]
+    if group_channels == 1 and channels == groups and set(strides) != {1}:  # depthwise: multiplying zeros costs little
+        reach = [(count - 1) * stride + 1 for count, stride in zip(positions[1:], strides, strict=True)]
+        canvas = shapes.expand(dispatch.scalar_tensor(0, x.dtype), positions[0], *reach, channels)
+        x = dispatch.apply("place", canvas, x, starts=(0,) * x.ndim, steps=(1, *strides, 1))
+        return spread_channels_last(x, weight, extents, (1,) * rank, pads, dilations, groups)
     if set(strides) == {1}:  # a convolution with the mirrored kernel
         mirrored = grouped.flip(*range(rank)).transpose(-1, -3).flatten(-2)
         margins = [

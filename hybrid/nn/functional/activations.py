@@ -2,46 +2,73 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
+from typing import Any
+
 from hybrid import random
 from hybrid.core import dispatch, fused
 from hybrid.core.tensor import Tensor
 from hybrid.ir.dtypes import float32
-from hybrid.ir.errors import ArgumentError, ShapeError
+from hybrid.ir.errors import ArgumentError, DTypeError, ShapeError
 from hybrid.ir.sizes import Shape
 from hybrid.ops.pointwise import where
-
-
-def _operand(input: Tensor, inplace: bool) -> Tensor:
-    """The tape may save what an activation reads, and must not see it overwritten."""
-    return input.clone() if inplace and input.requires_grad else input
 
 
 def _result(input: Tensor, result: Tensor, inplace: bool) -> Tensor:
     return input.copy_(result) if inplace else result
 
 
-def relu(input: Tensor, inplace: bool = False) -> Tensor:
-    return _result(input, input.relu(), inplace)
+@fused.fused(fused.all_axes, fused.many_passes)
+def _activation(x: Tensor, formula: Callable[..., Tensor], settings: tuple[Any, ...]) -> Tensor:
+    return formula(x, *settings)
 
 
-@fused.fused(fused.all_axes)
+def _activated(input: Tensor, formula: Callable[..., Tensor], *settings: Any, inplace: bool = False) -> Tensor:
+    x = input.clone() if inplace and input.requires_grad else input  # the tape may save it, and must not see the write
+    return _result(input, _activation(x, formula, settings), inplace)
+
+
 def _leaky_relu(x: Tensor, slope: float) -> Tensor:
     return where(x > 0, x, x * slope)
 
 
-@fused.fused(fused.all_axes, fused.many_passes)
+def _hardtanh(x: Tensor, low: float, high: float) -> Tensor:
+    return where(x <= low, low, where(x >= high, high, x))
+
+
+def _elu(x: Tensor, alpha: float) -> Tensor:
+    return where(x > 0, x, x.clamp(max=0).expm1() * alpha)
+
+
 def _gelu(x: Tensor, approximate: str) -> Tensor:
     return dispatch.apply("gelu", x, approximate=approximate)
 
 
+def _silu(x: Tensor) -> Tensor:
+    return x * x.sigmoid()
+
+
+def _logsigmoid(x: Tensor) -> Tensor:
+    negative = x < 0  # selecting, unlike abs, keeps the slope of 1/2 at 0
+    return where(negative, x, 0) - where(negative, x, -x).exp().log1p()
+
+
+def _softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
+    return where(x * beta > threshold, x, _logsigmoid(x * -beta) / -beta)
+
+
+def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    return _result(input, input.relu(), inplace)
+
+
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
-    return _result(input, _leaky_relu(_operand(input, inplace), negative_slope), inplace)
+    return _activated(input, _leaky_relu, negative_slope, inplace=inplace)
 
 
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     if min_val > max_val:
         raise ArgumentError(f"hardtanh: expected min_val <= max_val, got {min_val} and {max_val}")
-    return _result(input, where(input <= min_val, min_val, where(input >= max_val, max_val, input)), inplace)
+    return _activated(input, _hardtanh, min_val, max_val, inplace=inplace)
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
@@ -49,29 +76,30 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
-    return _result(input, where(input > 0, input, input.clamp(max=0).expm1() * alpha), inplace)
+    return _activated(input, _elu, alpha, inplace=inplace)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise ArgumentError(f"gelu: expected approximate='none' or 'tanh', got {approximate!r}")
-    return _gelu(input, approximate)
+    return _activated(input, _gelu, approximate)
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
-    x = _operand(input, inplace)
-    return _result(input, x * x.sigmoid(), inplace)
+    return _activated(input, _silu, inplace=inplace)
 
 
 def logsigmoid(input: Tensor) -> Tensor:
-    # Selecting, unlike abs, keeps the slope of 1/2 at 0.
-    negative = input < 0
-    return where(negative, input, 0) - where(negative, input, -input).exp().log1p()
+    return _activated(input, _logsigmoid)
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
-    scaled = input * beta
-    return where(scaled > threshold, input, logsigmoid(-scaled) / -beta)
+    return _activated(input, _softplus, beta, threshold)
+
+
+@fused.fused(fused.all_axes)
+def _thinned(x: Tensor, noise: Tensor, p: Tensor, scale: Tensor) -> Tensor:
+    return x * ((noise >= p).to(x.dtype) * scale)
 
 
 def _dropped(input: Tensor, mask_shape: Shape, p: float, training: bool, inplace: bool) -> Tensor:
@@ -79,8 +107,12 @@ def _dropped(input: Tensor, mask_shape: Shape, p: float, training: bool, inplace
         raise ArgumentError(f"dropout: expected a probability from 0 to 1, got {p}")
     if not training or p == 0:
         return input
-    kept = random.rand(mask_shape, dtype=float32, device=input.device) >= p
-    return _result(input, input * (kept.to(input.dtype) * (1 / (1 - p) if p < 1 else 0.0)), inplace)
+    if not input.is_floating_point():
+        raise DTypeError(f"dropout: expected a floating-point tensor, got {input.dtype}")
+    noise = random.rand(mask_shape, dtype=float32, device=input.device)
+    # As tensors, the numbers are no part of the program, so a rate that is scheduled compiles nothing.
+    numbers = dispatch.scalar_tensor(p, float32), dispatch.scalar_tensor(1 / (1 - p) if p < 1 else 0, input.dtype)
+    return _result(input, _thinned(input, noise, *numbers), inplace)
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:

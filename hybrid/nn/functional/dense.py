@@ -51,6 +51,7 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     return (dispatch.apply("bounded", index, limit=classes._type.shape[0]).unsqueeze(-1) == classes).long()
 
 
+@fused.fused(lambda position, rank: range(rank - (position < 2)), fused.many_passes)
 def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
     """The weights that the `attention` composite applies, for callers that need to see or drop them."""
     scores = query @ key.mT * scale

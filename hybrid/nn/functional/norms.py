@@ -107,8 +107,7 @@ def batch_norm(
     if not training:
         if running_mean is None or running_var is None:
             raise ArgumentError("batch_norm: expected running statistics outside training")
-        scale = _affine((running_var + eps).rsqrt(), weight, None)
-        return _affine(input - _per_channel(running_mean, rank), _per_channel(scale, rank), _per_channel(bias, rank))
+        return _rescaled(input, running_mean, _affine((running_var + eps).rsqrt(), weight, None), bias)
     axes = (0, *range(2, rank))
     count = product(input._type.shape[axis] for axis in axes)
     require_at_least(count, 2, lambda: f"batch_norm: training needs 2 values in each channel, got {list(input.shape)}")
@@ -128,6 +127,11 @@ def _batch_norm(
     output = _norm(x, _per_channel(weight, x.ndim), _per_channel(bias, x.ndim), "standardize", axes, eps)
     mean = x.detach().mean(axes, True)
     return output, mean.flatten(), (x.detach() - mean).square().mean(axes, True).flatten()
+
+
+@fused.fused(fused.batch_axis)
+def _rescaled(x: Tensor, mean: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
+    return _affine(x - _per_channel(mean, x.ndim), _per_channel(scale, x.ndim), _per_channel(bias, x.ndim))
 
 
 def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
