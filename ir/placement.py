@@ -81,6 +81,11 @@ class Placement:
             elif node.op in ("matmul", "conv") and node not in self._inside_attention:
                 for operand in node.inputs:
                     self._store(self._under_views(operand))
+                if node.op == "conv":  # a live weight is read many times, so it is first put in the kernel's order
+                    weight = node.inputs[1]
+                    while weight.op == "reshape" and weight not in self.given:
+                        weight = weight.inputs[0]
+                    self._store(weight)
             elif node.op == "recur":
                 for operand in node.inputs[1:]:
                     self._store(operand)

@@ -359,3 +359,10 @@ def test_a_step_may_switch_modes_and_freeze():
 def test_draws_that_a_loaders_thread_makes_meanwhile_are_no_error():
     worker = threading.Thread(target=random.random)
     assert hy.jit(lambda x: worker.start() or worker.join() or x + 1)(hy.ones(())).item() == 2
+
+
+def test_a_live_convolution_weight_is_put_in_order_once_and_not_gathered():
+    layer, x = nn.Conv2d(32, 32, 3, groups=32), hy.ones(1, 5, 5, 32).permute(0, 3, 1, 2)
+    step = hy.jit(lambda: layer(x).permute(0, 2, 3, 1))
+    assert_close(step(), layer(x).permute(0, 2, 3, 1), 1e-5)
+    assert [each.name for each in step.programs[0].kernels] == ["copy", "conv_add"]
