@@ -18,7 +18,7 @@ from hybrid.ir.types import TensorType
 from hybrid.onnx import standard
 from hybrid.onnx.element_types import CODES
 from hybrid.onnx.known import ImportTrace, resolved
-from hybrid.onnx.limits import MAX_NESTING, MAX_NODES, check_shape
+from hybrid.onnx.limits import MAX_NESTING, MAX_NODES
 from hybrid.onnx.model import Block, Call, Declared, Function, Model, Reference
 from hybrid.onnx.operators import OPERATORS
 from hybrid.onnx.operators.registry import Narrow, Subgraph, Value
@@ -117,13 +117,9 @@ class _Importer:
             raise UnsupportedError("the operator is not supported")
         if any(call.outputs[len(results) :]):
             raise FormatError(f"it gives {len(results)} outputs, not {len(call.outputs)}")
-        named = {name: value for name, value in zip(call.outputs, results, strict=False) if name}
         self.trace.origin = origin
-        for name, value in named.items():
-            if isinstance(value, Tensor):
-                check_shape(value._type.shape, "its result")
-                named[name] = resolved(value)
-        return named
+        pairs = zip(call.outputs, results, strict=False)
+        return {name: resolved(value) if isinstance(value, Tensor) else value for name, value in pairs if name}
 
     def _attributes(self, call: Call, scope: _Scope) -> dict[str, Any]:
         attributes = {}

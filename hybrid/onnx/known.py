@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from enum import IntEnum
 from itertools import islice
@@ -16,7 +16,7 @@ from hybrid.ir.errors import DTypeError, ShapeError, UnsupportedError
 from hybrid.ir.graph import Node, ancestors, map_sizes
 from hybrid.ir.sizes import Atom, Shape, Size, Sym, floordiv, maximum, minimum, nonnegative, of_atom, product, terms_of
 from hybrid.onnx import shape_arithmetic
-from hybrid.onnx.limits import MAX_COMPUTED, MAX_LIST
+from hybrid.onnx.limits import MAX_COMPUTED, MAX_LIST, check_shape
 from hybrid.ops.shapes import view
 
 # An operand that must be known at import. Many are attributes in old opsets, and inputs in newer ones.
@@ -42,7 +42,14 @@ class ImportTrace(Trace):
         super().__init__()
         self._sources: dict[Node, Source] = {}
         self._formulas: dict[Node, Array | None] = {}
+        self._computed = 0
         self.unrolled = 1  # how many times the loops around the present node repeat it
+
+    def emit(self, op: str, operands: tuple[Node, ...], attrs: Mapping[str, Any]) -> Node:
+        check_shape(attrs.get("shape", ()), "its result")  # before a type rule multiplies the sizes out
+        node = super().emit(op, operands, attrs)
+        check_shape(node.shape, "its result")
+        return node
 
     def source(self, node: Node) -> Source:
         sources = self._sources
@@ -67,9 +74,10 @@ class ImportTrace(Trace):
     def constant(self, node: Node) -> Array:
         """The value of a node that depends on constants alone. A few bytes of a model may ask for gigabytes."""
         for each in ancestors([node], stop=self._constants.__contains__):
-            stored = each.op == "constant" or (each.kind == "view" and each.op not in ("broadcast", "window"))
-            if not stored and fixed_size(each.type.numel, "a constant's size") > MAX_COMPUTED:
-                raise UnsupportedError(f"an operand needs a constant past the limit of {MAX_COMPUTED:,} elements")
+            if each.op not in ("constant", "permute", "slice") and each not in self._constants:
+                self._computed += fixed_size(each.type.numel, "a constant's size")
+        if self._computed > MAX_COMPUTED:
+            raise UnsupportedError(f"the constants behind shapes are past the limit of {MAX_COMPUTED:,} elements")
         return cast("Array", self.constant_value(node))
 
     def _derived(self, node: Node) -> Array | None:

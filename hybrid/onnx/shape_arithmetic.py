@@ -18,7 +18,8 @@ from hybrid.ir.dtypes import Array, DType
 from hybrid.ir.graph import Node, map_sizes
 from hybrid.ir.interpreter import run_operation
 from hybrid.ir.primitives import REDUCTIONS
-from hybrid.ir.sizes import Size, Sym, maximum, minimum, nonnegative
+from hybrid.ir.sizes import Size, Sym, maximum, minimum, nonnegative, terms_of
+from hybrid.onnx.limits import MAX_FACTORS, factor_count
 
 # Sizes times fractions this coarse are exact in float32; with finer ones, rounding could move a floor.
 _FINEST_FRACTION = 256
@@ -51,6 +52,21 @@ def lifted(array: Array) -> Array:
 
 
 def run(node: Node, operands: Sequence[Array]) -> Array:
+    """Gives up on integers that would overflow, and on expressions that repeated products have blown up."""
+    result = _computed(node, operands)
+    for element in result.flat if node.kind in ("pointwise", "reduce") else ():
+        for size in (element.numerator, element.denominator) if isinstance(element, Ratio) else (element,):
+            _modest(size)
+    return result
+
+
+def _modest(size: Size) -> Size:
+    if factor_count(size) > MAX_FACTORS or any(not -(1 << 63) <= factor < 1 << 63 for _, factor in terms_of(size)):
+        raise NoFormula
+    return size
+
+
+def _computed(node: Node, operands: Sequence[Array]) -> Array:
     op, attrs = node.op, node.attrs
     if op == "size":
         return np.array(attrs["value"], object)
@@ -141,7 +157,7 @@ def _chosen(condition: Size, a: Ratio, b: Ratio) -> Ratio:
 _ON_SIZES: dict[str, Callable[..., Any]] = {
     "add": operator.add,
     "sub": operator.sub,
-    "mul": operator.mul,
+    "mul": lambda a, b: _modest(a * b),
     "div": _truncated,
     "fmod": lambda a, b: a - b * _truncated(a, b),
     "neg": operator.neg,

@@ -1,4 +1,4 @@
-"""Small models of well-known designs with seeded random weights, exported as their users would."""
+"""Small models of well-known designs, most with seeded random weights, exported as their users would."""
 
 import warnings
 from typing import NamedTuple
@@ -122,6 +122,12 @@ DESIGNS = {
         lambda batch: [floats(batch, 80, 100)],
         [{0: "batch"}],
         ({"batch": 2}, {"batch": 1}),
+    ),
+    "whisper-tiny encoder, pretrained": Design(
+        lambda: Outputs(transformers.WhisperModel.from_pretrained("openai/whisper-tiny").encoder),
+        lambda batch: [floats(batch, 80, 3000)],
+        [{0: "batch"}],
+        ({"batch": 1},),
     ),
     "wav2vec2": Design(
         lambda: Outputs(transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**SMALL, **WAV2VEC2))),

@@ -210,6 +210,12 @@ def nested_ifs(depth):
     return f"(float[1] x, bool c) => (y{depth}) {{ {body} }}"
 
 
+def repeated(start, step, end):
+    """`step` 60 times over, from one value to the next."""
+    steps = "\n".join(step.format(old=f"v{n}", new=f"v{n + 1}") for n in range(60))
+    return f"(float[n, 3] x) => (y) {{ v0 = {start}\n {steps}\n y = {end} }}"
+
+
 # fmt: off
 BAD_MODELS = {
     "cycle": ("(float[1] x) => (y) { [p] a = Add(x, y)\n [q] y = Neg(a) }", hy.FormatError, "cycle: '[pq]' -> '[pq]'"),
@@ -238,6 +244,14 @@ BAD_MODELS = {
     "absurd work for a shape": ("(float[1] x) => (y) { a = Constant<value_int = 1>()\n"
                                 "b = Constant<value_int = 9999999999>()\n r = Range(a, b, a)\n s = ReduceMin(r)\n"
                                 "y = Reshape(x, s) }", hy.UnsupportedError, "past the limit"),
+    "absurd window": ("(float[1, 1, 2] x) => (y) {"
+                      "y = MaxPool<kernel_shape = [99999999999], pads = [99999999998, 0]>(x) }",
+                      hy.FormatError, "past the limit"),
+    "sizes squared again and again": (repeated("Shape(x)", "{new} = Mul({old}, {old})", "Reshape(x, v60)"),
+                                      hy.UnsupportedError, "not known at import"),
+    "shapes squared again and again": (repeated("ArgMax<axis = 1, keepdims = 0>(x)",
+                                                "s{old} = Shape({old})\n {new} = Tile({old}, s{old})", "Neg(v60)"),
+                                       hy.UnsupportedError, "limit of 256 factors"),
     "recursion": (f"(float[1] x) => (y) {{ y = local.f(x) }} {LOCAL} f (x) => (y) {{ y = local.f(x) }}",
                   hy.FormatError, "'local.f' calls itself"),
     "a billion calls": (doubling_functions(30), hy.UnsupportedError, "past the limit of 500,000 nodes"),
@@ -251,6 +265,16 @@ def test_bad_model(name, tmp_path):
     text, error, message = BAD_MODELS[name]
     with pytest.raises(error, match=message):
         loaded(model_from(text), tmp_path)
+
+
+def test_nested_loops_take_little_work(tmp_path, monkeypatch):
+    monkeypatch.setattr(importer, "MAX_NODES", 20_000)
+    body = "y0 = Add(t0, x)"
+    for n in range(8):
+        step = f"g (int64 i{n}, bool c{n}, float[1] t{n}) => (c{n}, y{n}) {{ {body} }}"
+        body = f"y{n + 1} = Loop(four, , t{n + 1}) <body = {step}>"
+    graph = loaded(model_from(f"(float[1] x, float[1] t8) => (y8) {{ {body} }}", four=np.int64(4)), tmp_path)
+    assert hy.compile(graph)([1], [0]) == 4**8
 
 
 def test_nested_branches_take_little_work(tmp_path, monkeypatch):

@@ -95,7 +95,7 @@ def test_light_network(name, tmp_path):
 OLD, NEW = {"dynamo": False, "opset": 14}, {"dynamo": True, "opset": 20}
 # PyTorch's newer exporter fails on T5 and Swin, and fixes the tagger's length.
 EXPORTS = [
-    *((name, OLD) for name in ("t5 encoder", "swin", "tagger", "roberta")),
+    *((name, OLD) for name in ("t5 encoder", "swin", "tagger", "roberta", "whisper-tiny encoder, pretrained")),
     *((name, how) for name in ("llama", "convnext", "whisper encoder", "wav2vec2", "segmenter") for how in (OLD, NEW)),
     ("llama with a cache", OLD),
     ("llama with a cache", NEW),
@@ -108,7 +108,14 @@ def test_other_architecture(name, how, tmp_path):
 
     design = DESIGNS[name]
     export(design, tmp_path / "model.onnx", **how)
-    check(tmp_path / "model.onnx", [design.inputs(**sizes) for sizes in design.sizes])
+    feeds = [design.inputs(**sizes) for sizes in design.sizes]
+    check(tmp_path / "model.onnx", feeds)
+    hy.onnx.save(hy.onnx.load(tmp_path / "model.onnx"), tmp_path / "again.onnx")
+    onnx.checker.check_model(tmp_path / "again.onnx", full_check=True)
+    original, again = (onnx_runtime(tmp_path / file) for file in ("model.onnx", "again.onnx"))
+    for arrays in feeds:
+        feed = {f"input{number}": array for number, array in enumerate(arrays)}
+        assert_close(again(feed), original(feed), SHARE)
 
 
 def test_llama_in_the_operators_of_opset_23(tmp_path):

@@ -11,6 +11,7 @@ from hybrid.ir.errors import FormatError, OutOfRangeError, ShapeError
 from hybrid.ir.sizes import Size, Sym, ceildiv, maximum, minimum, nonnegative, product
 from hybrid.ir.types import broadcast_shapes, require_at_least, require_equal, with_rank
 from hybrid.onnx.known import Fixed, integers_of, shape_of, simplified, sizes_of
+from hybrid.onnx.limits import check_shape
 from hybrid.onnx.operators.registry import chosen, one_of, operator
 from hybrid.ops import pointwise, shapes, spatial
 from hybrid.ops.indexing import slice_bounds
@@ -31,6 +32,7 @@ def axes_of(axes: Fixed | None, rank: int) -> list[int]:
 @operator("Reshape")
 def reshape(x: Tensor, shape: Fixed, *, allowzero: int = 0) -> Tensor:
     old, new = list(shape_of(x)), list(sizes_of(shape))
+    check_shape(tuple(size for size in new if size != -1), "its result")
     if not allowzero:
         if 0 in new[len(old) :]:
             raise ShapeError(f"cannot reshape {old} to {new}, in which 0 copies a size")
