@@ -115,6 +115,12 @@ def formula_of(x: Tensor) -> Array | None:
     return import_trace().formula(dispatch.value_of(x))
 
 
+def folded(x: Tensor) -> Tensor:
+    """`x` as one constant, if it depends on constants alone."""
+    constant = import_trace().source(dispatch.value_of(x)) is Source.CONSTANTS
+    return dispatch.from_array(constant_of(x)) if constant else x
+
+
 def resolved(x: Tensor) -> Tensor:
     """The fixed sizes picked out of a partly dynamic shape as a constant, and one dynamic size as one node."""
     trace, count = import_trace(), x._type.numel

@@ -43,6 +43,25 @@ def expand_attend(node: Node) -> Node | None:
     return emit("matmul", weights, values)
 
 
+def bound_by_selection(node: Node) -> Node | None:
+    """`clamp` and `relu6` select, for their gradients' sake. As `maximum` and `minimum` they become one Clip."""
+    if node.op != "where" or node.dtype is not float32 or node.inputs[0].op not in ("lt", "le"):
+        return None
+    condition, bound, rest = node.inputs
+    (small, large), value = condition.inputs, algebra.literal(bound)
+    if value is None or value != value or bound.shape:
+        return None
+    if (small, large) == (bound, rest):
+        return emit("minimum", rest, bound)
+    if (small, large) == (rest, bound):
+        return emit("maximum", rest, bound)
+    if large is bound and rest.op == "minimum" and rest.inputs[0] is small:
+        high = algebra.literal(rest.inputs[1])
+        if high is not None and value <= high:
+            return emit("minimum", emit("maximum", small, bound), rest.inputs[1])
+    return None
+
+
 def _working_type(node: Node, dtype: DType) -> DType:
     if dtype.is_half:
         return float32
@@ -127,6 +146,7 @@ RULES: list[Rule] = [
     algebra.drop_identity,
     expand_composite,
     expand_attend,
+    bound_by_selection,
     widen,
     integer_remainder,
     integer_power,

@@ -58,6 +58,16 @@ def _div(w: Writer, node: Node, a: Name, b: Name) -> Name:
     return _where(w, dtype, risky, w.op("Mul", a, b), w.op("Div", a, _where(w, dtype, risky, w.scalar(1, dtype), b)))
 
 
+def _minimum(w: Writer, node: Node, a: Name, b: Name) -> Name:
+    """Runtimes fuse a Clip into the layer before it."""
+    inner = node.inputs[0]
+    if inner.op == "maximum" and node.dtype is float32:
+        bounds = (inner.inputs[1], node.inputs[1])
+        if all(not each.shape and (value := literal(each)) is not None and value == value for each in bounds):
+            return w.op("Clip", w[inner.inputs[0]], w[bounds[0]], b)
+    return w.op("Min", a, b)
+
+
 def _shift(w: Writer, node: Node, x: Name, amount: Name) -> Name:
     """BitShift takes unsigned integers, and says nothing of shifting past their width."""
     dtype, left, bits = node.dtype, node.op == "shl", 8 * node.dtype.itemsize
@@ -254,7 +264,7 @@ TRANSLATIONS: dict[str, Translation] = {
     "div": _div,
     "fmod": lambda w, node, a, b: w.op("Mod", a, b, fmod=1),
     "maximum": _plain("Max"),
-    "minimum": _plain("Min"),
+    "minimum": _minimum,
     "shl": _shift,
     "shr": _shift,
     "eq": _plain("Equal"),

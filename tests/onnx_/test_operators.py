@@ -134,6 +134,11 @@ def test_node(name, tmp_path):
     check(*NODES[name], tmp_path)
 
 
+def test_a_resize_of_fixed_sizes_leaves_no_float64_for_a_gpu(tmp_path):
+    model, _ = one_node("Resize", 19, normal(1, 1, 9000), None, f32(1, 1, 1.3), mode="linear")
+    assert hy.float64 not in {node.dtype for node in loaded(model, tmp_path, sizes={"n2": 9000}).nodes}
+
+
 def test_the_mask_of_an_old_dropout_has_the_type_of_its_input(tmp_path):
     assert loaded(one_node("Dropout", 7, CUBE, outputs=2)[0], tmp_path).outputs[1].dtype is hy.float32
 

@@ -216,6 +216,15 @@ def test_a_convolutional_network_is_written_in_the_usual_operators(tmp_path):
     assert any(node.name.startswith("/features/0/Conv") for node in model.graph.node)
 
 
+@pytest.mark.parametrize("function", [F.relu6, lambda x: x.clamp(-1, 2), lambda x: x.clamp(2, -1)])
+def test_a_clamp_is_one_clip(function, tmp_path):
+    x = np.array([np.nan, -np.inf, -1, 0, 3, 7, np.inf], np.float32)
+    path = saved(hy.trace(function, x), tmp_path)
+    assert [node.op_type for node in onnx.load(path).graph.node] == ["Clip", "Identity"]
+    (name,) = (port.name for port in onnx.load(path).graph.input)
+    assert_close(onnx_runtime(path)({name: x}), [function(hy.tensor(x)).numpy()])
+
+
 def test_reading_the_bits_of_a_float_raises_the_opset(tmp_path):
     x = np.array([1, -2], np.float32)
     path = saved(hy.trace(lambda x: apply("bitcast", x, dtype=hy.int32), x), tmp_path)

@@ -14,7 +14,7 @@ from hybrid.ir.dtypes import float32, float64, int64
 from hybrid.ir.errors import FormatError, UnsupportedError
 from hybrid.ir.sizes import Size, maximum, minimum
 from hybrid.ir.types import replaced
-from hybrid.onnx.known import Fixed, fixed_size, floats_of, shape_of, sizes_of
+from hybrid.onnx.known import Fixed, fixed_size, floats_of, folded, shape_of, sizes_of
 from hybrid.onnx.limits import MAX_ELEMENTS
 from hybrid.onnx.operators.registry import chosen, one_of, operator
 from hybrid.onnx.operators.shapes import axes_of, repeated
@@ -134,8 +134,8 @@ def _interpolated(
         weights = pointwise.where((taps >= 0) & (taps < stretch.old), weights, 0)
     if exclude_outside or antialias:
         weights = weights / weights.sum(1, keepdim=True)
-    index = clamped(taps, stretch.old)
-    weights = view(converted(weights, x.dtype), shape_of(weights) + (1,) * (x.ndim - 1 - axis))
+    index = folded(clamped(taps, stretch.old))
+    weights = view(folded(converted(weights, x.dtype)), shape_of(weights) + (1,) * (x.ndim - 1 - axis))
     if 2 * reach > _UNROLLED_TAPS:
         return (apply("take", x, index, axis=axis) * weights).sum(axis + 1)
     pairs = zip(unbind(index, 1), unbind(weights, 1), strict=True)
@@ -187,12 +187,12 @@ def resize(
         coordinates = stretch.coordinates(transformation, *crop)
         if mode == "nearest":
             nearest = chosen("nearest_mode", rounding, _ROUNDINGS)(coordinates)
-            y = apply("take", y, clamped(nearest, stretch.old), axis=axis)
+            y = apply("take", y, folded(clamped(nearest, stretch.old)), axis=axis)
         else:
             cubic_a = cubic_coeff_a if mode == "cubic" else None
             y = _interpolated(y, stretch, coordinates, cubic_a, bool(antialias), bool(exclude_outside))
         if cropping:
-            outside = (coordinates < 0) | (coordinates > stretch.old - 1)
+            outside = folded((coordinates < 0) | (coordinates > stretch.old - 1))
             beyond.append(view(outside, replaced((1,) * x.ndim, axis, stretch.new)))
     if beyond:
         y = pointwise.masked_fill(y, reduce(pointwise.bitwise_or, beyond), extrapolation_value)
