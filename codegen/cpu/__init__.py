@@ -22,8 +22,8 @@ _SCHEDULES: dict[type, type[Schedule]] = {
 }
 
 
-def schedule_for(kernel: k.Kernel, target: Target) -> Schedule:
-    if side := best_side(kernel, target):
+def schedule_for(kernel: k.Kernel, target: Target, threads: int) -> Schedule:
+    if side := best_side(kernel, target, threads):
         return WinogradSchedule(kernel, target, side)
     if axes := crossed_axes(kernel, target):
         return TransposeSchedule(kernel, target, *axes)

@@ -53,6 +53,13 @@ class _Pass(NamedTuple):
     depth: Int
 
 
+def shared_evenly(blocks: int, most: int, units_each: int, threads: int) -> int:
+    """More blocks, up to `most`, until their units divide among the threads or are too many for that to matter."""
+    while blocks < most and (units := blocks * units_each) % threads and units < _UNITS_PER_THREAD * threads:
+        blocks += 1
+    return blocks
+
+
 class ContractionSchedule(Schedule):
     """Along the depth, all counts are in the tile's words: see `Panels.group`."""
 
@@ -104,8 +111,7 @@ class ContractionSchedule(Schedule):
         resident = self.weights and self.taps * evaluate(self.depth, dims) * count * panels.row_bytes <= _RESIDENT_BYTES
         tiles = ceildiv(rows, panels.rows)
         blocks = max(ceildiv(rows, 8 * panels.rows if resident else _MAX_BLOCK_ROWS), 1)
-        while blocks < tiles and (units := batch * blocks * count) % threads and units < _UNITS_PER_THREAD * threads:
-            blocks += 1
+        blocks = shared_evenly(blocks, tiles, batch * count, threads)
         block_rows = max(ceildiv(tiles, blocks), 1) * panels.rows
         # Threads take neighbouring units, and should divide the larger operand between them.
         by_panel = not resident and columns * self.taps > rows and rows <= 2 * _MAX_BLOCK_ROWS

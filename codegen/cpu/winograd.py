@@ -14,12 +14,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
-from hybrid.codegen.cpu.contraction import ContractionSchedule
+from hybrid.codegen.cpu.contraction import ContractionSchedule, shared_evenly
 from hybrid.codegen.cpu.emitter import Function, Int, Value, ceildiv
 from hybrid.codegen.cpu.points import Point
 from hybrid.codegen.cpu.schedule import CACHE_LINE, Frame, Launch, padded
 from hybrid.codegen.cpu.targets import Target
-from hybrid.codegen.cpu.tiles import TileCall, row_tiles
+from hybrid.codegen.cpu.tiles import Panels, TileCall, row_tiles
 from hybrid.codegen.cpu.weights import constant_weights
 from hybrid.ir import sizes
 from hybrid.ir.dtypes import Array, float32
@@ -54,7 +54,7 @@ def _transforms(side: int) -> _Transforms:
     )
 
 
-def best_side(kernel: Kernel, target: Target) -> int | None:
+def best_side(kernel: Kernel, target: Target, threads: int) -> int | None:
     """The side of the output square that should be fastest, or None if the direct schedule is, or must be used."""
     anchor = kernel.anchor
     if not isinstance(anchor, Contraction) or anchor.batch or len(anchor.rows) < 2 or anchor.left.dtype is not float32:
@@ -69,15 +69,17 @@ def best_side(kernel: Kernel, target: Target) -> int | None:
     count, height, width = np.prod([each or 1 for each in images]), height or _ASSUMED_SIDE, width or _ASSUMED_SIDE
     pairs = weights.depth * weights.columns
 
+    panels = Panels(target, float32, float32, weights.columns)
+
     def cycles(side: int | None) -> float:
         squares = count * ceildiv(height, side or 1) * ceildiv(width, side or 1)
         positions = (side + 2) ** 2 if side else 9
-        multiplying, streaming = (
-            squares * positions * pairs / (2 * lanes),
-            4 * positions * pairs / _MEMORY_BYTES_PER_CYCLE,
-        )
-        transforming = 5 * squares * positions * (weights.depth + weights.columns) / lanes if side else 0
-        return (max(multiplying, streaming) + min(multiplying, streaming) / 4 + transforming) * (1.1 if side else 1)
+        multiplying = squares * positions * pairs / (2 * lanes)
+        streaming = 4 * positions * pairs / _MEMORY_BYTES_PER_CYCLE
+        work = max(multiplying, streaming) + min(multiplying, streaming) / 4
+        if side:  # the margin pays for the larger weights and rounding error
+            work = 1.1 * (work + 5 * squares * positions * (weights.depth + weights.columns) / lanes)
+        return float(work / min(threads, ceildiv(squares, panels.rows) * ceildiv(weights.columns, panels.width)))
 
     return min((None, *_POINTS), key=cycles)
 
@@ -119,6 +121,10 @@ class WinogradSchedule(ContractionSchedule):
         )
         self.panel_count = ceildiv(evaluate(extent(self.anchor.column), {}), self.panels.width)
 
+    @property
+    def symbol(self) -> str:
+        return f"{super().symbol}_winograd{self.side}"
+
     def layout(self, slot: int) -> object:
         return (self.side, direct) if (direct := super().layout(slot)) else None
 
@@ -141,12 +147,9 @@ class WinogradSchedule(ContractionSchedule):
 
     def launch(self, dims: Mapping[str, int], threads: int) -> Launch:
         squares, rows = evaluate(self.squares, dims), self.panels.rows
-        fitting = _BLOCK_BYTES // (4 * (self.inputs_stride + self.sums_stride))
-        blocks = max(
-            ceildiv(squares, min(max(fitting // rows, 3), 4) * rows), 1
-        )  # three tiles make weights worth loading
-        while blocks * self.panel_count % threads and squares >= (blocks + 1) * 2 * rows and blocks < 4 * threads:
-            blocks += 1
+        tiles = _BLOCK_BYTES // (4 * (self.inputs_stride + self.sums_stride) * rows)
+        blocks = max(ceildiv(squares, min(max(tiles, 3), 4) * rows), 1)  # three tiles make weights worth loading
+        blocks = shared_evenly(blocks, ceildiv(squares, rows), self.panel_count, threads)
         size = max(ceildiv(squares, blocks), 1)
         return Launch(ceildiv(squares, size) * self.panel_count, sum(self._scratch(size)), (size,))
 

@@ -10,6 +10,7 @@ from hybrid.core.capture import refuse_python_value
 from hybrid.ir import dtypes
 from hybrid.ir.errors import ArgumentError
 from hybrid.ir.sizes import Size, Sym, nonnegative
+from hybrid.ir.types import require_at_least
 
 
 def _arithmetic(function: Callable[[Any, Any], Any], exact: bool = True) -> tuple[Any, Any]:
@@ -19,7 +20,10 @@ def _arithmetic(function: Callable[[Any, Any], Any], exact: bool = True) -> tupl
         from hybrid.core.dispatch import scalar_tensor
 
         if exact and all(type(each) is TracedSize or dtypes.is_integer(each) for each in pair):
-            return for_user(function(*map(as_size, pair)))
+            left, right = map(as_size, pair)
+            if function in (operator.floordiv, operator.mod) and not (isinstance(right, int) and right):
+                require_at_least(right, 1, lambda: f"the divisor {right} of a size must be positive")
+            return for_user(function(left, right))
         if not all(isinstance(each, TracedSize) or dtypes.is_number(each) for each in pair):
             return NotImplemented
         return TracedFloat(function(*(scalar_tensor(each, dtypes.float64) for each in pair)))

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from hybrid.ir.builder import Rule, rewrite
 from hybrid.ir.graph import Graph
-from hybrid.ir.rewrites import algebra, attention, contractions, expansion, layout
+from hybrid.ir.rewrites import algebra, attention, contractions, expansion, layout, spellings
 from hybrid.ir.rewrites.precision import PRECISIONS
 
 _CLEAN_UP: list[Rule] = [
@@ -18,12 +18,14 @@ _CLEAN_UP: list[Rule] = [
     algebra.constant_last,
     algebra.drop_neutral_operand,
     algebra.multiply_out_power,
+    spellings.norm_divides_once,
+    spellings.gelu_multiplies,
 ]
 
 PASSES: dict[str, list[Rule]] = {
     "expand": [expansion.expand_composite, *_CLEAN_UP, expansion.widen_half],
-    "attention": [attention.recognise_attention],
     "layout": [*_CLEAN_UP, layout.sink_permute],
+    "attention": [attention.recognise_attention],
     "fold": [
         *_CLEAN_UP,
         contractions.fold_padding,

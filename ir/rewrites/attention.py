@@ -6,6 +6,7 @@ from hybrid.ir.builder import emit, used_once, uses
 from hybrid.ir.graph import Node
 from hybrid.ir.placement import score_path
 from hybrid.ir.rewrites.algebra import literal
+from hybrid.ir.rewrites.spellings import reciprocal_of_literal
 
 
 def recognise_attention(node: Node) -> Node | None:
@@ -26,9 +27,24 @@ def recognise_attention(node: Node) -> Node | None:
     path = score_path(scores)
     if path is None or path[-1].dtype is not node.dtype or not all(map(used_once, path[1:])):
         return None
+    if path[-1].inputs[1].op == "constant":  # a layer's weights, which are better packed than treated as keys
+        return None
+    scores = _scaled_by_multiplying(path)
     if scores.shape != shape:
         scores = emit("reshape", scores, shape=shape)
     return emit("attend", scores, values, zero_nan_rows=zero_nan_rows)
+
+
+def _scaled_by_multiplying(path: list[Node]) -> Node:
+    """The scores, with the usual division by the root of the depth made a multiplication."""
+    old = new = path[-1]
+    for node in reversed(path[:-1]):
+        operands = [new if each is old else each for each in node.inputs]
+        if node.op == "div" and (factor := reciprocal_of_literal(operands[1])):
+            old, new = node, emit("mul", operands[0], factor)
+        else:
+            old, new = node, node if new is old else emit(node.op, *operands, **node.attrs)
+    return new
 
 
 def _under_regrouping(node: Node) -> Node:

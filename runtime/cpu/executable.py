@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid.codegen.cpu import schedule_for
-from hybrid.codegen.cpu.runner import Record, Table, Workspace
+from hybrid.codegen.cpu.runner import MAX_ADDRESSES, Record, Table, Workspace
 from hybrid.codegen.cpu.schedule import SCRATCH_HEADER, Module, Schedule
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import ShapeError
+from hybrid.ir.errors import ShapeError, UnsupportedError
 from hybrid.ir.graph import Node
 from hybrid.ir.plan import Plan, Step
 from hybrid.ir.sizes import evaluate
@@ -25,6 +25,7 @@ _CYCLES_PER_TASK = 40_000
 _TASKS_PER_THREAD = 8  # enough for the fast to relieve the slow, and few enough to keep each one's data warm
 _CYCLES_WITH_GIL = 40_000
 _ALIGNED_OUTPUT_BYTES = 1 << 15
+_IN_PLACE_BYTES = 1 << 20
 _MAX_BUFFER_BYTES = 1 << 46
 
 
@@ -35,10 +36,10 @@ class Binding(NamedTuple):
     launches: list[tuple[Step, Mapping[str, int]]]
 
 
-def schedules_of(plan: Plan, target: Target) -> dict[Step, Schedule]:
+def schedules_of(plan: Plan, target: Target, threads: int = 1) -> dict[Step, Schedule]:
     """Equal kernels share a schedule."""
     distinct = {step.kernel.digest: step.kernel for step in plan.steps}
-    made = {digest: schedule_for(kernel, target) for digest, kernel in distinct.items()}
+    made = {digest: schedule_for(kernel, target, threads) for digest, kernel in distinct.items()}
     return {step: made[step.kernel.digest] for step in plan.steps}
 
 
@@ -49,20 +50,29 @@ def modules_of(schedules: Mapping[Step, Schedule]) -> list[Module]:
 class Executable:
     def __init__(self, plan: Plan, target: Target, threads: int) -> None:
         self.plan, self.threads = plan, threads
-        self.schedules = schedules_of(plan, target)
+        self.schedules = schedules_of(plan, target, threads)
+        if any(len(step.buffers) + len(each.helpers) > MAX_ADDRESSES for step, each in self.schedules.items()):
+            raise UnsupportedError(f"a kernel would read more than {MAX_ADDRESSES} tensors")
         jit.load(modules_of(self.schedules), target)
         self._pool = pool.native().pool
         self._weights, self._constants = self._pack_constants()
 
     def _pack_constants(self) -> tuple[Array, dict[tuple[Step, int], int]]:
-        """One block, in the order of use, so that reading ahead runs on into the next layer's weights."""
+        """One block, in the order of use, so that reading ahead runs on into the next layer's weights.
+
+        A large table that needs no rearranging, such as an embedding, stays where it is.
+        """
         starts: dict[tuple[Node, object], int] = {}
         places: dict[tuple[Step, int], int] = {}
+        in_place: dict[tuple[Step, int], int] = {}
         parts, size = [], 0
         for step, schedule in self.schedules.items():
             for slot, node in enumerate(step.buffers):
                 if node.op == "constant":
                     key, value = (node, schedule.layout(slot)), node.attrs["value"]
+                    if key[1] is None and value.flags.c_contiguous and value.nbytes >= _IN_PLACE_BYTES:
+                        in_place[step, slot] = value.__array_interface__["data"][0]
+                        continue
                     if key not in starts:
                         end = size + schedule.arranged_length(slot, value) * value.itemsize
                         parts.append((schedule, slot, value, slice(size, end)))
@@ -72,7 +82,7 @@ class Executable:
         for schedule, slot, value, span in parts:
             schedule.arrange(slot, value, weights[span].view(value.dtype))
         base = weights.__array_interface__["data"][0]
-        return weights, {place: base + start for place, start in places.items()}
+        return weights, in_place | {place: base + start for place, start in places.items()}
 
     def bind(self, dims: Mapping[str, int]) -> Binding:
         plan = self.plan

@@ -65,7 +65,7 @@ class CpuProgram(Program):
         # A small model runs in less time than the general path takes, so arrays of a known signature skip it.
         if len(inputs) == 1 and not named and type(x := inputs[0]) is ndarray:
             binding = self._bindings.get((x.shape, x.dtype))
-            if binding is not None and len(binding.outputs) == 1 and self._workspaces:
+            if binding is not None and len(binding.outputs) == 1 and not self._updates:
                 table, workspace_bytes, ((allocate, shape, dtype),), _ = binding
                 result, workspace = allocate(shape, dtype), self._take_workspace(workspace_bytes)
                 status = self._enter(table, workspace, x, result)

@@ -11,6 +11,7 @@ import hybrid as hy
 from hybrid import nn
 from hybrid.ir.fusion import fuse
 from hybrid.ir.kernel import Attention, Contraction
+from hybrid.ir.primitives import SLOW_OPS
 from hybrid.ir.rewrites import lower
 from hybrid.ir.sizes import evaluate
 from hybrid.ir.types import TensorType
@@ -74,6 +75,27 @@ def test_a_small_network_is_four_kernels():
 )
 def test_is_one_kernel(function):
     assert len(checked(function, normal(8, 32)).kernels) == 1
+
+
+@pytest.mark.parametrize(
+    ("spelled_out", "function"),
+    [
+        (
+            lambda x: (c := x - x.mean(-1, True)) / ((c**2).mean(-1, True) + 1e-5).sqrt(),
+            lambda x: F.layer_norm(x, [32]),
+        ),
+        (lambda x: x / (x.pow(2).mean(-1, True) + 1e-5) ** 0.5, lambda x: F.rms_norm(x, [32], eps=1e-5)),
+        (lambda x: x * (hy.erf(x / math.sqrt(2)) + 1) * 0.5, F.gelu),
+    ],
+    ids=["layer norm", "rms norm", "gelu"],
+)
+def test_a_spelled_out_form_needs_no_more_slow_operations_than_the_function(spelled_out, function):
+    def slow_per_element(function):
+        (step,) = checked(function, normal(8, 32)).kernels
+        last = (*step.kernel.anchor.axes, *step.kernel.anchor.inner)[-1]
+        return [each.op for each in step.kernel.expressions if each.op in SLOW_OPS and last in each.variables]
+
+    assert slow_per_element(spelled_out) == slow_per_element(function)
 
 
 def test_constants_fold_and_repeated_and_dead_work_goes():
