@@ -65,7 +65,7 @@ def emit_attention(module: Module, anchor: Attention) -> None:
             # While all of a row is masked, its weights are 0 rather than the NaN of inf - inf.
             module.line("let shift = select(peak, vec4<f32>(), peak == vec4(-infinity()));")
             module.line("let fade = exp(before - shift);")
-            lines = [module.let("weight", f"exp_f324({score} - shift[{n}])") for n, score in enumerate(scores)]
+            lines = [module.let("weight", f"exp_f32_x4({score} - shift[{n}])") for n, score in enumerate(scores)]
             module.assign("mass", f"mass * fade + vec4({', '.join(f'dot({line}, vec4(1.0))' for line in lines)})")
             for number, line in enumerate(lines):
                 module.assign(f"{weights}[{plus('thread', number * _THREADS)}]", line)

@@ -17,14 +17,14 @@ def _functions() -> dict[str, str]:
         if signature := _SIGNATURE.search(text):
             name, parameters, result = signature.groups()
             functions[name] = text[signature.start() :]
-            functions[f"{name}4"] = _for_four_lanes(name, re.findall(r"(\w+): (\w+)", parameters), result)
+            functions[f"{name}_x4"] = _for_four_lanes(name, re.findall(r"(\w+): (\w+)", parameters), result)
     return functions
 
 
 def _for_four_lanes(name: str, parameters: list[tuple[str, str]], result: str) -> str:
     declared = ", ".join(f"{parameter}: vec4<{type}>" for parameter, type in parameters)
     calls = ", ".join(f"{name}({', '.join(f'{parameter}.{lane}' for parameter, _ in parameters)})" for lane in "xyzw")
-    return f"fn {name}4({declared}) -> vec4<{result}> {{ return vec4({calls}); }}"
+    return f"fn {name}_x4({declared}) -> vec4<{result}> {{ return vec4({calls}); }}"
 
 
 def has_function(name: str) -> bool:

@@ -1,5 +1,5 @@
 // Scalar functions for generated shaders, which each get only those that they call.
-// Blank lines separate them. A call of `name4` gets a wrapper that applies `name` to each of four lanes.
+// Blank lines separate them. A call of `name_x4` gets a wrapper that applies `name` to each of four lanes.
 
 // A constant expression may not be infinite or NaN, but a function's result may.
 fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }

@@ -94,7 +94,7 @@ def identity(fold: str, dtype: DType) -> Number:
 def call(function: str, *operands: Value) -> Value:
     """A function of the library, lane by lane if any operand is wide."""
     wide = any(operand.wide for operand in operands)
-    return Value(f"{function}{'4' * wide}({', '.join(operand.widened(wide) for operand in operands)})", wide)
+    return Value(f"{function}{'_x4' * wide}({', '.join(operand.widened(wide) for operand in operands)})", wide)
 
 
 def select(condition: Value, if_true: Value, if_false: Value) -> Value:

@@ -38,23 +38,22 @@ def merge_projections(graph: Graph) -> Graph:
         splits = node.op == "reshape" and len(node.shape) > len(node.inputs[0].shape)
         if splits and graph.use_counts[node.inputs[0]] == 1 and (found := _layer(graph, node.inputs[0])):
             siblings[found[0], found[1].bias is None].append(found[1])
-    # A rewrite makes new nodes but keeps large arrays, so a layer is known by its weights.
-    places: dict[int, tuple[_Layer, int]] = {}
+    # A rewrite makes new nodes but keeps their arrays, so a layer is known by its constants.
+    places: dict[tuple[int, int], tuple[_Layer, int]] = {}
     for layers in (each for each in siblings.values() if len(each) > 1):
         biases = [layer.bias for layer in layers if layer.bias is not None]
         merged = _Layer(
             np.concatenate([layer.weights for layer in layers], 1), np.concatenate(biases) if biases else None
         )
         starts = accumulate((layer.weights.shape[1] for layer in layers), initial=0)
-        places.update({id(layer.weights): (merged, start) for layer, start in zip(layers, starts, strict=False)})
+        places.update({(id(w), id(b)): (merged, start) for (w, b), start in zip(layers, starts, strict=False)})
 
     def slice_of_merged(node: Node) -> Node | None:
-        matmul = node.inputs[0] if node.op == "add" else node
-        if matmul.op != "matmul" or (place := places.get(id(matmul.inputs[1].attrs.get("value")))) is None:
+        biased = node.op == "add" and node.inputs[1].op == "constant"
+        matmul, own_bias = (node.inputs[0], node.inputs[1].attrs["value"]) if biased else (node, None)
+        if matmul.op != "matmul" or not (place := places.get((id(matmul.inputs[1].attrs.get("value")), id(own_bias)))):
             return None
         (weights, bias), start = place
-        if (bias is None) != (node is matmul):
-            return None
         whole, rank = emit("matmul", matmul.inputs[0], constant(weights)), len(node.shape)
         whole = whole if bias is None else emit("add", whole, constant(bias))
         return emit("slice", whole, starts=replaced((0,) * rank, rank - 1, start), steps=(1,) * rank, shape=node.shape)

@@ -5,7 +5,7 @@ import pytest
 
 import hybrid as hy
 from hybrid.codegen import wgsl
-from hybrid.codegen.wgsl.tiling import TILE_FAMILIES
+from hybrid.codegen.wgsl.contraction import Tile
 from hybrid.ir.interpreter import interpret
 from hybrid.nn import functional as F
 from hybrid.runtime.gpu.device import shared_device
@@ -36,8 +36,14 @@ def force_tile(monkeypatch):
     shared_device().pipelines.of_kernel.cache_clear()
 
 
+TILES = [
+    Tile(1, 4, 4, 1, 64), Tile(4, 4, 8, 1, 16), Tile(4, 4, 8, 8, 2), Tile(8, 4, 8, 8, 1),
+    Tile(8, 4, 16, 8, 4, staged=True), Tile(8, 8, 16, 16, 4, staged=True),
+]  # fmt: skip
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("tile", TILE_FAMILIES, ids=str)
+@pytest.mark.parametrize("tile", TILES, ids=str)
 def test_every_tile_with_ragged_edges(tile, force_tile):
     force_tile(tile)
     weights, bias = hy.tensor(floats(70, 133)), hy.tensor(floats(133))
