@@ -1,6 +1,6 @@
 """Inference on the CPU, beside ONNX Runtime and OpenVINO.
 
-    python -m benchmarks.inference [small matmul rows models bfloat16 int8 avx2 targets startup | WORKLOAD ...]
+    python -m benchmarks.inference [small matmul rows models others bfloat16 int8 avx2 targets startup | WORKLOAD ...]
 
 Each engine has its own process. Rounds are interleaved, and each engine's best median counts. Outputs
 must be within 1e-4 of ONNX Runtime's, as a share of the largest. Run nothing else meanwhile.

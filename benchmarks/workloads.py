@@ -13,6 +13,16 @@ MATMULS = [
     (255, 255, 255), (512, 4096, 512), (1000, 100, 1000), (3136, 64, 256), (1023, 1025, 1027), (2048, 2048, 2048),
 ]  # fmt: skip
 
+# Other sizes of the models: the workload whose inputs are repeated, and the new leading sizes.
+RESIZED = {
+    "mobilenetv2.b10": ("mobilenetv2.b1", (10,)),
+    "minilm.b3s50": ("minilm.b1s128", (3, 50)),
+    "minilm.b10s128": ("minilm.b1s128", (10, 128)),
+    "minilm.b1s512": ("minilm.b1s128", (1, 512)),
+    "distilgpt2.b1s1": ("distilgpt2.b1s64", (1, 1)),
+    "distilgpt2.b1s300": ("distilgpt2.b1s64", (1, 300)),
+}
+
 GROUPS = {
     "small": ["policy.b1", "mlp.b1", "mlp.b256"],
     "matmul": [f"matmul_{k}x{n}.m{m}" for m, k, n in MATMULS],
@@ -21,6 +31,7 @@ GROUPS = {
         "resnet50.b1", "resnet50.b8", "mobilenetv2.b1", "minilm.b1s16", "minilm.b1s128", "minilm.b16s128",
         "dinov2.b1", "distilgpt2.b1s64",
     ],
+    "others": ["convnext.b1", "whisper.b1", *RESIZED],
 }  # fmt: skip
 
 _POINTWISE = """
@@ -49,6 +60,11 @@ def prepare(folder: Path, workload: str) -> None:
     folder.mkdir(parents=True, exist_ok=True)
     if workload in GROUPS["matmul"] + GROUPS["rows"]:
         _write_single_layer(workload, model, inputs)
+    elif workload in RESIZED:
+        base, sizes = RESIZED[workload]
+        prepare(folder, base)
+        arrays = np.load(files(folder, base)[1])
+        np.savez(inputs, **{name: np.resize(x, sizes + x.shape[len(sizes) :]) for name, x in arrays.items()})
     else:
         subprocess.run([sys.executable, Path(__file__).with_name("export_models.py"), folder, model.stem], check=True)
 
