@@ -22,7 +22,7 @@ from hybrid.onnx.limits import MAX_NESTING, MAX_NODES
 from hybrid.onnx.model import Block, Call, Declared, Function, Model, Reference
 from hybrid.onnx.operators import OPERATORS
 from hybrid.onnx.operators.registry import Narrow, Subgraph, Value
-from hybrid.onnx.ordering import in_order
+from hybrid.onnx.ordering import needed_calls
 from hybrid.onnx.weights import Weight
 
 
@@ -88,7 +88,7 @@ class _Importer:
     def run(self, block: Block, scope: _Scope) -> list[Value]:
         if scope.depth > MAX_NESTING:
             raise UnsupportedError(f"functions and subgraphs are nested deeper than the limit of {MAX_NESTING}")
-        for call in in_order(block):
+        for call in needed_calls(block):
             self._calls_made += 1
             if max(self._calls_made, self.trace.builder.size) > MAX_NODES:
                 raise UnsupportedError(f"with its loops unrolled, the model is past the limit of {MAX_NODES:,} nodes")

@@ -1,14 +1,24 @@
-"""Putting a graph's nodes in an order where each comes after what it reads."""
+"""The nodes that a graph's outputs need, in an order where each comes after what it reads."""
 
 from __future__ import annotations
 
 from graphlib import CycleError, TopologicalSorter
 
 from hybrid.ir.errors import FormatError
+from hybrid.onnx.masked_fill import without_masked_fills
 from hybrid.onnx.model import Block, Call
 
 
-def in_order(block: Block) -> list[Call]:
+def needed_calls(block: Block) -> list[Call]:
+    needed, kept = {each.name for each in block.outputs}, []
+    for call in reversed(without_masked_fills(_in_order(block))):
+        if not needed.isdisjoint(call.outputs):
+            kept.append(call)
+            needed |= call.reads
+    return kept[::-1]
+
+
+def _in_order(block: Block) -> list[Call]:
     """The standard asks for sorted nodes, but some tools write them in any order."""
     calls = block.calls
     given = {each.name for each in block.inputs}.union(block.weights)

@@ -131,8 +131,8 @@ DESIGNS = {
     ),
     "wav2vec2": Design(
         lambda: Outputs(transformers.Wav2Vec2ForCTC(transformers.Wav2Vec2Config(**SMALL, **WAV2VEC2))),
-        lambda batch, length: [floats(batch, length)],
-        [TEXT],
+        lambda batch, length: [floats(batch, length), np.tile(np.arange(length) < length - 200, (batch, 1)) * 1],
+        [TEXT, TEXT],
         ({"batch": 2, "length": 800}, {"batch": 1, "length": 1237}),
     ),
     "segmenter": Design(

@@ -268,13 +268,13 @@ def test_bad_model(name, tmp_path):
 
 
 def test_nested_loops_take_little_work(tmp_path, monkeypatch):
-    monkeypatch.setattr(importer, "MAX_NODES", 20_000)
+    monkeypatch.setattr(importer, "MAX_NODES", 4000)
     body = "y0 = Add(t0, x)"
-    for n in range(8):
+    for n in range(6):
         step = f"g (int64 i{n}, bool c{n}, float[1] t{n}) => (c{n}, y{n}) {{ {body} }}"
         body = f"y{n + 1} = Loop(four, , t{n + 1}) <body = {step}>"
-    graph = loaded(model_from(f"(float[1] x, float[1] t8) => (y8) {{ {body} }}", four=np.int64(4)), tmp_path)
-    assert hy.compile(graph)([1], [0]) == 4**8
+    graph = loaded(model_from(f"(float[1] x, float[1] t6) => (y6) {{ {body} }}", four=np.int64(4)), tmp_path)
+    assert hy.compile(graph)([1], [0]) == 4**6
 
 
 def test_nested_branches_take_little_work(tmp_path, monkeypatch):

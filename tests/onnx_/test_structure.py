@@ -148,6 +148,21 @@ def test_sequences_inside_a_graph(tmp_path):
     check(text, tmp_path)
 
 
+@pytest.mark.parametrize("mask", ["Less(x, half)", "Gather<axis = 1>(r, one)"], ids=["elements", "rows"])
+def test_assigning_a_number_through_a_mask_keeps_the_shape_fixed(mask, tmp_path):
+    text = f"""(float[n, 3] x) => (y) {{
+        r = Relu(x)
+        mask = {mask}
+        places = NonZero(mask)
+        at = Transpose<perm = [1, 0]>(places)
+        old = GatherND(x, at)
+        shape = Shape(old)
+        updates = Expand(half, shape)
+        y = ScatterND(x, at, updates)
+    }}"""
+    check(text, tmp_path, lengths=(1, 3, 8), half=np.float32(0.5))
+
+
 def test_weights_listed_as_inputs_are_weights(tmp_path):
     model = model_from("(float[2] w, float[2] x) => (y) { y = Mul(x, w) }", 8, w=np.array([2, 3], np.float32))
     graph = loaded(model, tmp_path)

@@ -157,7 +157,7 @@ def compress(x: Tensor, condition: Fixed, *, axis: int | None = None) -> Tensor:
     return indexing.index_select(view(x, x._type.numel) if axis is None else x, axis or 0, kept)
 
 
-@operator("NonZero", limits="of a constant only, since its shape depends on the data")
+@operator("NonZero", limits="of a constant, or as PyTorch writes `x[mask] = number`")
 def non_zero(x: Tensor) -> Tensor:
     try:
         array = constant_of(x)

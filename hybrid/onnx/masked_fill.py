@@ -1,0 +1,48 @@
+"""PyTorch exports `x[mask] = number` through NonZero, whose shape depends on the data. Where says the same."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from hybrid.ir.dtypes import bool_
+from hybrid.onnx.element_types import CODES
+from hybrid.onnx.model import Call
+
+
+def without_masked_fills(calls: Sequence[Call]) -> list[Call]:
+    """The nodes that only the replaced scatters read stay behind, unused."""
+    makers = {name: call for call in calls for name in call.outputs}
+    return [new for call in calls for new in _as_selection(call, makers) or [call]]
+
+
+def _under(name: str, makers: Mapping[str, Call], *operators: str) -> str | None:
+    """The first operand of the innermost of a chain of nodes that gives `name`."""
+    for operator in operators:
+        maker = makers.get(name)
+        if maker is None or maker.operator != operator or not maker.inputs or maker.attributes.get("perm") == [0, 1]:
+            return None
+        name = maker.inputs[0]
+    return name
+
+
+def _as_selection(call: Call, makers: Mapping[str, Call]) -> list[Call]:
+    plain = call.attributes.get("reduction", "none") == "none"
+    if call.operator != "ScatterND" or not plain or (len(call.inputs), len(call.outputs)) != (3, 1):
+        return []
+    (x, indices, updates), (result,) = call.inputs, call.outputs
+    mask = _under(indices, makers, "Transpose", "NonZero")
+    number = _under(updates, makers, "Reshape", "Expand") or _under(updates, makers, "Expand")
+    if not mask or not number:
+        return []
+    calls: list[Call] = []
+
+    def add(operator: str, *inputs: str, **attributes: Any) -> str:
+        output = f"{result}/selection{len(calls)}"
+        calls.append(call._replace(operator=operator, inputs=list(inputs), outputs=[output], attributes=attributes))
+        return output
+
+    # The mask covers the leading axes, so it broadcasts once all axes are reversed.
+    condition = add("Transpose", add("Cast", mask, to=CODES[bool_]))
+    selected = add("Where", condition, add("Reshape", number, add("Constant", value_ints=[])), add("Transpose", x))
+    return [*calls, call._replace(operator="Transpose", inputs=[selected], attributes={})]
