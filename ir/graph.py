@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any, NamedTuple
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -16,6 +18,11 @@ from hybrid.ir.primitives import OPERATIONS, Kind
 from hybrid.ir.sizes import Shape, Sym, as_atom
 from hybrid.ir.text import printable
 from hybrid.ir.types import Condition, TensorType
+
+if TYPE_CHECKING:
+    import networkx
+
+_MAX_NOTEBOOK_NODES = 1000
 
 
 class Origin(NamedTuple):
@@ -58,10 +65,18 @@ class Node:
         return next((source for source in self.sources[-1:] if source.kind == "composite"), None)
 
     @property
+    def principal(self) -> Node:
+        """The one of its sources that it most resembles: the convolution, and not the norm folded into it."""
+        alike = (source for source in reversed(self.sources) if source.op == self.op)
+        return self.composite or next(alike, self.sources[-1] if self.sources else self)
+
+    @property
     def label(self) -> str:
         """The operation as the model spelled it: the `exp` inside a softmax says "softmax"."""
         if self.op == "attend":
             return "attention"
+        if self.op == "place" and self.inputs[0].op == "broadcast" and not self.composite:
+            return "pad"
         return self.composite.op if self.composite and self.kind != "contraction" else self.op
 
     @property
@@ -115,6 +130,32 @@ class Graph:
         """How many nodes and outputs read each node."""
         return Counter([*self.results, *(operand for node in self.nodes for operand in set(node.inputs))])
 
+    def to_networkx(self) -> networkx.MultiDiGraph[int]:
+        """Nodes are numbered as when printed, and an edge's key is the operand's position."""
+        from hybrid.ir import export
+
+        return export.to_networkx(self)
+
+    def to_json(self) -> str:
+        """The structure, types and origins, without the weights."""
+        from hybrid.ir import export
+
+        return json.dumps(export.as_data(self), allow_nan=False)
+
+    def to_dot(self) -> str:
+        from hybrid.ir import export
+
+        return export.to_dot(self)
+
+    def to_svg(self) -> str:
+        from hybrid.ir import export
+
+        return export.to_svg(self)
+
+    def _repr_svg_(self) -> str | None:
+        """A notebook draws a small graph if Graphviz is installed, and otherwise prints it."""
+        return self.to_svg() if len(self.nodes) <= _MAX_NOTEBOOK_NODES and find_spec("pygraphviz") else None
+
     def __repr__(self) -> str:
         names = {node: f"%{number}" for number, node in enumerate(self.nodes)}
         lines = [f"graph({', '.join(map(repr, self.inputs))})"]
@@ -124,14 +165,16 @@ class Graph:
             arguments += [f"{key}={_show_attribute(value)}" for key, value in node.attrs.items()]
             note = f"  # {node.origin}" if any(node.origin) else ""
             lines.append(f"  {names[node]}: {node.type} = {node.op}({', '.join(arguments)}){note}")
-        returned = (f"{name}={names[node]}" for name, node in zip(self.output_names, self.results, strict=True))
+        returned = (
+            printable(f"{name}={names[node]}") for name, node in zip(self.output_names, self.results, strict=True)
+        )
         return "\n".join([*lines, f"  return {', '.join(returned)}"])
 
 
 def _show_attribute(value: Any) -> str:
     if isinstance(value, np.ndarray):
         return str(value.tolist()) if value.size <= 4 else "..."
-    return "{\n    " + repr(value).replace("\n", "\n    ") + "\n  }" if isinstance(value, Graph) else str(value)
+    return "{\n    " + repr(value).replace("\n", "\n    ") + "\n  }" if isinstance(value, Graph) else printable(value)
 
 
 def ancestors(results: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 
-from hybrid.ir.graph import Node
+from hybrid.ir.graph import Node, Origin
 from hybrid.ir.kernel import Kernel
 from hybrid.ir.sizes import Size, evaluate
 
@@ -37,6 +37,12 @@ class Step:
         folded = (each for node in self.nodes for each in node.inputs if each.op == "constant")
         found = (source for node in (*folded, *self.nodes) for source in node.sources if source.op != "constant")
         return tuple(dict.fromkeys(found)) or self.nodes  # a change of layout may be the rewrites' own
+
+    @property
+    def origin(self) -> Origin:
+        """Of its weightiest operation."""
+        weights = {"contraction": 3, "pointwise": 1, "assemble": 1, "view": 0, "source": 0}
+        return max(self.nodes or self.buffers, key=lambda node: weights.get(node.kind, 2)).principal.origin
 
     def __repr__(self) -> str:
         return f"{self.name} -> {', '.join(str(node.type) for node in self.reasons)}"

@@ -34,9 +34,12 @@ class Ledger:
         if copy is not plain:
             # Views and constants only serve the others. A permutation that sinks must not take work along.
             workers = [node for node in made[1:] if node.kind != "view" and node.op != "constant"]
-            for node in workers or [node for node in made[1:] if node is copy]:
+            heir = copy
+            while old.kind != "view" and heir.kind == "view" and heir.inputs[0].inputs:
+                heir = heir.inputs[0]
+            for node in workers or [node for node in made[1:] if node is heir]:
                 self._sources[node] = old.sources
-            for node in (*workers, copy):
+            for node in (*workers, heir):
                 self._replaces[node].append(plain)
         traced, views = (old.lineage.equals, old.lineage.after) if old.lineage else (old, ())
         if traced is not None and old.op not in (*REORDERINGS, "constant"):

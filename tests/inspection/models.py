@@ -56,3 +56,18 @@ def real_model(workload, tmp_path_factory):
     workloads.prepare(folder, workload)
     model, inputs = workloads.files(folder, workload)
     return model, dict(np.load(inputs))
+
+
+HOSTILE = (
+    '</script><img src=x onerror="planted=1"><script>planted=1</script>'
+    ' " ] } \\ \\N &amp; ${x} <!-- \x1b[2J\x07\n\u202e [bold]'
+)
+
+
+def hostile_graph():
+    """Every name that a model can carry is `HOSTILE`."""
+    inner = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    model = nn.Sequential()
+    model.add_module(HOSTILE, inner)
+    x = np.ones((2, 4), np.float32)
+    return hy.trace(model, x, dynamic=[{0: HOSTILE}], input_names=[HOSTILE], output_names=[HOSTILE + "!"])

@@ -5,8 +5,10 @@ import numpy as np
 import pytest
 
 import hybrid as hy
+from hybrid import nn
 from hybrid.ir.fusion import fuse
 from hybrid.ir.rewrites import lower
+from hybrid.runtime.gpu.projections import merge_projections
 from tests.inspection.models import net_graph, real_model, spelled_attention
 
 
@@ -49,6 +51,17 @@ def test_operations_that_were_dropped_or_merged_are_still_named():
         return hy.exp(x * 1) + hy.exp(x)
 
     assert not unnamed_work(hy.trace(lambda x: twice(hy.sin(x)), np.ones(3, np.float32)))
+
+
+def test_merged_projections_are_named_by_the_kernel_that_computes_them():
+    layers = nn.ModuleList(nn.Linear(32, 32) for _ in range(3))
+
+    def model(x):
+        return spelled_attention(*(layer(x).reshape(4, 2, 16) for layer in layers))
+
+    merged, attention = fuse(merge_projections(lower(hy.trace(model, np.ones((4, 32), np.float32))))).steps
+    assert [source.op for source in merged.sources].count("matmul") == 3
+    assert [source.op for source in attention.sources].count("matmul") == 2
 
 
 def test_a_long_chain_of_folds_keeps_one_entry_for_each_operation():
