@@ -9,10 +9,11 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 
-from hybrid.ir.dtypes import Array, as_dtype
+from hybrid.ir.dtypes import Array, as_dtype, is_integer
 from hybrid.ir.errors import ArgumentError, DeviceError, DTypeError, ShapeError
 from hybrid.ir.graph import Graph, Port
 from hybrid.ir.plan import Plan, Step
+from hybrid.ir.text import Table
 from hybrid.runtime.gpu.resident import Resident
 from hybrid.runtime.profile import Profile
 
@@ -53,9 +54,17 @@ class Program(ABC):
         """What a call launches, in order."""
         return tuple(self._plan.steps)
 
+    def source(self, language: str, kernel: int | None = None) -> str:
+        """The generated code, "llvm" or "asm" on the CPU and "wgsl" on the GPU, of all kernels or of one by number."""
+        steps = self._plan.steps
+        if kernel is None:
+            return self._source(language, steps)
+        if not is_integer(kernel) or not -len(steps) <= kernel < len(steps):
+            raise ArgumentError(f"kernel: expected None or a number below {len(steps)}, got {kernel!r}")
+        return self._source(language, [steps[kernel]])
+
     @abstractmethod
-    def source(self, language: str) -> str:
-        """The generated code: "llvm" or "asm" on the CPU, "wgsl" on the GPU."""
+    def _source(self, language: str, steps: Sequence[Step]) -> str: ...
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
         given = self._in_order(inputs, named)
@@ -126,6 +135,13 @@ class Program(ABC):
     def __repr__(self) -> str:
         signature = f"({', '.join(map(repr, self.inputs))}) -> ({', '.join(map(repr, self.outputs))})"
         return f"<Program {signature}, {len(self.kernels)} kernels on {self.device}>"
+
+    def _repr_html_(self) -> str:
+        rows = (
+            (number, step.name, ", ".join(str(node.type) for node in step.reasons), step.origin)
+            for number, step in enumerate(self.kernels)
+        )
+        return Table((">#", "kernel", "writes", "where"), rows).html(repr(self)[1:-1])
 
 
 def host_input(port: Port, value: Any) -> Array:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import time
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -14,14 +15,15 @@ from hybrid.ir.dtypes import Array
 from hybrid.ir.errors import ArgumentError, OutOfRangeError
 from hybrid.ir.fusion import fuse
 from hybrid.ir.graph import Graph, bind_dims
+from hybrid.ir.plan import Step
 from hybrid.ir.rewrites import lower
 from hybrid.ir.rewrites.precision import PRECISIONS
 from hybrid.ir.updates import write_back
-from hybrid.runtime.cpu import jit, pool
+from hybrid.runtime.cpu import jit, pool, roofline
 from hybrid.runtime.cpu.executable import Binding, Executable, modules_of
 from hybrid.runtime.cpu.host import MAX_THREADS, default_threads, host_target
 from hybrid.runtime.cpu.memory import aligned_empty
-from hybrid.runtime.profile import Profile, profile_of
+from hybrid.runtime.profile import Profile, launch_time, profile_of
 from hybrid.runtime.program import Program
 
 _REMEMBERED_SHAPES = 256
@@ -55,10 +57,10 @@ class CpuProgram(Program):
         self._bindings: dict[object, Binding] = {}
         self._workspaces: list[Array] = []  # one for each call that runs at the same time
 
-    def source(self, language: str) -> str:
+    def _source(self, language: str, steps: Sequence[Step]) -> str:
         if language not in ("llvm", "asm"):
             raise ArgumentError(f"a CPU program has the sources 'llvm' and 'asm', got {language!r}")
-        modules = modules_of(self._executable.schedules)
+        modules = modules_of({step: self._executable.schedules[step] for step in steps})
         return "\n".join(each.text() if language == "llvm" else jit.assembly(each, self._target) for each in modules)
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
@@ -127,7 +129,11 @@ class CpuProgram(Program):
             readings.append(clock.copy())
         tick = (times[-1] - times[0]) / max(readings[-1][-1] - readings[0][-1], 1)
         seconds = np.median(np.diff(readings[1:]), axis=0) * tick
-        return profile_of((*launch, float(each)) for launch, each in zip(binding.launches, seconds, strict=True))
+        timed = (
+            roofline.as_scheduled(launch_time(step, dims, each), self._executable.schedules[step])
+            for (step, dims), each in zip(binding.launches, seconds.tolist(), strict=True)
+        )
+        return profile_of(self.kernels, timed, partial(roofline.measure, self._target, self.threads))
 
 
 def _index_error(binding: Binding, launch: int, workspace: Array) -> OutOfRangeError:

@@ -30,7 +30,6 @@ class Dispatch(NamedTuple):
     sizes: tuple[int, ...]
     pages: tuple[tuple[int, int], ...]  # for each binding, a place in the call's list of blocks and a page of that
     grid: tuple[int, int]
-    nbytes: int  # the size of its buffers
     flops: int
 
 
@@ -47,10 +46,10 @@ class Planner:
     def __init__(self, device: Device, plan: Plan, halves: Collection[Node]) -> None:
         self.device, self.plan, self.halves = device, plan, halves
         self.constants = list(dict.fromkeys(n for step in plan.steps for n in step.buffers if n.op == "constant"))
-        self._kernels = {step: self._as_stored(step) for step in plan.steps}
+        self._kernels = {step: self.as_stored(step) for step in plan.steps}
         self._pipelines: dict[tuple[Step, tuple[int, ...]], list[tuple[Size, Pipeline]]] = {}
 
-    def _as_stored(self, step: Step) -> Kernel:
+    def as_stored(self, step: Step) -> Kernel:
         pairs = zip(step.kernel.buffers, step.buffers, strict=True)
         buffers = tuple(buffer._replace(dtype=float16) if node in self.halves else buffer for buffer, node in pairs)
         return step.kernel if buffers == step.kernel.buffers else replace(step.kernel, buffers=buffers)
@@ -100,7 +99,6 @@ class Planner:
                 tuple(number if name == ROUND else fitting(dims[name]) for name in shader.dims),
                 pages,
                 (-(-workgroups // height), height),
-                sum(self._nbytes(node, dims) for node in set(step.buffers)),
                 evaluate(step.kernel.flops, dims) // rounds,
             )
             for number in range(rounds)

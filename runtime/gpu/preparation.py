@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -23,8 +24,10 @@ _LONG_ROW, _LONG_COLUMN = 1 << 15, 1 << 12
 _TOO_LONG = 1 << 20  # for one workgroup, however many results there are
 
 
-def prepare(graph: Graph) -> Graph:
-    return rewrite(merge_projections(rewrites.lower(graph)), [align_weight_rows, reduce_in_parts])
+def prepare(graph: Graph, after_pass: Callable[[str, Graph], None] = lambda name, graph: None) -> Graph:
+    graph = rewrite(merge_projections(rewrites.lower(graph, after_pass)), [align_weight_rows, reduce_in_parts])
+    after_pass("gpu", graph)
+    return graph
 
 
 def align_weight_rows(node: Node) -> Node | None:

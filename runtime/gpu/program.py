@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from functools import lru_cache
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -12,12 +12,12 @@ import numpy as np
 from hybrid.ir.errors import ArgumentError, DeviceError, DTypeError
 from hybrid.ir.graph import Graph, Port, bind_dims
 from hybrid.ir.plan import Step
-from hybrid.runtime.gpu import eager
+from hybrid.runtime.gpu import eager, roofline
 from hybrid.runtime.gpu.arrays import DeviceArray, download, raise_faults, upload
 from hybrid.runtime.gpu.executor import Executor
 from hybrid.runtime.gpu.resident import Resident
 from hybrid.runtime.gpu.timing import seconds_of
-from hybrid.runtime.profile import KernelTime, Profile
+from hybrid.runtime.profile import Profile, launch_time, profile_of
 from hybrid.runtime.program import Program, host_input
 
 _PROFILE_RUNS = 5
@@ -32,18 +32,20 @@ class GpuProgram(Program):
         super().__init__(graph, updates)
         if precision not in ("float32", "float16"):
             raise ArgumentError(f"precision: expected 'float32' or 'float16' on the GPU, got {precision!r}")
+        self.precision = precision
         self._executor = Executor(graph, half=precision == "float16")
         self._plan = self._executor.planner.plan
         inputs, conditions = self.inputs, self._executor.conditions
         self._dims = lru_cache(256)(lambda *shapes: bind_dims(inputs, conditions, shapes))
 
-    def source(self, language: str) -> str:
+    def _source(self, language: str, steps: Sequence[Step]) -> str:
         if language != "wgsl":
             raise ArgumentError(f"a GPU program has the source 'wgsl', got {language!r}")
         users: defaultdict[str, list[str]] = defaultdict(list)
-        for number, step in enumerate(self._plan.steps):
+        numbers = {step: number for number, step in enumerate(self._plan.steps)}
+        for step in steps:
             for _, pipeline in self._executor.planner.pipelines(step, defaultdict(int))[1]:
-                users[pipeline.shader.source].append(f"{number} ({step.name})")
+                users[pipeline.shader.source].append(f"{numbers[step]} ({step.name})")
         return "\n".join(f"// Kernel {', '.join(names)}\n{source}" for source, names in users.items())
 
     def _convert(self, port: Port, value: Any) -> Any:
@@ -85,8 +87,8 @@ class GpuProgram(Program):
             download(self._executor.run(arrays, dims))  # warms up, and raises what a call would
             call = self._executor.bind(arrays, dims)
             medians = np.median([seconds_of(device, call.launches) for _ in range(_PROFILE_RUNS)], axis=0)
-        totals: dict[Step, KernelTime] = {}
-        for dispatch, seconds in zip(call.layout.dispatches, medians.tolist(), strict=True):
-            step, before, flops, nbytes = totals.get(dispatch.step, KernelTime(dispatch.step, 0.0, 0, 0))
-            totals[step] = KernelTime(step, before + seconds, flops + dispatch.flops, nbytes + dispatch.nbytes)
-        return Profile(tuple(totals.values()))
+        timed = (
+            launch_time(step, dims, seconds, self._executor.planner.as_stored(step))._replace(flops=flops)
+            for (step, *_, flops), seconds in zip(call.layout.dispatches, medians.tolist(), strict=True)
+        )
+        return profile_of(self.kernels, timed, partial(roofline.measure, device))
