@@ -212,14 +212,15 @@ half, float, double, int, long = float16, float32, float64, int32, int64
 __version__ = "0.1.0"
 
 if _TYPE_CHECKING:
+    from hybrid import inspect as inspect
     from hybrid import onnx as onnx
 else:
 
     def __getattr__(name: str) -> object:
-        """`hybrid.onnx` is imported on first use."""
-        if name != "onnx":
+        """`hybrid.onnx` and `hybrid.inspect` are imported on first use."""
+        if name not in ("inspect", "onnx"):
             raise AttributeError(f"module 'hybrid' has no attribute {name!r}")
-        return _importlib.import_module("hybrid.onnx")
+        return _importlib.import_module(f"hybrid.{name}")
 
 
 __all__ = [

@@ -1,0 +1,63 @@
+"""Names for the parts of a program, and who writes and reads each buffer."""
+
+from __future__ import annotations
+
+from collections import defaultdict
+
+from hybrid.inspect.inputs import check_is_program
+from hybrid.ir.graph import Graph, Node
+from hybrid.ir.plan import Step
+from hybrid.runtime.program import Program
+
+
+def written(step: Step) -> list[Node]:
+    return list(dict.fromkeys(step.buffers[store.slot] for store in step.kernel.stores))
+
+
+def read(step: Step) -> list[Node]:
+    return list(dict.fromkeys(step.buffers[expr.tag] for expr in step.kernel.expressions if expr.op == "load"))
+
+
+def reasons(step: Step) -> dict[Node, str]:
+    """By the buffers as they are named in the plan, where a loop's history or an updated input stands in."""
+    return dict(zip(written(step), step.reasons.values(), strict=True))
+
+
+class Index:
+    """A traced node is `%n`, as in the printed graph. A temporary is `t` and a number, in the order of writing."""
+
+    def __init__(self, program: Program) -> None:
+        check_is_program(program)
+        self.program, self.plan = program, program._plan
+        self.numbers = _numbers(program._graph)
+        self.writers: defaultdict[Node, list[int]] = defaultdict(list)
+        self.readers: defaultdict[Node, list[int]] = defaultdict(list)
+        for number, step in enumerate(self.plan.steps):
+            for users, buffers in ((self.writers, written(step)), (self.readers, read(step))):
+                for buffer in buffers:
+                    users[buffer].append(number)
+        self.buffers = {node: f"t{number}" for number, node in enumerate(self.plan.lifetimes)}
+        self.buffers.update({node: node.attrs["name"] for node in self.plan.inputs})
+        self.buffers.update(zip(self.plan.outputs, (port.name for port in program.outputs), strict=True))
+
+    def buffer(self, node: Node) -> str:
+        return self.buffers.get(node, "constant")
+
+    def operation(self, source: Node) -> str:
+        """A node that only the rewrites made has no number."""
+        return f"%{self.numbers[source]} {source.op}" if source in self.numbers else source.op
+
+    def sources(self, step: Step) -> list[Node]:
+        """In the traced order. Views cost nothing, so they are left out unless the kernel does nothing else."""
+        sources = [node for node in step.sources if node.kind != "view"] or step.sources
+        return sorted(sources, key=lambda node: self.numbers.get(node, 0))
+
+
+def _numbers(graph: Graph) -> dict[Node, int]:
+    """The nodes of a loop's body have the loop's number."""
+    numbers = {}
+    for number, node in enumerate(graph.nodes):
+        numbers[node] = number
+        if "body" in node.attrs:
+            numbers.update(dict.fromkeys(_numbers(node.attrs["body"]), number))
+    return numbers

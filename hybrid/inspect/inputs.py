@@ -1,0 +1,78 @@
+"""What there is to inspect, and the inputs and sizes to do it with."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from hybrid.core import dispatch
+from hybrid.ir.dtypes import Array, is_integer
+from hybrid.ir.errors import ArgumentError, ShapeError
+from hybrid.ir.graph import Graph, bind_dims
+from hybrid.ir.sizes import as_atom, evaluate
+from hybrid.runtime.program import Program, host_input
+
+_MAX_EXAMPLE_ELEMENTS = 1 << 30
+
+
+def graph_of(model: Graph | Program) -> Graph:
+    if not isinstance(model, Graph | Program):
+        raise ArgumentError(f"expected a graph or a program, got {type(model).__name__}; hybrid.trace makes a graph")
+    return model if isinstance(model, Graph) else model._graph
+
+
+def check_is_program(program: Program) -> None:
+    if not isinstance(program, Program):
+        raise ArgumentError(f"expected a program, got {type(program).__name__}; hybrid.compile makes one")
+
+
+def dims_of(graph: Graph, sizes: Mapping[str, int] | None) -> dict[str, int]:
+    """Every named dimension, with 1 for those that `sizes` leaves out."""
+    dims = {atom.args[0]: 1 for port in graph.inputs for size in port.shape if (atom := as_atom(size))}
+    if not isinstance(sizes, Mapping | None):
+        raise ArgumentError(f"sizes: expected a mapping from names to counts, got {sizes!r}")
+    for name, size in (sizes or {}).items():
+        if name not in dims:
+            raise ArgumentError(f"sizes: the model has no dimension {name!r}; its dimensions are {list(dims)}")
+        if not is_integer(size) or size < 0:
+            raise ArgumentError(f"sizes: expected a count for {name!r}, got {size!r}")
+        dims[name] = int(size)
+    try:
+        return bind_dims(graph.inputs, graph.conditions, [concrete(port.shape, dims) for port in graph.inputs])
+    except ShapeError as error:
+        raise ShapeError(f"{error}; give sizes that the model accepts") from None
+
+
+def concrete(shape: Sequence[Any], dims: Mapping[str, int]) -> list[int]:
+    return [evaluate(size, dims) for size in shape]
+
+
+def example_inputs(model: Graph | Program, sizes: Mapping[str, int] | None = None) -> dict[str, Array]:
+    """Inputs by name: seeded normal floats, and ones for the rest, since 1 suits both a token and a mask.
+
+    A named dimension is 1 unless `sizes` gives it.
+    """
+    graph = graph_of(model)
+    dims, generator, inputs = dims_of(graph, sizes), np.random.default_rng(0), {}
+    for name, dtype, declared in graph.inputs:
+        shape = concrete(declared, dims)
+        if math.prod(shape) > _MAX_EXAMPLE_ELEMENTS:
+            raise ShapeError(f"input {name!r}: {shape} is past the limit of {_MAX_EXAMPLE_ELEMENTS:,} elements")
+        drawn = generator.standard_normal(shape, np.float32) if dtype.is_floating_point else np.ones(shape, bool)
+        inputs[name] = np.asarray(drawn, dtype.numpy)
+    return inputs
+
+
+def arrays_for(graph: Graph, inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[list[Array], dict[str, int]]:
+    """A call's arguments as arrays on the host, and its dimensions. Without arguments, the example inputs."""
+    names = [port.name for port in graph.inputs]
+    given = {**dict(zip(names, inputs, strict=False)), **named} or example_inputs(graph)
+    if set(given) != set(names) or len(inputs) + len(named) not in (0, len(names)):
+        got = [f"{len(inputs)} by position", *map(repr, named)]
+        raise ArgumentError(f"expected the inputs ({', '.join(map(repr, graph.inputs))}), got {', '.join(got)}")
+    on_host = {name: x.detach().cpu().numpy() if dispatch.is_tensor(x) else x for name, x in given.items()}
+    arrays = [host_input(port, on_host[port.name]) for port in graph.inputs]
+    return arrays, bind_dims(graph.inputs, graph.conditions, [x.shape for x in arrays])

@@ -1,0 +1,61 @@
+"""Intermediate values by name."""
+
+from __future__ import annotations
+
+import difflib
+from collections.abc import Sequence
+from typing import Any
+
+from hybrid.compiler import compile
+from hybrid.inspect.backends import backend_of
+from hybrid.inspect.inputs import arrays_for, graph_of
+from hybrid.ir.dtypes import Array
+from hybrid.ir.errors import ArgumentError
+from hybrid.ir.graph import Graph, Node, ancestors
+from hybrid.ir.interpreter import interpret
+from hybrid.runtime.program import Program
+
+
+def values(model: Graph | Program, names: str | Sequence[str], /, *inputs: Any, **named: Any) -> dict[str, Array]:
+    """Values of the traced graph, even those that fusion keeps out of memory.
+
+    A name is `%n` as in the printed graph, an input's or output's name, or the last value made by an ONNX
+    node, a module path or a line such as `model.py:12`. A graph is interpreted; for a program, the part
+    that leads to the values is compiled with the program's options.
+    """
+    graph = graph_of(model)
+    wanted = list(dict.fromkeys([names] if isinstance(names, str) else names))
+    known = _names(graph)
+    for name in wanted:
+        if name not in known:
+            close = difflib.get_close_matches(str(name), known)
+            raise ArgumentError(f"no value is named {name!r}" + (f"; the nearest names are {close}" if close else ""))
+    arrays, dims = arrays_for(graph, inputs, named)
+    results = tuple(known[name] for name in wanted)
+    needed = {*graph.parameters, *ancestors(results)}
+    nodes = tuple(node for node in graph.nodes if node in needed)
+    part = Graph(graph.parameters, results, tuple(wanted), nodes, graph.conditions)
+    if isinstance(model, Graph):
+        found = [value.copy() for value in interpret(part, arrays, dims)]  # or a view of the weights could get out
+    else:
+        found = compile(part, **backend_of(model).options())._run(arrays)
+    return dict(zip(wanted, found, strict=True))
+
+
+def _names(graph: Graph) -> dict[str, Node]:
+    """Where a name could mean several things, the later kinds win."""
+    made = [node for node in graph.nodes if node.op not in ("input", "constant")]
+    names = {}
+    for node in made:
+        parts = node.origin.module.split(".")
+        names.update({".".join(parts[:depth]): node for depth in range(1, len(parts) + 1)})
+    for node in made:
+        file_name = node.origin.source.replace("\\", "/").rpartition("/")[2]
+        if file_name.rpartition(":")[2].isdecimal() and ":" in file_name:
+            names[file_name] = node
+        names[node.origin.source] = node
+    names.update({node.attrs["name"]: node for node in graph.parameters})
+    names.update(zip(graph.output_names, graph.results, strict=True))
+    names.update({f"%{number}": node for number, node in enumerate(graph.nodes)})
+    names.pop("", None)
+    return names

@@ -1,0 +1,50 @@
+"""A module, layer by layer."""
+
+from __future__ import annotations
+
+from collections import Counter, defaultdict
+from contextlib import ExitStack
+from typing import Any
+
+from hybrid.core import dispatch
+from hybrid.inspect import costs
+from hybrid.ir.errors import ArgumentError
+from hybrid.ir.sizes import evaluate
+from hybrid.ir.text import Table, Text, quantity
+from hybrid.nn.module import Module
+from hybrid.tracing import trace
+
+
+def layers(module: Module, *examples: Any) -> Text:
+    """Each layer's class, output, parameters and FLOPs, the layers inside it included. The module is only traced."""
+    if not isinstance(module, Module):
+        raise ArgumentError(f"expected a module, got {type(module).__name__}")
+    outputs: defaultdict[int, list[str]] = defaultdict(list)
+    with ExitStack() as hooks:
+        for _, layer in module.named_modules():
+            hook = layer.register_forward_hook(lambda called, _, output: outputs[id(called)].append(_types(output)))
+            hooks.callback(hook.remove)
+        graph = trace(module, *examples)
+    work: Counter[str] = Counter()
+    for node in graph.nodes:
+        if flops := evaluate(costs.flops(node), {}):
+            parts = node.origin.module.split(".")
+            work.update({".".join(parts[:depth]): flops for depth in range(len(parts) + 1)})
+    rows = [
+        (
+            path or "(all)",
+            type(layer).__name__,
+            "; ".join(dict.fromkeys(outputs[id(layer)])),
+            len(outputs[id(layer)]),
+            f"{sum(parameter.numel() for parameter in layer.parameters()):,}",
+            quantity(work[path]),
+        )
+        for path, layer in module.named_modules()
+    ]
+    return Text(Table(("layer", "class", "output", ">calls", ">parameters", ">FLOPs"), [*rows[1:], rows[0]]))
+
+
+def _types(output: Any) -> str:
+    if isinstance(output, tuple | list):
+        return f"({', '.join(map(_types, output))})"
+    return str(output._type) if dispatch.is_tensor(output) else type(output).__name__

@@ -1,0 +1,49 @@
+"""The inside of a CPU program."""
+
+from __future__ import annotations
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from hybrid.inspect.backends import Backend, Memory
+from hybrid.ir.dtypes import Array
+from hybrid.ir.graph import Graph
+from hybrid.ir.plan import Plan, Step
+from hybrid.ir.rewrites import lower
+from hybrid.ir.sizes import evaluate
+from hybrid.runtime.cpu import jit
+from hybrid.runtime.cpu.executable import modules_of
+from hybrid.runtime.cpu.memory import plan_arena
+from hybrid.runtime.cpu.program import CpuProgram
+
+
+class Inside(Backend):
+    def __init__(self, program: CpuProgram) -> None:
+        self.program = program
+        self._code: dict[str, tuple[str, str]] = {}
+
+    def options(self) -> dict[str, Any]:
+        return {name: getattr(self.program, name) for name in ("device", "isa", "threads", "precision")}
+
+    def lower(self, after_pass: Callable[[str, Graph], None]) -> None:
+        lower(self.program._graph, after_pass, self.program.precision)
+
+    def code(self, step: Step) -> dict[str, list[str]]:
+        modules = modules_of({step: self.program._executable.schedules[step]})
+        for module in modules:
+            if module.symbol not in self._code:
+                self._code[module.symbol] = module.text(), jit.assembly(module, self.program._target)
+        llvm, assembly = zip(*(self._code[module.symbol] for module in modules), strict=True)
+        return {"llvm": list(llvm), "asm": list(assembly)}
+
+    def memory(self, dims: Mapping[str, int]) -> Memory:
+        lifetimes = self.program._plan.lifetimes
+        sizes = {node: evaluate(node.type.nbytes, dims) for node in lifetimes}
+        offsets, arena = plan_arena(lifetimes, sizes)
+        return Memory(self.program._executable._weights.nbytes, arena, {n: (offsets[n], sizes[n]) for n in lifetimes})
+
+    def run(self, plan: Plan, inputs: Sequence[Array], dims: Mapping[str, int]) -> list[Array]:
+        executable = copy.copy(self.program._executable)
+        executable.plan = plan
+        return self.program._run(inputs, executable.bind(dims))

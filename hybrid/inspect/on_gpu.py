@@ -1,0 +1,56 @@
+"""The inside of a GPU program."""
+
+from __future__ import annotations
+
+import copy
+from collections import defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from itertools import accumulate
+from typing import Any
+
+from hybrid.inspect.backends import Backend, Memory
+from hybrid.ir.dtypes import Array, float16
+from hybrid.ir.graph import Graph
+from hybrid.ir.plan import Plan, Step
+from hybrid.runtime.gpu.arrays import DeviceArray, download, open_doubts, upload
+from hybrid.runtime.gpu.layout import Planner, _share
+from hybrid.runtime.gpu.preparation import prepare
+from hybrid.runtime.gpu.program import GpuProgram
+
+
+class Inside(Backend):
+    def __init__(self, program: GpuProgram) -> None:
+        self.program, self.executor = program, program._executor
+
+    def options(self) -> dict[str, Any]:
+        return {"device": "gpu", "precision": self.program.precision}
+
+    def lower(self, after_pass: Callable[[str, Graph], None]) -> None:
+        prepare(self.program._graph, after_pass)
+
+    def code(self, step: Step) -> dict[str, list[str]]:
+        _, choices = self.executor.planner.pipelines(step, defaultdict(int))
+        return {"wgsl": [pipeline.shader.source for _, pipeline in choices]}
+
+    def memory(self, dims: Mapping[str, int]) -> Memory:
+        """Temporaries share whole buffers, which count here as if they lay end to end."""
+        planner, lifetimes = self.executor.planner, self.program._plan.lifetimes
+        sizes = {node: planner._nbytes(node, dims) for node in lifetimes}
+        numbers, shared = _share(lifetimes, {node: planner.device.memory.size_class(n) for node, n in sizes.items()})
+        starts = list(accumulate(shared, initial=0))
+        weights = sum(planner._nbytes(node, dims) for node in planner.constants)
+        return Memory(weights, starts[-1], {node: (starts[numbers[node]], sizes[node]) for node in lifetimes})
+
+    def run(self, plan: Plan, inputs: Sequence[Array], dims: Mapping[str, int]) -> list[Array]:
+        executor, halves = copy.copy(self.executor), self.executor.planner.halves
+        planner = Planner(executor.device, plan, halves)
+        executor._planners, executor._layouts = dict.fromkeys(executor._planners, planner), {}
+        with executor.device.lock:
+            planner.layout(dims)  # raises where the executor would turn to another plan
+            arrays = list(map(upload, inputs))
+            layout, launches, blocks = executor.bind(arrays, dims)
+            doubts = open_doubts(arrays, executor.device.queue.add(launches, layout.can_fail))
+            outputs = zip(blocks, plan.outputs, layout.output_shapes, strict=True)
+            return download(
+                [DeviceArray(block, float16 if n in halves else n.dtype, shape, doubts) for block, n, shape in outputs]
+            )

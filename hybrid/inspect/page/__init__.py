@@ -1,0 +1,44 @@
+"""The report: one HTML file that needs no network."""
+
+from __future__ import annotations
+
+import base64
+import hashlib
+import json
+import os
+from importlib.resources import files
+from pathlib import Path
+from string import Template
+from typing import Any
+
+from hybrid.inspect.inputs import arrays_for, check_is_program
+from hybrid.inspect.page.content import content_of
+from hybrid.ir.errors import UnsupportedError
+from hybrid.runtime.files import replacing
+from hybrid.runtime.program import Program
+
+MAX_NODES = 100_000
+_SCRIPTS = ("common.js", "geometry.js", "graph.js", "table.js", "charts.js", "details.js", "main.js")
+
+
+def report(program: Program, path: str | os.PathLike[str], /, *inputs: Any, title: str = "", **named: Any) -> None:
+    """Writes the graph, the kernels with their code, their times for these inputs, and the memory plan.
+
+    Without inputs it uses `example_inputs`. The title defaults to the file's stem.
+    """
+    check_is_program(program)
+    if (count := len(program._graph.nodes)) > MAX_NODES:
+        raise UnsupportedError(f"a report holds at most {MAX_NODES:,} nodes, and the graph has {count:,}")
+    arrays, dims = arrays_for(program._graph, inputs, named)
+    with replacing(Path(path)) as stream:
+        content = content_of(program, arrays, dims, title or Path(path).stem)
+        folder = files(__package__)
+        script = "\n".join(folder.joinpath(name).read_text("utf-8") for name in _SCRIPTS)
+        page = Template(folder.joinpath("page.html").read_text("utf-8")).substitute(
+            style=folder.joinpath("page.css").read_text("utf-8"),
+            script=script,
+            script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+            # Names reach the page only here, where nothing but "<" could end the data.
+            content=json.dumps(content, separators=(",", ":"), allow_nan=False).replace("<", "\\u003c"),
+        )
+        stream.write(page.encode())

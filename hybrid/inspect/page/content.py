@@ -1,0 +1,118 @@
+"""All that the report shows, as plain data for its scripts."""
+
+from __future__ import annotations
+
+import linecache
+import os
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import asdict
+from typing import Any
+
+from hybrid.inspect.backends import backend_of
+from hybrid.inspect.index import Index, reasons
+from hybrid.inspect.inputs import concrete
+from hybrid.inspect.overview import summary
+from hybrid.inspect.page.diagram import Box, diagram_of
+from hybrid.inspect.page.layout import layouts_of
+from hybrid.ir.dtypes import Array
+from hybrid.ir.graph import Node
+from hybrid.runtime.program import Program
+
+
+def content_of(program: Program, inputs: Sequence[Array], dims: Mapping[str, int], title: str) -> dict[str, Any]:
+    index, backend = Index(program), backend_of(program)
+    root = diagram_of(index)
+    numbers = {box: number for number, box in enumerate(root.walk())}
+    layouts, memory, profile = layouts_of(root, numbers), backend.memory(dims), program.profile(*inputs)
+    sources = _Sources(index)
+    texts: dict[str, int] = {}  # equal layers have equal code
+
+    def shared(*parts: str) -> list[int]:
+        return [texts.setdefault(part, len(texts)) for part in parts]
+
+    kernels = [
+        {
+            **row,
+            "sources": sources.of(index.sources(step)),
+            "writes": [
+                {"buffer": index.buffer(node), **_type(node, dims), "reason": why, "readers": index.readers[node]}
+                for node, why in reasons(step).items()
+            ],
+            "code": {"loops": shared(repr(step.kernel))} | {k: shared(*v) for k, v in backend.code(step).items()},
+        }
+        for step, row in zip(program.kernels, profile.rows(), strict=False)
+    ]
+    boxes = [
+        {"kind": box.kind, "label": box.label, "kernel": box.kernel}
+        | ({"children": [numbers[child] for child in box.children], **layouts[box]} if box.children else {})
+        | (_leaf(box, sources, dims) if box.nodes else {})
+        for box in numbers
+    ]
+    buffers = [
+        {
+            "buffer": index.buffer(node),
+            "offset": offset,
+            "bytes": size,
+            "first": index.writers[node][0],
+            "last": max(*index.writers[node], *index.readers[node], 0),
+        }
+        for node, (offset, size) in memory.places.items()
+    ]
+    return {
+        "title": title,
+        "summary": asdict(summary(program, dims)),
+        "roofline": profile.roofline._asdict(),
+        "boxes": boxes,
+        "kernels": kernels,
+        "buffers": buffers,
+        "sources": sources.entries,
+        "texts": list(texts),
+    }
+
+
+def _type(node: Node, dims: Mapping[str, int]) -> dict[str, Any]:
+    return {"dtype": node.dtype.name, "shape": concrete(node.shape, dims)}
+
+
+def _leaf(box: Box, sources: _Sources, dims: Mapping[str, int]) -> dict[str, Any]:
+    constants = list({each: None for node in box.nodes for each in node.inputs if each.op == "constant"})
+    found = [source for node in (*constants, *box.nodes) for source in node.sources if source.inputs]
+    principal = max(box.nodes, key=lambda node: node.kind == "contraction")
+    return {
+        **_type(box.nodes[-1], dims),
+        "family": principal.kind if principal.kind == "contraction" or not principal.composite else "composite",
+        "constants": [_type(node, dims) for node in constants if node.shape],
+        "sources": sources.of(dict.fromkeys([principal.principal, *found])) if box.kind == "op" else [],
+    }
+
+
+class _Sources:
+    """The traced operations, each listed once."""
+
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self._numbers: dict[Node, int] = {}
+        self.entries: list[dict[str, str]] = []
+        # A model from a file may name any path, which must not bring that file's lines into a report.
+        # So lines come only from code that this process has loaded, a notebook's cells included.
+        modules = (getattr(module, "__dict__", {}) for module in list(sys.modules.values()))
+        self._loaded = {*linecache.cache, *(module.get("__file__") for module in modules)}
+
+    def of(self, nodes: Collection[Node]) -> list[int]:
+        for node in nodes:
+            if node not in self._numbers:
+                self._numbers[node] = len(self.entries)
+                self.entries.append(self._entry(node))
+        return [self._numbers[node] for node in nodes]
+
+    def _entry(self, node: Node) -> dict[str, str]:
+        source, module = node.origin
+        path, _, line = source.rpartition(":")
+        known = path in self._loaded and line.isdecimal() and len(line) < 10
+        return {
+            "operation": self._index.operation(node),
+            "module": module,
+            "source": source.removeprefix(os.path.join(os.getcwd(), "")) if known else source,
+            "line": linecache.getline(path, int(line)).strip() if known else "",
+        }

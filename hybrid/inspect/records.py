@@ -1,0 +1,47 @@
+"""The eager tape behind a tensor."""
+
+from __future__ import annotations
+
+from hybrid.core import dispatch
+from hybrid.core.tape import Leaf, OperationRecord, Outlet, Record, record_of
+from hybrid.core.tensor import Tensor
+from hybrid.ir.errors import ArgumentError, AutogradError
+from hybrid.ir.text import Text, printable
+from hybrid.nn.module import Module
+
+
+def tape(loss: Tensor, module: Module | None = None) -> Text:
+    """The steps that `backward` would undo, oldest first. `module` lends its parameters' names.
+
+    An operand that needs no gradient shows as `_`.
+    """
+    if not dispatch.is_tensor(loss):
+        raise ArgumentError(f"expected a tensor, got {type(loss).__name__}")
+    if (last := record_of(loss)) is None:
+        raise AutogradError("this tensor has no tape, since nothing that it comes from requires a gradient")
+    reached, pending = {last}, [last]
+    while pending:
+        fresh = {parent for parent in pending.pop().parents if parent} - reached
+        reached |= fresh
+        pending += fresh
+    names = {entry: f"%{number}" for number, entry in enumerate(sorted(reached, key=lambda entry: entry.time))}
+    parameters = {id(tensor): name for name, tensor in module.named_parameters()} if module is not None else {}
+    return Text("\n".join(printable(f"{name} = {_step(entry, names, parameters)}") for entry, name in names.items()))
+
+
+def _step(entry: Record, names: dict[Record, str], parameters: dict[int, str]) -> str:
+    if isinstance(entry, Leaf):
+        tensor = entry.tensor()
+        return "leaf (deleted)" if tensor is None else f"{parameters.get(id(tensor), 'leaf')}: {tensor._type}"
+    operands = [names[parent] if parent else "_" for parent in entry.parents]
+    if isinstance(entry, Outlet):
+        return f"{operands[0]}[{entry.position}]"
+    if not isinstance(entry, OperationRecord):
+        return f"{entry.name}({', '.join(operands)})"
+    arguments = [f"{name}: {type}" for name, type in zip(operands, entry.types, strict=True)]
+    call = f"{entry.name}({', '.join([*arguments, *(f'{key}={value}' for key, value in entry.attrs.items())])})"
+    if entry.saved is None:
+        return f"{call}  # freed by backward"
+    return (
+        f"{call}  # saves {', '.join(str(each.alias._type) for each in entry.saved.values())}" if entry.saved else call
+    )

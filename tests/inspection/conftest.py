@@ -1,0 +1,61 @@
+import os
+import shutil
+
+import pytest
+
+import hybrid as hy
+from tests.inspection.models import net_graph
+
+_OFFLINE = ["gpu", "quic", "background-networking", "component-update", "sync"]
+
+
+def missing(reason):
+    (pytest.fail if os.environ.get("CI") == "true" else pytest.skip)(reason)
+
+
+@pytest.fixture(scope="session")
+def program():
+    return hy.compile(net_graph())
+
+
+@pytest.fixture(scope="session")
+def gpu():
+    if not hy.gpu.is_available():
+        missing("there is no GPU adapter; on Debian, mesa-vulkan-drivers has a software one")
+    hy.gpu.select(baseline_limits=True)
+    return "gpu"
+
+
+@pytest.fixture(params=["cpu", "gpu"])
+def device(request):
+    return request.getfixturevalue("gpu") if request.param == "gpu" else "cpu"
+
+
+@pytest.fixture(scope="module")  # Playwright holds the thread's event loop, which other modules' tests need
+def browser():
+    from playwright.sync_api import sync_playwright
+
+    if (path := shutil.which("chromium")) is None:
+        missing("there is no chromium on PATH")
+    as_root = hasattr(os, "geteuid") and os.geteuid() == 0
+    flags = ["--no-first-run", *(f"--disable-{name}" for name in _OFFLINE)]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path, args=flags, chromium_sandbox=not as_root)
+
+
+@pytest.fixture
+def open_page(browser):
+    """Opens a report. A script error, a refused resource or any request but for the file itself fails the test."""
+    context, problems = browser.new_context(viewport={"width": 1600, "height": 950}, offline=True), []
+
+    def opened(path):
+        page = context.new_page()
+        page.on("pageerror", problems.append)
+        page.on("console", lambda message: problems.append(message.text))
+        page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
+        page.goto(path.as_uri())
+        return page
+
+    yield opened
+    context.close()
+    assert not problems
