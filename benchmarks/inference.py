@@ -1,6 +1,6 @@
 """Inference on the CPU, beside ONNX Runtime and OpenVINO.
 
-    python -m benchmarks.inference [small matmul rows models others bfloat16 int8 avx2 targets startup | WORKLOAD ...]
+python -m benchmarks.inference [small matmul rows models others bfloat16 int8 avx2 targets startup compiling | WORKLOAD ...]
 
 Each engine has its own process. Rounds are interleaved, and each engine's best median counts. Outputs
 must be within 1e-4 of ONNX Runtime's, as a share of the largest. Run nothing else meanwhile.
@@ -165,8 +165,26 @@ def startup(options: argparse.Namespace) -> None:
         row(workload.replace(".", " "), *(f"{each[0]:.2f} s" for each in (cold, warm, peer)), *megabytes)
 
 
+_TIMED_COMPILE = """
+import sys, time, hybrid
+graph, start = hybrid.onnx.load(sys.argv[1]), time.perf_counter()
+hybrid.compile(graph)
+print(time.perf_counter() - start)
+"""
+
+
+def compiling(options: argparse.Namespace) -> None:
+    """The first `compile` of a process, loading LLVM included, best of three."""
+    prepare(options.models, "mlp.b1")
+    command, times = [sys.executable, "-c", _TIMED_COMPILE, files(options.models, "mlp.b1")[0]], []
+    for _ in range(3):
+        with tempfile.TemporaryDirectory() as cache:
+            times.append(float(subprocess.check_output(command, env={**os.environ, "HYBRID_CACHE_DIR": cache})))
+    print(f"\nThe mlp compiles in {min(times):.2f} s with an empty cache.")
+
+
 def main() -> None:
-    sections = {each.__name__: each for each in (bfloat16, int8, avx2, targets, startup)}
+    sections = {each.__name__: each for each in (bfloat16, int8, avx2, targets, startup, compiling)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", nargs="*", default=[*GROUPS, *sections])
     parser.add_argument("--only", default="", help="in bfloat16, int8 and avx2: the workloads whose names hold this")

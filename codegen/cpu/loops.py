@@ -62,8 +62,9 @@ class LoopsSchedule(Schedule):
         light = sum(8 if expr.op in SLOW_OPS else 1 for expr in kernel.expressions if expr.variables) < 24
         self.unroll = 4 if light or (inner and not self.along_row) else 1
         terms = extent(*inner)
-        long_rows = not isinstance(terms, int) or terms > 64
-        self.chunk = self.lanes * self.unroll if long_rows else _ELEMENTS_PER_UNIT
+        # With many terms, as in a large window, a few channels slide along a line while they are in the cache.
+        self.windowed = not isinstance(terms, int) or terms > 16
+        self.chunk = self.lanes * self.unroll if self.windowed else _ELEMENTS_PER_UNIT
         self.chunks = sizes.ceildiv(extent(self.across), self.chunk) if self.across else 1
         self.wide_sums = not isinstance(terms, int) or terms > _FLOAT32_TERMS * (self.lanes if self.along_row else 1)
         self.element_stores = [each for each in kernel.stores if not sizes.leaves(each.offset).isdisjoint(inner)]
@@ -135,10 +136,11 @@ class LoopsSchedule(Schedule):
 
     def _units(self, f: Function, frame: Frame) -> Iterator[tuple[Point, Int]]:
         origin = frame.origin
-        if self.chunks == 1 and self.outer:
+        if self.outer and (self.chunks == 1 or self.windowed):
             *others, last = self.outer
-            for offset, position in two_level(f, frame.begin, frame.end, origin.size(extent(last))):
-                yield origin.at_offset(others, offset).at({last: position}), 0
+            for rest, position in two_level(f, frame.begin, frame.end, origin.size(extent(last))):
+                offset, chunk = (rest, 0) if self.chunks == 1 else divmod(rest, origin.size(self.chunks))
+                yield origin.at_offset(others, offset).at({last: position}), chunk
         else:
             for offset, chunk in two_level(f, frame.begin, frame.end, origin.size(self.chunks)):
                 yield origin.at_offset(self.outer, offset), chunk

@@ -20,6 +20,8 @@ from hybrid.ir.expressions import Expr, subexpressions
 from hybrid.ir.kernel import extent
 from hybrid.ir.sizes import Atom, Size
 
+_UNROLL = 4
+_PREFETCH_BYTES = 256  # of the right operand, for each prefetch
 _MAX_ROWS = 8  # each row's address takes a general register
 _FMAS_IN_FLIGHT = 8  # two units, four cycles each
 
@@ -81,7 +83,7 @@ class Tiles(NamedTuple):
         """The sums of one tile in registers, by row and vector. It leaves `call.out` alone."""
         dtype, group = _words(self.left, self.right)
         element, lanes = element_type(dtype), self.target.lanes(dtype)
-        word = element if group == 1 else "i32"
+        word, width = element if group == 1 else "i32", self.vectors * lanes
         cells = [(row, vector) for row in range(rows) for vector in range(self.vectors)]
         # Few rows would leave the multipliers waiting, so neighbouring k get accumulators of their own.
         ways = min(ceildiv(_FMAS_IN_FLIGHT, len(cells)), 4) if 2 * len(cells) <= _FMAS_IN_FLIGHT else 1
@@ -89,31 +91,39 @@ class Tiles(NamedTuple):
         right, ahead, offset = Variable(call.right), Variable(call.prefetch), f.variable(0)
         carry = [right, ahead, *(each for way in sums for each in way.values())]
 
-        def step(lefts: Sequence[Value], totals: dict[tuple[int, int], Variable]) -> None:
-            columns = [f.load(f.at(right.value, v * lanes, word), word, lanes) for v in range(self.vectors)]
-            for row, left in enumerate(lefts):
-                factor = f.like(f.get(left, offset.value, word), word, lanes)
-                for vector, column in enumerate(columns):
-                    total = totals[row, vector]
-                    if group == 1:
-                        total.value = f.fma(factor, column, total.value)
-                    else:
-                        total.value = _DOT_PRODUCTS[group](factor, column, total.value, self.target)
-            if call.prefetch_step != 0:
-                f.prefetch(ahead.value, level=2)
-            right.value = f.at(right.value, call.right_stride, element)
-            ahead.value = f.at(ahead.value, call.prefetch_step, "i8")
-            offset.value += call.left_stride
+        def steps(lefts: Sequence[Value], count: int, left_stride: Int, right_stride: Int) -> None:
+            """`count` steps along the depth."""
+            starts = [f.at(left, offset.value, word) for left in lefts]
+            for k in range(count):
+                line = f.at(right.value, right_stride * k, word)
+                columns = [f.load(f.at(line, v * lanes, word), word, lanes) for v in range(self.vectors)]
+                for row, start in enumerate(starts):
+                    factor = f.like(f.get(start, left_stride * k, word), word, lanes)
+                    for vector, column in enumerate(columns):
+                        total = sums[k % ways][row, vector]
+                        if group == 1:
+                            total.value = f.fma(factor, column, total.value)
+                        else:
+                            total.value = _DOT_PRODUCTS[group](factor, column, total.value, self.target)
+                if call.prefetch_step != 0 and k % max(_PREFETCH_BYTES // (4 * width), 1) == 0:
+                    f.prefetch(f.at(ahead.value, call.prefetch_step * k, "i8"), level=2)
+            right.value = f.at(right.value, right_stride * count, word)
+            ahead.value = f.at(ahead.value, call.prefetch_step * count, "i8")
+            offset.value += left_stride * count
 
+        # The usual strides get an unrolled loop, where they are constants that cost no instruction.
+        unrolled = isinstance(call.rows, Value) and (ways > 1 or rows >= tile_rows(self.target, self.vectors) - 1)
+        grouped: Int = 0
+        if unrolled:
+            dense = f.compare("eq", call.left_stride, 1) & f.compare("eq", call.right_stride, width)
+            grouped = f.select(dense, call.depth // _UNROLL * _UNROLL, 0)
         for tap in f.loop(0, call.taps, carry=carry):
             lefts = [f.get(call.table, call.table_stride * row + tap, "ptr") for row in range(rows)]
             offset.value = f.like(call.left_offset, "i64")
-            grouped = call.depth // ways * ways
-            for _ in f.loop(0, grouped, ways, [offset, *carry]):
-                for totals in sums:
-                    step(lefts, totals)
-            for _ in f.loop(grouped, call.depth, 1, [offset, *carry]) if ways > 1 else ():
-                step(lefts, sums[0])
+            for _ in f.loop(0, grouped, _UNROLL, [offset, *carry]):
+                steps(lefts, _UNROLL, 1, width)
+            for _ in f.loop(grouped, call.depth, 1, [offset, *carry]):
+                steps(lefts, 1, call.left_stride, call.right_stride)
         return {cell: sum((way[cell].value for way in sums[1:]), sums[0][cell].value) for cell in cells}
 
     def _store(self, f: Function, call: TileCall, sums: dict[tuple[int, int], Value]) -> None:
