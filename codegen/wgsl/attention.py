@@ -2,89 +2,128 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 from hybrid.codegen.wgsl import blocks, scalars
-from hybrid.codegen.wgsl.blocks import block_named
-from hybrid.codegen.wgsl.loops import power_of_two_below
-from hybrid.codegen.wgsl.module import Module
+from hybrid.codegen.wgsl.blocks import Block, block_named
+from hybrid.codegen.wgsl.module import Module, SharedArray
 from hybrid.codegen.wgsl.scalars import Value
-from hybrid.codegen.wgsl.scope import Scope
-from hybrid.codegen.wgsl.writer import plus
+from hybrid.codegen.wgsl.scope import Scope, power_of_two_within
+from hybrid.codegen.wgsl.writer import plus, times
 from hybrid.ir.dtypes import float32
 from hybrid.ir.expressions import Expr
 from hybrid.ir.kernel import Attention, extent
 from hybrid.ir.sizes import Atom, ceildiv
 
 _THREADS = 64
-_MAX_TEAM = 16
-_MAX_COLUMN_QUADS = 2  # for each member; wider values are shared among workgroups, which each compute the scores
+_MAX_ACROSS = 16
+_MAX_OWNED = 2  # wider values are shared among workgroups, which each compute the scores
 _PRODUCT = Expr("product", float32)
 
 
+class _Team(NamedTuple):
+    """To score, each of `size` members takes four positions of a tile. To mix the values, they stand `across` in a
+    row, each with `owned` quads of columns, and these rows take the tile's positions in turn.
+    """
+
+    size: int
+    across: int
+    owned: int
+
+    @property
+    def layers(self) -> int:
+        return self.size // self.across
+
+
+def _team(anchor: Attention, busy_threads: int) -> _Team:
+    column_quads = ceildiv(extent(anchor.column), 4)
+    across = power_of_two_within(2 * column_quads - 1, _MAX_ACROSS)
+    size = power_of_two_within(2 * ceildiv(extent(anchor.position), 4) - 1, min(busy_threads // 16, 32))
+    return _Team(max(size, across), across, power_of_two_within(ceildiv(column_quads, across), _MAX_OWNED))
+
+
 def emit_attention(module: Module, anchor: Attention) -> None:
-    """Each member scores four positions of the tile, then mixes the whole tile's values for its own columns."""
     _declare_functions(module, anchor)
-    scope, column_quads = Scope(module), ceildiv(extent(anchor.column), 4)
-    wanted = column_quads if isinstance(column_quads, int) else _MAX_TEAM
-    team = min(max(power_of_two_below(2 * wanted - 1), 4), _MAX_TEAM)
-    owned = max(min(-(-wanted // team), _MAX_COLUMN_QUADS), 1)
-    row_tiles, column_tiles = ceildiv(extent(anchor.row), 4 * _THREADS // team), ceildiv(column_quads, team * owned)
-    positions, depth = extent(anchor.position), extent(anchor.depth)
-    peaks = module.shared("peaks", "vec4<f32>", _THREADS)
-    weights = module.shared("weights", "vec4<f32>", 4 * _THREADS)
-    with scope.entry(f"attention by teams of {team}", extent(*anchor.batch) * row_tiles * column_tiles, _THREADS):
+    scope, team, positions = Scope(module), _team(anchor, module.target.busy_threads), extent(anchor.position)
+    row_tiles = ceildiv(extent(anchor.row), 4 * _THREADS // team.size)
+    column_tiles = ceildiv(extent(anchor.column), 4 * team.across * team.owned)
+    row_values = module.shared("row_values", "vec4<f32>", _THREADS)
+    lines = module.shared("lines", "vec4<f32>", 4 * _THREADS)
+    with scope.entry(f"attention by teams of {team.size}", extent(*anchor.batch) * row_tiles * column_tiles, _THREADS):
         rest, row_tile = scope.split("group", scope.size(row_tiles))
         batch, column_tile = scope.split(rest, scope.size(column_tiles))
         module.line(f"let batch = {batch};")
-        module.line(f"let member = thread & {team - 1};")
+        module.line(f"let member = thread & {team.size - 1};")
         module.line("let leader = thread - member;")
-        module.line(f"let row = 4 * ({row_tile} * {_THREADS // team} + thread / {team});")
-        columns = [
-            module.let("column", f"4 * (({column_tile} * {owned} + {n}) * {team} + member)") for n in range(owned)
-        ]
+        module.line(f"let row = 4 * ({row_tile} * {_THREADS // team.size} + thread / {team.size});")
+        layer, x = (module.let("at", text) for text in scope.split("member", str(team.across)))
+        first_quad = plus(times(column_tile, team.owned * team.across), x)
+        columns = [module.let("column", times(plus(first_quad, n * team.across), 4)) for n in range(team.owned)]
         # The lanes of `peak` and `mass` are the team's four rows.
         module.line("var peak = vec4(-infinity());")
         module.line("var mass = vec4<f32>();")
         mixes = [blocks.zero_block(module, "mix", float32) for _ in columns]
-        with module.loop("tile", 0, scope.size(positions), 4 * team, ceildiv(positions, 4 * team)) as tile:
-            module.line(f"let position = {tile} + 4 * member;")
-            products = blocks.zero_block(module, "product", float32)
-            with module.loop("depth", 0, scope.size(depth), 4, ceildiv(depth, 4)) as at:
-                queries = block_named(module.let("queries", f"query(batch, row, {at})"))
-                keys = block_named(module.let("keys", f"key(batch, {at}, position)"))
-                blocks.multiply_into(module, float32, products, queries, keys)
-            scores = [
-                module.let("scores", f"score(batch, {plus('row', line)}, position, {product.text})")
-                for line, product in enumerate(products)
-            ]
-            largest = [f"max(max({each}.x, {each}.y), max({each}.z, {each}.w))" for each in scores]
-            module.assign(f"{peaks}[thread]", f"vec4({', '.join(largest)})")
-            module.barrier()
-            module.line("let before = peak;")
-            for member in range(team):
-                module.assign("peak", f"max(peak, {peaks}[{plus('leader', member)}])")
-            # While all of a row is masked, its weights are 0 rather than the NaN of inf - inf.
-            module.line("let shift = select(peak, vec4<f32>(), peak == vec4(-infinity()));")
-            module.line("let fade = exp(before - shift);")
-            lines = [module.let("weight", f"exp_f32_x4({score} - shift[{n}])") for n, score in enumerate(scores)]
-            module.assign("mass", f"mass * fade + vec4({', '.join(f'dot({line}, vec4(1.0))' for line in lines)})")
-            for number, line in enumerate(lines):
-                module.assign(f"{weights}[{plus('thread', number * _THREADS)}]", line)
-                for mix in mixes:
-                    module.line(f"{mix[number].text} *= fade[{number}];")
-            module.barrier()
-            count = f"min({team}, ({scope.size(positions + 3)} - {tile}) / 4)"
-            with module.loop("source", 0, module.let("count", count), 1, team) as source:
-                places = [f"{weights}[{plus('leader', source, line * _THREADS)}]" for line in range(4)]
-                shares = [Value(module.let("share", place), True) for place in places]
+        with module.loop("tile", 0, scope.size(positions), 4 * team.size, ceildiv(positions, 4 * team.size)) as tile:
+            scores = _scores(module, anchor, module.let("position", f"{tile} + 4 * member"))
+            _share_block(module, lines, _weights(module, team, row_values, scores, mixes))
+            count = module.let("count", f"min({team.size}, ({scope.size(positions + 3)} - {tile}) / 4)")
+            with module.loop("source", layer, count, team.layers, team.across) as source:
+                weights = _block_of(module, lines, plus("leader", source))
                 for mix, column in zip(mixes, columns, strict=True):
                     values = block_named(module.let("values", f"value(batch, {tile} + 4 * {source}, {column})"))
-                    blocks.multiply_into(module, float32, mix, shares, values)
-        module.assign(f"{peaks}[thread]", "mass")
-        module.barrier()
-        module.assign("mass", " + ".join(f"{peaks}[{plus('leader', member)}]" for member in range(team)))
+                    blocks.multiply_into(module, float32, mix, weights, values)
+        module.assign("mass", " + ".join(_from_each_member(module, team, row_values, "mass")))
         for mix, column in zip(mixes, columns, strict=True):
-            for number, total in enumerate(mix):
-                module.line(f"finish(batch, {plus('row', number)}, {column}, {total.text}, mass[{number}]);")
+            _share_block(module, lines, mix)
+            with module.loop("line", layer, "4", team.layers, 4) as line:
+                first = module.let("first", f"{line} * {_THREADS} + leader + {x}")
+                total = " + ".join(lines.read(plus(first, n * team.across)) for n in range(team.layers))
+                module.line(f"finish(batch, row + {line}, {column}, {total}, mass[{line}]);")
+            module.barrier()
+
+
+def _scores(module: Module, anchor: Attention, position: str) -> list[str]:
+    """For each of the four rows, the scores of four positions."""
+    products, depth = blocks.zero_block(module, "product", float32), extent(anchor.depth)
+    with module.loop("depth", 0, Scope(module).size(depth), 4, ceildiv(depth, 4)) as at:
+        queries = block_named(module.let("queries", f"query(batch, row, {at})"))
+        keys = block_named(module.let("keys", f"key(batch, {at}, {position})"))
+        blocks.multiply_into(module, float32, products, queries, keys)
+    calls = (f"score(batch, {plus('row', n)}, {position}, {product.text})" for n, product in enumerate(products))
+    return [module.let("scores", call) for call in calls]
+
+
+def _weights(module: Module, team: _Team, row_values: SharedArray, scores: list[str], mixes: list[Block]) -> Block:
+    """The softmax's numerators. Where the tile raises a row's peak, what was summed before fades to match."""
+    largest = ", ".join(f"max(max({each}.x, {each}.y), max({each}.z, {each}.w))" for each in scores)
+    module.line("let before = peak;")
+    for other in _from_each_member(module, team, row_values, f"vec4({largest})"):
+        module.assign("peak", f"max(peak, {other})")
+    # While all of a row is masked, its weights are 0 rather than the NaN of inf - inf.
+    module.line("let shift = select(peak, vec4<f32>(), peak == vec4(-infinity()));")
+    module.line("let fade = exp(before - shift);")
+    weights = [module.let("weight", f"exp_f32_x4({score} - shift[{n}])") for n, score in enumerate(scores)]
+    module.assign("mass", f"mass * fade + vec4({', '.join(f'dot({each}, vec4(1.0))' for each in weights)})")
+    for mix in mixes:
+        for number, line in enumerate(mix):
+            module.line(f"{line.text} *= fade[{number}];")
+    return [Value(each, True) for each in weights]
+
+
+def _from_each_member(module: Module, team: _Team, array: SharedArray, own: str) -> list[str]:
+    module.line(array.write("thread", own))
+    module.barrier()
+    return [array.read(plus("leader", member)) for member in range(team.size)]
+
+
+def _share_block(module: Module, lines: SharedArray, block: Block) -> None:
+    for number, line in enumerate(block):
+        module.line(lines.write(plus("thread", number * _THREADS), line.text))
+    module.barrier()
+
+
+def _block_of(module: Module, lines: SharedArray, thread: str) -> Block:
+    return [Value(module.let("line", lines.read(plus(thread, number * _THREADS))), True) for number in range(4)]
 
 
 def _declare_functions(module: Module, anchor: Attention) -> None:

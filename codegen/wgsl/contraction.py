@@ -39,7 +39,9 @@ class Tile(NamedTuple):
 
     def __str__(self) -> str:
         shape = f"{self.rows * self.down}x{self.columns * self.across}"
-        return f"{shape} tiles, " + ("staged in workgroup memory" if self.staged else f"depth in {self.depth} parts")
+        if self.staged:
+            return f"{shape} tiles, staged in workgroup memory"
+        return f"{shape} tiles" + f", depth in {self.depth} parts" * (self.depth > 1)
 
 
 def quad_count(anchor: Contraction) -> Size:

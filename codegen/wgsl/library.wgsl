@@ -16,15 +16,19 @@ fn infinity() -> f32 { return from_bits(0x7f800000u); }
 // Mesa 22's software driver miscompiles the usual masking of bits when a select follows it.
 fn with_sign_of(x: f32, other: f32) -> f32 { return select(abs(x), -abs(x), bitcast<i32>(other) < 0); }
 
+// NVIDIA's compiler would turn a bare comparison and a select into min or max, which drop NaN.
+fn lt_f32(a: f32, b: f32) -> bool { return (a < b) & !is_nan(a) & !is_nan(b); }
+
+fn le_f32(a: f32, b: f32) -> bool { return (a <= b) & !is_nan(a) & !is_nan(b); }
+
 fn maximum_f32(a: f32, b: f32) -> f32 { return select(max(a, b), not_a_number(), is_nan(a) | is_nan(b)); }
 
 fn minimum_f32(a: f32, b: f32) -> f32 { return select(min(a, b), not_a_number(), is_nan(a) | is_nan(b)); }
 
-// A GPU multiplies by a rounded reciprocal. One step of refinement makes whole quotients exact again.
+// A GPU multiplies by a rounded reciprocal. This keeps whole quotients exact, as floor and casts need them.
 fn div_f32(a: f32, b: f32) -> f32 {
-    let rough = a / b;
-    let rest = fma(-rough, b, a);
-    return select(rough, rough + rest / b, is_finite(rest) && rest != 0.0);
+    let whole = round(a / b);
+    return select(a / b, whole, whole * b == a);
 }
 
 fn exp_f32(x: f32) -> f32 { return select(exp(x), x, is_nan(x)); }

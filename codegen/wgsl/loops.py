@@ -7,9 +7,9 @@ from functools import reduce
 from typing import NamedTuple
 
 from hybrid.codegen.wgsl import scalars
-from hybrid.codegen.wgsl.module import MAX_THREADS, Module
+from hybrid.codegen.wgsl.module import MAX_THREADS, Module, SharedArray
 from hybrid.codegen.wgsl.scalars import Value
-from hybrid.codegen.wgsl.scope import Scope, is_multiple
+from hybrid.codegen.wgsl.scope import Scope, is_multiple, power_of_two_within
 from hybrid.codegen.wgsl.writer import plus
 from hybrid.ir import expressions as ex
 from hybrid.ir import sizes
@@ -35,10 +35,6 @@ class Teams(NamedTuple):
         return max(_THREADS, self.size) if self.along_rows else min(MAX_THREADS, max(_THREADS, 8 * self.size))
 
 
-def power_of_two_below(number: int) -> int:
-    return 1 << max(number, 1).bit_length() - 1
-
-
 def _contiguous_loads(kernel: Kernel, variables: Sequence[Atom]) -> int:
     loads = [expr for expr in kernel.expressions if expr.op == "load"]
     return sum(sizes.stride_of(load.offset, variable) == 1 for load in loads for variable in variables[-1:])
@@ -54,11 +50,11 @@ def _teams(kernel: Kernel, loops: Loops, busy_threads: int) -> Teams:
     if not isinstance(steps, int):
         size = MAX_THREADS if few_points and along_rows else 32
     elif along_rows:
-        size = min(power_of_two_below(steps // 2), MAX_THREADS if few_points or steps > 1024 else 32)
+        size = power_of_two_within(steps // 2, MAX_THREADS if few_points or steps > 1024 else 32)
     elif steps <= 32 or (isinstance(points, int) and points >= busy_threads and steps <= 4096):
         size = 1
     else:
-        size = min(power_of_two_below(steps // 4), MAX_THREADS if points == 1 else 32)
+        size = power_of_two_within(steps // 4, MAX_THREADS if points == 1 else 32)
     return Teams(size, along_rows, wide)
 
 
@@ -75,7 +71,7 @@ class _Nest:
         self.steps, self.points = _counts(loops, self.teams)
         self.per_group = self.teams.threads // self.teams.size
         self.member = "0"
-        self._partials: dict[str, str] = {}
+        self._partials: dict[str, SharedArray] = {}
 
     def emit(self) -> None:
         module, kernel, teams, outer = self.module, self.module.kernel, self.teams, Scope(self.module)
@@ -140,10 +136,10 @@ class _Nest:
             if element not in self._partials:
                 self._partials[element] = module.shared("partials", element, self.teams.threads)
             partials, count = self._partials[element], min(remaining, _FAN_IN)
-            module.assign(f"{partials}[thread]", total.text)
+            module.line(partials.write("thread", total.text))
             module.barrier()
             first = module.let("first", f"thread & ~{(count - 1) * spacing}")
-            parts = [Value(f"{partials}[{plus(first, n * spacing)}]", total.wide) for n in range(count)]
+            parts = [Value(partials.read(plus(first, n * spacing)), total.wide) for n in range(count)]
             total = folded(module, fold, dtype, parts)
             module.barrier()
             spacing, remaining = spacing * count, remaining // count

@@ -5,7 +5,7 @@ from __future__ import annotations
 from hybrid.codegen.wgsl.blocks import Block, block_named
 from hybrid.codegen.wgsl.contraction import Operands, Tile
 from hybrid.codegen.wgsl.loops import folded
-from hybrid.codegen.wgsl.module import Module
+from hybrid.codegen.wgsl.module import Module, SharedArray
 from hybrid.codegen.wgsl.scalars import Value, type_name
 from hybrid.codegen.wgsl.scope import Scope
 from hybrid.codegen.wgsl.writer import plus, times
@@ -30,7 +30,7 @@ def emit_direct(module: Module, anchor: Contraction, tile: Tile) -> None:
             lefts = [block_named(module.let("a", f"left(batch, {at}, {quad})"), tile.height) for at in rows]
             rights = [block_named(module.let("b", f"right(batch, {quad}, {at})")) for at in columns]
             operands.multiply(totals, lefts, rights)
-        partials = ""
+        partials = None
         if tile.depth > 1:
             partials = module.shared("partials", type_name(operands.dtype, True), threads * tile.height)
         for row, row_totals in zip(rows, totals, strict=True):
@@ -42,18 +42,18 @@ def emit_direct(module: Module, anchor: Contraction, tile: Tile) -> None:
                         operands.finish(plus(row, line), column, total)
 
 
-def _finish_layers(operands: Operands, partials: str, layer: str, block: Block, row: str, column: str) -> None:
+def _finish_layers(operands: Operands, partials: SharedArray, layer: str, block: Block, row: str, column: str) -> None:
     """Adds up the layers' blocks. The first layers each take a line."""
     module, tile = operands.module, operands.tile
     threads = tile.across * tile.depth * tile.down
     for number, total in enumerate(block):
-        module.assign(f"{partials}[{plus('thread', number * threads)}]", total.text)
+        module.line(partials.write(plus("thread", number * threads), total.text))
     module.barrier()
     for start in range(0, tile.height, tile.depth):
         with module.when(f"{layer} < {tile.height}" if tile.depth > tile.height else ""):
             line = module.let("line", plus(layer, start))
             first = module.let("first", f"{line} * {threads} + thread - {layer} * {tile.across}")
-            parts = [Value(f"{partials}[{plus(first, n * tile.across)}]", True) for n in range(tile.depth)]
+            parts = [Value(partials.read(plus(first, n * tile.across)), True) for n in range(tile.depth)]
             while len(parts) > 1:
                 parts = [folded(module, "add", operands.dtype, parts[n : n + 4]) for n in range(0, len(parts), 4)]
             operands.finish(plus(row, line), column, parts[0])

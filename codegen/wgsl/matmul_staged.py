@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 from hybrid.codegen.wgsl.blocks import Block, block_named, block_type
 from hybrid.codegen.wgsl.contraction import Operands, Tile
-from hybrid.codegen.wgsl.module import Module
+from hybrid.codegen.wgsl.module import Module, SharedArray
 from hybrid.codegen.wgsl.scalars import Value, type_name
 from hybrid.codegen.wgsl.scope import Scope
 from hybrid.codegen.wgsl.writer import plus, times
@@ -18,15 +18,15 @@ from hybrid.ir.sizes import ceildiv
 class _Stage(NamedTuple):
     """One operand's tile in workgroup memory. Lines of neighbouring blocks are adjacent, to avoid bank conflicts."""
 
-    array: str
+    array: SharedArray
     width: int  # in blocks
 
     def places(self, quad: str, block: str) -> list[str]:
         first = times(quad, 4 * self.width)
-        return [f"{self.array}[{plus(first, block, line * self.width)}]" for line in range(4)]
+        return [plus(first, block, line * self.width) for line in range(4)]
 
     def read(self, module: Module, quad: str, block: str) -> Block:
-        return [Value(module.let("line", place), True) for place in self.places(quad, block)]
+        return [Value(module.let("line", self.array.read(place)), True) for place in self.places(quad, block)]
 
 
 class _Errand(NamedTuple):
@@ -84,7 +84,7 @@ def emit_staged(module: Module, anchor: Contraction, tile: Tile) -> None:
                 with module.when(errand.mine):
                     places = errand.stage.places(errand.quad, errand.block)
                     for place, line in zip(places, block_named(errand.held), strict=True):
-                        module.assign(place, line.text)
+                        module.line(errand.stage.array.write(place, line.text))
             module.barrier()
             fetch_from(plus(step, tile.depth))
             for quad in map(str, range(tile.depth)):

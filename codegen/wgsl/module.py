@@ -12,9 +12,7 @@ from hybrid.codegen.wgsl.writer import Writer
 from hybrid.ir.kernel import Kernel
 from hybrid.ir.sizes import Atom, Size
 
-# Every schedule stays inside WebGPU's baseline limits.
-MAX_THREADS = 256
-MAX_WORKGROUP_BYTES = 16384
+MAX_THREADS = 256  # in a workgroup, by WebGPU's baseline limits
 
 SIZES_BINDING, STATUS_BINDING, FIRST_BUFFER_BINDING = 0, 1, 2
 
@@ -41,6 +39,24 @@ class Shader(NamedTuple):
     trips: Size  # at most how many loop turns one invocation makes
 
 
+class SharedArray(NamedTuple):
+    """An array in workgroup memory. Booleans are stored as words, since NVIDIA's driver garbles arrays of them."""
+
+    name: str
+    element: str
+
+    @property
+    def stored(self) -> str:
+        return self.element.replace("bool", "u32")
+
+    def read(self, index: str) -> str:
+        place = f"{self.name}[{index}]"
+        return place if self.stored == self.element else f"{self.element}({place})"
+
+    def write(self, index: str, value: str) -> str:
+        return f"{self.name}[{index}] = {value if self.stored == self.element else f'{self.stored}({value})'};"
+
+
 class Module(Writer):
     def __init__(self, kernel: Kernel, target: Target, pages: Sequence[int]) -> None:
         super().__init__()
@@ -55,11 +71,10 @@ class Module(Writer):
         """Dimensions are numbered, so that no user's name reaches the source."""
         return "sizes." + self._dims.setdefault(atom.args[0], f"d{len(self._dims)}")
 
-    def shared(self, hint: str, element: str, length: int) -> str:
-        """An array in workgroup memory."""
-        name = self.fresh(hint)
-        self._shared.append(f"var<workgroup> {name}: array<{element}, {length}>;")
-        return name
+    def shared(self, hint: str, element: str, length: int) -> SharedArray:
+        array = SharedArray(self.fresh(hint), element)
+        self._shared.append(f"var<workgroup> {array.name}: array<{array.stored}, {length}>;")
+        return array
 
     @contextmanager
     def entry(self, schedule: str, workgroups: Size, workgroups_text: str, threads: int) -> Iterator[None]:

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from hybrid.codegen.wgsl import scalars
-from hybrid.codegen.wgsl.loops import power_of_two_below
 from hybrid.codegen.wgsl.module import MAX_THREADS, Module
 from hybrid.codegen.wgsl.scalars import Value
-from hybrid.codegen.wgsl.scope import Scope
+from hybrid.codegen.wgsl.scope import Scope, power_of_two_within
 from hybrid.ir.expressions import Expr
 from hybrid.ir.kernel import Scan, extent
 from hybrid.ir.sizes import ceildiv
@@ -16,7 +15,7 @@ _SHORTEST_STRETCH = 16
 
 def emit_scan(module: Module, anchor: Scan) -> None:
     outer, dtype, length, rows = Scope(module), anchor.term.dtype, extent(anchor.along), extent(*anchor.axes)
-    team = min(power_of_two_below(length // _SHORTEST_STRETCH), MAX_THREADS) if isinstance(length, int) else MAX_THREADS
+    team = power_of_two_within(length // _SHORTEST_STRETCH, MAX_THREADS)
     stretch, per_group = ceildiv(length, team), MAX_THREADS // team
 
     def add(total: Value, term: Value) -> None:
@@ -34,11 +33,11 @@ def emit_scan(module: Module, anchor: Scan) -> None:
             sums = module.shared("sums", scalars.type_name(dtype, False), MAX_THREADS)
             with module.loop("step", start, stop, 1, stretch) as step:
                 add(total, scope.at({anchor.along: step}).value(anchor.term))
-            module.assign(f"{sums}[thread]", total.text)
+            module.line(sums.write("thread", total.text))
             module.barrier()
             module.assign(total.text, scalars.literal(0, dtype).text)
             with module.loop("earlier", f"thread - {member}", "thread", 1, team) as earlier:
-                add(total, Value(f"{sums}[{earlier}]"))
+                add(total, Value(sums.read(earlier)))
         with module.loop("step", start, stop, 1, stretch) as step:
             point = scope.at({anchor.along: step})
             add(total, point.value(anchor.term))

@@ -6,10 +6,9 @@ So sums of floats come out the same on every run, and of equal indices the last 
 from __future__ import annotations
 
 from hybrid.codegen.wgsl import scalars
-from hybrid.codegen.wgsl.loops import power_of_two_below
 from hybrid.codegen.wgsl.module import ROUND, Module
 from hybrid.codegen.wgsl.scalars import Value
-from hybrid.codegen.wgsl.scope import Scope
+from hybrid.codegen.wgsl.scope import Scope, power_of_two_within
 from hybrid.ir import sizes
 from hybrid.ir.kernel import Scatter, extent
 
@@ -21,7 +20,7 @@ def emit_scatter(module: Module, anchor: Scatter) -> None:
     outer, points, updates = Scope(module), extent(*anchor.axes), extent(*anchor.ordered)
     ((slot, offset, update),) = module.kernel.stores
     spare = module.target.busy_threads // max(points, 1) if isinstance(points, int) else 8
-    owners = power_of_two_below(min(spare, 1024, updates // 4 if isinstance(updates, int) else spare))
+    owners = power_of_two_within(updates // 4, min(spare, 1024))
     module.rounds = sizes.ceildiv(updates, _UPDATES_PER_ROUND)
     first = 0 if module.rounds == 1 else sizes.dim(ROUND) * _UPDATES_PER_ROUND
     with outer.entry(f"scatter by {owners} owners", sizes.ceildiv(points * owners, _THREADS), _THREADS):

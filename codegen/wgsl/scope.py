@@ -53,6 +53,11 @@ def is_multiple(size: Size, factor: int) -> bool:
     return all(coefficient % factor == 0 for _, coefficient in sizes.terms_of(size))
 
 
+def power_of_two_within(size: Size, limit: int) -> int:
+    """The largest that exceeds neither, or 1. A size that only a call knows counts as large."""
+    return 1 << max(min(size, limit) if isinstance(size, int) else limit, 1).bit_length() - 1
+
+
 class Scope:
     """Knows the loop variables' values, and names each expression once. Every WGSL block needs its own, from `at`."""
 

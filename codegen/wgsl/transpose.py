@@ -60,11 +60,11 @@ def emit_transpose(module: Module, loops: Loops, turn: Turn) -> None:
             inner, exists = point(across, line)
             with module.when(exists):
                 for load, tile in tiles.items():
-                    module.assign(f"{tile}[{line} * {_PITCH} + {across}]", inner.value(load).text)
+                    module.line(tile.write(f"{line} * {_PITCH} + {across}", inner.value(load).text))
         module.barrier()
         with module.loop("line", first_line, str(_TILE), lines_at_once, _TILE // lines_at_once) as line:
             inner, exists = point(line, across)
             with module.when(exists):
                 for load, tile in tiles.items():
-                    inner.define(load, Value(module.let("v", f"{tile}[{across} * {_PITCH} + {line}]")))
+                    inner.define(load, Value(module.let("v", tile.read(f"{across} * {_PITCH} + {line}"))))
                 inner.store(module.kernel.stores)

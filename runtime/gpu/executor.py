@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
@@ -78,8 +77,7 @@ class Executor:
         if max_buffers not in self._planners:
             plan = fuse(self._graph, max_buffers)
             planner = Planner(self.device, plan, half_buffers(plan) if self._half else ())
-            for step in plan.steps:
-                planner.pipelines(step, defaultdict(int))
+            planner.build_pipelines()
             self._constants(planner)
             self._planners[max_buffers] = planner
         return self._planners[max_buffers]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -64,6 +65,15 @@ class Planner:
         if (step, pages) not in self._pipelines:
             self._pipelines[step, pages] = self.device.pipelines.of_kernel(self._kernels[step], pages)
         return pages, self._pipelines[step, pages]
+
+    def build_pipelines(self) -> None:
+        """A driver's compiler takes about 0.1 s for a shader, and lets go of the GIL, so several run at once."""
+        distinct = {kernel: step for step, kernel in self._kernels.items()}
+        if len(distinct) > 1:
+            with ThreadPoolExecutor() as pool:
+                list(pool.map(lambda step: self.pipelines(step, defaultdict(int)), distinct.values()))
+        for step in self.plan.steps:
+            self.pipelines(step, defaultdict(int))
 
     def layout(self, dims: Mapping[str, int]) -> Layout:
         plan, size_class = self.plan, self.device.memory.size_class

@@ -24,28 +24,26 @@ def uses(program, schedule):
     return any(schedule in line for line in schedules(program))
 
 
-@pytest.fixture
-def force_tile(monkeypatch):
-    """Real GPUs take tiles that a software driver never would."""
-
-    def force(tile):
-        monkeypatch.setattr(wgsl, "tiles_for", lambda anchor, target: [(0, tile)])
-        shared_device().pipelines.of_kernel.cache_clear()
-
-    yield force
-    shared_device().pipelines.of_kernel.cache_clear()
+@pytest.fixture(autouse=True)
+def as_on_a_large_gpu(monkeypatch):
+    """Schedules depend on the size of the device, and the other files already meet those of the one at hand."""
+    pipelines = shared_device().pipelines
+    monkeypatch.setattr(pipelines, "_target", pipelines._target._replace(busy_threads=1 << 15))
+    pipelines.of_kernel.cache_clear()
+    yield
+    pipelines.of_kernel.cache_clear()
 
 
 TILES = [
-    Tile(1, 4, 4, 1, 64), Tile(4, 4, 8, 1, 16), Tile(4, 4, 8, 8, 2), Tile(8, 4, 8, 8, 1),
-    Tile(8, 4, 16, 8, 4, staged=True), Tile(8, 8, 16, 16, 4, staged=True),
+    Tile(1, 4, 4, 1, 64), Tile(4, 4, 8, 1, 32), Tile(4, 4, 8, 8, 2), Tile(8, 4, 8, 2, 8), Tile(8, 4, 2, 64, 1),
+    Tile(4, 4, 16, 8, 8, staged=True), Tile(8, 8, 16, 8, 4, staged=True),
 ]  # fmt: skip
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize("tile", TILES, ids=str)
-def test_every_tile_with_ragged_edges(tile, force_tile):
-    force_tile(tile)
+def test_every_tile_with_ragged_edges(tile, monkeypatch):
+    monkeypatch.setattr(wgsl, "tiles_for", lambda anchor, target: [(0, tile)])
     weights, bias = hy.tensor(floats(70, 133)), hy.tensor(floats(133))
     program = check(lambda x: (x @ weights + bias).relu(), floats(131, 70), dynamic=[{0: "rows"}])
     assert uses(program, str(tile))
