@@ -206,6 +206,7 @@ from hybrid.steps.jit import jit
 from hybrid.tracing import trace
 
 inf, nan, pi = _math.inf, _math.nan, _math.pi
+Size: type = tuple
 clip, concat = clamp, cat
 half, float, double, int, long = float16, float32, float64, int32, int64
 
@@ -225,7 +226,7 @@ else:
 
 __all__ = [
     "ArgumentError", "AutogradError", "DTypeError", "DeviceError", "Error", "FloatTensor", "FormatError", "Generator",
-    "Graph", "History", "LongTensor", "OutOfRangeError", "Program", "ShapeError", "Tensor", "TraceError",
+    "Graph", "History", "LongTensor", "OutOfRangeError", "Program", "ShapeError", "Size", "Tensor", "TraceError",
     "UnsupportedError", "abs", "add", "addcdiv", "addcmul", "all", "allclose", "amax", "amin", "any", "arange",
     "argmax", "argmin", "argsort", "as_tensor", "atan", "autograd", "bernoulli", "bfloat16", "bitwise_and",
     "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bmm", "bool",

@@ -1,49 +1,62 @@
-"""Clear errors for public functions that get an unknown argument, or something else where a tensor belongs."""
+"""What public functions do about a call that does not fit: take PyTorch's other spellings, or say what is wrong."""
 
 from __future__ import annotations
 
 import functools
 import inspect
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any
 
-from hybrid.core.tensor import Tensor
+from hybrid.core import dispatch
 from hybrid.ir.errors import ArgumentError, Error
 
-_ACCEPTED: dict[str, Any] = {"Tensor": Tensor, "Tensor | None": Tensor | None}
+_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "value": "src"}
 
 
 def explain_misuse(namespace: dict[str, Any]) -> None:
-    """Wraps a module's exported functions of tensors. A call is examined only once it has failed."""
+    """Wraps a module's exported functions of tensors."""
     for name in namespace["__all__"]:
         function = namespace.get(name)
         if inspect.isfunction(function) and "Tensor" in function.__annotations__.values():
-            namespace[name] = wrapper = _explaining(function, name)
+            namespace[name] = wrapper = explaining(function, name)
             wrapper.__module__, wrapper.__qualname__ = namespace["__name__"], name  # where pickle will look
 
 
-def _explaining(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+def explaining(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    """A call is examined only once it has failed, so one that fits pays nothing."""
+
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
         try:
             return function(*args, **options)
         except (AttributeError, TypeError) as error:
-            if isinstance(error, Error) or not (problem := _problem(inspect.signature(function), args, options)):
+            if isinstance(error, Error):
                 raise
-            raise ArgumentError(f"{name}: {problem}") from None
+            args, respelled = _respelled(name, inspect.signature(function), args, options)
+            if respelled.keys() == options.keys():
+                raise
+        return function(*args, **respelled)
 
     return call
 
 
-def _problem(signature: inspect.Signature, args: Sequence[Any], options: Mapping[str, Any]) -> str | None:
+def _respelled(
+    name: str, signature: inspect.Signature, args: Any, options: dict[str, Any]
+) -> tuple[Any, dict[str, Any]]:
+    """The arguments as the signature spells them, or an error if they do not fit even so."""
+    known, spelled = signature.parameters, {}
+    for key, value in options.items():
+        if key in known and known[key].kind is inspect.Parameter.VAR_POSITIONAL:  # as in zeros(size=(2, 3))
+            args = (*args, value)
+        else:
+            other = _SPELLINGS.get(key, key)
+            spelled[other if key not in known and other in known and other not in options else key] = value
     try:
-        bound = signature.bind(*args, **options)
+        bound = signature.bind(*args, **spelled)
     except TypeError as error:
-        return f"{error}; it takes {', '.join(signature.parameters)}"
-    for name, value in bound.arguments.items():
-        parameter = signature.parameters[name]
-        if parameter.kind is not parameter.VAR_POSITIONAL and not isinstance(
-            value, _ACCEPTED.get(parameter.annotation, object)
-        ):
-            return f"expected a tensor as {name}, got {type(value).__name__}; hybrid.tensor makes one"
-    return None
+        raise ArgumentError(f"{name}: {error}; it takes {', '.join(known)}") from None
+    for key, value in bound.arguments.items():
+        wanted = known[key].annotation == "Tensor" or (known[key].annotation == "Tensor | None" and value is not None)
+        if wanted and known[key].kind is not inspect.Parameter.VAR_POSITIONAL and not dispatch.is_tensor(value):
+            raise ArgumentError(f"{name}: expected a tensor as {key}, got {type(value).__name__}") from None
+    return args, spelled

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import inspect
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Self
@@ -10,7 +11,7 @@ import numpy as np
 
 import hybrid
 from hybrid import autograd
-from hybrid.core import devices, dispatch, mutation, numpy_protocols, tape
+from hybrid.core import devices, dispatch, misuse, mutation, numpy_protocols, tape
 from hybrid.core.capture import active_trace
 from hybrid.core.devices import Device, DeviceLike
 from hybrid.core.storage import Storage, ViewStep
@@ -38,6 +39,8 @@ def _reflected(function: Callable[[Any, Any], Tensor]) -> _Binary:
 
 
 def _in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    function = misuse.explaining(function, f"{function.__name__}_")
+
     def method(self: Tensor, *args: Any, **options: Any) -> Tensor:
         # The tape may save the operands, and must not see the write.
         before = self
@@ -79,8 +82,8 @@ class Tensor:
     _base: tuple[Tensor, tape.Record | None] | None  # what this is a view of, and its record when the view was made
     _grad: Tensor | None
 
-    def __init__(self, data: Any = ()) -> None:
-        self._adopt(creation.FloatTensor(data))
+    def __init__(self, *data: Any) -> None:
+        self._adopt(creation.FloatTensor(*data))
 
     def _adopt(self, other: Tensor) -> None:
         """Starts this object off with the elements of `other`, and no history."""
@@ -277,6 +280,9 @@ class Tensor:
     def cpu(self) -> Tensor:
         return devices.moved(self, devices.CPU)
 
+    def where(self, condition: Tensor, other: Any) -> Tensor:
+        return pointwise.where(condition, self, other)
+
     def type_as(self, other: Tensor) -> Tensor:
         return self.to(other)
 
@@ -409,3 +415,8 @@ class Tensor:
     type = _converted_to
     half, float, double = _converter(dtypes.float16), _converter(dtypes.float32), _converter(dtypes.float64)
     bool, int, long = _converter(dtypes.bool_), _converter(dtypes.int32), _converter(dtypes.int64)
+
+
+for _name, _method in list(vars(Tensor).items()):
+    if inspect.isfunction(_method) and _method.__module__ != __name__ and not _name.startswith("_"):
+        setattr(Tensor, _name, misuse.explaining(_method, _name))

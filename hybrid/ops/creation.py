@@ -59,17 +59,20 @@ def tensor(data: Any, *, dtype: DType | None = None, device: DeviceLike = None, 
     return _finished(dispatch.from_array(native(array)), dtype, device, requires_grad)
 
 
-def _typed(data: Any, dtype: DType) -> Tensor:
-    if dtypes.is_integer(data):
-        raise ArgumentError("a number alone is ambiguous here; use hybrid.zeros(n) or hybrid.tensor(n)")
-    return tensor(data, dtype=dtype)
+def _typed(data: tuple[Any, ...], dtype: DType) -> Tensor:
+    """PyTorch's old constructors take either sizes or one sequence of elements."""
+    if len(data) != 1 or dtypes.is_integer(data[0]):
+        return zeros(*data or [0], dtype=dtype)
+    if isinstance(data[0], tuple) and all(map(dtypes.is_integer, data[0])):
+        raise ArgumentError(f"{data[0]} could be a shape or elements; use hybrid.zeros or hybrid.tensor")
+    return tensor(data[0], dtype=dtype)
 
 
-def FloatTensor(data: Any) -> Tensor:
+def FloatTensor(*data: Any) -> Tensor:
     return _typed(data, dtypes.float32)
 
 
-def LongTensor(data: Any) -> Tensor:
+def LongTensor(*data: Any) -> Tensor:
     return _typed(data, dtypes.int64)
 
 

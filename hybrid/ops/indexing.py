@@ -104,7 +104,9 @@ def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return scatter_elements(input, dim, index, src, "add")
 
 
-def nonzero(input: Tensor) -> Tensor:
+def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
+    if as_tuple:
+        return shapes.unbind(nonzero(input if input.ndim else input.view(1)), 1)
     array = dispatch.known_array(input)
     if array is None:
         raise TraceError(

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from hybrid.core import dispatch, fused
-from hybrid.ir.dtypes import bool_
+from hybrid.ir.dtypes import bool_, float32, is_number
 from hybrid.ir.errors import ArgumentError, DTypeError
 from hybrid.ops.promotion import Operand, converted, finfo, promoted
 
@@ -140,14 +140,26 @@ def _scaled(input: Operand, other: Operand, alpha: Operand) -> list[Tensor]:
     return [a, b] if isinstance(alpha, int) and alpha == 1 else promoted(a, mul(b, alpha))
 
 
+def _half_by_number(op: str, input: Any, other: Any) -> Tensor | None:
+    """A factor such as 1e5 or 1e-8 does not fit in half precision, though the result may."""
+    half, number = (input, other) if dispatch.is_tensor(input) else (other, input)
+    if not (dispatch.is_tensor(half) and half._type.dtype.is_half and is_number(number)):
+        return None
+    wide = converted(half, float32)
+    return converted(_mixed(op, *((wide, other) if half is input else (input, wide))), half.dtype)
+
+
 def mul(input: Operand, other: Operand) -> Tensor:
+    if (scaled := _half_by_number("mul", input, other)) is not None:
+        return scaled
     a, b = promoted(input, other)
     return dispatch.apply("and" if a.dtype is bool_ else "mul", a, b)
 
 
 def div(input: Operand, other: Operand, *, rounding_mode: Literal["trunc", "floor"] | None = None) -> Tensor:
     if rounding_mode is None:
-        return _on_floats("div", input, other)
+        scaled = _half_by_number("div", input, other)
+        return _on_floats("div", input, other) if scaled is None else scaled
     if rounding_mode == "floor":
         return floor_divide(input, other)
     if rounding_mode != "trunc":

@@ -25,7 +25,8 @@ def _activation(x: Tensor, formula: Callable[..., Tensor], settings: tuple[Any, 
 
 def _activated(input: Tensor, formula: Callable[..., Tensor], *settings: Any, inplace: bool = False) -> Tensor:
     x = input.clone() if inplace and input.requires_grad else input  # the tape may save it, and must not see the write
-    return _result(input, _activation(x, formula, settings), inplace)
+    numbers = tuple(each if isinstance(each, str) else float(each) for each in settings)
+    return _result(input, _activation(x, formula, numbers), inplace)
 
 
 def _leaky_relu(x: Tensor, slope: float) -> Tensor:
