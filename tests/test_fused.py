@@ -2,16 +2,18 @@
 
 import copy
 import math
+import random
 
 import numpy as np
 import pytest
+import torch
 
 import hybrid as hy
 from hybrid import nn
 from hybrid.core import fused
 from hybrid.nn import functional as F
 from tests.op_table import BY_NAME, OPS
-from tests.peers import assert_close
+from tests.peers import assert_close, twins
 from tests.test_layers import each_layer, forward_and_backward
 from tests.test_operations import each, gradients, inputs
 from tests.test_optim import OPTIMIZERS, grouped, network, train
@@ -95,16 +97,50 @@ def test_only_what_the_gradient_reads_must_stay_unchanged():
     assert_close(*both_ways(gradient), 1e-5)
 
 
-def test_new_batch_sizes_and_lengths_compile_nothing():
-    layer = nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)
+@pytest.mark.parametrize(
+    ("layers", "shape"),
+    [
+        (lambda: [nn.TransformerEncoderLayer(8, 2, 16, batch_first=True)], lambda n: (n, n + 20, 8)),
+        (lambda: [nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.MaxPool2d(2)], lambda n: (n, 3, 4 * n + 21, 9 * n)),
+    ],
+)
+def test_new_sizes_compile_nothing(layers, shape):
+    model = nn.Sequential(*layers())
 
     def programs_after(sizes):
         with fused.fusing_from(0):
-            for batch, length in sizes:
-                layer(hy.ones(batch, length, 8)).sum().backward()
+            for size in sizes:
+                model(hy.ones(shape(size))).sum().backward()
         return fused._forward.cache_info().misses + fused._backward.cache_info().misses
 
-    assert programs_after([(3, 5)]) == programs_after((batch, batch + 20) for batch in range(17, 24))
+    assert programs_after([17]) == programs_after(range(18, 24))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", range(12))
+def test_random_convolutions_and_pools_match_pytorch_at_several_sizes(seed):
+    pick = random.Random(seed).choice
+    kernel, stride, dilation = ((pick([1, 2, 3]), pick([1, 2, 3])) for _ in range(3))
+    groups, width, ceil_mode = pick([1, 2, 16]), pick([16, 32]), pick([False, True])
+    padding, pool = (pick([0, 1, 3]), pick([0, 2])), (pick([2, 3]), pick([1, 2, 3]), pick([0, 1]))
+    ours, theirs = twins(
+        lambda lib: lib.nn.Sequential(
+            lib.nn.Conv2d(16, width, kernel, stride, padding, dilation, groups),
+            lib.nn.MaxPool2d(*pool, ceil_mode=ceil_mode),
+            lib.nn.ConvTranspose2d(width, 16, kernel, stride, groups=groups, dilation=dilation),
+            lib.nn.AvgPool2d(*pool, ceil_mode=ceil_mode, count_include_pad=seed % 2 == 0),
+        )
+    )
+
+    def results(lib, model, shape):
+        x = lib.tensor(np.random.default_rng(0).standard_normal(shape), requires_grad=True)
+        y = model(x)
+        return y, *lib.autograd.grad(y.sin().sum(), [x, *model.parameters()])
+
+    for shape in [(2, 16, 29, 35), (3, 16, 30, 37), (2, 16, 31, 39)]:
+        with fused.fusing_from(0):
+            for pair in zip(results(hy, ours, shape), results(torch, theirs, shape), strict=True):
+                assert_close(*pair, 1e-9)
 
 
 def test_errors_show_the_real_sizes():

@@ -52,9 +52,9 @@ def all_axes(position: int, rank: int) -> Sequence[int]:
     return range(rank)
 
 
-def batch_axis(position: int, rank: int) -> Sequence[int]:
-    """Of [batch, channels, *spatial]. The length of a signal varies too."""
-    return () if position else (0, 2) if rank == 3 else (0,)
+def all_but_channels(position: int, rank: int) -> Sequence[int]:
+    """Of a first operand of [batch, channels, *spatial]."""
+    return () if position else (0, *range(2, rank))
 
 
 def rows(position: int, rank: int) -> Sequence[int]:

@@ -84,7 +84,7 @@ def group_norm(
     return _group_norm(input, weight, bias, num_groups, eps)
 
 
-@fused.fused(fused.batch_axis, fused.many_passes)
+@fused.fused(fused.all_but_channels, fused.many_passes)
 def _group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float) -> Tensor:
     grouped = x.unflatten(1, (groups, x.shape[1] // groups))
     result = dispatch.apply("standardize", grouped, axes=tuple(range(2, grouped.ndim)), eps=eps).view_as(x)
@@ -119,7 +119,7 @@ def batch_norm(
     return output
 
 
-@fused.fused(fused.batch_axis, fused.many_passes)
+@fused.fused(fused.all_but_channels, fused.many_passes)
 def _batch_norm(
     x: Tensor, weight: Tensor | None, bias: Tensor | None, axes: tuple[int, ...], eps: float
 ) -> tuple[Tensor, Tensor, Tensor]:
@@ -129,7 +129,7 @@ def _batch_norm(
     return output, mean.flatten(), (x.detach() - mean).square().mean(axes, True).flatten()
 
 
-@fused.fused(fused.batch_axis)
+@fused.fused(fused.all_but_channels)
 def _rescaled(x: Tensor, mean: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
     return _affine(x - _per_channel(mean, x.ndim), _per_channel(scale, x.ndim), _per_channel(bias, x.ndim))
 

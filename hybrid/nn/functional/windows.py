@@ -116,7 +116,7 @@ def _convolution_work(x: Tensor, weight: Tensor, *_: object) -> float:
     return float(x.numel() * weight.numel() / max(x.shape[1], 1) / 8)
 
 
-@fused.fused(fused.batch_axis, _convolution_work)
+@fused.fused(fused.all_but_channels, _convolution_work)
 def _convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, convolve: Callable[..., Tensor], geometry: Any
 ) -> Tensor:
@@ -152,7 +152,7 @@ def _transposed(x: Tensor, weight: Tensor, strides: Any, pads: Any, extras: Any,
     return spatial.convolve_transposed(x, weight, extents, strides, [(each, each) for each in pads], dilations, groups)
 
 
-@fused.fused(fused.batch_axis, fused.many_passes)
+@fused.fused(fused.all_but_channels, fused.many_passes)
 def _pool(x: Tensor, pool: Callable[..., Tensor], geometry: tuple[Any, ...]) -> Tensor:
     return pool(x, *geometry)
 
