@@ -1,6 +1,8 @@
 """Inference on the CPU, beside ONNX Runtime and OpenVINO.
 
-python -m benchmarks.inference [small matmul rows models others bfloat16 int8 avx2 targets startup compiling | WORKLOAD ...]
+python -m benchmarks.inference [SECTION | WORKLOAD ...]
+
+The sections are small, matmul, rows, models, others, bfloat16, int8, avx2, targets, startup and compiling.
 
 Each engine has its own process. Rounds are interleaved, and each engine's best median counts. Outputs
 must be within 1e-4 of ONNX Runtime's, as a share of the largest. Run nothing else meanwhile.
