@@ -99,9 +99,10 @@ def header(*titles: str) -> None:
 
 def compare(workloads: Sequence[str], options: argparse.Namespace) -> None:
     header("Workload", "hybrid", "ONNX Runtime", "OpenVINO", "vs ONNX Runtime", "vs the faster", "Error")
-    ratios = []
+    ratios, measured = [], {}
     for workload in workloads:
         times, errors = race(["hybrid", "onnxruntime", "openvino"], workload, options)
+        measured[workload] = times
         ratios.append([times[1] / times[0], min(times[1:]) / times[0]])
         row(workload.replace(".", " "), *map(duration, times), *(f"{r:.2f}x" for r in ratios[-1]), f"{errors[0]:.0e}")
     if len(workloads) > 3:
@@ -113,6 +114,10 @@ def compare(workloads: Sequence[str], options: argparse.Namespace) -> None:
             *(f"{geometric_mean(column):.2f}x" for column in zip(*ratios, strict=True)),
             "",
         )
+    if options.chart and workloads == GROUPS["models"]:
+        from benchmarks.chart import draw
+
+        draw(measured, f"Inference in float32 on {options.threads} threads, {hy.cpu.default_isa()}", options.chart)
 
 
 def duel(ours: str, peer: str, workloads: Sequence[str], options: argparse.Namespace) -> None:
@@ -192,6 +197,7 @@ def main() -> None:
     parser.add_argument("--only", default="", help="in bfloat16, int8 and avx2: the workloads whose names hold this")
     parser.add_argument("--models", type=Path, default=Path(os.environ.get("HYBRID_MODELS", "build/models")))
     parser.add_argument("--threads", type=int, default=hy.cpu.default_threads())
+    parser.add_argument("--chart", type=Path, help="an image file for the models' results")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.3, help="for each engine in each round")
     options = parser.parse_args()
