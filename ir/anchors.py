@@ -8,7 +8,7 @@ from hybrid.ir import expressions as ex
 from hybrid.ir import kernel as k
 from hybrid.ir.expressions import Expr, Guard
 from hybrid.ir.graph import Node
-from hybrid.ir.indexing import Reader, broadcast_index
+from hybrid.ir.indexing import Reader, broadcast_index, is_literal
 from hybrid.ir.primitives import REDUCTIONS
 from hybrid.ir.sizes import Atom, Shape, Size, of_atom, product, stride_of, unflatten, var
 from hybrid.ir.types import replaced
@@ -66,9 +66,17 @@ def _matmul(reader: Reader, node: Node) -> Anchored:
     else:
         row, m = _loop("m", node.shape[-2])
         batch, (*outer,) = loops_over(node.shape[:-2], "b")  # type: ignore[assignment]
-    left = reader.read(a, (*broadcast_index(a.shape[:-2], tuple(outer)), m, d))
+    left = _left(reader, a, (*broadcast_index(a.shape[:-2], tuple(outer)), m, d))
     right = _right(reader, b, (*broadcast_index(b.shape[:-2], tuple(outer)), d, n))
     return Anchored(k.Contraction(batch, (row,), column, (), depth, left, right), (*outer, m, n), _product(node))
+
+
+def _left(reader: Reader, node: Node, index: Shape, guard: Guard = ()) -> Expr:
+    """Tiles read this operand through addresses, so even a constant of one element is loaded."""
+    value = reader.read(node, index, guard)
+    if value.op == "const" and is_literal(node):
+        return Expr("load", node.dtype, (), (0, *guard), reader.slot(node))
+    return value
 
 
 def _right(reader: Reader, node: Node, index: Shape) -> Expr:
@@ -113,7 +121,7 @@ def _conv(reader: Reader, node: Node) -> Anchored:
     column, n = _loop("n", per_group)
     depth, d = _loop("k", weight.shape[-2])
     position, guard = _under_taps(node, tuple(outputs), tap)
-    left = reader.read(x, (image, *position, group * weight.shape[-2] + d), guard)
+    left = _left(reader, x, (image, *position, group * weight.shape[-2] + d), guard)
     right = _right(reader, weight, (*tap, d, group * per_group + n))
     anchor = k.Contraction(batch, rows, column, taps, depth, left, right)
     return Anchored(anchor, (image, *outputs, group * per_group + n), _product(node))

@@ -252,3 +252,9 @@ def test_planning_time_is_linear_in_the_graph(step):
 
     assert seconds(4000) < 25 * min(seconds(400), seconds(400))
     checked(chain(500), normal(8, 8), normal(8, 8))
+
+
+def test_a_constant_of_one_element_on_the_left_of_a_contraction():
+    checked(lambda x: hy.full((1, 1), 2.0) @ x, normal(1, 5))
+    checked(lambda x: hy.full((), 2.0).expand(3, 4) @ x, normal(4, 5))
+    checked(lambda w: F.conv2d(hy.full((1, 1, 1, 1), 2.0), w, padding=1), normal(4, 1, 3, 1))
