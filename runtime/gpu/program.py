@@ -14,6 +14,7 @@ from hybrid.ir.graph import Graph, Port, bind_dims
 from hybrid.ir.plan import Step
 from hybrid.runtime.gpu import eager, roofline
 from hybrid.runtime.gpu.arrays import DeviceArray, download, raise_faults, upload
+from hybrid.runtime.gpu.device import shared_device
 from hybrid.runtime.gpu.executor import Executor
 from hybrid.runtime.gpu.resident import Resident
 from hybrid.runtime.gpu.timing import seconds_of
@@ -68,12 +69,12 @@ class GpuProgram(Program):
         for position in self._updates.values():
             if not isinstance(inputs[position], Resident):
                 raise DeviceError(f"input {self.inputs[position].name!r} is updated on the GPU, but is on the CPU")
-        with self._executor.device.lock:  # so that no other thread's work splits this submission
+        with (device := shared_device()).lock:  # so that no other thread's work splits this submission
             outputs = self._executor.run(*self._on_device(inputs))
             if not any(isinstance(x, Resident) for x in inputs):
                 return download(outputs)
             if self._updates and outputs[0].doubts:  # a run that meets a fault must leave the state as it was
-                self._executor.device.queue.read([])
+                device.queue.read([])
                 raise_faults(outputs[0].doubts)
         for output, position in self._updates.items():
             inputs[position].replace(outputs[output])
@@ -81,8 +82,7 @@ class GpuProgram(Program):
 
     def _profile(self, inputs: Sequence[Any]) -> Profile:
         """Timestamps around each dispatch, as medians over calls. State is left as it is."""
-        device = self._executor.device
-        with device.lock:
+        with (device := shared_device()).lock:
             arrays, dims = self._on_device(inputs)
             download(self._executor.run(arrays, dims))  # warms up, and raises what a call would
             call = self._executor.bind(arrays, dims)

@@ -51,6 +51,12 @@ class Verdict:
         return DeviceError("an integer result does not fit in the 32 bits that the GPU computes with")
 
 
+class _Readback(NamedTuple):
+    mapping: Any
+    spans: list[slice]  # of the staging buffer; the last has the status
+    verdicts: list[Verdict]
+
+
 @contextmanager
 def out_of_memory_as_error(nbytes: int) -> Iterator[None]:
     try:
@@ -68,6 +74,7 @@ class Queue:
         self._waiting = 0
         self._verdicts: list[Verdict] = []
         self._staging: Any = None
+        self._awaited: _Readback | None = None
         self._last_work: object = None
         self._encoded_ahead: Any = None
 
@@ -115,56 +122,48 @@ class Queue:
 
     def read(self, regions: Sequence[Region]) -> list[Array]:
         """Runs all that is queued, and gives the regions' bytes: one submission and one readback."""
-        regions = [*regions, Region(self.status, len(self._verdicts) * _STATUS_SPACING)]
-        copies, starts, end = [], [], 0
-        for buffer, nbytes in regions:
-            starts.append(end)
+        if self._awaited:  # an interrupt ended the last wait, and its verdicts are still to be had
+            self._collect(self._awaited)
+        copies, spans, end = [], [], 0
+        for buffer, nbytes in (*regions, Region(self.status, len(self._verdicts) * _STATUS_SPACING)):
+            spans.append(slice(end, end + nbytes))
             copies += [(Region(buffer, -(-nbytes // 4) * 4), end)] * (nbytes > 0)
             end += -(-nbytes // 16) * 16
-        if not end:  # only to wait for
+        if not end:  # only to have something to wait for
             copies, end = [(Region(self.status, STATUS_BYTES), 0)], STATUS_BYTES
         if end > self._handle.limits["max-buffer-size"] and len(copies) > 1:
-            return self.read([]) + [part for region in regions[:-1] for part in self.read([region])]
+            return self.read([]) + [part for region in regions for part in self.read([region])]
         if self._staging is None or self._staging.size < end:
             with out_of_memory_as_error(end):
                 self._staging = self._handle.create_buffer(size=end, usage="MAP_READ|COPY_DST")
-        staging, runs, verdicts = self._staging, self._runs, self._verdicts
-        mapping = self._submit_and_map(runs, copies, end)
-        self._verdicts, self._staging = [], None  # an interrupted wait must not leave a half-mapped buffer in use
-        try:
-            mapping.sync_wait()
-        except RuntimeError as error:
-            raise DeviceError(f"the GPU did not finish its work: {error}") from None
-        mapped = np.frombuffer(staging.read_mapped(0, end, copy=False), np.uint8)
-        *parts, status = (
-            mapped[start : start + region.nbytes].copy() for region, start in zip(regions, starts, strict=True)
-        )
-        del mapped
-        staging.unmap()
-        self._staging = staging if staging.size <= _STAGING_BYTES_KEPT else None
-        self.readbacks += 1
-        for verdict, (raised, *fault) in zip(verdicts, _records(status), strict=True):
-            verdict.known, verdict.fault = True, (fault[0], fault[1], fault[2]) if raised else None
-        return parts
-
-    def _submit_and_map(
-        self, runs: Sequence[tuple[Sequence[Launch], int]], copies: Sequence[tuple[Region, int]], end: int
-    ) -> Any:
-        """wgpu cannot replay commands. So when the same work keeps coming, its next encoding overlaps this run."""
-        work = (runs, copies, self._staging)
-        repeated = work == self._last_work
-        commands = (repeated and self._encoded_ahead) or self._encode(runs, copies)
-        self._last_work, self._encoded_ahead = work if self._staging.size <= _STAGING_BYTES_KEPT else None, None
-        self._submit(commands)
-        # NOSYNC spares the empty submission that wgpu otherwise makes first; queue.read_buffer uses it too.
+        # wgpu cannot replay commands. So when the same work keeps coming, its next encoding overlaps this run.
+        runs, work = self._runs, (self._runs, copies, self._staging)
+        repeated, ahead = work == self._last_work, self._encoded_ahead
+        self._last_work, self._encoded_ahead = work, None
+        self._submit(ahead if repeated and ahead else self._encode(runs, copies))
+        # NOSYNC spares the empty submission that wgpu otherwise makes first; its own read_buffer does the same.
         mapping = self._staging.map_async("READ_NOSYNC", 0, end)
+        self._awaited, self._verdicts = _Readback(mapping, spans, self._verdicts), []
         if repeated:
             self._encoded_ahead = self._encode(runs, copies)
-        return mapping
+        return self._collect(self._awaited)
 
-
-def _records(status: Array) -> list[list[int]]:
-    return status.view(np.int32).reshape(-1, _STATUS_SPACING // 4)[:, : STATUS_BYTES // 4].tolist()  # type: ignore[no-any-return]
+    def _collect(self, readback: _Readback) -> list[Array]:
+        try:
+            readback.mapping.sync_wait()
+        except RuntimeError as error:
+            raise DeviceError(f"the GPU did not finish its work: {error}") from None
+        mapped = self._staging.read_mapped(copy=False)
+        *parts, status = [np.array(mapped[span], np.uint8) for span in readback.spans]
+        records = status.view(np.int32).reshape(-1, _STATUS_SPACING // 4)[:, : STATUS_BYTES // 4].tolist()
+        for verdict, (raised, kind, index, limit) in zip(readback.verdicts, records, strict=True):
+            verdict.known, verdict.fault = True, (kind, index, limit) if raised else None
+        self._awaited = None
+        self._staging.unmap()
+        if self._staging.size > _STAGING_BYTES_KEPT:
+            self._staging = self._last_work = self._encoded_ahead = None
+        self.readbacks += 1
+        return parts
 
 
 def encode_launches(compute: Any, launches: Sequence[Launch], status_offset: int) -> None:

@@ -4,6 +4,7 @@ import copy
 
 import numpy as np
 import pytest
+import wgpu
 
 import hybrid as hy
 from hybrid import nn
@@ -140,6 +141,20 @@ def test_a_fault_is_raised_by_every_read_that_depends_on_it():
         with pytest.raises(IndexError, match="index 7 is out of range for a size of 5"):
             tensor.tolist()
     assert_close(bad.copy_(good), good)
+
+
+def test_an_interrupted_wait_loses_no_fault(monkeypatch):
+    def interrupt(_):
+        raise KeyboardInterrupt
+
+    bad, good = gpu([2**31 - 1]) + 1, gpu([1]) + 1
+    with monkeypatch.context() as patch:
+        patch.setattr(wgpu.GPUPromise, "sync_wait", interrupt)
+        with pytest.raises(KeyboardInterrupt):
+            good.item()
+    assert good.item() == 2
+    with pytest.raises(hy.DeviceError, match="does not fit"):
+        bad.item()
 
 
 def test_more_checked_operations_than_the_status_has_room_for():

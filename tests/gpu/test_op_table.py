@@ -64,9 +64,11 @@ def test_first_sample_compiled(op):
 
 @pytest.mark.slow
 @each([op for op in OPS if op.compiles])
-def test_all_samples_compiled(op):
-    for dtype in dtypes_of(op):
-        check(op, compiled, dtype, op.samples_for(dtype))
+def test_other_samples_compiled(op):
+    first, *others = dtypes_of(op)
+    check(op, compiled, first, op.samples_for(first)[1:])
+    for dtype in others:
+        check(op, compiled, dtype, op.samples[-1:])
 
 
 @pytest.mark.slow

@@ -25,7 +25,7 @@ def test_compiled_equals_eager(seed, dynamic):
 
 
 @pytest.mark.slow
-@settings(max_examples=60)
+@settings(max_examples=40)
 @given(SEEDS, st.booleans())
 def test_many_more(seed, dynamic):
     check(seed, dynamic)

@@ -123,6 +123,11 @@ def test_transpose_is_tiled(size):
     assert uses(check(lambda a, b: a.mT * 2 + b, floats(2, *size), floats(*size[::-1])), "tiled transpose")
 
 
+def test_booleans_pass_through_workgroup_memory():
+    mask = floats(40, 50) > 2
+    check(lambda mask: (mask.any(1), (~mask).all(0), mask.T.clone()), mask)
+
+
 @sizes([(3, 5), (2, 1000)], [(300, 31), (1, 1_000_003)])
 def test_scan(size):
     check(lambda x: (x.cumsum(1), (x > 0).long().cumsum(1)), floats(*size))
