@@ -11,7 +11,7 @@ from hybrid.ir.graph import Graph, Node
 from hybrid.ir.groups import Group, Job, build, lower
 from hybrid.ir.indexing import NotLocal, is_literal
 from hybrid.ir.placement import Placement
-from hybrid.ir.plan import Loop, Plan, Step
+from hybrid.ir.plan import TURN_PREFIX, Loop, Plan, Step
 from hybrid.ir.sizes import Shape, Size, dim
 from hybrid.ir.types import TensorType, replaced
 
@@ -197,7 +197,7 @@ class _Fuser:
     def _loop(self, node: Node) -> Loop:
         """Each turn reads the state before it from the history, and adds its own."""
         body, history, steps = node.attrs["body"], self.histories[node], node.shape[0]
-        counter = f"turn {len(self.histories)}.{next(self.clock)}"
+        counter = f"{TURN_PREFIX}{len(self.histories)}.{next(self.clock)}"
         turn = dim(counter)
         state, item = _entry(history, (turn + steps) % (steps + 1)), _entry(node.inputs[1], turn)
         copies = dict(zip(body.parameters, (state[-1], item[-1], *node.inputs[2:]), strict=True))

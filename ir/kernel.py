@@ -159,7 +159,9 @@ class Kernel:
 
     @cached_property
     def digest(self) -> str:
-        return sha256(repr(self).encode()).hexdigest()
+        """The text alone would not do: in it, a dimension that is called i0 looks like the loop variable."""
+        exact = [expr.digest for expr in self.expressions] + [sizes.identity(store.offset) for store in self.stores]
+        return sha256(f"{self!r}{exact}".encode()).hexdigest()
 
     def __repr__(self) -> str:
         names = {expr.digest: f"v{number}" for number, expr in enumerate(self.expressions)}

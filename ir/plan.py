@@ -10,6 +10,8 @@ from hybrid.ir.graph import Node, Origin
 from hybrid.ir.kernel import Kernel
 from hybrid.ir.sizes import Size, evaluate
 
+TURN_PREFIX = "turn #"  # of each loop's counter, so no dimension of an input may start with it
+
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Step:

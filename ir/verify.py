@@ -5,6 +5,7 @@ from __future__ import annotations
 from hybrid.ir.builder import Builder, infer
 from hybrid.ir.errors import Error, FormatError
 from hybrid.ir.graph import Graph, Node, map_sizes
+from hybrid.ir.plan import TURN_PREFIX
 from hybrid.ir.primitives import OPERATIONS
 from hybrid.ir.sizes import Sym, as_atom, leaves
 from hybrid.ir.types import Condition
@@ -49,6 +50,8 @@ def _input_dims(graph: Graph) -> frozenset[str]:
     for port in graph.inputs:
         for size in port.shape:
             if (atom := as_atom(size)) and atom.kind == "dim":
+                if atom.args[0].startswith(TURN_PREFIX):
+                    raise FormatError(f"input {port.name!r}: the name {size} is reserved for the counters of loops")
                 names.add(atom.args[0])
             elif not isinstance(size, int) or size < 0:
                 raise FormatError(f"input {port.name!r}: a size must be a count or a name, got {size}")

@@ -255,3 +255,11 @@ def test_updates_in_place_see_only_old_values(step):
     assert program(a, b) == pytest.approx(total, abs=1e-3)
     assert_close(a, expected[0])
     assert_close(b, expected[1])
+
+
+def test_no_name_of_a_dimension_is_taken_for_a_loop_variable():
+    functions = lambda x: hy.arange(x.shape[0]), lambda x: hy.full((x.shape[0],), 1) * x.shape[0]
+    positions, counts = (hy.compile(each, np.ones(3), dynamic=[{0: "i0"}])(np.ones(4)) for each in functions)
+    assert (positions.tolist(), counts.tolist()) == ([0, 1, 2, 3], [4, 4, 4, 4])
+    with pytest.raises(hy.FormatError, match="reserved"):
+        hy.trace(hy.neg, np.ones(3), dynamic=[{0: "turn #1.2"}])
