@@ -1,8 +1,13 @@
-"""The `.hyb` file: a safetensors container with a graph, its weights and machine code. See docs/hyb-format.md."""
+"""The `.hyb` container: a safetensors file with a version and a checksum. See docs/hyb-format.md.
+
+It is read in one piece, and tensors are views of that. The library would copy them one by one, which takes
+several times as long. A mapping would let whoever overwrites the file change a loaded program.
+"""
 
 from __future__ import annotations
 
 import json
+import math
 import os
 import reprlib
 import zlib
@@ -14,109 +19,92 @@ import numpy as np
 import safetensors.numpy
 
 from hybrid.ir.dtypes import DTYPES, Array
-from hybrid.ir.errors import FormatError, UnsupportedError
-from hybrid.ir.graph import Graph
-from hybrid.ir.stored import read_graph, write_graph
+from hybrid.ir.errors import FormatError
 from hybrid.runtime.files import replacing
 
 FORMAT, VERSION = "hybrid-program", "1"
 
-_CODE = "code."
+_MAX_HEADER_BYTES = 100_000_000  # as in safetensors
+_CHECKSUM_KEY, _NO_CHECKSUM = b'"crc32":"', "00000000"
 _TYPES = {"BOOL": DTYPES["bool"], "BF16": DTYPES["bfloat16"]} | {
     f"{name[0].upper()}{8 * dtype.itemsize}": dtype for name, dtype in DTYPES.items() if name[0] != "b"
 }
 
 
 class Contents(NamedTuple):
-    graph: Graph
-    device: str
-    precision: str
-    code: Mapping[str, bytes]  # object code, by the name that `cpu.stored_code` gives it
+    program: Any  # JSON values
+    tensors: Mapping[str, Array]
 
 
 def write(path: Path, contents: Contents) -> None:
-    graph, weights = write_graph(contents.graph)
-    text = json.dumps(
-        {"device": contents.device, "precision": contents.precision, "graph": graph}, separators=(",", ":")
-    )
+    program = json.dumps(contents.program, separators=(",", ":"))
+    metadata = {"format": FORMAT, "version": VERSION, "crc32": _NO_CHECKSUM, "program": program}
     try:
-        read_graph(json.loads(text)["graph"], weights)
-    except FormatError as error:
-        raise UnsupportedError(f"the graph is past what a saved program can hold: {error}") from None
-    tensors = weights | {_CODE + name: np.frombuffer(code, np.uint8) for name, code in contents.code.items()}
-    metadata = {"format": FORMAT, "version": VERSION, "program": text, "crc32": checksum(text, tensors)}
+        content = safetensors.numpy.save(dict(contents.tensors), metadata)
+    except safetensors.SafetensorError as error:
+        raise FormatError(f"cannot write {path}: {error}") from None
+    start = content.index(_CHECKSUM_KEY) + len(_CHECKSUM_KEY)
     with replacing(path.resolve()) as stream:
-        stream.write(safetensors.numpy.save(tensors, metadata))
+        stream.write(content)
+        stream.seek(start)
+        stream.write(b"%08x" % zlib.crc32(content))
         stream.flush()
         os.fsync(stream.fileno())
 
 
-def checksum(text: str, tensors: Mapping[str, Array]) -> str:
-    total = zlib.crc32(text.encode())
-    for name, array in sorted(tensors.items()):
-        total = zlib.crc32(f"{name} {array.dtype.name} {list(array.shape)}".encode(), total)
-        total = zlib.crc32(array.reshape(-1).view(np.uint8).data, total)
-    return f"{total:08x}"
-
-
 def read(path: Path) -> Contents:
-    try:
-        text, tensors = _contents(path)
-        match _parsed(text):
-            case {"device": str(device), "precision": str(precision), "graph": graph}:
-                code = {name.removeprefix(_CODE): x.tobytes() for name, x in tensors.items() if name.startswith(_CODE)}
-                return Contents(read_graph(graph, tensors), device, precision, code)
-        raise FormatError("its program lacks a device, a precision or a graph")
-    except FormatError as error:
-        raise FormatError(f"cannot load {path}: {error}") from None
+    with path.open("rb") as stream:
+        size = os.fstat(stream.fileno()).st_size
+        start = stream.read(8)
+        text = stream.read(_header_bytes(start + stream.peek(16), size))
+        entries, metadata = _header(text)
+        data = np.empty(size - stream.tell(), np.uint8)
+        stream.readinto(data.data)
+    data.flags.writeable = False
+    tensors = {name: _tensor(name, entry, data) for name, entry in entries.items()}
+    claimed = _CHECKSUM_KEY + str(metadata.get("crc32")).encode(errors="replace")
+    blank = text.replace(claimed, _CHECKSUM_KEY + _NO_CHECKSUM.encode(), 1)
+    if metadata.get("crc32") != f"{zlib.crc32(data.data, zlib.crc32(start + blank)):08x}":
+        raise FormatError("it was altered or damaged: its contents do not match its checksum")
+    return Contents(_parsed(metadata.get("program")), tensors)
 
 
-def _parsed(text: str) -> Any:
+def _header_bytes(start: bytes, size: int) -> int:
+    length = int.from_bytes(start[:8], "little")
+    if start.startswith(b"version https:"):
+        raise FormatError("it is a Git LFS pointer; `git lfs pull` fetches the file itself")
+    if size > 8 and (start[8:9] != b"{" or length > _MAX_HEADER_BYTES):
+        raise FormatError("it is no saved program; for an ONNX file, use hybrid.onnx.load or `hybrid compile`")
+    if size <= 8 or 8 + length > size:
+        raise FormatError(f"it is truncated: it ends inside its header, after {size:,} bytes")
+    return length
+
+
+def _parsed(text: Any) -> Any:
     try:
         return json.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"its program is no valid JSON ({error})") from None
+    except (TypeError, ValueError, RecursionError) as error:
+        raise FormatError(f"its header is damaged: {error}") from None
 
 
-def _contents(path: Path) -> tuple[str, dict[str, Array]]:
-    _check_start(path)
-    try:
-        with safetensors.safe_open(path, "numpy", backend="pread") as file:
-            metadata = file.metadata() or {}
-            if metadata.get("format") != FORMAT:
-                raise FormatError(
-                    "it is a safetensors file without a program; hybrid.load reads weights and checkpoints"
-                )
-            if (version := metadata.get("version")) != VERSION:
-                raise FormatError(
-                    f"it has format version {reprlib.repr(version)}, and this release reads {VERSION}; "
-                    "it needs a newer hybrid"
-                )
-            tensors = {name: _tensor(file, name) for name in file.offset_keys()}
-    except safetensors.SafetensorError as error:
-        raise FormatError(f"it is truncated or damaged ({error})") from None
-    text = metadata.get("program", "")
-    if metadata.get("crc32") != checksum(text, tensors):
-        raise FormatError("it was altered or damaged: its contents do not match its checksum")
-    return text, tensors
+def _header(text: bytes) -> tuple[dict[Any, Any], dict[str, Any]]:
+    match _parsed(text):
+        case {"__metadata__": {"format": str(format)} as metadata, **entries} if format == FORMAT:
+            if (version := metadata.get("version")) == VERSION:
+                return entries, metadata
+            known = f"it has format version {reprlib.repr(version)}, and this release reads {VERSION}"
+            raise FormatError(f"{known}; it needs a newer hybrid")
+    raise FormatError("it is a safetensors file without a program; hybrid.load reads weights and checkpoints")
 
 
-def _check_start(path: Path) -> None:
-    with path.open("rb") as stream:
-        start = stream.read(64)
-    if start.startswith(b"version https://git-lfs"):
-        raise FormatError("it is a Git LFS pointer; `git lfs pull` fetches the file itself")
-    if len(start) < 9:
-        raise FormatError(f"it is truncated to {len(start)} bytes")
-    if start[8:9] != b"{":
-        raise FormatError("it is no saved program; for an ONNX file, use hybrid.onnx.load or `hybrid compile`")
-
-
-def _tensor(file: Any, name: str) -> Array:
-    if (code := file.get_slice(name).get_dtype()) not in _TYPES:
-        raise FormatError(f"the tensor {reprlib.repr(name)} has the unsupported type {code}")
-    dtype = _TYPES[code].numpy  # before the library asks NumPy for it, which lacks bfloat16 until then
-    try:
-        return np.asarray(file.get_tensor(name), dtype)
-    except (ValueError, OverflowError) as error:
-        raise FormatError(f"the tensor {reprlib.repr(name)} has an impossible shape ({error})") from None
+def _tensor(name: str, entry: Any, data: Array) -> Array:
+    match entry:
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), int(end)]} if code in _TYPES:
+            if end > len(data):
+                raise FormatError(f"it is truncated: it ends before its tensor {reprlib.repr(name)} does")
+            dtype = _TYPES[code]
+            if len(shape) <= 32 and all(type(size) is int and size >= 0 for size in (*shape, start)):
+                fits = math.prod(size or 1 for size in shape) < 1 << 56
+                if fits and end - start == math.prod(shape) * dtype.itemsize and start % dtype.itemsize == 0:
+                    return data[start:end].view(dtype.numpy).reshape(shape)
+    raise FormatError(f"its header is damaged at the tensor {reprlib.repr(name)}")

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import importlib
+import json
 import os
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from hybrid.ir.errors import ArgumentError, UnsupportedError
+from hybrid.ir.errors import ArgumentError, FormatError, UnsupportedError
+from hybrid.ir.stored import read_graph, write_graph
 from hybrid.runtime import hyb_file
 from hybrid.runtime.program import Program
 
@@ -21,14 +25,20 @@ def save(program: Program, path: str | os.PathLike[str], targets: Sequence[str] 
     destination = _path(path)
     if program._updates:
         raise UnsupportedError("a training step's program cannot be saved; hybrid.save stores its model and optimizer")
-    code: dict[str, bytes] = {}
+    document, tensors = write_graph(program._graph)
+    try:
+        graph = read_graph(json.loads(json.dumps(document)), tensors)  # exactly what loading will get
+    except FormatError as error:
+        raise UnsupportedError(f"the graph is past what a saved program can hold: {error}") from None
     if program.device == "cpu":
-        from hybrid.runtime.cpu import stored_code  # loads LLVM
+        from hybrid.runtime.cpu.stored_code import native_tensors  # loads LLVM
 
-        code = stored_code.code_of(program, targets)
+        isas = [program.isa] if targets is None else targets  # type: ignore[attr-defined]
+        tensors |= native_tensors(graph, tensors, program.precision, isas)
     elif targets:
         raise ArgumentError("targets are instruction sets of CPUs, so only a CPU program takes them")
-    hyb_file.write(destination, hyb_file.Contents(program._graph, program.device, program.precision, code))
+    stored = {"device": program.device, "precision": program.precision, "graph": document}
+    hyb_file.write(destination, hyb_file.Contents(stored, tensors))
 
 
 def load(
@@ -41,11 +51,22 @@ def load(
 ) -> Program:
     if not isinstance(trust, bool):  # the text "false", from a setting, must not count as consent
         raise ArgumentError(f"trust: expected True or False, got {trust!r}")
-    contents = hyb_file.read(_path(path))
-    options = {"device": device or contents.device, "threads": threads, "precision": precision or contents.precision}
-    if not trust or options["device"] == "gpu":
-        return Program._compile(contents.graph, isa=isa, **options)
-    from hybrid.runtime.cpu import stored_code
+    with ThreadPoolExecutor(1) as reader:
+        reading = reader.submit(hyb_file.read, _path(path))
+        if device != "gpu":
+            importlib.import_module("hybrid.runtime.cpu.stored_code")  # takes as long as reading 100 MB
+    try:
+        stored, tensors = reading.result()
+        match stored:
+            case {"device": "cpu" | "gpu" as saved_device, "precision": str(saved_precision), "graph": document}:
+                graph = read_graph(document, tensors)
+            case _:
+                raise FormatError("its program lacks a device, a precision or a graph")
+    except FormatError as error:
+        raise FormatError(f"cannot load {path}: {error}") from None
+    device, precision = device or saved_device, precision or saved_precision
+    if not trust or device != "cpu":
+        return Program._compile(graph, device=device, isa=isa, threads=threads, precision=precision)
+    from hybrid.runtime.cpu.stored_code import trusted_program
 
-    with stored_code.trusting(contents.code, isa) as stored_isa:
-        return Program._compile(contents.graph, isa=stored_isa, **options)
+    return trusted_program(graph, tensors, isa, threads, precision)

@@ -16,6 +16,7 @@ import llvmlite.binding as llvm
 
 import hybrid.codegen.cpu
 import hybrid.ir
+import hybrid.runtime.cpu
 from hybrid.codegen.cpu.schedule import Module
 from hybrid.codegen.cpu.targets import Target
 from hybrid.runtime.cpu import cache as disk
@@ -33,7 +34,7 @@ _PYTHON_FUNCTIONS = (
 
 lock = threading.RLock()
 _addresses: dict[str, int] = {}
-stored: ContextVar[Callable[[str], bytes | None]] = ContextVar("stored", default=lambda key: None)  # of a trusted file
+stored: ContextVar[Callable[[Module, Target], bytes | None]] = ContextVar("code of a trusted file")
 
 if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a call
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
@@ -66,9 +67,9 @@ def _engine() -> Any:
 
 
 @cache
-def _generator_digest() -> str:
-    folders = (Path(package.__path__[0]) for package in (hybrid.codegen.cpu, hybrid.ir))
-    sources = [Path(__file__), *(path for folder in folders for path in sorted(folder.glob("*.py")))]
+def generator_digest() -> str:
+    folders = (Path(package.__path__[0]) for package in (hybrid.codegen.cpu, hybrid.ir, hybrid.runtime.cpu))
+    sources = [path for folder in folders for path in sorted(folder.rglob("*.py"))]
     return sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
@@ -86,12 +87,12 @@ def assembly(module: Module, target: Target) -> str:
 
 
 def cache_key(module: Module, target: Target) -> str:
-    return f"{module.symbol} {target} {_triple(target)} {llvm.llvm_version_info} {_generator_digest()}"
+    return f"{module.symbol} {target} {_triple(target)} {llvm.llvm_version_info} {generator_digest()}"
 
 
 def object_code(module: Module, target: Target) -> bytes:
     key = cache_key(module, target)
-    code = stored.get()(key) or disk.read(key)
+    code = stored.get(lambda *_: None)(module, target) or disk.read(key)
     if code is None:
         with lock:
             code = _machine(target).emit_object(_parsed(module, target))

@@ -5,7 +5,7 @@ from __future__ import annotations
 import time
 from collections.abc import Mapping, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy import ndarray
@@ -15,9 +15,10 @@ from hybrid.ir.dtypes import Array
 from hybrid.ir.errors import ArgumentError, OutOfRangeError
 from hybrid.ir.fusion import fuse
 from hybrid.ir.graph import Graph, bind_dims
-from hybrid.ir.plan import Step
+from hybrid.ir.plan import Plan, Step
 from hybrid.ir.rewrites import lower
 from hybrid.ir.rewrites.precision import PRECISIONS
+from hybrid.ir.types import Condition
 from hybrid.ir.updates import write_back
 from hybrid.runtime.cpu import jit, pool, roofline
 from hybrid.runtime.cpu.executable import Binding, Executable, modules_of
@@ -30,6 +31,18 @@ _REMEMBERED_SHAPES = 256
 _PROFILE_SECONDS, _PROFILE_RUNS = 0.2, 200
 
 
+class Planned(NamedTuple):
+    """What does not depend on the target, and a trusted file may bring along."""
+
+    conditions: Mapping[Condition, str]
+    plan: Plan
+
+
+def planned_for(graph: Graph, precision: str) -> Planned:
+    lowered = lower(graph, precision=precision)
+    return Planned(lowered.conditions, fuse(lowered))
+
+
 class CpuProgram(Program):
     device = "cpu"
 
@@ -40,6 +53,7 @@ class CpuProgram(Program):
         threads: int | None = None,
         updates: Mapping[int, int] | None = None,
         precision: str = "float32",
+        planned: Planned | None = None,
     ) -> None:
         super().__init__(graph, updates)
         if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
@@ -49,9 +63,8 @@ class CpuProgram(Program):
         self.precision = precision
         self._target = host_target(isa)
         self.isa, self.threads = self._target.isa, threads or default_threads()
-        lowered = lower(graph, precision=precision)
-        self._conditions = lowered.conditions
-        self._plan = write_back(fuse(lowered), self._updates)
+        self._conditions, plan = planned or planned_for(graph, precision)
+        self._plan = write_back(plan, self._updates)
         self._executable = Executable(self._plan, self._target, self.threads)
         self._enter = pool.native().run
         self._bindings: dict[object, Binding] = {}

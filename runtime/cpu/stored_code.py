@@ -1,4 +1,4 @@
-"""The machine code that a saved program carries.
+"""The machine code that a saved program carries, and the plan that goes with it.
 
 Each module is stored under its key in the kernel cache, which covers the kernel, the target, LLVM and the
 generator. So code is only ever found for exactly what this release would have compiled.
@@ -8,21 +8,28 @@ from __future__ import annotations
 
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
 from hashlib import sha256
+from itertools import combinations
+
+import numpy as np
 
 from hybrid.codegen.cpu.schedule import Module
-from hybrid.codegen.cpu.targets import ISAS, VECTOR_TARGETS, Target, generic_target
+from hybrid.codegen.cpu.targets import EXTENSIONS, ISAS, VECTOR_TARGETS, Target, generic_target
+from hybrid.ir.dtypes import Array
 from hybrid.ir.errors import ArgumentError
+from hybrid.ir.graph import Graph
+from hybrid.ir.plan import Plan
 from hybrid.runtime.cpu import jit, pool
 from hybrid.runtime.cpu.executable import modules_of, schedules_of
 from hybrid.runtime.cpu.host import host_arch, host_target, host_targets
-from hybrid.runtime.cpu.program import CpuProgram
-from hybrid.runtime.program import Program
+from hybrid.runtime.cpu.program import CpuProgram, planned_for
+from hybrid.runtime.cpu.stored_plan import read_plan, write_plan
+
+_SMALL_PLAN_BYTES = 1 << 20
 
 
-def _name(isa: str, key: str) -> str:
-    return f"{isa}.{sha256(key.encode()).hexdigest()}"
+def _basic_targets() -> dict[str, Target]:
+    return {target.isa: target for target in (*VECTOR_TARGETS, generic_target(host_arch()))}
 
 
 def _runner(target: Target) -> tuple[Module, Target]:
@@ -30,36 +37,73 @@ def _runner(target: Target) -> tuple[Module, Target]:
     return pool.RUNNER._replace(target=generic), generic
 
 
-def code_of(program: Program, isas: Sequence[str] | None) -> dict[str, bytes]:
-    """All that a new process needs to run the program on each target. This machine need not be able to run them."""
-    assert isinstance(program, CpuProgram)
-    if isas is not None and not (isinstance(isas, list | tuple) and all(isa in ISAS for isa in isas)):
+def _code_name(isa: str, module: Module, target: Target) -> str:
+    return f"code.{isa}.{sha256(jit.cache_key(module, target).encode()).hexdigest()}"
+
+
+def _plan_name(precision: str) -> str:
+    return f"plan.{precision}.{jit.generator_digest()}"
+
+
+def native_tensors(graph: Graph, weights: Mapping[str, Array], precision: str, isas: Sequence[str]) -> dict[str, Array]:
+    """All that a new process needs to start on each target. This machine need not be able to run them."""
+    if not (isinstance(isas, list | tuple) and all(isa in ISAS for isa in isas)):
         raise ArgumentError(f"targets: expected a list out of {', '.join(ISAS)}, got {isas!r}")
-    code = {}
-    for target in (*VECTOR_TARGETS, generic_target(host_arch())):
-        if target.isa in ([program.isa] if isas is None else isas):
-            modules = [(module, target) for module in modules_of(schedules_of(program._plan, target))]
-            for each in (_runner(target), *modules):
-                code[_name(target.isa, jit.cache_key(*each))] = jit.object_code(*each)
-    return code
+    if not isas:
+        return {}
+    planned = planned_for(graph, precision)
+    code = {
+        _code_name(isa, *each): np.frombuffer(jit.object_code(*each), np.uint8)
+        for isa in isas
+        for each in _modules(planned.plan, _basic_targets()[isa])
+    }
+    plan = write_plan(planned, weights, _plan_name(precision))
+    # Where rewrites change most weights, as folding batch norms does, the plan would double the file.
+    plan_bytes, weight_bytes = (sum(x.nbytes for x in each.values()) for each in (plan, weights))
+    return code | plan if plan_bytes < _SMALL_PLAN_BYTES + 0.6 * weight_bytes else code
 
 
-@contextmanager
-def trusting(code: Mapping[str, bytes], isa: str | None) -> Iterator[str | None]:
-    """Inside, programs take their code from `code`. Gives the best of its targets that runs here, or else `isa`."""
+def _modules(plan: Plan, basic: Target) -> Iterator[tuple[Module, Target]]:
+    """Those of the basic target, and for each set of its extensions, those that come out differently."""
+    yield _runner(basic)
+    modules = modules_of(schedules_of(plan, basic))
+    yield from ((module, basic) for module in modules)
+    extensions = EXTENSIONS.get(basic.isa, ())
+    texts = {module.text() for module in modules} if extensions else set()
+    for count in range(len(extensions), 0, -1):
+        variants = [basic._replace(features=(*basic.features, *chosen)) for chosen in combinations(extensions, count)]
+        changed = [(m, x) for x in variants for m in modules_of(schedules_of(plan, x)) if m.text() not in texts]
+        if not changed:
+            return
+        yield from changed
+
+
+def trusted_program(
+    graph: Graph, tensors: Mapping[str, Array], isa: str | None, threads: int | None, precision: str
+) -> CpuProgram:
+    """Unless `isa` is given, it is the best one that the file has code for and this CPU can run."""
     candidates = host_targets() if isa is None else [host_target(isa)]
-    usable = (each.isa for each in candidates if _name(each.isa, jit.cache_key(*_runner(each))) in code)
-    if (chosen := next(usable, None)) is None:
-        held = ", ".join(each for each in ISAS if any(name.startswith(f"{each}.") for name in code)) or "no target"
-        warnings.warn(
-            f"the file has no machine code that this release of hybrid made for {candidates[0].isa} on this system "
-            f"(it has code for {held}), so its graph is compiled",
-            stacklevel=5,
-        )
-        yield isa
-        return
-    token = jit.stored.set(lambda key: code.get(_name(chosen, key)))
+    chosen = next((x for x in candidates if _code_name(x.isa, *_runner(x)) in tensors), candidates[0]).isa
+    missing = []
+
+    def find(module: Module, target: Target) -> bytes | None:
+        for name in (_code_name(chosen, module, each) for each in (target, _basic_targets()[target.isa])):
+            if name in tensors:
+                return tensors[name].tobytes()
+        missing.append(module)
+        return None
+
+    planned = read_plan(tensors, name) if (name := _plan_name(precision)) in tensors else None
+    token = jit.stored.set(find)
     try:
-        yield chosen
+        program = CpuProgram(graph, chosen, threads, precision=precision, planned=planned)
     finally:
         jit.stored.reset(token)
+    if missing or _code_name(chosen, *_runner(host_target(chosen))) not in tensors:
+        held = ", ".join(each for each in ISAS if any(name.startswith(f"code.{each}.") for name in tensors))
+        warnings.warn(
+            f"the file has no machine code from this release of hybrid for {chosen} and {precision} on this system "
+            f"(it has code for {held or 'no target'}), so its graph was compiled",
+            stacklevel=4,
+        )
+    return program

@@ -58,7 +58,7 @@ def test_saving_a_loaded_program_changes_nothing_more(tmp_path):
     hy.Program.load(tmp_path / "a.hyb").save(tmp_path / "b.hyb")
     hy.Program.load(tmp_path / "b.hyb").save(tmp_path / "c.hyb")
     second, third = (safetensors.safe_open(tmp_path / name, "numpy").metadata() for name in ("b.hyb", "c.hyb"))
-    assert second == third
+    assert second["program"] == third["program"]
 
 
 def test_every_operation_of_the_table_is_stored_as_traced():
@@ -90,11 +90,12 @@ def test_loops_symbolic_arithmetic_and_checks_survive(tmp_path):
         return lstm(features + table[: features.shape[1]])[0] / x.numel()
 
     program = hy.compile(model, normal(2, 3, 9), dynamic=[{0: "batch", 2: "time steps"}])
-    program.save(tmp_path / "model.hyb", targets=[])
-    loaded = hy.Program.load(tmp_path / "model.hyb")
-    assert_close(loaded(normal(3, 3, 12)), model(hy.tensor(normal(3, 3, 12))))
-    with pytest.raises(hy.ShapeError, match="time steps=40"):
-        loaded(normal(1, 3, 40))
+    program.save(tmp_path / "model.hyb")
+    for trust in (False, True):
+        loaded = hy.Program.load(tmp_path / "model.hyb", trust=trust)
+        assert_close(loaded(normal(3, 3, 12)), model(hy.tensor(normal(3, 3, 12))))
+        with pytest.raises(hy.ShapeError, match="time steps=40"):
+            loaded(normal(1, 3, 40))
 
 
 @pytest.mark.parametrize("dtype", [hy.bool, hy.uint8, hy.int16, hy.int64, hy.float16, hy.bfloat16, hy.float64], ids=str)
@@ -133,12 +134,65 @@ def test_a_trusted_file_starts_without_compiling_and_without_onnx(tmp_path):
     assert {"onnx", "ml_dtypes", "wgpu", "networkx"}.isdisjoint(modules)
 
 
+@pytest.mark.parametrize("precision", [pytest.param("bfloat16", marks=pytest.mark.slow), "int8"])
+def test_the_precision_is_stored_with_its_code(tmp_path, precision):
+    layer, x = hy.nn.Sequential(hy.nn.Linear(6, 128), hy.nn.Linear(128, 128)), np.ones((2, 6), "f")
+    program = hy.compile(layer, x, precision=precision)
+    program.save(tmp_path / "model.hyb")
+    result, compilations, _, _ = in_a_new_process(tmp_path / "model.hyb", tmp_path / "cache", trust=True)
+    assert compilations == 0
+    np.testing.assert_array_equal(result, program(x))
+    np.testing.assert_array_equal(hy.Program.load(tmp_path / "model.hyb")(x), program(x))
+    exact = hy.Program.load(tmp_path / "model.hyb", precision="float32")(x)
+    assert_close(exact, layer(hy.tensor(x)))
+    assert (exact != result).any()
+
+
+@pytest.mark.parametrize("seed", [*range(3), *(pytest.param(n, marks=pytest.mark.slow) for n in range(3, 30))])
+def test_a_stored_plan_gives_what_planning_gives(tmp_path, monkeypatch, seed):
+    function, arrays = random_function(seed)
+    program = hy.compile(function, *arrays, dynamic=[{0: "rows"}])
+    program.save(tmp_path / "model.hyb")
+    monkeypatch.delattr("hybrid.runtime.cpu.program.planned_for")
+    loaded = hy.Program.load(tmp_path / "model.hyb", trust=True)
+    assert loaded.source("llvm") == program.source("llvm")
+    arrays = random_function(seed, 5)[1]
+    for actual, expected in zip(loaded(*arrays), program(*arrays), strict=True):
+        np.testing.assert_array_equal(actual, expected)
+
+
+def test_a_deep_graph_is_saved(tmp_path):
+    def deep(x):
+        for _ in range(700):
+            x = x.tanh()
+        return x
+
+    hy.compile(deep, normal(3)).save(tmp_path / "model.hyb")
+    assert_close(hy.Program.load(tmp_path / "model.hyb", trust=True)(normal(3)), deep(hy.tensor(normal(3))), 1e-3)
+
+
+def test_folded_weights_do_not_double_the_file(tmp_path):
+    model = hy.nn.Sequential(hy.nn.Linear(1200, 1200), hy.nn.BatchNorm1d(1200))
+    model[1].running_var.fill_(4)
+    hy.compile(model, normal(2, 1200)).save(tmp_path / "model.hyb")
+    assert (tmp_path / "model.hyb").stat().st_size < 1.1 * 4 * 1200**2
+
+
+def test_overwriting_the_file_leaves_a_loaded_program_alone(tmp_path):
+    compiled().save(tmp_path / "model.hyb")
+    loaded = hy.Program.load(tmp_path / "model.hyb", trust=True)
+    (tmp_path / "model.hyb").write_bytes(b"")
+    loaded.save(tmp_path / "copy.hyb")
+    np.testing.assert_array_equal(hy.Program.load(tmp_path / "copy.hyb")(normal(2, 6)), compiled()(normal(2, 6)))
+
+
 def test_stored_code_is_not_run_without_trust(tmp_path):
     program = compiled()
     program.save(tmp_path / "model.hyb")
-    contents = hyb_file.read(tmp_path / "model.hyb")
-    assert contents.code
-    hyb_file.write(tmp_path / "model.hyb", contents._replace(code=dict.fromkeys(contents.code, b"no object file")))
+    stored, tensors = hyb_file.read(tmp_path / "model.hyb")
+    ruined = {name: np.zeros(8, np.uint8) for name in tensors if not name.startswith("weight.")}
+    assert {name.partition(".")[0] for name in ruined} == {"code", "plan"}
+    hyb_file.write(tmp_path / "model.hyb", hyb_file.Contents(stored, {**tensors, **ruined}))
     result, compilations, _, _ = in_a_new_process(tmp_path / "model.hyb", tmp_path / "cache")
     assert_close(result, program(np.ones((2, 6), "f")))
     assert compilations > 0
@@ -150,10 +204,10 @@ def test_code_for_another_cpu_or_from_another_release_gives_way_to_the_graph(tmp
     program, foreign = compiled(), next(isa for isa in ALL_ISAS if isa not in ISAS)
     program.save(tmp_path / "foreign.hyb", targets=[foreign])
     with monkeypatch.context() as patch:
-        patch.setattr("hybrid.runtime.cpu.jit._generator_digest", lambda: "another release")
+        patch.setattr("hybrid.runtime.cpu.jit.generator_digest", lambda: "another release")
         program.save(tmp_path / "old.hyb")
     for name, held in (("foreign.hyb", foreign), ("old.hyb", ISAS[0])):
-        with pytest.warns(UserWarning, match=f"has code for {held}.*graph is compiled") as caught:
+        with pytest.warns(UserWarning, match=f"has code for {held}.*graph was compiled") as caught:
             loaded = hy.Program.load(tmp_path / name, trust=True)
         assert (loaded.isa, caught[0].filename) == (ISAS[0], __file__)
         np.testing.assert_array_equal(loaded(normal(3, 6)), program(normal(3, 6)))
