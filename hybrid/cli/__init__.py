@@ -6,6 +6,7 @@ import argparse
 import inspect
 import json
 import sys
+import warnings
 from collections.abc import Sequence
 from importlib import import_module
 from typing import NoReturn
@@ -16,7 +17,7 @@ from hybrid.ir.errors import Error
 
 __all__ = ["main"]
 
-_COMMANDS = ("info",)
+_COMMANDS = ("compile", "run", "bench", "serve", "info")
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 
 
@@ -25,7 +26,7 @@ class _Parser(argparse.ArgumentParser):
         self.exit(_MISUSED, f"{self.prog}: error: {printable(message)} (see {self.prog} --help)\n")
 
 
-def _parser() -> argparse.ArgumentParser:
+def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="hybrid", description="Compile, run, measure and serve neural networks.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"hybrid {hybrid.__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
@@ -41,15 +42,23 @@ def _parser() -> argparse.ArgumentParser:
         )
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print the result, or the error, as one JSON object")
-        command.set_defaults(run=module.run)
-    return parser
+        command.set_defaults(command=name, run=module.run)
+    if arguments and arguments[0] in _COMMANDS:  # options may then stand between the files
+        return commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+    return parser.parse_args(arguments)
+
+
+def _complain(options: argparse.Namespace, kind: str, message: object) -> None:
+    print(f"hybrid {options.command}: {kind}: {printable(' '.join(str(message).split()))}", file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Gives the exit code: 0 for success, 1 for a failure, 2 for a wrong command line and 130 after Ctrl-C."""
-    options = _parser().parse_args(arguments)
+    options = _parsed(sys.argv[1:] if arguments is None else arguments)
     try:
-        return options.run(options) or 0
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_, **__: _complain(options, "warning", message)
+            return options.run(options) or 0
     except KeyboardInterrupt:
         return _INTERRUPTED
     except (Error, OSError, MemoryError) as error:
@@ -58,5 +67,5 @@ def main(arguments: Sequence[str] | None = None) -> int:
             message = f"{error.filename}: {error.strerror}"
         if options.json:
             print(json.dumps({"error": message, "type": type(error).__name__}))
-        print(f"hybrid {options.command}: error: {printable(' '.join(message.split()))}", file=sys.stderr)
+        _complain(options, "error", message)
         return _FAILED

@@ -17,15 +17,18 @@ def run(options: argparse.Namespace) -> None:
 
     isas, threads = hybrid.cpu.supported_isas(), hybrid.cpu.default_threads()
     sizes = [path.stat().st_size for path in cache_folder().glob("*.o")]
+    adapters = hybrid.gpu.adapters()
     result = {
         "version": hybrid.__version__,
         "cpu": {"isa": isas[0], "supported_isas": isas, "threads": threads},
+        "adapters": [{key: getattr(each, key) for key in ("name", "kind", "backend", "driver")} for each in adapters],
         "cache": {"folder": str(cache_folder()), "kernels": len(sizes), "bytes": sum(sizes)},
     }
     rows = [
         ("version", hybrid.__version__),
         ("CPU target", f"{isas[0]} (it can run {', '.join(isas)})"),
         ("threads", threads),
+        *([("GPU adapter", f"{x.name} ({x.kind}, {x.backend})") for x in adapters] or [("GPU adapter", "none")]),
         ("cache", f"{cache_folder()} ({len(sizes)} kernels, {sum(sizes) / 1e6:.1f} MB)"),
     ]
     report(options, result, rows)

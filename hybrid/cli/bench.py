@@ -1,0 +1,95 @@
+"""Measure a model's latency percentiles and throughput.
+
+Calls follow one another, after a warm-up. Without input files, floats are random, integers are 0,
+booleans are true, and dynamic dimensions are 1 unless --size sets them.
+
+examples:
+  hybrid bench model.hyb --size batch=8
+  hybrid bench model.onnx inputs.npz --threads 4 --seconds 10 --json
+"""
+
+from __future__ import annotations
+
+import argparse
+import array
+import time
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+
+import numpy as np
+
+from hybrid.cli import arrays
+from hybrid.cli.arguments import add_sizes
+from hybrid.cli.models import add_running, program_for
+from hybrid.cli.terminal import progress, report
+from hybrid.ir.dtypes import Array
+from hybrid.ir.errors import ArgumentError
+from hybrid.ir.sizes import evaluate, leaves
+from hybrid.runtime.program import Program
+
+_MAX_SECONDS, _MAX_CALLS, _MIN_CALLS = 3600, 10_000_000, 3
+_WARM_UP_SHARE = 0.1
+
+
+def _seconds(text: str) -> float:
+    if not (text.replace(".", "", 1).isdecimal() and 0 < float(text) <= _MAX_SECONDS):
+        raise argparse.ArgumentTypeError(f"expected a number above 0 and up to {_MAX_SECONDS}, got {text!r}")
+    return float(text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, help="a .hyb or .onnx file")
+    parser.add_argument("inputs", nargs="*", metavar="input", help=arrays.INPUTS_HELP)
+    add_sizes(parser, "a dynamic dimension's size in the made-up inputs; may be repeated")
+    parser.add_argument("--seconds", type=_seconds, default=3.0, help="how long to measure (default: 3)")
+    add_running(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    if options.inputs and options.sizes:
+        raise ArgumentError("input files have their own sizes, so --size does not go with them")
+    program = program_for(options.model, options)
+    inputs = arrays.read_inputs(program, options.inputs) if options.inputs else _made_up(program, dict(options.sizes))
+    with progress(f"measuring for {options.seconds:g} s"):
+        _timed(program, inputs, options.seconds * _WARM_UP_SHARE)
+        times = _timed(program, inputs, options.seconds) * 1e3
+    latency = {"min": times.min(), **{f"p{n}": np.percentile(times, n) for n in (50, 90, 99)}, "max": times.max()}
+    rate = 1e3 / times.mean()
+    shapes = {port.name: list(x.shape) for port, x in zip(program.inputs, inputs, strict=True)}
+    settings = {
+        name: getattr(program, name) for name in ("device", "precision", "isa", "threads") if hasattr(program, name)
+    }
+    rows = [
+        *(("input", f"{name}: {shape}") for name, shape in shapes.items()),
+        *settings.items(),
+        ("latency", "  ".join(f"{name} {value:.4g} ms" for name, value in latency.items())),
+        ("throughput", f"{rate:,.1f} calls/s, over {len(times):,} calls"),
+    ]
+    result = {"inputs": shapes, **settings, "calls": len(times), "latency_ms": latency, "calls_per_second": rate}
+    report(options, result, rows)
+
+
+def _made_up(program: Program, sizes: Mapping[str, int]) -> list[Array]:
+    names = sorted({atom.args[0] for port in program.inputs for size in port.shape for atom in leaves(size)})
+    if unknown := [name for name in sizes if name not in names]:
+        raise ArgumentError(f"--size: the model has no dynamic dimension {unknown[0]!r}; it has {names}")
+    dims, rng, inputs = {**dict.fromkeys(names, 1), **sizes}, np.random.default_rng(0), []
+    for name, dtype, declared in program.inputs:
+        shape = [evaluate(size, dims) for size in declared]
+        try:
+            values = rng.standard_normal(shape) if dtype.is_floating_point else np.full(shape, dtype.kind == "bool")
+        except ValueError:
+            raise ArgumentError(
+                f"--size: the input {name!r} would have the shape {shape}, which is too large"
+            ) from None
+        inputs.append(values.astype(dtype.numpy))
+    return inputs
+
+
+def _timed(program: Program, inputs: Sequence[Array], seconds: float) -> Array:
+    """Each call's seconds."""
+    clock = array.array("d", [time.perf_counter()])
+    while len(clock) <= _MIN_CALLS or (clock[-1] - clock[0] < seconds and len(clock) <= _MAX_CALLS):
+        program(*inputs)
+        clock.append(time.perf_counter())
+    return np.diff(clock)

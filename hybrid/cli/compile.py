@@ -1,0 +1,74 @@
+"""Compile a model into a .hyb file, which loads without ONNX or the model's Python code.
+
+examples:
+  hybrid compile model.onnx -o model.hyb
+  hybrid compile model.onnx --targets avx512,avx2,neon --size batch=1
+"""
+
+from __future__ import annotations
+
+import argparse
+from pathlib import Path
+
+from hybrid.cli.arguments import add_sizes
+from hybrid.cli.models import add_device, signature, signature_rows
+from hybrid.cli.terminal import progress, report
+from hybrid.ir.errors import ArgumentError
+from hybrid.model_files import load_program
+
+
+def _targets(text: str) -> list[str]:
+    return [] if text == "none" else text.split(",")
+
+
+def _named_shape(text: str) -> tuple[str, list[int | str]]:
+    name, _, shape = text.rpartition("=")
+    if not name:
+        raise argparse.ArgumentTypeError(f"expected INPUT=SIZES, as in image=batch,3,224,224, got {text!r}")
+    return name, [int(size) if size.isdecimal() else size for size in shape.split(",") if size]
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, help="an .onnx file, or a .hyb file to give new machine code")
+    parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: the model's path, ending in .hyb")
+    add_device(parser)
+    parser.add_argument(
+        "--targets",
+        type=_targets,
+        metavar="ISA,...",
+        help="store machine code for some of avx512, avx2, sse, neon and generic, or none (default: this CPU's best)",
+    )
+    add_sizes(parser, "fix a dynamic dimension of an ONNX model; may be repeated")
+    parser.add_argument(
+        "--shape",
+        dest="shapes",
+        type=_named_shape,
+        action="append",
+        default=[],
+        metavar="INPUT=SIZES",
+        help="an ONNX input's whole shape, of counts and names, as in image=batch,3,224,224; may be repeated",
+    )
+
+
+def run(options: argparse.Namespace) -> None:
+    output: Path = options.output or options.model.with_suffix(".hyb")
+    if output.suffix.lower() != ".hyb" or not output.parent.is_dir():
+        raise ArgumentError(f"{output}: expected a name that ends in .hyb, in a folder that exists")
+    with progress(f"compiling {options.model}"):
+        program = load_program(
+            options.model,
+            device=options.device,
+            precision=options.precision,
+            sizes=dict(options.sizes),
+            shapes=dict(options.shapes),
+        )
+    targets = options.targets
+    if targets is None:
+        targets = [program.isa] if program.device == "cpu" else []  # type: ignore[attr-defined]
+    with progress(f"writing {output}"):
+        program.save(output, targets=targets)
+    size = output.stat().st_size
+    settings = {"device": program.device, "precision": program.precision, "kernels": len(program.kernels)}
+    rows = [("file", f"{output} ({size / 1e6:.1f} MB)"), *signature_rows(program), *settings.items()]
+    result = {"file": str(output), "bytes": size, **signature(program), **settings, "targets": targets}
+    report(options, result, [*rows, ("machine code", ", ".join(targets) or "none")])

@@ -1,0 +1,64 @@
+"""Run a model once on inputs from .npy or .npz files.
+
+examples:
+  hybrid run model.hyb image.npy -o scores.npy
+  hybrid run model.onnx input_ids=ids.npy attention_mask=mask.npy --json
+"""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from hybrid.cli import arrays
+from hybrid.cli.models import add_running, program_for
+from hybrid.cli.terminal import progress, report
+from hybrid.ir.dtypes import Array
+
+_SHOWN_VALUES = 6
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", type=Path, help="a .hyb or .onnx file")
+    parser.add_argument("inputs", nargs="*", metavar="input", help=arrays.INPUTS_HELP)
+    parser.add_argument(
+        "-o", "--output", type=Path, metavar="FILE", help="an .npy file for one output, or an .npz file"
+    )
+    add_running(parser)
+
+
+def run(options: argparse.Namespace) -> None:
+    program = program_for(options.model, options)
+    if options.output:
+        arrays.check_destination(options.output, len(program.outputs))
+    inputs = arrays.read_inputs(program, options.inputs)
+    with progress("running"):
+        results = program(*inputs)
+    outputs = {
+        port.name: x.astype(np.float32) if port.dtype.name == "bfloat16" else x  # NumPy's files lack the type
+        for port, x in zip(program.outputs, results if isinstance(results, tuple) else [results], strict=True)
+    }
+    entries: list[dict[str, Any]] = [{"name": n, "dtype": x.dtype.name, "shape": x.shape} for n, x in outputs.items()]
+    rows = [(name, f"{x.dtype}{list(x.shape)}  {_preview(x)}") for name, x in outputs.items()]
+    if options.output:
+        arrays.write_outputs(options.output, outputs)
+        rows.append(("written to", options.output))
+    elif options.json:
+        entries = [{**entry, "data": _listed(x)} for entry, x in zip(entries, outputs.values(), strict=True)]
+    report(options, {"outputs": entries, "file": options.output and str(options.output)}, rows)
+
+
+def _preview(array: Array) -> str:
+    return np.array2string(array.ravel(), sys.maxsize, 5, threshold=_SHOWN_VALUES, separator=", ")
+
+
+def _listed(array: Array) -> Any:
+    """Nested lists, with the numbers that JSON lacks spelled as the server spells them."""
+    values = array.astype(object)
+    for spelling, found in (("NaN", np.isnan), ("Infinity", np.isposinf), ("-Infinity", np.isneginf)):
+        values[found(array)] = spelling
+    return values.tolist()

@@ -1,0 +1,121 @@
+"""Runs one model's requests on a thread of its own, joining those that happen to wait at the same time."""
+
+from __future__ import annotations
+
+import asyncio
+import threading
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import accumulate, pairwise
+from typing import NamedTuple
+
+import numpy as np
+
+from hybrid.ir.dtypes import Array
+from hybrid.ir.graph import bind_dims
+from hybrid.ir.rows import Batch, independent_batch
+from hybrid.ir.sizes import Sym, evaluate
+from hybrid.runtime.program import Program
+from hybrid.serve.limits import Limits, Refusal
+
+_Outcome = list[Array] | Exception
+
+
+class _Job(NamedTuple):
+    inputs: Sequence[Array]
+    rows: int
+    other_dims: Mapping[str, int]  # only requests that agree in these can be joined
+    reply: asyncio.Future[list[Array]]
+
+
+class Batcher:
+    """There is no timer: a run takes what has queued up during the run before, so a lone request starts at once."""
+
+    def __init__(self, program: Program, limits: Limits, on_run: Callable[[int], None]) -> None:
+        """`on_run` hears how many requests each run serves."""
+        self._program, self._limits, self._on_run = program, limits, on_run
+        proof = independent_batch(program._graph) if limits.max_batch > 1 else "max_batch is 1"
+        self.batch = proof if isinstance(proof, Batch) else None
+        self.objection = proof if isinstance(proof, str) else None
+        buffers = (*program._plan.lifetimes, *program._plan.outputs)
+        self._tensor_bytes = {size for node in buffers if isinstance(size := node.type.nbytes, Sym)}
+        self._waiting: list[_Job] = []
+        self._lock = threading.Lock()
+        self._worker = ThreadPoolExecutor(1, "hybrid-inference")
+
+    async def run(self, inputs: Sequence[Array]) -> list[Array]:
+        dims = bind_dims(self._program.inputs, self._program._graph.conditions, [x.shape for x in inputs])
+        self._check_tensors(dims)
+        rows = max(map(dims.pop, self.batch.names)) if self.batch else 1
+        job = _Job(inputs, rows, dims, asyncio.get_running_loop().create_future())
+        with self._lock:
+            self._waiting.append(job)
+            if len(self._waiting) == 1:
+                self._worker.submit(self._drain)
+        return await job.reply
+
+    def _check_tensors(self, dims: Mapping[str, int]) -> None:
+        largest = max((evaluate(size, dims) for size in self._tensor_bytes), default=0)
+        if largest > (limit := self._limits.max_tensor_bytes):
+            raise Refusal(f"these sizes need a tensor of {largest:,} bytes, past the limit of {limit:,}", 413)
+
+    def _drain(self) -> None:
+        while jobs := self._next_jobs():
+            replies = list(zip((job.reply for job in jobs), self._outcomes(jobs), strict=True))
+            for loop in {reply.get_loop() for reply, _ in replies}:  # one wake-up for the whole batch
+                with suppress(RuntimeError):  # the loop has closed, so nobody waits
+                    loop.call_soon_threadsafe(_deliver, [each for each in replies if each[0].get_loop() is loop])
+
+    def _next_jobs(self) -> list[_Job]:
+        """The oldest request, and the later ones that fit with it."""
+        with self._lock:
+            taken, left, rows = self._waiting[:1], [], sum(job.rows for job in self._waiting[:1])
+            for job in self._waiting[1:]:
+                if self.batch and job.other_dims == taken[0].other_dims and rows + job.rows <= self._limits.max_batch:
+                    taken.append(job)
+                    rows += job.rows
+                else:
+                    left.append(job)
+            self._waiting = left
+        return taken
+
+    def _outcomes(self, jobs: Sequence[_Job]) -> list[_Outcome]:
+        """A batch that fails is halved until the request at fault is alone."""
+        try:
+            return [self._call(jobs[0].inputs, 1)] if len(jobs) == 1 else [*self._joined(jobs)]
+        except Exception as error:
+            if len(jobs) == 1:
+                return [error]
+        return self._outcomes(jobs[: len(jobs) // 2]) + self._outcomes(jobs[len(jobs) // 2 :])
+
+    def _call(self, inputs: Sequence[Array], requests: int) -> list[Array]:
+        results = self._program(*inputs)
+        self._on_run(requests)
+        return list(results) if isinstance(results, tuple) else [results]
+
+    def _joined(self, jobs: Sequence[_Job]) -> list[list[Array]]:
+        assert self.batch
+        ends = [0, *accumulate(job.rows for job in jobs)]
+        self._check_tensors({**jobs[0].other_dims, **dict.fromkeys(self.batch.names, ends[-1])})
+        parts = zip(*(job.inputs for job in jobs), strict=True)
+        results = self._call(
+            [np.concatenate(*each) for each in zip(parts, self.batch.input_axes, strict=True)], len(jobs)
+        )
+        return [
+            [
+                result if axis is None else result[(slice(None),) * axis + (slice(start, end),)]
+                for result, axis in zip(results, self.batch.output_axes, strict=True)
+            ]
+            for start, end in pairwise(ends)
+        ]
+
+
+def _deliver(replies: Sequence[tuple[asyncio.Future[list[Array]], _Outcome]]) -> None:
+    for reply, outcome in replies:
+        if reply.cancelled():
+            continue
+        if isinstance(outcome, Exception):
+            reply.set_exception(outcome)
+        else:
+            reply.set_result(outcome)

@@ -1,0 +1,35 @@
+"""How much a server takes on, and the error for a request that it refuses."""
+
+from __future__ import annotations
+
+from dataclasses import asdict, dataclass
+
+from hybrid.ir.errors import ArgumentError, Error
+
+MAX_HEADER_BYTES = 64 << 10
+SHUTDOWN_SECONDS = 90  # for the requests in flight to finish
+BODY_SECONDS = 60.0  # for a whole body to arrive
+BODIES_IN_MEMORY = 16  # all requests together may hold this many times `max_body_bytes`
+
+
+@dataclass(frozen=True, kw_only=True)
+class Limits:
+    """A request past a limit is refused at once: with 503 for `max_queue`, and with 413 for a size."""
+
+    max_batch: int = 32  # rows that waiting requests are joined up to; 1 turns batching off
+    max_queue: int = 256  # requests for one model that are arriving, waiting or running
+    max_body_bytes: int = 64 << 20  # both before and after decompression
+    max_tensor_bytes: int = 1 << 30  # of the largest tensor that a request makes the model compute
+
+    def __post_init__(self) -> None:
+        for name, value in asdict(self).items():
+            if type(value) is not int or value < 1:
+                raise ArgumentError(f"{name}: expected a whole number above 0, got {value!r}")
+
+
+class Refusal(Error):
+    """Becomes a reply with this status and message."""
+
+    def __init__(self, message: str, status: int = 400) -> None:
+        super().__init__(message)
+        self.status = status

@@ -1,0 +1,131 @@
+"""Inference requests and replies of the Open Inference Protocol, with Triton's binary tensor extension."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from codecs import BOM_UTF8
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple, TypeVar
+
+import orjson
+
+from hybrid.ir.dtypes import Array
+from hybrid.ir.graph import Port
+from hybrid.runtime.program import Program
+from hybrid.serve import tensors
+from hybrid.serve.limits import Refusal
+
+JSON_LENGTH_HEADER = "inference-header-content-length"
+MODEL_VERSION = "1"
+
+# Extensions that would change a request's meaning. The protocol lets a server ignore other parameters.
+_UNSUPPORTED = ("classification", "shared_memory_region")
+_TYPE_NAMES = {str: "a string", list: "a list", dict: "an object", bool: "true or false", int: "an integer"}
+
+Field = TypeVar("Field")
+
+
+class Inference(NamedTuple):
+    id: str | None
+    inputs: list[Array]  # in the program's order
+    outputs: dict[int, bool]  # which of the program's outputs to send, and whether as raw bytes
+
+
+def _field(entry: Mapping[str, Any], name: str, kind: type[Field], default: Field | None = None) -> Field:
+    """Generated clients write null for what they leave out."""
+    value = default if entry.get(name) is None else entry[name]
+    if type(value) is not kind:
+        raise Refusal(
+            f'expected "{name}" to be {_TYPE_NAMES[kind]}, got {reprlib.repr(value) if name in entry else "none"}'
+        )
+    return value
+
+
+def _parameters(entry: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = _field(entry, "parameters", dict, {})
+    for name in _UNSUPPORTED:
+        if parameters.get(name):
+            raise Refusal(f"the parameter {name} is not supported")
+    return parameters
+
+
+def _by_position(entries: list[Any], ports: Sequence[Port], role: str) -> dict[int, dict[str, Any]]:
+    names, found = [port.name for port in ports], {}
+    for entry in entries:
+        if not isinstance(entry, dict):
+            raise Refusal(f"expected each {role} to be an object, got {reprlib.repr(entry)}")
+        if (name := _field(entry, "name", str)) not in names:
+            raise Refusal(f"the model has no {role} {reprlib.repr(name)}; its {role}s are {names}")
+        if (position := names.index(name)) in found:
+            raise Refusal(f"the {role} {name!r} is named twice")
+        found[position] = entry
+    return found
+
+
+def parse_request(program: Program, body: bytearray, json_length: int | None, max_elements: int) -> Inference:
+    if json_length is not None and not 0 < json_length <= len(body):
+        raise Refusal(f"{JSON_LENGTH_HEADER} is {json_length:,}, but the body has {len(body):,} bytes")
+    text, raw = memoryview(body)[:json_length], memoryview(body)[json_length or len(body) :]
+    try:
+        request = orjson.loads(text[len(BOM_UTF8) :] if body.startswith(BOM_UTF8) else text)
+    except orjson.JSONDecodeError as error:
+        raise Refusal(f"the body is no valid JSON: {error}") from None
+    if not isinstance(request, dict):
+        raise Refusal(f"expected the body to be an object, got {reprlib.repr(request)}")
+    given = _by_position(_field(request, "inputs", list), program.inputs, "input")
+    if missing := [port.name for position, port in enumerate(program.inputs) if position not in given]:
+        raise Refusal(f"the request lacks the inputs {missing}")
+    arrays = {}
+    for position, entry in given.items():
+        try:
+            arrays[position], raw = _input(program.inputs[position], entry, raw, max_elements)
+        except Refusal as refusal:
+            raise Refusal(f"input {entry['name']!r}: {refusal}", refusal.status) from None
+    if raw:
+        raise Refusal(f"the body ends in {len(raw):,} bytes that belong to no input")
+    binary = _field(_parameters(request), "binary_data_output", bool, False)
+    wanted = _by_position(_field(request, "outputs", list, []), program.outputs, "output")
+    outputs = {position: _field(_parameters(entry), "binary_data", bool, binary) for position, entry in wanted.items()}
+    return Inference(
+        None if request.get("id") is None else _field(request, "id", str),
+        [arrays[position] for position in range(len(arrays))],
+        outputs or dict.fromkeys(range(len(program.outputs)), binary),
+    )
+
+
+def _input(port: Port, entry: Mapping[str, Any], raw: memoryview, max_elements: int) -> tuple[Array, memoryview]:
+    """The tensor, and the raw bytes that are left for later inputs."""
+    if (datatype := _field(entry, "datatype", str)) != tensors.DATATYPES[port.dtype]:
+        raise Refusal(f"expected the datatype {tensors.DATATYPES[port.dtype]}, got {reprlib.repr(datatype)}")
+    shape = _field(entry, "shape", list)
+    if len(shape) != len(port.shape) or not all(type(size) is int and size >= 0 for size in shape):
+        raise Refusal(f"expected shape {list(port.shape)}, got {reprlib.repr(shape)}")
+    if math.prod(size or 1 for size in shape) > max_elements:  # without data, the body puts no bound on other axes
+        raise Refusal(f"the shape {shape} is past the limit of {max_elements:,} elements", 413)
+    parameters = _parameters(entry)
+    if (entry.get("data") is None) == (parameters.get("binary_data_size") is None):
+        raise Refusal('expected either "data" or the parameter "binary_data_size"')
+    if entry.get("data") is not None:
+        return tensors.from_json(entry["data"], port.dtype, shape), raw
+    if not 0 <= (size := _field(parameters, "binary_data_size", int)) <= len(raw):
+        raise Refusal(f"binary_data_size is {size:,}, but {len(raw):,} bytes are left after the JSON")
+    return tensors.from_bytes(raw[:size], port.dtype, shape), raw[size:]
+
+
+def format_reply(name: str, program: Program, request: Inference, results: Sequence[Array]) -> tuple[bytes, int | None]:
+    """The body, and the length of its JSON if raw bytes follow."""
+    entries, raw = [], []
+    for position, binary in request.outputs.items():
+        port, array = program.outputs[position], results[position]
+        entry: dict[str, Any] = {"name": port.name, "datatype": tensors.DATATYPES[port.dtype], "shape": array.shape}
+        if binary:
+            entry["parameters"] = {"binary_data_size": array.nbytes}
+            raw.append(tensors.to_bytes(array))
+        else:
+            entry["data"] = tensors.to_json(array)
+        entries.append(entry)
+    identity = {} if request.id is None else {"id": request.id}
+    reply = {"model_name": name, "model_version": MODEL_VERSION, **identity, "outputs": entries}
+    text = orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)
+    return (b"".join([text, *raw]), len(text)) if raw else (text, None)

@@ -1,0 +1,74 @@
+"""Tensors as the protocol spells them: in JSON, and as raw bytes."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections.abc import Sequence
+from itertools import chain
+from typing import Any
+
+import numpy as np
+
+from hybrid.ir.dtypes import DTYPES, Array, DType, as_dtype, bool_
+from hybrid.ir.graph import Port
+from hybrid.serve.limits import Refusal
+
+DATATYPES = {dtype: name.upper().replace("BFLOAT", "BF").replace("FLOAT", "FP") for name, dtype in DTYPES.items()}
+
+# JSON has no number for these. Protobuf's JSON mapping spells them so, and NumPy and JavaScript read them.
+_NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
+_ELEMENTS: dict[str, set[type]] = {"bool": {bool}, "int": {int}, "uint": {int}, "float": {int, float}}
+
+
+def described(port: Port) -> dict[str, Any]:
+    shape = [size if isinstance(size, int) else -1 for size in port.shape]
+    return {"name": port.name, "datatype": DATATYPES[port.dtype], "shape": shape}
+
+
+def from_json(data: Any, dtype: DType, shape: Sequence[int]) -> Array:
+    """`data` is flat, or nested as the shape is."""
+    values = data if isinstance(data, list) else [data]
+    if values and isinstance(values[0], list):
+        values = [values]
+        for size in shape:
+            if not all(isinstance(each, list) and len(each) == size for each in values):
+                raise Refusal(f"its nested data does not have the shape {list(shape)}")
+            values = list(chain.from_iterable(values))
+    if len(values) != math.prod(shape):
+        raise Refusal(f"the shape {list(shape)} has {math.prod(shape):,} elements, but its data has {len(values):,}")
+    allowed = _ELEMENTS[dtype.kind]
+    if not allowed.issuperset(map(type, values)):
+        values = [each if type(each) in allowed else _special(each, dtype) for each in values]
+    try:
+        with np.errstate(over="ignore"):
+            return np.array(values, dtype.numpy).reshape(shape)
+    except OverflowError:
+        raise Refusal(f"values from {min(values)} to {max(values)} do not fit in {DATATYPES[dtype]}") from None
+
+
+def _special(value: Any, dtype: DType) -> float:
+    if not (dtype.is_floating_point and isinstance(value, str) and value in _NOT_FINITE):
+        raise Refusal(f"expected {DATATYPES[dtype]} data, got {reprlib.repr(value)}")
+    return _NOT_FINITE[value]
+
+
+def from_bytes(content: memoryview, dtype: DType, shape: Sequence[int]) -> Array:
+    if len(content) != (expected := math.prod(shape) * dtype.itemsize):
+        raise Refusal(f"{DATATYPES[dtype]} data of shape {list(shape)} has {expected:,} bytes, got {len(content):,}")
+    raw = np.frombuffer(content, np.uint8)
+    elements: Array = raw != 0 if dtype is bool_ else raw.copy().view(dtype.numpy)  # the copy is aligned
+    return elements.reshape(shape)
+
+
+def to_json(array: Array) -> Array | list[Any]:
+    """The elements in row-major order, as orjson writes them."""
+    dtype, flat = as_dtype(array.dtype), array.ravel()
+    flat = flat.astype(np.float32) if dtype.is_half else flat
+    if not dtype.is_floating_point or np.isfinite(flat).all():
+        return flat
+    return [x if math.isfinite(x) else "NaN" if x != x else "-" * (x < 0) + "Infinity" for x in flat.tolist()]
+
+
+def to_bytes(array: Array) -> memoryview:
+    return array.ravel().view(np.uint8).data

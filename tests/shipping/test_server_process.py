@@ -1,0 +1,134 @@
+"""`hybrid serve` as a process, with Triton's own client and with plain sockets."""
+
+import contextlib
+import json
+import signal
+import socket
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import tritonclient.http as triton
+
+import hybrid as hy
+from benchmarks import load
+from benchmarks.soak import soak
+from tests.compiler.guarded import assert_close, normal
+from tests.shipping.test_saved import compiled
+
+
+def authorized():
+    """A new dictionary each time, because the client adds to it."""
+    return {"Authorization": "Bearer s3cret"}
+
+
+def mixed(x, keep, ids):
+    return hy.where(keep, x, float("nan")), ids + 1
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("served")
+    examples = normal(2, 3), np.ones((2, 3), bool), np.ones(2, np.int64)
+    hy.compile(mixed, *examples, dynamic=[{0: "batch"}] * 3).save(folder / "mixed model.hyb")
+    hy.onnx.save(compiled()._graph, folder / "classifier.onnx")
+    (folder / "token").write_bytes(b"\xef\xbb\xbfs3cret\r\n")
+    return folder
+
+
+@pytest.fixture(scope="module")
+def port(folder):
+    files = folder / "mixed model.hyb", folder / "classifier.onnx"
+    with load.server("hybrid", "serve", *files, "--port", 0, "--token-file", folder / "token", "--json") as port:
+        yield port
+
+
+@pytest.fixture
+def client(port):
+    with triton.InferenceServerClient(f"127.0.0.1:{port}") as client:
+        yield client
+
+
+def tensor(name, datatype, array, binary=True):
+    return triton.InferInput(name, list(array.shape), datatype).set_data_from_numpy(array, binary)
+
+
+def test_triton_reads_health_and_metadata(client):
+    assert client.is_server_live() and client.is_server_ready()
+    assert client.is_model_ready("classifier", headers=authorized())
+    assert not client.is_model_ready("absent", headers=authorized())
+    assert client.get_server_metadata(authorized())["extensions"] == ["binary_tensor_data"]
+    assert client.get_model_metadata("classifier", "1", authorized())["inputs"][0]["shape"] == [-1, 6]
+
+
+@pytest.mark.parametrize("compression", [None, "gzip", "deflate"])
+def test_triton_infers_with_its_defaults(client, compression):
+    inputs = [tensor(compiled().inputs[0].name, "FP32", normal(5, 6))]
+    result = client.infer("classifier", inputs, headers=authorized(), request_compression_algorithm=compression)
+    assert_close(result.as_numpy("output"), compiled()(normal(5, 6)))
+
+
+@pytest.mark.parametrize(
+    "binary", [(True, True, True), (False, False, False), (True, False, True), (False, True, False)]
+)
+def test_triton_mixes_json_and_binary_tensors(client, binary):
+    x, keep, ids = normal(3, 3), normal(3, 3, seed=1) > 0, np.array([1, 2**62, -5])
+    inputs = list(map(tensor, ("keep", "ids", "x"), ("BOOL", "INT64", "FP32"), (keep, ids, x), binary))
+    outputs = [triton.InferRequestedOutput("output1", binary[1]), triton.InferRequestedOutput("output0", binary[0])]
+    result = client.infer("mixed model", inputs, outputs=outputs, request_id="7", headers=authorized())
+    np.testing.assert_array_equal(result.as_numpy("output0"), np.where(keep, x, np.nan))
+    np.testing.assert_array_equal(result.as_numpy("output1"), ids + 1)
+    assert result.get_response()["id"] == "7"
+
+
+def test_triton_shows_our_errors(client):
+    inputs = [tensor(compiled().inputs[0].name, "FP32", normal(1, 5))]
+    with pytest.raises(triton.InferenceServerException, match=r"\[401\]"):
+        client.infer("classifier", inputs)
+    with pytest.raises(triton.InferenceServerException, match=r"\[400\].*expected shape \[batch, 6\], got \[1, 5\]"):
+        client.infer("classifier", inputs, headers=authorized())
+
+
+def test_headers_without_end_are_cut_off(port, client):
+    with socket.create_connection(("127.0.0.1", port), 10) as connection:
+        connection.sendall(b"GET /v2 HTTP/1.1\r\nFiller: " + b"x" * 66_000)
+        assert b"the headers are larger than" in connection.recv(1000)
+    assert client.is_server_live()
+
+
+def test_sigterm_lets_a_request_in_flight_finish(folder):
+    command = [sys.executable, "-m", "hybrid", "serve", folder / "mixed model.hyb", "--port", "0", "--trust", "--json"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as process, contextlib.ExitStack() as stack:
+        stack.callback(process.kill)
+        announced = json.loads(process.stdout.readline())
+        assert announced["models"] == [{"name": "mixed model", "batched": True, "reason": None}]
+        host, _, port = announced["url"].removeprefix("http://").partition(":")
+        assert host == "127.0.0.1"
+        inputs = [
+            {"name": "x", "datatype": "FP32", "shape": [1, 3], "data": [1, 2, 3]},
+            {"name": "keep", "datatype": "BOOL", "shape": [1, 3], "data": [True] * 3},
+            {"name": "ids", "datatype": "INT64", "shape": [1], "data": [41]},
+        ]
+        head, _, body = load.post("mixed%20model", json.dumps({"inputs": inputs}).encode()).partition(b"\r\n\r\n")
+        busy, idle = (stack.enter_context(socket.create_connection((host, port), 10)) for _ in range(2))
+        idle.sendall(b"GET /v2/health/live HTTP/1.1\r\n\r\n")
+        busy.sendall(head + b"\r\nExpect: 100-continue\r\n\r\n")
+        assert b"100 Continue" in busy.recv(1000)
+        process.send_signal(signal.SIGTERM)
+        assert b"live" in idle.makefile("rb").read()  # which ends when the server closes it
+        with pytest.raises(ConnectionRefusedError):
+            socket.create_connection((host, port), 10)
+        busy.sendall(body)
+        assert b'"data":[42]' in busy.makefile("rb").read()
+        assert process.wait(10) == 0
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="the memory metric needs /proc")
+def test_a_hundred_thousand_mixed_requests():
+    outcome = soak(100_000)
+    assert outcome.wrong[:3] == []
+    assert (outcome.statuses.total(), outcome.statuses[200]) == (100_000, 90_000)
+    assert outcome.requests_per_run > 1.2
+    assert outcome.megabytes[-1] - outcome.megabytes[1] < 5
