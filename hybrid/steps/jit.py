@@ -21,6 +21,7 @@ from hybrid.ir.graph import Graph, Node
 from hybrid.ops.creation import as_tensor
 from hybrid.steps import watch
 from hybrid.steps.recording import StepTrace
+from hybrid.steps.stages import StagedProgram
 
 if TYPE_CHECKING:
     from hybrid.runtime.profile import Profile
@@ -114,7 +115,9 @@ class _Version:
         if not outputs:
             raise TraceError("the step returns no tensor and changes none, so there is nothing to compile")
         storages = [*(each._storage for each in call.inputs), *trace.live]
-        self.program: Program = _compiled(trace.builder.finish(outputs), updates, options, storages)
+        graph, compile = trace.builder.finish(outputs), functools.partial(_compiled, options=options, storages=storages)
+        calls = trace.host_calls
+        self.program: Program = StagedProgram(graph, updates, calls, compile) if calls else compile(graph, updates)
         self.result_types = [node.type for node in results]
 
     def _trace(self, trace: StepTrace, function: Callable[..., Any], call: _Call) -> list[Node]:

@@ -6,13 +6,17 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
+import numpy as np
+
 from hybrid.core import dispatch
 from hybrid.core.capture import Trace, settled
 from hybrid.core.storage import Storage
 from hybrid.core.tensor import Tensor
 from hybrid.ir.dtypes import Array
 from hybrid.ir.graph import Node
+from hybrid.ir.sizes import evaluate
 from hybrid.ir.types import TensorType
+from hybrid.steps.stages import HostCall
 from hybrid.steps.watch import Watch
 
 
@@ -25,6 +29,7 @@ class StepTrace(Trace):
         self.undoers: list[Callable[[], None]] = []
         self.live: dict[Storage, Node] = {}
         self.written: dict[Storage, Node] = {}
+        self.host_calls: list[HostCall] = []
         self.assumptions: list[Watch] = []
         self._first_gradients: dict[Tensor, Node | None] = {}
 
@@ -47,6 +52,12 @@ class StepTrace(Trace):
     def feed(self, source: Callable[[], Array], type: TensorType, what: str, undo: Callable[[], None]) -> Node:
         self.undoers.append(undo)
         return self._input("fed", source, type)
+
+    def on_host(self, function: Callable[[Array], Array], operand: Node) -> Node:
+        """Has each run call `function`, which gives an array of its operand's type, in the middle of the step."""
+        unused = np.zeros([evaluate(size, {}) for size in operand.shape], operand.dtype.numpy)
+        self.host_calls.append(HostCall(function, operand, self._input("host", lambda: unused, operand.type)))
+        return self.host_calls[-1].result
 
     def assume(self, what: str, read: Callable[[], object]) -> None:
         self.assumptions.append(Watch(what, read, read()))

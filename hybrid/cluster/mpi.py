@@ -1,0 +1,139 @@
+"""Synchronous data parallelism over MPI. Start a script with `mpiexec -n 2 python train.py`.
+
+Importing this module joins the job. From then on, a rank that raises an exception or exits while the others
+still train ends the whole job.
+"""
+
+from __future__ import annotations
+
+import atexit
+import sys
+import zlib
+from collections.abc import Iterable, Sequence
+from itertools import accumulate
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from hybrid.autograd import no_grad
+from hybrid.core import dispatch
+from hybrid.core.capture import active_trace, refuse_in_trace
+from hybrid.core.tensor import Tensor
+from hybrid.ir.dtypes import Array, float32, float64
+from hybrid.ir.errors import ArgumentError, DeviceError, DTypeError
+from hybrid.nn.module import Module
+from hybrid.ops.creation import from_numpy
+from hybrid.ops.shapes import cat
+from hybrid.steps.recording import StepTrace
+from hybrid.utils.data import Subset
+
+__all__ = ["average", "average_gradients", "broadcast_weights", "get_rank", "get_world_size", "shard"]
+
+_world = MPI.COMM_WORLD.Dup()  # so that our messages never meet the script's own
+_EXITING = -1
+
+
+def get_rank() -> int:
+    return _world.Get_rank()
+
+
+def get_world_size() -> int:
+    return _world.Get_size()
+
+
+def shard(dataset: Any) -> Subset:
+    """Every n-th sample, for this rank out of n. Up to n - 1 are left out, so that all take equally many steps."""
+    usable = len(dataset) - len(dataset) % get_world_size()
+    if not usable:
+        raise ArgumentError(f"{len(dataset)} samples are too few for {get_world_size()} ranks")
+    return Subset(dataset, range(get_rank(), usable, get_world_size()))
+
+
+def broadcast_weights(model: Module) -> None:
+    """Gives every rank the parameters and buffers of rank 0."""
+    refuse_in_trace("broadcasting weights")
+    tensors = [*model.parameters(), *model.buffers()]
+    _meet(f"broadcast {[str(each._type) for each in tensors]}", "broadcasts weights")
+    with no_grad():
+        for tensor in tensors:
+            values = tensor.detach().cpu().numpy().copy()
+            _world.Bcast(values.reshape(-1).view(np.uint8))
+            tensor.copy_(from_numpy(values))
+
+
+def average_gradients(parameters: Iterable[Tensor]) -> None:
+    """Replaces each gradient by its mean over the ranks, in one all-reduce. Call it right after `backward`."""
+    owners = {number: each for number, each in enumerate(parameters) if each.grad is not None}
+    if not owners:
+        raise ArgumentError("no parameter has a gradient; average_gradients(model.parameters()) comes after backward")
+    gradients = [each.grad for each in owners.values() if each.grad is not None]
+    for owner, mean in zip(owners.values(), _means(gradients, f"gradients {list(owners)}"), strict=True):
+        owner.grad = mean
+
+
+def average(tensor: Tensor) -> Tensor:
+    """The mean over the ranks, as of a loss to report. It has no history."""
+    if not (isinstance(tensor, Tensor) and tensor.is_floating_point()):
+        raise DTypeError(f"expected a floating-point tensor, got {getattr(tensor, 'dtype', type(tensor).__name__)}")
+    return _means([tensor], "a tensor")[0]
+
+
+def _means(tensors: Sequence[Tensor], what: str) -> list[Tensor]:
+    signature = f"average {what} {[str(each._type) for each in tensors]}"
+
+    def all_reduce(values: Array) -> Array:
+        _meet(signature, f"averages {len(tensors)} tensors of {values.size:,} elements")
+        total = np.empty_like(values)
+        _world.Allreduce(values, total)
+        return total
+
+    wide = float64 if any(each.dtype is float64 for each in tensors) else float32
+    flat = cat([each.detach().reshape(-1).to(wide) for each in tensors])
+    if isinstance(trace := active_trace.get(), StepTrace):
+        total = dispatch.from_node(trace.on_host(all_reduce, dispatch.value_of(flat)))
+    else:
+        refuse_in_trace("averaging over ranks")
+        total = from_numpy(all_reduce(flat.cpu().numpy())).to(flat.device)
+    ends = accumulate(each.numel() for each in tensors)
+    return [
+        (total[end - each.numel() : end] / get_world_size()).reshape(each.shape).to(each.dtype)
+        for each, end in zip(tensors, ends, strict=True)
+    ]
+
+
+def _intentions(own: int) -> list[int]:
+    everyone = np.empty(get_world_size(), np.int64)
+    _world.Allgather(np.array([own], np.int64), everyone)
+    return [int(each) for each in everyone]
+
+
+def _meet(signature: str, doing: str) -> None:
+    """MPI would hang, or add up unrelated numbers, if the ranks were not about to do the same."""
+    own = zlib.crc32(signature.encode())
+    for rank, other in enumerate(_intentions(own)):
+        if other != own:
+            instead = "has exited" if other == _EXITING else "does something else, or has other tensors"
+            raise DeviceError(f"rank {get_rank()} {doing}, but rank {rank} {instead}")
+
+
+def _abort() -> None:
+    sys.stdout.flush()
+    sys.stderr.flush()
+    MPI.COMM_WORLD.Abort(1)
+
+
+def _on_exception(*exception: Any) -> None:
+    _print_exception(*exception)
+    _abort()
+
+
+def _on_exit() -> None:
+    if not MPI.Is_finalized() and set(_intentions(_EXITING)) != {_EXITING}:
+        print(f"rank {get_rank()} exited while other ranks still train, so the job ends", file=sys.stderr)
+        _abort()
+
+
+if get_world_size() > 1:
+    _print_exception, sys.excepthook = sys.excepthook, _on_exception
+    atexit.register(_on_exit)

@@ -1,0 +1,52 @@
+"""The inference server as a Ray Serve application, with replicas."""
+
+from __future__ import annotations
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+
+from ray import serve
+from starlette.applications import Starlette
+
+from hybrid.ir.errors import ArgumentError
+from hybrid.model_files import by_stem, load_program
+from hybrid.serve import Limits, create_app
+
+__all__ = ["application"]
+
+
+def application(
+    paths: Sequence[str | os.PathLike[str]],
+    *,
+    replicas: int = 2,
+    threads: int = 1,
+    trust: bool = False,
+    token: str | None = None,
+    limits: Limits | None = None,
+) -> serve.Application:
+    """For `ray.serve.run`. Each replica reserves `threads` cores and loads the files, so every node needs them.
+
+    The files are .hyb or .onnx, and each model is named by its file's stem.
+    """
+    if isinstance(paths, str | os.PathLike) or not paths:
+        raise ArgumentError(f"paths: expected a list of model files, got {paths!r}")
+    if not all(type(count) is int and count > 0 for count in (replicas, threads)):
+        raise ArgumentError(f"expected replicas and threads above 0, got {replicas!r} and {threads!r}")
+    files, chosen = by_stem(Path(each).absolute() for each in paths), limits or Limits()
+
+    def build() -> Starlette:
+        programs = {
+            name: load_program(path, device="cpu", threads=threads, trust=trust) for name, path in files.items()
+        }
+        return create_app(programs, token=token, limits=chosen)
+
+    # Ray's default hands a replica five requests at a time, which would leave little to batch.
+    deployment = serve.deployment(
+        name="hybrid",
+        num_replicas=replicas,
+        ray_actor_options={"num_cpus": threads},
+        max_ongoing_requests=2 * chosen.max_queue * len(files),  # past `max_queue`, so that the app refuses overload
+        max_queued_requests=chosen.max_queue,
+    )
+    return deployment(serve.ingress(build)()).bind()
