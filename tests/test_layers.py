@@ -48,6 +48,20 @@ def test_layer_traces_with_a_dynamic_batch(layer):
         np.testing.assert_allclose(actual, array(wanted), rtol=1e-5, atol=1e-6)
 
 
+@pytest.mark.slow
+@each_layer
+def test_layer_compiles_and_exports(layer, tmp_path):
+    module, arrays = layer.make(nn).eval(), layer.arrays("float32")
+    graph = hy.trace(lambda *x: flattened(layer.call(module, *x)), *arrays, dynamic=[{0: "batch"}] * len(arrays))
+    hy.onnx.save(graph, tmp_path / "layer.onnx")
+    session = pytest.importorskip("onnxruntime").InferenceSession(tmp_path / "layer.onnx")
+    shorter = {port.name: each[:2] for port, each in zip(graph.inputs, arrays, strict=True)}
+    expected = flattened(layer.call(module, *map(hy.tensor, shorter.values())))
+    for results in (flattened(hy.compile(graph)(**shorter)), session.run(None, shorter)):
+        for actual, wanted in zip(results, expected, strict=True):
+            np.testing.assert_allclose(actual, array(wanted), rtol=1e-4, atol=1e-5)
+
+
 @each_layer
 def test_initial_weights_are_spread_as_in_pytorch(layer):
     hy.manual_seed(0), torch.manual_seed(0)
