@@ -72,8 +72,8 @@ def main() -> None:
     print(f"hybrid {hy.__version__} on {adapter.name} ({adapter.backend}, {adapter.driver})")
     if not adapter.is_hardware:
         print("This is a software driver: its times are a CPU's, not a GPU's.")
-    titles = ["ONNX Runtime", "Ratio"] * bool(options.peer) + ["float16", "MB bound", "Error"] * options.half
-    header("Workload", "Dispatches", "MB bound", "Error", "hybrid", *titles)
+    titles = ["ONNX Runtime", "Ratio"] * bool(options.peer) + ["float16", "MB moved", "Error"] * options.half
+    header("Workload", "Dispatches", "MB moved", "Error", "hybrid", *titles)
     ratios = []
     for workload in options.workloads:
         results = race(workload, options)
