@@ -8,7 +8,7 @@ from itertools import accumulate
 from typing import Any, NamedTuple
 
 from hybrid.codegen.cpu.emitter import Function, Int, Value, ceildiv
-from hybrid.codegen.cpu.functions import exp
+from hybrid.codegen.cpu.functions import softmax_exp
 from hybrid.codegen.cpu.points import Point
 from hybrid.codegen.cpu.scalar_ops import across_lanes, round_to_bfloat16
 from hybrid.codegen.cpu.schedule import Frame, Launch, Schedule, padded
@@ -170,7 +170,7 @@ class AttentionSchedule(Schedule):
                 f.get(at.peaks, row, element),
             )
             for key in f.loop(0, visible, lanes, [total]):
-                weight = exp(f.load(f.at(line, key, element), element, lanes) - shift, self.target)
+                weight = softmax_exp(f.load(f.at(line, key, element), element, lanes) - shift, self.target)
                 total.value += weight
                 if self.group > 1:
                     weight = round_to_bfloat16(weight, self.target)

@@ -43,6 +43,7 @@ _FORMATS = {
         10,
     ),
 }
+_EXP2_SERIES = (1.0, 0.6931513, 0.24016444, 0.05579992, 0.009017021, 0.0018671341)  # 2**x from 0 to 1
 # x * P(x**2) / Q(x**2), up to the argument where the function rounds to 1.
 _TANH_RATIONAL = (
     (1.0, 0.13379718, 0.0034940357, 2.0583497e-05, 1.3319092e-08),
@@ -97,15 +98,28 @@ def _power_of_two(n: Value, element: str) -> Value:
     return ((n + form.bias) << form.fraction_bits).convert("bitcast", element)
 
 
+def _avx512(instruction: str, x: Value, operand: Value) -> Value:
+    f, name = x.function, f"llvm.x86.avx512.mask.{instruction}.{'ps' if x.element == 'float' else 'pd'}.512"
+    arguments = [x, operand, x, f.constant(-1, f"i{x.lanes}"), f.constant(4, "i32")]  # all lanes, the usual rounding
+    return f.pure(f.call_text(name, x.type, arguments), x.element, x.lanes, arguments)
+
+
+def softmax_exp(x: Value, target: Target) -> Value:
+    """exp of a value less its row's peak. That difference was rounded, so one more such rounding costs nothing."""
+    if target.isa != "avx512" or x.type != "<16 x float>":
+        return exp(x, target)
+    power = x * (1 / math.log(2))
+    above_floor = _avx512("reduce", power, x.function.constant(9, "i32"))  # 0 for an infinity
+    return _avx512("scalef", _polynomial(above_floor, _EXP2_SERIES), power)
+
+
 def exp(x: Value, target: Target) -> Value:
-    f, form = x.function, _FORMATS[x.element]
+    form = _FORMATS[x.element]
     x = _clamped(x, -(form.bias + form.fraction_bits + 2) * math.log(2), (form.bias + 2) * math.log(2))
     n, whole, r = _reduce_exponent(x)
     fraction = _polynomial(r, [1, 1, *form.expm1_series])
     if target.isa == "avx512" and x.type in ("<16 x float>", "<8 x double>"):
-        name = f"llvm.x86.avx512.mask.scalef.{'ps' if x.element == 'float' else 'pd'}.512"
-        arguments = [fraction, n, fraction, f.constant(-1, f"i{x.lanes}"), f.constant(4, "i32")]
-        return f.pure(f.call_text(name, x.type, arguments), x.element, x.lanes, arguments)
+        return _avx512("scalef", fraction, n)
     half = whole >> 1  # two factors reach the denormals and infinity, which one exponent field cannot
     return fraction * _power_of_two(half, x.element) * _power_of_two(whole - half, x.element)
 

@@ -9,6 +9,7 @@ from operator import and_
 from typing import Any
 
 from hybrid.codegen.cpu.emitter import Function, Int, Value, Variable
+from hybrid.codegen.cpu.functions import softmax_exp
 from hybrid.codegen.cpu.scalar_ops import element_type, memory_type, pointwise, round_to_bfloat16
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir import sizes
@@ -190,6 +191,8 @@ class Point:
                 return self._load(expr)
             case "bounded":
                 return self._bounded(expr)
+            case "exp" if _is_below_peak(expr.args[0]):
+                return softmax_exp(self.value(expr.args[0]), self.target)
             case "cast" if expr.tag == "flush" and (expr.args[0].dtype, expr.dtype) == (float32, bfloat16):
                 return round_to_bfloat16(self.value(expr.args[0]), self.target)
         return pointwise(expr.op, [self.value(arg) for arg in expr.args], expr.args[-1].dtype, expr.dtype, self.target)
@@ -247,6 +250,12 @@ class Point:
             else:
                 with self.f.when(mask):
                     self.f.store(value, address)
+
+
+def _is_below_peak(expr: Expr) -> bool:
+    """Whether it is `x - max(x)`."""
+    peak = expr.args[1] if expr.op == "sub" else expr
+    return peak is not expr and peak.op == "reduce" and (peak.tag[0], peak.args[0]) == ("maximum", expr.args[0])
 
 
 def _depth(operand: Int) -> int:

@@ -53,3 +53,15 @@ def test_half_conversions_are_exact(dtype, half, isa):
     x = np.concatenate([wide, ties, np.nextafter(ties, np.inf), np.nextafter(ties, -np.inf), arguments("float32")])
     narrowed = hy.compile(lambda x: x.to(dtype), x, isa=isa)(x)
     np.testing.assert_array_equal(narrowed.astype(np.float32), x.astype(half).astype(np.float32))
+
+
+@pytest.mark.parametrize("isa", ISAS)
+def test_softmax_error_bound(isa):
+    x = np.zeros((400, 64), np.float32)
+    x[:, 1:] = -np.random.default_rng(0).uniform(0, 80, (400, 63))
+    x[0, 1:4], x[1, 5] = (-np.inf, -3e38, -1e-10), np.nan
+    actual = hy.compile(lambda x: (x - x.amax(-1, True)).exp(), x, isa=isa)(x)
+    assert actual[0, :3].tolist() == [1, 0, 0]
+    assert actual[0, 3] == pytest.approx(1, abs=3e-7)
+    assert np.isnan(actual[1]).all()
+    assert (np.abs(actual[2:] / np.exp(x[2:].astype(np.float64)) - 1) <= 3e-7 - 1.5e-7 * x[2:]).all()
