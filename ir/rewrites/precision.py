@@ -13,6 +13,7 @@ from hybrid.ir.dtypes import DType, bfloat16, float32, int8, int32, uint8
 from hybrid.ir.graph import Node
 
 _MIN_INT8_DEPTH = 32  # below it, quantising costs more than it saves
+_MAX_INT8_DEPTH = 2**31 // (255 * 127)  # above it, a sum may overflow
 
 
 def _has_weights(node: Node, dtype: DType, group: int) -> bool:
@@ -48,7 +49,7 @@ def multiply_in_int8(node: Node) -> Node | None:
         return None
     x, weights = node.inputs[0], node.inputs[1].attrs["value"]
     peaks = np.maximum(weights.max(0), -weights.min(0))
-    if len(weights) < _MIN_INT8_DEPTH or not np.isfinite(peaks).all():
+    if not _MIN_INT8_DEPTH <= len(weights) <= _MAX_INT8_DEPTH or not np.isfinite(peaks).all():
         return None
     scales = np.maximum(peaks / 127, np.finfo(np.float32).tiny)
     codes = weights / scales

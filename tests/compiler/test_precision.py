@@ -80,3 +80,10 @@ def test_weights_fix_the_depth_of_a_product_whose_input_calls_it_dynamic():
     x, weights = np.ones((3, 64), np.float32), hy.ones(64, 8)
     program = hy.compile(lambda x: x @ weights, x, dynamic=[{0: "rows", 1: "depth"}], precision="bfloat16")
     np.testing.assert_array_equal(program(x), np.full((3, 8), 64))
+
+
+def test_a_product_too_deep_for_32_bit_sums_stays_right():
+    weights, x = hy.ones(70_000, 4).clone(), np.ones((1, 70_000), np.float32)
+    x[0, 0] = 0
+    program = hy.compile(lambda x: x @ weights, x, precision="int8")
+    assert_close(program(x), np.full((1, 4), 69_999, np.float32))
