@@ -80,7 +80,10 @@ class Reader:
                 source, picks = node.inputs
                 axis, end = attrs["axis"], attrs["axis"] + len(picks.shape)
                 position = self.position(picks, index[axis:end], source.shape[axis], guard)
-                return self.read(source, (*index[:axis], position, *index[end:]), (*guard, position))
+                value = self.read(source, (*index[:axis], position, *index[end:]), (*guard, position))
+                if value.op == "const":  # the value needs no position, but the index must still be checked
+                    return Expr("where", node.dtype, [ex.inside((position,)), value, value])
+                return value
         args = [self.read(operand, broadcast_index(operand.shape, index), guard) for operand in node.inputs]
         if node.op == "copy":
             return args[0]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 
@@ -14,14 +15,14 @@ _MAX_INLINED_OPS = 32
 _MAX_INLINED_PARTS = 4
 
 
-def score_path(scores: Node) -> list[Node] | None:
+def score_path(scores: Node, longest: float = _MAX_INLINED_OPS) -> list[Node] | None:
     """The nodes from attention's scores down to their matmul, if only pointwise work and regrouping lies between."""
     paths, seen = [[scores]], {scores}
     for path in paths:  # grows as it goes: breadth first
         node = path[-1]
         if node.op == "matmul":
             return path
-        if (node.kind == "pointwise" or node.op == "reshape") and len(path) < _MAX_INLINED_OPS:
+        if (node.kind == "pointwise" or node.op == "reshape") and len(path) < longest:
             for operand in node.inputs:
                 if operand not in seen and operand.shape[-2:] == scores.shape[-2:]:
                     seen.add(operand)
@@ -56,6 +57,9 @@ class Placement:
         self._place_shared(computed)
         for node in computed:
             self._measure(node)
+        # Storing a view for one reader changes the strides of the views on top of it, so all look again.
+        while [node for node in computed if self._copies_operand(node)]:
+            pass
 
     def __contains__(self, node: object) -> bool:
         return node in self.roots or node in self.given
@@ -72,7 +76,7 @@ class Placement:
     def _place_anchors(self, nodes: Sequence[Node]) -> None:
         for node in reversed(nodes):
             if node.op == "attend":
-                path = score_path(node.inputs[0])
+                path = score_path(node.inputs[0], math.inf)  # recognising it may have added a reshape
                 assert path is not None
                 self._inside_attention.update(path)
                 for operand in map(self._under_views, (*path[-1].inputs, node.inputs[1])):
@@ -123,11 +127,18 @@ class Placement:
             for operand in set(node.inputs):
                 visits[operand] += 2 if _repeats(node, operand) else 1 if node in self else min(visits[node], 2)
 
+    def _copies_operand(self, node: Node) -> bool:
+        """Stores a contraction's first operand if it is too irregular a view to be read in place."""
+        in_place = node.op in ("matmul", "conv") and node in self and node.inputs[0] not in self
+        if in_place and needs_own_copy(node, Reader(self)):
+            self.roots.add(node.inputs[0])
+            return True
+        return False
+
     def _measure(self, node: Node) -> None:
         """Records the node's loads and operation count, storing operands where either grows too large."""
         operands = list(dict.fromkeys(node.inputs))
-        if node.op in ("matmul", "conv") and node in self and needs_own_copy(node, Reader(self)):
-            self.roots.add(node.inputs[0])
+        self._copies_operand(node)
         while True:
             inlined = [each for each in operands if each not in self]
             loaded = {each for each in operands if each in self and not is_literal(each)}

@@ -241,12 +241,19 @@ def _below(size: Size, limit: Size) -> bool:
     return nonnegative(size) and nonnegative(limit - 1 - size)
 
 
+def _opened(size: Size, kind: AtomKind) -> list[Size]:
+    """`x - a` and `x - b` for `x - kind(a, b)`, if clamps nest there: each slice of a slice would double its text."""
+    subtracted = [m[0] for m, c in terms_of(size) if c == -1 and len(m) == 1 and m[0].kind == kind]
+    deep = [atom for atom in subtracted if any(a.kind in ("min", "max") for arg in atom.args for a in atoms(arg))]
+    return [size + of_atom(deep[0]) - arg for arg in deep[0].args] if len(deep) == 1 else [size]
+
+
 def _extreme(kind: Literal["min", "max"], sizes: Sequence[Size]) -> Size:
     sign = 1 if kind == "max" else -1
     if all(isinstance(size, int) for size in sizes):
         return sign * max(sign * size for size in sizes)  # type: ignore[type-var]
     flat: list[Size] = []
-    for size in sizes:
+    for size in (choice for each in sizes for choice in _opened(each, "min" if kind == "max" else "max")):
         nested = [m[0] for m, c in terms_of(size) if c == 1 and len(m) == 1 and m[0].kind == kind]
         flat += [size - of_atom(nested[0]) + arg for arg in nested[0].args] if len(nested) == 1 else [size]
     kept: list[Size] = []

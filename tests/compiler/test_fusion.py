@@ -258,3 +258,42 @@ def test_a_constant_of_one_element_on_the_left_of_a_contraction():
     checked(lambda x: hy.full((1, 1), 2.0) @ x, normal(1, 5))
     checked(lambda x: hy.full((), 2.0).expand(3, 4) @ x, normal(4, 5))
     checked(lambda w: F.conv2d(hy.full((1, 1, 1, 1), 2.0), w, padding=1), normal(4, 1, 3, 1))
+
+
+@pytest.mark.parametrize("crop", [slice(2, None), slice(1, -1), slice(None, -2), slice(-3, 0, -1)])
+def test_a_dynamic_axis_is_cropped_many_times(crop):
+    def function(x):
+        for _ in range(24):
+            x = x[crop]
+        return x
+
+    program = checked(function, normal(90), dynamic=[{0: "length"}])
+    for length in (0, 5, 48, 49, 73):
+        assert_close(*run_guarded(program, normal(length)), function(normal(length)))
+
+
+def test_a_copy_made_for_one_convolution_leaves_another_its_strides():
+    weight = hy.tensor(normal(16, 16, 3, 3))
+
+    def function(x):
+        return tuple(F.conv2d(y.permute(0, 3, 1, 2), weight, padding=1) for y in (x.flip(3).flip(3), x.flip(3)))
+
+    checked(function, normal(1, 12, 12, 16))
+
+
+@pytest.mark.parametrize("length", [30, 31, 32])
+def test_attention_with_long_work_on_its_scores(length):
+    def function(query, key, value):
+        scores = query @ key.T
+        for _ in range(length):
+            scores = scores * 1.01
+        return scores.softmax(-1).reshape(1, 5, 6) @ value
+
+    checked(function, normal(5, 4), normal(6, 4), normal(6, 3))
+
+
+@pytest.mark.parametrize("table", [lambda x: x[:0], lambda x: hy.tensor([2.0]), lambda x: hy.ones(5000)])
+def test_an_index_is_checked_even_if_the_value_needs_none(table):
+    program = hy.compile(lambda x, index: table(x)[index], normal(3), np.array([0]))
+    with pytest.raises(IndexError):
+        program(normal(3), np.array([5000]))
