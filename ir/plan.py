@@ -37,7 +37,10 @@ class Step:
     def sources(self) -> tuple[Node, ...]:
         """The operations of the traced graph whose work it does, with those that were folded into its constants."""
         folded = (each for node in self.nodes for each in node.inputs if each.op == "constant")
-        found = (source for node in (*folded, *self.nodes) for source in node.sources if source.op != "constant")
+        joined = (node for node in self.reasons if node.op == "concat")  # it writes a part in place
+        found = (
+            source for node in (*folded, *self.nodes, *joined) for source in node.sources if source.op != "constant"
+        )
         return tuple(dict.fromkeys(found)) or self.nodes  # a change of layout may be the rewrites' own
 
     @property

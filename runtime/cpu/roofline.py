@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import math
+import os
 import threading
 import time
 from collections.abc import Callable
@@ -25,8 +26,8 @@ from hybrid.runtime.cpu.memory import aligned_empty
 from hybrid.runtime.profile import KernelTime, Roofline
 
 _READ_STREAMS = 8
-_SMALLEST_SHARE, _LARGEST_WORKING_SET = 1 << 14, 1 << 27
-_ROUNDS, _ROUND_SECONDS = 5, 0.006
+_SMALLEST_SHARE, _LARGEST_WORKING_SET = 1 << 14, 1 << 28
+_ROUNDS, _ROUND_SECONDS = 3, 0.006
 _DEPTHS = {"float32": 1, "bfloat16": 2, "int8": 4}  # the products that one lane adds up at a time
 
 
@@ -95,17 +96,23 @@ def measure(target: Target, threads: int) -> Roofline:
             native = signature(jit.address(probe.symbol))
             return _best_rate(workers, threads, lambda n, turns: native(data[n].ctypes.data, count, turns, result))
 
-        lanes = target.lanes(float32)
-        peaks = {each.work: rate(each) * each.chains * lanes * 2 * _DEPTHS[each.work] for each in products}
-        shares = [*(size for n in range(8) if (size := _SMALLEST_SHARE << 2 * n) < largest), largest]
-        return Roofline(peaks, tuple((size * threads, rate(read, size // 4) * size) for size in shares))
+        peaks, bandwidths = dict.fromkeys(_DEPTHS, 0.0), []
+        for size in (*(size for n in range(8) if (size := _SMALLEST_SHARE << 2 * n) < largest // 2), largest):
+            bandwidths.append((size * threads, rate(read, size // 4) * size))
+            for each in products:  # again and again, so that a busy moment does not lower the roof
+                flops_per_turn = each.chains * target.lanes(float32) * 2 * _DEPTHS[each.work]
+                peaks[each.work] = max(peaks[each.work], rate(each) * flops_per_turn)
+    return Roofline(peaks, tuple(bandwidths))
 
 
 def _best_rate(workers: ThreadPoolExecutor, threads: int, run: Callable[[int, int], object]) -> float:
     """Turns per second of all threads together. `run` takes a thread's number and a count of turns."""
     ready = threading.Barrier(threads)
+    cores = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
 
     def span(thread: int, turns: int) -> tuple[float, float]:
+        if cores:  # Linux can leave threads that wake each other on one core, which would halve every figure
+            os.sched_setaffinity(0, cores[thread % len(cores) :: threads])
         ready.wait()
         start = time.perf_counter()
         run(thread, turns)

@@ -1,5 +1,6 @@
 import gc
 import weakref
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -7,9 +8,11 @@ import pytest
 import hybrid as hy
 from hybrid import nn
 from hybrid.ir.fusion import fuse
+from hybrid.ir.interpreter import interpret, run_operation
 from hybrid.ir.rewrites import lower
 from hybrid.runtime.gpu.projections import merge_projections
 from tests.inspection.models import net_graph, real_model, spelled_attention
+from tests.random_graphs import random_function
 
 
 def steps_of(function, *shapes):
@@ -51,6 +54,11 @@ def test_operations_that_were_dropped_or_merged_are_still_named():
         return hy.exp(x * 1) + hy.exp(x)
 
     assert not unnamed_work(hy.trace(lambda x: twice(hy.sin(x)), np.ones(3, np.float32)))
+
+
+def test_the_kernels_that_write_parts_in_place_name_the_concatenation():
+    steps = steps_of(lambda x, w: hy.cat([x @ w, w @ x]), (8, 8), (8, 8))
+    assert [[source.op for source in step.sources] for step in steps] == [["matmul", "concat"]] * 2
 
 
 def test_merged_projections_are_named_by_the_kernel_that_computes_them():
@@ -103,6 +111,27 @@ def test_the_reason_names_the_reader_and_the_obstacle(function, shapes, reason):
     first, *_, last = steps_of(function, *shapes)
     assert reason in next(iter(first.reasons.values()))
     assert list(last.reasons.values()) == ["it is an output"]
+
+
+@pytest.mark.parametrize("seeds", [range(60), pytest.param(range(60, 1000), marks=pytest.mark.slow)])
+def test_lineage_is_true_of_random_graphs(seeds):
+    def all_values(graph, arrays):
+        return dict(zip(graph.nodes, interpret(replace(graph, results=graph.nodes), arrays), strict=True))
+
+    claims = 0
+    for seed in seeds:
+        function, arrays = random_function(seed)
+        graph = hy.trace(function, *arrays)
+        if any(node.op == "argsort" for node in graph.nodes):  # rounding can reorder near ties
+            continue
+        traced = all_values(graph, arrays)
+        for node, value in all_values(lower(graph), arrays).items():
+            if node.lineage and node.lineage.equals:
+                for view in node.lineage.after:
+                    value = run_operation(view.op, [value], view.attrs)
+                np.testing.assert_allclose(value, traced[node.lineage.equals], 1e-3, 1e-3, strict=True, err_msg=seed)
+                claims += 1
+    assert claims > 3 * len(seeds)
 
 
 @pytest.mark.slow
