@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import argparse
-import inspect
 import json
 import sys
 import warnings
 from collections.abc import Sequence
 from importlib import import_module
+from inspect import getdoc  # the name `inspect` belongs to the subcommand here
 from typing import NoReturn
 
 import hybrid
@@ -17,7 +17,7 @@ from hybrid.ir.errors import Error
 
 __all__ = ["main"]
 
-_COMMANDS = ("compile", "run", "bench", "serve", "info")
+_COMMANDS = ("compile", "run", "bench", "serve", "inspect", "info")
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 
 
@@ -32,7 +32,7 @@ def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
     for name in _COMMANDS:
         module = import_module(f"hybrid.cli.{name}")
-        description = inspect.getdoc(module) or ""
+        description = getdoc(module) or ""
         command = commands.add_parser(
             name,
             help=description.partition("\n")[0],

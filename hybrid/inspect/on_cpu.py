@@ -41,7 +41,11 @@ class Inside(Backend):
         lifetimes = self.program._plan.lifetimes
         sizes = {node: evaluate(node.type.nbytes, dims) for node in lifetimes}
         offsets, arena = plan_arena(lifetimes, sizes)
-        return Memory(self.program._executable._weights.nbytes, arena, {n: (offsets[n], sizes[n]) for n in lifetimes})
+        packed, addresses = self.program._executable._weights, self.program._executable._constants
+        block = range(packed.ctypes.data, packed.ctypes.data + packed.nbytes)
+        tables = {step.buffers[slot] for (step, slot), address in addresses.items() if address not in block}
+        weights = packed.nbytes + sum(node.attrs["value"].nbytes for node in tables)  # large tables stay in place
+        return Memory(weights, arena, {node: (offsets[node], sizes[node]) for node in lifetimes})
 
     def run(self, plan: Plan, inputs: Sequence[Array], dims: Mapping[str, int]) -> list[Array]:
         executable = copy.copy(self.program._executable)

@@ -33,6 +33,11 @@ def test_the_summary_counts_what_the_model_has(program):
     assert re.search(r"parameters +3,794\nFLOPs +1.12 M\n", str(result))
 
 
+def test_weights_include_a_large_table():
+    program = hy.compile(nn.Embedding(1 << 15, 128), np.arange(3))
+    assert summary(program).weight_bytes == (1 << 15) * 128 * 4
+
+
 def test_a_graph_has_a_summary_without_being_compiled():
     result = summary(net_graph())
     assert (result.flops, result.weight_bytes, result.arena_bytes) == (FLOPS, 4 * result.parameters, None)

@@ -1,0 +1,35 @@
+"""What can still be said of a model file that does not compile."""
+
+from __future__ import annotations
+
+from collections import Counter
+from contextlib import suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from hybrid.ir.errors import Error
+from hybrid.onnx.model import opened
+from hybrid.onnx.survey import _Survey
+from hybrid.runtime import hyb_file
+
+
+class Census(NamedTuple):
+    """Node counts, the commonest first."""
+
+    operators: dict[str, int]
+    unsupported: dict[str, int]
+
+
+def census_of(path: Path) -> Census:
+    """Of an ONNX file it counts the nodes as written, those of subgraphs and functions once each."""
+    if path.suffix.lower() != ".onnx":
+        return Census(dict(Counter(node.op for node in hyb_file.read(path).graph.nodes).most_common()), {})
+    with opened(path) as model:
+        blocks = [model.graph, *(function.body for function in model.functions.values())]
+        for block in blocks:  # grows as it goes
+            blocks += [inner for call in block.calls for inner in call.blocks]
+        operators = Counter(call.operator for block in blocks for call in block.calls)
+        survey = _Survey(model)
+        with suppress(Error):  # what stops the survey also stopped the loading, whose error is shown
+            survey.count(model.graph, model.opset, ())
+        return Census(dict(operators.most_common()), dict((survey.unsupported + survey.doubtful).most_common()))
