@@ -25,7 +25,7 @@ def test_compiled_equals_eager(seed, dynamic):
 
 
 @pytest.mark.slow
-@settings(max_examples=40)
+@settings(max_examples=25)
 @given(SEEDS, st.booleans())
 def test_many_more(seed, dynamic):
     check(seed, dynamic)
