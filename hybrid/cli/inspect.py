@@ -27,7 +27,7 @@ from hybrid.cli.arguments import add_sizes
 from hybrid.cli.models import add_running, program_for
 from hybrid.cli.terminal import progress
 from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import ArgumentError, DeviceError, Error
+from hybrid.ir.errors import ArgumentError, Error, FormatError
 from hybrid.ir.graph import Graph, bind_dims
 from hybrid.ir.text import Table, printable
 from hybrid.runtime.files import replacing
@@ -94,7 +94,7 @@ def run(options: argparse.Namespace) -> int:
     views = _views(options)
     try:
         program = program_for(options.model, options)
-    except (ArgumentError, DeviceError):
+    except (ArgumentError, FormatError):
         raise
     except Error as error:
         return _show_refusal(options, error)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from hybrid.ir.errors import Error
+from hybrid.ir.stored import read_graph
 from hybrid.onnx.model import opened
 from hybrid.onnx.survey import _Survey
 from hybrid.runtime import hyb_file
@@ -23,7 +24,8 @@ class Census(NamedTuple):
 def census_of(path: Path) -> Census:
     """Of an ONNX file it counts the nodes as written, those of subgraphs and functions once each."""
     if path.suffix.lower() != ".onnx":
-        return Census(dict(Counter(node.op for node in hyb_file.read(path).graph.nodes).most_common()), {})
+        stored, tensors = hyb_file.read(path)
+        return Census(dict(Counter(node.op for node in read_graph(stored["graph"], tensors).nodes).most_common()), {})
     with opened(path) as model:
         blocks = [model.graph, *(function.body for function in model.functions.values())]
         for block in blocks:  # grows as it goes

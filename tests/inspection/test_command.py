@@ -86,6 +86,13 @@ def test_a_model_that_cannot_be_compiled(command):
     assert "2  Relu" in text and "not supported" in text and text.replace("\n", "").isprintable()
 
 
+def test_a_saved_program_that_the_gpu_cannot_compile_and_a_damaged_one(command, folder, gpu):
+    hy.compile(hy.exp, np.ones(3, np.float64)).save("wide.hyb")
+    assert command("wide.hyb --device gpu --json", 1)["operators"] == {"input": 1, "exp": 1}
+    (folder / "cut.hyb").write_bytes((folder / "wide.hyb").read_bytes()[:-9])
+    assert "cannot load cut.hyb" in command("cut.hyb", 1)
+
+
 def test_names_cannot_drive_the_terminal(command):
     hy.compile(hostile_graph()).save("hostile.hyb")
     views = ["summary", "graph", "kernels", "fusion", "memory", "llvm", "profile", "compare"]
