@@ -54,6 +54,20 @@ def test_importing_loads_no_heavy_dependency():
     assert {"llvmlite", "wgpu", "onnx", "ml_dtypes", "networkx", "torch"}.isdisjoint(loaded)
 
 
+@pytest.mark.parametrize("page", ["README.md", "docs/compiling.md"])
+def test_the_first_example_runs(page, tmp_path):
+    code = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)[1]
+    check = "assert hy.allclose(program(hy.as_tensor(x)), model(hy.as_tensor(x)), atol=1e-4)"
+    run(sys.executable, "-c", code + check, cwd=tmp_path, PYTHONPATH=str(ROOT))
+
+
+def test_links_between_pages_lead_somewhere():
+    pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
+    links = [page.parent / link for page in pages for link in re.findall(r"\]\(([\w./-]+)[)#]", page.read_text("utf-8"))]
+    assert len(links) > len(pages)
+    assert [link for link in links if not link.exists()] == []
+
+
 def check_quickstart(python, cwd, **environment):
     start = time.perf_counter()
     output = run(python, "quickstart.py", cwd=cwd, **environment)
