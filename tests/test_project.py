@@ -63,7 +63,9 @@ def test_the_first_example_runs(page, tmp_path):
 
 def test_links_between_pages_lead_somewhere():
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
-    links = [page.parent / link for page in pages for link in re.findall(r"\]\(([\w./-]+)[)#]", page.read_text("utf-8"))]
+    links = [
+        page.parent / link for page in pages for link in re.findall(r"\]\(([\w./-]+)[)#]", page.read_text("utf-8"))
+    ]
     assert len(links) > len(pages)
     assert [link for link in links if not link.exists()] == []
 
