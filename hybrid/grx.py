@@ -13,7 +13,7 @@ import numpy as np
 from hybrid.ir.errors import ArgumentError, FormatError, ShapeError
 from hybrid.nn import Linear, Module, Parameter
 from hybrid.ops.creation import tensor
-from hybrid.serialization import PathLike, as_path, write_file
+from hybrid.runtime.files import PathLike, as_path, replacing
 
 __all__ = ["load", "save"]
 
@@ -52,7 +52,8 @@ def save(model: Module, path: PathLike) -> None:
         values = parameter.detach().cpu().double().numpy()
         parts.append(struct.pack(f">H{values.ndim}IQ", values.ndim, *values.shape, values.size))
         parts.append((values.T if transposed else values).astype("<f8").tobytes())
-    write_file(path, b"".join(parts))
+    with replacing(path) as stream:
+        stream.writelines(parts)
 
 
 def load(model: Module, path: PathLike) -> None:

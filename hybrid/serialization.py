@@ -4,11 +4,10 @@ from __future__ import annotations
 
 import json
 import math
-import os
 import zlib
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import numpy as np
 import safetensors.numpy
@@ -17,34 +16,14 @@ from hybrid.core import devices
 from hybrid.core.capture import refuse_in_trace
 from hybrid.core.devices import DeviceLike
 from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import DTYPES, Array
+from hybrid.ir.dtypes import Array
 from hybrid.ir.errors import ArgumentError, FormatError
 from hybrid.ops.creation import from_numpy
 from hybrid.ops.promotion import native
-from hybrid.runtime.files import replacing
-
-PathLike: TypeAlias = str | os.PathLike[str]
+from hybrid.runtime.files import SAFETENSORS_TYPES, PathLike, as_path, replacing
 
 VERSION = "1"
 MAX_DEPTH = 64
-
-_CODES = {"BOOL": DTYPES["bool"], "BF16": DTYPES["bfloat16"]} | {
-    f"{name[0].upper()}{8 * dtype.itemsize}": dtype for name, dtype in DTYPES.items() if name[0] != "b"
-}
-
-
-def as_path(path: PathLike) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentError(f"expected a path, got {type(path).__name__}")
-    return Path(path)
-
-
-def write_file(path: PathLike, content: bytes) -> None:
-    """Whatever happens, a power cut included, the path holds either what it held before or all of `content`."""
-    with replacing(as_path(path).resolve()) as stream:
-        stream.write(content)
-        stream.flush()
-        os.fsync(stream.fileno())
 
 
 def save(obj: Any, f: PathLike) -> None:
@@ -56,7 +35,8 @@ def save(obj: Any, f: PathLike) -> None:
     arrays: dict[str, Array] = {}
     tree = json.dumps(_encoded(obj, (), arrays), allow_nan=False)
     metadata = {"format": "pt", "hybrid.version": VERSION, "hybrid.tree": tree, "hybrid.crc32": _checksum(tree, arrays)}
-    write_file(f, safetensors.numpy.save(arrays, metadata))
+    with replacing(f) as stream:
+        stream.write(safetensors.numpy.save(arrays, metadata))
 
 
 def _checksum(tree: str, arrays: Mapping[str, Array]) -> str:
@@ -124,10 +104,11 @@ def _read(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
     header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
     arrays = {}
     for name, entry in sorted(entries):
-        if entry["dtype"] not in _CODES:
-            raise FormatError(f"{path}: expected one of the types {', '.join(_CODES)} for {name}, got {entry['dtype']}")
+        if entry["dtype"] not in SAFETENSORS_TYPES:
+            known = ", ".join(SAFETENSORS_TYPES)
+            raise FormatError(f"{path}: expected one of the types {known} for {name}, got {entry['dtype']}")
         try:
-            arrays[name] = np.frombuffer(entry["data"], _CODES[entry["dtype"]].numpy).reshape(entry["shape"])
+            arrays[name] = np.frombuffer(entry["data"], SAFETENSORS_TYPES[entry["dtype"]].numpy).reshape(entry["shape"])
         except ValueError as error:
             raise FormatError(f"{path}: {name} has an impossible shape ({error})") from None
     return arrays, header.get("__metadata__") or {}

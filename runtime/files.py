@@ -1,4 +1,4 @@
-"""Writing a file whole or not at all."""
+"""What every stored file needs: a checked path, a write that is whole or absent, and safetensors' type names."""
 
 from __future__ import annotations
 
@@ -6,16 +6,38 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, TypeAlias
+
+from hybrid.ir.dtypes import DTYPES
+from hybrid.ir.errors import ArgumentError
+
+PathLike: TypeAlias = str | os.PathLike[str]
+
+SAFETENSORS_TYPES = {"BOOL": DTYPES["bool"], "BF16": DTYPES["bfloat16"]} | {
+    f"{name[0].upper()}{8 * dtype.itemsize}": dtype for name, dtype in DTYPES.items() if name[0] != "b"
+}
+
+
+def as_path(path: PathLike) -> Path:
+    if not isinstance(path, str | os.PathLike):
+        raise ArgumentError(f"expected a path, got {type(path).__name__}")
+    return Path(path)
 
 
 @contextmanager
-def replacing(path: Path) -> Iterator[BinaryIO]:
-    """A stream whose content takes the place of `path` if the block ends without an error."""
-    draft = path.with_name(f".{path.name}.{os.urandom(6).hex()}")
+def replacing(path: PathLike, durable: bool = True) -> Iterator[BinaryIO]:
+    """A stream whose content takes the place of `path` if the block ends without an error.
+
+    If `durable`, even a power cut leaves either the old content or all of the new.
+    """
+    target = as_path(path).resolve()  # a link keeps pointing at the file
+    draft = target.with_name(f".{target.name}.{os.urandom(6).hex()}")
     try:
         with draft.open("xb") as stream:
             yield stream
-        draft.replace(path)
+            if durable:
+                stream.flush()
+                os.fsync(stream.fileno())
+        draft.replace(target)
     finally:
         draft.unlink(missing_ok=True)

@@ -18,17 +18,14 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from hybrid.ir.dtypes import DTYPES, Array
+from hybrid.ir.dtypes import Array
 from hybrid.ir.errors import FormatError
-from hybrid.runtime.files import replacing
+from hybrid.runtime.files import SAFETENSORS_TYPES, replacing
 
 FORMAT, VERSION = "hybrid-program", "1"
 
 _MAX_HEADER_BYTES = 100_000_000  # as in safetensors
 _CHECKSUM_KEY, _NO_CHECKSUM = b'"crc32":"', "00000000"
-_TYPES = {"BOOL": DTYPES["bool"], "BF16": DTYPES["bfloat16"]} | {
-    f"{name[0].upper()}{8 * dtype.itemsize}": dtype for name, dtype in DTYPES.items() if name[0] != "b"
-}
 
 
 class Contents(NamedTuple):
@@ -44,12 +41,10 @@ def write(path: Path, contents: Contents) -> None:
     except safetensors.SafetensorError as error:
         raise FormatError(f"cannot write {path}: {error}") from None
     start = content.index(_CHECKSUM_KEY) + len(_CHECKSUM_KEY)
-    with replacing(path.resolve()) as stream:
+    with replacing(path) as stream:
         stream.write(content)
         stream.seek(start)
         stream.write(b"%08x" % zlib.crc32(content))
-        stream.flush()
-        os.fsync(stream.fileno())
 
 
 def read(path: Path) -> Contents:
@@ -99,10 +94,12 @@ def _header(text: bytes) -> tuple[dict[Any, Any], dict[str, Any]]:
 
 def _tensor(name: str, entry: Any, data: Array) -> Array:
     match entry:
-        case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), int(end)]} if code in _TYPES:
+        case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), int(end)]} if (
+            code in SAFETENSORS_TYPES
+        ):
             if end > len(data):
                 raise FormatError(f"it is truncated: it ends before its tensor {reprlib.repr(name)} does")
-            dtype = _TYPES[code]
+            dtype = SAFETENSORS_TYPES[code]
             if len(shape) <= 32 and all(type(size) is int and size >= 0 for size in (*shape, start)):
                 fits = math.prod(size or 1 for size in shape) < 1 << 56
                 if fits and end - start == math.prod(shape) * dtype.itemsize and start % dtype.itemsize == 0:

@@ -10,7 +10,6 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, NamedTuple
 
 from hybrid.ir.kernel import Attention, Contraction, Kernel, extent
@@ -107,7 +106,7 @@ class Profile:
             span = {"ph": "X", "name": row["name"], "pid": 1, "tid": 1, "ts": start / 1000, "dur": length / 1000}
             events += [{**span, "args": row}] if row["launches"] else []
             start += length
-        with replacing(Path(path)) as stream:
+        with replacing(path) as stream:
             stream.write(json.dumps({"traceEvents": events, "displayTimeUnit": "ns"}).encode())
 
     def _table(self) -> tuple[Table, str]:

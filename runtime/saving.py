@@ -4,25 +4,18 @@ from __future__ import annotations
 
 import importlib
 import json
-import os
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 
 from hybrid.ir.errors import ArgumentError, FormatError, UnsupportedError
 from hybrid.ir.stored import read_graph, write_graph
 from hybrid.runtime import hyb_file
+from hybrid.runtime.files import PathLike, as_path
 from hybrid.runtime.program import Program
 
 
-def _path(path: str | os.PathLike[str]) -> Path:
-    if not isinstance(path, str | os.PathLike):
-        raise ArgumentError(f"expected a path, got {type(path).__name__}")
-    return Path(path)
-
-
-def save(program: Program, path: str | os.PathLike[str], targets: Sequence[str] | None) -> None:
-    destination = _path(path)
+def save(program: Program, path: PathLike, targets: Sequence[str] | None) -> None:
+    destination = as_path(path)
     if program._updates:
         raise UnsupportedError("a training step's program cannot be saved; hybrid.save stores its model and optimizer")
     document, tensors = write_graph(program._graph)
@@ -42,7 +35,7 @@ def save(program: Program, path: str | os.PathLike[str], targets: Sequence[str] 
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: PathLike,
     device: str | None,
     isa: str | None,
     threads: int | None,
@@ -52,7 +45,7 @@ def load(
     if not isinstance(trust, bool):  # the text "false", from a setting, must not count as consent
         raise ArgumentError(f"trust: expected True or False, got {trust!r}")
     with ThreadPoolExecutor(1) as reader:
-        reading = reader.submit(hyb_file.read, _path(path))
+        reading = reader.submit(hyb_file.read, as_path(path))
         if device != "gpu":
             importlib.import_module("hybrid.runtime.cpu.stored_code")  # takes as long as reading 100 MB
     try:

@@ -1,6 +1,6 @@
 """Measure a model's latency percentiles and throughput.
 
-Calls follow one another, after a warm-up. Without input files, floats are random, integers are 0,
+Calls follow one another, after a warm-up. Without input files, floats are random, integers are 1,
 booleans are true, and dynamic dimensions are 1 unless --size sets them.
 
 examples:
@@ -13,7 +13,7 @@ from __future__ import annotations
 import argparse
 import array
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
@@ -22,9 +22,9 @@ from hybrid.cli import arrays
 from hybrid.cli.arguments import add_sizes
 from hybrid.cli.models import add_running, program_for
 from hybrid.cli.terminal import progress, report
+from hybrid.inspect import example_inputs
 from hybrid.ir.dtypes import Array
 from hybrid.ir.errors import ArgumentError
-from hybrid.ir.sizes import evaluate, leaves
 from hybrid.runtime.program import Program
 
 _MAX_SECONDS, _MAX_CALLS, _MIN_CALLS = 3600, 10_000_000, 3
@@ -49,7 +49,10 @@ def run(options: argparse.Namespace) -> None:
     if options.inputs and options.sizes:
         raise ArgumentError("input files have their own sizes, so --size does not go with them")
     program = program_for(options.model, options)
-    inputs = arrays.read_inputs(program, options.inputs) if options.inputs else _made_up(program, dict(options.sizes))
+    if options.inputs:
+        inputs = arrays.read_inputs(program, options.inputs)
+    else:
+        inputs = list(example_inputs(program, dict(options.sizes)).values())
     with progress(f"measuring for {options.seconds:g} s"):
         _timed(program, inputs, options.seconds * _WARM_UP_SHARE)
         times = _timed(program, inputs, options.seconds) * 1e3
@@ -67,23 +70,6 @@ def run(options: argparse.Namespace) -> None:
     ]
     result = {"inputs": shapes, **settings, "calls": len(times), "latency_ms": latency, "calls_per_second": rate}
     report(options, result, rows)
-
-
-def _made_up(program: Program, sizes: Mapping[str, int]) -> list[Array]:
-    names = sorted({atom.args[0] for port in program.inputs for size in port.shape for atom in leaves(size)})
-    if unknown := [name for name in sizes if name not in names]:
-        raise ArgumentError(f"--size: the model has no dynamic dimension {unknown[0]!r}; it has {names}")
-    dims, rng, inputs = {**dict.fromkeys(names, 1), **sizes}, np.random.default_rng(0), []
-    for name, dtype, declared in program.inputs:
-        shape = [evaluate(size, dims) for size in declared]
-        try:
-            values = rng.standard_normal(shape) if dtype.is_floating_point else np.full(shape, dtype.kind == "bool")
-        except ValueError:
-            raise ArgumentError(
-                f"--size: the input {name!r} would have the shape {shape}, which is too large"
-            ) from None
-        inputs.append(values.astype(dtype.numpy))
-    return inputs
 
 
 def _timed(program: Program, inputs: Sequence[Array], seconds: float) -> Array:

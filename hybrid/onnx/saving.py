@@ -35,7 +35,7 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
         raise ArgumentError(f"expected a path to write to, got {type(path).__name__}")
     model, weights = _model_without_weights(graph)
     with ExitStack() as files:
-        model_file = files.enter_context(replacing(Path(path)))
+        model_file = files.enter_context(replacing(path))
         data_path = Path(f"{path}.data")
         external = sum(array.nbytes for array in weights.values()) > MAX_INLINE_BYTES
         data_file = files.enter_context(replacing(data_path)) if external else None

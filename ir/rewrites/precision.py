@@ -8,7 +8,7 @@ from __future__ import annotations
 import numpy as np
 
 from hybrid.ir.anchors import is_depthwise
-from hybrid.ir.builder import Rule, constant, emit
+from hybrid.ir.builder import Rule, constant, emit, uses
 from hybrid.ir.dtypes import DType, bfloat16, float32, int8, int32, uint8
 from hybrid.ir.graph import Node
 
@@ -41,6 +41,17 @@ def multiply_in_bfloat16(node: Node) -> Node | None:
     if not is_depthwise(node):  # which has few weights, and no dot product to use
         weights = constant(weights.attrs["value"].astype(bfloat16.numpy))
     return emit(node.op, _cast_under_views(x, bfloat16), weights, **node.attrs, dtype=float32)
+
+
+def skip_in_bfloat16(node: Node) -> Node | None:
+    """A residual around convolutions reads the copy that they read, so its float32 form is never stored."""
+    if node.op != "add" or node.dtype is not float32 or node.inputs[0].shape != node.inputs[1].shape:
+        return None
+    for branch, skip in (node.inputs, node.inputs[::-1]):
+        layer = branch.inputs[0] if branch.op == "add" else branch
+        if layer.op == "conv" and "dtype" in layer.attrs and skip.kind == "pointwise" and uses(skip) > 1:
+            return emit("add", branch, emit("cast", _cast_under_views(skip, bfloat16), dtype=float32))
+    return None
 
 
 def multiply_in_int8(node: Node) -> Node | None:
@@ -84,6 +95,6 @@ def multiply_bytes_exactly(node: Node) -> Node | None:
 
 PRECISIONS: dict[str, list[Rule]] = {
     "float32": [multiply_bytes_exactly],
-    "bfloat16": [multiply_bytes_exactly, multiply_in_bfloat16],
+    "bfloat16": [multiply_bytes_exactly, multiply_in_bfloat16, skip_in_bfloat16],
     "int8": [multiply_bytes_exactly, multiply_in_int8],
 }

@@ -38,5 +38,5 @@ def read(key: str) -> bytes | None:
 def write(key: str, code: bytes) -> None:
     with contextlib.suppress(OSError):
         cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        with replacing(_path(key)) as stream:
+        with replacing(_path(key), durable=False) as stream:
             stream.write(_checksum(key, code) + code)

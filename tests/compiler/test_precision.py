@@ -54,6 +54,20 @@ def test_convolutions_in_bfloat16(isa):
     assert_close(run_guarded(program, x)[0], model(hy.tensor(x)), 1e-2)
 
 
+def test_a_residual_network_stores_only_bfloat16_between_its_layers():
+    stem, first, second = (nn.Conv2d(16, 16, 3, 1, 1) for _ in range(3))
+
+    def network(x):
+        x = stem(x).relu()
+        return (second(first(x).relu()) + x).mean((2, 3))
+
+    x = normal(2, 16, 9, 9)
+    program = hy.compile(network, x, precision="bfloat16")
+    written = [[each.dtype for each in step.kernel.buffers if each.written] for step in program.kernels]
+    assert written[-4:-2] == [[hy.bfloat16]] * 2
+    assert_close(run_guarded(program, x)[0], network(hy.tensor(x)), 1e-2)
+
+
 @pytest.mark.parametrize(("depth", "causal"), [(64, False), (33, True)])
 def test_attention_in_bfloat16(depth, causal):
     def attention(q, k, v):

@@ -30,7 +30,7 @@ def report(program: Program, path: str | os.PathLike[str], /, *inputs: Any, titl
     if (count := len(program._graph.nodes)) > MAX_NODES:
         raise UnsupportedError(f"a report holds at most {MAX_NODES:,} nodes, and the graph has {count:,}")
     arrays, dims = arrays_for(program._graph, inputs, named)
-    with replacing(Path(path)) as stream:
+    with replacing(path) as stream:
         content = content_of(program, arrays, dims, title or Path(path).stem)
         folder = files(__package__)
         script = "\n".join(folder.joinpath(name).read_text("utf-8") for name in _SCRIPTS)
