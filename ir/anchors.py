@@ -154,11 +154,12 @@ def _attention(reader: Reader, node: Node) -> Anchored:
 def _along_axis(reader: Reader, node: Node) -> Anchored:
     axis = node.attrs["axis"]
     axes, index = loops_over(replaced(node.shape, axis, 1), "i")
-    along, at = _loop("j", node.shape[axis])
-    index = replaced(index, axis, at)
-    value = reader.read(node.inputs[0], index)
-    anchor = k.Scan(axes, along, value) if node.op == "cumsum" else k.Sort(axes, along, value, node.attrs["descending"])
-    return Anchored(anchor, index, _product(node))
+    along, at = _loop("j", node.inputs[0].shape[axis])
+    value = reader.read(node.inputs[0], replaced(index, axis, at))
+    anchor: k.Anchor = k.Scan(axes, along, value)
+    if node.op == "argsort":
+        anchor = k.Sort(axes, along, value, node.attrs["descending"], node.attrs.get("keep"))
+    return Anchored(anchor, replaced(index, axis, 0 if node.shape[axis] == 1 else at), _product(node))
 
 
 def _scatter(reader: Reader, node: Node) -> Anchored:

@@ -96,6 +96,7 @@ class Sort:
     along: Atom
     key: Expr
     descending: bool
+    keep: int | None = None  # if set, only that many of the first positions are stored
 
 
 @dataclass(frozen=True)

@@ -101,8 +101,10 @@ def extreme(ufunc: np.ufunc, start: int) -> Callable[..., Any]:
     return lambda x, axes: ufunc.reduce(x, axes, keepdims=True, initial=as_dtype(x.dtype).limits[start])
 
 
-def argsort(x: Array, axis: int, descending: bool) -> Any:
+def argsort(x: Array, axis: int, descending: bool, keep: int | None = None) -> Any:
     """Stable in both directions; NaN counts as the largest value."""
+    if keep is not None:
+        return np.take(argsort(x, axis, descending), range(keep), axis)
     x = _widened(x)
     if descending:
         return x.shape[axis] - 1 - np.flip(argsort(np.flip(x, axis), axis, False), axis)

@@ -177,9 +177,12 @@ def cumsum(x: TensorType, axis: int) -> TensorType:
     return TensorType(_common_dtype([x], NUMBERS), x.shape)
 
 
-def argsort(x: TensorType, axis: int, descending: bool) -> TensorType:
+def argsort(x: TensorType, axis: int, descending: bool, keep: int | None = None) -> TensorType:
     _check_axis(x, axis)
-    return TensorType(int64, x.shape)
+    if keep is None:
+        return TensorType(int64, x.shape)
+    require_at_least(x.shape[axis], keep, lambda: f"cannot keep {keep} along axis {axis} of {list(x.shape)}")
+    return TensorType(int64, replaced(x.shape, axis, keep))
 
 
 def _product_dtype(a: TensorType, b: TensorType, sums: DType | None, depthwise: bool = False) -> DType:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from hybrid.codegen.cpu.emitter import Function, Value, Variable
+from hybrid.codegen.cpu.emitter import Function, Int, Value, Variable
 from hybrid.codegen.cpu.loops import best_vector_axis, kernel_lanes
 from hybrid.codegen.cpu.points import Point
 from hybrid.codegen.cpu.scalar_ops import cast, element_type
@@ -83,7 +83,7 @@ def _nested(f: Function, points: list[Point], variables: Sequence[Atom]) -> Iter
 
 
 class SortSchedule(Schedule):
-    """A bottom-up merge sort of positions, by keys that are first mapped to signed integers."""
+    """Orders positions by keys that are first mapped to signed integers."""
 
     def launch(self, dims: Mapping[str, int], threads: int) -> Launch:
         anchor = self.kernel.anchor
@@ -97,24 +97,52 @@ class SortSchedule(Schedule):
         anchor = self.kernel.anchor
         assert isinstance(anchor, Sort)
         length, keys = frame.origin.size(extent(anchor.along)), frame.scratch
+        order, spare = (f.at(keys, length * part, "i64") for part in (1, 2))
         for unit in f.loop(frame.begin, frame.end):
             row = frame.origin.at_offset(anchor.axes, unit)
-            order, spare = (Variable(f.at(keys, length * part, "i64")) for part in (1, 2))
             for position in f.loop(0, length):
                 key = _ordinal(row.at({anchor.along: position}).value(anchor.key), anchor.key.dtype)
                 f.put(keys, position, ~key if anchor.descending else key)
-                f.put(order.value, position, position)
-            run = f.variable(1)
-            with f.repeat([order, spare, run]) as again:
-                for start in f.loop(0, length, run.value * 2):
-                    middle, end = (f.minimum(start + run.value * runs, length) for runs in (1, 2))
-                    _merge(f, keys, order.value, spare.value, start, middle, end)
-                order.value, spare.value, run.value = spare.value, order.value, run.value * 2
-                again.value = run.value < length
-            for position in f.loop(0, length):
+            if anchor.keep is None:
+                ordered = _merge_sorted(f, keys, order, spare, length)
+            else:
+                ordered = _first_few(f, keys, order, length, anchor.keep)
+            for position in f.loop(0, anchor.keep or length):
                 here = row.at({anchor.along: position})
-                here.values[Expr("product", int64)] = f.get(order.value, position)
+                here.values[Expr("product", int64)] = f.get(ordered, position)
                 here.store(self.kernel.stores)
+
+
+def _merge_sorted(f: Function, keys: Value, first: Value, second: Value, length: Int) -> Value:
+    """Bottom up, back and forth between two arrays. Gives the one that ends up holding the order."""
+    order, spare, run = Variable(first), Variable(second), f.variable(1)
+    for position in f.loop(0, length):
+        f.put(first, position, position)
+    with f.repeat([order, spare, run]) as again:
+        for start in f.loop(0, length, run.value * 2):
+            middle, end = (f.minimum(start + run.value * runs, length) for runs in (1, 2))
+            _merge(f, keys, order.value, spare.value, start, middle, end)
+        order.value, spare.value, run.value = spare.value, order.value, run.value * 2
+        again.value = run.value < length
+    return order.value
+
+
+def _first_few(f: Function, keys: Value, order: Value, length: Int, keep: int) -> Value:
+    """An insertion sort that holds `keep` positions, which most keys pass by after one comparison."""
+    last_key = f.variable(0)
+    for position in f.loop(0, length, carry=[last_key]):
+        key = f.get(keys, position)
+        with f.when(f.compare("slt", position, keep) | (key < last_key.value), [last_key]):
+            last = f.minimum(position, keep - 1)
+            f.put(order, last, position)
+            slot = f.variable(last)
+            with f.repeat([slot]) as again:
+                before = f.get(order, f.maximum(slot.value - 1, 0))
+                again.value = (slot.value > 0) & (f.get(keys, before) > key)
+                f.put(order, slot.value, f.select(again.value, before, position))
+                slot.value -= 1
+            last_key.value = f.get(keys, f.get(order, last))
+    return order
 
 
 def _ordinal(key: Value, dtype: DType) -> Value:

@@ -6,7 +6,7 @@ from collections.abc import Callable
 
 from hybrid.ir.builder import Rule, rewrite
 from hybrid.ir.graph import Graph
-from hybrid.ir.rewrites import algebra, attention, contractions, expansion, layout, spellings
+from hybrid.ir.rewrites import algebra, attention, contractions, expansion, layout, selection, spellings
 from hybrid.ir.rewrites.precision import PRECISIONS
 
 _CLEAN_UP: list[Rule] = [
@@ -42,9 +42,10 @@ def lower(
 ) -> Graph:
     """An equal graph of primitives alone, in which half-precision values are only moved and cast.
 
-    With one of the CPU's `PRECISIONS`, a last pass narrows the products.
+    With one of the CPU's `PRECISIONS`, a last pass narrows the products and shortens sorts.
     """
-    for name, rules in (PASSES | ({"precision": PRECISIONS[precision]} if precision else {})).items():
+    for_cpu = {"precision": [*PRECISIONS[precision], selection.sort_only_the_first]} if precision else {}
+    for name, rules in (PASSES | for_cpu).items():
         graph = rewrite(graph, rules)
         after_pass(name, graph)
     return graph

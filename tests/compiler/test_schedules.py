@@ -163,3 +163,22 @@ def test_winograd_is_chosen_by_cost_and_stays_accurate(channels, outputs, size, 
     assert sides == [side] * bool(side) or (side is None and isa != "avx512")  # narrower vectors gain sooner
     for batch in (0, 1, 3):
         check(layer, program, [normal(batch, channels, *size)], [weight], tolerance=5e-6)
+
+
+@pytest.mark.parametrize("largest", [True, False])
+@pytest.mark.parametrize("count", [1, 2, 40])
+def test_top_k_selects_what_a_stable_sort_would(count, largest):
+    def top(x):
+        values, positions = x.topk(count, 1, largest)
+        return values, positions + 1
+
+    program = hy.compile(top, normal(2, 50, 3), dynamic=[{0: "rows", 1: "length"}])
+    assert program.kernels[0].kernel.anchor.keep == count
+    for length in (count, count + 1, 1000):
+        x = (normal(3, length, 3) * 2).round()  # many ties
+        x[1, -1], x[2, :, 0] = np.nan, np.arange(length)
+        values, positions = torch.tensor(x).sort(dim=1, descending=largest, stable=True)
+        for actual, expected in zip(run_guarded(program, x), (values, positions + 1), strict=True):
+            np.testing.assert_array_equal(actual, expected[:, :count])
+    with pytest.raises(hy.ShapeError):
+        program(normal(3, count - 1, 3))
