@@ -25,7 +25,17 @@ class Ledger:
     def __init__(self) -> None:
         self._sources: dict[Node, tuple[Node, ...]] = {}
         self._replaces: defaultdict[Node, list[Node]] = defaultdict(list)
+        self._bases: dict[Node, Node] = {}
         self._values: dict[Node, tuple[Node, tuple[Node, ...]]] = {}
+
+    def _under_views(self, node: Node) -> Node:
+        """The work behind a chain of views. Remembered, since each link of a long chain may ask."""
+        base = node
+        while base.kind == "view" and base.inputs[0].inputs:
+            base = self._bases.get(base, base.inputs[0])
+        if base is not node:
+            self._bases[node] = base
+        return base
 
     def note(self, old: Node, made: Sequence[Node], copy: Node) -> None:
         """`copy` takes the place of `old`. `made` are the new nodes: its plain copy, if new, then what rules added."""
@@ -34,9 +44,7 @@ class Ledger:
         if copy is not plain:
             # Views and constants only serve the others. A permutation that sinks must not take work along.
             workers = [node for node in made[1:] if node.kind != "view" and node.op != "constant"]
-            heir = copy
-            while old.kind != "view" and heir.kind == "view" and heir.inputs[0].inputs:
-                heir = heir.inputs[0]
+            heir = copy if old.kind == "view" else self._under_views(copy)
             for node in workers or [node for node in made[1:] if node is heir]:
                 self._sources[node] = old.sources
             for node in (*workers, heir):

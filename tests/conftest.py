@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -13,3 +14,12 @@ settings.load_profile("seeded")
 def private_kernel_cache(tmp_path_factory):
     """Tests compile for themselves, and leave the user's cache alone."""
     os.environ["HYBRID_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
+
+
+@pytest.fixture
+def frozen_heap():
+    """For timings: a full collection would otherwise walk all that earlier tests left behind, PyTorch included."""
+    gc.collect()
+    gc.freeze()
+    yield
+    gc.unfreeze()

@@ -109,7 +109,7 @@ def test_threads_train_without_interference():
 
 
 @pytest.mark.slow
-def test_a_deep_graph_takes_linear_time_and_no_recursion():
+def test_a_deep_graph_takes_linear_time_and_no_recursion(frozen_heap):
     def seconds(depth):
         start, y = time.process_time(), (x := leaf(1.0))
         for _ in range(depth):

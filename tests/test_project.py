@@ -97,7 +97,9 @@ def test_an_installation_works_inside_and_outside_the_checkout(how, tmp_path):
     run(*pip, "install", "--no-deps", *source[how], cwd=tmp_path)
     if how != "editable":
         assert [path.name for path in site.iterdir() if path.suffix != ".dist-info"] == ["hybrid"]
-    (site / "dependencies.pth").write_text(sysconfig.get_path("purelib"))  # borrowed, to save downloading them again
+    for path in Path(sysconfig.get_path("purelib")).iterdir():  # borrowed, to save downloading them again
+        if "hybrid" not in path.name and not (site / path.name).exists():
+            (site / path.name).symlink_to(path)
 
     work.mkdir()
     shutil.copy(checkout / "examples" / "quickstart.py", work)

@@ -236,7 +236,7 @@ def test_the_verifier_finds_planted_faults():
     ],
     ids=["pointwise", "layers", "views", "reductions"],
 )
-def test_planning_time_is_linear_in_the_graph(step):
+def test_planning_time_is_linear_in_the_graph(step, frozen_heap):
     def chain(length):
         def function(x, w):
             for _ in range(length):

@@ -206,7 +206,7 @@ def chain(length):
 
 
 @pytest.mark.slow
-def test_ten_thousand_nodes_import_and_compile_in_linear_time(tmp_path):
+def test_ten_thousand_nodes_import_and_compile_in_linear_time(tmp_path, frozen_heap):
     x, seconds = np.array([[1, -2, 3, 4]], np.float32), {}
     for length in (8, 1250, 10_000):  # the first only warms up
         path, start = written(chain(length), tmp_path), time.process_time()
