@@ -79,6 +79,11 @@ def median_seconds(function: Callable[..., Any], arguments: tuple[Any, ...], bud
     return statistics.median(samples)
 
 
+def least_seconds(program: Any, arguments: tuple[Any, ...]) -> float:
+    """What a call of hybrid would take with every kernel on this machine's roofline."""
+    return sum(row["roofline"] * row["seconds"] for row in program.profile(*arguments).rows())
+
+
 def peak_bytes() -> int | None:
     status = Path("/proc/self/status")
     return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 if status.exists() else None
@@ -94,6 +99,8 @@ def main(engine: str, threads: int) -> None:
             reply = peak_bytes()
         elif "save" in request:
             reply = np.save(request["save"], result if isinstance(result, np.ndarray) else result[0])
+        elif "limit" in request:
+            reply = least_seconds(function, arguments)
         else:
             reply = median_seconds(function, arguments, request["seconds"])
         print(json.dumps(reply), flush=True)

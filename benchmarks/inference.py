@@ -83,6 +83,12 @@ def race(names: Sequence[str], workload: str, options: argparse.Namespace) -> tu
     return list(times.values()), list(errors.values())
 
 
+def limit(workload: str, options: argparse.Namespace) -> float:
+    with started("hybrid", options.threads) as engine:
+        engine.load(options.models, workload)
+        return engine.ask(limit=True)
+
+
 def duration(seconds: float) -> str:
     return f"{seconds * 1e6:.3g} µs" if seconds < 0.9995e-3 else f"{seconds * 1e3:.3g} ms"
 
@@ -98,22 +104,18 @@ def header(*titles: str) -> None:
 
 
 def compare(workloads: Sequence[str], options: argparse.Namespace) -> None:
-    header("Workload", "hybrid", "ONNX Runtime", "OpenVINO", "vs ONNX Runtime", "vs the faster", "Error")
+    peers = ("ONNX Runtime", "OpenVINO", "vs ONNX Runtime", "vs the faster")
+    header("Workload", "hybrid", *peers, "Of the limit", "Error")
     ratios, measured = [], {}
     for workload in workloads:
         times, errors = race(["hybrid", "onnxruntime", "openvino"], workload, options)
         measured[workload] = times
         ratios.append([times[1] / times[0], min(times[1:]) / times[0]])
-        row(workload.replace(".", " "), *map(duration, times), *(f"{r:.2f}x" for r in ratios[-1]), f"{errors[0]:.0e}")
+        figures = *(f"{ratio:.2f}x" for ratio in ratios[-1]), f"{limit(workload, options) / times[0]:.0%}"
+        row(workload.replace(".", " "), *map(duration, times), *figures, f"{errors[0]:.0e}")
     if len(workloads) > 3:
-        row(
-            "geometric mean",
-            "",
-            "",
-            "",
-            *(f"{geometric_mean(column):.2f}x" for column in zip(*ratios, strict=True)),
-            "",
-        )
+        means = (f"{geometric_mean(column):.2f}x" for column in zip(*ratios, strict=True))
+        row("geometric mean", "", "", "", *means, "", "")
     if options.chart and workloads == GROUPS["models"]:
         from benchmarks.chart import draw
 
