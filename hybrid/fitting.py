@@ -13,7 +13,7 @@ from hybrid.ir.errors import ArgumentError
 from hybrid.nn import Module
 from hybrid.ops.creation import as_tensor
 from hybrid.optim.lr_scheduler import LRScheduler, ReduceLROnPlateau
-from hybrid.serialization import PathLike
+from hybrid.runtime.files import PathLike
 from hybrid.steps.jit import jit as compile_step
 from hybrid.utils.data import DataLoader, Dataset, IterableDataset, TensorDataset
 
