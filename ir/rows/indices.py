@@ -6,7 +6,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from hybrid.ir.dtypes import int64
-from hybrid.ir.graph import Node
+from hybrid.ir.graph import Node, ancestors
 from hybrid.ir.rewrites.algebra import literal
 from hybrid.ir.sizes import Atom, Size, leaves, nonnegative, of_atom, var
 
@@ -17,16 +17,25 @@ class _Range(NamedTuple):
 
 
 def drop_wrapping(node: Node) -> Node | None:
-    """Indexing counts a negative index from the end, which positions from `arange` have no need of."""
+    """Indexing counts a negative index from the end, which offsets made of positions have no need of."""
     if node.op != "where":
         return None
     condition, _, index = node.inputs
-    test, source = condition.inputs[0] if condition.op == "and" else condition, index
-    while source.kind == "view":
-        (source,) = source.inputs
-    if source.op == "iota" and test.op == "lt" and test.inputs[0] is index and literal(test.inputs[1]) == 0:
-        return index if index.type == node.type else None
-    return None
+    test = condition.inputs[0] if condition.op == "and" else condition
+    wraps = test.op == "lt" and test.inputs[0] is index and literal(test.inputs[1]) == 0
+    return index if wraps and index.type == node.type and _never_negative(index) else None
+
+
+def _never_negative(index: Node) -> bool:
+    def keeps_sign(node: Node) -> bool:
+        return node.kind == "view" or node.op in ("add", "mul")
+
+    def counts(node: Node) -> bool:
+        if node.op == "size":
+            return nonnegative(node.attrs["value"])
+        return node.op == "iota" or ((value := literal(node)) is not None and value >= 0)
+
+    return all(keeps_sign(node) or counts(node) for node in ancestors([index], stop=lambda node: not keeps_sign(node)))
 
 
 class Indices:
