@@ -108,9 +108,15 @@ def _equal(a: Size, b: Size) -> Size:
 
 
 def _truncated(a: Size, b: Size) -> Size:
-    if not nonnegative(b):
-        return -_truncated(a, -b) if nonnegative(-b) else _refuse(b)  # type: ignore[arg-type]
-    return maximum(a, 0) // b - maximum(-a, 0) // b if b != 0 else 0
+    if b == 0:
+        return 0
+    if a // b * b == a:  # nothing is rounded, so the signs need not be known
+        return a // b
+    if nonnegative(b):
+        return maximum(a, 0) // b - maximum(-a, 0) // b
+    if nonnegative(-b):
+        return -_truncated(a, -b)
+    raise NoFormula
 
 
 def _cast(value: Size | Ratio, dtype: DType) -> Size | Ratio:

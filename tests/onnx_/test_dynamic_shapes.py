@@ -38,6 +38,13 @@ ARITHMETIC = {
         y = Tile(x, t)""",
     "the smaller size": "m = Min(a, b)\n e = Concat<axis = 0>(m, m)\n z = Sub(e, e)\n y = Slice(x, z, e)",
     "the first column broadcasts": "c = Slice(x, zero, one, one)\n y = Sub(x, c)",
+    "a computed column broadcasts": "i = Div(b, two)\n j = Add(i, one)\n c = Slice(x, i, j, one)\n y = Sub(x, c)",
+    "divide by a size of unknown sign": """m = Neg(b)
+        d = Add(m, four)
+        n = Mul(a, d)
+        q = Div(n, d)
+        t = Concat<axis = 0>(q, b)
+        y = Reshape(x, t)""",
     "a reversed shape": "e = Constant<value_ints = [-9]>()\n t = Slice(s, back, e, zero, back)\n y = Reshape(x, t)",
 }
 
@@ -55,6 +62,16 @@ def test_shape_arithmetic_is_resolved_at_import(name, tmp_path):
     for a, b in [(1, 1), (3, 2), (2, 7), (9, 8)]:
         feed = random_feed(graph.inputs, a=a, b=b)
         assert_close(ours(feed), theirs(feed))
+
+
+@pytest.mark.parametrize("start", [1, -2])
+def test_any_one_column_broadcasts_and_must_exist(start, tmp_path):
+    text = "(float[a, b] x) => (y) { c = Slice(x, start, stop, one)\n y = Sub(x, c) }"
+    run = compiled(loaded(model_from(text, start=[start], stop=[start + 1], one=[1]), tmp_path))
+    x = np.arange(8, dtype="f").reshape(2, 4)
+    assert_close(run({"x": x}), [x - x[:, [start]]])
+    with pytest.raises(hy.ShapeError, match="outside its axis"):
+        run({"x": x[:, :1]})
 
 
 def test_a_causal_mask_stays_arithmetic_on_positions(tmp_path):

@@ -134,9 +134,10 @@ def slice_(x: Tensor, starts: Fixed, ends: Fixed, axes: Fixed | None = None, ste
         if step < 0 and nonnegative(-start - 1):  # unlike Python, ONNX moves a start before the first element onto it
             start = maximum(start + size, 0)
         first, count = slice_bounds(size, start, stop, step)
-        if isinstance(size, Sym) and step == 1 and (start, stop) in ((0, 1), (-1, size)):
-            # Only a literal 1 broadcasts, so x[:1] and x[-1:] must be known to hold an element.
-            require_at_least(size, 1, lambda: "cannot take the first or last element of an empty axis")
+        if isinstance(size, Sym) and step == 1 and stop == (size if start == -1 else start + 1):
+            # Only a literal 1 broadcasts, so x[i : i + 1] and x[-1:] must be known to hold an element.
+            needed = -start if nonnegative(-start - 1) else start + 1
+            require_at_least(size, needed, lambda: "a slice of one element lies outside its axis")
         first, count = simplified(first), simplified(count)
         if (first, count, step) != (0, size, 1):
             x = strided(x, axis, first if count != 0 else 0, count, step if count not in (0, 1) else 1)
