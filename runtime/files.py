@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -28,12 +28,21 @@ def as_path(path: PathLike) -> Path:
 def replacing(path: PathLike, durable: bool = True) -> Iterator[BinaryIO]:
     """A stream whose content takes the place of `path` if the block ends without an error.
 
-    If `durable`, even a power cut leaves either the old content or all of the new.
+    If `durable`, even a power cut leaves either the old content or all of the new. Permissions stay as they were.
     """
-    target = as_path(path).resolve()  # a link keeps pointing at the file
-    draft = target.with_name(f".{target.name}.{os.urandom(6).hex()}")
+    target = Path(os.path.realpath(as_path(path)))  # a link keeps pointing at the file
+    if target.exists() and not target.is_file():  # a device or a pipe would be replaced, not written to
+        raise ArgumentError(f"cannot write {path}: it exists, and is no regular file")
+    draft = target.with_name(f".{target.name[:40]}.{os.urandom(6).hex()}")
     try:
-        with draft.open("xb") as stream:
+        stream = draft.open("xb")
+    except OSError as error:
+        error.filename = os.fspath(path)
+        raise
+    try:
+        with stream:
+            with suppress(OSError):  # there is no old file, or its file system has no permissions
+                draft.chmod(target.stat().st_mode & 0o777)
             yield stream
             if durable:
                 stream.flush()
