@@ -98,6 +98,7 @@ class Program(ABC):
     ) -> Program:
         """Compiles a file that `save` wrote, by default for the device and precision that it was saved with.
 
+        On another device, the precision defaults to "float32".
         With `trust=True` the file's machine code runs instead, if it fits this CPU and this release. That code
         can do whatever the process can, so trust only a file of your own.
         """

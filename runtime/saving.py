@@ -57,7 +57,16 @@ def load(
                 raise FormatError("its program lacks a device, a precision or a graph")
     except FormatError as error:
         raise FormatError(f"cannot load {path}: {error}") from None
-    device, precision = device or saved_device, precision or saved_precision
+    device = saved_device if device is None else str(device)
+    if device == "auto":
+        from hybrid.runtime.gpu.choice import gpu_gains
+
+        if gpu_gains(graph, {}):
+            device, isa, threads = "gpu", None, None
+        else:
+            device = "cpu"
+    if precision is None:  # the narrow ones belong to one device each
+        precision = saved_precision if device == saved_device else "float32"
     if not trust or device != "cpu":
         return Program._compile(graph, device=device, isa=isa, threads=threads, precision=precision)
     from hybrid.runtime.cpu.stored_code import trusted_program

@@ -226,6 +226,30 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     assert (list(tmp_path.iterdir()), path.read_bytes()) == ([path], b"old")
 
 
+@pytest.mark.skipif(sys.platform == "win32", reason="no named pipes or modes")
+def test_a_save_replaces_only_files_and_keeps_their_permissions(tmp_path):
+    program, path = compiled(), tmp_path / f"{'long' * 62}.hyb"
+    path.touch(0o600)
+    program.save(path, targets=[])
+    assert path.stat().st_mode & 0o777 == 0o600
+    os.mkfifo(tmp_path / "pipe")
+    for other in (tmp_path / "pipe", tmp_path):
+        with pytest.raises(hy.ArgumentError, match="no regular file"):
+            program.save(other, targets=[])
+    with pytest.raises(FileNotFoundError, match=r"absent/model\.hyb'"):
+        program.save(tmp_path / "absent/model.hyb", targets=[])
+
+
+def test_a_narrow_precision_stays_with_its_device(tmp_path):
+    compiled().save(tmp_path / "model.hyb", targets=[])
+    stored, tensors = hyb_file.read(tmp_path / "model.hyb")
+    on_gpu = {**stored, "device": "gpu", "precision": "float16"}
+    hyb_file.write(tmp_path / "model.hyb", hyb_file.Contents(on_gpu, tensors))
+    assert hy.Program.load(tmp_path / "model.hyb", device="cpu").precision == "float32"
+    with pytest.warns(UserWarning, match="no machine code"):  # so the trust counted
+        assert hy.Program.load(tmp_path / "model.hyb", device="auto", trust=True).precision == "float32"
+
+
 def test_what_cannot_be_saved_says_why(tmp_path):
     for targets in ("avx2", ["mips"]):
         with pytest.raises(hy.ArgumentError, match="targets: expected a list"):

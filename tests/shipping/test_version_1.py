@@ -5,6 +5,8 @@ from pathlib import Path
 import numpy as np
 
 import hybrid as hy
+from hybrid.ir.stored.operators import OPERATORS
+from hybrid.runtime import hyb_file
 from tests.compiler.guarded import assert_close
 
 DATA = Path(__file__).parents[1] / "data"
@@ -15,3 +17,11 @@ def test_it_gives_the_results_that_it_gave_then():
     assert repr(program.inputs) == "(x: float32[batch, 2, length],)"
     for port, result in zip(program.outputs, program(then["x"]), strict=True):
         assert_close(result, then[port.name])
+
+
+def test_a_kept_file_has_each_version_in_use():
+    """A new operator or version needs a file of its own beside the old ones, so that later releases read it too."""
+    assert (DATA / f"program-v{hyb_file.VERSION}.hyb").exists()
+    graphs = [hyb_file.read(path).program["graph"] for path in DATA.glob("program-*.hyb")]
+    kept = {pair for graph in graphs for pair in graph["operators"].items()}
+    assert {(name, operator.version) for name, operator in OPERATORS.items()} <= kept
