@@ -44,6 +44,8 @@ def get_world_size() -> int:
 
 def shard(dataset: Any) -> Subset:
     """Every n-th sample, for this rank out of n. Up to n - 1 are left out, so that all take equally many steps."""
+    if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
+        raise ArgumentError(f"expected a dataset with a length and indices, got {type(dataset).__name__}")
     usable = len(dataset) - len(dataset) % get_world_size()
     if not usable:
         raise ArgumentError(f"{len(dataset)} samples are too few for {get_world_size()} ranks")
@@ -52,6 +54,8 @@ def shard(dataset: Any) -> Subset:
 
 def broadcast_weights(model: Module) -> None:
     """Gives every rank the parameters and buffers of rank 0."""
+    if not isinstance(model, Module):
+        raise ArgumentError(f"expected a module, got {type(model).__name__}")
     refuse_in_trace("broadcasting weights")
     tensors = [*model.parameters(), *model.buffers()]
     _meet(f"broadcast {[str(each._type) for each in tensors]}", "broadcasts weights")
@@ -64,6 +68,8 @@ def broadcast_weights(model: Module) -> None:
 
 def average_gradients(parameters: Iterable[Tensor]) -> None:
     """Replaces each gradient by its mean over the ranks, in one all-reduce. Call it right after `backward`."""
+    if isinstance(parameters, Module) or not isinstance(parameters, Iterable):
+        raise ArgumentError(f"expected tensors, as model.parameters() gives, got {type(parameters).__name__}")
     owners = {number: each for number, each in enumerate(parameters) if each.grad is not None}
     if not owners:
         raise ArgumentError("no parameter has a gradient; average_gradients(model.parameters()) comes after backward")

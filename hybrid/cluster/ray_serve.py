@@ -12,6 +12,7 @@ from starlette.applications import Starlette
 from hybrid.ir.errors import ArgumentError
 from hybrid.model_files import by_stem, load_program
 from hybrid.serve import Limits, create_app
+from hybrid.serve.limits import as_limits
 
 __all__ = ["application"]
 
@@ -33,7 +34,7 @@ def application(
         raise ArgumentError(f"paths: expected a list of model files, got {paths!r}")
     if not all(type(count) is int and count > 0 for count in (replicas, threads)):
         raise ArgumentError(f"expected replicas and threads above 0, got {replicas!r} and {threads!r}")
-    files, chosen = by_stem(Path(each).absolute() for each in paths), limits or Limits()
+    files, chosen = by_stem(Path(each).absolute() for each in paths), as_limits(limits)
 
     def build() -> Starlette:
         programs = {

@@ -23,7 +23,7 @@ from hybrid.runtime.program import Program
 from hybrid.serve import protocol, tensors
 from hybrid.serve.batching import Batcher
 from hybrid.serve.bodies import Bodies, header_count
-from hybrid.serve.limits import Limits, Refusal
+from hybrid.serve.limits import Limits, Refusal, as_limits
 from hybrid.serve.metrics import Metrics
 
 _Endpoint = Callable[[Request], Awaitable[Response]]
@@ -44,7 +44,7 @@ def create_app(models: Mapping[str, Program], *, token: str | None = None, limit
             raise ArgumentError(f"a model's name must fit into one part of a URL's path, got {name!r}")
     if token is not None and not (isinstance(token, str) and re.fullmatch("[!-~]+", token)):
         raise ArgumentError("token: expected one or more ASCII characters without spaces")
-    server = _Server(models, token, limits or Limits())
+    server = _Server(models, token, as_limits(limits))
     routes = []
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
         routes.append(Route(f"{model}/infer", server.infer, methods=["POST"]))
@@ -52,6 +52,7 @@ def create_app(models: Mapping[str, Program], *, token: str | None = None, limit
     routes += [Route(f"/v2/health/{check}", _healthy(check)) for check in ("live", "ready")]
     routes += [Route("/v2", server.metadata), Route("/metrics", server.show_metrics)]
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys((Refusal, HTTPException, Exception), _error))
+    app.router.redirect_slashes = False
     app.state.unbatched = {name: x.batcher.objection for name, x in server.models.items() if x.batcher.objection}
     return app
 

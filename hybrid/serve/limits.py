@@ -27,6 +27,12 @@ class Limits:
                 raise ArgumentError(f"{name}: expected a whole number above 0, got {value!r}")
 
 
+def as_limits(limits: Limits | None) -> Limits:
+    if not isinstance(limits, Limits | None):
+        raise ArgumentError(f"limits: expected a hybrid.serve.Limits, got {type(limits).__name__}")
+    return limits or Limits()
+
+
 class Refusal(Error):
     """Becomes a reply with this status and message."""
 

@@ -42,7 +42,8 @@ def from_json(data: Any, dtype: DType, shape: Sequence[int]) -> Array:
         values = [each if type(each) in allowed else _special(each, dtype) for each in values]
     try:
         with np.errstate(over="ignore"):
-            return np.array(values, dtype.numpy).reshape(shape)
+            read_as = np.float64 if dtype.is_half else dtype.numpy  # bfloat16 takes no integer past 63 bits
+            return np.array(values, read_as).astype(dtype.numpy, copy=False).reshape(shape)
     except OverflowError:
         raise Refusal(f"values from {min(values)} to {max(values)} do not fit in {DATATYPES[dtype]}") from None
 

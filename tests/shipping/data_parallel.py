@@ -4,6 +4,8 @@ import os
 import sys
 from pathlib import Path
 
+import pytest
+
 import hybrid as hy
 import hybrid.nn.functional as F
 from hybrid.utils.data import DataLoader, TensorDataset
@@ -41,6 +43,9 @@ def main(scenario, folder):
     from hybrid.cluster import mpi
 
     rank = mpi.get_rank()
+    for function in (mpi.shard, mpi.broadcast_weights, mpi.average_gradients):
+        with pytest.raises(hy.ArgumentError, match="got int"):
+            function(3)
     for name, wrap in {"eager": lambda step: step, "jit": hy.jit}.items():
         model = model_for(rank)
         mpi.broadcast_weights(model)

@@ -88,7 +88,7 @@ def test_health_and_metadata(app):
             "inputs": [{"name": "ids", "datatype": "INT64", "shape": [-1, -1]}],
             "outputs": [{"name": "output", "datatype": "FP32", "shape": [-1, 2]}],
         }
-    for path, status in (("/v2/models/x", 404), ("/v2/models/m/versions/2/ready", 404), ("/v3", 404), (INFER, 405)):
+    for path, status in (("/v2/models/x", 404), ("/v2/models/m/versions/2/ready", 404), ("/v2/", 404), (INFER, 405)):
         assert (ask(app, path).status, list(ask(app, path).json())) == (status, ["error"])
 
 
@@ -124,6 +124,7 @@ def test_numbers_that_json_lacks_are_strings_and_stay_themselves_in_binary():
         (hy.int64, "INT64", [-(2**63), 2**63 - 1]),
         (hy.float16, "FP16", [0.5, -3]),
         (hy.bfloat16, "BF16", [0.5, -3]),
+        (hy.bfloat16, "BF16", [2**63, 1]),
         (hy.float64, "FP64", [0.1, 1e300]),
     ],
     ids=str,
@@ -131,7 +132,7 @@ def test_numbers_that_json_lacks_are_strings_and_stay_themselves_in_binary():
 def test_values_of_each_type_come_back_exactly(dtype, datatype, data):
     app = create_app({"m": hy.compile(lambda x: (x.flip(0), x[0]), hy.zeros(2, dtype=dtype))})
     outputs = ask(app, INFER, {"inputs": [{"name": "x", "datatype": datatype, "shape": [2], "data": data}]}).json()
-    assert [(x["datatype"], x["shape"], x["data"]) for x in outputs["outputs"]] == [
+    assert [(x["datatype"], x["shape"], np.array(x["data"], dtype.numpy).tolist()) for x in outputs["outputs"]] == [
         (datatype, [2], data[::-1]),
         (datatype, [], data[:1]),
     ]
@@ -243,6 +244,7 @@ def test_wrong_settings(program):
         lambda: create_app({"m": "model.hyb"}),
         lambda: create_app({"a/b": program}),
         lambda: create_app({"m": program}, token=""),
+        lambda: create_app({"m": program}, limits={"max_batch": 1}),
         lambda: Limits(max_queue=0),
     ):
         with pytest.raises(hy.ArgumentError):
