@@ -23,7 +23,8 @@ def load_program(
 ) -> Program:
     if path.suffix.lower() == ".onnx":
         graph = hybrid.onnx.load(path, sizes=sizes, shapes=shapes)
-        return hybrid.compile(graph, device=device or "cpu", isa=isa, threads=threads, precision=precision or "float32")
+        precision = "float32" if precision is None else precision
+        return hybrid.compile(graph, device=device or "cpu", isa=isa, threads=threads, precision=precision)
     if path.suffix.lower() != ".hyb":
         raise ArgumentError(f"{path}: expected a file whose name ends in .hyb or .onnx")
     if sizes or shapes:

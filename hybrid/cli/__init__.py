@@ -12,8 +12,8 @@ from inspect import getdoc  # the name `inspect` belongs to the subcommand here
 from typing import NoReturn
 
 import hybrid
-from hybrid.cli.terminal import printable
 from hybrid.ir.errors import Error
+from hybrid.ir.text import printable
 
 __all__ = ["main"]
 

@@ -3,6 +3,9 @@
 from __future__ import annotations
 
 import argparse
+from pathlib import Path
+
+from hybrid.ir.errors import ArgumentError
 
 
 def count(text: str) -> int:
@@ -23,3 +26,11 @@ def add_sizes(parser: argparse.ArgumentParser, help: str) -> None:
     parser.add_argument(
         "--size", dest="sizes", type=_named_size, action="append", default=[], metavar="NAME=COUNT", help=help
     )
+
+
+def check_destination(path: Path, *suffixes: str) -> None:
+    """Refuses a file to write before the long work, and not after it."""
+    if suffixes and path.suffix.lower() not in suffixes:
+        raise ArgumentError(f"{path}: expected a name that ends in {' or '.join(suffixes)}")
+    if path.is_dir() or not path.parent.is_dir():
+        raise ArgumentError(f"{path}: expected a file's name in a folder that exists")

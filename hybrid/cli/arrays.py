@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import argparse
 import re
 import zipfile
 from collections.abc import Mapping, Sequence
@@ -9,12 +10,31 @@ from pathlib import Path
 
 import numpy as np
 
+import hybrid
+from hybrid.cli.arguments import add_sizes
 from hybrid.ir.dtypes import Array
 from hybrid.ir.errors import ArgumentError, FormatError
 from hybrid.runtime.files import replacing
 from hybrid.runtime.program import Program, host_input
 
-INPUTS_HELP = "an .npz file with arrays by name, or .npy files: in the model's order, or each as NAME=FILE"
+
+def add_inputs(parser: argparse.ArgumentParser) -> None:
+    help = "an .npz file with arrays by name, or .npy files: in the model's order, or each as NAME=FILE"
+    parser.add_argument("inputs", nargs="*", metavar="input", help=help)
+
+
+def add_optional_inputs(parser: argparse.ArgumentParser) -> None:
+    add_inputs(parser)
+    add_sizes(parser, "a dynamic dimension's size in the made-up inputs; may be repeated")
+
+
+def given_or_made_up(program: Program, options: argparse.Namespace) -> list[Array]:
+    """With the options of `add_optional_inputs`."""
+    if not options.inputs:
+        return list(hybrid.inspect.example_inputs(program, dict(options.sizes)).values())
+    if options.sizes:
+        raise ArgumentError("input files have their own sizes, so --size does not go with them")
+    return read_inputs(program, options.inputs)
 
 
 def read_inputs(program: Program, arguments: Sequence[str]) -> list[Array]:
@@ -46,13 +66,6 @@ def _read(path: Path) -> dict[str, Array]:
             return {"": loaded} if isinstance(loaded, np.ndarray) else dict(loaded)
         except Exception as error:  # NumPy passes on those of its zip, zlib and header parsers
             raise FormatError(f"{path} cannot be read: {error}") from None
-
-
-def check_destination(path: Path, outputs: int) -> None:
-    if path.suffix.lower() not in (".npy", ".npz") or not path.parent.is_dir():
-        raise ArgumentError(f"{path}: expected a name that ends in .npy or .npz, in a folder that exists")
-    if path.suffix.lower() == ".npy" and outputs != 1:
-        raise ArgumentError(f"{path}: the model has {outputs} outputs, so they need an .npz file")
 
 
 def write_outputs(path: Path, arrays: Mapping[str, Array]) -> None:

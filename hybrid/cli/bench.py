@@ -19,12 +19,9 @@ from pathlib import Path
 import numpy as np
 
 from hybrid.cli import arrays
-from hybrid.cli.arguments import add_sizes
 from hybrid.cli.models import add_running, program_for
 from hybrid.cli.terminal import progress, report
-from hybrid.inspect import example_inputs
 from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import ArgumentError
 from hybrid.runtime.program import Program
 
 _MAX_SECONDS, _MAX_CALLS, _MIN_CALLS = 3600, 10_000_000, 3
@@ -39,20 +36,14 @@ def _seconds(text: str) -> float:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="a .hyb or .onnx file")
-    parser.add_argument("inputs", nargs="*", metavar="input", help=arrays.INPUTS_HELP)
-    add_sizes(parser, "a dynamic dimension's size in the made-up inputs; may be repeated")
+    arrays.add_optional_inputs(parser)
     parser.add_argument("--seconds", type=_seconds, default=3.0, help="how long to measure (default: 3)")
     add_running(parser)
 
 
 def run(options: argparse.Namespace) -> None:
-    if options.inputs and options.sizes:
-        raise ArgumentError("input files have their own sizes, so --size does not go with them")
     program = program_for(options.model, options)
-    if options.inputs:
-        inputs = arrays.read_inputs(program, options.inputs)
-    else:
-        inputs = list(example_inputs(program, dict(options.sizes)).values())
+    inputs = arrays.given_or_made_up(program, options)
     with progress(f"measuring for {options.seconds:g} s"):
         _timed(program, inputs, options.seconds * _WARM_UP_SHARE)
         times = _timed(program, inputs, options.seconds) * 1e3

@@ -10,10 +10,9 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from hybrid.cli.arguments import add_sizes
+from hybrid.cli.arguments import add_sizes, check_destination
 from hybrid.cli.models import add_device, signature, signature_rows
 from hybrid.cli.terminal import progress, report
-from hybrid.ir.errors import ArgumentError
 from hybrid.model_files import load_program
 
 
@@ -23,9 +22,10 @@ def _targets(text: str) -> list[str]:
 
 def _named_shape(text: str) -> tuple[str, list[int | str]]:
     name, _, shape = text.rpartition("=")
-    if not name:
-        raise argparse.ArgumentTypeError(f"expected INPUT=SIZES, as in image=batch,3,224,224, got {text!r}")
-    return name, [int(size) if size.isdecimal() else size for size in shape.split(",") if size]
+    sizes = [size.strip() for size in shape.split(",") if size]
+    if not name or not all(size.isdecimal() or size.isidentifier() for size in sizes):  # -1 would become a name
+        raise argparse.ArgumentTypeError(f"expected counts and names, as in image=batch,3,224,224, got {text!r}")
+    return name, [int(size) if size.isdecimal() else size for size in sizes]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -51,9 +51,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    output: Path = options.output or options.model.with_suffix(".hyb")
-    if output.suffix.lower() != ".hyb" or not output.parent.is_dir():
-        raise ArgumentError(f"{output}: expected a name that ends in .hyb, in a folder that exists")
+    output: Path = options.output or options.model.parent / f"{options.model.stem}.hyb"
+    check_destination(output, ".hyb")
     with progress(f"compiling {options.model}"):
         program = load_program(
             options.model,

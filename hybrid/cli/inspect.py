@@ -16,16 +16,15 @@ from __future__ import annotations
 import argparse
 import dataclasses
 import json
-import math
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import hybrid
 from hybrid.cli import arrays
-from hybrid.cli.arguments import add_sizes
+from hybrid.cli.arguments import check_destination
 from hybrid.cli.models import add_running, program_for
-from hybrid.cli.terminal import progress
+from hybrid.cli.terminal import json_number, progress
 from hybrid.ir.dtypes import Array
 from hybrid.ir.errors import ArgumentError, Error, FormatError
 from hybrid.ir.graph import Graph, bind_dims
@@ -61,8 +60,7 @@ def _export_path(text: str) -> Path:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("model", type=Path, help="a .hyb or .onnx file")
-    add("inputs", nargs="*", metavar="input", help=arrays.INPUTS_HELP)
-    add_sizes(parser, "a dynamic dimension's size in the made-up inputs; may be repeated")
+    arrays.add_optional_inputs(parser)
     add(
         "--show",
         action="append",
@@ -98,11 +96,7 @@ def run(options: argparse.Namespace) -> int:
         raise
     except Error as error:
         return _show_refusal(options, error)
-    inputs = (
-        arrays.read_inputs(program, options.inputs)
-        if options.inputs
-        else list(hybrid.inspect.example_inputs(program, dict(options.sizes)).values())
-    )
+    inputs = arrays.given_or_made_up(program, options)
     with progress(f"inspecting {options.model}"):
         sections = list(_sections(program, inputs, views, options))
     if options.json:
@@ -113,13 +107,10 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _views(options: argparse.Namespace) -> list[str]:
-    """An option that belongs to a view asks for it. All that can be refused is refused before compiling."""
-    if options.inputs and options.sizes:
-        raise ArgumentError("input files have their own sizes, so --size does not go with them")
+    """An option that belongs to a view asks for it."""
     files = [path for path in (options.html, options.trace, options.export) if path]
     for path in files:
-        if not path.parent.is_dir() or path.is_dir():
-            raise ArgumentError(f"{path}: expected a file's name in a folder that exists")
+        check_destination(path)
     views = list(options.show)
     views += ["graph"] * (options.after is not None and not options.export)
     views += ["kernels"] * (options.kernel is not None and set(views).isdisjoint(_LANGUAGES))
@@ -172,7 +163,9 @@ def _sections(
 def _comparison(program: Program, inputs: Sequence[Array], options: argparse.Namespace) -> _Section:
     reference = hybrid.compile(program._graph, **dict(options.against)) if options.against else None
     result = hybrid.inspect.compare(program, *inputs, reference=reference, tolerance=options.tolerance)
-    checks = [{**each._asdict(), "kernel": each.kernel.name, "error": _number(each.error)} for each in result.checks]
+    checks = [
+        {**each._asdict(), "kernel": each.kernel.name, "error": json_number(each.error)} for each in result.checks
+    ]
     first = None if result.first is None else checks[result.checks.index(result.first)]
     return _Section("compare", result, {"tolerance": result.tolerance, "first": first, "checks": checks})
 
@@ -181,14 +174,9 @@ def _values(found: dict[str, Array]) -> _Section:
     texts, data = [], {}
     for name, value in found.items():
         texts.append(f"{printable(name)}: {value.dtype}{list(value.shape)}\n{value}")
-        elements = [_number(each) for each in value.reshape(-1).tolist()]
+        elements = [json_number(each) for each in value.reshape(-1).tolist()]
         data[name] = {"dtype": str(value.dtype), "shape": value.shape, "data": elements}
     return _Section("values", "\n\n".join(texts), data)
-
-
-def _number(value: float) -> float | str:
-    """JSON has no NaN or infinity, so they become "nan", "inf" and "-inf"."""
-    return value if math.isfinite(value) else str(value)
 
 
 def _show_refusal(options: argparse.Namespace, error: Error) -> int:

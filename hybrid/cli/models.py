@@ -18,7 +18,7 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--precision",
         help="float32, bfloat16 or int8 on the CPU; float32 or float16 on the GPU "
-        "(default: float32, or what a .hyb was saved with)",
+        "(default: float32, or what a .hyb was saved with for that device)",
     )
 
 

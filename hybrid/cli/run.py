@@ -15,16 +15,18 @@ from typing import Any
 import numpy as np
 
 from hybrid.cli import arrays
+from hybrid.cli.arguments import check_destination
 from hybrid.cli.models import add_running, program_for
-from hybrid.cli.terminal import progress, report
+from hybrid.cli.terminal import json_number, progress, report
 from hybrid.ir.dtypes import Array
+from hybrid.ir.errors import ArgumentError
 
 _SHOWN_VALUES = 6
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="a .hyb or .onnx file")
-    parser.add_argument("inputs", nargs="*", metavar="input", help=arrays.INPUTS_HELP)
+    arrays.add_inputs(parser)
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FILE", help="an .npy file for one output, or an .npz file"
     )
@@ -32,9 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    program = program_for(options.model, options)
     if options.output:
-        arrays.check_destination(options.output, len(program.outputs))
+        check_destination(options.output, ".npy", ".npz")
+    program = program_for(options.model, options)
+    if options.output and options.output.suffix.lower() == ".npy" and len(program.outputs) != 1:
+        raise ArgumentError(
+            f"{options.output}: the model has {len(program.outputs)} outputs, so they need an .npz file"
+        )
     inputs = arrays.read_inputs(program, options.inputs)
     with progress("running"):
         results = program(*inputs)
@@ -57,8 +63,4 @@ def _preview(array: Array) -> str:
 
 
 def _listed(array: Array) -> Any:
-    """Nested lists, with the numbers that JSON lacks spelled as the server spells them."""
-    values = array.astype(object)
-    for spelling, found in (("NaN", np.isnan), ("Infinity", np.isposinf), ("-Infinity", np.isneginf)):
-        values[found(array)] = spelling
-    return values.tolist()
+    return np.array([json_number(each) for each in array.ravel().tolist()], object).reshape(array.shape).tolist()

@@ -54,7 +54,7 @@ def run(options: argparse.Namespace) -> None:
         from hybrid.serve import Limits, create_app
         from hybrid.serve.listening import listen
     except ModuleNotFoundError as error:
-        raise UnsupportedError(f"{error.name} is missing; pip install 'hybrid-nn[serve]' brings it") from None
+        raise UnsupportedError(f'{error.name} is missing; pip install ".[serve]" in a clone brings it') from None
     token = options.token_file and options.token_file.read_text("utf-8-sig", "replace").strip()
     limits = Limits(**{name: value for name in _LIMITS if (value := getattr(options, name))})
     programs = {name: program_for(path, options) for name, path in by_stem(options.models).items()}

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import argparse
 import json
+import math
 import sys
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-from hybrid.ir.text import printable as printable
+from hybrid.ir.text import printable
 
 
 def report(options: argparse.Namespace, result: Mapping[str, Any], rows: Iterable[tuple[str, object]]) -> None:
@@ -20,6 +21,11 @@ def report(options: argparse.Namespace, result: Mapping[str, Any], rows: Iterabl
     shown = [(printable(label), printable(value)) for label, value in rows]
     width = max(len(label) for label, _ in shown)
     print("\n".join(f"{label:{width}}  {value}" for label, value in shown), flush=True)
+
+
+def json_number(value: float) -> float | str:
+    """The numbers that JSON lacks become strings, spelled as the server spells them."""
+    return value if math.isfinite(value) else json.dumps(float(value))
 
 
 @contextmanager

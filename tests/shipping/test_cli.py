@@ -83,6 +83,12 @@ def test_run_gives_json_or_one_array(hybrid, tmp_path):
     np.testing.assert_array_equal(np.load(tmp_path / "out.npy"), A * 2)
 
 
+def test_inspect_spells_nan_as_run_does(hybrid, files):
+    name = hy.onnx.load(files / "model.onnx").results[1].origin.source
+    (log,) = result_of(hybrid("inspect model.onnx named.npz --json --value", name))["values"].values()
+    assert [x == "NaN" for x in log["data"]] == (A < 0).ravel().tolist()
+
+
 def test_bench(hybrid):
     result = result_of(hybrid("bench model.hyb --size batch=7 --seconds 0.05 --json"))
     assert (result["inputs"], list(result["latency_ms"])) == (
@@ -107,6 +113,8 @@ def test_info(hybrid):
         ("", 2, "required: COMMAND"),
         ("run model.hyb --threads 0", 2, "whole number above 0"),
         ("compile model.onnx --size batch", 2, "NAME=COUNT"),
+        ("compile model.onnx --shape a=-1,4", 2, "expected counts and names"),
+        ("compile .", 1, "ends in .hyb"),
         ("bench model.hyb --seconds nan", 2, "expected a number"),
         ("serve model.hyb --port 70000", 2, "expected a port"),
         ("serve model.hyb --host=", 2, "expected an address"),
