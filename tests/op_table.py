@@ -160,6 +160,7 @@ def assigned(x, key, value):
 def through_views(lib, x, y):
     x = x * 1
     row = x[1]
+    x[y.argmax()][1:] *= 3
     x.t()[0].mul_(y)
     x[:, 1:].add_(2)
     return x, row * row

@@ -36,6 +36,28 @@ def test_gradients_accumulate_in_memory_of_their_own():
     assert (a.grad.tolist(), b.grad.tolist(), seed.tolist()) == ([3, 30], [1, 10], [1, 10])
 
 
+def test_a_root_has_no_slope_at_zero():
+    x = leaf([0.0, 0.0])
+    assert grad(x.std() + x.norm() + x.norm(0.5), x)[0].tolist() == [0, 0]
+
+
+def test_freezing_and_thawing_before_backward_loses_no_gradient():
+    w = leaf(3.0)
+    loss = w * w + w.requires_grad_(False) * 5
+    w.requires_grad_()
+    loss.backward()
+    assert w.grad.item() == 6
+
+
+def test_a_context_takes_attributes_of_any_name():
+    class Scaled(Function):
+        forward = staticmethod(lambda ctx, x: vars(ctx).update(time=2.0, total=3.0, parents=None) or x * 6)
+        backward = staticmethod(lambda ctx, gradient: gradient * ctx.time * ctx.total)
+
+    w = leaf(1.0)
+    assert grad(Scaled.apply(w * 2) + w, w)[0].item() == 13
+
+
 def test_the_gradient_flows_through_a_batchs_statistics():
     x = leaf([[1.0], [2.0], [6.0]], hy.float64)
     assert grad(hy.nn.BatchNorm1d(1).double()(x).sum(), x)[0].abs().max() < 1e-12  # the sum is always 0

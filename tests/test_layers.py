@@ -200,6 +200,22 @@ def test_containers():
         layers[2]
 
 
+def test_none_keeps_its_place_only_where_it_was_registered():
+    def names(nn):
+        model = nn.Module()
+        model.late, model.early = None, nn.ModuleList([None, nn.Linear(1, 1), None])
+        model.late, model.early[0] = nn.ModuleDict({"a": None, "b": nn.Linear(1, 1)}), nn.Linear(1, 1)
+        return list(model.state_dict()), len(model.early), model.early[2], list(model.late)
+
+    assert names(nn) == names(torch.nn)
+
+
+def test_half_precision_statistics_do_not_overflow():
+    layer = nn.BatchNorm1d(1, momentum=1.0).half()
+    layer(hy.tensor([[-16.0], [16.0]]).repeat(1000, 1).half())
+    assert layer.running_var.item() == pytest.approx(256, abs=1)
+
+
 def test_a_hook_sees_and_replaces_the_output_until_removed():
     layer = nn.ReLU()
     hook = layer.register_forward_hook(lambda module, inputs, output: output + inputs[0])
@@ -233,6 +249,9 @@ def test_initializer_has_pytorchs_spread(name):
         (lambda: nn.Conv2d(3, 4, (1, 2, 3)), hy.ArgumentError),
         (lambda: nn.Conv2d(3, 4, 3, stride=2, padding="same"), hy.ArgumentError),
         (lambda: nn.MaxPool2d(2, return_indices=True), hy.ArgumentError),
+        (lambda: nn.MaxPool2d(2, 2, 0, 1, True), hy.ArgumentError),
+        (lambda: nn.BCELoss()(hy.ones(1), hy.tensor([255.0])), hy.ArgumentError),
+        (lambda: nn.BCEWithLogitsLoss(hy.ones(2, 1))(hy.ones(2), hy.ones(2)), hy.ShapeError),
         (lambda: nn.MaxPool2d(2, padding=2)(hy.ones(1, 1, 4, 4)), hy.ArgumentError),
         (lambda: nn.Softmax(), hy.ArgumentError),
         (lambda: nn.MSELoss(reduction="avg")(hy.ones(1), hy.ones(1)), hy.ArgumentError),

@@ -44,6 +44,9 @@ def test_the_layout_of_an_array_changes_no_result(rows):
         lambda lib: lib.tensor([True]),
         lambda lib: lib.tensor(np.ones(2)),
         lambda lib: lib.tensor([lib.tensor(1.0, requires_grad=True), lib.tensor(2.0)]),
+        lambda lib: lib.tensor([[lib.ones(1)], [lib.ones(1, 1)]]),
+        lambda lib: lib.tensor([lib.tensor(1), 2.5, np.float32(1)]),
+        lambda lib: lib.tensor([1, np.float64(2)]),
         lambda lib: lib.tensor([]),
         lambda lib: lib.Tensor([1, 2]),
         lambda lib: lib.zeros(2, 3, dtype=lib.int32, device="cpu"),
@@ -64,6 +67,15 @@ def test_the_layout_of_an_array_changes_no_result(rows):
         lambda lib: lib.arange(3).to("cpu", lib.float64),
         lambda lib: lib.tensor([0, 2, 0, 1]).nonzero(),
         lambda lib: lib.nn.functional.one_hot(lib.tensor([0, 2])),
+        lambda lib: lib.arange(24).view(2, 3, 4)[lib.tensor(1), :, [0, 1]],
+        lambda lib: lib.tensor([2.0**n for n in range(-40, 40)], dtype=lib.float64).log2() % 1 == 0,
+        lambda lib: lib.tensor([10.0**n for n in range(16)], dtype=lib.float64).log10().floor(),
+        lambda lib: lib.tensor([0, 512]).half().std(correction=0),
+        lambda lib: lib.tensor([1024]).half() / lib.tensor(2.0**16),
+        lambda lib: lib.eye(2).any(dim=()),
+        lambda lib: lib.tensor([2 in lib.eye(2), 1 in lib.eye(2)]),
+        lambda lib: lib.stack(lib.ones(0).chunk(2)),
+        lambda lib: lib.nn.functional.pad(lib.arange(12.0).view(1, 1, 3, 4), (-1, 2, 1, -1), "circular"),
     ],
 )
 @pytest.mark.filterwarnings("ignore::UserWarning")
@@ -106,6 +118,8 @@ def test_assignment_matches_pytorch():
         x.mT[0].clamp_(max=6)
         x[0] = x[1].flip(0) + x[0]
         x.data -= 1
+        for row, column in lib.tensor([[0, 2], [1, -1]]):
+            x[row][column] += 1
         return x
 
     assert_close(run(hy), run(torch))
@@ -196,6 +210,10 @@ def test_devices():
         (lambda: hy.ones(2)[2], IndexError),
         (lambda: hy.ones(2)[0, 0], IndexError),
         (lambda: hy.ones(2)[0.5], hy.ArgumentError),
+        (lambda: hy.ones(2)[np.ones(2, np.uint8)], hy.DTypeError),
+        (lambda: hy.eye(2)[[[0, 1], [1, 0]]], hy.ArgumentError),
+        (lambda: hy.tensor([hy.ones(2)]), hy.ShapeError),
+        (lambda: hy.max(hy.ones(2), 0.5), hy.ArgumentError),
         (lambda: hy.ones(2).item(), hy.ShapeError),
         (lambda: hy.ones(1).expand(3).add_(1), hy.ArgumentError),
         (lambda: hy.ones(2).add_(hy.ones(2, 2)), hy.ShapeError),

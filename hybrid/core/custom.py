@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -13,31 +14,90 @@ if TYPE_CHECKING:
     from hybrid.core.tensor import Tensor
 
 
-class FunctionContext(tape.Joint):
+class FunctionContext:
     """What `forward` leaves for `backward`: saved tensors, and any attribute that it sets."""
 
-    def __init__(self, function: type[Function], arguments: Sequence[Any]) -> None:
-        super().__init__(function.__name__, arguments)
-        self.needs_input_grad = tuple(parent is not None for parent in self.parents)
-        self._function, self._materialize = function, True
-        self._to_save: Sequence[Tensor | None] = ()
-        self._constant: Sequence[Tensor] = ()
-        self._inputs = [each._type if dispatch.is_tensor(each) else None for each in arguments]
+    def __init__(self, call: _Call) -> None:
+        self.needs_input_grad = tuple(parent is not None for parent in call.parents)
+        self.__call: _Call = weakref.proxy(call)  # the record holds the context
+
+    @property
+    def saved_tensors(self) -> tuple[Any, ...]:
+        return self.__call.saved_tensors()
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
-        self._to_save = tensors
+        self.__call.to_save = tensors
 
     def mark_non_differentiable(self, *tensors: Tensor) -> None:
-        self._constant = tensors
+        self.__call.constant = tensors
 
     def set_materialize_grads(self, value: bool) -> None:
         """With False, an output that got no gradient gives `backward` None instead of zeros."""
-        self._materialize = value
+        self.__call.materialize = value
 
-    def pull(self, gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-        if self._materialize:
-            gradients = self.with_zeros(gradients)
-        returned = self._function.backward(self, *gradients)
+
+def _types(values: Sequence[Any]) -> list[TensorType | None]:
+    return [each._type if dispatch.is_tensor(each) else None for each in values]
+
+
+class _Call(tape.Record):
+    """The record of one call of a `Function`."""
+
+    def __init__(self, function: type[Function], arguments: Sequence[Any]) -> None:
+        on = tape.grad_mode.get()
+        parents = [tape.record_of(each) if on and dispatch.is_tensor(each) else None for each in arguments]
+        super().__init__(function.__name__, parents)
+        self.context, self.materialize = FunctionContext(self), True
+        self.to_save: Sequence[Tensor | None] = ()
+        self.constant: Sequence[Tensor] = ()
+        self._function, self._inputs, self._outputs = function, _types(arguments), _types(())
+        # With each tensor goes its record, or for an output its position, since that record points back here.
+        self._saved: list[tuple[tape.Saved, tape.Record | int | None] | None] | None = []
+
+    def link(self, results: Sequence[Any], arguments: Sequence[Any]) -> list[Any]:
+        """The results, with this call as their history. Saves what `forward` asked for."""
+        outputs, positions, self._outputs = list(results), {}, _types(results)
+        for position, result in enumerate(results):
+            if (
+                dispatch.is_tensor(result)
+                and result.is_floating_point()
+                and all(result is not x for x in self.constant)
+            ):
+                # A write to an output must not reach an argument behind the tape's back.
+                shared = any(dispatch.is_tensor(each) and each._storage is result._storage for each in arguments)
+                outputs[position] = result.detach().clone() if shared else result.detach()
+                outputs[position]._record = tape.Outlet(self, position)
+                if not shared:
+                    positions[id(result)] = position
+        self._saved = [
+            None if x is None else (tape.Saved(x), positions.get(id(x), tape.record_of(x))) for x in self.to_save
+        ]
+        self.to_save = self.constant = ()
+        return outputs
+
+    def saved_tensors(self) -> tuple[Any, ...]:
+        if self._saved is None:
+            raise tape.freed(self.name)
+        return tuple(
+            pair and pair[0].restore(self.name, tape.Outlet(self, pair[1]) if isinstance(pair[1], int) else pair[1])
+            for pair in self._saved
+        )
+
+    def release(self) -> None:
+        if self._saved:
+            self._saved = None
+
+    def total(self, parts: list[Any]) -> list[Tensor | None]:
+        totals: list[Tensor | None] = []
+        for position, like in enumerate(self._outputs):
+            if shares := [part.gradient for part in parts if part.position == position]:
+                totals.append(super().total(shares))
+            else:
+                totals.append(tape.zeros(like) if like and self.materialize else None)
+        return totals
+
+    def propagate(self, gradient: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
+        returned = self._function.backward(self.context, *gradient)
         parts = list(returned) if isinstance(returned, tuple) else [returned]
         if len(parts) < len(wanted) or any(part is not None for part in parts[len(wanted) :]):
             raise AutogradError(f"{self.name}.backward: expected {len(wanted)} gradients, got {len(parts)}")
@@ -65,18 +125,16 @@ class Function:
 
     @classmethod
     def apply(cls, *arguments: Any) -> Any:
-        context = FunctionContext(cls, arguments)
+        call = _Call(cls, arguments)
         with tape.recording(False):
             if cls.setup_context is None:
-                returned = cls.forward(context, *arguments)
+                returned = cls.forward(call.context, *arguments)
             else:
                 returned = cls.forward(*arguments)
-                cls.setup_context(context, arguments, returned)
-        if not any(context.parents):
+                cls.setup_context(call.context, arguments, returned)
+        if not any(call.parents):
             return returned
         if not hasattr(cls, "backward"):
             raise AutogradError(f"{cls.__name__} has no backward, but an input requires a gradient")
-        results = returned if isinstance(returned, tuple) else (returned,)
-        outputs = context.link(results, context._to_save, arguments, context._constant)
-        context._to_save = context._constant = ()
+        outputs = call.link(returned if isinstance(returned, tuple) else (returned,), arguments)
         return tuple(outputs) if isinstance(returned, tuple) else outputs[0]

@@ -87,7 +87,7 @@ def value_of(tensor: Tensor) -> Any:
     if viewed is None or viewed[0] is not root or viewed[1] != storage.version:
         value = root
         for step in steps_between(None, tensor._step):
-            value = _execute(step.op, [value], step.attrs)
+            value = _execute(step.op, [value, *map(value_of, step.indices)], step.attrs)
         viewed = tensor._viewed = (root, storage.version, value)
     return viewed[2]
 
@@ -112,8 +112,7 @@ def _execute(op: str, values: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
 def apply(op: str, *operands: Tensor, **attrs: Any) -> Tensor:
     """Runs one primitive or composite. A view's result shares its operand's storage."""
     kind, trace = OPERATIONS[op].kind, active_trace.get()
-    recording = tape.grad_mode.get()
-    parents = [tape.record_of(operand) for operand in operands] if recording else []
+    parents = [tape.record_of(operand) for operand in operands] if tape.grad_mode.get() else []
     if kind == "composite" and any(parents) and not tape.has_rule(op):
         return _apply_body(op, operands, attrs)
     values = [value_of(operand) for operand in operands]
@@ -133,10 +132,15 @@ def apply(op: str, *operands: Tensor, **attrs: Any) -> Tensor:
         result = over(Storage(value, result_type, trace, placeless), result_type)
     if any(parents) and result_type.dtype.kind == "float":
         result._record = tape.record(op, operands, parents, attrs, result)
-    if kind == "view" and recording:
-        base = operands[0]._base[0] if operands[0]._base else operands[0]
-        result._base = (base, base._record)
     return result
+
+
+def picked(x: Tensor, index: Tensor, axis: int) -> Tensor:
+    """The view of `x` at a 0-d index that is not known while tracing."""
+    taken = apply("take", x, index, axis=axis)
+    view = _view(x, ViewStep(x._step, "take", {"axis": axis}, x._type, (index,)), taken._type, value_of(taken))
+    view._record = taken._record
+    return view
 
 
 @lru_cache(maxsize=4096)
@@ -149,6 +153,9 @@ def _view(source: Tensor, step: ViewStep, type: TensorType, value: Any) -> Tenso
     storage, trace = source._storage, active_trace.get()
     result = over(storage, type, step)
     result._viewed = (trace.read(storage) if trace else storage.data, storage.version, value)
+    if tape.grad_mode.get():
+        base = source._base[0] if source._base else source
+        result._base = (base, base._record)
     return result
 
 

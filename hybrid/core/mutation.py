@@ -61,12 +61,14 @@ def _merged(base: Tensor, view: Tensor, value: Tensor) -> Tensor:
     steps = steps_between(base._step, view._step)
     sources = [base]
     for step in steps[:-1]:
-        sources.append(dispatch.apply(step.op, sources[-1], **step.attrs))
+        sources.append(dispatch.apply(step.op, sources[-1], *step.indices, **step.attrs))
     for step, source in reversed(list(zip(steps, sources, strict=False))):
         if step.op == "permute":
             value = dispatch.apply("permute", value, order=inverse_order(step.attrs["order"]))
         elif step.op == "slice":
             value = dispatch.apply("place", source, value, starts=step.attrs["starts"], steps=step.attrs["steps"])
+        elif step.op == "take":
+            value = dispatch.apply("scatter", source, *step.indices, value, **step.attrs, combine="set")
         elif step.op == "reshape":
             value = dispatch.apply("reshape", value, shape=step.source.shape)
         else:

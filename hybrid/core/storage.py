@@ -11,6 +11,7 @@ from hybrid.ir.types import TensorType, replaced, with_rank
 
 if TYPE_CHECKING:
     from hybrid.core.capture import Trace
+    from hybrid.core.tensor import Tensor
 
 
 class Storage:
@@ -33,6 +34,7 @@ class ViewStep:
     op: str
     attrs: Mapping[str, Any]
     source: TensorType
+    indices: tuple[Tensor, ...] = ()  # in a trace, `x[i]` with a 0-d `i` is a step of "take"
     strides: Shape | None = None  # filled in by `strides_after`
 
 
@@ -71,6 +73,8 @@ def _stepped(step: ViewStep, strides: Shape) -> Shape:
             rank = len(attrs["shape"])
             pairs = zip(with_rank(shape, rank), with_rank(strides, rank), strict=True)
             return tuple(0 if size == 1 else stride for size, stride in pairs)
+        case "take":
+            return replaced(strides, attrs["axis"])
         case "window":
             stride = strides[attrs["axis"]]
             return replaced(strides, attrs["axis"], stride * attrs["stride"], stride * attrs["dilation"])

@@ -50,7 +50,7 @@ class Patch(NamedTuple):
 
 
 class Share(NamedTuple):
-    """The gradient of one output of a `Joint`."""
+    """The gradient of one output of a call that has several."""
 
     position: int
     gradient: Tensor
@@ -175,69 +175,16 @@ class OperationRecord(Record):
             self.saved = None
 
 
-class Joint(Record):
-    """The record of a function with any number of outputs, each of which has an `Outlet`."""
-
-    def __init__(self, name: str, arguments: Sequence[Any]) -> None:
-        on = grad_mode.get()
-        super().__init__(name, [record_of(each) if on and dispatch.is_tensor(each) else None for each in arguments])
-        self._outputs: list[TensorType | None] = []
-        # With each tensor goes its record, or for an output its position, since that record points back here.
-        self._saved: list[tuple[Saved, Record | int | None] | None] | None = []
-
-    def pull(self, gradients: Sequence[Tensor | None], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-        """The arguments' gradients, from those of the outputs."""
-        raise NotImplementedError
-
-    def link(
-        self, results: Sequence[Any], kept: Sequence[Tensor | None], arguments: Sequence[Any], fixed: Sequence[Any] = ()
-    ) -> list[Any]:
-        """The results with this function as their history, apart from the `fixed` ones. Saves `kept`."""
-        outputs, positions = list(results), {}
-        self._outputs = [each._type if dispatch.is_tensor(each) else None for each in results]
-        for position, result in enumerate(results):
-            if dispatch.is_tensor(result) and result.is_floating_point() and all(result is not x for x in fixed):
-                # A write to an output must not reach an argument behind the tape's back.
-                shared = any(dispatch.is_tensor(each) and each._storage is result._storage for each in arguments)
-                outputs[position] = result.detach().clone() if shared else result.detach()
-                outputs[position]._record = Outlet(self, position)
-                if not shared:
-                    positions[id(result)] = position
-        self._saved = [None if x is None else (Saved(x), positions.get(id(x), record_of(x))) for x in kept]
-        return outputs
-
-    @property
-    def saved_tensors(self) -> tuple[Any, ...]:
-        if self._saved is None:
-            raise freed(self.name)
-        return tuple(
-            pair and pair[0].restore(self.name, Outlet(self, pair[1]) if isinstance(pair[1], int) else pair[1])
-            for pair in self._saved
-        )
-
-    def with_zeros(self, gradients: Sequence[Tensor | None]) -> list[Tensor | None]:
-        return [zeros(like) if g is None and like else g for g, like in zip(gradients, self._outputs, strict=True)]
-
-    def total(self, parts: list[Any]) -> Any:
-        groups = ([part.gradient for part in parts if part.position == n] for n in range(len(self._outputs)))
-        return [_total(group) if group else None for group in groups]
-
-    def propagate(self, gradient: Any, wanted: Sequence[bool]) -> Sequence[Part | None]:
-        return self.pull(gradient, wanted)
-
-    def release(self) -> None:
-        if self._saved:
-            self._saved = None
-
-
 class Outlet(Record):
+    """The record of one output of a call that has several."""
+
     __slots__ = ("position",)
 
-    def __init__(self, joint: Joint, position: int) -> None:
-        super().__init__(joint.name, [joint])
+    def __init__(self, call: Record, position: int) -> None:
+        super().__init__(call.name, [call])
         self.position = position
 
-    def propagate(self, gradient: Tensor, wanted: Sequence[bool]) -> Sequence[Part | None]:
+    def propagate(self, gradient: Tensor, wanted: Sequence[bool]) -> Sequence[Share]:
         return [Share(self.position, gradient)]
 
 
@@ -285,7 +232,7 @@ def record_of(tensor: Tensor) -> Record | None:
         view = base = tensor._base[0]
         with recording(True):
             for step in steps_between(base._step, tensor._step):
-                view = dispatch.apply(step.op, view, **step.attrs)
+                view = dispatch.apply(step.op, view, *step.indices, **step.attrs)
         tensor._record, tensor._base = view._record, (base, base._record)
     return tensor._record
 

@@ -71,7 +71,7 @@ def _rebuilt(kind: type[Tensor], array: Array, device: str, requires_grad: bool)
 class Tensor:
     """An N-dimensional array that records what is done to it. `hybrid.tensor` and its like make one."""
 
-    __slots__ = ("__weakref__", "_base", "_grad", "_record", "_step", "_storage", "_type", "_viewed")
+    __slots__ = ("__weakref__", "_base", "_grad", "_leaf", "_record", "_step", "_storage", "_type", "_viewed")
     __array_ufunc__, __array_function__ = numpy_protocols.array_ufunc, numpy_protocols.array_function
 
     _storage: Storage
@@ -81,6 +81,7 @@ class Tensor:
     _record: tape.Record | None
     _base: tuple[Tensor, tape.Record | None] | None  # what this is a view of, and its record when the view was made
     _grad: Tensor | None
+    _leaf: tape.Leaf  # kept while the tensor is frozen, so that earlier uses still reach it once it is thawed
 
     def __init__(self, *data: Any) -> None:
         self._adopt(creation.FloatTensor(*data))
@@ -136,7 +137,9 @@ class Tensor:
             raise AutogradError("only a leaf tensor can stop requiring a gradient; use detach()")
         if not self.dtype.is_floating_point:
             raise DTypeError(f"only a floating-point tensor can require a gradient, got {self.dtype}")
-        self._record, self._base = tape.Leaf(self) if requires_grad else None, None
+        if not hasattr(self, "_leaf"):
+            self._leaf = tape.Leaf(self)
+        self._record, self._base = self._leaf if requires_grad else None, None
         return self
 
     @property
@@ -229,6 +232,9 @@ class Tensor:
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[position] for position in range(len(self)))
+
+    def __contains__(self, element: Any) -> bool:
+        return bool(pointwise.eq(self, element).any())
 
     def __format__(self, spec: str) -> str:
         return format(self.item(), spec) if spec or not (self.ndim or active_trace.get()) else repr(self)

@@ -15,15 +15,15 @@ class _Listed(Module):
     _kind: type = Module
 
     def __len__(self) -> int:
-        return len(self._own(self._kind))
+        return len(self._entries(self._kind))
 
     def __iter__(self) -> Iterator[Any]:
-        return (item for _, item in self._own(self._kind))
+        return (item for _, item in self._entries(self._kind))
 
     def _name_at(self, index: int) -> str:
         if not -len(self) <= operator.index(index) < len(self):
             raise OutOfRangeError(f"index {index} is out of range for a {type(self).__name__} of {len(self)}")
-        return self._own(self._kind)[index][0]
+        return self._entries(self._kind)[index][0]
 
     def __getitem__(self, index: int | slice) -> Any:
         return self._part(index) if isinstance(index, slice) else vars(self)[self._name_at(index)]
@@ -59,7 +59,7 @@ class ParameterList(_Listed):
         self.extend(values or ())
 
     def append(self, item: Any) -> Self:
-        return super().append(item if isinstance(item, Parameter) else Parameter(item))
+        return super().append(item if isinstance(item, Parameter | None) else Parameter(item))
 
 
 class Sequential(_Listed):
@@ -73,7 +73,7 @@ class Sequential(_Listed):
             self.extend(modules)
 
     def _part(self, index: slice) -> Any:
-        return Sequential(dict(self._own(Module)[index]))
+        return Sequential(dict(self._entries(Module)[index]))
 
     def forward(self, input: Any) -> Any:
         for module in self:
@@ -102,7 +102,7 @@ class ModuleDict(Module):
         return iter(self.keys())
 
     def items(self) -> list[tuple[str, Any]]:
-        return self._own(Module)
+        return self._entries(Module)
 
     def keys(self) -> list[str]:
         return [name for name, _ in self.items()]

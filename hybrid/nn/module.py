@@ -38,10 +38,10 @@ class Hook:
     """A function that a module calls after `forward`, until `remove`."""
 
     def __init__(self, module: Module, function: Callable[..., Any]) -> None:
-        self.module, self.function = module, function
+        self._module, self._function = module, function
 
     def remove(self) -> None:
-        self.module._hooks = tuple(hook for hook in self.module._hooks if hook is not self)
+        self._module._hooks = tuple(hook for hook in self._module._hooks if hook is not self)
 
 
 def _joined(prefix: str, name: str) -> str:
@@ -54,6 +54,7 @@ class Module:
     _training = True
     _buffers: Mapping[str, bool] = {}  # each buffer's name, and whether state_dict has it
     _hooks: tuple[Hook, ...] = ()
+    _slots: Mapping[str, type] = {}  # the names that were registered as None, which keep their place, and for what
 
     def _missing_forward(self, *inputs: Any) -> Any:
         raise UnsupportedError(f"{type(self).__name__} has no forward method")
@@ -67,7 +68,7 @@ class Module:
         else:
             output = self.forward(*args, **options)
         for hook in self._hooks:
-            replacement = hook.function(self, args, output)
+            replacement = hook._function(self, args, output)
             output = output if replacement is None else replacement
         return output
 
@@ -84,6 +85,10 @@ class Module:
             raise ArgumentError(f"{name!r} is a parameter: expected a Parameter or None, got {type(value).__name__}")
         if name in self._buffers and not isinstance(value, Tensor | None):
             raise ArgumentError(f"{name!r} is a buffer: expected a tensor or None, got {type(value).__name__}")
+        if isinstance(value, Parameter | Module) and old is None and name in vars(self) and name not in self._slots:
+            delattr(self, name)  # a placeholder has no place in the order, by which optimizers number their state
+        if isinstance(value, Parameter) and name in self._buffers:
+            self._buffers = {other: kept for other, kept in self._buffers.items() if other != name}
         object.__setattr__(self, name, value)
 
     def _register(self, name: str, value: Any, kind: type) -> None:
@@ -92,6 +97,8 @@ class Module:
         if value is not None and not isinstance(value, kind):
             raise ArgumentError(f"{name}: expected a {kind.__name__} or None, got {type(value).__name__}")
         setattr(self, name, value)
+        if value is None:
+            self._slots = {**self._slots, name: kind}
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
         self._register(name, param, Parameter)
@@ -106,6 +113,11 @@ class Module:
 
     def _own(self, kind: type) -> list[tuple[str, Any]]:
         return [(name, value) for name, value in vars(self).items() if isinstance(value, kind)]
+
+    def _entries(self, kind: type) -> list[tuple[str, Any]]:
+        """What a container holds, which may be None."""
+        slots = self._slots
+        return [(name, item) for name, item in vars(self).items() if isinstance(item, kind) or slots.get(name) is kind]
 
     def _own_buffers(self) -> list[tuple[str, Tensor]]:
         return [(name, value) for name, value in self._own(Tensor) if name in self._buffers]

@@ -14,6 +14,10 @@ from hybrid.nn.module import Module, Parameter
 from hybrid.ops.creation import ones, zeros
 
 
+def _as_tuple(shape: int | Sequence[int]) -> tuple[int, ...]:
+    return tuple(shape) if isinstance(shape, Sequence) else (shape,)
+
+
 class _Norm(Module):
     def _create(self, shape: Sequence[int], weight: bool, bias: bool, device: DeviceLike, dtype: DType | None) -> None:
         self.weight = Parameter(ones(shape, device=device, dtype=dtype)) if weight else None
@@ -94,10 +98,7 @@ class LayerNorm(_Norm):
         device: DeviceLike = None,
         dtype: DType | None = None,
     ) -> None:
-        self.normalized_shape = (
-            tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
-        )
-        self.eps, self.elementwise_affine = eps, elementwise_affine
+        self.normalized_shape, self.eps, self.elementwise_affine = _as_tuple(normalized_shape), eps, elementwise_affine
         self._create(self.normalized_shape, elementwise_affine, bias, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -113,10 +114,7 @@ class RMSNorm(_Norm):
         device: DeviceLike = None,
         dtype: DType | None = None,
     ) -> None:
-        self.normalized_shape = (
-            tuple(normalized_shape) if isinstance(normalized_shape, Sequence) else (normalized_shape,)
-        )
-        self.eps, self.elementwise_affine = eps, elementwise_affine
+        self.normalized_shape, self.eps, self.elementwise_affine = _as_tuple(normalized_shape), eps, elementwise_affine
         self._create(self.normalized_shape, elementwise_affine, False, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:

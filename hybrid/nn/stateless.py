@@ -14,16 +14,16 @@ from hybrid.nn.module import Module
 
 
 class FunctionLayer(Module):
-    """Calls `function` with the input and the layer's attributes, which are that function's other arguments."""
+    """Calls its function with the input and the layer's attributes, which are that function's other arguments."""
 
-    function: Callable[..., Tensor]
+    _function: Callable[..., Tensor]
     _options: inspect.Signature
     _modal: bool  # whether the function takes `training`
 
     def __init_subclass__(cls, function: Callable[..., Tensor] | None = None, inputs: int = 1) -> None:
         if function is not None:
             parameters = list(inspect.signature(function).parameters.values())[inputs:]
-            cls.function = staticmethod(function)
+            cls._function = staticmethod(function)
             cls._options = inspect.Signature([each for each in parameters if each.name != "training"])
             cls._modal = len(parameters) != len(cls._options.parameters)
 
@@ -44,7 +44,7 @@ class FunctionLayer(Module):
         return {**arguments, "training": self.training} if self._modal else arguments
 
     def forward(self, input: Tensor) -> Tensor:
-        return self.function(input, **self._arguments())
+        return self._function(input, **self._arguments())
 
     def extra_repr(self) -> str:
         defaults = {name: each.default for name, each in self._options.parameters.items()}
@@ -54,7 +54,23 @@ class FunctionLayer(Module):
 
 class PairLayer(FunctionLayer):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:  # type: ignore[override]
-        return self.function(input, target, **self._arguments())
+        return self._function(input, target, **self._arguments())
+
+
+class _Pool(FunctionLayer):
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+        if vars(self)["stride"] is None:
+            self.stride = vars(self)["kernel_size"]
+
+
+class _MaxPool(_Pool):
+    """PyTorch's layer, unlike its function, has `return_indices` in fifth place."""
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        if any(args[4:5]) or options.pop("return_indices", False):
+            raise ArgumentError(f"{type(self).__name__}: return_indices is not supported")
+        super().__init__(*args[:4], *args[5:], **options)
 
 
 class Identity(Module):
@@ -97,10 +113,10 @@ class Softmax(FunctionLayer, function=F.softmax): ...
 class LogSoftmax(FunctionLayer, function=F.log_softmax): ...
 class Dropout(FunctionLayer, function=F.dropout): ...
 class Dropout2d(FunctionLayer, function=F.dropout2d): ...
-class MaxPool1d(FunctionLayer, function=F.max_pool1d): ...
-class MaxPool2d(FunctionLayer, function=F.max_pool2d): ...
-class AvgPool1d(FunctionLayer, function=F.avg_pool1d): ...
-class AvgPool2d(FunctionLayer, function=F.avg_pool2d): ...
+class MaxPool1d(_MaxPool, function=F.max_pool1d): ...
+class MaxPool2d(_MaxPool, function=F.max_pool2d): ...
+class AvgPool1d(_Pool, function=F.avg_pool1d): ...
+class AvgPool2d(_Pool, function=F.avg_pool2d): ...
 class AdaptiveAvgPool1d(FunctionLayer, function=F.adaptive_avg_pool1d): ...
 class AdaptiveAvgPool2d(FunctionLayer, function=F.adaptive_avg_pool2d): ...
 class AdaptiveMaxPool1d(FunctionLayer, function=F.adaptive_max_pool1d): ...

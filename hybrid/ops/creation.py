@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hybrid.core import devices, dispatch, tape
+from hybrid.core import devices, dispatch
 from hybrid.core.capture import active_trace
 from hybrid.core.devices import DeviceLike
 from hybrid.core.traced_size import TracedSize, as_shape, as_size
@@ -35,11 +35,21 @@ def like(model: Tensor, options: dict[str, Any]) -> dict[str, Any]:
     return {**options, "dtype": options.get("dtype") or model.dtype, "device": options.get("device") or model.device}
 
 
+def _elements(data: Any, found: set[Any]) -> Any:
+    """Nested sequences with each tensor in them as its one number, as in PyTorch. Notes the types that it meets."""
+    if not isinstance(data, list | tuple):
+        if dispatch.is_tensor(data) and data.numel() != 1:
+            raise ShapeError(f"expected numbers in a list, got a tensor of shape {list(data.shape)}; use hybrid.stack")
+        found.add(getattr(data, "dtype", None))
+        return dispatch.array_of(data).reshape(()) if dispatch.is_tensor(data) else data
+    plain = {int, float, bool}.issuperset(map(type, data))
+    return data if plain else [_elements(each, found) for each in data]
+
+
 def to_array(data: Any) -> Array:
     """Nested sequences of numbers, or an array, as an array of one of our types."""
     try:
-        with tape.recording(False):  # a list may hold tensors that require a gradient
-            array = np.asarray(data)
+        array = np.asarray(data)
     except ValueError as error:
         raise ShapeError(f"expected nested lists of equal lengths: {error}") from None
     if array.dtype.kind in "OSU":
@@ -53,8 +63,9 @@ def tensor(data: Any, *, dtype: DType | None = None, device: DeviceLike = None, 
         return _finished(data.detach().clone(), dtype, device or data.device, requires_grad)
     if isinstance(data, TracedSize):
         return _finished(promoted(data)[0], dtype, device, requires_grad)
-    array = to_array(data)
-    if dtype is None and array.dtype == np.float64 and not _holds_numpy(data):
+    found: set[Any] = set()
+    array = to_array(_elements(data, found))
+    if dtype is None and array.dtype == np.float64 and not any(str(each).endswith("float64") for each in found):
         dtype = dtypes.float32
     return _finished(dispatch.from_array(native(array)), dtype, device, requires_grad)
 
@@ -74,12 +85,6 @@ def FloatTensor(*data: Any) -> Tensor:
 
 def LongTensor(*data: Any) -> Tensor:
     return _typed(data, dtypes.int64)
-
-
-def _holds_numpy(data: Any) -> bool:
-    while isinstance(data, list | tuple) and data:
-        data = data[0]
-    return hasattr(data, "dtype") and data.dtype != dtypes.float32
 
 
 def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:

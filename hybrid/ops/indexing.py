@@ -11,7 +11,7 @@ from hybrid.core import dispatch, mutation
 from hybrid.core.capture import user_line
 from hybrid.core.traced_size import TracedSize, as_size
 from hybrid.ir import sizes
-from hybrid.ir.dtypes import bool_, int64, is_integer
+from hybrid.ir.dtypes import bool_, int64, is_integer, uint8
 from hybrid.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError, TraceError
 from hybrid.ir.sizes import Size, Sym
 from hybrid.ir.types import replaced, require_at_least
@@ -141,19 +141,32 @@ def _single_position(index: Size, size: Size) -> Size:
     return position
 
 
+def _entry(entry: Any) -> Any:
+    """One part of a key. A 0-d tensor counts as the integer that it holds, so it picks a view."""
+    if entry is None or entry is ... or isinstance(entry, slice):
+        return entry
+    if is_integer(entry) or isinstance(entry, Sym | TracedSize):
+        return as_size(entry)
+    if isinstance(entry, list | tuple | range | np.ndarray | bool | np.bool_):
+        entry = creation.tensor(entry)
+        entry = entry if entry.numel() or entry.dtype is bool_ else entry.long()
+    if not dispatch.is_tensor(entry):
+        raise ArgumentError(f"expected integers, slices, None, ... or tensors in an index, got {entry!r}")
+    if entry.dtype is uint8:
+        raise DTypeError("PyTorch takes a uint8 index for a mask, and NumPy for positions; use bool() or long()")
+    if entry.ndim == 0 and entry.dtype is bool_:
+        raise ArgumentError("a single True or False is no index; None adds an axis")
+    return entry if entry.ndim or (known := dispatch.known_array(as_index(entry))) is None else int(known)
+
+
 def _parsed(x: Tensor, key: Any) -> list[Any]:
     """The key as slices, sizes, None and integer tensors, with one entry other than None for each axis."""
-    entries: list[Any] = []
-    for entry in key if isinstance(key, tuple) else (key,):
-        if isinstance(entry, list | tuple | range | np.ndarray | bool | np.bool_):
-            entry = creation.tensor(entry, dtype=None if np.size(entry) else int64)
-        if is_integer(entry) or isinstance(entry, Sym | TracedSize):
-            entry = as_size(entry)
-        elif not (entry is None or entry is ... or isinstance(entry, slice) or dispatch.is_tensor(entry)):
-            raise ArgumentError(f"expected integers, slices, None, ... or tensors in an index, got {entry!r}")
-        elif dispatch.is_tensor(entry) and entry.dtype is bool_ and entry.ndim == 0:
-            raise ArgumentError("a single True or False is no index; None adds an axis")
-        entries.append(entry)
+    if isinstance(key, list) and any(hasattr(each, "__len__") for each in key):
+        raise ArgumentError(
+            "PyTorch takes a list of sequences or tensors for one index on each axis, and NumPy for a single index; "
+            "use a tuple or a tensor"
+        )
+    entries = [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
     is_mask = [dispatch.is_tensor(entry) and entry.dtype is bool_ for entry in entries]
     used = sum(e.ndim if mask else e is not None and e is not ... for e, mask in zip(entries, is_mask, strict=True))
     ellipses = sum(entry is ... for entry in entries)
@@ -184,6 +197,9 @@ def _basic_view(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
             shape.append(1)
             continue
         size = next(extents)
+        if dispatch.is_tensor(entry) and entry.ndim == 0:
+            x = dispatch.picked(x, wrapped(entry, size), len(picks))
+            continue
         if isinstance(entry, int | Sym):
             picks.append((_single_position(entry, size), 1, 1))
             continue

@@ -142,11 +142,13 @@ def _scaled(input: Operand, other: Operand, alpha: Operand) -> list[Tensor]:
 
 def _half_by_number(op: str, input: Any, other: Any) -> Tensor | None:
     """A factor such as 1e5 or 1e-8 does not fit in half precision, though the result may."""
-    half, number = (input, other) if dispatch.is_tensor(input) else (other, input)
-    if not (dispatch.is_tensor(half) and half._type.dtype.is_half and is_number(number)):
-        return None
-    wide = converted(half, float32)
-    return converted(_mixed(op, *((wide, other) if half is input else (input, wide))), half.dtype)
+    for half, factor in ((input, other), (other, input)):
+        if not (dispatch.is_tensor(half) and half._type.dtype.is_half):
+            continue
+        if is_number(factor) or (dispatch.is_tensor(factor) and half.ndim > factor.ndim == 0):
+            wide = converted(half, float32)
+            return converted(_mixed(op, *((wide, other) if half is input else (input, wide))), half.dtype)
+    return None
 
 
 def mul(input: Operand, other: Operand) -> Tensor:
@@ -295,12 +297,20 @@ def clone(input: Tensor) -> Tensor:
     return dispatch.apply("copy", input)
 
 
+def _logarithm(input: Tensor, base: float) -> Tensor:
+    """Whole at the powers of the base, since scripts take the floor or the ceiling of it."""
+    result = log(input) / math.log(base)
+    rough = result.detach()
+    whole = round(rough)
+    return result + where(isfinite(rough) & (pow(base, whole) == input), whole - rough, 0)
+
+
 def log2(input: Tensor) -> Tensor:
-    return log(input) / math.log(2)
+    return _logarithm(input, 2.0)
 
 
 def log10(input: Tensor) -> Tensor:
-    return log(input) / math.log(10)
+    return _logarithm(input, 10.0)
 
 
 def tan(input: Tensor) -> Tensor:

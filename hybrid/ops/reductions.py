@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 from hybrid.core import dispatch, fused
 from hybrid.core.traced_size import SizeLike, as_size
@@ -92,7 +92,16 @@ def var(
 def std(
     input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: int = 1
 ) -> Tensor:
-    return var(input, dim, unbiased, keepdim, correction=correction).sqrt()
+    variance = var(_widened("std", input), dim, unbiased, keepdim, correction=correction)
+    return converted(_power(variance, 0.5), input.dtype)
+
+
+def _power(x: Tensor, exponent: float) -> Tensor:
+    """With a gradient of 0 at 0, where a root's slope is infinite."""
+    guarded = x.requires_grad and exponent > 0
+    base = pointwise.where(x == 0, 1, x) if guarded else x
+    result = base.sqrt() if exponent == 0.5 else base**exponent
+    return pointwise.where(x == 0, 0, result) if guarded else result
 
 
 def norm(
@@ -108,9 +117,7 @@ def norm(
     elif order in (0, 1):
         result = sum(x.abs() if order else x != 0, dim, keepdim)
     else:
-        total = sum(x.square() if order == 2 else x.abs() ** order, dim, keepdim)
-        positive = pointwise.where(total == 0, 1, total)
-        result = pointwise.where(total == 0, 0, positive.sqrt() if order == 2 else positive ** (1 / order))
+        result = _power(sum(x.square() if order == 2 else _power(x.abs(), order), dim, keepdim), 1 / order)
     return converted(result, result_type)
 
 
@@ -130,12 +137,18 @@ def amin(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
     return _reduce("min", _not_empty("min", input, dim), dim, keepdim)
 
 
+def _logical(op: str, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
+    """Here alone, PyTorch takes an empty list of dims for none."""
+    truth = converted(x, bool_)
+    return truth.clone() if isinstance(dim, Sequence) and not dim else _reduce(op, truth, dim, keepdim)
+
+
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return _reduce("min", converted(input, bool_), dim, keepdim)
+    return _logical("min", input, dim, keepdim)
 
 
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
-    return _reduce("max", converted(input, bool_), dim, keepdim)
+    return _logical("max", input, dim, keepdim)
 
 
 def _arg_extreme(x: Tensor, dim: int | None, keepdim: bool, smallest: bool) -> Tensor:
@@ -164,14 +177,14 @@ def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -
     """The largest element; with a dim, `(values, indices)` along it; with a tensor, the larger of each pair."""
     if dispatch.is_tensor(dim):
         return pointwise.maximum(input, dim)
-    return amax(input) if dim is None else _extreme_along(input, int(dim), keepdim, smallest=False)
+    return amax(input) if dim is None else _extreme_along(input, cast(int, dim), keepdim, smallest=False)
 
 
 def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     """The smallest element; with a dim, `(values, indices)` along it; with a tensor, the smaller of each pair."""
     if dispatch.is_tensor(dim):
         return pointwise.minimum(input, dim)
-    return amin(input) if dim is None else _extreme_along(input, int(dim), keepdim, smallest=True)
+    return amin(input) if dim is None else _extreme_along(input, cast(int, dim), keepdim, smallest=True)
 
 
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:

@@ -216,7 +216,8 @@ def split(tensor: Tensor, split_size_or_sections: SizeLike | Sequence[SizeLike],
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
     if chunks < 1:
         raise ArgumentError(f"chunk: expected a positive count, got {chunks}")
-    return split(input, ceildiv(input._type.shape[axis_of(dim, input.ndim)], chunks), dim)
+    total = input._type.shape[axis_of(dim, input.ndim)]
+    return split(input, [0] * chunks if total == 0 else ceildiv(total, chunks), dim)
 
 
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:

@@ -253,7 +253,7 @@ def _progress(iterator: Any) -> tuple[int, str]:
 def reachable(roots: Mapping[str, Any]) -> tuple[list[Watch], list[Watch]]:
     """Watches on what code can read from `roots`; and on the generators there, which only the step must not move."""
     names: set[str] = set()
-    called = {"forward", "function", "__call__", "__getitem__", "__getattr__"}  # these run without being named
+    called = {"forward", "_function", "__call__", "__getitem__", "__getattr__"}  # these run without being named
     while True:
         known = len(names) + len(called)
         search = _Search(names, called, roots)

@@ -27,6 +27,13 @@ def _require_shape(name: str, input: Tensor, target: Tensor, without_axis: int |
     require_shape(f"{name}: the target for an input of shape {list(input.shape)}", target, expected)
 
 
+def _weighted(name: str, values: Tensor, weight: Tensor | None) -> Tensor:
+    """A weight of [n, 1] must not turn [n] losses into [n, n]."""
+    result = values if weight is None else values * weight
+    require_shape(f"{name}: the losses after weighting", result, values._type.shape)
+    return result
+
+
 def _error(name: str, input: Tensor, target: Tensor) -> Tensor:
     _require_shape(name, input, target)
     return input - target
@@ -76,9 +83,9 @@ def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
     _require_shape("binary_cross_entropy", input, target)
-    p = dispatch.checked(input, (input >= 0) & (input <= 1), "binary_cross_entropy: expected probabilities from 0 to 1")
-    losses = _BinaryCrossEntropy.apply(p, target)
-    return _reduced(losses if weight is None else losses * weight, reduction)
+    valid = (input >= 0) & (input <= 1) & (target >= 0) & (target <= 1)
+    p = dispatch.checked(input, valid, "binary_cross_entropy: expected probabilities and targets from 0 to 1")
+    return _reduced(_weighted("binary_cross_entropy", _BinaryCrossEntropy.apply(p, target), weight), reduction)
 
 
 def binary_cross_entropy_with_logits(
@@ -89,10 +96,10 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: Tensor | None = None,
 ) -> Tensor:
-    _require_shape("binary_cross_entropy_with_logits", input, target)
-    positive = target if pos_weight is None else target * pos_weight
-    losses = (target - 1) * logsigmoid(-input) - positive * logsigmoid(input)
-    return _reduced(losses if weight is None else losses * weight, reduction)
+    name = "binary_cross_entropy_with_logits"
+    _require_shape(name, input, target)
+    losses = (target - 1) * logsigmoid(-input) - _weighted(name, target, pos_weight) * logsigmoid(input)
+    return _reduced(_weighted(name, losses, weight), reduction)
 
 
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:

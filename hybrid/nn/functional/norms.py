@@ -103,12 +103,13 @@ def batch_norm(
 ) -> Tensor:
     """In training, uses the batch's statistics and moves the running ones towards them."""
     _channel_count("batch_norm", input, running_mean, running_var, weight, bias)
-    rank = input.ndim
+    if (running_mean is None) != (running_var is None):
+        raise ArgumentError("batch_norm: expected both running statistics or neither")
     if not training:
         if running_mean is None or running_var is None:
             raise ArgumentError("batch_norm: expected running statistics outside training")
         return _rescaled(input, running_mean, _affine((running_var + eps).rsqrt(), weight, None), bias)
-    axes = (0, *range(2, rank))
+    axes = (0, *range(2, input.ndim))
     count = product(input._type.shape[axis] for axis in axes)
     require_at_least(count, 2, lambda: f"batch_norm: training needs 2 values in each channel, got {list(input.shape)}")
     output, mean, variance = _batch_norm(input, weight, bias, axes, eps)
@@ -125,8 +126,9 @@ def _batch_norm(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, and the batch's moments. They are spelled as in `standardize`, so a program computes them once."""
     output = _norm(x, _per_channel(weight, x.ndim), _per_channel(bias, x.ndim), "standardize", axes, eps)
-    mean = x.detach().mean(axes, True)
-    return output, mean.flatten(), (x.detach() - mean).square().mean(axes, True).flatten()
+    wide = x.detach().float() if x.dtype.is_half else x.detach()
+    mean = wide.mean(axes, True)
+    return output, mean.flatten(), (wide - mean).square().mean(axes, True).flatten()
 
 
 @fused.fused(fused.all_but_channels)

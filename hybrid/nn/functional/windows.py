@@ -11,7 +11,7 @@ from hybrid.core.tensor import Tensor
 from hybrid.core.traced_size import as_shape
 from hybrid.ir.dtypes import is_integer
 from hybrid.ir.errors import ArgumentError, ShapeError
-from hybrid.ir.sizes import Size, ceildiv
+from hybrid.ir.sizes import Size, ceildiv, maximum, minimum
 from hybrid.ir.types import require_at_least
 from hybrid.ops import creation, shapes, spatial
 
@@ -64,6 +64,9 @@ def pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: float 
 
 
 def _extended(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
+    if mode == "circular":  # it wraps round what is left after cropping
+        x = spatial.pad(x, [*[(0, 0)] * axis, (minimum(before, 0), minimum(after, 0))])
+        before, after = maximum(before, 0), maximum(after, 0)
     size = x._type.shape[axis]
     room = {"reflect": size - 1, "circular": size}.get(mode)
     for count in (before, after) if room is not None else ():
@@ -196,6 +199,8 @@ def _adaptive(x: Tensor, output_size: Any, reduce: Callable[[Tensor, tuple[int, 
     per_axis("output_size", [1 if count is None else count for count in counts] + [1] * (len(counts) != rank), rank)
     if set(counts) == {1}:
         return reduce(x, tuple(range(2, x.ndim)))
+    if set(counts) == {None}:
+        return x.clone()
     for axis, count in reversed(list(enumerate(counts, 2))):
         size = x._type.shape[axis]
         if count is not None and isinstance(size, int) and size % count == 0:
