@@ -45,6 +45,7 @@ def trace(
         ]
         returned = function(*inputs)
         results = [dispatch.value_of(each) for each in _returned_tensors(returned)]
+        recorder.write_back()
     graph = recorder.builder.finish(results, output_names or getattr(returned, "_fields", None))
     verify(graph)
     bind_dims(graph.inputs, graph.conditions, [each.shape for each in example_types])

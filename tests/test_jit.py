@@ -1,6 +1,8 @@
 """`jit`: compiled steps do what eager ones do, or say why they cannot."""
 
+import collections
 import dataclasses
+import itertools
 import random
 import threading
 from random import choice
@@ -167,6 +169,62 @@ def test_python_values_are_never_stale(monkeypatch):
     assert Trainer.step.reasons[-1] == "an argument changed from 1 to 2"
 
 
+def test_values_are_found_behind_protocols_constructors_and_other_steps():
+    knobs, table, model = [1.0], collections.UserDict(gain=1.0), nn.Module()
+    settings, model.late = Settings(), None
+
+    class Made:
+        def __init__(self):
+            self.gain = knobs[0]
+
+    class Config(dict):
+        def __float__(self):
+            return self.gain
+
+    class Descent(hy.optim.SGD):
+        def gain(self):
+            return self.boost
+
+    config, optimizer = Config(), Descent([hy.ones(1)])
+    config.gain = optimizer.boost = 1.0
+    inner = hy.jit(lambda x: x * table["gain"])
+    for function, change in [
+        (lambda x: x * Made().gain, lambda: knobs.insert(0, 2.0)),
+        (lambda x: x * float(config), lambda: setattr(config, "gain", 2.0)),
+        (lambda x: x * optimizer.gain(), lambda: setattr(optimizer, "boost", 2.0)),
+        (lambda x: x * dataclasses.astuple(settings)[0], lambda: setattr(settings, "gain", 2.0)),
+        (lambda x: inner(x), lambda: table.update(gain=2.0)),
+        (lambda x: x * sum(model.parameters(), 1), lambda: setattr(model, "late", nn.Parameter(hy.ones(1)))),
+    ]:
+        step = hy.jit(function)
+        assert (step(hy.ones(1)).item(), change() or step(hy.ones(1)).item()) == (1, 2)
+
+
+def test_assigned_data_and_accumulated_gradients_keep_their_aliases():
+    def scenario(wrap):
+        a, b, x = hy.rand(2, requires_grad=True), hy.rand(2), hy.rand(2)
+        a.grad = gradient = hy.zeros(2)
+
+        @wrap
+        def step(x):
+            a.data, b.data = b.data, a.data
+            backup, a.data, x.data = a.data, a.data + 1, x.data * 2
+            (a * a * x).sum().backward()
+            a.data = backup
+
+        for _ in range(3):
+            step(x)
+        return a, b, x, gradient
+
+    both(scenario)
+
+
+def test_backward_into_a_compiled_function_is_an_error():
+    encoder, head = hy.jit(nn.Linear(4, 2)), nn.Linear(2, 1)
+    with pytest.raises(hy.AutogradError, match="compiled step"):
+        head(encoder(X)).sum().backward()
+
+
 def test_a_value_that_keeps_changing_is_an_error():
     step = hy.jit(lambda x, epoch: x * epoch, recompile_limit=2)
     assert [step(hy.ones(1), epoch).item() for epoch in (2, 3, 2)] == [2, 3, 2]
@@ -174,11 +232,26 @@ def test_a_value_that_keeps_changing_is_an_error():
         step(hy.ones(1), 4)
 
 
+class Ticks:
+    def __init__(self):
+        self.count = 0
+
+    def __next__(self):
+        self.count += 1
+        return self.count
+
+    def __iter__(self):
+        return self
+
+
 def uncapturable():
     log, state, module = [], {"count": 0}, nn.Module()
     module.hidden = hy.zeros(2)
     rng, batches, stream = np.random.default_rng(0), iter([1, 2, 3]), (n for n in range(3))
     schedule = hy.optim.lr_scheduler.StepLR(hy.optim.SGD([hy.ones(1, requires_grad=True)]), 1)
+    cycle, ticks, weight = itertools.cycle([1, 2]), Ticks(), hy.ones(2, requires_grad=True)
+    adam, start, weight.grad = hy.optim.Adam([weight]), weight.data, hy.ones(2)
+    adam.step()
     return {
         "value is not known": lambda x: x * x.sum().item(),
         "branch on it": lambda x: x if x.sum() > 0 else -x,
@@ -192,7 +265,11 @@ def uncapturable():
         "changes the owner of choice": lambda x: x * choice([1, 2]),
         "changes rng": lambda x: x * rng.random(),
         "changes batches": lambda x: x * next(batches),
-        "the generator stream": lambda x: x * next(stream),
+        "the iterator stream": lambda x: x * next(stream),
+        "the iterator cycle": lambda x: x * next(cycle),
+        "changes ticks.count": lambda x: x * next(ticks),
+        "count of steps": lambda x: x * adam.state[weight]["step"],
+        "assigns a tensor's data": lambda x: setattr(weight, "data", weight.data + x + start),
         "a scheduler's step": lambda x: schedule.step(),
         "seeding": lambda x: hy.manual_seed(0),
         "must return": lambda x: module,

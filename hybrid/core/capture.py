@@ -71,6 +71,7 @@ class Trace:
         self._module_paths: dict[int, str] = {}
         self._gradients: dict[Tensor, Tensor | None] = {}
         self.histories: dict[Tensor, Any] = {}  # what writes replaced in outside tensors, to be put back
+        self.rebound: dict[Tensor, Tensor] = {}  # outside tensors whose `data` was assigned, and what it was before
         self._captured: dict[Storage, Node] = {}
         self._constants: dict[Node, Array | None] = {}
 
@@ -86,6 +87,19 @@ class Trace:
             active_trace.reset(token)
             for tensor, record in self.histories.items():
                 tensor._record = record
+            for tensor, original in self.rebound.items():
+                tensor._stand_on(original)
+
+    def write_back(self) -> None:
+        """What outlives a trace cannot stand on one of its nodes, so data that was assigned is copied at the end."""
+        final = {}
+        for tensor, original in self.rebound.items():
+            if tensor._type != original._type:
+                raise TraceError(f"assigning data turns a {original._type} tensor from outside into {tensor._type}")
+            if tensor._storage is not original._storage or tensor._step is not original._step:
+                final[original] = tensor.detach().clone()
+        for original, value in final.items():
+            original.copy_(value)
 
     @contextmanager
     def inside(self, module: Module) -> Iterator[None]:

@@ -88,8 +88,12 @@ class Tensor:
 
     def _adopt(self, other: Tensor) -> None:
         """Starts this object off with the elements of `other`, and no history."""
+        self._stand_on(other)
+        self._record = self._grad = None
+
+    def _stand_on(self, other: Tensor) -> None:
         self._storage, self._step, self._type, self._viewed = other._storage, other._step, other._type, other._viewed
-        self._record = self._grad = self._base = None
+        self._base = None
 
     @property
     def shape(self) -> tuple[Any, ...]:
@@ -179,12 +183,11 @@ class Tensor:
     def data(self, other: Tensor) -> None:
         if not isinstance(other, Tensor):
             raise ArgumentError(f"data: expected a tensor, got {type(other).__name__}")
-        if (trace := active_trace.get()) and self._storage.owner is not trace:
-            if other._storage is not self._storage or other._step is not self._step:  # else it ends `x.data -= y`
-                self.detach().copy_(other)  # what outlives a trace cannot stand on one of its nodes
+        if other._storage is self._storage and other._step is self._step:  # as at the end of `x.data -= y`
             return
-        self._storage, self._step, self._type, self._viewed = other._storage, other._step, other._type, other._viewed
-        self._base = None
+        if (trace := active_trace.get()) and self._storage.owner is not trace:
+            trace.rebound.setdefault(self, self.detach())
+        self._stand_on(other)
 
     def backward(
         self, gradient: Tensor | None = None, retain_graph: bool | None = None, create_graph: bool = False

@@ -10,7 +10,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hybrid.core import devices, dispatch, fused, tape
-from hybrid.core.capture import active_trace, outside_trace, refuse_in_trace
+from hybrid.core.capture import active_trace, outside_trace, refuse_in_trace, refuse_python_value
 from hybrid.core.tensor import Tensor
 from hybrid.ir.dtypes import Array, float32, float64
 from hybrid.ir.errors import ArgumentError, ShapeError
@@ -19,6 +19,16 @@ from hybrid.ops.creation import zeros_like
 
 Group: TypeAlias = dict[str, Any]
 Params: TypeAlias = Iterable[Tensor] | Iterable[Group]
+
+
+class _State(dict[str, Any]):
+    """What an optimizer keeps for one parameter."""
+
+    def __getitem__(self, name: str) -> Any:
+        value = super().__getitem__(name)
+        if name == "step" and isinstance(value, int) and active_trace.get():
+            refuse_python_value("an optimizer's count of steps")
+        return value
 
 
 class Optimizer:
@@ -31,7 +41,7 @@ class Optimizer:
         if not given:
             raise ArgumentError("the optimizer got no parameters")
         self.defaults = dict(defaults)
-        self.state: dict[Tensor, dict[str, Any]] = defaultdict(dict)
+        self.state: dict[Tensor, dict[str, Any]] = defaultdict(_State)
         self.param_groups: list[Group] = []
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
             self.add_param_group(group)
@@ -98,7 +108,7 @@ class Optimizer:
             for number, parameter in zip(numbers, self._parameters(), strict=True)
             if number in saved_state
         }
-        self.state = defaultdict(dict, state)
+        self.state = defaultdict(_State, {parameter: _State(each) for parameter, each in state.items()})
         for group, loaded in zip(self.param_groups, groups, strict=True):
             group.clear()
             group.update(loaded)

@@ -7,8 +7,8 @@ import operator
 import threading
 import types
 from collections import deque
-from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
@@ -16,7 +16,7 @@ from hybrid.core import dispatch, gpu_tensors, tape
 from hybrid.core.capture import active_trace
 from hybrid.core.storage import Storage
 from hybrid.core.tensor import Tensor
-from hybrid.ir.errors import ArgumentError, Error, TraceError
+from hybrid.ir.errors import ArgumentError, AutogradError, Error, TraceError
 from hybrid.ir.graph import Graph, Node
 from hybrid.ops.creation import as_tensor
 from hybrid.steps import watch
@@ -79,6 +79,16 @@ def _compiled(graph: Graph, updates: dict[int, int], options: dict[str, Any], st
     return CpuProgram(graph, updates=updates, **options)
 
 
+class _Untaped(tape.Record):
+    """The history of a result that a step did not differentiate. Without it, `backward` would silently stop there."""
+
+    def __init__(self) -> None:
+        super().__init__("jit", [tape.Record("weights", ())])
+
+    def propagate(self, gradient: Tensor, wanted: Sequence[bool]) -> NoReturn:
+        raise AutogradError("no gradient flows back into a compiled step; call backward inside it, or use detach()")
+
+
 class _Version:
     """The step as it was traced for one call, and how to apply the program's results."""
 
@@ -105,6 +115,13 @@ class _Version:
                 "tensors that change in place, return what you want to collect, and draw random numbers with hybrid. "
                 "If the step only sets this up, call it once without jit first"
             )
+        for original in trace.rebound.values():
+            holders = [each.what for each in watches if each.value is original._storage]
+            if len(holders) > 1 and original._storage in trace.written:
+                raise TraceError(
+                    f"the step assigns a tensor's data, which it does by copying, but {' is '.join(holders[:2])}; "
+                    "clone one of them"
+                )
         self.watches = watch.Watches([*watches, *trace.assumptions])
         self.sources, self.written = trace.sources, dict.fromkeys(trace.written)
         self.undoers = trace.undoers
@@ -121,28 +138,36 @@ class _Version:
         self.result_types = [node.type for node in results]
 
     def _trace(self, trace: StepTrace, function: Callable[..., Any], call: _Call) -> list[Node]:
-        """Runs the function, and gives the results: what it returns, then changed arguments, then gradients."""
+        """Runs the function, and gives the results: what it returns, then what `run` stores in other tensors."""
         nodes = [trace.builder.parameter(f"input{number}", each._type) for number, each in enumerate(call.inputs)]
         stand_ins = list(map(dispatch.from_node, nodes))
-        remaining = iter(stand_ins)
+        remaining, originals = iter(stand_ins), [each.detach() for each in stand_ins]
         args, options = _mapped(call.nest, lambda value: next(remaining) if _is_input(value) else value)
         results: list[Node] = []
+        with_history: list[bool] = []
 
         def collect(value: Any) -> Any:
             if isinstance(value, Tensor):
                 results.append(dispatch.value_of(value))
+                with_history.append(value.requires_grad)
                 return Tensor
             if not isinstance(value, int | float | str | None):
                 raise TraceError(f"a step must return tensors, numbers, strings or None, got {type(value).__name__}")
             return value
 
         self.returned = _mapped(function(*args, **options), collect)
-        self.changed_inputs = [number for number, each in enumerate(stand_ins) if each._storage.version]
-        results += [dispatch.value_of(stand_ins[number]) for number in self.changed_inputs]
-        gradients = trace.final_gradients()
-        self.cleared = [tensor for tensor, node in gradients.items() if node is None]
-        self.with_gradient = [tensor for tensor, node in gradients.items() if node is not None]
-        return results + [node for node in gradients.values() if node is not None]
+        self.untaped = [] if trace.differentiates else [number for number, each in enumerate(with_history) if each]
+        found = {tensor: each for tensor, each in trace.first_gradients.items() if each is not None}
+        self.found_gradients, originals = list(found), [*originals, *found.values()]
+        changed = {number: each for number, each in enumerate(originals) if each._storage.version}
+        rebound = {number: x for number, x in enumerate(stand_ins) if x._storage is not originals[number]._storage}
+        gradients = trace.new_gradients()
+        self.cleared = [tensor for tensor, each in gradients.items() if each is None]
+        kept = {tensor: each for tensor, each in gradients.items() if each is not None}
+        self.changed_inputs, self.rebound_inputs, self.with_gradient = list(changed), list(rebound), list(kept)
+        results += map(dispatch.value_of, [*changed.values(), *rebound.values(), *kept.values()])
+        trace.write_back()
+        return results
 
     def objection(self, call: _Call) -> str | None:
         """Why this version does not serve the call."""
@@ -165,7 +190,8 @@ class _Version:
             undo()
 
     def run(self, call: _Call) -> Any:
-        self._refuse_aliases([each._storage for each in call.inputs])
+        given: list[Any] = [*call.inputs, *(each._grad for each in self.found_gradients)]
+        self._refuse_aliases([each._storage for each in given])
         inputs = self.inputs(call)
         try:
             values = self.program(*inputs)
@@ -175,12 +201,15 @@ class _Version:
         values = [values] if len(self.result_types) == 1 else values
         for storage in self.written:
             storage.version += 1
-        results: Iterator[Tensor] = (
-            dispatch.over(Storage(value, type), type) for value, type in zip(values, self.result_types, strict=False)
-        )
+        tensors = [dispatch.over(Storage(x, type), type) for x, type in zip(values, self.result_types, strict=False)]
+        for number in self.untaped:
+            tensors[number]._record = _Untaped()
+        results = iter(tensors)
         returned = _mapped(self.returned, lambda value: next(results) if value is Tensor else value)
         for number in self.changed_inputs:
-            call.inputs[number].copy_(next(results))
+            given[number].detach().copy_(next(results))
+        for number in self.rebound_inputs:
+            given[number].data = next(results)
         for tensor in self.with_gradient:
             tensor._grad = next(results)
         for tensor in self.cleared:
@@ -190,12 +219,14 @@ class _Version:
         return returned
 
     def _refuse_aliases(self, storages: list[Storage]) -> None:
-        """The trace took each argument for a tensor of its own."""
+        """The trace took each argument, and each gradient that it found, for a tensor of its own."""
         changed = [storages[number] for number in self.changed_inputs]
         if any(each in self.written for each in storages) or any(
             each in self.live or storages.count(each) > 1 for each in changed
         ):
-            raise TraceError("an argument shares memory with another tensor of the step, and one is changed in place")
+            raise TraceError(
+                "an argument or a gradient shares memory with another tensor of the step, and one is changed in place"
+            )
 
 
 def _brief(value: Any) -> str:
@@ -263,7 +294,7 @@ def jit(
     """Compiles a whole training step (forward, backward, clipping and the update) on the live weights.
 
     It is traced at the first call with each set of input types and shapes, and again when a Python value
-    that it reads has changed. The tensors that it returns have no history.
+    that it reads has changed. No gradient flows back through the tensors that it returns.
     """
     if not callable(function):
         raise ArgumentError(f"jit: expected a function, got {type(function).__name__}")

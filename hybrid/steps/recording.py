@@ -31,7 +31,8 @@ class StepTrace(Trace):
         self.written: dict[Storage, Node] = {}
         self.host_calls: list[HostCall] = []
         self.assumptions: list[Watch] = []
-        self._first_gradients: dict[Tensor, Node | None] = {}
+        self.differentiates = False
+        self.first_gradients: dict[Tensor, Tensor | None] = {}  # stand-ins for those from before the call
 
     def _input(self, name: str, source: Callable[[], Any], type: TensorType) -> Node:
         self.sources.append(source)
@@ -62,21 +63,30 @@ class StepTrace(Trace):
     def assume(self, what: str, read: Callable[[], object]) -> None:
         self.assumptions.append(Watch(what, read, read()))
 
+    def _is_outside(self, tensor: Tensor) -> bool:
+        return tensor._storage.owner is not self or tensor in self.rebound
+
+    def set_gradient(self, tensor: Tensor, gradient: Tensor | None) -> None:
+        self.differentiates = True
+        super().set_gradient(tensor, gradient)
+
     def gradient(self, tensor: Tensor) -> Tensor | None:
         """A gradient that is read before it is set comes from before the call."""
-        if tensor not in self._gradients and tensor._storage.owner is not self:
+        if tensor not in self._gradients and self._is_outside(tensor):
             self.assume("whether a gradient exists when the step starts", lambda: tensor._grad is None)
-            self._gradients[tensor] = self._first_gradients[tensor] = None
+            self._gradients[tensor] = self.first_gradients[tensor] = None
             if tensor._grad is not None:
                 node = self._input("grad", lambda: dispatch.value_of(tensor._grad), tensor._type)  # type: ignore[arg-type]
-                self._gradients[tensor], self._first_gradients[tensor] = dispatch.from_node(node), node
+                self._gradients[tensor] = self.first_gradients[tensor] = dispatch.from_node(node)
         return self._gradients.get(tensor)
 
-    def final_gradients(self) -> dict[Tensor, Node | None]:
-        """The gradients that the step leaves behind, for the tensors where it changed them."""
-        final = {
-            tensor: None if gradient is None else dispatch.value_of(gradient)
-            for tensor, gradient in self._gradients.items()
-            if tensor._storage.owner is not self
-        }
-        return {tensor: node for tensor, node in final.items() if node is not self._first_gradients.get(tensor, self)}
+    def new_gradients(self) -> dict[Tensor, Tensor | None]:
+        """The gradients that the step leaves behind, where they are not those that it found."""
+
+        def kept(tensor: Tensor, last: Tensor | None) -> bool:
+            first = self.first_gradients.get(tensor)
+            if first is None or last is None:
+                return first is last and tensor in self.first_gradients
+            return last._storage is first._storage and last._step is None
+
+        return {x: last for x, last in self._gradients.items() if self._is_outside(x) and not kept(x, last)}

@@ -6,6 +6,7 @@ names that the code it has met mentions, so a counter that the step never reads 
 
 from __future__ import annotations
 
+import array
 import dis
 import io
 import itertools
@@ -14,8 +15,8 @@ import pickle
 import random
 import sys
 import types
-from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections import ChainMap, UserDict, UserList, deque
+from collections.abc import Callable, ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -30,7 +31,17 @@ MAX_WATCHED = 200_000
 MISSING = object()
 
 _PLAIN = (bool, int, float, complex, str, bytes, np.generic, type(None))
-_LOOKUPS = frozenset({"getattr", "hasattr", "setattr", "vars", "__dict__"})  # by which a string names an attribute
+_COLLECTIONS = (list, tuple, set, frozenset, deque, KeysView, ValuesView, ItemsView, array.array, bytearray)
+_LOOKUPS = frozenset({"getattr", "hasattr", "setattr", "attrgetter", "vars", "__dict__"})  # they take names as strings
+_LISTINGS = frozenset({"vars", "__dict__", "asdict", "astuple"})  # they read every attribute
+_EVERY_NAME = "*"
+_BOOKKEEPING = ("_training", "_hooks", "_buffers", "_slots")  # of a module
+_CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
+_ARITHMETIC = "add sub mul truediv floordiv mod pow matmul"
+_PROTOCOLS = "call get getattr getitem contains len iter next enter exit bool int float index array neg"
+# These run without being named.
+_IMPLICIT = {"forward", "_function", *(f"__{name}__" for name in _PROTOCOLS.split())}
+_IMPLICIT |= {f"__{side}{name}__" for name in _ARITHMETIC.split() for side in ("", "r")}
 _LIBRARIES = sys.stdlib_module_names - {"__main__"} | {"hybrid", "numpy"}
 
 
@@ -47,7 +58,7 @@ def same(a: Any, b: Any) -> bool:
         return a is b
     if isinstance(a, list | tuple):
         return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same, a, b)))
-    return isinstance(a, _PLAIN) and bool(a == b)
+    return isinstance(a, _PLAIN) and bool(a == b) and (a != 0 or str(a) == str(b))  # -0.0 is not 0.0
 
 
 class Watches:
@@ -93,6 +104,12 @@ def _put(mapping: Any, key: Any, value: Any) -> None:
         mapping[key] = value
 
 
+class _Class(NamedTuple):
+    """A class that is met through an instance or a subclass, so that the step cannot be calling it."""
+
+    kind: type
+
+
 class _Search:
     def __init__(self, names: set[str], called: set[str], roots: Mapping[str, Any]) -> None:
         """`names` are the attributes that code reads or sets, and `called` those that it only calls."""
@@ -100,10 +117,13 @@ class _Search:
         self.watches: list[Watch] = []
         self.generators: list[Watch] = []
         self._seen: dict[int, Any] = {}
+        self._classes: set[type] = set()
         self._pending = deque(roots.items())
         while self._pending:
             path, value = self._pending.popleft()
-            if not isinstance(value, _PLAIN) and value is not MISSING and id(value) not in self._seen:
+            if isinstance(value, _Class):
+                self._class(value.kind, constructed=False)
+            elif not isinstance(value, _PLAIN) and value is not MISSING and id(value) not in self._seen:
                 self._seen[id(value)] = value
                 self._visit(path, value)
             if len(self.watches) > MAX_WATCHED:
@@ -141,27 +161,39 @@ class _Search:
                 self._switch(f"{path}.requires_grad", value, "requires_grad")
         elif isinstance(value, np.ndarray):
             self._note(f"the contents of {path}", value.tobytes)
+            if value.dtype == object:
+                self._pending.append((path, tuple(value.flat)))
         elif value is random or isinstance(value, random.Random):
             self._generator("Python's random state" if value is random else path, value.getstate)
         elif value is np.random or (value is np and "random" in self.names):
             self._generator("NumPy's random state", lambda: pickle.dumps(np.random.get_state()))
         elif isinstance(value, np.random.Generator | np.random.RandomState):
             self._generator(path, partial(pickle.dumps, value))
-        elif isinstance(value, types.GeneratorType):
-            raise TraceError(f"the step can reach the generator {path}, whose items it would freeze; pass them in")
-        elif isinstance(value, Iterator) and not isinstance(value, io.IOBase):
+        elif isinstance(value, Iterator) and _is_library(type(value).__module__) and not isinstance(value, io.IOBase):
+            if not (hasattr(value, "__length_hint__") or isinstance(value, itertools.count)):  # no progress shows
+                raise TraceError(f"the step can reach the iterator {path}, whose items it would freeze; pass them in")
             self._generator(path, partial(_progress, value))
-        elif isinstance(value, dict):
+        elif isinstance(value, UserDict | UserList | ChainMap):
+            self._pending.append((path, value.maps if isinstance(value, ChainMap) else value.data))
+            self._attributes(path, value)
+        elif isinstance(value, dict | types.MappingProxyType):
             self._note(f"the size of {path}", value.__len__, partial(_truncate, value))
             for key in value:
                 self._entry(f"{path}[{key!r}]", value, key)
-        elif isinstance(value, list | tuple | set | frozenset | deque):
+            self._attributes(path, value)
+        elif isinstance(value, _COLLECTIONS):
             if not isinstance(value, tuple | frozenset):
                 restore = partial(value.__setitem__, slice(None)) if isinstance(value, list) else None
                 self._note(f"the contents of {path}", partial(list, value), restore)
             self._pending += [(f"{path}[{number}]", item) for number, item in enumerate(value)]
+            self._attributes(path, value)
         elif isinstance(value, types.FunctionType):
             self._function(value)
+        elif isinstance(value, type):
+            self._class(value, constructed=True)
+        elif isinstance(value, types.ModuleType):
+            if not _is_library(value.__name__):
+                self._namespace(value, self._mentioned(vars(value)))
         elif isinstance(value, types.MethodType):
             self.called.add(value.__name__)
             self._pending += [
@@ -182,16 +214,21 @@ class _Search:
         if _is_library(function.__globals__.get("__name__")):
             return
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            restore = partial(setattr, cell, "cell_contents")
-            self._pending.append((name, self._note(name, partial(_cell_value, cell), restore)))
+            value = self._note(name, partial(_cell_value, cell), partial(setattr, cell, "cell_contents"))
+            self._pending.append((name, _Class(value) if name == "__class__" else value))  # super() makes that one
+        self._namespace(function, self._mentioned(vars(function)))
         self._pending.append((f"the defaults of {function.__name__}", (function.__defaults__, function.__kwdefaults__)))
         used: dict[str, None] = {}
         for code in _codes(function.__code__):
             if not _LOOKUPS.isdisjoint(code.co_names):
                 self.names.update(each for each in code.co_consts if isinstance(each, str))
+            if not _LISTINGS.isdisjoint(code.co_names):
+                self.names.add(_EVERY_NAME)
             for each in dis.get_instructions(code):
                 if each.opname.endswith("_GLOBAL"):
                     used[each.argval] = None
+                elif each.opname == "STORE_ATTR" and code.co_name in _CONSTRUCTORS:
+                    pass  # it sets up a new object, and says nothing about those that exist
                 elif each.opname.endswith(("_ATTR", "_METHOD")):
                     (self.called if _loads_method(each) else self.names).add(each.argval)
                 elif each.opname == "IMPORT_NAME":
@@ -201,46 +238,64 @@ class _Search:
         for name in used:
             self._entry(name, function.__globals__, name)
 
+    def _namespace(self, owner: Any, names: Iterable[str]) -> None:
+        for name in names:
+            self._entry(f"{owner.__name__}.{name}", vars(owner), name)
+
+    def _class(self, kind: type, constructed: bool) -> None:
+        if _is_library(kind.__module__):
+            return
+        if constructed:
+            self._namespace(kind, [name for name in _CONSTRUCTORS if name in vars(kind)])
+        if kind not in self._classes:
+            self._classes.add(kind)
+            self._namespace(kind, [name for name in self._mentioned(vars(kind)) if name not in _CONSTRUCTORS])
+        self._pending += [(kind.__name__, base if constructed else _Class(base)) for base in kind.__bases__]
+
     def _attributes(self, path: str, value: Any) -> None:
-        if isinstance(value, type | types.ModuleType):
-            if not _is_library(value.__module__ if isinstance(value, type) else value.__name__):
-                for name in self._mentioned(vars(value)):
-                    self._entry(f"{value.__name__}.{name}", vars(value), name)
-                self._pending += [(path, base) for base in getattr(value, "__bases__", ())]
-            return
-        self._pending.append((path, type(value)))
-        if isinstance(value, RuleOptimizer):  # its own step says what it depends on
-            self._pending.append((f"{path}'s parameters", tuple(value._parameters())))
-            if "param_groups" in self.names:
-                self._entry(f"{path}.param_groups", vars(value), "param_groups")
-            return
+        self._pending.append((path, _Class(type(value))))
+        listed = _EVERY_NAME in self.names and _is_data(value)
         for name in (each for kind in type(value).__mro__ for each in getattr(kind, "__slots__", ())):
-            if name in self.names or name in self.called:
+            if listed or name in self.names or name in self.called:
                 self._pending.append(
                     (f"{path}.{name}", self._note(f"{path}.{name}", partial(getattr, value, name, None)))
                 )
-        attributes = getattr(value, "__dict__", {})
-        names = self._mentioned(attributes)
+        attributes = getattr(value, "__dict__", None)
+        if not isinstance(attributes, dict):
+            return
+        names = list(attributes) if listed else self._mentioned(attributes)
+        # A new attribute may hide its class's, or what getattr would default to.
+        count = partial(_named_count, attributes, self.names)
+        if isinstance(value, RuleOptimizer):  # its own step says what of its state it depends on
+            self._pending.append((f"{path}'s parameters", tuple(value._parameters())))
+            names = [name for name in names if name != "state"]
         if isinstance(value, Module):
             self._switch(f"the mode of {path}", value, "_training")
             self._pending.append((path, self._note(f"the hooks of {path}", partial(getattr, value, "_hooks"))))
             ours = any(kind is not Module and kind.__module__.startswith("hybrid.") for kind in type(value).__mro__)
-            members = [name for name, item in attributes.items() if ours or isinstance(item, Tensor | Module)]
-            names = [name for name in dict.fromkeys(names + members) if name not in ("_training", "_hooks", "_buffers")]
-            if hasattr(value, "__len__"):
-                self._note(f"the length of {path}", partial(len, value))
+            members = [name for name, item in attributes.items() if ours or isinstance(item, Tensor | Module | None)]
+            names = [name for name in dict.fromkeys(names + members) if name not in _BOOKKEEPING]
+            count = partial(_member_count, attributes)
         for name in names:
             self._entry(f"{path}.{name}", attributes, name)
-        if type(attributes) is dict:  # a new attribute may hide its class's, or what getattr would default to
-            size, read = len(attributes), partial(_named_count, attributes, self.names)
-            self._note(f"the attributes of {path}", read, lambda _: _truncate(attributes, size))
+        size = len(attributes)
+        self._note(f"the attributes of {path}", count, lambda _: _truncate(attributes, size))
+
+
+def _is_data(value: Any) -> bool:
+    """Whether `vars` may be meant for it. A library's other objects, such as loggers, change by themselves."""
+    return type(value).__name__.endswith("Namespace") or not _is_library(type(value).__module__)
+
+
+def _member_count(attributes: dict[str, Any]) -> int:
+    return len(attributes) - ("_training" in attributes)
 
 
 def _named_count(attributes: dict[str, Any], names: set[str]) -> int:
     return len(names.intersection(attributes))
 
 
-def _truncate(mapping: dict[Any, Any], size: int) -> None:
+def _truncate(mapping: Any, size: int) -> None:
     while len(mapping) > size:
         mapping.popitem()
 
@@ -253,7 +308,7 @@ def _progress(iterator: Any) -> tuple[int, str]:
 def reachable(roots: Mapping[str, Any]) -> tuple[list[Watch], list[Watch]]:
     """Watches on what code can read from `roots`; and on the generators there, which only the step must not move."""
     names: set[str] = set()
-    called = {"forward", "_function", "__call__", "__getitem__", "__getattr__"}  # these run without being named
+    called = set(_IMPLICIT)
     while True:
         known = len(names) + len(called)
         search = _Search(names, called, roots)
