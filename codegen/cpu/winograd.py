@@ -147,8 +147,10 @@ class WinogradSchedule(ContractionSchedule):
 
     def launch(self, dims: Mapping[str, int], threads: int) -> Launch:
         squares, rows = evaluate(self.squares, dims), self.panels.rows
-        tiles = _BLOCK_BYTES // (4 * (self.inputs_stride + self.sums_stride) * rows)
-        blocks = max(ceildiv(squares, min(max(tiles, 3), 4) * rows), 1)  # three tiles make weights worth loading
+        cached = _BLOCK_BYTES // (4 * (self.inputs_stride + self.sums_stride) * rows)
+        # Each block reads all the weights. The more there are, the more tiles must share them, even out of the cache.
+        sharing = max(ceildiv(min(self.panel_count * self.panels.width // 4, self.panels.width), rows), 3)
+        blocks = max(ceildiv(squares, max(min(cached, 4), sharing) * rows), 1)
         blocks = shared_evenly(blocks, ceildiv(squares, rows), self.panel_count, threads)
         size = max(ceildiv(squares, blocks), 1)
         return Launch(ceildiv(squares, size) * self.panel_count, sum(self._scratch(size)), (size,))
