@@ -8,9 +8,11 @@ epilogue runs straight after it, so its stores drain behind the next tile's arit
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 from typing import Any, NamedTuple
 
 from hybrid.codegen.cpu.emitter import Function, Int, Value, ceildiv
+from hybrid.codegen.cpu.epilogue import Epilogue
 from hybrid.codegen.cpu.points import Point
 from hybrid.codegen.cpu.scalar_ops import memory_type
 from hybrid.codegen.cpu.schedule import Frame, Launch, Schedule, padded
@@ -20,8 +22,7 @@ from hybrid.codegen.cpu.weights import constant_weights
 from hybrid.ir import sizes
 from hybrid.ir.dtypes import Array
 from hybrid.ir.errors import UnsupportedError
-from hybrid.ir.expressions import Substitution
-from hybrid.ir.kernel import Contraction, Kernel, Store, extent
+from hybrid.ir.kernel import Contraction, Kernel, extent
 from hybrid.ir.primitives import SLOW_OPS
 from hybrid.ir.sizes import evaluate
 
@@ -77,6 +78,10 @@ class ContractionSchedule(Schedule):
             raise UnsupportedError("a product of narrow types needs constant weights")
         self.taps, self.depth = evaluate(extent(*anchor.taps), {}), extent(anchor.depth) // self.panels.group
         self.depth_block, self.tap_block = self._pass_size()
+
+    @cached_property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(self.anchor, self.kernel.stores, self.panels)
 
     def _pass_size(self) -> tuple[int, int]:
         most, depth = min(_PANEL_BYTES // self.panels.row_bytes, _MAX_DEPTH_BLOCK), self.depth
@@ -198,13 +203,18 @@ class ContractionSchedule(Schedule):
         if self._is_shallow():
             done = unit.rows // panels.rows * panels.rows
             for row in f.loop(0, done, panels.rows):
+                self.epilogue.prefetch(point, unit.first_row + row, panels.rows, unit.panel)
                 sums = panels.tiles[-1].multiply(f, call(row // panels.rows, row, panels.rows), panels.rows)
-                self.epilogue(point, unit.first_row + row, panels.rows, unit.panel, sums)
+                self.epilogue.from_registers(point, unit.first_row + row, unit.panel, sums)
+        last_taps = f.compare("sge", part.first_tap + part.taps, self.taps)
+        last_pass = last_taps & f.compare("sge", part.first_k + part.depth, point.size(self.depth))
         for tile, row, height in row_tiles(f, unit.rows - done, panels.rows):
+            place = point, unit.first_row + done + row, height, unit.panel
+            with f.when(last_pass):
+                self.epilogue.prefetch(*place)
             f.call(tile_function, *(arguments := call(tile, done + row, height)))
-            last_taps = f.compare("sge", part.first_tap + part.taps, self.taps)
-            with f.when(last_taps & f.compare("sge", part.first_k + part.depth, point.size(self.depth))):
-                self.epilogue(point, unit.first_row + done + row, height, unit.panel, arguments.out)
+            with f.when(last_pass):
+                self.epilogue.from_memory(*place, arguments.out)
 
     def _is_shallow(self) -> bool:
         """Whether a call and a trip through memory would cost a good part of a tile, so that it is best inlined."""
@@ -244,33 +254,3 @@ class ContractionSchedule(Schedule):
                 here = point.at_offset(anchor.taps, part.first_tap + tap)
                 panels.pack(here, right, anchor.depth, part.first_k, part.depth, anchor.column, unit.panel, out)
         return address, stride
-
-    def epilogue(
-        self, point: Point, first_row: Int, rows: Int, panel: Int, sums: Value | Mapping[tuple[int, int], Value]
-    ) -> None:
-        """Finishes and stores neighbouring rows of one panel, from memory or from a tile's registers."""
-        f, anchor, panels = point.f, self.anchor, self.panels
-        # Over one flat row number, most offsets need no division.
-        flat = sizes.var("row", extent(*anchor.rows))
-        index = sizes.unflatten(sizes.of_atom(flat), [extent(each) for each in anchor.rows])
-        swap = Substitution(dict(zip(anchor.rows, index, strict=True)))
-        stores = [Store(slot, swap.size(offset), swap(value)) for slot, offset, value in self.kernel.stores]
-        start, columns = panels.columns_of(point, anchor.column, panel)
-        if not isinstance(sums, Value):
-            # What all rows share, such as a bias, is loaded once.
-            (vectors,) = point.along(anchor.column, panels.lanes, start, columns, panels.vectors)
-            for each in vectors:
-                each.hoist(store.value for store in stores)
-            for (row, vector), total in sums.items():
-                each = vectors[vector].at({flat: first_row + row})
-                each.values[panels.product] = total
-                each.store(stores)
-            return
-        for row in f.loop(0, rows):
-            line, line_sums = point.at({flat: first_row + row}), f.at(sums, row * panels.width - start, panels.element)
-            line.hoist(store.value for store in stores)
-            for vectors in line.along(anchor.column, panels.lanes, start, columns, panels.vectors):
-                for each in vectors:
-                    place = f.at(line_sums, each.bound[anchor.column], panels.element)
-                    each.values[panels.product] = f.load(place, panels.element, panels.lanes)
-                    each.store(stores)

@@ -234,4 +234,4 @@ class WinogradSchedule(ContractionSchedule):
             row = [f.at(f.at(sums, i * span * width, "float"), j * width, "float") for j in range(span)]
             self._transform(f, self.transforms.outputs, row, row, width)
             first = (image * height + top + i) * breadth + left
-            self.epilogue(origin, first, f.minimum(breadth - left, self.side), panel, row[0])
+            self.epilogue.from_memory(origin, first, f.minimum(breadth - left, self.side), panel, row[0])
