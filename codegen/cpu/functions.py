@@ -1,6 +1,6 @@
 """exp, log, tanh and erf on whole vectors. LLVM's own would call libm lane by lane.
 
-docs/compiling.md states their errors, and tests/test_functions.py measures them.
+docs/compiling.md states their errors, and tests/compiler/test_functions.py measures them.
 """
 
 from __future__ import annotations

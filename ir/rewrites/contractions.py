@@ -55,7 +55,8 @@ def fold_scale(node: Node) -> Node | None:
 def fold_shift(node: Node) -> Node | None:
     if node.op not in ("add", "sub") or (bias := _bias(node.inputs[0])) is None:
         return None
-    if (shift := _per_column(node.inputs[1], node.inputs[0])) is None:
+    shift = _per_column(node.inputs[1], node.inputs[0])
+    if shift is None or shift.size == 1:  # one number may be there for its rounding, as in `x + 2**23 - 2**23`
         return None
     return emit("add", node.inputs[0].inputs[0], constant(bias + shift if node.op == "add" else bias - shift))
 

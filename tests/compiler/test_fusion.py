@@ -125,6 +125,11 @@ def test_batch_norm_folds_into_the_weights():
     checked(conv, normal(2, 12, 5, 5))
 
 
+def test_a_shift_that_rounds_does_not_fold_away():
+    weight = hy.rand(5, 8) * 10
+    checked(lambda x: x @ weight + 1.5 * 2**23 - 1.5 * 2**23, normal(2, 5))
+
+
 def test_folding_leaves_another_call_of_the_convolution_alone():
     conv, norm = nn.Conv2d(12, 8, 3), with_statistics(nn.BatchNorm2d(8))
     checked(lambda x, y: (norm(conv(x)), conv(y)), normal(2, 12, 5, 5), normal(1, 12, 5, 5))

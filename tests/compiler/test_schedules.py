@@ -151,7 +151,7 @@ def test_transposes_at_any_size(order, isa):
 @everywhere
 @pytest.mark.parametrize(
     ("channels", "outputs", "size", "padding", "side"),
-    [(64, 80, (30, 17), 1, 4), (32, 64, (23, 22), 0, 4), (48, 33, (26, 27), (2, 0), 4), (128, 128, (4, 6), 1, None)],
+    [(64, 80, (30, 17), 1, 4), (32, 272, (23, 22), 0, 4), (48, 33, (26, 27), (2, 0), 4), (128, 128, (4, 6), 1, None)],
 )
 def test_winograd_is_chosen_by_cost_and_stays_accurate(channels, outputs, size, padding, side, isa):
     def layer(lib, x, weight):
