@@ -163,6 +163,18 @@ from hybrid.ops.reductions import (
     topk,
     var,
 )
+from hybrid.ops.sampling import (
+    bernoulli,
+    multinomial,
+    normal,
+    rand,
+    rand_like,
+    randint,
+    randint_like,
+    randn,
+    randn_like,
+    randperm,
+)
 from hybrid.ops.shapes import (
     broadcast_tensors,
     cat,
@@ -183,23 +195,7 @@ from hybrid.ops.shapes import (
     unflatten,
     unsqueeze,
 )
-from hybrid.random import (
-    Generator,
-    bernoulli,
-    get_rng_state,
-    initial_seed,
-    manual_seed,
-    multinomial,
-    normal,
-    rand,
-    rand_like,
-    randint,
-    randint_like,
-    randn,
-    randn_like,
-    randperm,
-    set_rng_state,
-)
+from hybrid.random import Generator, get_rng_state, initial_seed, manual_seed, set_rng_state
 from hybrid.runtime.program import Program
 from hybrid.serialization import load, save
 from hybrid.steps.jit import jit
@@ -222,6 +218,10 @@ else:
         if name not in ("inspect", "onnx"):
             raise AttributeError(f"module 'hybrid' has no attribute {name!r}")
         return _importlib.import_module(f"hybrid.{name}")
+
+    def __dir__() -> list[str]:
+        """Leaves out the internal packages, which importing made attributes."""
+        return [*__all__, "inspect", "onnx", "__version__"]
 
 
 __all__ = [

@@ -60,6 +60,8 @@ LAYERS = [
     plain("RMSNorm", SEQUENCE, 8), plain("RMSNorm", ROWS, 8, 1e-3, elementwise_affine=False),
     plain("LSTM", SEQUENCE, 8, 4, batch_first=True), plain("LSTM", SEQUENCE, 8, 4, 2, bidirectional=True),
     plain("GRU", SEQUENCE, 8, 4, 2, batch_first=True, bidirectional=True), plain("GRU", ROWS, 8, 4, bias=False),
+    Layer("distances", lambda nn: nn.ModuleList([nn.CosineSimilarity(), nn.PairwiseDistance(1)]), [ROWS, ROWS],
+          lambda layers, x, y: [layer(x, y) for layer in layers]),
     Layer("LSTM with a state", lambda nn: nn.LSTM(8, 4, batch_first=True), [SEQUENCE, (3, 1, 4), (3, 1, 4)],
           lambda layer, x, h, c: layer(x, (h.transpose(0, 1), c.transpose(0, 1)))),
     Layer("self-attention", lambda nn: nn.MultiheadAttention(8, 2), [SEQUENCE], lambda layer, x: layer(x, x, x)),

@@ -196,7 +196,7 @@ def einsum(equation, *shapes):
 def svd(lib, x):
     """Singular vectors have no fixed sign, so look at them in pairs."""
     u, s, vh = lib.linalg.svd(x, full_matrices=False)
-    return s, u @ vh, (u * u), (vh * vh)
+    return s, u @ vh, (u * u), (vh * vh), lib.linalg.svdvals(x), lib.linalg.vector_norm(x, 1), lib.linalg.norm(x)
 
 
 CLASSES = [[(3, 4), Index((3,), 4)], [(9, 17), Index((9,), 17)], [(2, 5, 3), Index((2, 3), 5)], [(4,), Index((), 4)]]
@@ -235,7 +235,7 @@ OPS = [
     Op("clamp by tensors", lambda lib, x, low: x.clamp(min=low), TWO, special=EDGE_PAIRS),
     Op("where", lambda lib, c, a, b: lib.where(c, a, b), [[Mask((2, 3)), (2, 3), (3,)], [Mask((5, 1)), (), (33,)]], ANY),
     Op("masked_fill", lambda lib, x, m: x.masked_fill(m, 7), [[(2, 3), Mask((3,))], [(4, 17), Mask((4, 1))]], NUMBERS),
-    Op("lerp and addcmul", lambda lib, a, b: (a.lerp(b, 0.3), a.lerp(b, 0.8), a.addcmul(a, b, value=2)), TWO),
+    Op("lerp and addcmul", lambda lib, a, b: (a.lerp(b, 0.3), a.lerp(b, 0.8), a.addcmul(a, b, value=2), a.addcdiv(a, b + 4)), TWO),
     *(activation(name) for name in ("silu", "gelu", "elu", "softplus", "logsigmoid")),
     *(activation(name, special=EDGES) for name in ("leaky_relu", "relu6", "hardtanh")),
     activation("gelu", " tanh", approximate="tanh"),
@@ -309,6 +309,7 @@ OPS = [
        (*FLOATS, "int64"), errors=(([(2, 3), (2, 3)], hy.ShapeError),)),
     Op("matmul transposed", lambda lib, a, b: a.mT @ b.mT, [[(3, 2), (4, 3)], [(2, 33, 7), (2, 17, 33)]]),
     Op("dot and outer", lambda lib, a, b: (lib.dot(a, b), lib.outer(a, b)), [[(3,), (3,)], [(33,), (33,)]], slack=4),
+    Op("products of fixed rank", lambda lib, a, b: (a.bmm(b), a[0].mm(b[1]), a[1].mv(b[0, :, 0])), [[(2, 2, 3), (2, 3, 4)]]),
     Op("linear", lambda lib, *x: F(lib).linear(*x), [[(2, 3), (4, 3), (4,)], [(2, 7, 33), (17, 33)], [(5,), (3, 5), (3,)]]),
     einsum("ij,jk", (2, 3), (3, 4)),
     einsum("bhqd,bhkd->bqhk", (2, 3, 4, 5), (2, 1, 2, 5)),

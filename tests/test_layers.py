@@ -84,6 +84,7 @@ def test_initial_weights_are_spread_as_in_pytorch(layer):
         ("SmoothL1Loss", {"beta": 0.2}),
         ("BCELoss", {"weight": [1.0, 2.0, 3.0]}),
         ("BCEWithLogitsLoss", {"weight": [1.0, 2.0, 3.0], "pos_weight": [3.0, 0.5, 1.0]}),
+        ("KLDivLoss", {"log_target": True}),
         ("NLLLoss", {"weight": [1.0, 2.0, 3.0], "ignore_index": 0}),
         ("CrossEntropyLoss", {"weight": [1.0, 2.0, 3.0], "ignore_index": 2, "label_smoothing": 0.1}),
     ],
@@ -208,6 +209,13 @@ def test_none_keeps_its_place_only_where_it_was_registered():
         return list(model.state_dict()), len(model.early), model.early[2], list(model.late)
 
     assert names(nn) == names(torch.nn)
+
+
+def test_large_inputs_allow_the_writes_that_small_ones_do():
+    x, norm = hy.ones(200, 200, requires_grad=True), nn.BatchNorm1d(200)
+    y = nn.ReLU(inplace=True)(norm.eval()(x))
+    norm.train()(x)
+    assert hy.autograd.grad(y.sum(), x, create_graph=True)[0].mean().item() == pytest.approx(1, abs=1e-4)
 
 
 def test_half_precision_statistics_do_not_overflow():

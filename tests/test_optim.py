@@ -88,6 +88,9 @@ def test_schedule_follows_pytorch_and_resumes(name, arguments):
 def test_schedules_compound_and_restarts_take_fractions():
     def run(lib):
         schedules, optimizer = lib.optim.lr_scheduler, grouped(lib, network(lib), "SGD", {})
+        plateau = schedules.ReduceLROnPlateau(optimizer, patience=0)
+        for loss in (1, 2):
+            plateau.step(loss)
         pair = schedules.CosineAnnealingLR(optimizer, 10), schedules.StepLR(optimizer, 2)
         for scheduler in pair * 5:
             scheduler.step()
@@ -152,6 +155,7 @@ def test_a_state_that_does_not_fit_changes_nothing():
         lambda w: hy.optim.SGD([w], nesterov=True),
         lambda w: hy.optim.Adam([w], betas=(0.9, 1.0)),
         lambda w: hy.optim.Adam([{"params": [w], "lr": math.nan}]),
+        lambda w: hy.optim.RMSprop([{"params": [w], "centered": True}]),
         lambda w: hy.optim.lr_scheduler.StepLR(hy.optim.SGD([w]), 0),
         lambda w: hy.optim.lr_scheduler.StepLR(hy.optim.SGD([w]), 1, last_epoch=3),
     ],

@@ -125,6 +125,17 @@ def test_assignment_matches_pytorch():
     assert_close(run(hy), run(torch))
 
 
+def test_methods_in_place_match_pytorch():
+    def run(lib):
+        x, bits = lib.arange(1.0, 7).double().view(2, 3), lib.arange(4)
+        y = x.new_tensor([3, 1, 2]).expand_as(x) + x.new_ones(3) * x.new_full((2, 1), 0.5).type_as(x)
+        x.pow_(2).addcmul_(y, y).addcdiv_(y, y + 1).lerp_(y, 0.25).sqrt_().exp_().floor_divide_(0.7).remainder_(y)
+        x.neg_().abs_().sigmoid_().tanh_().scatter_add_(1, lib.tensor([[1], [2]]), y).relu_().tril_(1).triu_()
+        return x + bits.bitwise_or_(4).bitwise_and_(6).bitwise_xor_(1)[1:]
+
+    assert_close(run(hy), run(torch))
+
+
 def test_arrays_go_in_and_out_without_copies():
     source = np.arange(6, dtype=np.float32).reshape(2, 3)
     x = hy.from_numpy(source)

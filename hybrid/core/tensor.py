@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import numpy as np
 
-import hybrid
 from hybrid import autograd
 from hybrid.core import devices, dispatch, misuse, mutation, numpy_protocols, tape
 from hybrid.core.capture import active_trace
@@ -21,7 +20,7 @@ from hybrid.ir.dtypes import Array, DType, as_dtype
 from hybrid.ir.errors import ArgumentError, AutogradError, DTypeError, ShapeError
 from hybrid.ir.sizes import Sym
 from hybrid.ir.types import TensorType
-from hybrid.ops import creation, indexing, matrices, pointwise, products, promotion, reductions, shapes
+from hybrid.ops import creation, indexing, matrices, pointwise, products, promotion, reductions, sampling, shapes
 
 _Binary = Callable[["Tensor", Any], "Tensor"]
 
@@ -325,16 +324,14 @@ class Tensor:
         return self.copy_(0)
 
     def uniform_(self, a: float = 0.0, b: float = 1.0, *, generator: Any = None) -> Tensor:
-        return self.copy_(hybrid.rand_like(self, generator=generator) * (b - a) + a)
+        return self.copy_(sampling.rand_like(self, generator=generator) * (b - a) + a)
 
     def normal_(self, mean: float = 0.0, std: float = 1.0, *, generator: Any = None) -> Tensor:
-        return self.copy_(hybrid.normal(mean, std, self.shape, **creation.like(self, {"generator": generator})))
+        return self.copy_(sampling.normal(mean, std, self.shape, **creation.like(self, {"generator": generator})))
 
     def bernoulli_(self, p: float = 0.5, *, generator: Any = None) -> Tensor:
-        return self.copy_(hybrid.bernoulli(creation.full(self.shape, p, device=self.device), generator=generator))
-
-    def multinomial(self, num_samples: int, replacement: bool = False, *, generator: Any = None) -> Tensor:
-        return hybrid.multinomial(self, num_samples, replacement, generator=generator)
+        chances = creation.full(self.shape, p, dtype=dtypes.float32, device=self.device)
+        return self.copy_(sampling.bernoulli(chances, generator=generator))
 
     add_ = __iadd__ = _in_place(pointwise.add)
     sub_ = __isub__ = _in_place(pointwise.sub)
@@ -403,20 +400,14 @@ class Tensor:
     view_as, reshape_as, expand_as = shapes.view_as, shapes.reshape_as, shapes.expand_as
     roll, unfold, repeat_interleave = shapes.roll, shapes.unfold, indexing.repeat_interleave
     tril, triu, diagonal, diag = matrices.tril, matrices.triu, matrices.diagonal, matrices.diag
-    dot, mv, mm, bmm, outer, norm = (
-        products.dot,
-        products.mv,
-        products.mm,
-        products.bmm,
-        products.outer,
-        reductions.norm,
-    )
+    dot, mv, mm, bmm, outer = products.dot, products.mv, products.mm, products.bmm, products.outer
 
     sum, prod, mean, var, std = reductions.sum, reductions.prod, reductions.mean, reductions.var, reductions.std
     max, min, amax, amin = reductions.max, reductions.min, reductions.amax, reductions.amin
     argmax, argmin, all, any = reductions.argmax, reductions.argmin, reductions.all, reductions.any
     softmax, log_softmax, logsumexp = reductions.softmax, reductions.log_softmax, reductions.logsumexp
     cumsum, sort, argsort, topk = reductions.cumsum, reductions.sort, reductions.argsort, reductions.topk
+    norm, multinomial = reductions.norm, sampling.multinomial
 
     gather, index_select, nonzero = indexing.gather, indexing.index_select, indexing.nonzero
     scatter, scatter_add, matmul = indexing.scatter, indexing.scatter_add, products.matmul

@@ -7,7 +7,7 @@ from hybrid.core.tensor import Tensor
 from hybrid.ir.dtypes import DType
 from hybrid.ir.errors import ArgumentError
 from hybrid.nn import functional as F
-from hybrid.nn import init
+from hybrid.nn.dense import reset_affine
 from hybrid.nn.functional.windows import Ints, convolution_pads, per_axis
 from hybrid.nn.module import Module, Parameter
 from hybrid.ops.creation import zeros
@@ -29,7 +29,7 @@ class _Convolution(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        init.reset_affine(self.weight, self.bias)
+        reset_affine(self.weight, self.bias)
 
 
 class _Conv(_Convolution):

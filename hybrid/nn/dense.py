@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any
 
 from hybrid.core.devices import DeviceLike
@@ -12,6 +13,14 @@ from hybrid.nn import functional as F
 from hybrid.nn import init
 from hybrid.nn.module import Module, Parameter
 from hybrid.ops.creation import zeros
+
+
+def reset_affine(weight: Tensor, bias: Tensor | None) -> None:
+    """PyTorch's start for linear layers and convolutions: uniform within 1 / sqrt(fan in)."""
+    bound = 1 / math.sqrt(max(math.prod(weight.shape[1:]), 1))
+    for tensor in (weight, bias):
+        if tensor is not None:
+            init.uniform_(tensor, -bound, bound)
 
 
 class Linear(Module):
@@ -29,7 +38,7 @@ class Linear(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
-        init.reset_affine(self.weight, self.bias)
+        reset_affine(self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
         return F.linear(input, self.weight, self.bias)

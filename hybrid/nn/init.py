@@ -4,9 +4,10 @@ from __future__ import annotations
 
 import math
 
-from hybrid import linalg, random
+from hybrid import linalg
 from hybrid.core.tensor import Tensor
 from hybrid.ir.errors import ArgumentError, ShapeError
+from hybrid.ops.sampling import randn_like
 from hybrid.random import Generator
 
 __all__ = [
@@ -96,14 +97,6 @@ def kaiming_normal_(
 
 def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = None) -> Tensor:
     """The orthogonal matrix nearest to a normal draw, which is uniform among them."""
-    u, _, vh = linalg.svd(random.randn_like(tensor, generator=generator).flatten(1), full_matrices=False)
+    u, _, vh = linalg.svd(randn_like(tensor, generator=generator).flatten(1), full_matrices=False)
     tensor.detach().copy_((u @ vh * gain).view_as(tensor))
     return tensor
-
-
-def reset_affine(weight: Tensor, bias: Tensor | None) -> None:
-    """PyTorch's start for linear layers and convolutions: uniform within 1 / sqrt(fan in)."""
-    bound = 1 / math.sqrt(_fans(weight)["fan_in"])
-    for tensor in (weight, bias):
-        if tensor is not None:
-            uniform_(tensor, -bound, bound)

@@ -68,15 +68,16 @@ class _BatchNorm(_Norm):
         if input.ndim not in self._ranks:
             expected = " or ".join(map(str, self._ranks))
             raise ShapeError(f"{type(self).__name__}: expected {expected} axes, got shape {list(input.shape)}")
-        if self.num_batches_tracked is None or (self.training and not self.track_running_stats):
+        if self.running_mean is None or (self.training and not self.track_running_stats):
             return F.batch_norm(input, None, None, self.weight, self.bias, True, eps=self.eps)
         statistics = self.running_mean, self.running_var
         if not self.training:
             return F.batch_norm(input, *statistics, self.weight, self.bias, eps=self.eps)
+        batches = input.new_zeros((), dtype=int64) if self.num_batches_tracked is None else self.num_batches_tracked
         # Without a momentum, the statistics are the plain average over all batches.
-        momentum = 1 / (self.num_batches_tracked + 1).to(input.dtype) if self.momentum is None else self.momentum
+        momentum = 1 / (batches + 1).to(input.dtype) if self.momentum is None else self.momentum
         output = F.batch_norm(input, *statistics, self.weight, self.bias, True, momentum, self.eps)
-        self.num_batches_tracked.add_(1)
+        batches.add_(1)
         return output
 
 

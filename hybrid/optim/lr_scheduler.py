@@ -206,7 +206,9 @@ class ReduceLROnPlateau(LRScheduler):
         _require(mode in ("min", "max"), "the mode 'min' or 'max'", mode)
         _require(threshold_mode in ("rel", "abs"), "the threshold_mode 'rel' or 'abs'", threshold_mode)
         _require(0 <= factor < 1, "a factor from 0 to below 1", factor)
-        super().__init__(optimizer)
+        _require(isinstance(optimizer, Optimizer), "an optimizer", optimizer)
+        # Unlike the others it leaves no "initial_lr", so a schedule that follows starts from the lowered rate.
+        self.optimizer, self.last_epoch = optimizer, 0
         self.mode, self.factor, self.patience, self.cooldown, self.eps = mode, factor, patience, cooldown, eps
         self.threshold, self.threshold_mode = threshold, threshold_mode
         self.min_lrs = _per_group(optimizer, "min_lr", min_lr)

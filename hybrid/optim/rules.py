@@ -129,6 +129,11 @@ class RMSprop(RuleOptimizer):
             params, {"lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum}
         )
 
+    def _check(self, group: Group) -> None:
+        super()._check(group)
+        if group.get("centered") or group.get("maximize"):  # from a group of one's own, or PyTorch's saved state
+            raise ArgumentError("RMSprop supports neither centered nor maximize")
+
     def _form(self, group: Group) -> tuple[bool, ...]:
         return bool(group["weight_decay"]), bool(group["momentum"])
 

@@ -10,12 +10,13 @@ from typing import Any, Generic, TypeVar
 
 import numpy as np
 
-from hybrid import random
+from hybrid.core.generator import Generator, drawing_from
 from hybrid.core.tensor import Tensor
 from hybrid.ir.dtypes import float64, is_integer
 from hybrid.ir.errors import ArgumentError, DTypeError, ShapeError
 from hybrid.ir.types import listed
 from hybrid.ops.creation import as_tensor, tensor
+from hybrid.ops.sampling import randint, randperm
 from hybrid.ops.shapes import stack
 
 __all__ = ["DataLoader", "Dataset", "IterableDataset", "Subset", "TensorDataset", "default_collate", "random_split"]
@@ -62,7 +63,7 @@ class Subset(Dataset[Any]):
         return len(self.indices)
 
 
-def random_split(dataset: Any, lengths: Sequence[float], generator: random.Generator | None = None) -> list[Subset]:
+def random_split(dataset: Any, lengths: Sequence[float], generator: Generator | None = None) -> list[Subset]:
     """Disjoint subsets, from their sizes or from fractions that add up to 1."""
     total, counts = len(dataset), [int(each) for each in lengths]
     if math.isclose(sum(lengths), 1) and min(lengths) >= 0:
@@ -71,7 +72,7 @@ def random_split(dataset: Any, lengths: Sequence[float], generator: random.Gener
             counts[spare % len(counts)] += 1
     elif counts != list(lengths) or sum(counts) != total or min(counts, default=0) < 0:
         raise ArgumentError(f"expected sizes that add up to {total}, or fractions that add up to 1, got {lengths}")
-    order = iter(random.randperm(total, generator=generator, device="cpu").tolist())
+    order = iter(randperm(total, generator=generator, device="cpu").tolist())
     return [Subset(dataset, list(itertools.islice(order, count))) for count in counts]
 
 
@@ -111,7 +112,7 @@ class DataLoader:
         collate_fn: Callable[[list[Any]], Any] | None = None,
         pin_memory: bool = False,
         drop_last: bool = False,
-        generator: random.Generator | None = None,
+        generator: Generator | None = None,
     ) -> None:
         if not (is_integer(batch_size) and batch_size >= 1 and is_integer(num_workers) and num_workers >= 0):
             raise ArgumentError(f"expected batch_size >= 1 and num_workers >= 0, got {batch_size} and {num_workers}")
@@ -130,7 +131,7 @@ class DataLoader:
         if isinstance(self.dataset, IterableDataset) or self.sampler is not None:
             items: Iterator[Any] = iter(self.dataset if self.sampler is None else self.sampler)
         elif self.shuffle:
-            items = iter(random.randperm(len(self.dataset), generator=self.generator, device="cpu").tolist())
+            items = iter(randperm(len(self.dataset), generator=self.generator, device="cpu").tolist())
         else:
             items = iter(range(len(self.dataset)))
         while (group := list(itertools.islice(items, self.batch_size))) and (
@@ -150,7 +151,7 @@ class DataLoader:
 
     def _seeded_batch(self, group: list[Any], seed: int) -> Any:
         """A worker's draws have a stream of their own, so that they do not depend on timing."""
-        with random.drawing_from(random.Generator().manual_seed(seed)):
+        with drawing_from(Generator().manual_seed(seed)):
             return self._batch(group)
 
     def __iter__(self) -> Iterator[Any]:
@@ -159,7 +160,7 @@ class DataLoader:
             return
         from concurrent.futures import Future, ThreadPoolExecutor
 
-        first_seed = int(random.randint(1 << 62, (), generator=self.generator, device="cpu"))
+        first_seed = int(randint(1 << 62, (), generator=self.generator, device="cpu"))
         ahead: deque[Future[Any]] = deque()
         with ThreadPoolExecutor(self.num_workers) as workers:
             for seed, group in enumerate(self._groups(), first_seed):

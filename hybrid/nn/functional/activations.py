@@ -5,17 +5,20 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from hybrid import random
 from hybrid.core import dispatch, fused
 from hybrid.core.tensor import Tensor
 from hybrid.ir.dtypes import float32
 from hybrid.ir.errors import ArgumentError, DTypeError, ShapeError
 from hybrid.ir.sizes import Shape
 from hybrid.ops.pointwise import where
+from hybrid.ops.sampling import rand
 
 
-def _result(input: Tensor, result: Tensor, inplace: bool) -> Tensor:
-    return input.copy_(result) if inplace else result
+def _applied(function: Callable[..., Tensor], input: Tensor, *settings: Any, inplace: bool) -> Tensor:
+    if not inplace:
+        return function(input, *settings)
+    x = input.clone() if input.requires_grad else input  # the tape may save it, and must not see the write
+    return input.copy_(function(x, *settings))
 
 
 @fused.fused(fused.all_axes, fused.many_passes)
@@ -24,9 +27,8 @@ def _activation(x: Tensor, formula: Callable[..., Tensor], settings: tuple[Any, 
 
 
 def _activated(input: Tensor, formula: Callable[..., Tensor], *settings: Any, inplace: bool = False) -> Tensor:
-    x = input.clone() if inplace and input.requires_grad else input  # the tape may save it, and must not see the write
     numbers = tuple(each if isinstance(each, str) else float(each) for each in settings)
-    return _result(input, _activation(x, formula, numbers), inplace)
+    return _applied(_activation, input, formula, numbers, inplace=inplace)
 
 
 def _leaky_relu(x: Tensor, slope: float) -> Tensor:
@@ -59,7 +61,7 @@ def _softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
-    return _result(input, input.relu(), inplace)
+    return _applied(Tensor.relu, input, inplace=inplace)
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
@@ -110,10 +112,10 @@ def _dropped(input: Tensor, mask_shape: Shape, p: float, training: bool, inplace
         return input
     if not input.is_floating_point():
         raise DTypeError(f"dropout: expected a floating-point tensor, got {input.dtype}")
-    noise = random.rand(mask_shape, dtype=float32, device=input.device)
+    noise = rand(mask_shape, dtype=float32, device=input.device)
     # As tensors, the numbers are no part of the program, so a rate that is scheduled compiles nothing.
     numbers = dispatch.scalar_tensor(p, float32), dispatch.scalar_tensor(1 / (1 - p) if p < 1 else 0, input.dtype)
-    return _result(input, _thinned(input, noise, *numbers), inplace)
+    return _applied(_thinned, input, noise, *numbers, inplace=inplace)
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:

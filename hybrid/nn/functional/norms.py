@@ -108,7 +108,8 @@ def batch_norm(
     if not training:
         if running_mean is None or running_var is None:
             raise ArgumentError("batch_norm: expected running statistics outside training")
-        return _rescaled(input, running_mean, _affine((running_var + eps).rsqrt(), weight, None), bias)
+        mean = running_mean.clone() if tape.grad_mode.get() else running_mean  # it may move before backward
+        return _rescaled(input, mean, _affine((running_var + eps).rsqrt(), weight, None), bias)
     axes = (0, *range(2, input.ndim))
     count = product(input._type.shape[axis] for axis in axes)
     require_at_least(count, 2, lambda: f"batch_norm: training needs 2 values in each channel, got {list(input.shape)}")

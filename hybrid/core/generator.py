@@ -1,0 +1,109 @@
+"""The source of random numbers. A draw is a pure function of the seed and of how many draws came before it."""
+
+from __future__ import annotations
+
+import hashlib
+import secrets
+import struct
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+
+from hybrid.core import devices, dispatch
+from hybrid.core.capture import refuse_in_trace
+from hybrid.core.devices import DeviceLike
+from hybrid.ir.dtypes import Array, is_integer, uint32
+from hybrid.ir.errors import ArgumentError
+from hybrid.ir.types import TensorType
+
+if TYPE_CHECKING:
+    from hybrid.core.tensor import Tensor
+
+_counting = threading.Lock()
+
+
+class Generator:
+    """A stream of draws. Its whole state is the seed and the count of draws."""
+
+    def __init__(self, device: DeviceLike = None) -> None:
+        self.device = devices.resolve(device)
+        self._seed, self._draws = 0, 0
+
+    def manual_seed(self, seed: int) -> Self:
+        refuse_in_trace("seeding a generator")
+        if not is_integer(seed) or not -(1 << 63) <= seed < 1 << 64:
+            raise ArgumentError(f"expected an integer seed that fits in 64 bits, got {seed!r}")
+        self._seed, self._draws = int(seed) % (1 << 64), 0
+        return self
+
+    def initial_seed(self) -> int:
+        return self._seed
+
+    def get_state(self) -> Tensor:
+        refuse_in_trace("reading a generator's state")
+        return dispatch.from_array(np.array([self._seed, self._draws], "<u8").view(np.uint8))
+
+    def set_state(self, new_state: Tensor) -> Self:
+        refuse_in_trace("setting a generator's state")
+        if not dispatch.is_tensor(new_state) or str(new_state._type) != "uint8[16]":
+            raise ArgumentError(f"expected the 16 bytes that get_state gave, got {new_state!r}")
+        self._seed, self._draws = np.frombuffer(bytes(new_state.tolist()), "<u8").tolist()
+        return self
+
+    def _next_key(self) -> Array:
+        """A hash, so that neighbouring seeds and draws have unrelated keys."""
+        with _counting:
+            state = struct.pack("<QQ", self._seed, self._draws)
+            self._draws += 1
+        return np.frombuffer(hashlib.blake2b(state, digest_size=16).digest(), "<u4")
+
+    def _take_back(self) -> None:
+        with _counting:
+            self._draws -= 1
+
+
+_default = Generator()
+_default._seed = secrets.randbits(64)
+_current: ContextVar[Generator] = ContextVar("generator", default=_default)
+
+
+@contextmanager
+def drawing_from(generator: Generator) -> Iterator[None]:
+    """Replaces the default generator, in this thread alone."""
+    token = _current.set(generator)
+    try:
+        yield
+    finally:
+        _current.reset(token)
+
+
+def manual_seed(seed: int) -> Generator:
+    return _current.get().manual_seed(seed)
+
+
+def initial_seed() -> int:
+    return _current.get().initial_seed()
+
+
+def get_rng_state() -> Tensor:
+    return _current.get().get_state()
+
+
+def set_rng_state(new_state: Tensor) -> None:
+    _current.get().set_state(new_state)
+
+
+def next_key(generator: Generator | None) -> Tensor:
+    """The key of one draw. A compiled step gets a new one in each run."""
+    if generator is not None and not isinstance(generator, Generator):
+        raise ArgumentError(f"generator: expected a hybrid.Generator, got {type(generator).__name__}")
+    return dispatch.fed(
+        lambda: (generator or _current.get())._next_key(),
+        TensorType(uint32, (4,)),
+        "a random draw",
+        lambda: (generator or _current.get())._take_back(),
+    )

@@ -1,0 +1,151 @@
+"""Random tensors."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING, Any
+
+from hybrid.core import devices, dispatch, fused
+from hybrid.core.devices import DeviceLike
+from hybrid.core.generator import Generator, next_key
+from hybrid.core.traced_size import as_shape
+from hybrid.ir.dtypes import DType, as_dtype, float32, float64, int64, is_integer, uint64
+from hybrid.ir.errors import ArgumentError, DTypeError, ShapeError
+from hybrid.ir.sizes import Shape, product
+from hybrid.ops import creation, pointwise, reductions
+
+if TYPE_CHECKING:
+    from hybrid.core.tensor import Tensor
+
+_WORD = 1 << 32
+
+
+def _draw(op: str, shape: Shape, dtype: DType, generator: Generator | None, device: DeviceLike) -> Tensor:
+    count = product(shape)
+    if any(isinstance(size, int) and size < 0 for size in shape) or (isinstance(count, int) and count > _WORD):
+        raise ShapeError(f"expected a shape of 0 to 2**32 elements for one random draw, got {list(shape)}")
+    key = devices.moved(next_key(generator), device)
+    return dispatch.unlinked(_random(key[:0].expand(count, 0), key, op, dtype).view(shape))
+
+
+@fused.fused(lambda position, rank: () if position else (0,), lambda empty, *_: 8 * empty.shape[0])
+def _random(empty: Tensor, key: Tensor, op: str, dtype: DType) -> Tensor:
+    """The count comes as the size of a tensor without elements, so that one program serves every count."""
+    return dispatch.apply(op, key, count=empty._type.shape[0], dtype=dtype)
+
+
+def _floating(dtype: DType | None) -> DType:
+    dtype = float32 if dtype is None else as_dtype(dtype)
+    if not dtype.is_floating_point:
+        raise DTypeError(f"expected a floating-point type, got {dtype}; randint draws integers")
+    return dtype
+
+
+def rand(
+    *size: Any,
+    generator: Generator | None = None,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Uniform from 0 to below 1."""
+    return _draw("random_uniform", as_shape(size), _floating(dtype), generator, device).requires_grad_(requires_grad)
+
+
+def randn(
+    *size: Any,
+    generator: Generator | None = None,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """Standard normal."""
+    return _draw("random_normal", as_shape(size), _floating(dtype), generator, device).requires_grad_(requires_grad)
+
+
+def randint(
+    low: Any = 0,
+    high: Any = None,
+    size: Any = None,
+    *,
+    generator: Generator | None = None,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+) -> Tensor:
+    """`randint(high, size)` or `randint(low, high, size)`; `high` itself is never drawn."""
+    if size is None:
+        low, high, size = 0, low, high
+    elif high is None:
+        low, high = 0, low
+    if not (is_integer(low) and is_integer(high) and -(1 << 63) <= low < high <= 1 << 63):
+        raise ArgumentError(f"randint: expected integers with low < high, got {low!r} and {high!r}")
+    if not isinstance(size, tuple | list):
+        raise ArgumentError(f"randint: expected a tuple as the size, got {size!r}")
+    dtype = int64 if dtype is None else as_dtype(dtype)
+    if not dtype.limits[0] <= low < high <= dtype.limits[1] + 1:
+        raise ArgumentError(f"randint: the range from {low} to {high} does not fit in {dtype}")
+    bits = _draw("random_bits", as_shape([size]), uint64, generator, devices.CPU)
+    span = int(high) - int(low)
+    return devices.moved(((bits if span == 1 << 64 else bits.fmod(span)).long() + low).to(dtype), device)
+
+
+def randperm(
+    n: int, *, generator: Generator | None = None, dtype: DType | None = None, device: DeviceLike = None
+) -> Tensor:
+    order = _draw("random_bits", as_shape([n]), uint64, generator, devices.CPU).argsort()
+    return devices.moved(order.to(dtype or int64), device)
+
+
+def rand_like(input: Tensor, **options: Any) -> Tensor:
+    return rand(input._type.shape, **creation.like(input, options))
+
+
+def randn_like(input: Tensor, **options: Any) -> Tensor:
+    return randn(input._type.shape, **creation.like(input, options))
+
+
+def randint_like(input: Tensor, low: int = 0, high: int | None = None, **options: Any) -> Tensor:
+    return randint(low, high, input._type.shape, **creation.like(input, options))
+
+
+def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, **options: Any) -> Tensor:
+    tensors = [each for each in (mean, std) if dispatch.is_tensor(each)]
+    if bool(tensors) == (size is not None):
+        raise ArgumentError("normal: expected either a size, or tensors for the mean or the deviation")
+    if not dispatch.is_tensor(std) and std < 0:
+        raise ArgumentError(f"normal: expected std >= 0, got {std}")
+    requires_grad = options.pop("requires_grad", False)
+    noise = randn_like(tensors[0] + tensors[-1], **options) if tensors else randn(size, **options)
+    return pointwise.add(noise * std, mean).detach().requires_grad_(requires_grad)
+
+
+def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
+    """1 with each element's probability, and otherwise 0."""
+    chance = dispatch.checked(input.detach(), (input >= 0) & (input <= 1), "bernoulli: expected values from 0 to 1")
+    return (rand_like(input, generator=generator) < chance).to(input.dtype)
+
+
+def multinomial(
+    input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
+) -> Tensor:
+    """Positions along the last axis, drawn in proportion to the weights there."""
+    if input.ndim not in (1, 2) or input.shape[-1] == 0:
+        raise ShapeError(f"multinomial: expected a row of weights or a matrix of rows, got shape {list(input.shape)}")
+    count = input.shape[-1]
+    if num_samples < 1 or (not replacement and num_samples > count):
+        raise ArgumentError(f"multinomial: cannot draw {num_samples} of {count} with replacement={replacement}")
+    weights = input.detach().to(float64 if _floating(input.dtype) is float64 else float32)
+    valid = (weights >= 0) & weights.isfinite() & ((weights > 0).sum(-1, True) >= (1 if replacement else num_samples))
+    weights = dispatch.checked(weights, valid, "multinomial: expected finite weights >= 0, and enough of them above 0")
+    if not replacement:  # exponential clocks ring in the order of successive draws
+        waits = -(1 - rand_like(weights, generator=generator)).log()
+        race = pointwise.where(weights > 0, weights.log() - waits.log(), -math.inf)
+        return reductions.argmax(race, -1, True) if num_samples == 1 else reductions.topk(race, num_samples).indices
+    ends = weights.cumsum(-1)
+    shape = (*input.shape[:-1], num_samples)
+    darts = (1 - rand(shape, generator=generator, dtype=weights.dtype, device=input.device)) * ends[..., -1:]
+    passed = creation.zeros(shape, dtype=int64, device=input.device)
+    for bit in reversed(range(count.bit_length())):  # a binary search for how many ends lie below each dart
+        further = (passed + (1 << bit)).clamp(max=count)
+        passed = pointwise.where(ends.gather(-1, further - 1) < darts, further, passed)
+    return passed
