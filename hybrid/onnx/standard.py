@@ -15,7 +15,6 @@ OLDEST_OPSET, NEWEST_OPSET = 7, 29
 # Operators that we import by inlining the standard's own definition.
 FUNCTIONS = frozenset(
     {
-        "AffineGrid",
         "BlackmanWindow",
         "CausalConvWithState",
         "CenterCropPad",

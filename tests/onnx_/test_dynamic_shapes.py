@@ -74,6 +74,25 @@ def test_any_one_column_broadcasts_and_must_exist(start, tmp_path):
         run({"x": x[:, :1]})
 
 
+def test_arange_as_exporters_wrote_it_before_opset_11(tmp_path):
+    text = """(float[n] x) => (y) { s = Shape(x)
+        ones = ConstantOfShape<value = int64[1] {%d}>(s)
+        y = NonZero(ones) }"""
+    run = compiled(loaded(model_from(text % 1, opset=9), tmp_path))
+    assert_close(run({"x": np.zeros(3, "f")}), [np.array([[0, 1, 2]])])
+    with pytest.raises(hy.UnsupportedError, match="NonZero"):
+        loaded(model_from(text % 0, opset=9), tmp_path)
+
+
+def test_an_affine_grid_for_a_batch_of_any_size(tmp_path):
+    model = model_from("(float[n, 2, 3] theta, float[n, 1, h, w] x) => (y) { s = Shape(x)\n y = AffineGrid(theta, s) }")
+    graph = loaded(model, tmp_path)
+    ours, theirs = compiled(graph), onnx_runtime(model)
+    for n, h, w in [(1, 1, 4), (3, 5, 2)]:
+        feed = random_feed(graph.inputs, n=n, h=h, w=w)
+        assert_close(ours(feed), theirs(feed))
+
+
 def test_a_causal_mask_stays_arithmetic_on_positions(tmp_path):
     model = on_a_matrix("""n = Squeeze(b)
         start = Squeeze(zero)

@@ -157,8 +157,12 @@ def compress(x: Tensor, condition: Fixed, *, axis: int | None = None) -> Tensor:
     return indexing.index_select(view(x, x._type.numel) if axis is None else x, axis or 0, kept)
 
 
-@operator("NonZero", limits="of a constant, or as PyTorch writes `x[mask] = number`")
+@operator("NonZero", limits="of a constant, or as PyTorch writes `x[mask] = number` and, before opset 11, `arange`")
 def non_zero(x: Tensor) -> Tensor:
+    node = value_of(x)
+    fill = small_constant(from_node(node.inputs[0])) if node.op == "broadcast" and x.ndim == 1 else None
+    if fill is not None and fill.all():
+        return positions((1, *shape_of(x)), 1)
     try:
         array = constant_of(x)
     except UnsupportedError:

@@ -11,9 +11,9 @@ from typing import NamedTuple, TypeAlias
 from hybrid.core.dispatch import apply
 from hybrid.core.tensor import Tensor
 from hybrid.ir.errors import UnsupportedError
-from hybrid.ir.sizes import Size, product
+from hybrid.ir.sizes import Size, maximum, product
 from hybrid.ir.types import require_equal
-from hybrid.onnx.known import shape_of
+from hybrid.onnx.known import Fixed, shape_of, sizes_of
 from hybrid.onnx.operators.normalization import per_channel
 from hybrid.onnx.operators.registry import chosen, one_of, operator
 from hybrid.onnx.operators.resize import clamped, cubic_weight
@@ -72,6 +72,20 @@ def _reflected(coordinate: Tensor, extent: Size, align_corners: int) -> Tensor:
     low, span = (0.0, extent - 1) if align_corners else (-0.5, extent)
     folded = -((coordinate - low).abs().fmod(2 * span) - span).abs() + span + low
     return where(folded.isnan(), 0, folded)  # a span of 0
+
+
+@operator("AffineGrid", widened=True)
+def affine_grid(theta: Tensor, size: Fixed, *, align_corners: int = 0) -> Tensor:
+    """The standard's own body squeezes all axes of size 1, so it cannot serve a dynamic batch."""
+    count, _, *extents = sizes_of(size)
+    rank = len(extents)
+    for actual, wanted in zip(shape_of(theta), (count, rank, rank + 1), strict=True):
+        require_equal(actual, wanted, lambda: f"theta of shape {list(shape_of(theta))} does not fit the size")
+    *factors, grid = unbind(view(theta, count, *(1,) * rank, rank, rank + 1), -1)
+    for axis, (extent, factor) in enumerate(zip(extents, reversed(factors), strict=True)):
+        doubled = converted(2 * positions((*extents, 1), axis) - (extent - 1), theta.dtype)
+        grid = grid + doubled / (maximum(extent - 1, 1) if align_corners else extent) * factor
+    return grid
 
 
 @operator("GridSample", widened=True)
