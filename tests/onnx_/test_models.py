@@ -14,6 +14,7 @@ import pytest
 from onnx import numpy_helper
 
 import hybrid as hy
+from hybrid.ir.rewrites import lower
 from tests.onnx_.support import assert_close, compiled, loaded, onnx_runtime, random_feed, written
 
 pytestmark = pytest.mark.slow
@@ -34,6 +35,7 @@ def check(path, feeds, share=SHARE):
     for arrays in feeds:
         feed = {port.name: array for port, array in zip(graph.inputs, arrays, strict=True)}
         assert_close(ours(feed), theirs(feed), share)
+    return graph
 
 
 def images():
@@ -109,8 +111,10 @@ def test_other_architecture(name, how, tmp_path):
     design = DESIGNS[name]
     export(design, tmp_path / "model.onnx", **how)
     feeds = [design.inputs(**sizes) for sizes in design.sizes]
-    check(tmp_path / "model.onnx", feeds)
-    hy.onnx.save(hy.onnx.load(tmp_path / "model.onnx"), tmp_path / "again.onnx")
+    graph = check(tmp_path / "model.onnx", feeds)
+    ops = [node.op for node in lower(graph).nodes]
+    assert ops.count("attend") == [node.op for node in graph.nodes].count("softmax")
+    hy.onnx.save(graph, tmp_path / "again.onnx")
     onnx.checker.check_model(tmp_path / "again.onnx", full_check=True)
     original, again = (onnx_runtime(tmp_path / file) for file in ("model.onnx", "again.onnx"))
     for arrays in feeds:

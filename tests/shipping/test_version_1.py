@@ -3,6 +3,7 @@
 from pathlib import Path
 
 import numpy as np
+import pytest
 
 import hybrid as hy
 from hybrid.ir.stored.operators import OPERATORS
@@ -12,8 +13,11 @@ from tests.compiler.guarded import assert_close
 DATA = Path(__file__).parents[1] / "data"
 
 
-def test_it_gives_the_results_that_it_gave_then():
-    program, then = hy.Program.load(DATA / "program-v1.hyb"), np.load(DATA / "program-v1.npz")
+@pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)])
+def test_it_gives_the_results_that_it_gave_then(device):
+    if device == "gpu" and not hy.gpu.is_available():
+        pytest.skip("no GPU adapter")
+    program, then = hy.Program.load(DATA / "program-v1.hyb", device=device), np.load(DATA / "program-v1.npz")
     assert repr(program.inputs) == "(x: float32[batch, 2, length],)"
     for port, result in zip(program.outputs, program(then["x"]), strict=True):
         assert_close(result, then[port.name])
