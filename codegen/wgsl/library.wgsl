@@ -4,6 +4,9 @@
 // A constant expression may not be infinite or NaN, but a function's result may.
 fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
 
+// Shader compilers reorder float arithmetic, and turn (1 + x) - 1 into x and x * 0 into 0. They cannot see through this.
+fn opaque(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) ^ hidden_zero); }
+
 // Shader compilers may assume that no float is NaN, so this looks at the bits.
 fn is_nan(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u; }
 
@@ -25,10 +28,28 @@ fn maximum_f32(a: f32, b: f32) -> f32 { return select(max(a, b), not_a_number(),
 
 fn minimum_f32(a: f32, b: f32) -> f32 { return select(min(a, b), not_a_number(), is_nan(a) | is_nan(b)); }
 
-// A GPU multiplies by a rounded reciprocal. This keeps whole quotients exact, as floor and casts need them.
+// A GPU multiplies by a rounded reciprocal, after which floor or round can go the wrong way. The remainder of the
+// mantissas is exact in wrapping integers, and corrects the quotient to the nearest float.
 fn div_f32(a: f32, b: f32) -> f32 {
-    let whole = round(a / b);
-    return select(a / b, whole, whole * b == a);
+    let bits = bitcast<vec2<i32>>(vec2(a, b));
+    let exponents = (bits >> vec2(23u)) & vec2(0xff);
+    let mantissas = (bits & vec2(0x7fffff)) | vec2(0x800000);
+    let divisor = mantissas.y;
+    let doubled = i32(mantissas.x < divisor);
+    let dividend = mantissas.x << u32(doubled);
+    let reciprocal = 1.0 / f32(divisor);
+    var quotient = i32(f32(dividend) * reciprocal * 8388608.0);
+    quotient += i32(floor(f32((dividend << 23u) - quotient * divisor) * reciprocal));
+    quotient += i32(2 * ((dividend << 23u) - quotient * divisor) > divisor);
+    let all_three = vec3(exponents, exponents.x - exponents.y + 127 - doubled);
+    let nearest = bitcast<f32>((((bits.x ^ bits.y) >> 31u) << 31u) | (((all_three.z - 1) << 23u) + quotient));
+    return select(a / opaque(b), nearest, all(all_three > vec3(0)) & all(all_three < vec3(255)));
+}
+
+// The built-in may be a unit in the last place off, even for a square.
+fn sqrt_f32(x: f32) -> f32 {
+    let whole = round(sqrt(x));
+    return select(sqrt(x), whole, whole * whole == x);
 }
 
 fn exp_f32(x: f32) -> f32 { return select(exp(x), x, is_nan(x)); }
@@ -60,19 +81,37 @@ fn erf_f32(x: f32) -> f32 {
     return select(select(with_sign_of(far, x), near, z < 1.0), x, is_nan(x));
 }
 
+// The fraction of x / (2 pi) in 32 bits, for |x| from 1. Only 64 bits of 1 / (2 pi) matter; the exponent picks them.
+fn fraction_of_turn(x: f32) -> i32 {
+    var words = array(0u, 0x28be60dbu, 0x9391054au, 0x7f09d5f4u, 0x7d4d3770u, 0x36d8a566u, 0x4f10e410u);
+    let mantissa = (bitcast<u32>(x) & 0x7fffffu) | 0x800000u;
+    let start = ((bitcast<u32>(x) >> 23u) & 0xffu) - 118u;
+    let at = start >> 5u;
+    let shift = start & 31u;
+    let high = (words[at] << shift) | shr_u32(words[at + 1u], 32u - shift);
+    let low = (words[at + 1u] << shift) | shr_u32(words[at + 2u], 32u - shift);
+    let fraction = i32(mantissa * high + u32(f32(mantissa) * f32(low) / 4294967296.0));
+    return select(fraction, -fraction, x < 0.0);
+}
+
 // sin(x + quarters * pi / 2). The built-ins promise only 11 bits, and nothing beyond pi.
 fn shifted_sine(x: f32, quarters: i32) -> f32 {
     let turns = round(x * 0.636619772);
-    var r = x;
-    // pi / 2 in parts of few bits, whose products are exact. The clamp keeps a compiler from adding them up first.
-    r = clamp(r - turns * 1.5703125, -1e6, 1e6);
-    r = clamp(r - turns * 4.8351287841796875e-4, -1e5, 1e5);
-    r = clamp(r - turns * 3.1385570764541626e-7, -1e4, 1e4);
-    r = clamp(r - turns * 6.077100628276710e-11, -1.0, 1.0);
+    // pi / 2 in parts of few bits, whose products are exact
+    var r = opaque(x - turns * 1.5703125);
+    r = opaque(r - turns * 4.8351287841796875e-4);
+    r = opaque(r - turns * 3.1385570764541626e-7);
+    r -= turns * 6.077100628276710e-11;
+    var quadrant = i32(turns);
+    if abs(x) > 10000.0 {
+        let fraction = fraction_of_turn(x);
+        quadrant = (fraction + 0x20000000) >> 30u;
+        r = f32(fraction - (quadrant << 30u)) * 1.46291807927e-9;
+    }
+    quadrant += quarters;
     let z = r * r;
     let sine = r + r * z * (-1.0 / 6 + z * (1.0 / 120 + z * (-1.0 / 5040 + z * (1.0 / 362880))));
     let cosine = 1.0 + z * (-0.5 + z * (1.0 / 24 + z * (-1.0 / 720 + z * (1.0 / 40320 - z * (1.0 / 3628800)))));
-    let quadrant = i32(turns) + quarters;
     let value = select(sine, cosine, (quadrant & 1) == 1);
     return select(not_a_number(), select(value, -value, (quadrant & 2) == 2), is_finite(x));
 }

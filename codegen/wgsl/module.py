@@ -7,9 +7,11 @@ from contextlib import contextmanager
 from typing import NamedTuple
 
 from hybrid.codegen.wgsl import library
+from hybrid.codegen.wgsl.scalars import is_checked
 from hybrid.codegen.wgsl.storage import Slot
 from hybrid.codegen.wgsl.writer import Writer
-from hybrid.ir.kernel import Kernel
+from hybrid.ir import sizes
+from hybrid.ir.kernel import Kernel, extent
 from hybrid.ir.sizes import Atom, Size
 
 MAX_THREADS = 256  # in a workgroup, by WebGPU's baseline limits
@@ -37,6 +39,7 @@ class Shader(NamedTuple):
     threads: int
     rounds: Size
     trips: Size  # at most how many loop turns one invocation makes
+    extremes: frozenset[Size]  # of the sizes that it uses as numbers; each must fit in 32 bits
 
 
 class SharedArray(NamedTuple):
@@ -62,6 +65,7 @@ class Module(Writer):
         super().__init__()
         self.kernel, self.target = kernel, target
         self.slots = [Slot(n, buffer, pages[n], target.page_bytes) for n, buffer in enumerate(kernel.buffers)]
+        self.checks_integers = any(is_checked(expr.dtype) for expr in kernel.expressions)
         self.rounds: Size = 1
         self._dims: dict[str, str] = {}
         self._shared: list[str] = []
@@ -87,6 +91,7 @@ class Module(Writer):
         ):
             self.line("let group = i32(id.y * grid.x + id.x);")  # one dimension of a grid ends at 65,535
             self.line("let thread = i32(local);")
+            self.line("hidden_zero = id.z;")
             self.line(f"if group >= {workgroups_text} {{ return; }}")
             yield
 
@@ -94,7 +99,7 @@ class Module(Writer):
         schedule, workgroups, threads = self._launch
         accessors = [function for slot in self.slots for function in slot.functions()]
         helpers = library.called_by("\n".join([*accessors, *self.functions]))
-        head = [f"// {schedule}"]
+        head = [f"// {schedule}", "var<private> hidden_zero: u32;"]
         if self._dims:
             head.append(f"struct Sizes {{ {', '.join(f'{name}: i32' for name in self._dims.values())} }}")
             head.append(f"@group(0) @binding({SIZES_BINDING}) var<uniform> sizes: Sizes;")
@@ -116,4 +121,20 @@ class Module(Writer):
             threads=threads,
             rounds=self.rounds,
             trips=self.trips,
+            extremes=frozenset(_extremes(self.kernel)),
         )
+
+
+def _extremes(kernel: Kernel) -> Iterator[Size]:
+    """The model's own arithmetic on sizes and positions, such as `n * n`, at the first and last points of the loops."""
+    for size in {size for expr in kernel.expressions if expr.op in ("index", "inside") for size in expr.sizes}:
+        if any(atom.kind == "lookup" for atom in sizes.leaves(size)):  # a checked index, so within a tensor
+            continue
+        for part in (
+            size,
+            *(arg for atom in sizes.atoms(size) if atom.kind not in ("dim", "var") for arg in atom.args),
+        ):
+            variables = [atom for atom in sizes.leaves(part) if atom.kind == "var"]
+            rising = {v: sizes.nonnegative(sizes.stride_of(part, v) or 0) for v in variables}
+            for highest in (True, False):
+                yield sizes.substitute(part, {v: extent(v) - 1 if up == highest else 0 for v, up in rising.items()})

@@ -29,7 +29,6 @@ class Value(NamedTuple):
 
 # Whatever is missing here, or needs more care for some type, is `<operation>_<type>` in library.wgsl.
 _BUILT_IN = {
-    "sqrt": "sqrt({0})",
     "floor": "floor({0})",
     "round": "round({0})",
     "neg": "-{0}",
@@ -79,6 +78,11 @@ def literal(value: Number, dtype: DType) -> Value:
     return Value(f"from_bits({number.view(np.uint32):#x}u)")
 
 
+def is_checked(dtype: DType) -> bool:
+    """Whether it is a 64-bit integer, which the GPU holds in 32 bits for as long as it fits."""
+    return dtype.is_integer and dtype.itemsize == 8
+
+
 def fitting(value: int) -> int:
     if not -(2**31) <= value < 2**31:
         raise DeviceError(f"the integer {value} does not fit in the 32 bits that the GPU computes with")
@@ -88,7 +92,7 @@ def fitting(value: int) -> int:
 def identity(fold: str, dtype: DType) -> Number:
     """What leaves a fold unchanged, among the values that the GPU can hold."""
     value = fold_identity(fold, dtype)
-    return max(-(2**31), min(value, 2**31 - 1)) if dtype.is_integer and dtype.itemsize == 8 else value
+    return max(-(2**31), min(value, 2**31 - 1)) if is_checked(dtype) else value
 
 
 def call(function: str, *operands: Value) -> Value:
@@ -108,7 +112,7 @@ def operate(op: str, dtype: DType, operands: Sequence[Value]) -> Value:
     if op == "eq" and held == "f32" and operands[0] == operands[1]:
         nan = call("is_nan", operands[0])
         return Value(f"!{nan.text}", nan.wide)
-    function = next(filter(has_function, [f"{op}_i64"] * (dtype.itemsize == 8) + [f"{op}_{held}"]), None)
+    function = next(filter(has_function, [f"{op}_i64"] * is_checked(dtype) + [f"{op}_{held}"]), None)
     if function:
         result = call(function, *operands)
     else:
@@ -116,6 +120,15 @@ def operate(op: str, dtype: DType, operands: Sequence[Value]) -> Value:
         form = _SPECIAL.get(held, {}).get(op) or _BUILT_IN[op]
         result = Value(form.format(*(operand.widened(wide) for operand in operands)), wide)
     return result if op in _COMPARISONS else _confined(result, dtype)
+
+
+def operate_as_written(op: str, dtype: DType, operands: Sequence[Value]) -> Value:
+    """Like `operate`, but hidden from the driver's algebra, which ignores rounding, NaN and infinity."""
+    if not dtype.is_floating_point or op not in ("add", "sub", "mul", "exp", "log", "sqrt"):
+        return operate(op, dtype, operands)
+    if op == "sub" and operands[0] == operands[1]:
+        operands = [operands[0], call("opaque", operands[1])]
+    return call("opaque", operate(op, dtype, operands))
 
 
 def _confined(value: Value, dtype: DType) -> Value:
@@ -140,9 +153,9 @@ def cast(value: Value, source: DType, dtype: DType) -> Value:
         return call(f"round_{_half_name(dtype)}", _converted(value, float32))
     if dtype is bool_ and source.is_floating_point:
         return select(call("is_nan", value), Value("true"), _converted(value, dtype))
-    if dtype.is_integer and dtype.itemsize == 8 and source.is_floating_point:
+    if is_checked(dtype) and source.is_floating_point:
         return _confined(call("i64_of_f32", value), dtype)
-    if dtype.is_integer and dtype.itemsize == 8 and source is uint32:
+    if is_checked(dtype) and source is uint32:
         return call("not_negative", _converted(value, dtype))
     if dtype.is_integer and dtype.itemsize < 4 and source.is_floating_point:
         value = _converted(value, int32)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
+from functools import lru_cache
 from typing import NamedTuple
 
 from hybrid.codegen.wgsl import scalars
@@ -11,7 +12,7 @@ from hybrid.codegen.wgsl.module import Module
 from hybrid.codegen.wgsl.scalars import Value
 from hybrid.codegen.wgsl.writer import plus
 from hybrid.ir import sizes
-from hybrid.ir.expressions import Expr, Guard, unproved
+from hybrid.ir.expressions import Expr, Guard, inside, unproved
 from hybrid.ir.kernel import Store, extent
 from hybrid.ir.sizes import Atom, Size
 
@@ -56,6 +57,16 @@ def is_multiple(size: Size, factor: int) -> bool:
 def power_of_two_within(size: Size, limit: int) -> int:
     """The largest that exceeds neither, or 1. A size that only a call knows counts as large."""
     return 1 << max(min(size, limit) if isinstance(size, int) else limit, 1).bit_length() - 1
+
+
+@lru_cache(maxsize=4096)
+def _guard_over(expr: Expr) -> Guard | None:
+    """The guard that a value is computed under, as its loads show. Those inside further padding have stricter ones."""
+    if expr.op == "load":
+        return expr.guard
+    if expr.op == "reduce" or (expr.op == "where" and expr.args[0].op == "inside"):
+        return None
+    return next((guard for guard in map(_guard_over, expr.args) if guard is not None), None)
 
 
 class Scope:
@@ -156,10 +167,15 @@ class Scope:
 
     def _compute(self, expr: Expr) -> Value:
         if expr.op == "const":
-            return scalars.literal(expr.tag, expr.dtype)
+            value = scalars.literal(expr.tag, expr.dtype)
+            return scalars.call("opaque", value) if expr.dtype.is_floating_point and expr.tag == 0 else value
         operands = [self.value(operand) for operand in expr.operands][: len(expr.args)]
         if expr.op in ("load", "index", "inside", "bounded"):
             return self._positional(expr)
+        if scalars.is_checked(expr.dtype) and expr.op != "where" and (guard := unproved(_guard_over(expr) or ())):
+            # Padding is computed like any other point and then dropped, so it must not overflow. Zeros never do.
+            live, zeros = self.value(inside(guard)), (scalars.literal(0, arg.dtype) for arg in expr.args)
+            operands = [scalars.select(live, *pair) for pair in zip(operands, zeros, strict=True)]
         match expr.op:
             case "where":
                 return scalars.select(*operands)
@@ -167,15 +183,16 @@ class Scope:
                 return scalars.cast(operands[0], expr.args[0].dtype, expr.dtype)
             case "bitcast":
                 return scalars.bitcast(operands[0], expr.args[0].dtype, expr.dtype)
-        return scalars.operate(expr.op, expr.args[0].dtype, operands)
+        return scalars.operate_as_written(expr.op, expr.args[0].dtype, operands)
 
     def _varies(self, expr: Expr) -> bool:
         """Whether the lanes may differ. A product or a reduction can be wide without naming the variable."""
         named = self.lanes is not None and self.lanes.variable in expr.variables
-        return named or self._looks_up_lanes(expr.operands)
+        return named or any(self.value(operand).wide for operand in expr.operands)
 
-    def _looks_up_lanes(self, operands: Iterable[Expr]) -> bool:
-        return any(self.value(operand).wide for operand in operands)
+    def _may_load_at_once(self, lanes: Lanes, load: Expr) -> bool:
+        """What lies beyond the extent is dropped, but on its way it could raise a false fault."""
+        return lanes.load_at_once(load) and not (lanes.ragged and self.module.checks_integers)
 
     def _positional(self, expr: Expr) -> Value:
         """An expression that has sizes. Those are always computed for one lane at a time."""
@@ -184,10 +201,7 @@ class Scope:
             assert self.lanes is not None
             if expr.op == "inside" and self.lanes.agree_on(expr.guard):
                 wide = False
-            # Integers from beyond the extent could raise false faults.
-            elif (
-                expr.op != "load" or (self.lanes.ragged and expr.dtype.is_integer) or not self.lanes.load_at_once(expr)
-            ):
+            elif expr.op != "load" or not self._may_load_at_once(self.lanes, expr):
                 return Value(f"vec4({', '.join(self.lane(n).value(expr).text for n in range(4))})", True)
         match expr.op:
             case "index":
@@ -200,9 +214,9 @@ class Scope:
         slot, offset = self.module.slots[expr.tag], self.size(expr.offset)
         if not (condition := self.holds(expr.guard)):
             return Value(slot.load(offset, wide), wide)
-        inside = Value(self.module.let("inside", condition))
-        loaded = Value(slot.load(f"select(0, {offset}, {inside.text})", wide), wide)
-        return scalars.select(inside, loaded, scalars.literal(0, expr.dtype))
+        live = Value(self.module.let("inside", condition))
+        loaded = Value(slot.load(f"select(0, {offset}, {live.text})", wide), wide)
+        return scalars.select(live, loaded, scalars.literal(0, expr.dtype))
 
     def store(self, stores: Iterable[Store]) -> None:
         for slot, offset, expr in stores:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid.codegen.wgsl.scalars import fitting
+from hybrid.codegen.wgsl.scalars import fitting, is_checked
 from hybrid.codegen.wgsl.storage import register_type, stored_bytes
 from hybrid.ir.dtypes import Array, DType, as_dtype
 from hybrid.runtime.gpu.device import shared_device
@@ -41,7 +41,7 @@ def _stored_type(dtype: DType) -> Any:
 def upload(array: Array) -> DeviceArray:
     device, dtype = shared_device(), as_dtype(array.dtype)
     stored = _stored_type(dtype)
-    if dtype.is_integer and dtype.itemsize == 8 and array.size:
+    if is_checked(dtype) and array.size:
         fitting(int(array.min()))
         fitting(int(array.max()))
     with device.lock:

@@ -99,6 +99,8 @@ class Planner:
             raise DeviceError(f"the GPU sorts at most {_LONGEST_SORT:,} elements along an axis, got {length:,}")
         if evaluate(shader.trips, dims) > self.device.max_trips or workgroups * shader.threads > _MAX_THREADS_IN_ALL:
             raise DeviceError(f"{step.name} has loops too long for one dispatch on {self.device.adapter.name}")
+        for size in shader.extremes:
+            fitting(evaluate(size, dims))
         height = -(-workgroups // _MAX_GRID_WIDTH)
         pages = tuple((places[node], page) for node, n in zip(step.buffers, counts, strict=True) for page in range(n))
         rounds = evaluate(shader.rounds, dims)

@@ -85,6 +85,8 @@ def test_dropping_a_program_frees_its_weights():
 
 def test_tensors_on_the_gpu_go_in_and_out_without_a_copy(program, model):
     x = hy.tensor(floats(5, 8), device="gpu")
+    x * 2  # the first product uploads its 2, which submits what is queued
+    hy.gpu.synchronize()
     with counting() as grown:
         first, second = program(x), program(x * 2)
     assert (grown["submissions"], grown["readbacks"], grown["dispatches"]) == (0, 0, 7)
@@ -143,6 +145,25 @@ def test_float16_halves_the_bytes_and_sums_in_float32():
 def test_arithmetic_on_sizes_is_done_in_float64():
     program = check(lambda x: x * x.shape[0] ** -0.5 + x / x.numel(), floats(3, 4), dynamic=[{0: "rows"}])
     assert_close(program(np.ones((25, 4), np.float32)), np.full((25, 4), 0.21, np.float32))
+
+
+@pytest.mark.parametrize(
+    "function",
+    [lambda x, n: x / (n * n), lambda x, n: x + n * n // 7, lambda x, n: hy.arange(n) + (2**31 - 10)],
+    ids=["product", "numerator", "positions"],
+)
+def test_arithmetic_on_sizes_never_wraps(function):
+    program = check(lambda x: function(x, x.shape[0]), floats(10), dynamic=[{0: "n"}])
+    with pytest.raises(hy.DeviceError, match="does not fit in the 32 bits"):
+        program(floats(70_000))
+
+
+def test_points_that_are_dropped_raise_no_fault():
+    weights = floats(8, 8)
+    weights[:, 5:] = np.inf
+    check(lambda x, w: ((x @ w[:, :5]).long(), F.pad((1 / x).long(), (1, 1))), floats(6, 8), weights)
+    with pytest.raises(hy.DeviceError, match="does not fit"):
+        check(lambda x: (1 / F.pad(x, (1, 1))).long(), floats(6))
 
 
 def test_twenty_million_elements():

@@ -24,7 +24,7 @@ def all_pairs(values):
     ("op", "reach", "rtol", "atol"),
     [
         ("exp", 10, 3e-6, 0), ("log", 1e30, 1e-6, 0), ("tanh", 20, 2e-6, 0), ("erf", 6, 1e-6, 0),
-        ("sqrt", 1e30, 5e-7, 0), ("sin", 1e4, 0, 3e-7), ("cos", 1e4, 0, 3e-7), ("atan", 1e6, 1e-6, 0),
+        ("sqrt", 1e30, 5e-7, 0), ("sin", 3e38, 0, 3e-7), ("cos", 1e6, 0, 3e-7), ("atan", 1e6, 1e-6, 0),
     ],
 )  # fmt: skip
 def test_the_stated_errors(op, reach, rtol, atol):
@@ -38,7 +38,7 @@ def test_edges_of_one_operand(op):
     np.testing.assert_allclose(on_gpu(op, EDGES), run_operation(op, [EDGES], {}), 1e-5)
 
 
-@pytest.mark.parametrize("op", ["pow", "fmod", "maximum", "minimum", "eq", "lt", "le"])
+@pytest.mark.parametrize("op", ["div", "pow", "fmod", "maximum", "minimum", "eq", "lt", "le"])
 def test_edges_of_two_operands(op):
     pairs = all_pairs(EDGES)
     np.testing.assert_allclose(on_gpu(op, *pairs), run_operation(op, pairs, {}), 2e-5, 1e-37)
@@ -49,10 +49,24 @@ def test_float_remainder_is_exact():
     np.testing.assert_array_equal(on_gpu("fmod", a, b), np.fmod(a, b))
 
 
-def test_whole_quotients_are_exact():
+def test_quotients_and_whole_roots_are_those_of_the_cpu():
     """A GPU multiplies by a rounded reciprocal, after which floor(6 / 3) could be 1."""
     quotient, divisor = all_pairs(np.arange(1, 200, dtype=np.float32))
-    np.testing.assert_array_equal(on_gpu("div", quotient * divisor, divisor), quotient)
+    scale = np.geomspace(1e-15, 1e15, 100_000, dtype=np.float32)
+    a = np.concatenate([quotient * divisor, quotient, floats(100_000) * scale])
+    b = np.concatenate([divisor, divisor, floats(100_000, seed=1) / scale])
+    np.testing.assert_array_equal(on_gpu("div", a, b), a / b)
+    np.testing.assert_array_equal(on_gpu("sqrt", quotient * quotient), quotient)
+
+
+def test_the_driver_does_not_simplify_fused_arithmetic():
+    def as_written(x):
+        return hy.stack(
+            [x + 1e8 - 1e8, x * 0, x - x, x / x, 1 / (x + 0), x.exp().log(), x.sqrt() * x.sqrt(), x.log1p()]
+        )
+
+    actual = hy.compile(as_written, EDGES, device="gpu")(EDGES)
+    np.testing.assert_allclose(actual, as_written(hy.tensor(EDGES)).numpy(), 1e-5)
 
 
 @pytest.mark.parametrize(
