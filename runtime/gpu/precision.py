@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+from collections.abc import Container
+
 import numpy as np
 
 from hybrid.ir.dtypes import float32
 from hybrid.ir.expressions import Expr, subexpressions
 from hybrid.ir.graph import Node
 from hybrid.ir.kernel import Attention, Contraction, Kernel
-from hybrid.ir.plan import Plan
+from hybrid.ir.plan import Plan, Step
 
-_LARGEST_HALF = 65504
+_SMALLEST_HALF, _LARGEST_HALF = 2**-14, 65504
 
 
 def _multiplied(kernel: Kernel) -> list[Expr]:
@@ -27,14 +29,40 @@ def half_buffers(plan: Plan) -> set[Node]:
 
     Masks, statistics and partial sums keep their range, as do the inputs, the outputs, and weights that need it.
     """
-    chosen: set[Node] = set()
+    operands = (
+        step.buffers[expr.tag]
+        for step in plan.steps
+        for expr in subexpressions(_multiplied(step.kernel))
+        if expr.op == "load"
+    )
+    ports = {*plan.inputs, *plan.outputs}
+    chosen = {node for node in operands if node.dtype is float32 and node not in ports and _keeps_its_values(node)}
+    in_range: dict[Node, bool] = {}  # several kernels may each write a part
     for step in plan.steps:
-        if operands := _multiplied(step.kernel):
-            slots = [expr.tag for expr in subexpressions(operands) if expr.op == "load"]
-            chosen.update(step.buffers[slot] for slot in (*slots, *(store.slot for store in step.kernel.stores)))
-    return {
-        node
-        for node in chosen - {*plan.inputs, *plan.outputs}
-        if node.dtype is float32
-        and (node.op != "constant" or np.abs(node.attrs["value"]).max(initial=0) <= _LARGEST_HALF)
-    }
+        for slot, _, value in step.kernel.stores:
+            fits = bool(_multiplied(step.kernel)) and all(
+                _stays_in_range(expr, step, chosen) for expr in subexpressions([value])
+            )
+            in_range[step.buffers[slot]] = fits and in_range.get(step.buffers[slot], True)
+    return chosen | {node for node, fits in in_range.items() if fits and node.dtype is float32 and node not in ports}
+
+
+def _keeps_its_values(node: Node) -> bool:
+    return node.op != "constant" or _SMALLEST_HALF <= np.abs(node.attrs["value"]).max(initial=0) <= _LARGEST_HALF
+
+
+def _stays_in_range(expr: Expr, step: Step, halves: Container[Node]) -> bool:
+    """True of a bias, a scale, a clamp and a residual. An exponential, a square or a mask may need float32."""
+
+    def is_constant(value: Expr) -> bool:
+        return value.op == "const" or (value.op == "load" and step.buffers[value.tag].op == "constant")
+
+    match expr.op:
+        case "const":
+            return bool(abs(expr.tag) <= _LARGEST_HALF)
+        case "load":
+            node = step.buffers[expr.tag]
+            return np.abs(node.attrs["value"]).max(initial=0) <= _LARGEST_HALF if is_constant(expr) else node in halves
+        case "mul":
+            return any(map(is_constant, expr.args))
+    return expr.op in ("product", "add", "sub", "maximum", "minimum")

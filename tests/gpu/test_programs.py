@@ -142,6 +142,18 @@ def test_float16_halves_the_bytes_and_sums_in_float32():
     assert halved < 0.51 * whole
 
 
+def test_float16_keeps_the_range_of_masks_squares_and_tiny_weights():
+    weights = hy.tensor(floats(8, 8))
+
+    def function(x, mask):
+        large = x @ (weights * 100)
+        return (x @ weights + mask).softmax(-1), large / large.square().mean(-1, True).sqrt(), x @ (weights * 1e-9)
+
+    arrays = floats(4, 8), np.full((4, 8), -1e9, np.float32)
+    program = hy.compile(function, *arrays, device="gpu", precision="float16")
+    assert_close(program(*arrays), function(*map(hy.tensor, arrays)), 2e-3)
+
+
 def test_arithmetic_on_sizes_is_done_in_float64():
     program = check(lambda x: x * x.shape[0] ** -0.5 + x / x.numel(), floats(3, 4), dynamic=[{0: "rows"}])
     assert_close(program(np.ones((25, 4), np.float32)), np.full((25, 4), 0.21, np.float32))
