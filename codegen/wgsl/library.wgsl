@@ -4,8 +4,8 @@
 // A constant expression may not be infinite or NaN, but a function's result may.
 fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
 
-// Shader compilers reorder float arithmetic, and turn (1 + x) - 1 into x and x * 0 into 0. They cannot see through this.
-fn opaque(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) ^ hidden_zero); }
+// Shader compilers turn (1 + x) - 1 into x, and x * 0 into 0. They cannot see through this, nor cancel two of it.
+fn opaque(x: f32) -> f32 { return bitcast<f32>(bitcast<u32>(x) + hidden_zero); }
 
 // Shader compilers may assume that no float is NaN, so this looks at the bits.
 fn is_nan(x: f32) -> bool { return (bitcast<u32>(x) & 0x7fffffffu) > 0x7f800000u; }

@@ -33,6 +33,12 @@ def test_the_stated_errors(op, reach, rtol, atol):
     np.testing.assert_allclose(on_gpu(op, x), run_operation(op, [x.astype(np.float64)], {}), rtol, atol)
 
 
+def test_the_stated_error_of_pow():
+    base, exponent = all_pairs(np.geomspace(1e-3, 1e3, 300, dtype=np.float32))
+    exponent = np.log(exponent) * 1.8
+    np.testing.assert_allclose(on_gpu("pow", base, exponent), base.astype(np.float64) ** exponent, 2e-5)
+
+
 @pytest.mark.parametrize("op", ["exp", "log", "tanh", "erf", "atan", "sqrt", "floor", "round"])
 def test_edges_of_one_operand(op):
     np.testing.assert_allclose(on_gpu(op, EDGES), run_operation(op, [EDGES], {}), 1e-5)
@@ -57,6 +63,12 @@ def test_quotients_and_whole_roots_are_those_of_the_cpu():
     b = np.concatenate([divisor, divisor, floats(100_000, seed=1) / scale])
     np.testing.assert_array_equal(on_gpu("div", a, b), a / b)
     np.testing.assert_array_equal(on_gpu("sqrt", quotient * quotient), quotient)
+
+
+@pytest.mark.parametrize("divisor", [0.0, -0.0, np.inf])
+def test_a_constant_divisor_at_an_edge(divisor):
+    with np.errstate(all="ignore"):
+        np.testing.assert_array_equal(hy.compile(lambda x: x / divisor, EDGES, device="gpu")(EDGES), EDGES / divisor)
 
 
 def test_the_driver_does_not_simplify_fused_arithmetic():
