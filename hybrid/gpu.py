@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hybrid.runtime.gpu.adapters import Adapter, find_adapters
+from hybrid.runtime.gpu.adapters import Adapter
 
 __all__ = [
     "Adapter",
@@ -22,11 +22,13 @@ __all__ = [
 
 def is_available() -> bool:
     """Whether there is any adapter. `adapter().is_hardware` tells a GPU from a software driver."""
-    return bool(find_adapters())
+    return bool(adapters())
 
 
 def adapters() -> tuple[Adapter, ...]:
     """All adapters, best first: discrete GPUs, integrated ones, then software drivers."""
+    from hybrid.runtime.gpu.adapters import find_adapters
+
     return find_adapters()
 
 
@@ -83,6 +85,7 @@ class Stats(NamedTuple):
 
 
 def stats() -> Stats:
+    """What the device in use has done, and holds."""
     from hybrid.runtime.gpu.device import shared_device
 
     with (device := shared_device()).lock:

@@ -18,7 +18,7 @@ from hybrid.codegen.wgsl.transpose import emit_transpose, find_turn
 from hybrid.ir.kernel import Attention, Contraction, Kernel, Loops, Scan, Scatter, Sort
 from hybrid.ir.sizes import Size, nonnegative
 
-__all__ = ["Shader", "Target", "generate", "generate_tiled"]
+__all__ = ["Shader", "Target", "generate"]
 
 
 def generate(kernel: Kernel, target: Target, pages: Sequence[int]) -> list[tuple[Size, Shader]]:
@@ -32,7 +32,7 @@ def generate(kernel: Kernel, target: Target, pages: Sequence[int]) -> list[tuple
             choices = []
             for suits, tile in tiles_for(anchor, target):
                 if not nonnegative(-suits - 1):
-                    choices.append((suits, generate_tiled(kernel, target, pages, tile)))
+                    choices.append((suits, _generate_tiled(kernel, target, pages, tile)))
                 if nonnegative(suits):
                     break
             return choices
@@ -50,7 +50,7 @@ def generate(kernel: Kernel, target: Target, pages: Sequence[int]) -> list[tuple
     return [(0, module.finish())]
 
 
-def generate_tiled(kernel: Kernel, target: Target, pages: Sequence[int], tile: Tile) -> Shader:
+def _generate_tiled(kernel: Kernel, target: Target, pages: Sequence[int], tile: Tile) -> Shader:
     assert isinstance(kernel.anchor, Contraction)
     module = Module(kernel, target, pages)
     (emit_staged if tile.staged else emit_direct)(module, kernel.anchor, tile)

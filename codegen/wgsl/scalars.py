@@ -83,8 +83,12 @@ def is_checked(dtype: DType) -> bool:
     return dtype.is_integer and dtype.itemsize == 8
 
 
+def fits(value: int) -> bool:
+    return -(2**31) <= value < 2**31
+
+
 def fitting(value: int) -> int:
-    if not -(2**31) <= value < 2**31:
+    if not fits(value):
         raise DeviceError(f"the integer {value} does not fit in the 32 bits that the GPU computes with")
     return value
 

@@ -1,6 +1,6 @@
 """What the compiler made of a model, why it did not fuse more, where the time goes and where numbers differ."""
 
-from hybrid.inspect.comparison import Comparison, compare
+from hybrid.inspect.comparison import Check, Comparison, compare
 from hybrid.inspect.inputs import example_inputs
 from hybrid.inspect.listings import kernels, memory_plan, passes, why_not_fused
 from hybrid.inspect.lookup import values
@@ -10,6 +10,7 @@ from hybrid.inspect.page import report
 from hybrid.inspect.records import tape
 
 __all__ = [
+    "Check",
     "Comparison",
     "Summary",
     "compare",

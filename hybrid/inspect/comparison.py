@@ -95,7 +95,7 @@ def compare(
     if tolerance is None:
         halves = {node.dtype.name for node in program._graph.nodes if node.dtype.is_half}
         tolerance = max(_TOLERANCES[name] for name in (*halves, *(each.precision for each in programs)))
-    if not isinstance(tolerance, int | float) or not 0 <= tolerance < math.inf:
+    if not isinstance(tolerance, int | float | np.floating) or not 0 <= tolerance < math.inf:
         raise ArgumentError(f"tolerance: expected a finite number of at least 0, got {tolerance!r}")
     arrays, dims = arrays_for(program._graph, inputs, named)
     run = _Run(program, arrays, dims)
@@ -105,11 +105,11 @@ def compare(
     steps, checks = run.index.plan.steps, []
     for buffer, writers in run.index.writers.items():
         against, error = errors.get(buffer, ("", 0.0))
-        diverges = error > (tolerance if buffer.dtype.is_floating_point else 0)
+        diverges = error > (float(tolerance) if buffer.dtype.is_floating_point else 0)
         makes_nan = buffer in has_nan and has_nan.isdisjoint(_operands(run.index, buffer))
         name, last = run.index.buffer(buffer), writers[-1]
         checks.append(Check(last, steps[last], name, tuple(writers), against, error, diverges, makes_nan))
-    return Comparison(tuple(sorted(checks, key=lambda check: check.number)), tolerance)
+    return Comparison(tuple(sorted(checks, key=lambda check: check.number)), float(tolerance))
 
 
 def _operands(index: Index, buffer: Node) -> set[Node]:

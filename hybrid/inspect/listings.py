@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping
 from hybrid.inspect.backends import backend_of
 from hybrid.inspect.index import Index, reasons
 from hybrid.inspect.inputs import dims_of, graph_of
+from hybrid.ir.dtypes import is_integer
 from hybrid.ir.errors import ArgumentError
 from hybrid.ir.graph import Graph
 from hybrid.ir.rewrites import lower
@@ -33,9 +34,11 @@ def kernels(program: Program, kernel: int | None = None) -> Text:
     """Each kernel, or one: the operations in it and their origins, its buffers, why it ends, and its loops."""
     index = Index(program)
     numbers = range(len(program.kernels))
-    if kernel is not None and kernel not in numbers:
+    if kernel is None:
+        return Text("\n\n".join(_kernel(index, number) for number in numbers))
+    if not is_integer(kernel) or not -len(numbers) <= kernel < len(numbers):
         raise ArgumentError(f"kernel: expected None or a number below {len(numbers)}, got {kernel!r}")
-    return Text("\n\n".join(_kernel(index, number) for number in numbers if kernel in (None, number)))
+    return Text(_kernel(index, numbers[kernel]))
 
 
 def _kernel(index: Index, number: int) -> str:

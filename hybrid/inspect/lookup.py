@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import difflib
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hybrid.compiler import compile
@@ -24,11 +24,14 @@ def values(model: Graph | Program, names: str | Sequence[str], /, *inputs: Any, 
     that leads to the values is compiled with the program's options.
     """
     graph = graph_of(model)
-    wanted = list(dict.fromkeys([names] if isinstance(names, str) else names))
+    given = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]
+    if not all(isinstance(name, str) for name in given):
+        raise ArgumentError(f"names: expected a name or a sequence of names, got {names!r}")
+    wanted = list(dict.fromkeys(given))
     known = _names(graph)
     for name in wanted:
         if name not in known:
-            close = difflib.get_close_matches(str(name), known)
+            close = difflib.get_close_matches(name, known)
             raise ArgumentError(f"no value is named {name!r}" + (f"; the nearest names are {close}" if close else ""))
     arrays, dims = arrays_for(graph, inputs, named)
     results = tuple(known[name] for name in wanted)

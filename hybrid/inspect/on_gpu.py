@@ -13,7 +13,7 @@ from hybrid.ir.dtypes import Array, float16
 from hybrid.ir.graph import Graph
 from hybrid.ir.plan import Plan, Step
 from hybrid.runtime.gpu.arrays import DeviceArray, download, open_doubts, upload
-from hybrid.runtime.gpu.layout import Planner, _share
+from hybrid.runtime.gpu.layout import Planner, share
 from hybrid.runtime.gpu.preparation import prepare
 from hybrid.runtime.gpu.program import GpuProgram
 
@@ -35,10 +35,10 @@ class Inside(Backend):
     def memory(self, dims: Mapping[str, int]) -> Memory:
         """Temporaries share whole buffers, which count here as if they lay end to end."""
         planner, lifetimes = self.executor.planner, self.program._plan.lifetimes
-        sizes = {node: planner._nbytes(node, dims) for node in lifetimes}
-        numbers, shared = _share(lifetimes, {node: planner.device.memory.size_class(n) for node, n in sizes.items()})
+        sizes = {node: planner.nbytes(node, dims) for node in lifetimes}
+        numbers, shared = share(lifetimes, {node: planner.device.memory.size_class(n) for node, n in sizes.items()})
         starts = list(accumulate(shared, initial=0))
-        weights = sum(planner._nbytes(node, dims) for node in planner.constants)
+        weights = sum(planner.nbytes(node, dims) for node in planner.constants)
         return Memory(weights, starts[-1], {node: (starts[numbers[node]], sizes[node]) for node in lifetimes})
 
     def run(self, plan: Plan, inputs: Sequence[Array], dims: Mapping[str, int]) -> list[Array]:

@@ -17,6 +17,8 @@ def tape(loss: Tensor, module: Module | None = None) -> Text:
     """
     if not dispatch.is_tensor(loss):
         raise ArgumentError(f"expected a tensor, got {type(loss).__name__}")
+    if not isinstance(module, Module | None):
+        raise ArgumentError(f"module: expected a module, got {type(module).__name__}")
     if (last := record_of(loss)) is None:
         raise AutogradError("this tensor has no tape, since nothing that it comes from requires a gradient")
     reached, pending = {last}, [last]

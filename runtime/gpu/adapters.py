@@ -7,6 +7,7 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
+from hybrid.ir.dtypes import is_integer
 from hybrid.ir.errors import ArgumentError, DeviceError
 
 # WebGPU guarantees these on every adapter.
@@ -69,7 +70,7 @@ def best_first(adapters: Sequence[Adapter]) -> tuple[Adapter, ...]:
 
 def choose(adapters: Sequence[Adapter], wanted: Adapter | int | str | None) -> Adapter:
     """The adapter itself, the one at that position, the first whose name contains that text, or the best."""
-    if isinstance(wanted, bool) or not isinstance(wanted, Adapter | int | str | None):
+    if not is_integer(wanted) and not isinstance(wanted, Adapter | str | None):
         raise ArgumentError(f"expected an adapter, its position or a part of its name, got {wanted!r}")
     if not adapters:
         raise DeviceError(

@@ -6,7 +6,7 @@ import os
 import threading
 
 from hybrid.codegen.wgsl import Target
-from hybrid.ir.errors import DeviceError
+from hybrid.ir.errors import ArgumentError, DeviceError
 from hybrid.runtime.gpu.adapters import BASELINE_LIMITS, Adapter, choose, find_adapters
 from hybrid.runtime.gpu.memory import Memory
 from hybrid.runtime.gpu.pipelines import Pipelines
@@ -57,7 +57,9 @@ def chosen_adapter() -> Adapter:
 
 def open_device(wanted: Adapter | int | str | None, baseline_limits: bool) -> Device:
     global _device, _opened_by
-    adapter = _default_adapter() if wanted is None else choose(find_adapters(), wanted)
+    if not isinstance(baseline_limits, bool):
+        raise ArgumentError(f"baseline_limits: expected True or False, got {baseline_limits!r}")
+    adapter = chosen_adapter() if wanted is None else choose(find_adapters(), wanted)
     with _opening:
         if _device is None:
             _device, _opened_by = Device(adapter, baseline_limits), os.getpid()

@@ -25,7 +25,6 @@ _LAYOUTS_KEPT = 64
 _BINDINGS_KEPT = 4
 _FEWEST_BUFFERS = 3
 
-
 _Value = TypeVar("_Value")
 
 
@@ -99,9 +98,6 @@ class Executor:
         planner, layout = self._within_bindings(lambda planner: (planner, planner.layout(dims)))
         from_sizes = [upload(array).block for array in interpret(self._on_host, [], dims)]
         return _Ready(layout, from_sizes + self._constants(planner), {})
-
-    def layout(self, dims: Mapping[str, int]) -> Layout:
-        return self._ready(dims).layout
 
     def bind(self, inputs: Sequence[DeviceArray], dims: Mapping[str, int]) -> Call:
         """Call this under the device's lock."""

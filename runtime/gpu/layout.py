@@ -55,13 +55,13 @@ class Planner:
         buffers = tuple(buffer._replace(dtype=float16) if node in self.halves else buffer for buffer, node in pairs)
         return step.kernel if buffers == step.kernel.buffers else replace(step.kernel, buffers=buffers)
 
-    def _nbytes(self, node: Node, dims: Mapping[str, int]) -> int:
+    def nbytes(self, node: Node, dims: Mapping[str, int]) -> int:
         return evaluate(node.type.numel, dims) * stored_bytes(float16 if node in self.halves else node.dtype)
 
     def pipelines(self, step: Step, dims: Mapping[str, int]) -> tuple[tuple[int, ...], list[tuple[Size, Pipeline]]]:
         """How many bindings each of the step's buffers takes, and the step's pipelines for that."""
         page_bytes = self.device.target.page_bytes
-        pages = tuple(max(-(-self._nbytes(node, dims) // page_bytes), 1) for node in step.buffers)
+        pages = tuple(max(-(-self.nbytes(node, dims) // page_bytes), 1) for node in step.buffers)
         if (step, pages) not in self._pipelines:
             self._pipelines[step, pages] = self.device.pipelines.of_kernel(self._kernels[step], pages)
         return pages, self._pipelines[step, pages]
@@ -78,8 +78,8 @@ class Planner:
     def layout(self, dims: Mapping[str, int]) -> Layout:
         plan, size_class = self.plan, self.device.memory.size_class
         places = {node: number for number, node in enumerate((*plan.inputs, *self.constants, *plan.outputs))}
-        classes = {node: size_class(self._nbytes(node, dims)) for node in (*plan.outputs, *plan.lifetimes)}
-        shares, shared_classes = _share(plan.lifetimes, classes)
+        classes = {node: size_class(self.nbytes(node, dims)) for node in (*plan.outputs, *plan.lifetimes)}
+        shares, shared_classes = share(plan.lifetimes, classes)
         places.update({node: len(places) + number for node, number in shares.items()})
         dispatches = [each for step, seen in plan.launches(dims) for each in self._dispatches(step, seen, places)]
         return Layout(
@@ -117,7 +117,7 @@ class Planner:
         ]
 
 
-def _share(lifetimes: Mapping[Node, tuple[int, int]], classes: Mapping[Node, int]) -> tuple[dict[Node, int], list[int]]:
+def share(lifetimes: Mapping[Node, tuple[int, int]], classes: Mapping[Node, int]) -> tuple[dict[Node, int], list[int]]:
     """Gives each temporary the best fit among the buffers that are free by then. Returns their numbers and sizes."""
     numbers: dict[Node, int] = {}
     sizes: list[int] = []

@@ -8,7 +8,7 @@ import sys
 import pytest
 
 import hybrid as hy
-from hybrid.runtime.gpu import adapters, choice
+from hybrid.runtime.gpu import adapters, choice, device
 from tests.gpu.support import floats
 
 
@@ -44,10 +44,22 @@ def test_choosing_among_adapters():
         adapters.choose(found, 1.5)
 
 
+def test_the_environment_names_the_adapter_until_one_is_open(monkeypatch):
+    monkeypatch.setenv("HYBRID_GPU", "quantum")
+    in_use = hy.gpu.adapter()
+    monkeypatch.setattr(device, "_device", None)
+    with pytest.raises(hy.DeviceError, match="matches 'quantum'"):
+        hy.gpu.adapter()
+    monkeypatch.setenv("HYBRID_GPU", str(hy.gpu.adapters().index(in_use)))
+    assert hy.gpu.adapter() == in_use
+
+
 def test_the_device_is_shared_and_cannot_be_swapped():
     assert hy.gpu.select(hy.gpu.adapter(), baseline_limits=True) == hy.gpu.adapter()
     with pytest.raises(hy.DeviceError, match="already in use"):
         hy.gpu.select(baseline_limits=False)
+    with pytest.raises(hy.ArgumentError, match="baseline_limits"):
+        hy.gpu.select(baseline_limits="no")
 
 
 @pytest.mark.parametrize("kind", ["software", "discrete"])
@@ -56,10 +68,11 @@ def test_auto_takes_the_gpu_only_for_hardware_and_enough_work(kind, monkeypatch)
     monkeypatch.setattr(choice, "chosen_adapter", lambda: adapter)
     weights = hy.ones(1024, 1024)
 
-    def chosen(x):
-        return hy.compile(lambda x: x @ weights.to(x.dtype), x, dynamic=[{0: "rows"}], device="auto").device
+    def chosen(x, then=hy.relu):
+        return hy.compile(lambda x: then(x @ weights.to(x.dtype)), x, dynamic=[{0: "rows"}], device="auto").device
 
     assert chosen(floats(1, 1024)) == chosen(floats(512, 1024).astype("float64")) == "cpu"
+    assert chosen(floats(512, 1024), lambda y: y.long() + 2**40) == "cpu"
     assert chosen(floats(512, 1024)) == ("gpu" if kind == "discrete" else "cpu")
 
 

@@ -67,7 +67,7 @@ def test_temporaries_share_buffers():
             x = (x @ weights).tanh()
         return x
 
-    assert len(check(chain, floats(2, 16))._executor.layout({}).size_classes) == 3
+    assert len(check(chain, floats(2, 16))._executor.planner.layout({}).size_classes) == 3
 
 
 def test_dropping_a_program_frees_its_weights():

@@ -13,7 +13,7 @@ from typing import Any
 
 from hybrid.inspect.inputs import arrays_for, check_is_program
 from hybrid.inspect.page.content import content_of
-from hybrid.ir.errors import UnsupportedError
+from hybrid.ir.errors import ArgumentError, UnsupportedError
 from hybrid.runtime.files import replacing
 from hybrid.runtime.program import Program
 
@@ -27,6 +27,8 @@ def report(program: Program, path: str | os.PathLike[str], /, *inputs: Any, titl
     Without inputs it uses `example_inputs`. The title defaults to the file's stem.
     """
     check_is_program(program)
+    if not isinstance(title, str):
+        raise ArgumentError(f"title: expected text, got {type(title).__name__}")
     if (count := len(program._graph.nodes)) > MAX_NODES:
         raise UnsupportedError(f"a report holds at most {MAX_NODES:,} nodes, and the graph has {count:,}")
     arrays, dims = arrays_for(program._graph, inputs, named)
