@@ -147,7 +147,7 @@ class _Search:
         return [
             name
             for name, value in attributes.items()
-            if name in self.names or (name in self.called and (callable(value) or hasattr(value, "__get__")))
+            if name in self.names or (name in self.called and (callable(value) or hasattr(type(value), "__get__")))
         ]
 
     def _entry(self, path: str, mapping: Any, key: Any) -> None:
@@ -260,8 +260,9 @@ class _Search:
                 self._pending.append(
                     (f"{path}.{name}", self._note(f"{path}.{name}", partial(getattr, value, name, None)))
                 )
-        attributes = getattr(value, "__dict__", None)
-        if not isinstance(attributes, dict):
+        try:
+            attributes = type(value).__getattribute__(value, "__dict__")  # getattr would go on to `__getattr__`
+        except AttributeError:
             return
         names = list(attributes) if listed else self._mentioned(attributes)
         # A new attribute may hide its class's, or what getattr would default to.
