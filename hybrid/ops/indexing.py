@@ -161,10 +161,10 @@ def _entry(entry: Any) -> Any:
 
 def _parsed(x: Tensor, key: Any) -> list[Any]:
     """The key as slices, sizes, None and integer tensors, with one entry other than None for each axis."""
-    if isinstance(key, list) and any(hasattr(each, "__len__") for each in key):
+    if isinstance(key, list) and len(key) < 32 and any(hasattr(each, "__len__") for each in key):
         raise ArgumentError(
-            "PyTorch takes a list of sequences or tensors for one index on each axis, and NumPy for a single index; "
-            "use a tuple or a tensor"
+            "PyTorch takes a short list of sequences or tensors for one index on each axis, and NumPy for a single "
+            "index; use a tuple or a tensor"
         )
     entries = [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
     is_mask = [dispatch.is_tensor(entry) and entry.dtype is bool_ for entry in entries]
