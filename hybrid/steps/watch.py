@@ -261,7 +261,7 @@ class _Search:
                     (f"{path}.{name}", self._note(f"{path}.{name}", partial(getattr, value, name, None)))
                 )
         try:
-            attributes = type(value).__getattribute__(value, "__dict__")  # getattr would go on to `__getattr__`
+            attributes = value.__getattribute__("__dict__")  # getattr would go on to `__getattr__`
         except AttributeError:
             return
         names = list(attributes) if listed else self._mentioned(attributes)
