@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from hybrid.codegen.cpu.dot_products import bfloat16_pairs, byte_quads
+from hybrid.codegen.cpu.dot_products import Part, parts_of
 from hybrid.codegen.cpu.emitter import Function, Int, Value, Variable, ceildiv, module
 from hybrid.codegen.cpu.points import Point, is_contiguous
 from hybrid.codegen.cpu.scalar_ops import element_type
@@ -45,7 +45,6 @@ class TileCall(NamedTuple):
     prefetch_step: Int
 
 
-_DOT_PRODUCTS = {2: bfloat16_pairs, 4: byte_quads}
 _POINTER_FIELDS = ("table", "right", "out", "prefetch")
 
 
@@ -91,21 +90,26 @@ class Tiles(NamedTuple):
         right, ahead, offset = Variable(call.right), Variable(call.prefetch), f.variable(0)
         carry = [right, ahead, *(each for way in sums for each in way.values())]
 
-        def steps(lefts: Sequence[Value], count: int, left_stride: Int, right_stride: Int) -> None:
+        # Where the operands of all parts would not fit in the registers, each part makes a sweep of its own.
+        parts = parts_of(group, self.target)
+        crowded = len(cells) + len(parts) * (self.vectors + 1) + 1 > self.target.registers
+        sweeps = [[part] for part in parts] if crowded else [parts]
+
+        def steps(sweep: Sequence[Part], lefts: Sequence[Value], count: int, strides: tuple[Int, Int]) -> None:
             """`count` steps along the depth."""
-            starts = [f.at(left, offset.value, word) for left in lefts]
+            starts, (left_stride, right_stride) = [f.at(left, offset.value, word) for left in lefts], strides
             for k in range(count):
                 line = f.at(right.value, right_stride * k, word)
-                columns = [f.load(f.at(line, v * lanes, word), word, lanes) for v in range(self.vectors)]
-                for row, start in enumerate(starts):
-                    factor = f.like(f.get(start, left_stride * k, word), word, lanes)
-                    for vector, column in enumerate(columns):
-                        total = sums[k % ways][row, vector]
-                        if group == 1:
-                            total.value = f.fma(factor, column, total.value)
-                        else:
-                            total.value = _DOT_PRODUCTS[group](factor, column, total.value, self.target)
-                if call.prefetch_step != 0 and k % max(_PREFETCH_BYTES // (4 * width), 1) == 0:
+                for part in sweep:
+                    columns = [
+                        part.right(f.load(f.at(line, v * lanes, word), word, lanes)) for v in range(self.vectors)
+                    ]
+                    for row, start in enumerate(starts):
+                        factor = part.left(f.like(f.get(start, left_stride * k, word), word, lanes))
+                        for vector, column in enumerate(columns):
+                            total = sums[k % ways][row, vector]
+                            total.value = part.multiply_add(factor, column, total.value)
+                if sweep is sweeps[-1] and call.prefetch_step != 0 and k % max(_PREFETCH_BYTES // (4 * width), 1) == 0:
                     f.prefetch(f.at(ahead.value, call.prefetch_step * k, "i8"), level=2)
             right.value = f.at(right.value, right_stride * count, word)
             ahead.value = f.at(ahead.value, call.prefetch_step * count, "i8")
@@ -119,11 +123,13 @@ class Tiles(NamedTuple):
             grouped = f.select(dense, call.depth // _UNROLL * _UNROLL, 0)
         for tap in f.loop(0, call.taps, carry=carry):
             lefts = [f.get(call.table, call.table_stride * row + tap, "ptr") for row in range(rows)]
-            offset.value = f.like(call.left_offset, "i64")
-            for _ in f.loop(0, grouped, _UNROLL, [offset, *carry]):
-                steps(lefts, _UNROLL, 1, width)
-            for _ in f.loop(grouped, call.depth, 1, [offset, *carry]):
-                steps(lefts, 1, call.left_stride, call.right_stride)
+            start = right.value, ahead.value, f.like(call.left_offset, "i64")
+            for sweep in sweeps:
+                right.value, ahead.value, offset.value = start
+                for _ in f.loop(0, grouped, _UNROLL, [offset, *carry]):
+                    steps(sweep, lefts, _UNROLL, (1, width))
+                for _ in f.loop(grouped, call.depth, 1, [offset, *carry]):
+                    steps(sweep, lefts, 1, (call.left_stride, call.right_stride))
         return {cell: sum((way[cell].value for way in sums[1:]), sums[0][cell].value) for cell in cells}
 
     def _store(self, f: Function, call: TileCall, sums: dict[tuple[int, int], Value]) -> None:

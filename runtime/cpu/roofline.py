@@ -14,7 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hybrid.codegen.cpu.dot_products import bfloat16_pairs, byte_quads
+from hybrid.codegen.cpu.dot_products import parts_of
 from hybrid.codegen.cpu.emitter import Function, Value, module
 from hybrid.codegen.cpu.schedule import Schedule
 from hybrid.codegen.cpu.targets import Target
@@ -63,11 +63,10 @@ class _Probe(NamedTuple):
         return module([(f, None)], self.target.vector_bytes)
 
     def _multiply_add(self, factor: Value, total: Value) -> Value:
-        """Where it takes several instructions, an operand that never changed would let them leave the loop."""
-        if self.work == "float32":
-            return total.function.fma(total, factor, factor)
-        step = byte_quads if self.work == "int8" else bfloat16_pairs
-        return step(total.convert("bitcast", "i32"), factor, total, self.target)
+        """Operands need no picking apart here. One changes, or a product could leave the loop."""
+        for part in parts_of(_DEPTHS[self.work], self.target):
+            total = part.multiply_add(total.convert("bitcast", factor.element), factor, total)
+        return total
 
 
 def as_scheduled(launch: KernelTime, schedule: Schedule) -> KernelTime:
