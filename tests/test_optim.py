@@ -96,7 +96,9 @@ def test_schedules_compound_and_restarts_take_fractions():
             scheduler.step()
         compounded, restarts = pair[1].get_last_lr(), schedules.CosineAnnealingWarmRestarts(optimizer, 2, 3)
         restarts.step(9.25)
-        return compounded + restarts.get_last_lr()
+        between = restarts.get_last_lr()
+        restarts.step()
+        return compounded + between + restarts.get_last_lr()
 
     np.testing.assert_allclose(run(hy), run(torch), rtol=1e-9)
 

@@ -117,9 +117,8 @@ def full(
     value = promoted(fill_value)[0] if dtype is None or dispatch.is_tensor(fill_value) else None
     if value is None:
         value = dispatch.scalar_tensor(fill_value, as_dtype(dtype))
-    return _finished(
-        _aligned_copy(dispatch.apply("broadcast", value, shape=as_shape([size]))), dtype, device, requires_grad
-    )
+    filled = dispatch.apply("broadcast", _finished(value, dtype, device, False), shape=as_shape([size]))
+    return _finished(_aligned_copy(filled), dtype, device, requires_grad)
 
 
 def zeros(*size: Any, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:

@@ -169,25 +169,23 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         self, optimizer: Optimizer, T_0: int, T_mult: int = 1, eta_min: float = 0.0, last_epoch: int = -1
     ) -> None:
         _require(all(isinstance(n, int) and n >= 1 for n in (T_0, T_mult)), "integers >= 1", (T_0, T_mult))
-        self.T_0, self.T_mult, self.eta_min = T_0, T_mult, eta_min
+        self.T_0, self.T_mult, self.eta_min, self._fraction = T_0, T_mult, eta_min, 0.0
         super().__init__(optimizer, last_epoch)
 
-    def _rates_at(self, epoch: float) -> list[float]:
+    def get_lr(self) -> list[float]:
+        epoch = self.last_epoch + self._fraction
         period, into = self.T_0, epoch % self.T_0 if self.T_mult == 1 else epoch
         while into >= period:
             period, into = period * self.T_mult, into - period
         return [self.eta_min + (base - self.eta_min) * _cosine(into / period) for base in self.base_lrs]
-
-    def get_lr(self) -> list[float]:
-        return self._rates_at(self.last_epoch)
 
     def step(self, epoch: float | None = None) -> None:
         """Goes one epoch on, or to `epoch`, which may be a fraction."""
         _require(epoch is None or 0 <= epoch < math.inf, "epoch >= 0", epoch)
         self._advance()
         if epoch is not None:
-            self.last_epoch = math.floor(epoch)
-            self._set(self._rates_at(epoch))
+            self.last_epoch, self._fraction = math.floor(epoch), epoch % 1
+            self._set(self.get_lr())
 
 
 class ReduceLROnPlateau(LRScheduler):
