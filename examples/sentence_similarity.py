@@ -1,6 +1,6 @@
 """Embeds sentences with MiniLM, compiled from its ONNX file, and ranks them by similarity to a query.
 
-pip install "hybrid-nn[examples]"
+pip install ".[examples]"
 python examples/sentence_similarity.py ["a query" ["a sentence" ...]]
 """
 

@@ -68,7 +68,7 @@ def compile(
         from hybrid.runtime.gpu.choice import gpu_gains
 
         dims = bind_dims(graph.inputs, {}, [np.shape(each) for each in examples]) if examples else {}
-        device = "gpu" if gpu_gains(graph, dims) else "cpu"
+        device = "gpu" if gpu_gains(graph, dims, precision) else "cpu"
     if device == "gpu":
         from hybrid.runtime.gpu.program import GpuProgram  # loads wgpu
 

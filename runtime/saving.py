@@ -61,7 +61,7 @@ def load(
     if device == "auto":
         from hybrid.runtime.gpu.choice import gpu_gains
 
-        if gpu_gains(graph, {}):
+        if gpu_gains(graph, {}, precision or "float32"):
             device, isa, threads = "gpu", None, None
         else:
             device = "cpu"

@@ -280,6 +280,7 @@ fn pow_i64(base: i32, exponent: i32) -> i32 {
     return result;
 }
 
-fn i64_of_f32(x: f32) -> i32 { return fitting(i32(x), !is_nan(x) && x >= -2147483648.0 && x < 2147483648.0); }
+// NaN and infinity have no integer on the CPU either, and models cast them in branches that they discard.
+fn i64_of_f32(x: f32) -> i32 { return fitting(i32(x), !is_finite(x) || (x >= -2147483648.0 && x < 2147483648.0)); }
 
 fn not_negative(x: i32) -> i32 { return fitting(x, x >= 0); }

@@ -7,6 +7,7 @@ from collections.abc import Mapping
 
 from hybrid.codegen.wgsl.scalars import fits, is_checked
 from hybrid.ir.dtypes import float64
+from hybrid.ir.errors import ArgumentError
 from hybrid.ir.fusion import fuse
 from hybrid.ir.graph import Graph, Node
 from hybrid.ir.sizes import evaluate
@@ -19,8 +20,12 @@ _UNKNOWN_DIM = 16
 _CALL_FLOPS, _DISPATCH_FLOPS, _TRANSFER_FLOPS_PER_BYTE = 60e6, 2e6, 50
 
 
-def gpu_gains(graph: Graph, dims: Mapping[str, int]) -> bool:
+def gpu_gains(graph: Graph, dims: Mapping[str, int], precision: str) -> bool:
     """Whether a hardware GPU is there, can run the graph, and has enough to do at these sizes."""
+    if precision != "float32":  # it would work on some machines only
+        raise ArgumentError(
+            f"device='auto' needs precision='float32', since the others suit one device; got {precision!r}"
+        )
     if not find_adapters() or not chosen_adapter().is_hardware:
         return False
     prepared, _ = lift_size_arithmetic(prepare(graph))

@@ -151,6 +151,15 @@ def test_sizes_work_as_numbers_for_every_batch():
                 assert_close(actual, expected)
 
 
+@pytest.mark.parametrize("part", [slice(1), slice(1, 2), slice(-1, None), slice(-2, -1)], ids=str)
+def test_one_element_of_a_dynamic_axis_broadcasts(part):
+    program = hy.compile(lambda x: x - x[:, part], normal(2, 4), dynamic=[{1: "n"}])
+    for x in (normal(2, 2), normal(2, 19)):
+        assert_close(program(x), x - x[:, part])
+    with pytest.raises(hy.ShapeError, match="lies outside its axis"):
+        program(normal(2, 0))
+
+
 def test_what_cannot_be_proved_is_checked_at_each_call():
     table = hy.rand(8, 2)
     program = hy.compile(lambda x: x + table[: x.shape[0]], normal(3, 2), dynamic=[{0: "length"}])

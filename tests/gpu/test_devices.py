@@ -74,6 +74,8 @@ def test_auto_takes_the_gpu_only_for_hardware_and_enough_work(kind, monkeypatch)
     assert chosen(floats(1, 1024)) == chosen(floats(512, 1024).astype("float64")) == "cpu"
     assert chosen(floats(512, 1024), lambda y: y.long() + 2**40) == "cpu"
     assert chosen(floats(512, 1024)) == ("gpu" if kind == "discrete" else "cpu")
+    with pytest.raises(hy.ArgumentError, match="needs precision='float32'"):
+        hy.compile(hy.exp, weights, device="auto", precision="int8")
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="hides the Vulkan drivers, and elsewhere there are others")

@@ -108,6 +108,14 @@ def test_int64_is_exact_or_refused(op, fits, overflows):
         on_gpu(op, *(np.array([each]) for each in overflows))
 
 
+def test_an_infinity_may_be_cast_in_a_branch_that_is_discarded():
+    def buckets(n):  # as in T5's relative positions
+        return hy.where(n < 2, n, 2 + ((n.float() / 2).log() * 3).long())
+
+    n = np.arange(5)
+    assert hy.compile(buckets, n, device="gpu")(n).tolist() == [0, 1, 2, 3, 4]
+
+
 @pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
 @pytest.mark.parametrize("count", [1000, 1001])
 def test_half_precision_rounds_as_numpy_does(dtype, count):

@@ -8,7 +8,7 @@ from itertools import accumulate
 from hybrid.core.dispatch import apply
 from hybrid.core.tensor import Tensor
 from hybrid.ir.errors import FormatError, OutOfRangeError, ShapeError
-from hybrid.ir.sizes import Size, Sym, ceildiv, maximum, minimum, nonnegative, product
+from hybrid.ir.sizes import Size, ceildiv, maximum, minimum, nonnegative, product
 from hybrid.ir.types import broadcast_shapes, require_at_least, require_equal, with_rank
 from hybrid.onnx.known import Fixed, integers_of, shape_of, simplified, sizes_of
 from hybrid.onnx.limits import check_shape
@@ -133,12 +133,7 @@ def slice_(x: Tensor, starts: Fixed, ends: Fixed, axes: Fixed | None = None, ste
         start, stop = _bound(start, size), _bound(stop, size)
         if step < 0 and nonnegative(-start - 1):  # unlike Python, ONNX moves a start before the first element onto it
             start = maximum(start + size, 0)
-        first, count = slice_bounds(size, start, stop, step)
-        if isinstance(size, Sym) and step == 1 and stop == (size if start == -1 else start + 1):
-            # Only a literal 1 broadcasts, so x[i : i + 1] and x[-1:] must be known to hold an element.
-            needed = -start if nonnegative(-start - 1) else start + 1
-            require_at_least(size, needed, lambda: "a slice of one element lies outside its axis")
-        first, count = simplified(first), simplified(count)
+        first, count = map(simplified, slice_bounds(size, start, stop, step))
         if (first, count, step) != (0, size, 1):
             x = strided(x, axis, first if count != 0 else 0, count, step if count not in (0, 1) else 1)
     return x
