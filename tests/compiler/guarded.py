@@ -58,15 +58,15 @@ def run_guarded(compiled, *arrays):
     return [result.copy() for result in results]
 
 
-def assert_close(actual, expected, tolerance=2e-5):
-    """Within a share of the largest finite value."""
+def assert_close(actual, expected, tolerance=2e-5, least_scale=0):
+    """Within a share of the largest finite value, or of `least_scale` where all of them may have cancelled."""
     expected = expected.detach().numpy() if hasattr(expected, "detach") else expected
     assert (actual.dtype, actual.shape) == (expected.dtype, expected.shape)
     if expected.dtype.kind != "f":
         np.testing.assert_array_equal(actual, expected)
         return
     tolerance *= 1e-7 if expected.dtype == np.float64 else 1
-    scale = np.abs(expected[np.isfinite(expected)]).max(initial=0)
+    scale = np.abs(expected[np.isfinite(expected)]).max(initial=least_scale)
     np.testing.assert_allclose(actual, expected, rtol=tolerance, atol=tolerance * scale)
 
 

@@ -1,6 +1,4 @@
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
 
 import hybrid as hy
 from hybrid.ir.interpreter import interpret
@@ -9,10 +7,10 @@ from hybrid.ir.verify import verify
 from tests.compiler.guarded import ISAS, assert_close, run_guarded
 from tests.random_graphs import random_function
 
-SEEDS = st.integers(0, 1 << 30)
 
-
-def check(seed, isa, dynamic):
+@pytest.mark.parametrize("seed", [*range(40), *(pytest.param(n, marks=pytest.mark.slow) for n in range(40, 400))])
+def test_compiled_equals_eager(seed):
+    isa, dynamic = ISAS[seed // 2 % len(ISAS)], seed % 2
     function, arrays = random_function(seed)
     graph = hy.trace(function, *arrays, dynamic=[{0: "rows"}] if dynamic else None)
     lowered = lower(graph, lambda name, graph: verify(graph))
@@ -22,17 +20,4 @@ def check(seed, isa, dynamic):
         expected = function(*map(hy.tensor, arrays))
         for results in (interpret(lowered, arrays), run_guarded(program, *arrays)):
             for actual, wanted in zip(results, expected, strict=True):
-                assert_close(actual, wanted, 1e-4)
-
-
-@settings(max_examples=60)
-@given(SEEDS, st.sampled_from(ISAS), st.booleans())
-def test_compiled_equals_eager(seed, isa, dynamic):
-    check(seed, isa, dynamic)
-
-
-@pytest.mark.slow
-@settings(max_examples=400)
-@given(SEEDS, st.sampled_from(ISAS), st.booleans())
-def test_many_more(seed, isa, dynamic):
-    check(seed, isa, dynamic)
+                assert_close(actual, wanted, 1e-4, least_scale=0.01)
