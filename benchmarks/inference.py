@@ -202,7 +202,7 @@ def main() -> None:
     parser.add_argument("--chart", type=Path, help="an image file for the models' results")
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.3, help="for each engine in each round")
-    options = parser.parse_args()
+    options = parser.parse_intermixed_args()
     single = [each for each in options.what if each not in GROUPS and each not in sections]
     if unknown := set(single).difference(*GROUPS.values()):
         parser.error(f"no such workload: {', '.join(unknown)}")
