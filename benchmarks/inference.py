@@ -28,6 +28,7 @@ import numpy as np
 
 import hybrid as hy
 from benchmarks.workloads import GROUPS, files, prepare
+from hybrid.ir.text import quantity
 
 TOLERANCE = 1e-4
 _SETTLE_SECONDS = 0.1  # for the last engine's threads to stop spinning
@@ -90,7 +91,7 @@ def limit(workload: str, options: argparse.Namespace) -> float:
 
 
 def duration(seconds: float) -> str:
-    return f"{seconds * 1e6:.3g} µs" if seconds < 0.9995e-3 else f"{seconds * 1e3:.3g} ms"
+    return quantity(seconds, "s").replace("us", "µs")
 
 
 def row(*cells: object) -> None:
