@@ -7,8 +7,10 @@ epilogue runs straight after it, so its stores drain behind the next tile's arit
 
 from __future__ import annotations
 
+import math
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from hybrid.codegen.cpu.emitter import Function, Int, Value, ceildiv
@@ -16,6 +18,7 @@ from hybrid.codegen.cpu.epilogue import Epilogue
 from hybrid.codegen.cpu.points import Point
 from hybrid.codegen.cpu.scalar_ops import memory_type
 from hybrid.codegen.cpu.schedule import Frame, Launch, Schedule, padded
+from hybrid.codegen.cpu.strips import strips_for
 from hybrid.codegen.cpu.targets import Target
 from hybrid.codegen.cpu.tiles import Panels, TileCall, row_tiles
 from hybrid.codegen.cpu.weights import constant_weights
@@ -30,6 +33,7 @@ _PANEL_BYTES = 192 << 10  # of the right operand, at a time
 _RESIDENT_BYTES = 384 << 10  # a right operand this small stays in the cache from block to block
 _MAX_BLOCK_ROWS = 288
 _MAX_DEPTH_BLOCK = 2048
+_MAX_STRIPS_BYTES = 16 << 20  # for each thread; a deeper operand is read in place
 _UNITS_PER_THREAD = 8
 _UNROLLED_TAPS = 9
 _SHALLOW_WORDS = 128
@@ -43,6 +47,7 @@ class _Unit(NamedTuple):
     table: Value  # the addresses of the rows
     sums: Value
     workspace: Value  # for a panel that is packed on the way
+    left_stride: Int
 
 
 class _Pass(NamedTuple):
@@ -65,7 +70,7 @@ class ContractionSchedule(Schedule):
     """Along the depth, all counts are in the tile's words: see `Panels.group`."""
 
     flushes_denormals = True
-    parameter_count = 2
+    parameter_count = 3
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
         super().__init__(kernel, target)
@@ -73,7 +78,7 @@ class ContractionSchedule(Schedule):
         self.anchor = anchor = kernel.anchor
         self.panels = Panels(target, anchor.left.dtype, anchor.right.dtype, extent(anchor.column))
         self.helpers = self.panels.tiles
-        self.weights = constant_weights(kernel)
+        self.weights, self.strips = constant_weights(kernel), strips_for(anchor, self.panels)
         if self.panels.group > 1 and not self.weights:
             raise UnsupportedError("a product of narrow types needs constant weights")
         self.taps, self.depth = evaluate(extent(*anchor.taps), {}), extent(anchor.depth) // self.panels.group
@@ -120,7 +125,12 @@ class ContractionSchedule(Schedule):
         block_rows = max(ceildiv(tiles, blocks), 1) * panels.rows
         # Threads take neighbouring units, and should divide the larger operand between them.
         by_panel = not resident and columns * self.taps > rows and rows <= 2 * _MAX_BLOCK_ROWS
-        return Launch(batch * ceildiv(rows, block_rows) * count, sum(self._scratch(block_rows)), (block_rows, by_panel))
+        copied = 0
+        if self.strips and self.strips.bytes_for(block_rows, depth := evaluate(self.depth, dims)) <= _MAX_STRIPS_BYTES:
+            block_rows, by_panel = padded(block_rows, math.lcm(panels.rows, self.strips.rows)), False
+            copied = self.strips.bytes_for(block_rows, depth)
+        scratch = sum(self._scratch(block_rows)) + copied
+        return Launch(batch * ceildiv(rows, block_rows) * count, scratch, (block_rows, by_panel, copied))
 
     def _scratch(self, block_rows: Any) -> tuple[Any, Any, Any]:
         """Bytes for a unit's table, sums and workspace."""
@@ -132,9 +142,11 @@ class ContractionSchedule(Schedule):
         )
 
     def emit(self, f: Function, frame: Frame) -> None:
-        anchor, origin, (block_rows, by_panel) = self.anchor, frame.origin, frame.parameters
-        table_bytes, sums_bytes, _ = self._scratch(block_rows)
-        scratch = [f.at(frame.scratch, offset, "i8") for offset in (0, table_bytes, table_bytes + sums_bytes)]
+        anchor, origin, (block_rows, by_panel, copied) = self.anchor, frame.origin, frame.parameters
+        starts = accumulate(self._scratch(block_rows), initial=0)
+        table, sums, workspace, strips = (f.at(frame.scratch, start, "i8") for start in starts)
+        left_stride = origin.size(sizes.stride_of(anchor.left.offset, anchor.depth) or 0)
+        left_stride = f.select(copied.ne(0), self.strips.rows, left_stride) if self.strips else left_stride
         total_rows = origin.size(extent(*anchor.rows))
         blocks, panels = ceildiv(total_rows, block_rows), ceildiv(origin.size(extent(anchor.column)), self.panels.width)
         for number in f.loop(frame.begin, frame.end):
@@ -142,9 +154,13 @@ class ContractionSchedule(Schedule):
             slow, fast = divmod(within, f.select(by_panel.ne(0), blocks, panels))
             block, panel = f.select(by_panel.ne(0), fast, slow), f.select(by_panel.ne(0), slow, fast)
             rows = f.minimum(total_rows - block * block_rows, block_rows)
-            unit = _Unit(origin.at_offset(anchor.batch, batch), block * block_rows, rows, panel, *scratch)
+            point = origin.at_offset(anchor.batch, batch)
+            unit = _Unit(point, block * block_rows, rows, panel, table, sums, workspace, left_stride)
             with frame.unless_prepared(blocks * batch + block):
                 self._list_rows(f, unit)
+                if self.strips:
+                    with f.when(copied.ne(0)):
+                        self.strips.copy(point, unit.first_row, rows, strips, table)
             depth = origin.size(self.depth)
             for first_tap in f.loop(0, self.taps, self.tap_block):
                 for first_k in f.loop(0, f.maximum(depth, 1), self.depth_block):
@@ -173,7 +189,6 @@ class ContractionSchedule(Schedule):
     def _sweep(self, f: Function, unit: _Unit, part: _Pass, tile_functions: Sequence[Value]) -> None:
         anchor, panels, point = self.anchor, self.panels, unit.point
         tile_function = panels.tile_for(tile_functions, panels.columns_of(point, anchor.column, unit.panel)[1])
-        left_stride = point.size(sizes.stride_of(anchor.left.offset, anchor.depth) or 0)
         right, right_stride = self._packed_panel(f, unit, part) if self.weights else self._live_panel(f, unit, part)
         one_pass = (self.depth, self.taps) == (self.depth_block, self.tap_block)
         # Between them, the tiles prefetch as many bytes as this pass reads, from where it ends.
@@ -186,8 +201,8 @@ class ContractionSchedule(Schedule):
                 table_stride=self.taps,
                 taps=part.taps,
                 depth=part.depth,
-                left_offset=part.first_k * left_stride,
-                left_stride=left_stride,
+                left_offset=part.first_k * unit.left_stride,
+                left_stride=unit.left_stride,
                 right=right,
                 right_stride=right_stride,
                 out=unit.sums if one_pass else f.at(unit.sums, row * panels.width, panels.element),

@@ -1,7 +1,7 @@
 """The register tile under matmul, convolution and attention, and the packing that feeds it.
 
 One generator serves every target and type. A tile's rows come through a table of addresses, so the left
-operand is never copied: a convolution lists each tap's pixel there, and padding points at zeros.
+operand needs no copy: a convolution lists each tap's pixel there, and padding points at zeros.
 """
 
 from __future__ import annotations
