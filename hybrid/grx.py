@@ -12,6 +12,7 @@ import numpy as np
 
 from hybrid.ir.errors import ArgumentError, FormatError, ShapeError
 from hybrid.nn import Linear, Module, Parameter
+from hybrid.nn.module import in_order_of_assignment
 from hybrid.ops.creation import tensor
 from hybrid.runtime.files import PathLike, as_path, replacing
 
@@ -27,8 +28,8 @@ class _Slot(NamedTuple):
 
 
 def _assigned(module: Module, prefix: str, seen: set[int]) -> Iterator[_Slot]:
-    for name, value in vars(module).items():
-        if isinstance(value, Parameter | Module) and id(value) not in seen:
+    for name, value in in_order_of_assignment(module):
+        if id(value) not in seen:
             seen.add(id(value))
             if isinstance(value, Module):
                 yield from _assigned(value, f"{prefix}{name}.", seen)

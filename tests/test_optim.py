@@ -69,9 +69,10 @@ def rates(lib, name, arguments, resume_at=None):
     (optimizer, scheduler), seen = fresh(), []
     for epoch in range(30):
         if epoch == resume_at:
-            state = scheduler.state_dict()
+            states = scheduler.state_dict(), optimizer.state_dict()
             optimizer, scheduler = fresh()
-            scheduler.load_state_dict(state)
+            scheduler.load_state_dict(states[0])
+            optimizer.load_state_dict(states[1])
         seen.append([group["lr"] for group in optimizer.param_groups])
         scheduler.step(*[2 + math.sin(epoch)] * (name == "ReduceLROnPlateau"))
     return seen
@@ -165,3 +166,65 @@ def test_a_state_that_does_not_fit_changes_nothing():
 def test_bad_settings_are_refused(make):
     with pytest.raises(hy.ArgumentError):
         make(hy.ones(2, requires_grad=True))
+
+
+def half_run(name, options, dtype, size=1, compiled=False, resume_in=None):
+    """Five steps from weights of 1, on gradients whose squares vanish or overflow in float16."""
+
+    def start(values):
+        weight = hy.nn.Parameter(values)
+        optimizer = getattr(hy.optim, name)([weight], **({"lr": 0.01} | options))
+
+        def step(gradient):
+            weight.grad = gradient.clone()
+            optimizer.step()
+
+        return weight, optimizer, hy.jit(step) if compiled else step
+
+    weight, optimizer, step = start(hy.ones(size, 3, dtype=dtype))
+    for number in range(5):
+        if resume_in and number == 2:
+            hy.save([weight, optimizer.state_dict()], resume_in / "run")
+            values, state = hy.load(resume_in / "run")
+            weight, optimizer, step = start(values)
+            optimizer.load_state_dict(state)
+        step(hy.tensor([0, 2**-10, 300]).repeat(size, 1).to(dtype))
+    return weight[-1].detach()
+
+
+@pytest.mark.parametrize("how", [{}, {"size": 20_000}, {"compiled": True}], ids=["small", "large", "jit"])
+@pytest.mark.parametrize("dtype", [hy.float16, hy.bfloat16], ids=str)
+def test_adam_on_16_bit_weights(dtype, how):
+    assert half_run("Adam", {}, dtype, **how).equal(hy.tensor([1, 0.95, 0.95]).to(dtype))
+
+
+@pytest.mark.parametrize("dtype", [hy.float16, hy.bfloat16], ids=str)
+@pytest.mark.parametrize(("name", "options"), [*OPTIMIZERS, ("Adam", {"lr": 2e-4})])
+def test_16_bit_weights_follow_the_float32_run_through_a_checkpoint(tmp_path, name, options, dtype):
+    assert half_run(name, options, dtype, resume_in=tmp_path).equal(half_run(name, options, hy.float32).to(dtype))
+
+
+def test_a_write_to_a_16_bit_weight_between_steps_counts():
+    weight = hy.nn.Parameter(hy.ones(2).half())
+    optimizer, weight.grad = hy.optim.SGD([weight], lr=0.25), hy.ones(2).half()
+    optimizer.step()
+    weight.data[0] = 8
+    optimizer.step()
+    assert weight.tolist() == [7.75, 0.5]
+
+
+def test_a_state_with_16_bit_moments_still_loads():
+    weight = hy.nn.Parameter(hy.ones(1).half())
+    optimizer, weight.grad = hy.optim.Adam([weight], lr=0.25, betas=(0, 0)), hy.full((1,), 300.0).half()
+    state = {0: {"step": 1, "exp_avg": hy.ones(1).half(), "exp_avg_sq": hy.ones(1).half()}}
+    optimizer.load_state_dict(optimizer.state_dict() | {"state": state})
+    optimizer.step()
+    assert weight.item() == 0.75
+
+
+@pytest.mark.parametrize("dtype", [hy.float16, hy.bfloat16], ids=str)
+def test_clipping_16_bit_gradients_whose_norm_is_beyond_float16(dtype):
+    weight = hy.zeros(64, dtype=dtype, requires_grad=True)
+    weight.grad = hy.full((64,), 32768.0, dtype=dtype)
+    assert hy.nn.utils.clip_grad_norm_(weight, 2**-7).item() == 8 * 32768
+    assert weight.grad.float().tolist() == [2**-10] * 64

@@ -50,19 +50,27 @@ class MultiheadAttention(Module):
         self.embed_dim, self.num_heads, self.head_dim = embed_dim, num_heads, embed_dim // num_heads
         self.dropout, self.batch_first = dropout, batch_first
 
-        def projection(rows: int, columns: int) -> Parameter:
-            return Parameter(init.xavier_uniform_(zeros(rows, columns, device=device, dtype=dtype)))
+        def blank(*shape: int) -> Parameter:
+            return Parameter(zeros(*shape, device=device, dtype=dtype))
 
         widths = embed_dim, kdim or embed_dim, vdim or embed_dim
-        self.in_proj_weight = projection(3 * embed_dim, embed_dim) if len(set(widths)) == 1 else None
-        if self.in_proj_weight is None:
-            self.q_proj_weight, self.k_proj_weight, self.v_proj_weight = (projection(embed_dim, n) for n in widths)
-        self.in_proj_bias = Parameter(zeros(3 * embed_dim, device=device, dtype=dtype)) if bias else None
+        packed = len(set(widths)) == 1
+        self.register_parameter("in_proj_weight", blank(3 * embed_dim, embed_dim) if packed else None)
+        for name, width in zip(("q_proj_weight", "k_proj_weight", "v_proj_weight"), widths, strict=True):
+            self.register_parameter(name, None if packed else blank(embed_dim, width))
+        self.register_parameter("in_proj_bias", blank(3 * embed_dim) if bias else None)
         self.out_proj = Linear(embed_dim, embed_dim, bias, device, dtype)
-        if self.out_proj.bias is not None:
-            init.zeros_(self.out_proj.bias)
+        self._reset_parameters()
 
-    def _projected(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
+    def _reset_parameters(self) -> None:
+        for weight in (self.in_proj_weight, self.q_proj_weight, self.k_proj_weight, self.v_proj_weight):
+            if weight is not None:
+                init.xavier_uniform_(weight)
+        for bias in (self.in_proj_bias, self.out_proj.bias):
+            if bias is not None:
+                init.zeros_(bias)
+
+    def __projected(self, query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, ...]:
         packed = self.in_proj_weight
         if packed is not None and query is key is value:
             return F.linear(query, packed, self.in_proj_bias).chunk(3, -1)
@@ -70,12 +78,12 @@ class MultiheadAttention(Module):
         biases = (None,) * 3 if self.in_proj_bias is None else self.in_proj_bias.chunk(3)
         return tuple(map(F.linear, (query, key, value), weights, biases))
 
-    def _heads(self, x: Tensor) -> Tensor:
+    def __heads(self, x: Tensor) -> Tensor:
         """[batch, heads, length, head_dim]"""
         x = x.unsqueeze(0) if x.ndim == 2 else x if self.batch_first else x.transpose(0, 1)
         return x.unflatten(2, (self.num_heads, self.head_dim)).transpose(1, 2)
 
-    def _mask(self, query: Tensor, key: Tensor, attn_mask: Tensor | None, padding: Tensor | None) -> Tensor | None:
+    def __mask(self, query: Tensor, key: Tensor, attn_mask: Tensor | None, padding: Tensor | None) -> Tensor | None:
         (batch, heads, rows, _), columns = query.shape, key.shape[2]
         mask = None
         if attn_mask is not None:
@@ -104,8 +112,8 @@ class MultiheadAttention(Module):
         """The mixed values and, if they are needed, the attention weights."""
         if not query.ndim == key.ndim == value.ndim or query.ndim not in (2, 3):
             raise ShapeError(f"expected 2 or 3 axes in each, got {listed([query.shape, key.shape, value.shape])}")
-        q, k, v = map(self._heads, self._projected(query, key, value))
-        mask, weights = self._mask(q, k, attn_mask, key_padding_mask), None
+        q, k, v = map(self.__heads, self.__projected(query, key, value))
+        mask, weights = self.__mask(q, k, attn_mask, key_padding_mask), None
         dropout = self.dropout if self.training else 0.0
         if need_weights:
             weights = F.dropout(attention_weights(q, k, mask, is_causal, 1 / math.sqrt(self.head_dim)), dropout)
@@ -151,15 +159,21 @@ class TransformerEncoderLayer(Module):
         src_key_padding_mask: Tensor | None = None,
         is_causal: bool = False,
     ) -> Any:
-        def attend(x: Tensor) -> Any:
-            return self.dropout1(self.self_attn(x, x, x, src_key_padding_mask, False, src_mask, is_causal=is_causal)[0])
+        masking = src_mask, src_key_padding_mask
+        if self.norm_first:
+            x = src + self._sa_block(self.norm1(src), *masking, is_causal=is_causal)
+            return x + self._ff_block(self.norm2(x))
+        x = self.norm1(src + self._sa_block(src, *masking, is_causal=is_causal))
+        return self.norm2(x + self._ff_block(x))
 
-        def feed(x: Tensor) -> Any:
-            return self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(x)))))
+    def _sa_block(
+        self, x: Tensor, attn_mask: Tensor | None, key_padding_mask: Tensor | None, is_causal: bool = False
+    ) -> Any:
+        masking = {"attn_mask": attn_mask, "key_padding_mask": key_padding_mask, "is_causal": is_causal}
+        return self.dropout1(self.self_attn(x, x, x, need_weights=False, **masking)[0])
 
-        for block, norm in ((attend, self.norm1), (feed, self.norm2)):
-            src = src + block(norm(src)) if self.norm_first else norm(src + block(src))
-        return src
+    def _ff_block(self, x: Tensor) -> Any:
+        return self.dropout2(self.linear2(self.dropout(self.activation(self.linear1(x)))))
 
 
 class TransformerEncoder(Module):
@@ -177,5 +191,5 @@ class TransformerEncoder(Module):
         is_causal: bool | None = None,
     ) -> Any:
         for layer in self.layers:
-            src = layer(src, mask, src_key_padding_mask, bool(is_causal))
+            src = layer(src, src_mask=mask, src_key_padding_mask=src_key_padding_mask, is_causal=bool(is_causal))
         return src if self.norm is None else self.norm(src)

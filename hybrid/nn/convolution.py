@@ -13,21 +13,28 @@ from hybrid.nn.module import Module, Parameter
 from hybrid.ops.creation import zeros
 
 
+def _configure(
+    layer: _Convolution, channels: tuple[int, int], groups: int, kernel: Ints, stride: Ints, dilation: Ints
+) -> None:
+    if groups < 1 or any(count % groups for count in channels):
+        raise ArgumentError(f"{channels[0]} and {channels[1]} channels do not divide into {groups} groups")
+    (layer.in_channels, layer.out_channels), layer.groups = channels, groups
+    rank = _rank(layer)
+    layer.kernel_size = per_axis("kernel_size", kernel, rank)
+    layer.stride, layer.dilation = per_axis("stride", stride, rank), per_axis("dilation", dilation, rank)
+
+
+def _create(layer: _Convolution, first: int, second: int, bias: bool, device: DeviceLike, dtype: DType | None) -> None:
+    layer.weight = Parameter(zeros(first, second // layer.groups, *layer.kernel_size, device=device, dtype=dtype))
+    layer.register_parameter("bias", Parameter(zeros(layer.out_channels, device=device, dtype=dtype)) if bias else None)
+    layer.reset_parameters()
+
+
+def _rank(layer: _Convolution) -> int:
+    return 1 if isinstance(layer, Conv1d | ConvTranspose1d) else 2
+
+
 class _Convolution(Module):
-    _rank: int
-
-    def _configure(self, channels: tuple[int, int], groups: int, kernel: Ints, stride: Ints, dilation: Ints) -> None:
-        if groups < 1 or any(count % groups for count in channels):
-            raise ArgumentError(f"{channels[0]} and {channels[1]} channels do not divide into {groups} groups")
-        (self.in_channels, self.out_channels), self.groups = channels, groups
-        self.kernel_size = per_axis("kernel_size", kernel, self._rank)
-        self.stride, self.dilation = per_axis("stride", stride, self._rank), per_axis("dilation", dilation, self._rank)
-
-    def _create(self, first: int, second: int, bias: bool, device: DeviceLike, dtype: DType | None) -> None:
-        self.weight = Parameter(zeros(first, second // self.groups, *self.kernel_size, device=device, dtype=dtype))
-        self.bias = Parameter(zeros(self.out_channels, device=device, dtype=dtype)) if bias else None
-        self.reset_parameters()
-
     def reset_parameters(self) -> None:
         reset_affine(self.weight, self.bias)
 
@@ -47,21 +54,24 @@ class _Conv(_Convolution):
         device: DeviceLike = None,
         dtype: DType | None = None,
     ) -> None:
-        self._configure((in_channels, out_channels), groups, kernel_size, stride, dilation)
+        _configure(self, (in_channels, out_channels), groups, kernel_size, stride, dilation)
         if padding_mode not in ("zeros", "reflect", "replicate", "circular"):
             raise ArgumentError(f"padding_mode: expected zeros, reflect, replicate or circular, got {padding_mode!r}")
         pads = convolution_pads(padding, self.kernel_size, self.stride, self.dilation)
         self.padding = padding if isinstance(padding, str) else tuple(before for before, _ in pads)
         self.padding_mode = padding_mode
-        self._create(out_channels, in_channels, bias, device, dtype)
+        _create(self, out_channels, in_channels, bias, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
+        return self._conv_forward(input, self.weight, self.bias)
+
+    def _conv_forward(self, input: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
         padding: Ints | str = self.padding
         if self.padding_mode != "zeros":
             pads = convolution_pads(padding, self.kernel_size, self.stride, self.dilation)
             input, padding = F.pad(input, [count for pair in reversed(pads) for count in pair], self.padding_mode), 0
-        convolve = F.conv1d if self._rank == 1 else F.conv2d
-        return convolve(input, self.weight, self.bias, self.stride, padding, self.dilation, self.groups)
+        convolve = F.conv1d if _rank(self) == 1 else F.conv2d
+        return convolve(input, weight, bias, self.stride, padding, self.dilation, self.groups)
 
 
 class _ConvTranspose(_Convolution):
@@ -80,28 +90,28 @@ class _ConvTranspose(_Convolution):
         device: DeviceLike = None,
         dtype: DType | None = None,
     ) -> None:
-        self._configure((in_channels, out_channels), groups, kernel_size, stride, dilation)
-        self.padding = per_axis("padding", padding, self._rank, 0)
-        self.output_padding = per_axis("output_padding", output_padding, self._rank, 0)
-        self._create(in_channels, out_channels, bias, device, dtype)
+        _configure(self, (in_channels, out_channels), groups, kernel_size, stride, dilation)
+        self.padding = per_axis("padding", padding, _rank(self), 0)
+        self.output_padding = per_axis("output_padding", output_padding, _rank(self), 0)
+        _create(self, in_channels, out_channels, bias, device, dtype)
 
     def forward(self, input: Tensor) -> Tensor:
-        spread = F.conv_transpose1d if self._rank == 1 else F.conv_transpose2d
+        spread = F.conv_transpose1d if _rank(self) == 1 else F.conv_transpose2d
         geometry = self.stride, self.padding, self.output_padding, self.groups, self.dilation
         return spread(input, self.weight, self.bias, *geometry)
 
 
 class Conv1d(_Conv):
-    _rank = 1
+    """A convolution over [batch, channels, length]."""
 
 
 class Conv2d(_Conv):
-    _rank = 2
+    """A convolution over [batch, channels, height, width]."""
 
 
 class ConvTranspose1d(_ConvTranspose):
-    _rank = 1
+    """A transposed convolution over [batch, channels, length]."""
 
 
 class ConvTranspose2d(_ConvTranspose):
-    _rank = 2
+    """A transposed convolution over [batch, channels, height, width]."""

@@ -1,17 +1,28 @@
-"""Modules: plain objects whose attributes form a tree of parameters, buffers and other modules."""
+"""Modules: objects whose attributes form a tree of parameters, buffers and other modules.
+
+A subclass may use any name for itself. So a private name on a layer is either PyTorch's, with PyTorch's meaning, or
+starts with two underscores, which ties it to one class.
+"""
 
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, NamedTuple, Self
+import sys
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import Any, Self
 
 from hybrid.core import tape
 from hybrid.core.capture import active_trace, refuse_in_trace
 from hybrid.core.tensor import Tensor
 from hybrid.ir import dtypes
-from hybrid.ir.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
+from hybrid.ir.errors import ArgumentError, DTypeError, UnsupportedError
+from hybrid.nn import loading
 from hybrid.ops import creation
+
+_TABLES = ("_parameters", "_buffers", "_modules")
+_ORDER = "_Module__order"
+_EXTRA_STATE = "_extra_state"
 
 
 class Parameter(Tensor):
@@ -29,122 +40,197 @@ class Parameter(Tensor):
         return f"Parameter containing:\n{super().__repr__()}"
 
 
-class IncompatibleKeys(NamedTuple):
-    missing_keys: list[str]
-    unexpected_keys: list[str]
-
-
 class Hook:
-    """A function that a module calls after `forward`, until `remove`."""
+    """A function's place among those that a module calls after `forward`, until `remove`."""
 
-    def __init__(self, module: Module, function: Callable[..., Any]) -> None:
-        self._module, self._function = module, function
+    def __init__(self, hooks: dict[Hook, Callable[..., Any]]) -> None:
+        self._hooks = hooks
 
     def remove(self) -> None:
-        self._module._hooks = tuple(hook for hook in self._module._hooks if hook is not self)
+        self._hooks.pop(self, None)
 
 
 def _joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
 
 
+def _missing_forward(self: Module, *inputs: Any) -> Any:
+    raise UnsupportedError(f"{type(self).__name__} has no forward method")
+
+
+def _refuse_pytorch(name: str, value: object) -> None:
+    torch_nn = sys.modules.get("torch.nn")
+    if isinstance(value, (getattr(torch_nn, "Module", ()), getattr(torch_nn, "Parameter", ()))):
+        raise ArgumentError(
+            f"{name!r} is PyTorch's {type(value).__name__}, which would be neither trained nor saved; "
+            "build it from hybrid.nn"
+        )
+
+
+def _enter(module: Module, table: dict[str, Any], name: str, value: object, kind: type) -> None:
+    """Makes `value` a member of the module, in one of its three tables."""
+    if not isinstance(name, str) or not name or "." in name:
+        raise ArgumentError(f"expected a name without dots, got {name!r}")
+    if value is not None and not isinstance(value, kind):
+        _refuse_pytorch(name, value)
+        raise ArgumentError(f"{name}: expected a {kind.__name__} or None, got {type(value).__name__}")
+    if name not in table:
+        if hasattr(type(module), name) or any(name in getattr(module, other) for other in _TABLES):
+            raise ArgumentError(f"{type(module).__name__} already has an attribute {name!r}")
+        vars(module).pop(name, None)
+    table[name] = value
+    vars(module)[_ORDER][name] = None
+    if hasattr(type(module), name) and not isinstance(getattr(type(module), name), property):
+        object.__setattr__(module, name, value)  # or the class's default would hide it
+
+
+def in_order_of_assignment(module: Module) -> list[tuple[str, Any]]:
+    """The module's own parameters and children."""
+    members = module._parameters | module._modules
+    return [(name, members[name]) for name in vars(module)[_ORDER] | members if members.get(name) is not None]
+
+
 class Module:
     """The base of all layers and models. Subclasses define `forward`."""
 
-    _training = True
-    _buffers: Mapping[str, bool] = {}  # each buffer's name, and whether state_dict has it
-    _hooks: tuple[Hook, ...] = ()
-    _slots: Mapping[str, type] = {}  # the names that were registered as None, which keep their place, and for what
-
-    def _missing_forward(self, *inputs: Any) -> Any:
-        raise UnsupportedError(f"{type(self).__name__} has no forward method")
+    _parameters: dict[str, Any]
+    _buffers: dict[str, Any]
+    _modules: dict[str, Any]
+    _non_persistent_buffers_set: set[str]
+    _forward_hooks: dict[Hook, Callable[..., Any]]
+    _version = 1  # `_load_from_state_dict` is told the one that a state was made with
 
     forward: Callable[..., Any] = _missing_forward
+
+    def __new__(cls, *args: Any, **options: Any) -> Self:
+        # Here, because a subclass need not call `__init__`.
+        module = super().__new__(cls)
+        vars(module).update({name: {} for name in (*_TABLES, "_forward_hooks", _ORDER)})
+        vars(module).update(_non_persistent_buffers_set=set(), training=True)
+        return module
+
+    def __init__(self, *args: Any, **options: Any) -> None:
+        super().__init__(*args, **options)
+
+    def __copy__(self) -> Self:
+        """A module with the same members, in tables of its own."""
+        twin = Module.__new__(type(self))
+        tables = {name: vars(self)[name].copy() for name in vars(twin) if name != "training"}
+        vars(twin).update(vars(self) | tables)
+        return twin
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         if trace := active_trace.get():
             with trace.inside(self):
-                output = self.forward(*args, **options)
-        else:
-            output = self.forward(*args, **options)
-        for hook in self._hooks:
-            replacement = hook._function(self, args, output)
-            output = output if replacement is None else replacement
+                return self._call_impl(*args, **options)
+        return self._call_impl(*args, **options)
+
+    def _call_impl(self, *args: Any, **options: Any) -> Any:
+        output = self.forward(*args, **options)
+        if self._forward_hooks:
+            for hook in list(self._forward_hooks.values()):
+                replacement = hook(self, args, output)
+                output = output if replacement is None else replacement
         return output
 
     def register_forward_hook(self, hook: Callable[..., Any]) -> Hook:
         """Calls `hook(module, inputs, output)` after each `forward`. A result other than None replaces the output."""
-        self._hooks = (*self._hooks, Hook(self, hook))
-        return self._hooks[-1]
+        handle = Hook(self._forward_hooks)
+        self._forward_hooks[handle] = hook
+        return handle
 
     # The tree
 
-    def __setattr__(self, name: str, value: Any) -> None:
-        old = vars(self).get(name)
-        if isinstance(old, Parameter) and not isinstance(value, Parameter | None):
-            raise ArgumentError(f"{name!r} is a parameter: expected a Parameter or None, got {type(value).__name__}")
-        if name in self._buffers and not isinstance(value, Tensor | None):
-            raise ArgumentError(f"{name!r} is a buffer: expected a tensor or None, got {type(value).__name__}")
-        if isinstance(value, Parameter | Module) and old is None and name in vars(self) and name not in self._slots:
-            delattr(self, name)  # a placeholder has no place in the order, by which optimizers number their state
-        if isinstance(value, Parameter) and name in self._buffers:
-            self._buffers = {other: kept for other, kept in self._buffers.items() if other != name}
-        object.__setattr__(self, name, value)
+    def __getattr__(self, name: str) -> Any:
+        own = self.__dict__
+        for table in _TABLES:
+            if name in own.get(table, ()):
+                return own[table][name]
+        return object.__getattribute__(self, name)  # raises the true cause, even from inside a property
 
-    def _register(self, name: str, value: Any, kind: type) -> None:
-        if not isinstance(name, str) or not name or "." in name or hasattr(type(self), name):
-            raise ArgumentError(f"expected a name without dots that is no attribute of the class, got {name!r}")
-        if value is not None and not isinstance(value, kind):
-            raise ArgumentError(f"{name}: expected a {kind.__name__} or None, got {type(value).__name__}")
-        setattr(self, name, value)
-        if value is None:
-            self._slots = {**self._slots, name: kind}
+    def __setattr__(self, name: str, value: Any) -> None:
+        default = getattr(type(self), name, None)
+        if isinstance(default, property) and default.fset:
+            object.__setattr__(self, name, value)
+        elif isinstance(value, Parameter) or name in self._parameters:
+            if isinstance(value, Parameter):
+                self.__make_room(name, self._parameters)
+            self.register_parameter(name, value)
+        elif isinstance(value, Module) or name in self._modules:
+            self.__make_room(name, self._modules)
+            _enter(self, self._modules, name, value, Module)
+        elif name in self._buffers:
+            _enter(self, self._buffers, name, value, Tensor)
+        else:
+            _refuse_pytorch(name, value)
+            object.__setattr__(self, name, value)
+
+    def __make_room(self, name: str, table: dict[str, Any]) -> None:
+        if name not in table:
+            self.__forget(name)
+        if hasattr(type(self), name):
+            table.setdefault(name, None)
+        vars(self).pop(name, None)
+
+    def __forget(self, name: str) -> None:
+        for table in (*_TABLES, _ORDER):
+            vars(self)[table].pop(name, None)
+        self._non_persistent_buffers_set.discard(name)
+
+    def __delattr__(self, name: str) -> None:
+        if name in vars(self) or not any(name in vars(self)[table] for table in _TABLES):
+            object.__delattr__(self, name)
+        self.__forget(name)
+
+    def __dir__(self) -> list[str]:
+        return [*super().__dir__(), *(name for table in _TABLES for name in vars(self)[table] if name.isidentifier())]
 
     def register_parameter(self, name: str, param: Parameter | None) -> None:
-        self._register(name, param, Parameter)
+        """Adds a parameter. None keeps a place in the order."""
+        _enter(self, self._parameters, name, param, Parameter)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
         """State that is not trained. Only a persistent buffer is in `state_dict`."""
-        self._register(name, tensor, Tensor)
-        self._buffers = {**self._buffers, name: persistent}
+        _enter(self, self._buffers, name, tensor, Tensor)
+        if persistent:
+            self._non_persistent_buffers_set.discard(name)
+        else:
+            self._non_persistent_buffers_set.add(name)
 
     def add_module(self, name: str, module: Module | None) -> None:
-        self._register(name, module, Module)
-
-    def _own(self, kind: type) -> list[tuple[str, Any]]:
-        return [(name, value) for name, value in vars(self).items() if isinstance(value, kind)]
-
-    def _entries(self, kind: type) -> list[tuple[str, Any]]:
-        """What a container holds, which may be None."""
-        slots = self._slots
-        return [(name, item) for name, item in vars(self).items() if isinstance(item, kind) or slots.get(name) is kind]
-
-    def _own_buffers(self) -> list[tuple[str, Tensor]]:
-        return [(name, value) for name, value in self._own(Tensor) if name in self._buffers]
+        """Adds a child. None keeps a place in the order."""
+        _enter(self, self._modules, name, module, Module)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
-        return _distinct(iter(self._own(Module)))
+        return _distinct(_present(self._modules))
 
-    def named_modules(self, *, prefix: str = "", remove_duplicate: bool = True) -> Iterator[tuple[str, Module]]:
-        seen: set[int] = set()
-        pending: list[tuple[str, Module, tuple[int, ...]]] = [(prefix, self, ())]
-        while pending:
-            path, module, above = pending.pop()
-            if id(module) not in (seen if remove_duplicate else above):
-                seen.add(id(module))
-                yield path, module
-                above = (*above, id(module))
-                pending += [(_joined(path, name), child, above) for name, child in reversed(module._own(Module))]
+    def named_modules(
+        self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Module]]:
+        """This module and all below it, but for those in `memo`."""
+        memo = _Identities() if memo is None else memo
+        if self not in memo:
+            memo.add(self)
+            yield prefix, self
+            for name, child in _present(self._modules):
+                yield from child.named_modules(memo, _joined(prefix, name), remove_duplicate)
+            if not remove_duplicate:
+                memo.discard(self)
 
-    def _members(self, own: Callable[[Module], list[Any]], prefix: str, recurse: bool) -> Iterator[tuple[str, Any]]:
-        modules = self.named_modules(prefix=prefix) if recurse else [(prefix, self)]
-        return _distinct((_joined(path, name), value) for path, module in modules for name, value in own(module))
+    def __members(self, table: str, prefix: str, recurse: bool, distinct: bool) -> Iterator[tuple[str, Any]]:
+        modules = self.named_modules(prefix=prefix, remove_duplicate=distinct) if recurse else [(prefix, self)]
+        pairs = ((_joined(path, name), each) for path, owner in modules for name, each in _present(vars(owner)[table]))
+        return _distinct(pairs) if distinct else pairs
 
-    def named_parameters(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Parameter]]:
-        return self._members(lambda module: module._own(Parameter), prefix, recurse)
+    def named_parameters(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Parameter]]:
+        return self.__members("_parameters", prefix, recurse, remove_duplicate)
 
-    def named_buffers(self, prefix: str = "", recurse: bool = True) -> Iterator[tuple[str, Tensor]]:
-        return self._members(Module._own_buffers, prefix, recurse)
+    def named_buffers(
+        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
+    ) -> Iterator[tuple[str, Tensor]]:
+        return self.__members("_buffers", prefix, recurse, remove_duplicate)
 
     def children(self) -> Iterator[Module]:
         return (module for _, module in self.named_children())
@@ -171,16 +257,16 @@ class Module:
     def training(self) -> bool:
         """False in eval mode, and inside `hybrid.trace` and `hybrid.compile`."""
         trace = active_trace.get()
-        return self._training and not (trace and trace.inference)
+        return self.__dict__["training"] and not (trace and trace.inference)
 
     @training.setter
     def training(self, mode: bool) -> None:
-        self._training = mode
+        self.__dict__["training"] = mode
 
     def train(self, mode: bool = True) -> Self:
         if not isinstance(mode, bool):
             raise ArgumentError(f"train: expected True or False, got {mode!r}")
-        self._training = mode
+        self.training = mode
         for child in self.children():
             child.train(mode)
         return self
@@ -198,83 +284,143 @@ class Module:
 
     # State
 
-    def _state(self) -> dict[str, Tensor]:
-        return {
-            _joined(path, name): tensor
-            for path, module in self.named_modules(remove_duplicate=False)
-            for name, tensor in module._own(Parameter) + module._own_buffers()
-            if module._buffers.get(name, True)
-        }
+    def state_dict(
+        self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
+    ) -> dict[str, Any]:
+        """The parameters, persistent buffers and extra states by name. They share the module's memory."""
+        if destination is None:
+            destination = OrderedDict()
+            vars(destination)["_metadata"] = {}
+        getattr(destination, "_metadata", {})[prefix[:-1]] = {"version": self._version}
+        self._save_to_state_dict(destination, prefix, keep_vars)
+        for name, child in _present(self._modules):
+            child.state_dict(destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
+        return destination
 
-    def state_dict(self, *, prefix: str = "", keep_vars: bool = False) -> dict[str, Tensor]:
-        """The parameters and persistent buffers by name. They share the module's memory."""
-        return {prefix + name: tensor if keep_vars else tensor.detach() for name, tensor in self._state().items()}
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        for name, tensor in loading.persistent(self).items():
+            destination[prefix + name] = tensor if keep_vars else tensor.detach()
+        if type(self).get_extra_state is not Module.get_extra_state:
+            destination[prefix + _EXTRA_STATE] = self.get_extra_state()
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> IncompatibleKeys:
+    def get_extra_state(self) -> Any:
+        """Override this and `set_extra_state` to keep more than tensors in `state_dict`."""
+        raise UnsupportedError(f"{type(self).__name__} has no get_extra_state method")
+
+    def set_extra_state(self, state: Any) -> None:
+        """Takes back what `get_extra_state` gave."""
+        raise UnsupportedError(f"{type(self).__name__} has no set_extra_state method")
+
+    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> loading.IncompatibleKeys:
         """Copies values in, converting their types. If anything does not fit, nothing is changed."""
-        if not isinstance(state_dict, Mapping):
-            raise ArgumentError(f"load_state_dict: expected a dictionary, got {type(state_dict).__name__}")
-        own = self._state()
-        found = {id(own[name]) for name in own if name in state_dict}  # files keep tied weights under one name
-        missing = [name for name in own if id(own[name]) not in found]
-        unexpected = [name for name in state_dict if name not in own]
-        if strict and (missing or unexpected):
-            raise ArgumentError(f"the state does not fit {type(self).__name__}: {missing=}, {unexpected=}")
-        values = {name: creation.tensor(state_dict[name]).to(own[name]) for name in own if name in state_dict}
-        for name, value in values.items():
-            if value.shape != own[name].shape:
-                raise ShapeError(f"{name}: expected shape {list(own[name].shape)}, got {list(value.shape)}")
-        for name, value in values.items():
-            own[name].detach().copy_(value)
-        return IncompatibleKeys(missing, unexpected)
+        return loading.load(self, state_dict, strict)
+
+    def _load_from_state_dict(
+        self,
+        state_dict: dict[str, Any],
+        prefix: str,
+        local_metadata: dict[str, Any],
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        own = {prefix + name: tensor for name, tensor in loading.persistent(self).items()}
+        for key, tensor in own.items():
+            if key in state_dict:
+                value = creation.as_tensor(state_dict[key]).detach()
+                if value.shape == tensor.shape:
+                    tensor.detach().copy_(value.to(tensor))
+                else:
+                    error_msgs.append(f"{key}: expected shape {list(tensor.shape)}, got {list(value.shape)}")
+        expected = dict.fromkeys(own)
+        if type(self).set_extra_state is not Module.set_extra_state:
+            expected[prefix + _EXTRA_STATE] = None
+            if prefix + _EXTRA_STATE in state_dict:
+                self.set_extra_state(state_dict[prefix + _EXTRA_STATE])
+        if strict:
+            missing_keys += [key for key in expected if key not in state_dict]
+            children = tuple(f"{prefix}{name}." for name, _ in _present(self._modules))
+            ours = (key for key in state_dict if key.startswith(prefix))
+            unexpected_keys += [key for key in ours if key not in expected and not key.startswith(children)]
 
     def to(self, *targets: Any, **options: Any) -> Self:
         """Moves every parameter and buffer, and converts the floating-point ones. Parameters keep their identity."""
         refuse_in_trace("moving or converting a module")
-        for tensor in (*self.parameters(), *self.buffers()):
+
+        def converted(tensor: Tensor) -> Tensor:
             goal = tensor.new_zeros(0, dtype=tensor.dtype if tensor.is_floating_point() else dtypes.float32)
             goal = goal.to(*targets, **options)
             if not goal.is_floating_point():
                 raise DTypeError(f"a module converts only to floating-point types, got {goal.dtype}")
+            return tensor.to(goal if tensor.is_floating_point() else goal.device)
+
+        self._apply(converted)
+        return self
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        for child in self.children() if recurse else ():
+            child._apply(fn)
+        for _, tensor in _present(self._parameters | self._buffers):
             for each in (tensor, tensor.grad):
                 if each is not None:
-                    each.data = each.detach().to(goal if tensor.is_floating_point() else goal.device)
+                    each.data = fn(each.detach())
         return self
 
     def cpu(self) -> Self:
-        return self.to("cpu")
+        return Module.to(self, "cpu")
 
     def half(self) -> Self:
-        return self.to(dtypes.float16)
+        return Module.to(self, dtypes.float16)
 
     def bfloat16(self) -> Self:
-        return self.to(dtypes.bfloat16)
+        return Module.to(self, dtypes.bfloat16)
 
     def float(self) -> Self:
-        return self.to(dtypes.float32)
+        return Module.to(self, dtypes.float32)
 
     def double(self) -> Self:
-        return self.to(dtypes.float64)
+        return Module.to(self, dtypes.float64)
 
     def extra_repr(self) -> str:
         """The constructor's arguments that the module kept, where they differ from their defaults."""
         shown = []
-        for name, parameter in inspect.signature(type(self)).parameters.items():
-            value = vars(self).get(name, parameter.default)
+        for name, parameter in inspect.signature(type(self).__init__).parameters.items():
+            value = (vars(self) | self._parameters).get(name, parameter.default)
             if isinstance(value, int | float | str | tuple) and value != parameter.default:
                 shown.append(f"{name}={value!r}")
             elif name == "bias" and value is None:
                 shown.append("bias=False")
         return ", ".join(shown)
 
+    def _get_name(self) -> str:
+        return type(self).__name__
+
     def __repr__(self) -> str:
-        lines = [f"({name}): {child!r}".replace("\n", "\n  ") for name, child in self._own(Module)]
+        lines = [f"({name}): {child!r}".replace("\n", "\n  ") for name, child in _present(self._modules)]
         if not lines:
-            return f"{type(self).__name__}({self.extra_repr()})"
-        return "\n  ".join([f"{type(self).__name__}(", *filter(None, [self.extra_repr()]), *lines]) + "\n)"
+            return f"{self._get_name()}({self.extra_repr()})"
+        return "\n  ".join([f"{self._get_name()}(", *filter(None, [self.extra_repr()]), *lines]) + "\n)"
 
 
-def _distinct(pairs: Iterator[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
+class _Identities(set[Any]):
+    """A set of modules by identity, since one that is a data class has no hash."""
+
+    def __contains__(self, module: object) -> bool:
+        return super().__contains__(id(module))
+
+    def add(self, module: object) -> None:
+        super().add(id(module))
+
+    def discard(self, module: object) -> None:
+        super().discard(id(module))
+
+
+def _present(table: Mapping[str, Any]) -> list[tuple[str, Any]]:
+    return [(name, value) for name, value in table.items() if value is not None]
+
+
+def _distinct(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
     seen: set[int] = set()
     for name, value in pairs:
         if id(value) not in seen:

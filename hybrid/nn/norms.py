@@ -18,19 +18,27 @@ def _as_tuple(shape: int | Sequence[int]) -> tuple[int, ...]:
     return tuple(shape) if isinstance(shape, Sequence) else (shape,)
 
 
-class _Norm(Module):
-    def _create(self, shape: Sequence[int], weight: bool, bias: bool, device: DeviceLike, dtype: DType | None) -> None:
-        self.weight = Parameter(ones(shape, device=device, dtype=dtype)) if weight else None
-        self.bias = Parameter(zeros(shape, device=device, dtype=dtype)) if weight and bias else None
+def _create(
+    layer: Module, shape: Sequence[int], weight: bool, bias: bool, device: DeviceLike, dtype: DType | None
+) -> None:
+    for name, make, wanted in (("weight", ones, weight), ("bias", zeros, weight and bias)):
+        layer.register_parameter(name, Parameter(make(shape, device=device, dtype=dtype)) if wanted else None)
 
+
+def _require_axes(layer: Module, input: Tensor, *ranks: int) -> None:
+    if input.ndim not in ranks:
+        expected = " or ".join(map(str, ranks))
+        raise ShapeError(f"{type(layer).__name__}: expected {expected} axes, got shape {list(input.shape)}")
+
+
+class _Norm(Module):
     def reset_parameters(self) -> None:
-        for parameter, value in ((self.weight, 1), (self.bias, 0)):
+        for parameter, value in ((self.weight, 1), (getattr(self, "bias", None), 0)):
             if parameter is not None:
                 init.constant_(parameter, value)
 
 
 class _BatchNorm(_Norm):
-    _ranks: tuple[int, ...]
     running_mean: Tensor | None
     running_var: Tensor | None
     num_batches_tracked: Tensor | None
@@ -47,13 +55,14 @@ class _BatchNorm(_Norm):
     ) -> None:
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         self.affine, self.track_running_stats = affine, track_running_stats
-        self._create((num_features,), affine, True, device, dtype)
+        _create(self, (num_features,), affine, True, device, dtype)
         for name, start in (
             ("running_mean", zeros(num_features, device=device, dtype=dtype)),
             ("running_var", ones(num_features, device=device, dtype=dtype)),
             ("num_batches_tracked", zeros((), device=device, dtype=int64)),
         ):
             self.register_buffer(name, start if track_running_stats else None)
+        self.reset_parameters()
 
     def reset_running_stats(self) -> None:
         for buffer, value in ((self.running_mean, 0), (self.running_var, 1), (self.num_batches_tracked, 0)):
@@ -65,9 +74,7 @@ class _BatchNorm(_Norm):
         super().reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
-        if input.ndim not in self._ranks:
-            expected = " or ".join(map(str, self._ranks))
-            raise ShapeError(f"{type(self).__name__}: expected {expected} axes, got shape {list(input.shape)}")
+        self._check_input_dim(input)
         if self.running_mean is None or (self.training and not self.track_running_stats):
             return F.batch_norm(input, None, None, self.weight, self.bias, True, eps=self.eps)
         statistics = self.running_mean, self.running_var
@@ -82,11 +89,13 @@ class _BatchNorm(_Norm):
 
 
 class BatchNorm1d(_BatchNorm):
-    _ranks = (2, 3)
+    def _check_input_dim(self, input: Tensor) -> None:
+        _require_axes(self, input, 2, 3)
 
 
 class BatchNorm2d(_BatchNorm):
-    _ranks = (4,)
+    def _check_input_dim(self, input: Tensor) -> None:
+        _require_axes(self, input, 4)
 
 
 class LayerNorm(_Norm):
@@ -100,7 +109,8 @@ class LayerNorm(_Norm):
         dtype: DType | None = None,
     ) -> None:
         self.normalized_shape, self.eps, self.elementwise_affine = _as_tuple(normalized_shape), eps, elementwise_affine
-        self._create(self.normalized_shape, elementwise_affine, bias, device, dtype)
+        _create(self, self.normalized_shape, elementwise_affine, bias, device, dtype)
+        self.reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
         return F.layer_norm(input, self.normalized_shape, self.weight, self.bias, self.eps)
@@ -116,7 +126,9 @@ class RMSNorm(_Norm):
         dtype: DType | None = None,
     ) -> None:
         self.normalized_shape, self.eps, self.elementwise_affine = _as_tuple(normalized_shape), eps, elementwise_affine
-        self._create(self.normalized_shape, elementwise_affine, False, device, dtype)
+        _create(self, self.normalized_shape, elementwise_affine, False, device, dtype)
+        del self.bias
+        self.reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
         return F.rms_norm(input, self.normalized_shape, self.weight, self.eps)
@@ -135,7 +147,8 @@ class GroupNorm(_Norm):
         if num_groups < 1 or num_channels % num_groups:
             raise ArgumentError(f"{num_channels} channels do not divide into {num_groups} groups")
         self.num_groups, self.num_channels, self.eps, self.affine = num_groups, num_channels, eps, affine
-        self._create((num_channels,), affine, True, device, dtype)
+        _create(self, (num_channels,), affine, True, device, dtype)
+        self.reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:
         return F.group_norm(input, self.num_groups, self.weight, self.bias, self.eps)

@@ -41,12 +41,12 @@ def _gru_cell(weight: Tensor, bias: Tensor | None, state: Tensor, item: Tensor) 
     return candidate + keep * (state - candidate)
 
 
-class _Recurrent(Module):
-    """Layers and directions around one cell. The loop's state is [batch, hidden_size * `_states`]."""
+def _directions(layer: _Recurrent) -> tuple[str, ...]:
+    return ("", "_reverse") if layer.bidirectional else ("",)
 
-    _gates: int
-    _states: int
-    _cell: Callable[..., Tensor]
+
+class _Recurrent(Module):
+    """Layers and directions around one cell."""
 
     def __init__(
         self,
@@ -65,14 +65,14 @@ class _Recurrent(Module):
             raise ArgumentError(f"expected a positive hidden_size and num_layers, got {hidden_size} and {num_layers}")
         self.input_size, self.hidden_size, self.num_layers, self.bias = input_size, hidden_size, num_layers, bias
         self.batch_first, self.dropout, self.bidirectional = batch_first, dropout, bidirectional
-        self._directions = ("", "_reverse") if bidirectional else ("",)
+        gates = 4 if isinstance(self, LSTM) else 3
         for layer in range(num_layers):
-            width = hidden_size * len(self._directions) if layer else input_size
+            width = hidden_size * len(_directions(self)) if layer else input_size
             columns: dict[str, tuple[int, ...]] = {"weight_ih": (width,), "weight_hh": (hidden_size,)}
             columns |= {"bias_ih": (), "bias_hh": ()} if bias else {}
-            for direction in self._directions:
+            for direction in _directions(self):
                 for name, rest in columns.items():
-                    values = zeros(self._gates * hidden_size, *rest, device=device, dtype=dtype)
+                    values = zeros(gates * hidden_size, *rest, device=device, dtype=dtype)
                     setattr(self, f"{name}_l{layer}{direction}", Parameter(values))
         self.reset_parameters()
 
@@ -81,52 +81,54 @@ class _Recurrent(Module):
         for parameter in self.parameters():
             init.uniform_(parameter, -bound, bound)
 
-    def _run(self, input: Tensor, given: tuple[Tensor, ...] | None) -> tuple[Tensor, tuple[Tensor, ...]]:
-        if input.ndim == 2:
-            axis = 0 if self.batch_first else 1
-            output, last = self._run(input.unsqueeze(axis), given and tuple(each.unsqueeze(1) for each in given))
-            return output.squeeze(axis), tuple(each.squeeze(1) for each in last)
-        if input.ndim != 3:
-            raise ShapeError(f"{type(self).__name__}: expected 2 or 3 axes, got shape {list(input.shape)}")
-        x = input.transpose(0, 1) if self.batch_first else input
-        require_at_least(x._type.shape[0], 1, lambda: f"{type(self).__name__}: expected a sequence of 1 step or more")
-        shape = (self.num_layers * len(self._directions), x.shape[1], self.hidden_size)
-        for each in given or ():
-            require_shape("the hidden state", each, shape)
-        starts = iter(cat(given or [x.new_zeros(shape)] * self._states, 2).unbind())
-        ends = []
-        for layer in range(self.num_layers):
-            x = F.dropout(x, self.dropout, self.training) if layer else x
-            outputs = []
-            for direction in self._directions:
-                weight_ih, weight_hh, bias_ih, bias_hh = (
-                    getattr(self, f"{name}_l{layer}{direction}", None)
-                    for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-                )
-                assert weight_ih is not None and weight_hh is not None
-                items = F.linear(x.flip(0) if direction else x, weight_ih, bias_ih)
-                states = recur(functools.partial(self._cell, weight_hh, bias_hh), next(starts), items)
-                ends.append(states[-1])
-                hidden = states[..., : self.hidden_size]
-                outputs.append(hidden.flip(0) if direction else hidden)
-            x = cat(outputs, 2)
-        return x.transpose(0, 1) if self.batch_first else x, stack(ends).chunk(self._states, 2)
+
+def _run(
+    module: _Recurrent, cell: Callable[..., Tensor], parts: int, input: Tensor, given: tuple[Tensor, ...] | None
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    """The loop's state is [batch, hidden_size * parts]."""
+    if input.ndim == 2:
+        axis = 0 if module.batch_first else 1
+        output, last = _run(
+            module, cell, parts, input.unsqueeze(axis), given and tuple(each.unsqueeze(1) for each in given)
+        )
+        return output.squeeze(axis), tuple(each.squeeze(1) for each in last)
+    if input.ndim != 3:
+        raise ShapeError(f"{type(module).__name__}: expected 2 or 3 axes, got shape {list(input.shape)}")
+    x = input.transpose(0, 1) if module.batch_first else input
+    require_at_least(x._type.shape[0], 1, lambda: f"{type(module).__name__}: expected a sequence of 1 step or more")
+    shape = (module.num_layers * len(_directions(module)), x.shape[1], module.hidden_size)
+    for each in given or ():
+        require_shape("the hidden state", each, shape)
+    starts = iter(cat(given or [x.new_zeros(shape)] * parts, 2).unbind())
+    ends = []
+    for layer in range(module.num_layers):
+        x = F.dropout(x, module.dropout, module.training) if layer else x
+        outputs = []
+        for direction in _directions(module):
+            weight_ih, weight_hh, bias_ih, bias_hh = (
+                getattr(module, f"{name}_l{layer}{direction}", None)
+                for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+            )
+            assert weight_ih is not None and weight_hh is not None
+            items = F.linear(x.flip(0) if direction else x, weight_ih, bias_ih)
+            states = recur(functools.partial(cell, weight_hh, bias_hh), next(starts), items)
+            ends.append(states[-1])
+            hidden = states[..., : module.hidden_size]
+            outputs.append(hidden.flip(0) if direction else hidden)
+        x = cat(outputs, 2)
+    return x.transpose(0, 1) if module.batch_first else x, stack(ends).chunk(parts, 2)
 
 
 class LSTM(_Recurrent):
-    _gates, _states, _cell = 4, 2, staticmethod(_lstm_cell)
-
     def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Any]:
         """Each step's hidden state, and the last hidden and cell states of each layer and direction."""
         if hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):
             raise ArgumentError(f"LSTM: expected the state as a pair (h, c), got {type(hx).__name__}")
-        return self._run(input, hx)
+        return _run(self, _lstm_cell, 2, input, hx)
 
 
 class GRU(_Recurrent):
-    _gates, _states, _cell = 3, 1, staticmethod(_gru_cell)
-
     def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Each step's hidden state, and the last one of each layer and direction."""
-        output, (last,) = self._run(input, None if hx is None else (hx,))
+        output, (last,) = _run(self, _gru_cell, 1, input, None if hx is None else (hx,))
         return output, last

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import hybrid
 from hybrid.core.tensor import Tensor
@@ -13,48 +13,56 @@ from hybrid.nn import functional as F
 from hybrid.nn.module import Module
 
 
+class _Call(NamedTuple):
+    function: Callable[..., Tensor]
+    options: inspect.Signature
+    modal: bool  # whether the function takes `training`
+
+
 class FunctionLayer(Module):
     """Calls its function with the input and the layer's attributes, which are that function's other arguments."""
 
-    _function: Callable[..., Tensor]
-    _options: inspect.Signature
-    _modal: bool  # whether the function takes `training`
+    __call: _Call
 
-    def __init_subclass__(cls, function: Callable[..., Tensor] | None = None, inputs: int = 1) -> None:
+    def __init_subclass__(cls, function: Callable[..., Tensor] | None = None, inputs: int = 1, **others: Any) -> None:
+        super().__init_subclass__(**others)
         if function is not None:
             parameters = list(inspect.signature(function).parameters.values())[inputs:]
-            cls._function = staticmethod(function)
-            cls._options = inspect.Signature([each for each in parameters if each.name != "training"])
-            cls._modal = len(parameters) != len(cls._options.parameters)
+            options = [each for each in parameters if each.name != "training"]
+            cls.__call = _Call(function, inspect.Signature(options), len(options) != len(parameters))
 
     def __init__(self, *args: Any, **options: Any) -> None:
         try:
-            bound = self._options.bind(*args, **options)
+            bound = self.__call.options.bind(*args, **options)
         except TypeError as error:
-            raise ArgumentError(f"{type(self).__name__}{self._options}: {error}") from None
+            raise ArgumentError(f"{type(self).__name__}{self.__call.options}: {error}") from None
         bound.apply_defaults()
         for name, value in bound.arguments.items():
-            if isinstance(value, Tensor):
+            if isinstance(value, Tensor) or (value is None and name in ("weight", "pos_weight")):
                 self.register_buffer(name, value)
             else:
                 setattr(self, name, value)
 
-    def _arguments(self) -> dict[str, Any]:
-        arguments = {name: getattr(self, name) for name in self._options.parameters}
-        return {**arguments, "training": self.training} if self._modal else arguments
-
     def forward(self, input: Tensor) -> Tensor:
-        return self._function(input, **self._arguments())
+        return _result(self, input)
 
     def extra_repr(self) -> str:
-        defaults = {name: each.default for name, each in self._options.parameters.items()}
+        defaults = {name: each.default for name, each in self.__call.options.parameters.items()}
         values = {name: getattr(self, name) for name in defaults if name not in self._buffers}
         return ", ".join(f"{name}={value!r}" for name, value in values.items() if value != defaults[name])
 
 
+def _result(layer: FunctionLayer, *inputs: Tensor) -> Tensor:
+    call: _Call = layer._FunctionLayer__call
+    arguments = {name: getattr(layer, name) for name in call.options.parameters}
+    if call.modal:
+        arguments["training"] = layer.training
+    return call.function(*inputs, **arguments)
+
+
 class PairLayer(FunctionLayer):
     def forward(self, input: Tensor, target: Tensor) -> Tensor:  # type: ignore[override]
-        return self._function(input, target, **self._arguments())
+        return _result(self, input, target)
 
 
 class _Pool(FunctionLayer):

@@ -24,12 +24,14 @@ def clip_grad_norm_(
     gradients, order = _gradients(parameters), float(norm_type)
     if not gradients:
         return zeros(())
-    total = stack([each.norm(order) for each in gradients]).norm(order)
+    # In 16 bits the norm overflows, and the scale vanishes.
+    widened = [each.float() if each.element_size() < 4 else each for each in gradients]
+    total = stack([each.norm(order) for each in widened]).norm(order)
     if error_if_nonfinite:
         total = dispatch.checked(total, total.isfinite(), "clip_grad_norm_: the gradients' norm is not finite")
     scale = (max_norm / (total + 1e-6)).clamp(max=1.0)
-    for each in gradients:
-        each.mul_(scale)
+    for each, wide in zip(gradients, widened, strict=True):
+        each.copy_(wide * scale)
     return total
 
 

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+import inspect
 import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
@@ -29,8 +30,28 @@ def _per_group(optimizer: Optimizer, name: str, value: Any) -> list[Any]:
     return values
 
 
+def _rates(schedule: LRScheduler) -> list[float]:
+    return [group["lr"] for group in schedule.optimizer.param_groups]
+
+
+def _scaled(schedule: LRScheduler, factor: float) -> list[float]:
+    """The present rates times a factor, so that schedules on one optimizer compound."""
+    return [rate * factor for rate in _rates(schedule)]
+
+
+def _set(schedule: LRScheduler, rates: Iterable[float]) -> None:
+    # A group that was added later, and that the schedule has no rate for, keeps its own.
+    for group, rate in zip(schedule.optimizer.param_groups, rates, strict=False):
+        group["lr"] = rate
+    schedule._last_lr = _rates(schedule)
+
+
 class LRScheduler:
     """The base of schedules. A subclass defines `get_lr`, from `last_epoch` and `base_lrs`."""
+
+    _last_lr: list[float]
+    _step_count: int
+    _is_initial = False
 
     def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
         _require(isinstance(optimizer, Optimizer), "an optimizer", optimizer)
@@ -38,45 +59,46 @@ class LRScheduler:
             raise ArgumentError("to resume at last_epoch, load the optimizer's state first")
         self.optimizer, self.last_epoch = optimizer, last_epoch
         self.base_lrs: list[Any] = [group.setdefault("initial_lr", group["lr"]) for group in optimizer.param_groups]
-        self._advance()
+        self._initial_step()
+
+    def _initial_step(self) -> None:
+        self._step_count, self._is_initial = 0, True
+        try:
+            self.step()
+        finally:
+            self._is_initial = False
 
     def get_lr(self) -> list[float]:
         raise NotImplementedError
 
     def get_last_lr(self) -> list[float]:
+        """The rates that this schedule last set."""
+
         def rates() -> list[float]:
-            return [group["lr"] for group in self.optimizer.param_groups]
+            return list(vars(self).get("_last_lr") or _rates(self))
 
         if trace := active_trace.get():
             trace.assume("the learning rate that get_last_lr gave", rates)
         return rates()
 
     def step(self) -> None:
-        self._advance()
-
-    def _advance(self) -> None:
+        """Goes one epoch on."""
         refuse_in_trace("a scheduler's step")
         self.last_epoch += 1
-        self._set(self.get_lr())
-
-    def _set(self, rates: Sequence[float]) -> None:
-        for group, rate in zip(self.optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate
-
-    def _scaled(self, factor: float) -> list[float]:
-        """The present rates times a factor, so that schedules on one optimizer compound."""
-        return [rate * factor for rate in self.get_last_lr()]
+        self._step_count += 1
+        _set(self, self.get_lr())
 
     def state_dict(self) -> dict[str, Any]:
-        state = {name: value for name, value in vars(self).items() if name not in ("optimizer", "lr_lambdas")}
-        return copy.deepcopy({**state, "_last_lr": self.get_last_lr()})
+        return copy.deepcopy({name: value for name, value in vars(self).items() if name != "optimizer"})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Also restores the learning rates, so it may come before or after the optimizer's."""
-        expected = self.state_dict().keys()
-        _require(state_dict.keys() >= expected, f"a state with {', '.join(expected)}", list(state_dict))
-        self._set(_per_group(self.optimizer, "rate", state_dict["_last_lr"]))
-        vars(self).update(copy.deepcopy({name: state_dict[name] for name in expected if name != "_last_lr"}))
+        """Restores the schedule's position. The present learning rates are part of the optimizer's state."""
+        fits = isinstance(state_dict, Mapping) and "last_epoch" in state_dict
+        _require(fits, "a schedule's state", state_dict)
+        settings = [name for name in inspect.signature(type(self)).parameters if name in vars(self)]
+        if type(self).__module__ == __name__ and (missing := set(settings) - {"optimizer", *state_dict}):
+            raise ArgumentError(f"this is no state of {type(self).__name__}: it lacks {', '.join(sorted(missing))}")
+        vars(self).update(copy.deepcopy(dict(state_dict)))
 
 
 class StepLR(LRScheduler):
@@ -86,7 +108,7 @@ class StepLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        return self._scaled(self.gamma if self.last_epoch and self.last_epoch % self.step_size == 0 else 1)
+        return _scaled(self, self.gamma if self.last_epoch and self.last_epoch % self.step_size == 0 else 1)
 
 
 class MultiStepLR(LRScheduler):
@@ -97,17 +119,16 @@ class MultiStepLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        return self._scaled(self.gamma ** self.milestones.count(self.last_epoch))
+        return _scaled(self, self.gamma ** self.milestones.count(self.last_epoch))
 
 
 class ExponentialLR(LRScheduler):
     def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
-        self.gamma, self._started = gamma, False
+        self.gamma = gamma
         super().__init__(optimizer, last_epoch)
-        self._started = True
 
     def get_lr(self) -> list[float]:
-        return self._scaled(self.gamma if self._started else 1)
+        return _scaled(self, 1 if self._is_initial else self.gamma)
 
 
 class LinearLR(LRScheduler):
@@ -120,9 +141,9 @@ class LinearLR(LRScheduler):
 
     def get_lr(self) -> list[float]:
         if not 0 < self.last_epoch <= self.total_iters:
-            return self._scaled(1 if self.last_epoch else self.start_factor)
+            return _scaled(self, 1 if self.last_epoch else self.start_factor)
         rise = (self.end_factor - self.start_factor) / self.total_iters
-        return self._scaled(1 + rise / (self.start_factor + rise * (self.last_epoch - 1)))
+        return _scaled(self, 1 + rise / (self.start_factor + rise * (self.last_epoch - 1)))
 
 
 class LambdaLR(LRScheduler):
@@ -138,6 +159,19 @@ class LambdaLR(LRScheduler):
     def get_lr(self) -> list[float]:
         return [base * factor(self.last_epoch) for base, factor in zip(self.base_lrs, self.lr_lambdas, strict=True)]
 
+    def state_dict(self) -> dict[str, Any]:
+        """It includes the attributes of each `lr_lambda` that is an object, and not a plain function."""
+        states = [None if inspect.isroutine(each) else getattr(each, "__dict__", None) for each in self.lr_lambdas]
+        return copy.deepcopy(
+            {name: value for name, value in vars(self).items() if name != "optimizer"} | {"lr_lambdas": states}
+        )
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict({name: value for name, value in state_dict.items() if name != "lr_lambdas"})
+        for function, state in zip(self.lr_lambdas, state_dict.get("lr_lambdas", ()), strict=False):
+            if state:
+                vars(function).update(copy.deepcopy(state))
+
 
 def _cosine(progress: float) -> float:
     return (1 + math.cos(math.pi * progress)) / 2
@@ -146,9 +180,8 @@ def _cosine(progress: float) -> float:
 class CosineAnnealingLR(LRScheduler):
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1) -> None:
         _require(T_max >= 1, "T_max >= 1", T_max)
-        self.T_max, self.eta_min, self._started = T_max, eta_min, False
+        self.T_max, self.eta_min = T_max, eta_min
         super().__init__(optimizer, last_epoch)
-        self._started = True
 
     def get_lr(self) -> list[float]:
         now, before, floor = (
@@ -156,11 +189,11 @@ class CosineAnnealingLR(LRScheduler):
             _cosine((self.last_epoch - 1) / self.T_max),
             self.eta_min,
         )
-        rates = self.get_last_lr()
-        if not self._started:
+        rates = _rates(self)
+        if self._is_initial:
             return rates
         if (self.last_epoch - 1) % (2 * self.T_max) == self.T_max:  # rising from the floor, where no ratio exists
-            return [rate + (base - floor) * now for rate, base in zip(rates, self.base_lrs, strict=True)]
+            return [rate + (base - floor) * now for rate, base in zip(rates, self.base_lrs, strict=False)]
         return [floor + (rate - floor) * now / before for rate in rates]
 
 
@@ -169,23 +202,34 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         self, optimizer: Optimizer, T_0: int, T_mult: int = 1, eta_min: float = 0.0, last_epoch: int = -1
     ) -> None:
         _require(all(isinstance(n, int) and n >= 1 for n in (T_0, T_mult)), "integers >= 1", (T_0, T_mult))
-        self.T_0, self.T_mult, self.eta_min, self._fraction = T_0, T_mult, eta_min, 0.0
+        self.T_0, self.T_mult, self.eta_min = T_0, T_mult, eta_min
+        self.T_i, self.T_cur = T_0, float(last_epoch)  # the length of the present period, and the epochs into it
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        epoch = self.last_epoch + self._fraction
-        period, into = self.T_0, epoch % self.T_0 if self.T_mult == 1 else epoch
-        while into >= period:
-            period, into = period * self.T_mult, into - period
-        return [self.eta_min + (base - self.eta_min) * _cosine(into / period) for base in self.base_lrs]
+        return [self.eta_min + (base - self.eta_min) * _cosine(self.T_cur / self.T_i) for base in self.base_lrs]
 
     def step(self, epoch: float | None = None) -> None:
         """Goes one epoch on, or to `epoch`, which may be a fraction."""
         _require(epoch is None or 0 <= epoch < math.inf, "epoch >= 0", epoch)
-        self._advance()
-        if epoch is not None:
-            self.last_epoch, self._fraction = math.floor(epoch), epoch % 1
-            self._set(self.get_lr())
+        refuse_in_trace("a scheduler's step")
+        if epoch is None:
+            self.last_epoch += 1
+            self.__settle(self.T_i, self.T_cur + 1)
+        else:
+            self.last_epoch = math.floor(epoch)
+            self.__settle(self.T_0, epoch)
+        _set(self, self.get_lr())
+
+    def __settle(self, period: int, into: float) -> None:
+        while into >= period:
+            period, into = period * self.T_mult, into % period if self.T_mult == 1 else into - period
+        self.T_i, self.T_cur = period, into
+
+    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
+        super().load_state_dict({name: value for name, value in state_dict.items() if name != "_fraction"})
+        if "T_cur" not in state_dict:  # earlier checkpoints count from the first epoch
+            self.__settle(self.T_0, self.last_epoch + state_dict.get("_fraction", 0))
 
 
 class ReduceLROnPlateau(LRScheduler):
@@ -210,23 +254,38 @@ class ReduceLROnPlateau(LRScheduler):
         self.mode, self.factor, self.patience, self.cooldown, self.eps = mode, factor, patience, cooldown, eps
         self.threshold, self.threshold_mode = threshold, threshold_mode
         self.min_lrs = _per_group(optimizer, "min_lr", min_lr)
-        self.best, self.num_bad_epochs, self.cooldown_counter = math.inf if mode == "min" else -math.inf, 0, 0
+        self.default_min_lr = None if isinstance(min_lr, Sequence) else min_lr
+        self._last_lr = _rates(self)
+        self._reset()
+
+    def _reset(self) -> None:
+        self.best, self.num_bad_epochs, self.cooldown_counter = math.inf if self.mode == "min" else -math.inf, 0, 0
 
     def get_lr(self) -> list[float]:
-        return self.get_last_lr()
+        return _rates(self)
+
+    def _is_better(self, a: float, best: float) -> bool:
+        sign = 1 if self.mode == "min" else -1
+        margin = sign * self.threshold
+        return sign * a < sign * (best * (1 - margin) if self.threshold_mode == "rel" else best - margin)
 
     def step(self, metrics: Any) -> None:  # type: ignore[override]
-        self._advance()
-        value, sign = float(metrics), 1 if self.mode == "min" else -1
-        margin = sign * self.threshold
-        bar = self.best * (1 - margin) if self.threshold_mode == "rel" else self.best - margin
-        self.best, self.num_bad_epochs = (
-            (value, 0) if sign * value < sign * bar else (self.best, self.num_bad_epochs + 1)
-        )
+        """Lowers the rates once `metrics` has not improved for more than `patience` steps."""
+        refuse_in_trace("a scheduler's step")
+        value = float(metrics)
+        self.last_epoch += 1
+        better = self._is_better(value, self.best)
+        self.best, self.num_bad_epochs = (value, 0) if better else (self.best, self.num_bad_epochs + 1)
         if self.cooldown_counter:
             self.cooldown_counter, self.num_bad_epochs = self.cooldown_counter - 1, 0
         if self.num_bad_epochs > self.patience:
-            rates = self.get_last_lr()
-            lowered = map(max, self._scaled(self.factor), self.min_lrs)
-            self._set([new if old - new > self.eps else old for old, new in zip(rates, lowered, strict=True)])
+            self._reduce_lr(self.last_epoch)
             self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
+        self._last_lr = _rates(self)
+
+    def _reduce_lr(self, epoch: int) -> None:
+        if len(self.min_lrs) != len(self.optimizer.param_groups):
+            floor = self.min_lrs if self.default_min_lr is None else self.default_min_lr
+            self.min_lrs = _per_group(self.optimizer, "min_lr", floor)
+        lowered = map(max, _scaled(self, self.factor), self.min_lrs)
+        _set(self, [new if old - new > self.eps else old for old, new in zip(_rates(self), lowered, strict=True)])

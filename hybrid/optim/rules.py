@@ -8,10 +8,49 @@ from typing import Any
 
 from hybrid.core.tensor import Tensor
 from hybrid.ir.errors import ArgumentError
-from hybrid.optim.optimizer import Group, Params, RuleOptimizer
+from hybrid.optim.optimizer import Group, Params
+from hybrid.optim.updates import Rule, RuleOptimizer
 
 
-class SGD(RuleOptimizer):
+class _SGDRule(Rule):
+    settings = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
+
+    def check(self, group: Group) -> None:
+        super().check(group)
+        if group["nesterov"] and (not group["momentum"] or group["dampening"]):
+            raise ArgumentError("Nesterov momentum needs momentum > 0 and no dampening")
+
+    def form(self, group: Group) -> tuple[bool, ...]:
+        return tuple(bool(group[name]) for name in ("maximize", "weight_decay", "momentum", "nesterov"))
+
+    def moments(self, group: Group) -> Sequence[str]:
+        return ["momentum_buffer"] if group["momentum"] else []
+
+    def prepare(self, group: Group, state: dict[str, Any]) -> None:
+        # The gradient that starts the momentum is undamped, whenever that is. PyTorch's state has no count.
+        if group["momentum"] and state.get("momentum_buffer") is None:
+            state["step"] = 0
+        elif group["momentum"]:
+            state.setdefault("step", 1)
+
+    def numbers(self, group: Group, step: int) -> Sequence[float]:
+        return group["lr"], group["weight_decay"], group["momentum"], 1 - group["dampening"] * (step > 1)
+
+    def update(
+        self, form: tuple[bool, ...], numbers: Tensor, weight: Tensor, gradient: Tensor, *moments: Tensor
+    ) -> Any:
+        (maximize, decays, _, nesterov), (lr, decay, momentum, intake) = form, numbers.unbind()
+        gradient = -gradient if maximize else gradient
+        gradient = gradient + weight * decay if decays else gradient
+        if not moments:
+            return (weight - gradient * lr,)
+        velocity = moments[0] * momentum + gradient * intake
+        return weight - (gradient + velocity * momentum if nesterov else velocity) * lr, velocity
+
+
+class SGD(RuleOptimizer, rule=_SGDRule()):
+    """Stochastic gradient descent, with optional momentum."""
+
     def __init__(
         self,
         params: Params,
@@ -26,32 +65,46 @@ class SGD(RuleOptimizer):
         defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
         super().__init__(params, {**defaults, "nesterov": nesterov, "maximize": maximize})
 
-    def _check(self, group: Group) -> None:
-        super()._check(group)
-        if group["nesterov"] and (not group["momentum"] or group["dampening"]):
-            raise ArgumentError("Nesterov momentum needs momentum > 0 and no dampening")
 
-    def _form(self, group: Group) -> tuple[bool, ...]:
-        return tuple(bool(group[name]) for name in ("maximize", "weight_decay", "momentum", "nesterov"))
+class _AdamRule(Rule):
+    settings = ("lr", "betas", "eps", "weight_decay", "amsgrad", "maximize", "decoupled_weight_decay")
 
-    def _moments(self, group: Group) -> Sequence[str]:
-        return ["momentum_buffer"] if group["momentum"] else []
+    def check(self, group: Group) -> None:
+        super().check(group)
+        if not isinstance(group["betas"], tuple | list) or len(group["betas"]) != 2 or max(group["betas"]) >= 1:
+            raise ArgumentError(f"betas: expected two numbers from 0 to below 1, got {group['betas']!r}")
 
-    def _numbers(self, group: Group, step: int) -> Sequence[float]:
-        return group["lr"], group["weight_decay"], group["momentum"], 1 - group["dampening"] * (step > 1)
+    def form(self, group: Group) -> tuple[bool, ...]:
+        return tuple(bool(group[name]) for name in ("maximize", "weight_decay", "decoupled_weight_decay", "amsgrad"))
 
-    @staticmethod
-    def _rule(form: tuple[bool, ...], numbers: Tensor, weight: Tensor, gradient: Tensor, *moments: Tensor) -> Any:
-        (maximize, decays, _, nesterov), (lr, decay, momentum, intake) = form, numbers.unbind()
+    def moments(self, group: Group) -> Sequence[str]:
+        return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + bool(group["amsgrad"])]
+
+    def numbers(self, group: Group, step: int) -> Sequence[float]:
+        (beta1, beta2), lr, decay = group["betas"], group["lr"], group["weight_decay"]
+        # Both bias corrections move into the step size and epsilon, which saves a division for each element.
+        root = math.sqrt(1 - beta2**step)
+        decay = 1 - lr * decay if group["decoupled_weight_decay"] else decay
+        return lr * root / (1 - beta1**step), group["eps"] * root, decay, 1 - beta1, beta2, 1 - beta2
+
+    def update(
+        self, form: tuple[bool, ...], numbers: Tensor, weight: Tensor, gradient: Tensor, *moments: Tensor
+    ) -> Any:
+        (maximize, decays, decoupled, _), (size, eps, decay, intake1, beta2, intake2) = form, numbers.unbind()
         gradient = -gradient if maximize else gradient
-        gradient = gradient + weight * decay if decays else gradient
-        if not moments:
-            return (weight - gradient * lr,)
-        velocity = moments[0] * momentum + gradient * intake
-        return weight - (gradient + velocity * momentum if nesterov else velocity) * lr, velocity
+        if decays and decoupled:
+            weight = weight * decay
+        elif decays:
+            gradient = gradient + weight * decay
+        mean = moments[0] + (gradient - moments[0]) * intake1
+        squares = [moments[1] * beta2 + gradient * gradient * intake2]
+        squares += [peak.maximum(squares[0]) for peak in moments[2:]]
+        return weight - mean * size / (squares[-1].sqrt() + eps), mean, *squares
 
 
-class Adam(RuleOptimizer):
+class Adam(RuleOptimizer, rule=_AdamRule()):
+    """Steps along the gradient's running mean, divided by the root of its running mean square."""
+
     def __init__(
         self,
         params: Params,
@@ -68,39 +121,10 @@ class Adam(RuleOptimizer):
         switches = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, {**numbers, **switches})
 
-    def _check(self, group: Group) -> None:
-        super()._check(group)
-        if not isinstance(group["betas"], tuple | list) or len(group["betas"]) != 2 or max(group["betas"]) >= 1:
-            raise ArgumentError(f"betas: expected two numbers from 0 to below 1, got {group['betas']!r}")
-
-    def _form(self, group: Group) -> tuple[bool, ...]:
-        return tuple(bool(group[name]) for name in ("maximize", "weight_decay", "decoupled_weight_decay", "amsgrad"))
-
-    def _moments(self, group: Group) -> Sequence[str]:
-        return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + bool(group["amsgrad"])]
-
-    def _numbers(self, group: Group, step: int) -> Sequence[float]:
-        (beta1, beta2), lr, decay = group["betas"], group["lr"], group["weight_decay"]
-        # Both bias corrections move into the step size and epsilon, which saves a division for each element.
-        root = math.sqrt(1 - beta2**step)
-        decay = 1 - lr * decay if group["decoupled_weight_decay"] else decay
-        return lr * root / (1 - beta1**step), group["eps"] * root, decay, 1 - beta1, beta2, 1 - beta2
-
-    @staticmethod
-    def _rule(form: tuple[bool, ...], numbers: Tensor, weight: Tensor, gradient: Tensor, *moments: Tensor) -> Any:
-        (maximize, decays, decoupled, _), (size, eps, decay, intake1, beta2, intake2) = form, numbers.unbind()
-        gradient = -gradient if maximize else gradient
-        if decays and decoupled:
-            weight = weight * decay
-        elif decays:
-            gradient = gradient + weight * decay
-        mean = moments[0] + (gradient - moments[0]) * intake1
-        squares = [moments[1] * beta2 + gradient * gradient * intake2]
-        squares += [peak.maximum(squares[0]) for peak in moments[2:]]
-        return weight - mean * size / (squares[-1].sqrt() + eps), mean, *squares
-
 
 class AdamW(Adam):
+    """Adam, with weight decay that shrinks the weights and stays out of the gradient."""
+
     def __init__(
         self,
         params: Params,
@@ -115,7 +139,37 @@ class AdamW(Adam):
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True)
 
 
-class RMSprop(RuleOptimizer):
+class _RMSpropRule(Rule):
+    settings = ("lr", "alpha", "eps", "weight_decay", "momentum")
+
+    def check(self, group: Group) -> None:
+        super().check(group)
+        if group.get("centered") or group.get("maximize"):  # from a group of one's own, or PyTorch's saved state
+            raise ArgumentError("RMSprop supports neither centered nor maximize")
+
+    def form(self, group: Group) -> tuple[bool, ...]:
+        return bool(group["weight_decay"]), bool(group["momentum"])
+
+    def moments(self, group: Group) -> Sequence[str]:
+        return ["square_avg", "momentum_buffer"][: 1 + bool(group["momentum"])]
+
+    def numbers(self, group: Group, step: int) -> Sequence[float]:
+        return group["lr"], group["eps"], group["weight_decay"], group["momentum"], group["alpha"], 1 - group["alpha"]
+
+    def update(
+        self, form: tuple[bool, ...], numbers: Tensor, weight: Tensor, gradient: Tensor, *moments: Tensor
+    ) -> Any:
+        (decays, coasts), (lr, eps, decay, momentum, alpha, intake) = form, numbers.unbind()
+        gradient = gradient + weight * decay if decays else gradient
+        square = moments[0] * alpha + gradient * gradient * intake
+        move = gradient / (square.sqrt() + eps)
+        move = moments[1] * momentum + move if coasts else move
+        return (weight - move * lr, square, move)[: 1 + len(moments)]
+
+
+class RMSprop(RuleOptimizer, rule=_RMSpropRule()):
+    """Steps along the gradient, divided by the root of its running mean square."""
+
     def __init__(
         self,
         params: Params,
@@ -128,26 +182,3 @@ class RMSprop(RuleOptimizer):
         super().__init__(
             params, {"lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum}
         )
-
-    def _check(self, group: Group) -> None:
-        super()._check(group)
-        if group.get("centered") or group.get("maximize"):  # from a group of one's own, or PyTorch's saved state
-            raise ArgumentError("RMSprop supports neither centered nor maximize")
-
-    def _form(self, group: Group) -> tuple[bool, ...]:
-        return bool(group["weight_decay"]), bool(group["momentum"])
-
-    def _moments(self, group: Group) -> Sequence[str]:
-        return ["square_avg", "momentum_buffer"][: 1 + bool(group["momentum"])]
-
-    def _numbers(self, group: Group, step: int) -> Sequence[float]:
-        return group["lr"], group["eps"], group["weight_decay"], group["momentum"], group["alpha"], 1 - group["alpha"]
-
-    @staticmethod
-    def _rule(form: tuple[bool, ...], numbers: Tensor, weight: Tensor, gradient: Tensor, *moments: Tensor) -> Any:
-        (decays, coasts), (lr, eps, decay, momentum, alpha, intake) = form, numbers.unbind()
-        gradient = gradient + weight * decay if decays else gradient
-        square = moments[0] * alpha + gradient * gradient * intake
-        move = gradient / (square.sqrt() + eps)
-        move = moments[1] * momentum + move if coasts else move
-        return (weight - move * lr, square, move)[: 1 + len(moments)]

@@ -25,7 +25,8 @@ import numpy as np
 from hybrid.core.tensor import Tensor
 from hybrid.ir.errors import TraceError
 from hybrid.nn.module import Module
-from hybrid.optim.optimizer import RuleOptimizer
+from hybrid.optim.optimizer import parameters_of
+from hybrid.optim.updates import RuleOptimizer
 
 MAX_WATCHED = 200_000
 MISSING = object()
@@ -35,7 +36,7 @@ _COLLECTIONS = (list, tuple, set, frozenset, deque, KeysView, ValuesView, ItemsV
 _LOOKUPS = frozenset({"getattr", "hasattr", "setattr", "attrgetter", "vars", "__dict__"})  # they take names as strings
 _LISTINGS = frozenset({"vars", "__dict__", "asdict", "astuple"})  # they read every attribute
 _EVERY_NAME = "*"
-_BOOKKEEPING = ("_training", "_hooks", "_buffers", "_slots")  # of a module
+_BOOKKEEPING = ("training", "_forward_hooks", "_parameters", "_buffers", "_modules", "_Module__order")  # of a module
 _CONSTRUCTORS = ("__new__", "__init__", "__post_init__")
 _ARITHMETIC = "add sub mul truediv floordiv mod pow matmul"
 _PROTOCOLS = "call get getattr getitem contains len iter next enter exit bool int float index array neg"
@@ -268,11 +269,15 @@ class _Search:
         # A new attribute may hide its class's, or what getattr would default to.
         count = partial(_named_count, attributes, self.names)
         if isinstance(value, RuleOptimizer):  # its own step says what of its state it depends on
-            self._pending.append((f"{path}'s parameters", tuple(value._parameters())))
+            self._pending.append((f"{path}'s parameters", tuple(parameters_of(value))))
             names = [name for name in names if name != "state"]
         if isinstance(value, Module):
-            self._switch(f"the mode of {path}", value, "_training")
-            self._pending.append((path, self._note(f"the hooks of {path}", partial(getattr, value, "_hooks"))))
+            self._switch(f"the mode of {path}", value, "training")
+            self._pending.append((f"the hooks of {path}", value._forward_hooks))
+            for table in (value._parameters, value._buffers, value._modules):
+                self._note(f"the attributes of {path}", table.__len__, partial(_truncate, table))
+                for name in table:
+                    self._entry(f"{path}.{name}", table, name)
             ours = any(kind is not Module and kind.__module__.startswith("hybrid.") for kind in type(value).__mro__)
             members = [name for name, item in attributes.items() if ours or isinstance(item, Tensor | Module | None)]
             names = [name for name in dict.fromkeys(names + members) if name not in _BOOKKEEPING]
@@ -289,7 +294,7 @@ def _is_data(value: Any) -> bool:
 
 
 def _member_count(attributes: dict[str, Any]) -> int:
-    return len(attributes) - ("_training" in attributes)
+    return len(attributes)
 
 
 def _named_count(attributes: dict[str, Any], names: set[str]) -> int:

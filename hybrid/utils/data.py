@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copy
 import itertools
 import math
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from typing import Any, Generic, TypeVar
 
 import numpy as np
@@ -59,8 +60,18 @@ class Subset(Dataset[Any]):
     def __getitem__(self, index: Any) -> Any:
         return self.dataset[[self.indices[each] for each in index] if isinstance(index, list) else self.indices[index]]
 
+    def __getitems__(self, indices: list[int]) -> Any:
+        if type(self).__getitem__ is not Subset.__getitem__:
+            return [self[index] for index in indices]
+        return _samples(self.dataset, [self.indices[index] for index in indices])
+
     def __len__(self) -> int:
         return len(self.indices)
+
+
+def _samples(dataset: Any, indices: list[Any]) -> Any:
+    fetch = getattr(dataset, "__getitems__", None)
+    return fetch(indices) if fetch else [dataset[index] for index in indices]
 
 
 def random_split(dataset: Any, lengths: Sequence[float], generator: Generator | None = None) -> list[Subset]:
@@ -84,15 +95,30 @@ def default_collate(batch: Sequence[Any]) -> Any:
     if isinstance(first, int | float | np.number | np.bool_):
         return tensor(batch, dtype=float64 if isinstance(first, float) else None)
     if isinstance(first, str | bytes):
-        return list(batch)
+        return batch
     if isinstance(first, Mapping):
-        return {key: default_collate([each[key] for each in batch]) for key in first}
+        return _like(first, {key: default_collate([each[key] for each in batch]) for key in first})
     if not isinstance(first, Sequence):
         raise DTypeError(f"expected tensors, arrays, numbers, strings or containers, got {type(first).__name__}")
     if len({len(each) for each in batch}) != 1:
         raise ShapeError(f"expected samples of one length, got lengths {sorted({len(each) for each in batch})}")
     fields = [default_collate(field) for field in zip(*batch, strict=True)]
-    return type(first)(*fields) if hasattr(first, "_fields") else fields
+    if isinstance(first, tuple):
+        return type(first)(*fields) if hasattr(first, "_fields") else fields
+    return _like(first, fields)
+
+
+def _like(sample: Any, collated: Any) -> Any:
+    """A dictionary or list, as a container of the sample's type if that type can hold it."""
+    try:
+        if not isinstance(sample, MutableMapping | MutableSequence):
+            return type(sample)(collated)
+        container = copy.copy(sample)  # keeps its other attributes
+        for key, value in collated.items() if isinstance(collated, dict) else enumerate(collated):
+            container[key] = value
+        return container
+    except TypeError:  # as for a range
+        return collated
 
 
 class DataLoader:
@@ -126,7 +152,7 @@ class DataLoader:
         count = len(self.dataset if self.sampler is None else self.sampler)  # type: ignore[arg-type]
         return count // self.batch_size if self.drop_last else math.ceil(count / self.batch_size)
 
-    def _groups(self) -> Iterator[list[Any]]:
+    def __groups(self) -> Iterator[list[Any]]:
         """Each batch's positions, or for a stream its samples."""
         if isinstance(self.dataset, IterableDataset) or self.sampler is not None:
             items: Iterator[Any] = iter(self.dataset if self.sampler is None else self.sampler)
@@ -139,7 +165,7 @@ class DataLoader:
         ):
             yield group
 
-    def _batch(self, group: list[Any]) -> Any:
+    def __batch(self, group: list[Any]) -> Any:
         dataset = self.dataset
         if isinstance(dataset, IterableDataset):
             return self.collate_fn(group)
@@ -147,24 +173,24 @@ class DataLoader:
             dataset, group = dataset.dataset, [dataset.indices[index] for index in group]
         if type(dataset) is TensorDataset and self.collate_fn is default_collate:  # one gather for all rows
             return list(dataset[np.array([int(index) for index in group])])
-        return self.collate_fn([dataset[index] for index in group])
+        return self.collate_fn(_samples(dataset, group))
 
-    def _seeded_batch(self, group: list[Any], seed: int) -> Any:
+    def __seeded_batch(self, group: list[Any], seed: int) -> Any:
         """A worker's draws have a stream of their own, so that they do not depend on timing."""
         with drawing_from(Generator().manual_seed(seed)):
-            return self._batch(group)
+            return self.__batch(group)
 
     def __iter__(self) -> Iterator[Any]:
         if not self.num_workers:
-            yield from map(self._batch, self._groups())
+            yield from map(self.__batch, self.__groups())
             return
         from concurrent.futures import Future, ThreadPoolExecutor
 
         first_seed = int(randint(1 << 62, (), generator=self.generator, device="cpu"))
         ahead: deque[Future[Any]] = deque()
         with ThreadPoolExecutor(self.num_workers) as workers:
-            for seed, group in enumerate(self._groups(), first_seed):
-                ahead.append(workers.submit(self._seeded_batch, group, seed))
+            for seed, group in enumerate(self.__groups(), first_seed):
+                ahead.append(workers.submit(self.__seeded_batch, group, seed))
                 if len(ahead) > 2 * self.num_workers:
                     yield ahead.popleft().result()
             while ahead:

@@ -59,7 +59,7 @@ def test_layers_leaves_the_module_as_it_was():
     assert rows["blocks.1.conv"] == ["Conv2d", "float32[1, 12, 8, 8]", "1", "1,308", "166 k"]
     assert rows["blocks"][-1] == "332 k" and rows["(all)"][-2:] == ["3,746", "375 k"]
     assert model.training and hy.equal(model.blocks[0].norm.running_mean, before)
-    assert not any(each._hooks for each in model.modules())
+    assert not any(each._forward_hooks for each in model.modules())
 
 
 def test_the_tape_names_parameters_and_what_is_saved():
