@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from hybrid.core import dispatch, tape
+from hybrid.core import dispatch, layout, tape
 from hybrid.core.custom import Function, FunctionContext
 from hybrid.ir.dtypes import Array, float64
 from hybrid.ir.errors import ArgumentError, AutogradError, DTypeError, ShapeError
@@ -136,7 +136,10 @@ def grad(
             raise AutogradError(f"the outputs do not depend on input {number}; allow_unused=True gives None for it")
     with tape.recording(create_graph):
         pairs = zip(targets, _listed(inputs), strict=True)
-        return tuple(found[target].clone().to(x.device) if target in found else None for target, x in pairs)
+        return tuple(
+            dispatch.laid_out(found[target].clone().to(x.device), layout.preserved(x)) if target in found else None
+            for target, x in pairs
+        )
 
 
 def gradcheck(

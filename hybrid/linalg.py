@@ -38,9 +38,16 @@ def _on_host(name: str, routine: Callable[[Any], Any], matrix: Tensor, square: b
     if not np.isfinite(array).all():
         raise ArgumentError(f"{name}: expected finite elements, got NaN or infinity")
     try:
-        return tuple(creation.tensor(part, device=matrix.device) for part in routine(array))
+        parts = [creation.tensor(part, device=matrix.device) for part in routine(array)]
     except np.linalg.LinAlgError as error:
         raise ArgumentError(f"{name}: {str(error).lower()}") from None
+    return tuple(_by_columns(part) if part.ndim == matrix.ndim else part for part in parts)
+
+
+def _by_columns(matrices: Tensor) -> Tensor:
+    """LAPACK's layout, which PyTorch hands on."""
+    rank = matrices.ndim
+    return dispatch.laid_out(matrices, (*range(rank - 2), rank - 1, rank - 2))
 
 
 class _Inverse(Function):
@@ -94,7 +101,7 @@ def solve(A: Tensor, B: Tensor) -> Tensor:
         return solve(A, B.unsqueeze(-1)).squeeze(-1)
     inverse = inv(A)
     first = inverse @ B
-    return first + inverse @ (B - A @ first)
+    return _by_columns(first + inverse @ (B - A @ first))
 
 
 def svd(A: Tensor, full_matrices: bool = True) -> Decomposition:

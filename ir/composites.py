@@ -57,8 +57,10 @@ def _mean(x: Node, axes: tuple[int, ...]) -> Node:
     return emit("div", emit("sum", x, axes=axes), product(x.shape[axis] for axis in axes))
 
 
-def _over_root(x: Node, mean_square: Node, eps: float) -> Node:
-    return emit("mul", x, emit("div", 1, emit("sqrt", emit("add", mean_square, eps))))
+def _over_root(x: Node, mean_square: Node, eps: float, more_eps: Node | None) -> Node:
+    """`more_eps` is a part of epsilon that each run may set anew."""
+    total = eps if more_eps is None else emit("add", more_eps, eps)
+    return emit("mul", x, emit("div", 1, emit("sqrt", emit("add", mean_square, total))))
 
 
 def _along(x: Node, axis: int) -> Node:
@@ -99,15 +101,15 @@ def log_softmax(x: Node, axis: int) -> Node:
 
 
 @composite
-def standardize(x: Node, axes: tuple[int, ...], eps: float) -> Node:
+def standardize(x: Node, more_eps: Node | None = None, *, axes: tuple[int, ...], eps: float) -> Node:
     """The core of layer, group and batch norm. Centring first keeps the variance exact around a large mean."""
     centred = emit("sub", x, _mean(x, axes))
-    return _over_root(centred, _mean(emit("mul", centred, centred), axes), eps)
+    return _over_root(centred, _mean(emit("mul", centred, centred), axes), eps, more_eps)
 
 
 @composite
-def rms_normalize(x: Node, axes: tuple[int, ...], eps: float) -> Node:
-    return _over_root(x, _mean(emit("mul", x, x), axes), eps)
+def rms_normalize(x: Node, more_eps: Node | None = None, *, axes: tuple[int, ...], eps: float) -> Node:
+    return _over_root(x, _mean(emit("mul", x, x), axes), eps, more_eps)
 
 
 @composite

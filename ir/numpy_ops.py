@@ -157,7 +157,10 @@ def attend(scores: Array, values: Array, zero_nan_rows: bool = False, narrow: bo
 
 
 def take(x: Array, index: Array, axis: int) -> Any:
-    return np.take(x, bounded(index, x.shape[axis]), axis)
+    index = bounded(index, x.shape[axis])
+    if x.flags.c_contiguous or not index.ndim:
+        return np.take(x, index, axis)
+    return x[(slice(None),) * axis + (index,)]  # np.take would first copy all of it
 
 
 def scatter(base: Array, index: Array, updates: Array, axis: int, combine: str) -> Array:

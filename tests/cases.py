@@ -78,7 +78,7 @@ CASES = [
     Case("floor division", lambda a, b: a // b, lambda: [i64(-7), i64(2)], [-4]),
     Case("remainder", lambda a, b: a % b, lambda: [i64(-7), i64(2)], [1]),
     Case("truncating division", lambda a, b: hy.div(a, b, rounding_mode="trunc"), lambda: [i64(-7), i64(2)], [-3]),
-    Case("integer division by 0", lambda a, b: a // b + a % b, lambda: [i64(1, 0), i64(0, 0)], None),
+    Case("integer division by 0", lambda a, b: a // b + a % b, lambda: [i64(1, 0), i64(0, 0)], hy.Error),
     Case("lowest integer by -1", lambda a, b: a // b + a % b, lambda: [i64(LOWEST), i64(-1)], None),
     Case("no broadcast", hy.add, lambda: [np.ones((2, 3), "f"), np.ones((3, 2), "f")], hy.ShapeError,
          r"\[2, 3\].*\[3, 2\]"),

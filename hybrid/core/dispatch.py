@@ -8,10 +8,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
 
 import numpy as np
 
-from hybrid.core import gpu_tensors, tape
+from hybrid.core import gpu_tensors, layout, tape
 from hybrid.core import tensor as tensors
 from hybrid.core.capture import active_trace, refuse_python_value, settled
-from hybrid.core.storage import Storage, ViewStep, steps_between
+from hybrid.core.storage import Order, Storage, ViewStep, joined_slices, steps_between
 from hybrid.core.traced_size import TracedFloat, TracedSize, as_size
 from hybrid.ir.builder import infer
 from hybrid.ir.composites import body_of
@@ -81,15 +81,46 @@ def value_of(tensor: Tensor) -> Any:
     """The tensor's present value: a node while a trace is active, and otherwise an array."""
     storage, trace = tensor._storage, active_trace.get()
     root = trace.read(storage) if trace else storage.data if storage.owner is None else settled(storage)
+    for doubt in storage.doubts if trace else ():
+        doubt.settle()
     if tensor._step is None:
         return root
     viewed = tensor._viewed
-    if viewed is None or viewed[0] is not root or viewed[1] != storage.version:
+    if (
+        viewed is None
+        or viewed[0] is not root
+        or ((viewed[1] != storage.version or (storage.shared and not trace)) and not _is_window(viewed[2], root))
+    ):
         value = root
         for step in steps_between(None, tensor._step):
             value = _execute(step.op, [value, *map(value_of, step.indices)], step.attrs)
         viewed = tensor._viewed = (root, storage.version, value)
     return viewed[2]
+
+
+def _is_window(view: Any, root: Any) -> bool:
+    """Whether a view shows later writes by itself, and is not the copy that some reshapes need."""
+    return type(view) is np.ndarray and (view.size == 0 or np.may_share_memory(view, root))
+
+
+def window_of(tensor: Tensor) -> Array | None:
+    """A host array through which the tensor can be written, if its layout allows one."""
+    if not _is_window(value_of(tensor), tensor._storage.data):
+        tensor._storage.arrange()
+    view = value_of(tensor)
+    return view if _is_window(view, tensor._storage.data) else None
+
+
+def shared_array(tensor: Tensor) -> Array:
+    """The elements for use outside: in the tensor's own memory, or else read-only, so that no write is lost."""
+    if on_host(tensor):
+        tensor._storage.arrange()
+        tensor._storage.shared = True
+        if (window := window_of(tensor)) is not None:
+            return window.view()
+    array = array_of(tensor).view()
+    array.flags.writeable = False
+    return array
 
 
 def known_array(tensor: Tensor) -> Array | None:
@@ -130,13 +161,15 @@ def apply(op: str, *operands: Tensor, **attrs: Any) -> Tensor:
     else:
         placeless = not operands or (operands[0]._storage.placeless and all(x._storage.placeless for x in operands))
         result = over(Storage(value, result_type, trace, placeless), result_type)
+        if kind == "pointwise" and len(result_type.shape) > 1:
+            result._storage.order = layout.preserved(operands[0]) if op == "cast" else layout.elementwise(*operands)
     if any(parents) and result_type.dtype.kind == "float":
         result._record = tape.record(op, operands, parents, attrs, result)
     return result
 
 
 def picked(x: Tensor, index: Tensor, axis: int) -> Tensor:
-    """The view of `x` at a 0-d index that is not known while tracing."""
+    """The view of `x` at distinct positions that are not known while tracing."""
     taken = apply("take", x, index, axis=axis)
     view = _view(x, ViewStep(x._step, "take", {"axis": axis}, x._type, (index,)), taken._type, value_of(taken))
     view._record = taken._record
@@ -150,7 +183,11 @@ def _eager_type(op: str, *types: TensorType, **attrs: Any) -> TensorType:
 
 
 def _view(source: Tensor, step: ViewStep, type: TensorType, value: Any) -> Tensor:
-    storage, trace = source._storage, active_trace.get()
+    storage, trace, last = source._storage, active_trace.get(), source._step
+    # A base's own step stays in the chain, since writes and gradients find their way from there.
+    if last and step.op == last.op == "slice" and not last.strides and (source._base or not tape.grad_mode.get()):
+        step = joined_slices(last, step)
+    step.turned = step.op in ("permute", "window") or (last is not None and last.turned)
     result = over(storage, type, step)
     result._viewed = (trace.read(storage) if trace else storage.data, storage.version, value)
     if tape.grad_mode.get():
@@ -169,16 +206,23 @@ def _apply_body(op: str, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -
     return walk(body, operands, step)[0]
 
 
-def shares_storage_memory(tensor: Tensor) -> bool:
-    """Whether a host view is a window on its storage, and not the copy that some reshapes need."""
-    view = value_of(tensor)
-    return view.size == 0 or bool(np.may_share_memory(view, tensor._storage.data))
+def laid_out(result: Tensor, order: Order) -> Tensor:
+    """A function's new result, which nothing else refers to, as a tensor of that layout."""
+    if result._step is not None:
+        if result._type.numel == result._storage.type.numel and layout.has_order(result, order):
+            return result
+        result = unlinked(result)
+    result._storage.order = order
+    return result
 
 
 def unlinked(view: Tensor) -> Tensor:
-    """A reshape's result on a storage of its own, so that writes to one no longer reach the other."""
-    result = over(Storage(value_of(view), view._type, active_trace.get(), view._storage.placeless), view._type)
-    result._record = view._record
+    """A view's elements on a row-major storage of their own, so that writes to one no longer reach the other."""
+    value, storage = value_of(view), view._storage
+    if type(value) is np.ndarray and (_is_window(value, storage.data) or not value.flags.writeable):
+        value = value.copy()
+    result = over(Storage(value, view._type, active_trace.get(), storage.placeless), view._type)
+    result._record = tape.record_of(view)
     return result
 
 

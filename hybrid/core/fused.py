@@ -17,10 +17,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from hybrid.core import dispatch, tape
+from hybrid.core import dispatch, layout, tape
 from hybrid.core.capture import Trace, active_trace
-from hybrid.core.storage import Storage
-from hybrid.ir.dtypes import Array, as_dtype
+from hybrid.core.storage import Order, Storage
+from hybrid.ir.dtypes import Array, as_dtype, float32, float64
 from hybrid.ir.errors import Error
 from hybrid.ir.graph import Graph, Node
 from hybrid.ir.primitives import OPERATIONS
@@ -70,19 +70,34 @@ def many_passes(*arguments: Any) -> int:
     return 8 * largest(*arguments)
 
 
-def fused(varying: Varying, work: Callable[..., float] = largest) -> Callable[[F], F]:
-    """Decorates a pure function of tensors and hashable values, all given by position, that gives new tensors."""
+def fused(
+    varying: Varying, work: Callable[..., float] = largest, order: Callable[..., Order] = layout.row_major
+) -> Callable[[F], F]:
+    """Decorates a pure function of tensors and hashable values, all given by position, that gives new tensors.
+
+    Each hashable value has programs of its own, so a number that users may vary must come as a 0-d tensor.
+    `order` gives the layout of the first result from the arguments.
+    """
 
     def decorate(function: F) -> F:
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
             if active_trace.get() or work(*arguments) < _threshold.get() or not (arrays := _host_arrays(arguments)):
-                return function(*arguments)
-            return _run(function, varying, arguments, arrays)
+                returned = function(*arguments)
+            else:
+                returned = _run(function, varying, arguments, arrays)
+            if isinstance(returned, tuple):
+                return dispatch.laid_out(returned[0], order(*arguments)), *returned[1:]
+            return dispatch.laid_out(returned, order(*arguments))
 
         return cast(F, call)
 
     return decorate
+
+
+def setting(value: float, like: Tensor) -> Tensor:
+    """A number as an operand, in the type that a function of `like` computes in."""
+    return dispatch.scalar_tensor(value, float64 if like._type.dtype is float64 else float32)
 
 
 def update(

@@ -3,7 +3,8 @@
 An entry has one rule for each operand, or one rule for all. Parameter names say what a rule needs,
 and the tape saves only that: `g` is the result's gradient, `a` to `d` are the operands, `out` is the
 result, `types` and `position` are the operands' types and this operand's number, `transposed` says which
-operands are transposed views, and any other name is an attribute. The tape undoes broadcasting.
+operands are transposed views, a concatenation's `starts` say where its parts lie, and any other name is an
+attribute. The tape undoes broadcasting.
 """
 
 from __future__ import annotations
@@ -47,9 +48,9 @@ def _first_extreme(g: Tensor, a: Tensor, axes: tuple[int, ...]) -> Tensor:
     return where(order == apply("min", where(best, order, int32.limits[1]), axes=axes), g, 0)
 
 
-def _standardize(g: Tensor, a: Tensor, axes: tuple[int, ...], eps: float) -> Tensor:
+def _standardize(g: Tensor, a: Tensor, b: Tensor | None, axes: tuple[int, ...], eps: float) -> Tensor:
     centred = a - a.mean(axes, True)
-    scale = (centred.square().mean(axes, True) + eps).rsqrt()
+    scale = (centred.square().mean(axes, True) + (eps if b is None else b)).rsqrt().to(a.dtype)
     out = centred * scale
     return (g - g.mean(axes, True) - out * (g * out).mean(axes, True)) * scale
 
@@ -70,8 +71,8 @@ def _prod(g: Tensor, a: Tensor, axes: tuple[int, ...]) -> Tensor:
     return where(other_zeros == 0, g * apply("prod", nonzero, axes=axes) / nonzero, 0)
 
 
-def _concat(g: Tensor, types: list[TensorType], position: int, axis: int) -> Tensor:
-    return g.narrow(axis, sum(part.shape[axis] for part in types[:position]), types[position].shape[axis])
+def _concat(g: Tensor, types: list[TensorType], position: int, axis: int, starts: list[int]) -> Tensor:
+    return g.narrow(axis, starts[position], types[position].shape[axis])
 
 
 def _product(left: Tensor, right: Tensor, transposed: bool) -> Tensor:

@@ -2,18 +2,23 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
 from hybrid.core import dispatch, gpu_tensors, tape
 from hybrid.core.capture import active_trace
-from hybrid.core.storage import steps_between
+from hybrid.core.storage import ViewStep, steps_between
+from hybrid.ir.dtypes import Array
 from hybrid.ir.errors import ArgumentError, AutogradError
+from hybrid.ir.interpreter import run_operation
 from hybrid.ir.types import inverse_order
 
 if TYPE_CHECKING:
     from hybrid.core.tensor import Tensor
+
+Key: TypeAlias = "tuple[Tensor | slice, ...]"
 
 
 def write(target: Tensor, value: Tensor) -> Tensor:
@@ -26,10 +31,11 @@ def write(target: Tensor, value: Tensor) -> Tensor:
         value = dispatch.apply("broadcast", value, shape=target._type.shape)
     base = target._base[0] if target._base else target
     history = base._record
-    if tape.grad_mode.get() and (history or tape.record_of(value)):
-        if isinstance(history, tape.Leaf):
-            raise AutogradError("a leaf tensor that requires a gradient can be changed in place only under no_grad()")
-        history = dispatch.apply("copy", _merged(base, target, value))._record
+    if _is_recorded(base, value):
+        if base is not target and dispatch.on_host(target):
+            history = _PartialWrite(base, target, value)
+        else:
+            history = dispatch.apply("copy", _merged(base, target, value))._record
     with tape.recording(False):
         _store(target, value)
     if history is not base._record and (trace := active_trace.get()) and base._storage.owner is not trace:
@@ -38,21 +44,84 @@ def write(target: Tensor, value: Tensor) -> Tensor:
     return target
 
 
+def write_at(target: Tensor, key: Key, value: Tensor, adds: bool = False) -> bool:
+    """Sets `target[key]`, or adds to it, touching no other element. False if that takes a host array and there is none.
+
+    The key has whole slices, and index tensors that are the caller's own and within bounds.
+    """
+    if not all(dispatch.on_host(each) for each in (target, value, *key) if dispatch.is_tensor(each)):
+        return False
+    if (destination := dispatch.window_of(target)) is None:
+        return False
+    base = target._base[0] if target._base else target
+    history = _PartialWrite(base, target, value, key, adds) if _is_recorded(base, value) else base._record
+    places: Any = tuple(dispatch.value_of(each) if dispatch.is_tensor(each) else each for each in key)
+    elements = run_operation("copy", [dispatch.value_of(value)], {})  # they may be the target's own
+    if adds:
+        with np.errstate(all="ignore"):
+            np.add.at(_writable(destination), places, elements)
+    else:
+        _writable(destination)[places] = elements
+    target._storage.version += 1
+    base._record = history
+    return True
+
+
+def _is_recorded(base: Tensor, value: Tensor) -> bool:
+    if not tape.grad_mode.get() or not (base._record or tape.record_of(value)):
+        return False
+    if isinstance(base._record, tape.Leaf):
+        raise AutogradError("a leaf tensor that requires a gradient can be changed in place only under no_grad()")
+    return True
+
+
+class _PartialWrite(tape.Record):
+    """A write to part of a host tensor. Its gradient also goes in place, so a loop of them costs what it writes."""
+
+    __slots__ = ("adds", "key", "steps")
+    edits_gradient = True
+
+    def __init__(self, base: Tensor, target: Tensor, value: Tensor, key: Key = (), adds: bool = False) -> None:
+        super().__init__("write", [base._record, tape.record_of(value)])
+        self.steps, self.key, self.adds = steps_between(base._step, target._step), key, adds
+
+    def total(self, parts: list[Any]) -> Tensor:
+        return tape.private_total(parts)
+
+    def propagate(self, gradient: Tensor, wanted: Sequence[bool]) -> Sequence[tape.Part | None]:
+        region = _followed(gradient, self.steps)
+        written = region[self.key].clone() if wanted[1] else None
+        if wanted[0] and not self.adds:
+            region[self.key] = 0
+        return [tape.Spare(gradient) if wanted[0] else None, written]
+
+
+def _followed(tensor: Tensor, steps: Sequence[ViewStep]) -> Tensor:
+    for step in steps:
+        tensor = dispatch.apply(step.op, tensor, *step.indices, **step.attrs)
+    return tensor
+
+
+def _writable(array: Array) -> Array:
+    if array.size and not array.flags.writeable:
+        raise ArgumentError("cannot write to a tensor that is expanded, or made from a read-only array; clone it first")
+    return array
+
+
 def _store(target: Tensor, value: Tensor) -> None:
     storage, trace = target._storage, active_trace.get()
+    if 0 in target._type.shape:
+        storage.version += 1
+        return None
     if trace is None and gpu_tensors.holds(target):
         return gpu_tensors.overwrite(storage, _merged(dispatch.over(storage, storage.type), target, value))
-    if trace is None and dispatch.shares_storage_memory(target):
-        destination = dispatch.value_of(target)
-    else:
+    if trace or (destination := dispatch.window_of(target)) is None:
         whole = dispatch.over(storage, storage.type)
         value, destination = _merged(whole, target, value), storage.data
     if trace:
         trace.write(storage, dispatch.value_of(value))
-    elif destination.flags.writeable:
-        np.copyto(destination, dispatch.value_of(value))
     else:
-        raise ArgumentError("cannot write to a tensor that is expanded, or made from a read-only array; clone it first")
+        np.copyto(_writable(destination), dispatch.value_of(value))
     storage.version += 1
 
 

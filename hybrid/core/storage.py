@@ -4,26 +4,43 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeAlias
 
-from hybrid.ir.sizes import Shape, Size, product
-from hybrid.ir.types import TensorType, replaced, with_rank
+import numpy as np
+
+from hybrid.ir.sizes import Shape, Size
+from hybrid.ir.types import TensorType, inverse_order, replaced, with_rank
 
 if TYPE_CHECKING:
     from hybrid.core.capture import Trace
+    from hybrid.core.layout import Doubt
     from hybrid.core.tensor import Tensor
+
+# Axes from the slowest in memory to the fastest, or None for row-major.
+Order: TypeAlias = tuple[int, ...] | None
 
 
 class Storage:
     """A host array, an array on the GPU, or a node of the trace `owner`. Every write raises `version`.
 
     A `placeless` one is made from numbers alone, inside some operation, and so may meet tensors of any device.
+    `order` is the layout that it counts as having, however `data` lies. A `shared` array is also seen from outside,
+    as through `numpy()`, so it really has that layout and must stay where it is.
     """
 
-    __slots__ = ("data", "owner", "placeless", "type", "version")
+    __slots__ = ("data", "doubts", "order", "owner", "placeless", "shared", "type", "version")
 
     def __init__(self, data: Any, type: TensorType, owner: Trace | None = None, placeless: bool = False) -> None:
         self.data, self.type, self.owner, self.version, self.placeless = data, type, owner, 0, placeless
+        self.order: Order = None
+        self.shared = False
+        self.doubts: tuple[Doubt, ...] = ()
+
+    def arrange(self) -> None:
+        """Makes a host array lie in its `order`, so that each view which counts as a window on it is one."""
+        order = self.order or range(self.data.ndim)
+        if not self.shared and not (turned := self.data.transpose(order)).flags.c_contiguous:
+            self.data = turned.copy().transpose(inverse_order(order))
 
 
 @dataclass(slots=True, eq=False)
@@ -36,6 +53,7 @@ class ViewStep:
     source: TensorType
     indices: tuple[Tensor, ...] = ()  # in a trace, `x[i]` with a 0-d `i` is a step of "take"
     strides: Shape | None = None  # filled in by `strides_after`
+    turned: bool = False  # whether this step or an earlier one may have changed the order of the axes
 
 
 def steps_between(first: ViewStep | None, last: ViewStep | None) -> list[ViewStep]:
@@ -47,16 +65,34 @@ def steps_between(first: ViewStep | None, last: ViewStep | None) -> list[ViewSte
     return steps[::-1]
 
 
-def row_major_strides(shape: Shape) -> Shape:
-    return tuple(product(shape[axis + 1 :]) for axis in range(len(shape)))
+def joined_slices(first: ViewStep, second: ViewStep) -> ViewStep:
+    """One step for a slice of a slice, so that a loop which keeps slicing builds no chain."""
+    outer, inner = first.attrs, second.attrs
+    starts = tuple(a + step * b for a, step, b in zip(outer["starts"], outer["steps"], inner["starts"], strict=True))
+    steps = tuple(a * b for a, b in zip(outer["steps"], inner["steps"], strict=True))
+    return ViewStep(first.previous, "slice", {"starts": starts, "steps": steps, "shape": inner["shape"]}, first.source)
+
+
+def dense_strides(shape: Shape, order: Order = None) -> Shape:
+    strides: list[Size] = [1] * len(shape)
+    covered: Size = 1
+    for axis in reversed(order or range(len(shape))):
+        strides[axis], covered = covered, covered * (shape[axis] or 1)
+    return tuple(strides)
+
+
+def _own_strides(storage: Storage) -> Shape:
+    if storage.shared and type(array := storage.data) is np.ndarray:  # it may have gaps
+        return tuple(step // array.itemsize for step in array.strides)
+    return dense_strides(storage.type.shape, storage.order)
 
 
 def strides_after(storage: Storage, last: ViewStep | None) -> Shape:
-    """The element strides of a view, for storages that have no layout of their own and count as row-major."""
+    """The element strides that a view counts as having."""
     known = last
     while known is not None and known.strides is None:
         known = known.previous
-    strides = row_major_strides(storage.type.shape) if known is None else known.strides or ()
+    strides = _own_strides(storage) if known is None else known.strides or ()
     for step in steps_between(known, last):
         strides = step.strides = _stepped(step, strides)
     return strides
@@ -71,18 +107,20 @@ def _stepped(step: ViewStep, strides: Shape) -> Shape:
             return tuple(stride * by for stride, by in zip(strides, attrs["steps"], strict=True))
         case "broadcast":
             rank = len(attrs["shape"])
-            pairs = zip(with_rank(shape, rank), with_rank(strides, rank), strict=True)
-            return tuple(0 if size == 1 else stride for size, stride in pairs)
+            axes = zip(with_rank(shape, rank), attrs["shape"], (0,) * (rank - len(shape)) + strides, strict=True)
+            return tuple(0 if old == 1 != new else stride for old, new, stride in axes)
         case "take":
             return replaced(strides, attrs["axis"])
         case "window":
             stride = strides[attrs["axis"]]
             return replaced(strides, attrs["axis"], stride * attrs["stride"], stride * attrs["dilation"])
-    return reshaped_strides(shape, strides, attrs["shape"]) or row_major_strides(attrs["shape"])
+    return reshaped_strides(shape, strides, attrs["shape"]) or dense_strides(attrs["shape"])
 
 
 def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | None:
     """The strides of a reshape that moves no element, or None if it needs a copy."""
+    if shape == new_shape or 0 in shape:
+        return strides if shape == new_shape else dense_strides(new_shape)
     runs: list[tuple[Size, Size]] = []  # (length, stride) of each evenly spaced stretch, innermost first
     for size, stride in zip(reversed(shape), reversed(strides), strict=True):
         if runs and stride == runs[-1][0] * runs[-1][1]:

@@ -11,7 +11,7 @@ from contextvars import ContextVar
 from functools import cache, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
-from hybrid.core import dispatch
+from hybrid.core import dispatch, layout
 from hybrid.core.storage import ViewStep, steps_between
 from hybrid.ir.errors import AutogradError
 from hybrid.ir.sizes import Shape, Size
@@ -56,7 +56,13 @@ class Share(NamedTuple):
     gradient: Tensor
 
 
-Part: TypeAlias = "Tensor | Patch | Share"
+class Spare(NamedTuple):
+    """A gradient that nothing else refers to, so that whoever gets it may change it in place."""
+
+    values: Tensor
+
+
+Part: TypeAlias = "Tensor | Patch | Share | Spare"
 
 
 def zeros(like: TensorType) -> Tensor:
@@ -64,12 +70,35 @@ def zeros(like: TensorType) -> Tensor:
 
 
 def _total(parts: list[Any]) -> Tensor:
-    dense = [part for part in parts if not isinstance(part, Patch)]
+    dense = [part.values if isinstance(part, Spare) else part for part in parts if not isinstance(part, Patch)]
     patches = [part for part in parts if isinstance(part, Patch)]
     if patches and (joined := _tiled(patches)) is not None:
         dense, patches = [*dense, joined], []
+    if len(patches) > 1 and _can_edit(parts):
+        return private_total(parts)
     spread = (dispatch.apply("place", zeros(p.whole), p.values, starts=p.starts, steps=p.steps) for p in patches)
     return reduce(lambda a, b: dispatch.apply("add", a, b), itertools.chain(dense, spread))
+
+
+def _can_edit(parts: list[Any]) -> bool:
+    return not grad_mode.get() and all(dispatch.on_host(each[0] if isinstance(each, tuple) else each) for each in parts)
+
+
+def private_total(parts: list[Any]) -> Tensor:
+    """A total that nothing else refers to. On the host, each patch costs only its own elements."""
+    if not _can_edit(parts):
+        return dispatch.apply("copy", _total(parts))
+    first, *rest = sorted(parts, key=lambda part: (not isinstance(part, Spare), isinstance(part, Patch)))
+    if isinstance(first, Patch):
+        first, rest = zeros(first.whole), parts
+    total = first.values if isinstance(first, Spare) else dispatch.apply("copy", first)
+    for part in rest:
+        if isinstance(part, Patch):
+            shape = part.values._type.shape
+            dispatch.apply("slice", total, starts=part.starts, steps=part.steps, shape=shape).add_(part.values)
+        else:
+            total.add_(part.values if isinstance(part, Spare) else part)
+    return total
 
 
 def _tiled(patches: list[Patch]) -> Tensor | None:
@@ -92,6 +121,7 @@ class Record:
     """A step of the tape. `parents` has the record of each operand that needs a gradient, and None for the rest."""
 
     __slots__ = ("name", "parents", "time")
+    edits_gradient = False  # whether `propagate` changes what it is given
 
     def __init__(self, name: str, parents: Sequence[Record | None]) -> None:
         self.name, self.parents, self.time = name, parents, next(_clock)
@@ -159,7 +189,7 @@ class OperationRecord(Record):
     def propagate(self, gradient: Tensor, wanted: Sequence[bool]) -> Sequence[Part | None]:
         if self.saved is None:
             raise freed(self.name)
-        known = {**self.attrs, "g": gradient, "types": self.types}
+        known = {**self.attrs, "g": gradient, "types": self.types, "b": None}
         for name, saved in self.saved.items():
             known[name] = saved.restore(self.name, self if name == "out" else self.parents[_OPERAND_NAMES.index(name)])
         gradients: list[Part | None] = [None] * len(wanted)
@@ -217,6 +247,9 @@ def record(
     needed = {name for position, parent in enumerate(parents) if parent for name in _rule(op, position)[1]}
     if "transposed" in needed:
         entry.attrs = {**attrs, "transposed": [_is_transposed(operand._step) for operand in operands]}
+    if "starts" in needed and op == "concat":
+        sizes = (each.shape[attrs["axis"]] for each in entry.types)
+        entry.attrs = {**attrs, "starts": list(itertools.accumulate(sizes, initial=0))}
     available = [*zip(_OPERAND_NAMES, operands, strict=False), ("out", result)]
     entry.saved = {name: Saved(tensor) for name, tensor in available if name in needed}
     return entry
@@ -285,7 +318,7 @@ def backpropagate(
             entry = heapq.heappop(queue)[1]
             gradient = entry.total(pending.pop(entry))
             if isinstance(entry, Leaf) if targets is None else entry in targets:
-                found[entry] = gradient
+                found[entry] = dispatch.apply("copy", gradient) if entry.edits_gradient else gradient
             wanted = [parent is not None and (useful is None or parent in useful) for parent in entry.parents]
             if any(wanted):
                 for parent, part in zip(entry.parents, entry.propagate(gradient, wanted), strict=True):
@@ -303,7 +336,7 @@ def accumulate(gradients: Mapping[Record, Tensor], create_graph: bool) -> None:
             if isinstance(entry, Leaf) and (leaf := entry.tensor()) is not None and leaf._record is entry:
                 gradient = gradient.to(leaf.device)  # zeros are made on the CPU
                 if leaf.grad is None:
-                    leaf.grad = dispatch.apply("copy", gradient)
+                    leaf.grad = dispatch.laid_out(dispatch.apply("copy", gradient), layout.preserved(leaf))
                 elif create_graph:
                     leaf.grad = leaf.grad + gradient
                 else:

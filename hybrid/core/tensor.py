@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import inspect
 import operator
 from collections.abc import Callable, Iterator
@@ -10,7 +11,7 @@ from typing import Any, Self
 import numpy as np
 
 from hybrid import autograd
-from hybrid.core import devices, dispatch, misuse, mutation, numpy_protocols, tape
+from hybrid.core import devices, dispatch, layout, misuse, mutation, numpy_protocols, tape
 from hybrid.core.capture import active_trace
 from hybrid.core.devices import Device, DeviceLike
 from hybrid.core.storage import Storage, ViewStep
@@ -121,7 +122,7 @@ class Tensor:
 
     @property
     def mT(self) -> Tensor:
-        return self.transpose(-2, -1)
+        return self.transpose(-2, -1) if self.ndim else self.T
 
     # Autograd
 
@@ -199,7 +200,7 @@ class Tensor:
         """The elements as an array that shares their memory."""
         if self.requires_grad and tape.grad_mode.get():
             raise AutogradError("an array would lose this tensor's gradient; use tensor.detach().numpy()")
-        return dispatch.array_of(self).view()
+        return dispatch.shared_array(self)
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
         return np.array(self.numpy(), dtype, copy=copy)
@@ -261,8 +262,28 @@ class Tensor:
         return self.detach().numpy().__dlpack_device__()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        """Serves `copy` and `pickle`: the elements and `requires_grad`, without the history."""
+        """Serves `pickle`: the elements and `requires_grad`, without the history."""
         return _rebuilt, (type(self), self.detach().cpu().numpy(), self.device.type, self.requires_grad)
+
+    def _leaf_on(self, elements: Tensor) -> Self:
+        leaf = object.__new__(type(self))
+        leaf._adopt(elements)
+        return leaf.requires_grad_(self.requires_grad)
+
+    def __copy__(self) -> Self:
+        """Shares the elements, as in PyTorch."""
+        return self._leaf_on(self)
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
+        """As in PyTorch, tensors that share elements still do so, and `grad` is kept. A parameter stands alone."""
+        if type(self) is not Tensor:
+            return self._leaf_on(self.detach().clone())
+        storage = self._storage
+        if storage not in memo:
+            memo[storage] = dispatch.over(storage, storage.type).clone()._storage
+        result = self._leaf_on(dispatch.over(memo[storage], self._type, self._step))
+        result.grad = copy.deepcopy(self.grad, memo)
+        return result
 
     # Types and devices
 
@@ -283,10 +304,12 @@ class Tensor:
                 dtype = target
         result = self if dtype is None else promotion.converted(self, as_dtype(dtype))
         result = result if device is None else devices.moved(result, device)
-        return self.clone() if options.get("copy") and result is self else result
+        if result is not self:
+            return dispatch.laid_out(result, layout.preserved(self))
+        return self.clone() if options.get("copy") else self
 
     def cpu(self) -> Tensor:
-        return devices.moved(self, devices.CPU)
+        return self.to(devices.CPU)
 
     def where(self, condition: Tensor, other: Any) -> Tensor:
         return pointwise.where(condition, self, other)
@@ -350,8 +373,7 @@ class Tensor:
     exp_, tanh_, sigmoid_ = _in_place(pointwise.exp), _in_place(pointwise.tanh), _in_place(pointwise.sigmoid)
     tril_, triu_ = _in_place(matrices.tril), _in_place(matrices.triu)
     relu_ = _in_place(pointwise.relu)
-    scatter_ = _in_place(indexing.scatter)
-    scatter_add_ = _in_place(indexing.scatter_add)
+    scatter_, scatter_add_ = indexing.scatter_, indexing.scatter_add_
 
     # Operators
 
@@ -371,6 +393,7 @@ class Tensor:
     __eq__, __ne__ = _forward(pointwise.eq), _forward(pointwise.ne)  # type: ignore[assignment]
     __hash__ = object.__hash__
     __neg__, __abs__, __invert__ = pointwise.neg, pointwise.abs, pointwise.bitwise_not
+    __pos__ = pointwise.positive
     __matmul__ = products.matmul
     __getitem__, __setitem__ = indexing.getitem, indexing.setitem
 

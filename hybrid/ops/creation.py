@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hybrid.core import devices, dispatch
+from hybrid.core import devices, dispatch, layout
 from hybrid.core.capture import active_trace
 from hybrid.core.devices import DeviceLike
 from hybrid.core.traced_size import TracedSize, as_shape, as_size
@@ -67,7 +67,11 @@ def tensor(data: Any, *, dtype: DType | None = None, device: DeviceLike = None, 
     array = to_array(_elements(data, found))
     if dtype is None and array.dtype == np.float64 and not any(str(each).endswith("float64") for each in found):
         dtype = dtypes.float32
-    return _finished(dispatch.from_array(native(array)), dtype, device, requires_grad)
+    return _as_it_lies(array, _finished(dispatch.from_array(native(array)), dtype, device, requires_grad))
+
+
+def _as_it_lies(array: Array, x: Tensor) -> Tensor:
+    return x if array.flags.c_contiguous else dispatch.laid_out(x, layout.order_of(array.shape, array.strides))
 
 
 def _typed(data: tuple[Any, ...], dtype: DType) -> Tensor:
@@ -101,7 +105,9 @@ def from_numpy(ndarray: Array) -> Tensor:
     if not ndarray.dtype.isnative:
         raise DTypeError("from_numpy cannot share a byte-swapped array; hybrid.tensor copies it")
     array = np.asarray(ndarray)
-    return dispatch.from_array(array.copy() if active_trace.get() else array.view())
+    x = _as_it_lies(array, dispatch.from_array(array.copy() if active_trace.get() else array.view()))
+    x._storage.shared = not active_trace.get()
+    return x
 
 
 def _aligned_copy(x: Tensor) -> Tensor:
@@ -135,7 +141,7 @@ def empty(*size: Any, **options: Any) -> Tensor:
 
 
 def full_like(input: Tensor, fill_value: Any, **options: Any) -> Tensor:
-    return full(input._type.shape, fill_value, **like(input, options))
+    return dispatch.laid_out(full(input._type.shape, fill_value, **like(input, options)), layout.preserved(input))
 
 
 def zeros_like(input: Tensor, **options: Any) -> Tensor:

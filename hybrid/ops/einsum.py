@@ -6,9 +6,10 @@ import re
 from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hybrid.core import dispatch
+from hybrid.core import dispatch, layout
+from hybrid.core.storage import Order
 from hybrid.ir.errors import ArgumentError, ShapeError
-from hybrid.ir.sizes import Size, product
+from hybrid.ir.sizes import Shape, Size, product
 from hybrid.ir.types import listed, require_equal
 from hybrid.ops import matrices, shapes
 
@@ -27,6 +28,12 @@ class _Labelled(NamedTuple):
         extent = dict(zip(self.labels, self.tensor._type.shape, strict=True))
         ordered = self.tensor.permute([self.labels.index(label) for group in groups for label in group])
         return shapes.view(ordered, [product(extent[label] for label in group) for group in groups])
+
+    def spread_over(self, labels: Sequence[str]) -> tuple[Shape, Shape]:
+        """The size and the stride along each label."""
+        sizes, strides = self.tensor._type.shape, layout.strides_of(self.tensor)
+        axes = [self.labels.index(label) if label in self.labels else -1 for label in labels]
+        return tuple((*sizes, 1)[axis] for axis in axes), tuple((*strides, 0)[axis] for axis in axes)
 
     def summed_to(self, kept: Collection[str]) -> _Labelled:
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
@@ -50,11 +57,22 @@ def einsum(equation: str, *operands: Any) -> Tensor:
         for label, size in wide.items():
             extents[label] = require_equal(extents.get(label, size), size, lambda: mismatch)
         factors.append(_Labelled(shapes.view(factor.tensor, list(wide.values())), list(wide)))
-    result = factors[0]
+    result = before = factors[0]
     for number, factor in enumerate(factors[1:], 2):
         needed = {*wanted, *(label for later in factors[number:] for label in later.labels)}
-        result = _contracted(result, factor, needed, extents)
-    return result.summed_to(wanted).arranged(*([label] if label in extents else [] for label in wanted))
+        before, result = result, _contracted(result, factor, needed, extents)
+    total = result.summed_to(wanted).arranged(*([label] if label in extents else [] for label in wanted))
+    if len(factors) > 1:
+        return dispatch.laid_out(total, _product_order(before, factors[-1], wanted))
+    return total if set(terms[0]) <= set(wanted) else dispatch.unlinked(total)
+
+
+def _product_order(a: _Labelled, b: _Labelled, wanted: list[str]) -> Order:
+    """PyTorch's layout for the last product: [batch, rows, columns] if it sums, and otherwise that of its factors."""
+    if set(a.labels) & set(b.labels) <= set(wanted):
+        return layout.order_among((a.spread_over(wanted), b.spread_over(wanted)))
+    groups = [(label not in a.labels, label not in b.labels) for label in wanted]
+    return tuple(sorted(range(len(wanted)), key=groups.__getitem__)) if groups != sorted(groups) else None
 
 
 def _parsed(equation: str, ranks: Sequence[int]) -> tuple[list[list[str]], list[str]]:

@@ -7,14 +7,15 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hybrid.core import dispatch, mutation
+from hybrid.core import dispatch, layout, mutation
 from hybrid.core.capture import user_line
+from hybrid.core.storage import Order
 from hybrid.core.traced_size import TracedSize, as_size
 from hybrid.ir import sizes
 from hybrid.ir.dtypes import bool_, int64, is_integer, uint8
 from hybrid.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError, TraceError
-from hybrid.ir.sizes import Size, Sym
-from hybrid.ir.types import replaced, require_at_least
+from hybrid.ir.sizes import Shape, Size, Sym
+from hybrid.ir.types import broadcast_shapes, replaced, require_at_least
 from hybrid.ops import creation, shapes
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
@@ -53,6 +54,8 @@ def positions(shape: Sequence[Size], axis: int) -> Tensor:
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     if index.ndim > 1:
         raise ShapeError(f"index_select: expected a 1-D index, got shape {list(index.shape)}")
+    if input.ndim == 0:
+        return shapes.view(index_select(shapes.view(input, 1), dim, index), ())
     return dispatch.apply("take", input, as_index(index).flatten(), axis=shapes.axis_of(dim, input.ndim))
 
 
@@ -61,39 +64,62 @@ def repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None) -> Te
     shape = x._type.shape
     if not dispatch.is_tensor(repeats):
         copies = shapes.expand(x.unsqueeze(axis + 1), replaced(shape, axis, shape[axis], as_size(repeats)))
-        return copies.clone().flatten(axis, axis + 1)
+        return dispatch.unlinked(shapes.view(copies, replaced(shape, axis, shape[axis] * as_size(repeats))))
     counts = dispatch.array_of(shapes.expand(as_index(repeats), shape[axis]))
     if (counts < 0).any():
         raise ArgumentError(f"repeat_interleave: expected counts >= 0, got {counts.min()}")
     return index_select(x, axis, creation.tensor(np.repeat(np.arange(len(counts)), counts), device=x.device))
 
 
-def element_offsets(x: Tensor, dim: int, index: Tensor) -> Tensor:
-    """Offsets into flattened `x` of the elements that `gather` reads and `scatter` writes."""
-    axis, shape, picked = shapes.axis_of(dim, x.ndim), x._type.shape, index._type.shape
+def _element_key(x: Tensor, dim: int, index: Tensor) -> tuple[Tensor, ...]:
+    """For each axis of `x`, the positions of the elements that `gather` reads and `scatter` writes."""
+    shape, picked = x._type.shape or (1,), index._type.shape or (1,)
+    axis = shapes.axis_of(dim, len(shape))
     message = f"an index of shape {list(picked)} does not fit a tensor of shape {list(shape)} along dim {dim}"
     if len(picked) != len(shape):
         raise ShapeError(message)
-    offsets = dispatch.apply("bounded", as_index(index), limit=shape[axis]) * sizes.product(shape[axis + 1 :])
-    for other in range(len(shape)):
+    for other in set(range(len(shape))) - {axis}:
+        require_at_least(shape[other], picked[other], lambda: message)
+    along = dispatch.apply("bounded", as_index(index), limit=shape[axis])
+    return tuple(along if other == axis else positions(picked, other) for other in range(len(shape)))
+
+
+def element_offsets(x: Tensor, dim: int, index: Tensor) -> Tensor:
+    """Offsets into flattened `x` of the elements that `gather` reads and `scatter` writes."""
+    if 0 in index._type.shape:  # it need not fit, as it picks nothing
+        return as_index(index)
+    key, shape = _element_key(x, dim, index), x._type.shape
+    axis = shapes.axis_of(dim, len(key))
+    offsets = key[axis] * sizes.product(shape[axis + 1 :])
+    for other in range(len(key)):
         if other != axis:
-            require_at_least(shape[other], picked[other], lambda: message)
-            offsets = offsets + positions(picked, other) * sizes.product(shape[other + 1 :])
+            offsets = offsets + key[other] * sizes.product(shape[other + 1 :])
     return offsets
 
 
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    return dispatch.apply("take", input.flatten(), element_offsets(input, dim, index), axis=0)
+    return dispatch.apply("take", _flat(input), element_offsets(input, dim, index), axis=0)
+
+
+def _flat(x: Tensor) -> Tensor:
+    return shapes.view(x, x._type.numel)
+
+
+def _scattered_values(x: Tensor, index: Tensor, source: Any) -> Tensor:
+    shape = index._type.shape
+    if not dispatch.is_tensor(source) or 0 in shape:
+        return shapes.expand(dispatch.scalar_tensor(0 if 0 in shape else source, x.dtype), shape)
+    if source.dtype is not x.dtype:
+        raise DTypeError(f"scatter: expected a source of {x.dtype}, got {source.dtype}")
+    picked = shape or (1,)
+    source = source if source.ndim else _flat(source)
+    source = dispatch.apply("slice", source, starts=(0,) * len(picked), steps=(1,) * len(picked), shape=picked)
+    return source if shape else shapes.view(source, ())
 
 
 def scatter_elements(x: Tensor, dim: int, index: Tensor, source: Any, combine: str) -> Tensor:
-    if dispatch.is_tensor(source):
-        origin, unit = (0,) * index.ndim, (1,) * index.ndim
-        source = dispatch.apply("slice", source, starts=origin, steps=unit, shape=index._type.shape)
-    else:
-        source = shapes.expand(dispatch.scalar_tensor(source, x.dtype), index._type.shape)
-    offsets = element_offsets(x, dim, index)
-    return shapes.view(dispatch.apply("scatter", x.flatten(), offsets, source, axis=0, combine=combine), x._type.shape)
+    source, offsets = _scattered_values(x, index, source), element_offsets(x, dim, index)
+    return shapes.view(dispatch.apply("scatter", _flat(x), offsets, source, axis=0, combine=combine), x._type.shape)
 
 
 def scatter(input: Tensor, dim: int, index: Tensor, src: Any) -> Tensor:
@@ -102,6 +128,22 @@ def scatter(input: Tensor, dim: int, index: Tensor, src: Any) -> Tensor:
 
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return scatter_elements(input, dim, index, src, "add")
+
+
+def _scatter_in_place(x: Tensor, dim: int, index: Tensor, source: Any, combine: str) -> Tensor:
+    if dispatch.on_host(x) and x.ndim and index.ndim and index.numel():
+        values = _scattered_values(x, index, source)
+        if mutation.write_at(x, _element_key(x, dim, index), values, adds=combine == "add"):
+            return x
+    return mutation.write(x, scatter_elements(x, dim, index, source, combine))
+
+
+def scatter_(input: Tensor, dim: int, index: Tensor, src: Any) -> Tensor:
+    return _scatter_in_place(input, dim, index, src, "set")
+
+
+def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    return _scatter_in_place(input, dim, index, src, "add")
 
 
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
@@ -113,7 +155,7 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
             f"{user_line()}: the shape of this result depends on the data, which cannot be compiled; "
             "hybrid.where and masked_fill keep the shape"
         )
-    return dispatch.from_array(np.argwhere(array).astype(np.int64)).to(input.device)
+    return creation.tensor(np.argwhere(array), dtype=int64, device=input.device)
 
 
 def slice_bounds(size: Size, start: Size | None, stop: Size | None, step: int) -> tuple[Size, Size]:
@@ -152,9 +194,11 @@ def _entry(entry: Any) -> Any:
     """One part of a key. A 0-d tensor counts as the integer that it holds, so it picks a view."""
     if entry is None or entry is ... or isinstance(entry, slice):
         return entry
+    if isinstance(entry, bool | np.bool_):
+        return bool(entry)
     if is_integer(entry) or isinstance(entry, Sym | TracedSize):
         return as_size(entry)
-    if isinstance(entry, list | tuple | range | np.ndarray | bool | np.bool_):
+    if isinstance(entry, list | tuple | range | np.ndarray):
         entry = creation.tensor(entry)
         entry = entry if entry.numel() or entry.dtype is bool_ else entry.long()
     if not dispatch.is_tensor(entry):
@@ -162,12 +206,16 @@ def _entry(entry: Any) -> Any:
     if entry.dtype is uint8:
         raise DTypeError("PyTorch takes a uint8 index for a mask, and NumPy for positions; use bool() or long()")
     if entry.ndim == 0 and entry.dtype is bool_:
-        raise ArgumentError("a single True or False is no index; None adds an axis")
+        return bool(entry)
     return entry if entry.ndim or (known := dispatch.known_array(as_index(entry))) is None else int(known)
 
 
+def _takes_an_axis(entry: Any) -> bool:
+    return entry is not None and entry is not ... and not isinstance(entry, bool)
+
+
 def _parsed(x: Tensor, key: Any) -> list[Any]:
-    """The key as slices, sizes, None and integer tensors, with one entry other than None for each axis."""
+    """The key with a slice, a size or an integer tensor for each axis, and its None, True and False between them."""
     if isinstance(key, list) and len(key) < 32 and any(hasattr(each, "__len__") for each in key):
         raise ArgumentError(
             "PyTorch takes a short list of sequences or tensors for one index on each axis, and NumPy for a single "
@@ -175,7 +223,7 @@ def _parsed(x: Tensor, key: Any) -> list[Any]:
         )
     entries = [_entry(entry) for entry in (key if isinstance(key, tuple) else (key,))]
     is_mask = [dispatch.is_tensor(entry) and entry.dtype is bool_ for entry in entries]
-    used = sum(e.ndim if mask else e is not None and e is not ... for e, mask in zip(entries, is_mask, strict=True))
+    used = sum(e.ndim if mask else _takes_an_axis(e) for e, mask in zip(entries, is_mask, strict=True))
     ellipses = sum(entry is ... for entry in entries)
     if used > x.ndim or ellipses > 1:
         raise OutOfRangeError(f"too many indices for a tensor of shape {list(x._type.shape)}")
@@ -184,7 +232,7 @@ def _parsed(x: Tensor, key: Any) -> list[Any]:
         if entry is ...:
             expanded, used = expanded + [slice(None)] * (x.ndim - used), x.ndim
         elif mask:
-            axis = sum(each is not None for each in expanded)
+            axis = sum(map(_takes_an_axis, expanded))
             if entry._type.shape != x._type.shape[axis : axis + entry.ndim]:
                 raise ShapeError(f"a mask of shape {list(entry.shape)} does not fit {list(x.shape)} at axis {axis}")
             expanded += shapes.unbind(nonzero(entry), 1)
@@ -200,7 +248,9 @@ def _basic_view(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
     shape: list[Size] = []
     indices: dict[int, Tensor] = {}
     for entry in _parsed(x, key):
-        if entry is None:
+        if isinstance(entry, bool):  # a mask over a new axis
+            indices[len(shape)] = dispatch.apply("iota", length=int(entry))
+        if not _takes_an_axis(entry):
             shape.append(1)
             continue
         size = next(extents)
@@ -237,12 +287,32 @@ def _merged_axes(view: Tensor, indices: dict[int, Tensor]) -> tuple[Tensor, Tens
     return shapes.view(view, (*shape[:first], merged, *shape[first + len(axes) :])), offsets, first
 
 
+def _picked_shape(view: Tensor, indices: dict[int, Tensor]) -> tuple[Shape, int, Shape]:
+    """The sizes of the axes that are not indexed, where among them the indices' axes go, and the sizes of those."""
+    axes = list(indices)
+    kept = tuple(size for axis, size in enumerate(view._type.shape) if axis not in indices)
+    first = axes[0] if axes[-1] - axes[0] < len(axes) else 0
+    return kept, first, broadcast_shapes([index._type.shape for index in indices.values()])
+
+
+def _picked_order(view: Tensor, indices: dict[int, Tensor]) -> Order:
+    """The axes that are not indexed keep their order in memory, and the others take that of the indices."""
+    if not any(map(layout.is_turned, (view, *indices.values()))):
+        return None
+    kept, first, middle = _picked_shape(view, indices)
+    strides = tuple(stride for axis, stride in enumerate(layout.strides_of(view)) if axis not in indices)
+    after = len(kept) - first
+    source = (*kept[:first], *middle, *kept[first:]), (*strides[:first], *(0,) * len(middle), *strides[first:])
+    picks = [(x._type.shape + (1,) * after, layout.strides_of(x) + (0,) * after) for x in indices.values()]
+    return layout.order_among((source, *picks))
+
+
 def getitem(x: Tensor, key: Any) -> Tensor:
     view, indices = _basic_view(x, key)
     if not indices:
         return view
-    view, offsets, axis = _merged_axes(view, indices)
-    return dispatch.apply("take", view, offsets, axis=axis)
+    merged, offsets, axis = _merged_axes(view, indices)
+    return dispatch.laid_out(dispatch.apply("take", merged, offsets, axis=axis), _picked_order(view, indices))
 
 
 def setitem(x: Tensor, key: Any, value: Any) -> None:
@@ -252,13 +322,23 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
     if dispatch.is_tensor(key) and key.dtype is bool_ and key._type.shape == x._type.shape and value.ndim == 0:
         mutation.write(x, where(key, value, x))  # keeps the shape fixed, so it can be compiled
         return
+    if key is False:  # as in PyTorch, the value need not fit
+        return
     view, indices = _basic_view(x, key)
     if not indices:
         mutation.write(view, _without_leading_ones(value, view.ndim))
         return
-    view, offsets, axis = _merged_axes(view, indices)
-    shape = replaced(view._type.shape, axis, *offsets._type.shape)
+    kept, first, middle = _picked_shape(view, indices)
+    shape = (*kept[:first], *middle, *kept[first:])
     updates = shapes.expand(_without_leading_ones(value, len(shape)), shape)
+    if dispatch.on_host(view):
+        places = (
+            dispatch.apply("bounded", indices[axis], limit=size) if axis in indices else slice(None)
+            for axis, size in enumerate(view._type.shape)
+        )
+        if mutation.write_at(view, tuple(places), updates):
+            return
+    view, offsets, axis = _merged_axes(view, indices)
     mutation.write(view, dispatch.apply("scatter", view, offsets, updates, axis=axis, combine="set"))
 
 

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from hybrid.core import dispatch, layout
 from hybrid.core.traced_size import SizeLike, as_size
 from hybrid.ir import sizes
 from hybrid.ir.errors import ArgumentError, ShapeError
@@ -34,14 +35,22 @@ def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
     pair = shapes.axis_of(dim1, input.ndim), shapes.axis_of(dim2, input.ndim)
     if pair[0] == pair[1]:
         raise ArgumentError(f"diagonal: expected two different dims, got {dim1} and {dim2}")
+    strides = layout.strides_of(input)
+    if layout.order_of((2, 2), (strides[pair[0]], strides[pair[1]])):  # taken as it lies, a matrix flattens for free
+        pair, offset = (pair[1], pair[0]), -offset
     matrices = input.permute(*(axis for axis in range(input.ndim) if axis not in pair), *pair)
     *batch, rows, columns = matrices._type.shape
     row, column = max(-offset, 0), max(offset, 0)
     count = sizes.maximum(sizes.minimum(rows - row, columns - column), 0)
     flat = shapes.view(matrices, (*batch, rows * columns))
+    first = row * columns + column
     if isinstance(columns, int):
-        return shapes.strided(flat, len(batch), row * columns + column, count, columns + 1)
-    return indexing.index_select(flat, -1, indexing.positions([count], 0) * (columns + 1) + (row * columns + column))
+        result = shapes.strided(flat, len(batch), first, count, columns + 1)
+    else:
+        result = dispatch.picked(flat, indexing.positions([count], 0) * (columns + 1) + first, len(batch))
+    assert result._step is not None
+    result._step.strides = (*layout.strides_of(matrices)[:-2], strides[pair[0]] + strides[pair[1]])
+    return result
 
 
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any, Literal
 
-from hybrid.core import dispatch, fused
-from hybrid.ir.dtypes import bool_, float32, is_number
+from hybrid.core import dispatch, fused, layout
+from hybrid.ir.dtypes import bool_, float32, int64, is_number
 from hybrid.ir.errors import ArgumentError, DTypeError
 from hybrid.ops.promotion import Operand, converted, finfo, promoted
 
@@ -22,7 +22,12 @@ def _mixed(op: str, *operands: Operand) -> Tensor:
     return dispatch.apply(op, *promoted(*operands))
 
 
-@fused.fused(fused.all_axes)
+def _following(result: Tensor, *operands: Operand) -> Tensor:
+    """A result that was worked out in another order, laid out as its operands say."""
+    return dispatch.laid_out(result, layout.elementwise(*filter(dispatch.is_tensor, operands)))
+
+
+@fused.fused(fused.all_axes, order=lambda x, op: layout.elementwise(x))
 def _in_one_pass(x: Tensor, op: str) -> Tensor:
     return dispatch.apply(op, x)
 
@@ -62,7 +67,7 @@ def erf(input: Tensor) -> Tensor:
 
 
 def sigmoid(input: Tensor) -> Tensor:
-    return _on_floats("sigmoid", input)
+    return _following(_on_floats("sigmoid", input), input)
 
 
 def relu(input: Tensor) -> Tensor:
@@ -111,6 +116,12 @@ def round(input: Tensor) -> Tensor:
 
 def trunc(input: Tensor) -> Tensor:
     return where(input < 0, ceil(input), floor(input))
+
+
+def positive(input: Tensor) -> Tensor:
+    if input.dtype is bool_:
+        raise DTypeError("expected a tensor of numbers after a plus sign, got bool")
+    return input
 
 
 def neg(input: Tensor) -> Tensor:
@@ -166,8 +177,20 @@ def div(input: Operand, other: Operand, *, rounding_mode: Literal["trunc", "floo
         return floor_divide(input, other)
     if rounding_mode != "trunc":
         raise ArgumentError(f"rounding_mode: expected None, 'trunc' or 'floor', got {rounding_mode!r}")
-    quotient = _mixed("div", input, other)
+    quotient = dispatch.apply("div", *_dividing(input, other))
     return trunc(quotient) if quotient.dtype.is_floating_point else quotient
+
+
+def _dividing(input: Operand, other: Operand) -> list[Tensor]:
+    """The promoted operands. No integer is the answer to a division by 0, so that is an error."""
+    a, b = promoted(input, other)
+    if not b.dtype.is_integer or 0 in a._type.shape:
+        return [a, b]
+    if (known := dispatch.known_array(b)) is None:  # the program finds out as it runs, and raises an IndexError
+        return [a, b + converted(dispatch.apply("bounded", converted(b == 0, int64), limit=1), b.dtype)]
+    if not known.all():
+        raise ArgumentError("integer division by 0")
+    return [a, b]
 
 
 def _rounds_up(rest: Tensor, divisor: Tensor) -> Tensor:
@@ -176,27 +199,28 @@ def _rounds_up(rest: Tensor, divisor: Tensor) -> Tensor:
 
 
 def floor_divide(input: Operand, other: Operand) -> Tensor:
-    a, b = promoted(input, other)
-    rest = fmod(a, b)
+    a, b = _dividing(input, other)
+    rest = dispatch.apply("fmod", a, b)
     if a.dtype.is_floating_point:  # through the exact remainder, so that 1 // 0.1 is 9, as in Python
-        return where(b == 0, a / b, round((a - rest) / b) - converted(_rounds_up(rest, b), a.dtype))
+        return _following(where(b == 0, a / b, round((a - rest) / b) - converted(_rounds_up(rest, b), a.dtype)), a, b)
     return dispatch.apply("div", a, b) - converted(_rounds_up(rest, b), a.dtype)
 
 
 def fmod(input: Operand, other: Operand) -> Tensor:
-    return _mixed("fmod", input, other)
+    return dispatch.apply("fmod", *_dividing(input, other))
 
 
 def remainder(input: Operand, other: Operand) -> Tensor:
-    a, b = promoted(input, other)
-    rest = fmod(a, b)
+    a, b = _dividing(input, other)
+    rest = dispatch.apply("fmod", a, b)
     return where(_rounds_up(rest, b), rest + b, rest)
 
 
 def pow(input: Operand, exponent: Operand) -> Tensor:
     if isinstance(exponent, int | float) and exponent == 2:
         return square(promoted(input, exponent)[0])
-    return _mixed("pow", input, exponent)
+    result = _mixed("pow", input, exponent)
+    return result if dispatch.is_tensor(input) else dispatch.laid_out(result, None)
 
 
 def maximum(input: Operand, other: Operand) -> Tensor:
@@ -210,6 +234,9 @@ def minimum(input: Operand, other: Operand) -> Tensor:
 def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
     if min is None and max is None:
         raise ArgumentError("clamp: expected min, max or both")
+    operands = [each for each in (input, min, max) if each is not None]
+    if input.requires_grad:  # NaN is within no bounds, so it gets no gradient
+        input = where(isnan(input), input.detach(), input)
     # Selecting, unlike maximum and minimum, gives the input its whole gradient at a bound.
     for bound, beyond in ((min, lt), (max, gt)):
         if bound is not None:
@@ -217,7 +244,7 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
             if dispatch.is_tensor(bound) or bound != bound:
                 outside = outside | ne(bound, bound)
             input = where(outside, bound, input)
-    return input
+    return _following(input, *operands)
 
 
 def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
@@ -230,7 +257,7 @@ def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
 
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     fill = converted(value, input.dtype) if dispatch.is_tensor(value) else dispatch.scalar_tensor(value, input.dtype)  # type: ignore[arg-type]
-    return where(mask, fill, input)
+    return dispatch.laid_out(where(mask, fill, input), None)
 
 
 def eq(input: Operand, other: Operand) -> Tensor:
@@ -250,11 +277,11 @@ def le(input: Operand, other: Operand) -> Tensor:
 
 
 def gt(input: Operand, other: Operand) -> Tensor:
-    return lt(other, input)
+    return _following(lt(other, input), input, other)
 
 
 def ge(input: Operand, other: Operand) -> Tensor:
-    return le(other, input)
+    return _following(le(other, input), input, other)
 
 
 def isnan(input: Tensor) -> Tensor:
@@ -294,7 +321,7 @@ def bitwise_right_shift(input: Operand, other: Operand) -> Tensor:
 
 
 def clone(input: Tensor) -> Tensor:
-    return dispatch.apply("copy", input)
+    return dispatch.laid_out(dispatch.apply("copy", input), layout.preserved(input))
 
 
 def _logarithm(input: Tensor, base: float) -> Tensor:
@@ -328,7 +355,7 @@ def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand =
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """Exact at both ends."""
     gap, share = promoted(end - input, weight)
-    return where(share < 0.5, input + gap * share, end - gap * (1 - share))
+    return _following(where(share < 0.5, input + gap * share, end - gap * (1 - share)), input, end, weight)
 
 
 def nan_to_num(input: Tensor, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:

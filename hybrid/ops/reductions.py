@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
-from hybrid.core import dispatch, fused
+from hybrid.core import dispatch, fused, layout, tape
 from hybrid.core.traced_size import SizeLike, as_size
 from hybrid.ir import sizes
 from hybrid.ir.dtypes import DType, bool_, float32, int64
@@ -173,18 +173,31 @@ def _extreme_along(x: Tensor, dim: int, keepdim: bool, smallest: bool) -> Values
     return ValuesAndIndices(_dropped(values, axes, keepdim), _dropped(indices, axes, keepdim))
 
 
+def _extreme_of_all(x: Tensor, extreme: Callable[[Tensor], Tensor]) -> Tensor:
+    """Unlike in `amax`, NaNs share the gradient as other equal extremes do."""
+    if not (x.requires_grad and tape.grad_mode.get()):
+        return extreme(x)
+    missing = x.isnan()
+    of_nans = sum(pointwise.where(missing, x, 0)) / sum(missing).clamp(min=1)
+    return pointwise.where(any(missing), of_nans, extreme(pointwise.where(missing, 0, x)))
+
+
 def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     """The largest element; with a dim, `(values, indices)` along it; with a tensor, the larger of each pair."""
     if dispatch.is_tensor(dim):
         return pointwise.maximum(input, dim)
-    return amax(input) if dim is None else _extreme_along(input, cast(int, dim), keepdim, smallest=False)
+    return (
+        _extreme_of_all(input, amax) if dim is None else _extreme_along(input, cast(int, dim), keepdim, smallest=False)
+    )
 
 
 def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
     """The smallest element; with a dim, `(values, indices)` along it; with a tensor, the smaller of each pair."""
     if dispatch.is_tensor(dim):
         return pointwise.minimum(input, dim)
-    return amin(input) if dim is None else _extreme_along(input, cast(int, dim), keepdim, smallest=True)
+    return (
+        _extreme_of_all(input, amin) if dim is None else _extreme_along(input, cast(int, dim), keepdim, smallest=True)
+    )
 
 
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
@@ -219,17 +232,20 @@ def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
 
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Tensor:
     """Always stable, which satisfies either value of `stable`."""
-    return _along("argsort", input, dim, descending=descending)
+    return dispatch.laid_out(_along("argsort", input, dim, descending=descending), layout.preserved(input))
 
 
 def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = True) -> ValuesAndIndices:
     indices = argsort(input, dim, descending)
-    return ValuesAndIndices(indexing.gather(input, dim, indices), indices)
+    return ValuesAndIndices(dispatch.laid_out(indexing.gather(input, dim, indices), layout.preserved(input)), indices)
 
 
 def topk(input: Tensor, k: SizeLike, dim: int = -1, largest: bool = True, sorted: bool = True) -> ValuesAndIndices:
     """Always sorted, which satisfies either value of `sorted`."""
+    if input.ndim == 0:
+        require_at_least(1, as_size(k), lambda: f"topk: k={k} exceeds the one element of a 0-d tensor")
+        return sort(input, dim)
     axis, count = axis_of(dim, input.ndim), as_size(k)
     require_at_least(input._type.shape[axis], count, lambda: f"topk: k={k} exceeds dim {dim} of {list(input.shape)}")
-    indices = strided(argsort(input, axis, largest), axis, 0, count).clone()
+    indices = dispatch.unlinked(strided(argsort(input, axis, largest), axis, 0, count))
     return ValuesAndIndices(indexing.gather(input, axis, indices), indices)

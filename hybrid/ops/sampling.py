@@ -5,9 +5,10 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-from hybrid.core import devices, dispatch, fused
+from hybrid.core import devices, dispatch, fused, layout
 from hybrid.core.devices import DeviceLike
 from hybrid.core.generator import Generator, next_key
+from hybrid.core.storage import Storage
 from hybrid.core.traced_size import as_shape
 from hybrid.ir.dtypes import DType, as_dtype, float32, float64, int64, is_integer, uint64
 from hybrid.ir.errors import ArgumentError, DTypeError, ShapeError
@@ -25,7 +26,8 @@ def _draw(op: str, shape: Shape, dtype: DType, generator: Generator | None, devi
     if any(isinstance(size, int) and size < 0 for size in shape) or (isinstance(count, int) and count > _WORD):
         raise ShapeError(f"expected a shape of 0 to 2**32 elements for one random draw, got {list(shape)}")
     key = devices.moved(next_key(generator), device)
-    return dispatch.unlinked(_random(key[:0].expand(count, 0), key, op, dtype).view(shape))
+    drawn = _random(key[:0].expand(count, 0), key, op, dtype).view(shape)
+    return dispatch.over(Storage(dispatch.value_of(drawn), drawn._type, drawn._storage.owner), drawn._type)
 
 
 @fused.fused(lambda position, rank: () if position else (0,), lambda empty, *_: 8 * empty.shape[0])
@@ -97,15 +99,16 @@ def randperm(
 
 
 def rand_like(input: Tensor, **options: Any) -> Tensor:
-    return rand(input._type.shape, **creation.like(input, options))
+    return dispatch.laid_out(rand(input._type.shape, **creation.like(input, options)), layout.preserved(input))
 
 
 def randn_like(input: Tensor, **options: Any) -> Tensor:
-    return randn(input._type.shape, **creation.like(input, options))
+    return dispatch.laid_out(randn(input._type.shape, **creation.like(input, options)), layout.preserved(input))
 
 
 def randint_like(input: Tensor, low: int = 0, high: int | None = None, **options: Any) -> Tensor:
-    return randint(low, high, input._type.shape, **creation.like(input, options))
+    drawn = randint(low, high, input._type.shape, **creation.like(input, options))
+    return dispatch.laid_out(drawn, layout.preserved(input))
 
 
 def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, **options: Any) -> Tensor:

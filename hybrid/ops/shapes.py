@@ -7,8 +7,8 @@ from collections.abc import Sequence
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
-from hybrid.core import dispatch
-from hybrid.core.storage import reshaped_strides, row_major_strides, strides_after
+from hybrid.core import dispatch, layout
+from hybrid.core.storage import reshaped_strides
 from hybrid.core.traced_size import SizeLike, as_shape, as_size, for_user
 from hybrid.ir.errors import ArgumentError, OutOfRangeError, ShapeError
 from hybrid.ir.sizes import Shape, Size, ceildiv, minimum, product
@@ -55,31 +55,31 @@ def view(input: Tensor, *shape: Any) -> Tensor:
 def reshape(input: Tensor, *shape: Any) -> Tensor:
     """A view where the layout allows one, and otherwise a copy."""
     result = view(input, *shape)
-    if dispatch.on_host(input):
-        linked = dispatch.shares_storage_memory(result)
-    else:
-        strides = strides_after(input._storage, input._step)
-        linked = reshaped_strides(input._type.shape, strides, result._type.shape) is not None
-    return result if linked else dispatch.unlinked(result)
+    if input._step is None and input._storage.order is None and not input._storage.shared:
+        return result
+    if reshaped_strides(input._type.shape, layout.strides_of(input), result._type.shape) is not None:
+        return result
+    result = dispatch.unlinked(result)
+    layout.note_copy(input, result)
+    return result
 
 
 def stride(input: Tensor, dim: int | None = None) -> Any:
-    if dispatch.on_host(input):
-        array = dispatch.value_of(input)
-        strides = tuple(step // array.itemsize for step in array.strides)
-    else:
-        strides = tuple(map(for_user, strides_after(input._storage, input._step)))
+    """The strides that decide what aliases. The elements may lie otherwise until `numpy()` shows them."""
+    strides = tuple(map(for_user, layout.strides_of(input)))
     return strides if dim is None else strides[axis_of(dim, len(strides))]
 
 
 def is_contiguous(input: Tensor) -> bool:
-    shape = input._type.shape
-    pairs = zip(shape, as_shape([stride(input)]), row_major_strides(shape), strict=True)
-    return 0 in shape or all(size == 1 or actual == expected for size, actual, expected in pairs)
+    return layout.is_dense(input._type.shape, layout.strides_of(input), None)
 
 
 def contiguous(input: Tensor) -> Tensor:
-    return input if is_contiguous(input) else input.clone()
+    if is_contiguous(input):
+        return input
+    result = dispatch.laid_out(input.clone(), None)
+    layout.note_copy(input, result)
+    return result
 
 
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
@@ -120,10 +120,10 @@ def permute(input: Tensor, *dims: Any) -> Tensor:
 
 
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
-    order = list(range(input.ndim))
-    first, second = axis_of(dim0, input.ndim), axis_of(dim1, input.ndim)
+    order = list(range(input.ndim or 1))
+    first, second = axis_of(dim0, len(order)), axis_of(dim1, len(order))
     order[first], order[second] = second, first
-    return dispatch.apply("permute", input, order=tuple(order))
+    return dispatch.apply("permute", input, order=tuple(order[: input.ndim]))
 
 
 def t(input: Tensor) -> Tensor:
@@ -133,15 +133,17 @@ def t(input: Tensor) -> Tensor:
 
 
 def movedim(input: Tensor, source: int, destination: int) -> Tensor:
-    order = list(range(input.ndim))
-    order.insert(axis_of(destination, input.ndim), order.pop(axis_of(source, input.ndim)))
-    return dispatch.apply("permute", input, order=tuple(order))
+    order = list(range(input.ndim or 1))
+    order.insert(axis_of(destination, len(order)), order.pop(axis_of(source, len(order))))
+    return dispatch.apply("permute", input, order=tuple(order[: input.ndim]))
 
 
 def expand(input: Tensor, *sizes: Any) -> Tensor:
     shape = as_shape(sizes)
     pairs = zip(with_rank(input._type.shape, len(shape)), shape, strict=False)
-    return dispatch.apply("broadcast", input, shape=tuple(old if new == -1 else new for old, new in pairs))
+    shape = tuple(old if new == -1 else new for old, new in pairs)
+    stretches = with_rank(input._type.shape, len(shape)) != shape  # if not, it can be written through
+    return dispatch.apply("broadcast" if stretches else "reshape", input, shape=shape)
 
 
 def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
@@ -155,7 +157,7 @@ def repeat(input: Tensor, *repeats: Any) -> Tensor:
         raise ShapeError(f"repeat: expected a count for each axis of {list(input.shape)}, got {list(counts)}")
     pairs = list(zip(counts, with_rank(input._type.shape, len(counts)), strict=True))
     tiled = expand(view(input, [n for _, size in pairs for n in (1, size)]), [n for pair in pairs for n in pair])
-    return reshape(tiled.clone(), [count * size for count, size in pairs])
+    return dispatch.unlinked(view(tiled, [count * size for count, size in pairs]))
 
 
 def strided(input: Tensor, axis: int, start: Size, count: Size, step: int = 1) -> Tensor:
@@ -173,11 +175,13 @@ def narrow(input: Tensor, dim: int, start: SizeLike, length: SizeLike) -> Tensor
 
 
 def flip(input: Tensor, *dims: Any) -> Tensor:
-    for dim in as_shape(dims):
-        axis = axis_of(dim, input.ndim)  # type: ignore[arg-type]
+    axes, flipped = [axis_of(dim, input.ndim or 1) for dim in as_shape(dims)], input  # type: ignore[arg-type]
+    if len(set(axes)) != len(axes):
+        raise ArgumentError(f"flip: expected each dim once, got {list(as_shape(dims))}")
+    for axis in axes if input.ndim else ():
         size = input._type.shape[axis]
-        input = strided(input, axis, size - 1, size, -1)
-    return input.clone()
+        flipped = strided(flipped, axis, size - 1, size, -1)
+    return dispatch.laid_out(flipped.clone(), layout.preserved(input))
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
@@ -185,7 +189,8 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         raise ArgumentError("cat: expected a list of one or more tensors")
     dtype = reduce(promote_types, (each.dtype for each in tensors))
     parts = [each for each in tensors if each._type.shape != (0,)] or tensors  # PyTorch lets `tensor([])` join anything
-    return dispatch.apply("concat", *(converted(part, dtype) for part in parts), axis=axis_of(dim, parts[0].ndim))
+    joined = dispatch.apply("concat", *(converted(part, dtype) for part in parts), axis=axis_of(dim, parts[0].ndim))
+    return dispatch.laid_out(joined, layout.CHANNELS_LAST if all(map(layout.like_image, tensors)) else None)
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
@@ -240,13 +245,18 @@ def expand_as(input: Tensor, other: Tensor) -> Tensor:
 
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
     """A view of the sliding windows along one axis; positions inside a window come last."""
+    if input.ndim == 0:
+        return narrow(view(input, 1), dimension, 0, size)
     axis = axis_of(dimension, input.ndim)
+    if size == 0 and step > 0:
+        shape = input._type.shape
+        return view(strided(input, axis, 0, 0), (*replaced(shape, axis, shape[axis] // step + 1), 0))
     return movedim(dispatch.apply("window", input, axis=axis, length=size, stride=step, dilation=1), axis + 1, -1)
 
 
 def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None) -> Tensor:
     if dims is None:
-        return view_as(roll(flatten(input), shifts, 0), input)
+        return view_as(roll(view(input, input._type.numel), shifts, 0), input)
     moves, axes = as_shape([shifts]), as_shape([dims])
     if len(moves) != len(axes):
         raise ArgumentError(f"roll: expected a shift for each dim, got {shifts} for {dims}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
-from hybrid.core import dispatch, fused
+from hybrid.core import dispatch, fused, layout
 from hybrid.core.tensor import Tensor
 from hybrid.ir.dtypes import float32
 from hybrid.ir.errors import ArgumentError, DTypeError, ShapeError
@@ -21,26 +21,30 @@ def _applied(function: Callable[..., Tensor], input: Tensor, *settings: Any, inp
     return input.copy_(function(x, *settings))
 
 
-@fused.fused(fused.all_axes, fused.many_passes)
-def _activation(x: Tensor, formula: Callable[..., Tensor], settings: tuple[Any, ...]) -> Tensor:
-    return formula(x, *settings)
+@fused.fused(fused.all_axes, fused.many_passes, lambda x, *_: layout.elementwise(x))
+def _activation(x: Tensor, formula: Callable[..., Tensor], *settings: Any) -> Tensor:
+    return formula(x.float(), *settings).to(x.dtype) if x.dtype.is_half else formula(x, *settings)
 
 
 def _activated(input: Tensor, formula: Callable[..., Tensor], *settings: Any, inplace: bool = False) -> Tensor:
-    numbers = tuple(each if isinstance(each, str) else float(each) for each in settings)
-    return _applied(_activation, input, formula, numbers, inplace=inplace)
+    operands = (each if isinstance(each, str) else _setting(each, input) for each in settings)
+    return _applied(_activation, input, formula, *operands, inplace=inplace)
 
 
-def _leaky_relu(x: Tensor, slope: float) -> Tensor:
+def _setting(number: Any, input: Tensor) -> Tensor:
+    return fused.setting(float(number) if dispatch.is_tensor(number) else number, input)
+
+
+def _leaky_relu(x: Tensor, slope: Tensor) -> Tensor:
     return where(x > 0, x, x * slope)
 
 
-def _hardtanh(x: Tensor, low: float, high: float) -> Tensor:
+def _hardtanh(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
     return where(x <= low, low, where(x >= high, high, x))
 
 
-def _elu(x: Tensor, alpha: float) -> Tensor:
-    return where(x > 0, x, x.clamp(max=0).expm1() * alpha)
+def _elu(x: Tensor, alpha: Tensor) -> Tensor:
+    return where(x > 0, x, where(x > 0, 0, x).expm1() * alpha)
 
 
 def _gelu(x: Tensor, approximate: str) -> Tensor:
@@ -56,7 +60,7 @@ def _logsigmoid(x: Tensor) -> Tensor:
     return where(negative, x, 0) - where(negative, x, -x).exp().log1p()
 
 
-def _softplus(x: Tensor, beta: float, threshold: float) -> Tensor:
+def _softplus(x: Tensor, beta: Tensor, threshold: Tensor) -> Tensor:
     return where(x * beta > threshold, x, _logsigmoid(x * -beta) / -beta)
 
 
@@ -71,7 +75,13 @@ def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = Fals
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     if min_val > max_val:
         raise ArgumentError(f"hardtanh: expected min_val <= max_val, got {min_val} and {max_val}")
-    return _activated(input, _hardtanh, min_val, max_val, inplace=inplace)
+    if input.dtype.is_floating_point:
+        return _activated(input, _hardtanh, min_val, max_val, inplace=inplace)
+    if not input.dtype.is_integer:
+        raise DTypeError(f"hardtanh: expected a tensor of numbers, got {input.dtype}")
+    lowest, highest = input.dtype.limits
+    bounds = (dispatch.scalar_tensor(int(each), input.dtype) for each in (max(min_val, lowest), min(max_val, highest)))
+    return _applied(_activation, input, _hardtanh, *bounds, inplace=inplace)
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
@@ -93,14 +103,14 @@ def silu(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 def logsigmoid(input: Tensor) -> Tensor:
-    return _activated(input, _logsigmoid)
+    return dispatch.laid_out(_activated(input, _logsigmoid), None)
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
     return _activated(input, _softplus, beta, threshold)
 
 
-@fused.fused(fused.all_axes)
+@fused.fused(fused.all_axes, order=layout.preserved)
 def _thinned(x: Tensor, noise: Tensor, p: Tensor, scale: Tensor) -> Tensor:
     return x * ((noise >= p).to(x.dtype) * scale)
 

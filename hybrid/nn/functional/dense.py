@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import math
 
-from hybrid.core import dispatch, fused
+from hybrid.core import dispatch, fused, layout
+from hybrid.core.storage import Order
 from hybrid.core.tensor import Tensor
 from hybrid.ir.dtypes import bool_
 from hybrid.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
@@ -48,12 +49,17 @@ def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
     index = indexing.as_index(tensor)
     count = max(int(index.max()) + 1, 0) if isinstance(num_classes, int) and num_classes == -1 else num_classes
     classes = creation.arange(count, device=index.device)
-    return (dispatch.apply("bounded", index, limit=classes._type.shape[0]).unsqueeze(-1) == classes).long()
+    hot = dispatch.apply("bounded", index, limit=classes._type.shape[0]).unsqueeze(-1) == classes
+    return dispatch.laid_out(hot.long(), None)
+
+
+def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    """The weights that the `attention` composite applies, for callers that need to see or drop them."""
+    return _attention_weights(query, key, mask, causal, fused.setting(scale, query))
 
 
 @fused.fused(lambda position, rank: range(rank - (position < 2)), fused.many_passes)
-def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
-    """The weights that the `attention` composite applies, for callers that need to see or drop them."""
+def _attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: Tensor) -> Tensor:
     scores = query @ key.mT * scale
     if causal:
         scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=bool_).triu(1), -math.inf)
@@ -90,13 +96,32 @@ def scaled_dot_product_attention(
         scores = (shapes[0][-2], shapes[1][-2])
         for size, expected in zip(broadcast_shapes([scores, attn_mask._type.shape])[-2:], scores, strict=True):
             require_equal(size, expected, lambda: f"attention: the mask does not fit scores of {list(scores)}")
-    scale = 1 / math.sqrt(query.shape[-1]) if scale is None else float(scale)
+    scale = float(scale) if dispatch.is_tensor(scale) else scale
     if dropout_p:
-        return dropout(attention_weights(query, key, attn_mask, is_causal, scale), dropout_p) @ value
-    return _attention(query, key, value, attn_mask, scale, bool(is_causal))
+        weights = attention_weights(query, key, attn_mask, is_causal, _usual_scale(query) if scale is None else scale)
+        return dropout(weights, dropout_p) @ value
+    factor = None if scale is None else fused.setting(scale, query)
+    return _attention(query, key, value, attn_mask, factor, bool(is_causal))
 
 
-@fused.fused(lambda position, rank: range(rank - (position < 3)), fused.many_passes)
-def _attention(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, causal: bool) -> Tensor:
-    masks = () if mask is None else (mask,)
-    return dispatch.apply("attention", query, key, value, *masks, scale=scale, causal=causal)
+def _usual_scale(query: Tensor) -> float:
+    return 1 / math.sqrt(query.shape[-1] or 1)
+
+
+def _attention_order(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Order:
+    """PyTorch's kernel for [batch, heads, positions, depth] lays its result out as the query."""
+    whole = query.ndim == 4 and query._type.shape[-1] == value._type.shape[-1] and layout.is_turned(query)
+    return (
+        layout.preserved(query) if whole and all(layout.strides_of(x)[-1] == 1 for x in (query, key, value)) else None
+    )
+
+
+@fused.fused(lambda position, rank: range(rank - (position < 3)), fused.many_passes, _attention_order)
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: Tensor | None, causal: bool
+) -> Tensor:
+    operands = [query, key, value] if mask is None else [query, key, value, mask]
+    if scale is None:
+        return dispatch.apply("attention", *operands, scale=_usual_scale(query), causal=causal)
+    wide = [each.float() if each.dtype.is_half else each for each in operands]
+    return dispatch.apply("attention", wide[0] * scale, *wide[1:], scale=1.0, causal=causal).to(query.dtype)

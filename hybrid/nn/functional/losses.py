@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from hybrid.core import dispatch, fused
+from hybrid.core import dispatch, fused, layout
 from hybrid.core.custom import Function, FunctionContext
 from hybrid.core.tensor import Tensor
+from hybrid.ir.dtypes import int64
 from hybrid.ir.errors import ArgumentError, ShapeError
 from hybrid.ir.types import replaced
 from hybrid.nn.functional.activations import logsigmoid
@@ -70,7 +71,7 @@ class _BinaryCrossEntropy(Function):
     def forward(ctx: FunctionContext, p: Tensor, target: Tensor) -> Tensor:
         ctx.save_for_backward(p, target)
         yes, no = _BinaryCrossEntropy.logs(p)
-        return (target - 1) * no - target * yes
+        return dispatch.laid_out((target - 1) * no - target * yes, layout.preserved(p))
 
     @staticmethod
     def backward(ctx: FunctionContext, gradient: Tensor) -> tuple[Tensor, Tensor]:
@@ -106,7 +107,9 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
     _require_shape("kl_div", input, target)
     logarithm = target if log_target else where(target == 0, 1, target).log()
     losses = (target.exp() if log_target else target) * (logarithm - input)
-    return losses.sum() / input.shape[0] if reduction == "batchmean" else _reduced(losses, reduction)
+    if reduction == "batchmean":
+        return losses.sum() / input.shape[0] if input.ndim else losses
+    return _reduced(losses, reduction)
 
 
 def _class_axis(name: str, input: Tensor) -> int:
@@ -125,7 +128,7 @@ def _class_weights(name: str, input: Tensor, weight: Tensor | None) -> Tensor | 
 
 @fused.fused(lambda position, rank: range(rank) if position < 2 else ())
 def _negative_likelihood(
-    logs: Tensor, target: Tensor, weight: Tensor | None, ignore_index: int, reduction: str, smoothing: float
+    logs: Tensor, target: Tensor, weight: Tensor | None, ignore_index: Tensor, reduction: str, smoothing: Tensor | None
 ) -> Tensor:
     """Selects each target's column with a comparison, which fuses with the softmax where a gather would not."""
     axis, shape = min(logs.ndim - 1, 1), logs._type.shape
@@ -135,8 +138,8 @@ def _negative_likelihood(
     chosen = (index == indexing.positions(shape, axis)) & counted
     costs = -logs if weight is None else -logs * weight
     losses = where(chosen, costs, 0).sum(axis)
-    if smoothing:
-        losses = losses * (1 - smoothing) + where(counted, costs, 0).mean(axis) * smoothing
+    if smoothing is not None:
+        losses = (losses * (1 - smoothing) + where(counted, costs, 0).mean(axis) * smoothing).to(losses.dtype)
     count = counted.to(logs.dtype).sum() if weight is None else where(chosen, weight, 0).sum()
     return _reduced(losses, reduction, count)
 
@@ -145,7 +148,8 @@ def nll_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
     _require_shape("nll_loss", input, target, _class_axis("nll_loss", input))
-    return _negative_likelihood(input, target, _class_weights("nll_loss", input, weight), ignore_index, reduction, 0.0)
+    weight, ignored = _class_weights("nll_loss", input, weight), dispatch.scalar_tensor(ignore_index, int64)
+    return _negative_likelihood(input, target, weight, ignored, reduction, None)
 
 
 def cross_entropy(
@@ -164,7 +168,9 @@ def cross_entropy(
     _require_shape("cross_entropy", input, target, None if target.is_floating_point() else axis)
     logs = input.log_softmax(axis)
     if not target.is_floating_point():
-        return _negative_likelihood(logs, target, weight, ignore_index, reduction, label_smoothing)
+        smoothing = fused.setting(label_smoothing, logs) if label_smoothing else None
+        ignored = dispatch.scalar_tensor(ignore_index, int64)
+        return _negative_likelihood(logs, target, weight, ignored, reduction, smoothing)
     if ignore_index >= 0:
         raise ArgumentError("cross_entropy: ignore_index needs class indices as the target, got probabilities")
     if label_smoothing:

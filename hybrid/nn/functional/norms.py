@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import TypeAlias
 
-from hybrid.core import dispatch, fused, tape
+from hybrid.core import dispatch, fused, layout, tape
+from hybrid.core.capture import active_trace
 from hybrid.core.tensor import Tensor
 from hybrid.core.traced_size import as_shape
 from hybrid.ir.errors import ArgumentError, ShapeError
@@ -12,6 +14,8 @@ from hybrid.ir.sizes import Shape, product
 from hybrid.ir.types import require_at_least, require_equal
 from hybrid.ops.promotion import finfo
 from hybrid.ops.shapes import broadcast_tensors
+
+Epsilon: TypeAlias = float | Tensor
 
 
 def _check_shapes(name: str, input: Tensor, shape: Shape, *vectors: Tensor | None) -> None:
@@ -26,6 +30,17 @@ def _check_shapes(name: str, input: Tensor, shape: Shape, *vectors: Tensor | Non
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
     x = x if weight is None else x * weight
     return x if bias is None else x + bias
+
+
+def _epsilon(eps: float, x: Tensor) -> Epsilon:
+    """A graph holds it in the norm's node, as ONNX does. An eager program takes it as an operand, and serves all."""
+    return fused.setting(eps, x) if active_trace.get() is None else eps
+
+
+def _normalized(op: str, x: Tensor, axes: tuple[int, ...], eps: Epsilon) -> Tensor:
+    if isinstance(eps, Tensor):
+        return dispatch.apply(op, x, eps, axes=axes, eps=0.0)
+    return dispatch.apply(op, x, axes=axes, eps=eps)
 
 
 def _per_channel(vector: Tensor | None, rank: int) -> Tensor | None:
@@ -58,12 +73,14 @@ def layer_norm(
     eps: float = 1e-5,
 ) -> Tensor:
     axes = _trailing_axes("layer_norm", input, normalized_shape, weight, bias)
-    return _norm(input, weight, bias, "standardize", axes, eps)
+    return _norm(input, weight, bias, "standardize", axes, _epsilon(eps, input))
 
 
 @fused.fused(fused.rows, fused.many_passes)
-def _norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, op: str, axes: tuple[int, ...], eps: float) -> Tensor:
-    return _affine(dispatch.apply(op, x, axes=axes, eps=eps), weight, bias)
+def _norm(
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, op: str, axes: tuple[int, ...], eps: Epsilon
+) -> Tensor:
+    return _affine(_normalized(op, x, axes, eps), weight, bias)
 
 
 def rms_norm(
@@ -72,7 +89,8 @@ def rms_norm(
     axes = _trailing_axes("rms_norm", input, normalized_shape, weight)
     if eps is None:
         eps = finfo().eps if input.dtype.is_half else finfo(input.dtype).eps
-    return _norm(input, weight, None, "rms_normalize", axes, eps)
+    result = _norm(input, weight, None, "rms_normalize", axes, _epsilon(eps, input))
+    return dispatch.laid_out(result, layout.like_image(input))
 
 
 def group_norm(
@@ -81,13 +99,13 @@ def group_norm(
     channels = _channel_count("group_norm", input, weight, bias)
     if num_groups < 1 or channels % num_groups:
         raise ArgumentError(f"group_norm: {channels} channels do not divide into {num_groups} groups")
-    return _group_norm(input, weight, bias, num_groups, eps)
+    return _group_norm(input, weight, bias, num_groups, _epsilon(eps, input))
 
 
-@fused.fused(fused.all_but_channels, fused.many_passes)
-def _group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: float) -> Tensor:
+@fused.fused(fused.all_but_channels, fused.many_passes, layout.like_image)
+def _group_norm(x: Tensor, weight: Tensor | None, bias: Tensor | None, groups: int, eps: Epsilon) -> Tensor:
     grouped = x.unflatten(1, (groups, x.shape[1] // groups))
-    result = dispatch.apply("standardize", grouped, axes=tuple(range(2, grouped.ndim)), eps=eps).view_as(x)
+    result = _normalized("standardize", grouped, tuple(range(2, grouped.ndim)), eps).view_as(x)
     return _affine(result, _per_channel(weight, x.ndim), _per_channel(bias, x.ndim))
 
 
@@ -112,8 +130,10 @@ def batch_norm(
         return _rescaled(input, mean, _affine((running_var + eps).rsqrt(), weight, None), bias)
     axes = (0, *range(2, input.ndim))
     count = product(input._type.shape[axis] for axis in axes)
+    if input._type.numel == 0:  # there are no statistics to move towards
+        return _affine(input.clone(), _per_channel(weight, input.ndim), _per_channel(bias, input.ndim))
     require_at_least(count, 2, lambda: f"batch_norm: training needs 2 values in each channel, got {list(input.shape)}")
-    output, mean, variance = _batch_norm(input, weight, bias, axes, eps)
+    output, mean, variance = _batch_norm(input, weight, bias, axes, _epsilon(eps, input))
     if running_mean is not None and running_var is not None:
         with tape.recording(False):
             running_mean += (mean - running_mean) * momentum
@@ -121,9 +141,9 @@ def batch_norm(
     return output
 
 
-@fused.fused(fused.all_but_channels, fused.many_passes)
+@fused.fused(fused.all_but_channels, fused.many_passes, layout.like_image)
 def _batch_norm(
-    x: Tensor, weight: Tensor | None, bias: Tensor | None, axes: tuple[int, ...], eps: float
+    x: Tensor, weight: Tensor | None, bias: Tensor | None, axes: tuple[int, ...], eps: Epsilon
 ) -> tuple[Tensor, Tensor, Tensor]:
     """The output, and the batch's moments. They are spelled as in `standardize`, so a program computes them once."""
     output = _norm(x, _per_channel(weight, x.ndim), _per_channel(bias, x.ndim), "standardize", axes, eps)
@@ -132,7 +152,7 @@ def _batch_norm(
     return output, mean.flatten(), (wide - mean).square().mean(axes, True).flatten()
 
 
-@fused.fused(fused.all_but_channels)
+@fused.fused(fused.all_but_channels, order=layout.like_image)
 def _rescaled(x: Tensor, mean: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
     return _affine(x - _per_channel(mean, x.ndim), _per_channel(scale, x.ndim), _per_channel(bias, x.ndim))
 

@@ -6,7 +6,8 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from hybrid.core import fused
+from hybrid.core import dispatch, fused, layout
+from hybrid.core.storage import Order
 from hybrid.core.tensor import Tensor
 from hybrid.core.traced_size import as_shape
 from hybrid.ir.dtypes import is_integer
@@ -51,7 +52,8 @@ def pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: float 
     pairs += reversed(list(zip(counts[::2], counts[1::2], strict=True)))
     if mode == "constant":
         padded = spatial.pad(input, pairs, value or 0)
-        return padded.clone() if padded._storage is input._storage else padded
+        cropped = padded._storage is input._storage
+        return padded.clone() if cropped else dispatch.laid_out(padded, layout.like_image(input))
     if mode not in ("reflect", "replicate", "circular") or value:
         raise ArgumentError(
             f"pad: expected 'constant', or with no value 'reflect', 'replicate' or 'circular': {mode!r}"
@@ -60,7 +62,9 @@ def pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: float 
     for axis, (before, after) in enumerate(pairs):
         if (before, after) != (0, 0):
             result = _extended(result, axis, before, after, mode)
-    return input.clone() if result is input else result
+    return dispatch.laid_out(
+        input.clone() if result is input else result, None if mode == "circular" else layout.like_image(input)
+    )
 
 
 def _extended(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
@@ -119,7 +123,14 @@ def _convolution_work(x: Tensor, weight: Tensor, *_: object) -> float:
     return float(x.numel() * weight.numel() / max(x.shape[1], 1) / 8)
 
 
-@fused.fused(fused.all_but_channels, _convolution_work)
+def _convolution_order(x: Tensor, weight: Tensor, *_: object) -> Order:
+    if weight.ndim == 3 and layout.is_turned(weight):  # it counts as an image of one row
+        (outputs, inputs, taps), (outer, middle, inner) = weight._type.shape, layout.strides_of(weight)
+        return layout.image_order((outputs, inputs, 1, taps), (outer, middle, taps * inner, inner)) and (0, 2, 1)
+    return layout.like_image(x) or layout.like_image(weight)
+
+
+@fused.fused(fused.all_but_channels, _convolution_work, _convolution_order)
 def _convolution(
     x: Tensor, weight: Tensor, bias: Tensor | None, convolve: Callable[..., Tensor], geometry: Any
 ) -> Tensor:
@@ -155,7 +166,7 @@ def _transposed(x: Tensor, weight: Tensor, strides: Any, pads: Any, extras: Any,
     return spatial.convolve_transposed(x, weight, extents, strides, [(each, each) for each in pads], dilations, groups)
 
 
-@fused.fused(fused.all_but_channels, fused.many_passes)
+@fused.fused(fused.all_but_channels, fused.many_passes, layout.like_image)
 def _pool(x: Tensor, pool: Callable[..., Tensor], geometry: tuple[Any, ...]) -> Tensor:
     return pool(x, *geometry)
 
@@ -212,11 +223,13 @@ def _adaptive(x: Tensor, output_size: Any, reduce: Callable[[Tensor, tuple[int, 
 
 
 def _adaptive_avg_pool(input: Tensor, output_size: Any) -> Tensor:
-    return _adaptive(input, output_size, lambda x, axes: x.mean(axes, True))
+    return dispatch.laid_out(
+        _adaptive(input, output_size, lambda x, axes: x.mean(axes, True)), layout.like_image(input)
+    )
 
 
 def _adaptive_max_pool(input: Tensor, output_size: Any) -> Tensor:
-    return _adaptive(input, output_size, spatial.window_max)
+    return dispatch.laid_out(_adaptive(input, output_size, spatial.window_max), layout.like_image(input))
 
 
 conv1d, conv2d = _spatial(_conv, 1), _spatial(_conv, 2)
