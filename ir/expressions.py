@@ -109,10 +109,10 @@ def subexpressions(roots: Iterable[Expr]) -> list[Expr]:
 
 
 class Substitution:
-    """Replaces loop variables in expressions and sizes, lookups included."""
+    """Replaces loop variables in expressions and sizes, lookups included. Loads may get other `slots`."""
 
-    def __init__(self, values: Mapping[Atom, Size]) -> None:
-        self._values = dict(values)
+    def __init__(self, values: Mapping[Atom, Size], slots: Mapping[int, int] | None = None) -> None:
+        self._values, self._slots = dict(values), slots
         self._done: dict[Expr, Expr] = {}
 
     def size(self, size: Size) -> Size:
@@ -128,6 +128,8 @@ class Substitution:
     def __call__(self, expr: Expr) -> Expr:
         if expr not in self._done:
             tag = (expr.tag[0], self.loops(expr.tag[1])) if expr.op == "reduce" else expr.tag
+            if expr.op == "load" and self._slots:
+                tag = self._slots[expr.tag]
             args = [self(arg) for arg in expr.args]
             self._done[expr] = Expr(expr.op, expr.dtype, args, [self.size(size) for size in expr.sizes], tag)
         return self._done[expr]

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from hybrid.ir import sizes
+from hybrid.ir.checks import checks_first
 from hybrid.ir.expressions import Expr, subexpressions
 from hybrid.ir.graph import Node
 from hybrid.ir.kernel import Buffer, Contraction, Kernel, Loops, Store
@@ -16,7 +17,12 @@ def write_back(plan: Plan, updates: Mapping[int, int]) -> Plan:
     """A plan without the outputs that `updates` maps to inputs.
 
     Each is written straight into its input where nothing still needs the old value, and otherwise copied at the end.
+    No input changes before the last check has passed.
     """
+    if not updates:
+        return plan
+    checking, safe = checks_first(plan.schedule, {plan.outputs[output] for output in updates})
+    plan = replace(plan, schedule=(*checking, *safe))
     users: dict[Node, dict[Step, None]] = {}
     for step in plan.steps:
         for buffer in step.buffers:
@@ -30,6 +36,7 @@ def write_back(plan: Plan, updates: Mapping[int, int]) -> Plan:
         writer, *later = users[new]
         last_read = max((times[step] for step in users.get(old, ())), default=-1)
         in_time = last_read < times[writer] or (last_read == times[writer] and _reads_in_step(writer, old, new))
+        in_time &= times[writer] >= len(checking)
         if in_time and looped.isdisjoint(users[new]) and (last_read < times[writer] or not _rewritten(new, later)):
             merged[new] = old
         else:
