@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import time
+import weakref
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
@@ -29,6 +30,9 @@ from hybrid.runtime.program import Program
 
 _REMEMBERED_SHAPES = 256
 _PROFILE_SECONDS, _PROFILE_RUNS = 0.2, 200
+
+# All programs share these: one for each call that has run at the same time.
+_idle_workspaces: list[Array] = []
 
 
 class Planned(NamedTuple):
@@ -68,7 +72,8 @@ class CpuProgram(Program):
         self._executable = Executable(self._plan, self._target, self.threads)
         self._enter = pool.native().run
         self._bindings: dict[object, Binding] = {}
-        self._workspaces: list[Array] = []  # one for each call that runs at the same time
+        self._workspaces = _idle_workspaces
+        weakref.finalize(self, _idle_workspaces.clear)  # they may have grown for this program alone
 
     def _source(self, language: str, steps: Sequence[Step]) -> str:
         if language not in ("llvm", "asm"):
@@ -94,6 +99,7 @@ class CpuProgram(Program):
             workspace = self._workspaces.pop()
             if len(workspace) >= size:
                 return workspace
+            del workspace  # before its successor is made
         except IndexError:
             pass
         return aligned_empty((size,), np.dtype(np.uint8))

@@ -1,5 +1,6 @@
 """Threads, forks, memory and the kernel cache."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -215,3 +216,20 @@ def test_a_cache_that_is_shared_damaged_or_foreign_gives_right_results(tmp_path)
 def test_a_cache_that_cannot_be_written_is_only_slower(tmp_path):
     (tmp_path / "file").touch()
     assert finish(compilations(tmp_path / "file" / "cache")) == "3"
+
+
+def test_programs_share_a_workspace_which_goes_with_them():
+    sizes = (500, 501, 502)
+    gc.collect()
+    programs = [hy.compile(lambda x: ((y := x @ x.T) @ y).sum(0), normal(size, 2)) for size in sizes]
+    tracemalloc.start()
+    for program, size in zip(programs, sizes, strict=True):
+        program(normal(size, 2))
+    shared = tracemalloc.get_traced_memory()[0]
+    largest = program._binding([normal(size, 2)]).workspace_bytes
+    del programs, program
+    gc.collect()
+    left = tracemalloc.get_traced_memory()[0]
+    tracemalloc.stop()
+    assert left < largest / 4
+    assert largest < shared < 1.5 * largest
