@@ -169,7 +169,7 @@ fn fmod_f32(a: f32, b: f32) -> f32 {
 fn round_mantissa(x: f32, dropped: u32) -> f32 {
     let bits = bitcast<u32>(x);
     let raised = bits + (1u << (dropped - 1u)) - 1u + ((bits >> dropped) & 1u);
-    return select(bitcast<f32>(raised >> dropped << dropped), not_a_number(), is_nan(x));
+    return select(bitcast<f32>((raised >> dropped) << dropped), not_a_number(), is_nan(x));
 }
 
 fn round_bf16(x: f32) -> f32 { return round_mantissa(x, 16u); }

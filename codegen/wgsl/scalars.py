@@ -73,7 +73,8 @@ def literal(value: Number, dtype: DType) -> Value:
         case "i32":
             return Value(f"{value}i" if value >= 0 and fitting(int(value)) >= 0 else f"i32({fitting(int(value))})")
     number = np.float32(value)
-    if np.finfo(np.float32).tiny <= abs(number) < np.inf or number.view(np.uint32) == 0:
+    # Nine digits of the largest float are a larger number, which Tint refuses.
+    if np.finfo(np.float32).tiny <= abs(number) < np.finfo(np.float32).max or number.view(np.uint32) == 0:
         return Value(f"{float(number):.9g}f" if number >= 0 else f"({float(number):.9g}f)")
     return Value(f"from_bits({number.view(np.uint32):#x}u)")
 
