@@ -9,10 +9,10 @@ from itertools import accumulate
 from typing import Any
 
 from hybrid.inspect.backends import Backend, Memory
-from hybrid.ir.dtypes import Array, float16
+from hybrid.ir.dtypes import Array
 from hybrid.ir.graph import Graph
 from hybrid.ir.plan import Plan, Step
-from hybrid.runtime.gpu.arrays import DeviceArray, download, open_doubts, upload
+from hybrid.runtime.gpu.arrays import upload
 from hybrid.runtime.gpu.layout import Planner, share
 from hybrid.runtime.gpu.preparation import prepare
 from hybrid.runtime.gpu.program import GpuProgram
@@ -47,10 +47,4 @@ class Inside(Backend):
         executor._planners, executor._layouts = dict.fromkeys(executor._planners, planner), {}
         with executor.device.lock:
             planner.layout(dims)  # raises where the executor would turn to another plan
-            arrays = list(map(upload, inputs))
-            layout, launches, blocks = executor.bind(arrays, dims)
-            doubts = open_doubts(arrays, executor.device.queue.add(launches, layout.can_fail))
-            outputs = zip(blocks, plan.outputs, layout.output_shapes, strict=True)
-            return download(
-                [DeviceArray(block, float16 if n in halves else n.dtype, shape, doubts) for block, n, shape in outputs]
-            )
+            return executor.run_to_host(list(map(upload, inputs)), dims)

@@ -13,21 +13,17 @@ from hybrid.codegen.wgsl.storage import register_type, stored_bytes
 from hybrid.ir.dtypes import Array, DType, as_dtype
 from hybrid.runtime.gpu.device import shared_device
 from hybrid.runtime.gpu.memory import Block
-from hybrid.runtime.gpu.queue import Region, Verdict
+from hybrid.runtime.gpu.queue import Region
 
 _WORDS = {"f32": np.float32, "i32": np.int32, "u32": np.uint32, "bool": np.uint32}
 
 
 class DeviceArray(NamedTuple):
-    """Elements in row-major order, which never change.
-
-    `doubts` has the verdicts of the runs behind them that may have met a fault. If one did, reading raises it.
-    """
+    """Elements in row-major order, which never change."""
 
     block: Block
     dtype: DType
     shape: tuple[int, ...]
-    doubts: frozenset[Verdict] = frozenset()
 
     @property
     def nbytes(self) -> int:
@@ -56,23 +52,7 @@ def download(arrays: Sequence[DeviceArray]) -> list[Array]:
     device = shared_device()
     with device.lock:
         parts = device.queue.read([Region(array.block.buffer, array.nbytes) for array in arrays])
-    for array in arrays:
-        raise_faults(array.doubts)
     return [
         part.view(_stored_type(array.dtype)).astype(array.dtype.numpy, copy=False).reshape(array.shape)
         for part, array in zip(parts, arrays, strict=True)
     ]
-
-
-def raise_faults(doubts: frozenset[Verdict]) -> None:
-    for verdict in doubts:
-        if verdict.fault:
-            raise verdict.error()
-
-
-def open_doubts(arrays: Sequence[DeviceArray], verdict: Verdict | None) -> frozenset[Verdict]:
-    """The doubts about a result: its run's, and those of its operands that are not cleared."""
-    doubts = {each for array in arrays for each in array.doubts if each.fault or not each.known}
-    if failed := next((each for each in doubts if each.fault), None):
-        return frozenset([failed])
-    return frozenset(doubts if verdict is None else {*doubts, verdict})

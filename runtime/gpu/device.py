@@ -8,6 +8,7 @@ import threading
 from hybrid.codegen.wgsl import Target
 from hybrid.ir.errors import ArgumentError, DeviceError
 from hybrid.runtime.gpu.adapters import BASELINE_LIMITS, Adapter, choose, find_adapters
+from hybrid.runtime.gpu.loss import DeviceLock
 from hybrid.runtime.gpu.memory import Memory
 from hybrid.runtime.gpu.pipelines import Pipelines
 from hybrid.runtime.gpu.queue import Queue
@@ -35,7 +36,7 @@ class Device:
         self.target = Target(_BUSY_THREADS[adapter.kind], page_bytes)
         # Mesa's software driver silently ends loops after this many turns. Elsewhere the limit keeps counters in range.
         self.max_trips = 65535 if "llvmpipe" in adapter.name else 1 << 21
-        self.lock = threading.RLock()
+        self.lock = DeviceLock(self.handle)
         self.queue = Queue(self.handle)
         self.memory = Memory(self.handle, self.queue, min(self.limits["max-buffer-size"], _MAX_TENSOR_BYTES - 256))
         self.pipelines = Pipelines(self.handle, self.target, self.memory, self.queue)

@@ -9,17 +9,19 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from hybrid.codegen.wgsl.storage import register_type
+from hybrid.ir.dtypes import Array
 from hybrid.ir.fusion import fuse
 from hybrid.ir.graph import Graph, Node
 from hybrid.ir.interpreter import interpret
-from hybrid.runtime.gpu.arrays import DeviceArray, open_doubts, upload
+from hybrid.runtime.gpu.arrays import DeviceArray, download, upload
 from hybrid.runtime.gpu.device import shared_device
 from hybrid.runtime.gpu.layout import Layout, Planner
 from hybrid.runtime.gpu.memory import Block
 from hybrid.runtime.gpu.pipelines import TooManyBindings
 from hybrid.runtime.gpu.precision import half_buffers
 from hybrid.runtime.gpu.preparation import lift_size_arithmetic, prepare
-from hybrid.runtime.gpu.queue import Launch
+from hybrid.runtime.gpu.queue import Launch, Verdict
+from hybrid.runtime.gpu.scratch import with_scratch
 
 _LAYOUTS_KEPT = 64
 _BINDINGS_KEPT = 4
@@ -46,7 +48,7 @@ class Call(NamedTuple):
 
     layout: Layout
     launches: list[Launch]
-    new_blocks: list[Block]
+    outputs: list[Block]
 
 
 class Executor:
@@ -74,7 +76,7 @@ class Executor:
 
     def _planner(self, max_buffers: int) -> Planner:
         if max_buffers not in self._planners:
-            plan = fuse(self._graph, max_buffers)
+            plan = with_scratch(fuse(self._graph, max_buffers))
             planner = Planner(self.device, plan, half_buffers(plan) if self._half else ())
             planner.build_pipelines()
             self._constants(planner)
@@ -100,10 +102,11 @@ class Executor:
         return _Ready(layout, from_sizes + self._constants(planner), {})
 
     def bind(self, inputs: Sequence[DeviceArray], dims: Mapping[str, int]) -> Call:
-        """Call this under the device's lock."""
+        """Call this under the device's lock, and queue the launches before releasing it."""
         layout, constants, known = self._ready(dims)
-        new_blocks = list(map(self.device.memory.take, layout.size_classes))
-        key = (*[array.block.number for array in inputs], *[block.number for block in new_blocks])
+        outputs = list(map(self.device.memory.take, layout.output_classes))
+        temporaries = self.device.memory.workspace(layout.temporary_classes)
+        key = (*[array.block.number for array in inputs], *[block.number for block in outputs], *temporaries)
         if (launches := known.get(key)) is None:
             numbers = (*key[: len(inputs)], *(block.number for block in constants), *key[len(inputs) :])
             launches = []
@@ -112,12 +115,32 @@ class Executor:
                 bind_group = self.device.pipelines.bind_group(pipeline.layout, sizes, can_fail, bound)
                 launches.append(Launch(pipeline.handle, bind_group, grid, can_fail))
             _remembered(known, key, launches, _BINDINGS_KEPT)
-        return Call(layout, launches, new_blocks)
+        return Call(layout, launches, outputs)
 
     def run(self, inputs: Sequence[DeviceArray], dims: Mapping[str, int]) -> list[DeviceArray]:
-        """Queues one run, and gives the outputs that it will fill."""
+        """Queues one run, and gives the outputs that it will fill.
+
+        A run that may meet a fault is waited for, so that no caller ever holds, or stores, a spoiled result.
+        """
         with shared_device().lock:
-            layout, launches, new_blocks = self.bind(inputs, dims)
-            doubts = open_doubts(inputs, self.device.queue.add(launches, layout.can_fail))
-        outputs = zip(new_blocks, self._graph.results, layout.output_shapes, strict=False)
-        return [DeviceArray(block, node.dtype, shape, doubts) for block, node, shape in outputs]
+            outputs, verdict = self._queue(inputs, dims)
+            if verdict:
+                self.device.queue.read([])
+                verdict.raise_fault()
+        return outputs
+
+    def run_to_host(self, inputs: Sequence[DeviceArray], dims: Mapping[str, int]) -> list[Array]:
+        """Like `run`, with the outputs and the verdict in one readback."""
+        with shared_device().lock:
+            outputs, verdict = self._queue(inputs, dims)
+            arrays = download(outputs)
+        if verdict:
+            verdict.raise_fault()
+        return arrays
+
+    def _queue(
+        self, inputs: Sequence[DeviceArray], dims: Mapping[str, int]
+    ) -> tuple[list[DeviceArray], Verdict | None]:
+        layout, launches, blocks = self.bind(inputs, dims)
+        outputs = [DeviceArray(block, *type) for block, type in zip(blocks, layout.output_types, strict=True)]
+        return outputs, self.device.queue.add(launches, layout.can_fail)

@@ -11,10 +11,10 @@ from typing import NamedTuple
 from hybrid.codegen.wgsl.module import ROUND
 from hybrid.codegen.wgsl.scalars import fitting
 from hybrid.codegen.wgsl.storage import stored_bytes
-from hybrid.ir.dtypes import float16
+from hybrid.ir.dtypes import DType, float16
 from hybrid.ir.errors import DeviceError
 from hybrid.ir.graph import Node
-from hybrid.ir.kernel import Kernel, Sort, extent
+from hybrid.ir.kernel import Kernel
 from hybrid.ir.plan import Plan, Step
 from hybrid.ir.sizes import Size, evaluate
 from hybrid.runtime.gpu.device import Device
@@ -22,7 +22,6 @@ from hybrid.runtime.gpu.pipelines import Pipeline
 
 _MAX_GRID_WIDTH = 65535
 _MAX_THREADS_IN_ALL = 1 << 31
-_LONGEST_SORT = 1 << 18
 
 
 class Dispatch(NamedTuple):
@@ -35,10 +34,11 @@ class Dispatch(NamedTuple):
 
 
 class Layout(NamedTuple):
-    """A call's blocks are its inputs, its constants, and then new ones: its outputs, and the shared temporaries."""
+    """A call's blocks are its inputs, its constants, its outputs, and the buffers that its temporaries share."""
 
-    size_classes: list[int]  # of the new blocks
-    output_shapes: list[tuple[int, ...]]
+    output_classes: list[int]
+    temporary_classes: list[int]  # largest first
+    output_types: list[tuple[DType, tuple[int, ...]]]
     dispatches: list[Dispatch]
     can_fail: bool
 
@@ -55,8 +55,11 @@ class Planner:
         buffers = tuple(buffer._replace(dtype=float16) if node in self.halves else buffer for buffer, node in pairs)
         return step.kernel if buffers == step.kernel.buffers else replace(step.kernel, buffers=buffers)
 
+    def _dtype(self, node: Node) -> DType:
+        return float16 if node in self.halves else node.dtype
+
     def nbytes(self, node: Node, dims: Mapping[str, int]) -> int:
-        return evaluate(node.type.numel, dims) * stored_bytes(float16 if node in self.halves else node.dtype)
+        return evaluate(node.type.numel, dims) * stored_bytes(self._dtype(node))
 
     def pipelines(self, step: Step, dims: Mapping[str, int]) -> tuple[tuple[int, ...], list[tuple[Size, Pipeline]]]:
         """How many bindings each of the step's buffers takes, and the step's pipelines for that."""
@@ -83,8 +86,9 @@ class Planner:
         places.update({node: len(places) + number for node, number in shares.items()})
         dispatches = [each for step, seen in plan.launches(dims) for each in self._dispatches(step, seen, places)]
         return Layout(
-            [*(classes[node] for node in plan.outputs), *shared_classes],
-            [tuple(evaluate(size, dims) for size in node.shape) for node in plan.outputs],
+            [classes[node] for node in plan.outputs],
+            shared_classes,
+            [(self._dtype(node), tuple(evaluate(size, dims) for size in node.shape)) for node in plan.outputs],
             dispatches,
             any(dispatch.pipeline.shader.can_fail for dispatch in dispatches),
         )
@@ -92,11 +96,9 @@ class Planner:
     def _dispatches(self, step: Step, dims: Mapping[str, int], places: Mapping[Node, int]) -> list[Dispatch]:
         counts, choices = self.pipelines(step, dims)
         pipeline = next(pipeline for suits, pipeline in choices if evaluate(suits, dims) >= 0)
-        shader, anchor = pipeline.shader, step.kernel.anchor
+        shader = pipeline.shader
         if not (workgroups := evaluate(shader.workgroups, dims)):
             return []
-        if isinstance(anchor, Sort) and (length := evaluate(extent(anchor.along), dims)) > _LONGEST_SORT:
-            raise DeviceError(f"the GPU sorts at most {_LONGEST_SORT:,} elements along an axis, got {length:,}")
         if evaluate(shader.trips, dims) > self.device.max_trips or workgroups * shader.threads > _MAX_THREADS_IN_ALL:
             raise DeviceError(f"{step.name} has loops too long for one dispatch on {self.device.adapter.name}")
         for size in shader.extremes:
@@ -118,7 +120,10 @@ class Planner:
 
 
 def share(lifetimes: Mapping[Node, tuple[int, int]], classes: Mapping[Node, int]) -> tuple[dict[Node, int], list[int]]:
-    """Gives each temporary the best fit among the buffers that are free by then. Returns their numbers and sizes."""
+    """Gives each temporary the best fit among the buffers that are free by then.
+
+    Returns their numbers, and their sizes from the largest down.
+    """
     numbers: dict[Node, int] = {}
     sizes: list[int] = []
     free: set[int] = set()
@@ -134,4 +139,5 @@ def share(lifetimes: Mapping[Node, tuple[int, int]], classes: Mapping[Node, int]
             numbers[node] = best
             free.discard(best)
         free.update(numbers[node] for node in ending[time])
-    return numbers, sizes
+    ranks = {number: rank for rank, number in enumerate(sorted(range(len(sizes)), key=lambda n: -sizes[n]))}
+    return {node: ranks[number] for node, number in numbers.items()}, sorted(sizes, reverse=True)

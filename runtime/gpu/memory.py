@@ -5,6 +5,7 @@ from __future__ import annotations
 import heapq
 import itertools
 from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 from hybrid.ir.errors import DeviceError
@@ -33,6 +34,7 @@ class Memory:
         self._numbers = itertools.count()
         # The lowest number goes first, so that a repeated workload meets the same buffers, and so its bind groups.
         self._idle: defaultdict[int, list[int]] = defaultdict(list)
+        self._workspace: dict[int, tuple[int, int]] = {}  # by rank, each buffer's number and size
         self.held_bytes = 0
 
     def size_class(self, nbytes: int) -> int:
@@ -47,32 +49,61 @@ class Memory:
         number = heapq.heappop(idle) if idle else self._create(size_class)
         return Block(number, self.buffers[number], idle)
 
+    def workspace(self, size_classes: Sequence[int]) -> list[int]:
+        """The numbers of buffers of at least these sizes, largest first, for one run's temporaries.
+
+        The queue runs one thing at a time, so all runs have the same buffers, which grow to fit the largest.
+        """
+        held = self._workspace
+        wanted = [(rank, size) for rank, size in enumerate(size_classes) if rank not in held or held[rank][1] < size]
+        if wanted:
+            self._destroy([held.pop(rank)[0] for rank, _ in wanted if rank in held])
+            try:
+                held.update((rank, (self._register(size), size)) for rank, size in wanted)
+            except DeviceError:
+                self.release_idle()
+                held.update((rank, (self._register(size), size)) for rank, size in enumerate(size_classes))
+        return [held[rank][0] for rank in range(len(size_classes))]
+
     @property
     def idle_bytes(self) -> int:
+        """Between runs, that includes the workspace."""
+        return self._pooled_bytes + sum(size for _, size in self._workspace.values())
+
+    @property
+    def _pooled_bytes(self) -> int:
         return sum(size * len(idle) for size, idle in self._idle.items())
 
     def _create(self, size: int) -> int:
-        if self.idle_bytes > max(_IDLE_BYTES_KEPT, self.held_bytes * 3 // 4):
-            self.release_idle()
+        if self._pooled_bytes > max(_IDLE_BYTES_KEPT, self.held_bytes * 3 // 4):
+            self._release_pooled()
         try:
-            buffer = self._new_buffer(size)
+            return self._register(size)
         except DeviceError:
             self.release_idle()
-            buffer = self._new_buffer(size)
+            return self._register(size)
+
+    def _register(self, size: int) -> int:
+        with out_of_memory_as_error(size):
+            buffer = self._handle.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
         number = next(self._numbers)
         self.buffers[number] = buffer
         self.held_bytes += size
         return number
 
-    def _new_buffer(self, size: int) -> Any:
-        with out_of_memory_as_error(size):
-            return self._handle.create_buffer(size=size, usage="STORAGE|COPY_SRC|COPY_DST")
-
     def release_idle(self) -> None:
         """Gives back to the driver all buffers that nothing uses."""
-        doomed = [heapq.heappop(idle) for idle in self._idle.values() for _ in range(len(idle))]
-        self._queue.read([])
-        for number in doomed:
+        self._destroy([self._workspace.pop(rank)[0] for rank in list(self._workspace)])
+        self._release_pooled()
+
+    def _release_pooled(self) -> None:
+        self._destroy([heapq.heappop(idle) for idle in self._idle.values() for _ in range(len(idle))])
+        self._queue.read([])  # the driver frees a buffer only when the work that uses it is done
+
+    def _destroy(self, numbers: Sequence[int]) -> None:
+        if numbers:
+            self._queue.flush()  # what is not submitted yet may use them
+        for number in numbers:
             buffer = self.buffers.pop(number)
             self.held_bytes -= buffer.size
             buffer.destroy()

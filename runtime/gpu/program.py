@@ -13,7 +13,7 @@ from hybrid.ir.errors import ArgumentError, DeviceError, DTypeError
 from hybrid.ir.graph import Graph, Port, bind_dims
 from hybrid.ir.plan import Step
 from hybrid.runtime.gpu import eager, roofline
-from hybrid.runtime.gpu.arrays import DeviceArray, download, raise_faults, upload
+from hybrid.runtime.gpu.arrays import DeviceArray, upload
 from hybrid.runtime.gpu.device import shared_device
 from hybrid.runtime.gpu.executor import Executor
 from hybrid.runtime.gpu.resident import Resident
@@ -25,7 +25,7 @@ _PROFILE_RUNS = 5
 
 
 class GpuProgram(Program):
-    """If any input is a tensor on the GPU, the results stay there, and the call need not wait for them."""
+    """If any input is a tensor on the GPU, the results stay there, and the call waits only if it can fail."""
 
     device = "gpu"
 
@@ -69,22 +69,26 @@ class GpuProgram(Program):
         for position in self._updates.values():
             if not isinstance(inputs[position], Resident):
                 raise DeviceError(f"input {self.inputs[position].name!r} is updated on the GPU, but is on the CPU")
-        with (device := shared_device()).lock:  # so that no other thread's work splits this submission
-            outputs = self._executor.run(*self._on_device(inputs))
+        with shared_device().lock:  # so that no other thread's work splits this submission
             if not any(isinstance(x, Resident) for x in inputs):
-                return download(outputs)
-            if self._updates and outputs[0].doubts:  # a run that meets a fault must leave the state as it was
-                device.queue.read([])
-                raise_faults(outputs[0].doubts)
+                return self._executor.run_to_host(*self._on_device(inputs))
+            outputs = self._executor.run(*self._on_device(inputs))
         for output, position in self._updates.items():
             inputs[position].replace(outputs[output])
         return [Resident(array) for number, array in enumerate(outputs) if number not in self._updates]
+
+    def _fault(self) -> str | None:
+        """Why no call can succeed any more, if that is so."""
+        try:
+            return shared_device().lock.loss()
+        except DeviceError as error:  # in a forked child
+            return str(error)
 
     def _profile(self, inputs: Sequence[Any]) -> Profile:
         """Timestamps around each dispatch, as medians over calls. State is left as it is."""
         with (device := shared_device()).lock:
             arrays, dims = self._on_device(inputs)
-            download(self._executor.run(arrays, dims))  # warms up, and raises what a call would
+            self._executor.run_to_host(arrays, dims)  # warms up, and raises what a call would
             call = self._executor.bind(arrays, dims)
             medians = np.median([seconds_of(device, call.launches) for _ in range(_PROFILE_RUNS)], axis=0)
         timed = (

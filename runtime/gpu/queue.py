@@ -1,4 +1,4 @@
-"""The command queue. Launches wait here until a value is read, and the faults that they report come back with it."""
+"""The command queue. Launches wait here until something is read, and the faults that they report come back with it."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ import numpy as np
 import wgpu
 
 from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import DeviceError, Error, OutOfRangeError
+from hybrid.ir.errors import DeviceError, OutOfRangeError
 
 STATUS_BYTES = 16
 _STATUS_SPACING = 256  # the baseline alignment of a binding's offset
-_STATUS_SLOTS = 256
+_STATUS_SLOTS = 16  # a run whose wait was interrupted keeps its own, so that no later one gets its fault
 SPARE_STATUS = _STATUS_SLOTS * _STATUS_SPACING  # the offset of one more, which nobody reads
 _LAUNCHES_PER_SUBMISSION = 512  # beyond this many, the device starts on eager work without waiting for a read
 _STAGING_BYTES_KEPT = 64 << 20
@@ -37,18 +37,18 @@ class Region(NamedTuple):
 class Verdict:
     """Whether a run met a fault. That is known once the queue has been read."""
 
-    __slots__ = ("fault", "known")
+    __slots__ = ("fault",)
 
     def __init__(self) -> None:
-        self.known = False
         self.fault: tuple[int, int, int] | None = None
 
-    def error(self) -> Error:
-        assert self.fault is not None
+    def raise_fault(self) -> None:
+        if self.fault is None:
+            return
         kind, index, limit = self.fault
         if kind == 1:
-            return OutOfRangeError(f"index {index} is out of range for a size of {limit}")
-        return DeviceError("an integer result does not fit in the 32 bits that the GPU computes with")
+            raise OutOfRangeError(f"index {index} is out of range for a size of {limit}")
+        raise DeviceError("an integer result does not fit in the 32 bits that the GPU computes with")
 
 
 class _Readback(NamedTuple):
@@ -69,6 +69,8 @@ class Queue:
     def __init__(self, handle: Any) -> None:
         self._handle = handle
         self.status = handle.create_buffer(size=SPARE_STATUS + STATUS_BYTES, usage="STORAGE|COPY_SRC|COPY_DST")
+        # wgpu zeroes memory before its first use, but overlooks a use at a dynamic offset, and so would erase a fault.
+        handle.queue.write_buffer(self.status, 0, bytes(self.status.size))
         self.submissions = self.readbacks = self.dispatches = 0
         self._runs: list[tuple[Sequence[Launch], int]] = []  # each with the offset of its status
         self._waiting = 0
@@ -140,6 +142,8 @@ class Queue:
         runs, work = self._runs, (self._runs, copies, self._staging)
         repeated, ahead = work == self._last_work, self._encoded_ahead
         self._last_work, self._encoded_ahead = work, None
+        if repeated and ahead:
+            self._handle.create_command_encoder().finish()  # raises if the device is lost, where submitting would abort
         self._submit(ahead if repeated and ahead else self._encode(runs, copies))
         # NOSYNC spares the empty submission that wgpu otherwise makes first; its own read_buffer does the same.
         mapping = self._staging.map_async("READ_NOSYNC", 0, end)
@@ -157,7 +161,7 @@ class Queue:
         *parts, status = [np.array(mapped[span], np.uint8) for span in readback.spans]
         records = status.view(np.int32).reshape(-1, _STATUS_SPACING // 4)[:, : STATUS_BYTES // 4].tolist()
         for verdict, (raised, kind, index, limit) in zip(readback.verdicts, records, strict=True):
-            verdict.known, verdict.fault = True, (kind, index, limit) if raised else None
+            verdict.fault = (kind, index, limit) if raised else None
         self._awaited = None
         self._staging.unmap()
         if self._staging.size > _STAGING_BYTES_KEPT:

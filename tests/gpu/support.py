@@ -32,7 +32,9 @@ def counting():
 
 def spoil_idle_memory():
     """Fills the small idle buffers with NaN, so that a result which depends on stale memory shows it."""
-    memory = shared_device().memory
+    memory = (device := shared_device()).memory
+    for number, size in memory._workspace.values():
+        device.queue.write(memory.buffers[number], np.full(min(size, 1 << 18) // 4, np.nan, np.float32))
     sizes = [size for size, idle in memory._idle.items() for _ in idle[:8] if size <= 1 << 18]
     return len([upload(np.full(size // 4, np.nan, np.float32)) for size in sizes])
 

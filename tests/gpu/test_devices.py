@@ -134,3 +134,41 @@ print((one + 1).item())
     error, result = output_of(script).splitlines()
     assert "out of memory" in error
     assert result == "2.0"
+
+
+@pytest.mark.parametrize(
+    ("expression", "message"),
+    [("ones(4)[hy.tensor([7])] + 2", "index 7 is out of range"), ("ones(1).long() + (2**31 - 1)", "does not fit")],
+)
+def test_the_first_fault_of_a_process_is_raised(expression, message):
+    script = f"""
+ones = lambda n: hy.ones(n, device="gpu")
+try:
+    print(({expression}).tolist())
+except hy.Error as error:
+    print(error)
+"""
+    assert message in output_of(script)
+
+
+@pytest.mark.parametrize("first", ["program(array)", "program(x).tolist()"])
+def test_a_lost_device_says_so(first):
+    script = f"""
+from hybrid.runtime.gpu.device import shared_device
+x = hy.ones(3, device="gpu")
+array = x.numpy()
+program = hy.compile(hy.exp, array, device="gpu")
+for _ in range(4):  # so that the next call's commands are encoded ahead
+    {first}
+print(program._fault())
+shared_device().handle.destroy()
+for attempt in (lambda: {first}, x.sin, x.tolist, lambda: hy.ones(999, device="gpu"), hy.gpu.synchronize):
+    try:
+        attempt()
+    except hy.DeviceError as error:
+        print(error)
+print(program._fault())
+"""
+    healthy, *errors = output_of(script).splitlines()
+    assert healthy == "None"
+    assert ["device is lost" in error for error in errors] == [True] * 6

@@ -9,6 +9,7 @@ import wgpu
 import hybrid as hy
 from hybrid import nn
 from hybrid.nn import functional as F
+from hybrid.runtime.gpu.queue import Queue
 from tests.gpu.support import assert_close, counting, default_device, floats
 
 
@@ -132,33 +133,30 @@ def test_what_the_gpu_cannot_hold_is_an_error():
             attempt()
 
 
-def test_a_fault_is_raised_by_every_read_that_depends_on_it():
+def test_a_fault_is_raised_by_the_operation_that_meets_it():
     table = gpu(floats(5, 4))
-    bad, good = F.embedding(gpu([1, 7]), table), F.embedding(gpu([1, 2]), table)
-    derived = (bad * 2).sum()
-    assert_close(good, floats(5, 4)[1:3])
-    for tensor in (derived, bad, bad, bad + good):
-        with pytest.raises(IndexError, match="index 7 is out of range for a size of 5"):
-            tensor.tolist()
-    assert_close(bad.copy_(good), good)
+    with pytest.raises(IndexError, match="index 7 is out of range for a size of 5"):
+        F.embedding(gpu([1, 7]), table)
+    with pytest.raises(IndexError):
+        table[gpu([1, 7])] = table[:2] + 1
+    count = gpu([2**31 - 2])
+    count += 1
+    with pytest.raises(hy.DeviceError, match="does not fit"):
+        count += 1
+    assert count.item() == 2**31 - 1
+    assert_close(F.embedding(gpu([1, 2]), table), floats(5, 4)[1:3])
 
 
-def test_an_interrupted_wait_loses_no_fault(monkeypatch):
-    def interrupt(_):
+@pytest.mark.parametrize(("owner", "name"), [(wgpu.GPUPromise, "sync_wait"), (Queue, "read")])
+def test_the_fault_of_an_interrupted_operation_is_not_raised_by_a_later_one(owner, name, monkeypatch):
+    def interrupt(*_):
         raise KeyboardInterrupt
 
-    bad, good = gpu([2**31 - 1]) + 1, gpu([1]) + 1
+    largest, one = gpu([2**31 - 1]), gpu([1])
     with monkeypatch.context() as patch:
-        patch.setattr(wgpu.GPUPromise, "sync_wait", interrupt)
+        patch.setattr(owner, name, interrupt)
         with pytest.raises(KeyboardInterrupt):
-            good.item()
-    assert good.item() == 2
+            largest + one
+    assert (one + one).item() == 2
     with pytest.raises(hy.DeviceError, match="does not fit"):
-        bad.item()
-
-
-def test_more_checked_operations_than_the_status_has_room_for():
-    count = gpu([2**31 - 400])
-    for _ in range(399):
-        count = count + 1
-    assert count.item() == 2**31 - 1
+        largest + one

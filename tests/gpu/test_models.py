@@ -13,12 +13,16 @@ from tests.gpu.support import assert_close, counting
 pytestmark = pytest.mark.slow
 
 
-def load(workload):
-    folder = Path(os.environ.get("HYBRID_MODELS", "build/models"))
-    path = folder / f"{workload.partition('.')[0]}.onnx"
+def model_file(name):
+    path = Path(os.environ.get("HYBRID_MODELS", "build/models")) / f"{name}.onnx"
     if not path.exists():
         pytest.skip(f"{path} is missing; benchmarks/export_models.py writes it")
-    inputs = dict(np.load(folder / f"{workload}.npz"))
+    return path
+
+
+def load(workload):
+    path = model_file(workload.partition(".")[0])
+    inputs = dict(np.load(path.parent / f"{workload}.npz"))
     expected = onnxruntime.InferenceSession(path, providers=["CPUExecutionProvider"]).run(None, inputs)[0]
     return hy.onnx.load(path), inputs, expected
 

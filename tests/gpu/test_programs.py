@@ -67,7 +67,19 @@ def test_temporaries_share_buffers():
             x = (x @ weights).tanh()
         return x
 
-    assert len(check(chain, floats(2, 16))._executor.planner.layout({}).size_classes) == 3
+    assert len(check(chain, floats(2, 16))._executor.planner.layout({}).temporary_classes) == 2
+
+
+def test_programs_share_one_workspace():
+    def cached_after(*lengths):
+        hy.gpu.empty_cache()
+        for length in lengths:
+            x = floats(length, 4) / 4
+            assert_close(outer_squared(x), ((x @ x.T) @ (x @ x.T)).sum(0), 1e-4)
+        return hy.gpu.stats().bytes_cached
+
+    outer_squared = hy.compile(lambda x: ((y := x @ x.T) @ y).sum(0), floats(8, 4), dynamic=[{0: "n"}], device="gpu")
+    assert cached_after(*range(100, 301, 20), 150) < 1.2 * cached_after(300)
 
 
 def test_dropping_a_program_frees_its_weights():
@@ -229,14 +241,12 @@ def test_what_the_gpu_cannot_hold_is_an_error():
         hy.compile(hy.sum, np.arange(4), device="gpu")(np.full(4, 2**30))
     with pytest.raises(hy.DeviceError, match="exceeds this GPU's largest buffer"):
         hy.compile(lambda x: x[:, None] * x, floats(10_000), device="gpu")(floats(10_000))
-    with pytest.raises(hy.DeviceError, match="sorts at most"):
-        hy.compile(hy.argsort, floats(300_000), device="gpu")(floats(300_000))
 
 
 def test_a_loop_that_the_driver_would_cut_short_is_an_error(monkeypatch):
-    monkeypatch.setattr(shared_device(), "max_trips", 100)
+    monkeypatch.setattr(shared_device(), "max_trips", 50)
     with pytest.raises(hy.DeviceError, match="loops too long"):
-        hy.compile(hy.argsort, floats(1000), device="gpu")(floats(1000))
+        hy.compile(lambda x: x.cumsum(0), floats(1000), device="gpu")(floats(1000))
 
 
 def test_bad_options_and_inputs(program):

@@ -9,7 +9,7 @@ from hybrid.codegen.wgsl.contraction import Tile
 from hybrid.ir.interpreter import interpret
 from hybrid.nn import functional as F
 from hybrid.runtime.gpu.device import shared_device
-from tests.gpu.support import assert_close, check, floats
+from tests.gpu.support import assert_close, check, counting, floats
 
 
 def sizes(quick, thorough):
@@ -163,3 +163,26 @@ def test_query_key_and_value_layers_are_one_matmul(bias):
         return F.scaled_dot_product_attention(*(layer(x).view(2, 5, 2, 8).transpose(1, 2) for layer in layers))
 
     assert len(check(attend, floats(2, 5, 16)).kernels) == 2
+
+
+@pytest.mark.parametrize("descending", [False, True])
+@pytest.mark.parametrize("dtype", ["float32", "uint8"])
+def test_merge_sort_is_stable_at_every_length(dtype, descending):
+    def keys(length):
+        x = (floats(2, length, 3) * 9).round()  # many ties
+        return np.where(x == 5, np.nan, x) if dtype == "float32" else np.abs(x).astype(dtype)
+
+    def order(x):
+        return x.argsort(dim=1, descending=descending, stable=True) * 2
+
+    program = check(order, keys(300), dynamic=[{1: "length"}])
+    for length in (0, 1, 127, 128, 129, 256, 257, 513, 1500):
+        assert_close(program(keys(length)), order(hy.tensor(keys(length))))
+
+
+def test_a_long_sort_takes_one_dispatch_for_each_doubling():
+    x = floats(300_001)
+    with counting() as grown:
+        order = hy.compile(hy.argsort, x, device="gpu")(x)
+    np.testing.assert_array_equal(order, np.argsort(x, kind="stable"))
+    assert grown["dispatches"] == 13

@@ -57,17 +57,19 @@ def test_losses_follow_the_cpu(make, wrap):
     if wrap is hy.jit:
         assert [program.device for program in step.programs] == ["gpu"]
     else:
-        assert grown["readbacks"] == 0
+        assert grown["readbacks"] <= 4 * 6  # only what works on indices waits
 
 
-def test_a_compiled_step_that_fails_changes_nothing():
+@pytest.mark.parametrize("wrap", [lambda step: step, hy.jit], ids=["eager", "jit"])
+def test_a_step_with_a_bad_label_changes_no_weight(wrap):
     model, step, x, y = training(mlp, "gpu")
-    step = hy.jit(step)
+    step = wrap(step)
     step(x, y)
     before = [weight.detach().cpu() for weight in model.parameters()]
     with pytest.raises(IndexError):
         step(x, y + 4)
     assert_close([weight.detach() for weight in model.parameters()], before, 0)
+    assert step(x, y).item() < 2
     with pytest.raises(hy.DeviceError, match="one device"):
         step(x.cpu(), y)
 

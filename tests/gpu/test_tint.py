@@ -1,0 +1,134 @@
+"""Generated shaders pass Tint, the WGSL compiler of Chromium, which is stricter than wgpu's own."""
+
+import os
+import shutil
+from importlib.resources import files
+
+import pytest
+
+import hybrid as hy
+from hybrid.codegen.wgsl import Target, generate, library
+from hybrid.ir.fusion import fuse
+from hybrid.runtime.gpu.layout import Planner
+from hybrid.runtime.gpu.precision import half_buffers
+from hybrid.runtime.gpu.preparation import lift_size_arithmetic, prepare
+from hybrid.runtime.gpu.scratch import with_scratch
+from tests.gpu.support import floats
+from tests.gpu.test_models import model_file
+from tests.inspection.conftest import missing
+from tests.op_table import OPS
+from tests.random_graphs import random_function
+
+pytestmark = pytest.mark.slow
+
+TARGETS = [Target(1 << 7, 128 << 20), Target(1 << 15, 128 << 20)]  # a software driver and a discrete GPU
+
+_FLAGS = [
+    "--no-first-run",
+    "--enable-unsafe-webgpu",
+    "--use-webgpu-adapter=swiftshader",
+    *(f"--disable-{name}" for name in ("quic", "background-networking", "component-update", "sync")),
+]
+_ERRORS_OF = """async (sources) => {
+    window.device ??= await (await navigator.gpu.requestAdapter()).requestDevice();
+    const errors = [];
+    for (const code of sources) {
+        device.pushErrorScope("validation");
+        const { messages } = await device.createShaderModule({ code }).getCompilationInfo();
+        const refusal = await device.popErrorScope();
+        const first = messages.find((message) => message.type === "error");
+        if (first) errors.push(`${first.message}: ${code.split("\\n")[first.lineNum - 1]}`);
+        else if (refusal) errors.push(refusal.message);
+    }
+    return errors;
+}"""
+
+
+@pytest.fixture(scope="module")
+def errors_of(tmp_path_factory):
+    """A function that gives Tint's first error for each shader that it refuses."""
+    from playwright.sync_api import sync_playwright
+
+    if (path := shutil.which("chromium")) is None:
+        missing("there is no chromium on PATH")
+    (blank := tmp_path_factory.mktemp("tint") / "blank.html").write_text("")  # WebGPU is hidden from about:blank
+    environment = {name: value for name, value in os.environ.items() if not name.startswith("VK_")}
+    as_root = hasattr(os, "geteuid") and os.geteuid() == 0
+    with sync_playwright() as playwright:
+        browser = playwright.chromium.launch(
+            executable_path=path, args=_FLAGS, env=environment, chromium_sandbox=not as_root
+        )
+        page = browser.new_context(offline=True).new_page()
+        page.goto(blank.as_uri())
+        yield lambda sources: sorted(set(page.evaluate(_ERRORS_OF, sorted(sources))))
+
+
+def shaders_of(graph, half=False, pages=1):
+    plan = with_scratch(fuse(lift_size_arithmetic(prepare(graph))[0], 7))
+    planner = Planner(None, plan, half_buffers(plan) if half else ())
+    return {
+        shader.source
+        for kernel in {planner.as_stored(step) for step in plan.steps}
+        for target in TARGETS
+        for _, shader in generate(kernel, target, [pages] * len(kernel.buffers))
+    }
+
+
+def test_tint_refuses_what_only_wgpu_takes(errors_of):
+    assert len(errors_of(["fn f(a: u32) -> u32 { return a >> 1 << 1; }", "const x = 3.40282347e+38f;"])) == 2
+
+
+def test_the_library_and_the_roofline(errors_of):
+    status = "struct Status { raised: atomic<u32>, fault: i32, index: i32, limit: i32 }"
+    head = [status, "@group(0) @binding(0) var<storage, read_write> status: Status;", "var<private> hidden_zero: u32;"]
+    functions = [text for name, text in library._functions().items() if not name.endswith("_x4")]
+    assert errors_of(["\n".join(head + functions), (files("hybrid.runtime.gpu") / "roofline.wgsl").read_text()]) == []
+
+
+def test_the_operation_table(errors_of):
+    sources = set()
+    for op in (op for op in OPS if op.compiles):
+        for number, dtype in enumerate(dtype for dtype in op.dtypes if dtype != "float64"):
+            for sample in op.samples[-1:] if number else op.samples_for(dtype):
+                sources |= shaders_of(hy.trace(op.on(hy), *op.arrays(sample, dtype)))
+    assert len(sources) > 1000
+    assert errors_of(sources) == []
+
+
+def test_random_graphs(errors_of):
+    sources = set()
+    for seed in range(100):
+        function, arrays = random_function(seed)
+        graph = hy.trace(function, *arrays, dynamic=[{0: "rows"}] if seed % 2 else None)
+        sources |= shaders_of(graph, half=seed % 3 == 0, pages=1 + (seed % 5 == 0))
+    assert errors_of(sources) == []
+
+
+def test_constants_at_the_ends_of_their_types(errors_of):
+    """Tint evaluates what has only constant operands, and refuses an overflow or a division by zero there."""
+    sources = shaders_of(hy.trace(lambda x: x.sort(), floats(300), dynamic=[{0: "n"}]))
+    largest = 3.4028234663852886e38
+    for dtype, numbers in [
+        (hy.float32, [largest, -largest, 3.4028233e38, 1.1754944e-38, 1e-45, 0.0, -0.0, float("inf")]),
+        (hy.float16, [65504, 6e-8]),
+        (hy.bfloat16, [3e38]),
+        *((dtype, [*dtype.limits, 0, 40]) for dtype in (hy.int32, hy.uint32, hy.int8, hy.uint8)),
+        (hy.int64, [-(2**31), 2**31 - 1, -1, 0]),
+    ]:
+
+        def arithmetic(x, number=0):
+            padded = hy.nn.functional.pad(x[:1], (1, 1), value=number)
+            picked = hy.full((1,), number, dtype=x.dtype)[x.long()]
+            results = [x + number, x * number, x // number, x % number, x.clamp(max=number), x.amax(), x == number]
+            results += [each * 3 - 7 for each in (padded, picked)] + [padded.int(), padded.half(), -padded]
+            return (*results, *(() if x.is_floating_point() else (x << number, x >> number)))
+
+        for number in numbers:
+            sources |= shaders_of(hy.trace(lambda x, n=number: arithmetic(x, n), hy.ones(4, dtype=dtype)))
+    assert errors_of(sources) == []
+
+
+@pytest.mark.parametrize("model", ["policy", "mlp", "mobilenetv2", "resnet50", "minilm", "dinov2", "distilgpt2"])
+def test_models(model, errors_of):
+    graph = hy.onnx.load(model_file(model))
+    assert errors_of(shaders_of(graph) | shaders_of(graph, half=True)) == []
