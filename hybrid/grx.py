@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
-import io
 import struct
-import warnings
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
+from hybrid.core.tensor import Tensor
 from hybrid.ir.errors import ArgumentError, FormatError, ShapeError
 from hybrid.nn import Linear, Module, Parameter
 from hybrid.nn.module import in_order_of_assignment
 from hybrid.ops.creation import tensor
 from hybrid.runtime.files import PathLike, as_path, replacing
+from hybrid.tensor_file import pieces
 
 __all__ = ["load", "save"]
 
@@ -44,22 +44,29 @@ def _slots(model: Module) -> list[_Slot]:
 
 
 def save(model: Module, path: PathLike) -> None:
-    """Writes the model's parameters. Warns if it has buffers, which the format cannot hold."""
+    """Writes the model's parameters. The format has no place for other state, so a model with any is refused."""
     slots = _slots(model)
     if lost := [name for name, value in model.state_dict(keep_vars=True).items() if not isinstance(value, Parameter)]:
-        warnings.warn(f"a .grx file holds only parameters, so {', '.join(lost)} are not saved", stacklevel=2)
-    parts = [_MAGIC, struct.pack(">I", len(slots))]
-    for _, parameter, transposed in slots:
-        values = parameter.detach().cpu().double().numpy()
-        parts.append(struct.pack(f">H{values.ndim}IQ", values.ndim, *values.shape, values.size))
-        parts.append((values.T if transposed else values).astype("<f8").tobytes())
+        raise ArgumentError(f"a .grx file holds only parameters, and would lose {', '.join(lost)}; use hybrid.save")
     with replacing(path) as stream:
-        stream.writelines(parts)
+        stream.write(_MAGIC + struct.pack(">I", len(slots)))
+        for _, parameter, transposed in slots:
+            values = parameter.detach().cpu().numpy()
+            stream.write(struct.pack(f">H{values.ndim}IQ", values.ndim, *values.shape, values.size))
+            stream.writelines(pieces(values.T if transposed else values, np.dtype("<f8")))
 
 
 def load(model: Module, path: PathLike) -> None:
     """Sets the model's parameters, converted to their types. If the file does not fit, nothing is changed."""
-    slots, stream = _slots(model), io.BytesIO(as_path(path).read_bytes())
+    slots = _slots(model)
+    with as_path(path).open("rb") as stream:
+        loaded = _read(stream, slots, path)
+    for slot, value in zip(slots, loaded, strict=True):
+        slot.parameter.detach().copy_(value)
+
+
+def _read(stream: BinaryIO, slots: list[_Slot], path: PathLike) -> list[Tensor]:
+    """Reads no more than the model has room for."""
 
     def take(count: int) -> bytes:
         if len(chunk := stream.read(count)) != count:
@@ -82,7 +89,6 @@ def load(model: Module, path: PathLike) -> None:
             raise FormatError(f"{path} is damaged: {name} has shape {shape}, but claims {size} elements")
         values = np.frombuffer(take(8 * size), "<f8")
         loaded.append(tensor(values.reshape(shape[::-1]).T if transposed else values.reshape(shape)).to(parameter))
-    if surplus := len(stream.read()):
-        raise FormatError(f"{path} is damaged: {surplus} bytes follow the last tensor")
-    for slot, value in zip(slots, loaded, strict=True):
-        slot.parameter.detach().copy_(value)
+    if stream.read(1):
+        raise FormatError(f"{path} is damaged: more bytes follow the last tensor")
+    return loaded

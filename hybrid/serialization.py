@@ -5,22 +5,23 @@ from __future__ import annotations
 import json
 import math
 import zlib
+from collections import OrderedDict
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import numpy as np
-import safetensors.numpy
 
+from hybrid import tensor_file
 from hybrid.core import devices
 from hybrid.core.capture import refuse_in_trace
 from hybrid.core.devices import DeviceLike
 from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import Array
+from hybrid.ir.dtypes import Array, as_dtype
 from hybrid.ir.errors import ArgumentError, FormatError
+from hybrid.nn.module import Parameter
 from hybrid.ops.creation import from_numpy
-from hybrid.ops.promotion import native
-from hybrid.runtime.files import SAFETENSORS_TYPES, PathLike, as_path, replacing
+from hybrid.runtime.files import PathLike, as_path, replacing
+from hybrid.tensor_file import Entry
 
 VERSION = "1"
 MAX_DEPTH = 64
@@ -32,31 +33,54 @@ def save(obj: Any, f: PathLike) -> None:
     A flat dictionary of tensors keeps its names, so any safetensors reader can use the file.
     """
     refuse_in_trace("saving")
-    arrays: dict[str, Array] = {}
+    arrays: dict[str, Tensor | Array] = {}
     tree = json.dumps(_encoded(obj, (), arrays), allow_nan=False)
-    metadata = {"format": "pt", "hybrid.version": VERSION, "hybrid.tree": tree, "hybrid.crc32": _checksum(tree, arrays)}
+    entries = {name: _entry(each) for name, each in arrays.items()}
+    metadata = {"format": "pt", "hybrid.version": VERSION, "hybrid.tree": tree, "hybrid.crc32": "0" * 8}
+    _, positions = tensor_file.header(entries, metadata)
+    total = zlib.crc32(tree.encode())
     with replacing(f) as stream:
-        stream.write(safetensors.numpy.save(arrays, metadata))
+        for name, each in sorted(arrays.items()):  # one at a time, so that a GPU's tensors need not fit on the host
+            array = each.detach().cpu().numpy() if isinstance(each, Tensor) else np.asarray(each)
+            total = zlib.crc32(_label(name, entries[name]), total)
+            stream.seek(positions[name])
+            for piece in tensor_file.pieces(array, entries[name].dtype.numpy):
+                total = zlib.crc32(piece, total)
+                stream.write(piece)
+        stream.seek(0)
+        stream.write(tensor_file.header(entries, metadata | {"hybrid.crc32": f"{total:08x}"})[0])
+
+
+def _entry(value: Tensor | Array) -> Entry:
+    if isinstance(value, Tensor):
+        return Entry(value.dtype, tuple(map(int, value.shape)))
+    return Entry(as_dtype(value.dtype if value.dtype.isnative else value.dtype.newbyteorder()), value.shape)
+
+
+def _label(name: str, entry: Entry) -> bytes:
+    return f"{name}{entry.dtype.numpy.name}{entry.shape}".encode(errors="surrogatepass")
 
 
 def _checksum(tree: str, arrays: Mapping[str, Array]) -> str:
-    total = zlib.crc32(tree.encode())
+    total = zlib.crc32(tree.encode(errors="surrogatepass"))
     for name, array in sorted(arrays.items()):
-        total = zlib.crc32(f"{name}{array.dtype.name}{array.shape}".encode(), total)
+        total = zlib.crc32(_label(name, _entry(array)), total)
         total = zlib.crc32(array.reshape(-1).view(np.uint8).data, total)
     return f"{total:08x}"
 
 
-def _encoded(value: Any, path: tuple[Any, ...], arrays: dict[str, Array]) -> Any:
+def _encoded(value: Any, path: tuple[Any, ...], arrays: dict[str, Tensor | Array]) -> Any:
     if len(path) > MAX_DEPTH:
         raise ArgumentError(f"a checkpoint nests at most {MAX_DEPTH} deep; does it contain itself?")
-    if isinstance(value, Tensor | np.ndarray):
+    if isinstance(value, Tensor | np.ndarray) and not hasattr(value, "mask"):  # a masked array would lose its mask
         name = ".".join(map(str, path)) or "tensor"
         while name in arrays or name == "__metadata__":
             name += "'"
-        array = value.detach().cpu().numpy() if isinstance(value, Tensor) else native(value)
-        arrays[name] = np.asarray(array, order="C")
-        return {"tensor" if isinstance(value, Tensor) else "array": name}
+        arrays[name] = value
+        if not isinstance(value, Tensor):
+            return {"array": name}
+        marks = {"parameter": isinstance(value, Parameter), "requires_grad": value.requires_grad}
+        return {"tensor": name} | {mark: True for mark, holds in marks.items() if holds}
     if isinstance(value, np.bool_ | np.integer | np.floating):
         value = value.item()
     if isinstance(value, float) and not math.isfinite(value):
@@ -64,7 +88,10 @@ def _encoded(value: Any, path: tuple[Any, ...], arrays: dict[str, Array]) -> Any
     if isinstance(value, int | float | str | None):
         return value
     if isinstance(value, Mapping) and all(isinstance(key, int | str) for key in value):
-        return {"dict": [[key, _encoded(item, (*path, key), arrays)] for key, item in value.items()]}
+        node = {"dict": [[key, _encoded(item, (*path, key), arrays)] for key, item in value.items()]}
+        if isinstance(value, OrderedDict) and "_metadata" in vars(value):  # the versions of a state's modules
+            node["metadata"] = _encoded(vars(value)["_metadata"], (*path, "_metadata"), arrays)
+        return node
     if isinstance(value, list | tuple):
         items = [_encoded(item, (*path, number), arrays) for number, item in enumerate(value)]
         return {"list" if isinstance(value, list) else "tuple": items}
@@ -79,39 +106,30 @@ def load(f: PathLike, map_location: DeviceLike = None, *, weights_only: bool = T
     if not weights_only:
         raise ArgumentError("load never runs code from a file, so weights_only must be True")
     path, device = as_path(f), devices.Device(map_location or "cpu")
-    arrays, metadata = _read(path)
-    if not any(key.startswith("hybrid.") for key in metadata):
+    with path.open("rb") as stream:
+        try:
+            return _read(stream, device)
+        except FormatError as error:
+            raise FormatError(f"{path} {error}") from None
+
+
+def _read(stream: BinaryIO, device: DeviceLike) -> Any:
+    entries, metadata = tensor_file.read_header(stream)
+    ours, tree = any(key.startswith("hybrid.") for key in metadata), metadata.get("hybrid.tree", "")
+    if ours and (version := metadata.get("hybrid.version")) != VERSION:
+        raise FormatError(f"has another format: expected version {VERSION}, got {version!r}")
+    arrays = tensor_file.read_arrays(stream, entries)
+    if ours and metadata.get("hybrid.crc32") != _checksum(tree, arrays):
+        raise FormatError("is damaged: its contents do not match its checksum")
+    for array in arrays.values():
+        if array.dtype == np.bool_:  # compiled code counts on 0 and 1
+            np.minimum(array.view(np.uint8), 1, out=array.view(np.uint8))
+    if not ours:
         return {name: from_numpy(array).to(device) for name, array in arrays.items()}
-    if (version := metadata.get("hybrid.version")) != VERSION:
-        raise FormatError(f"{path}: expected format version {VERSION}, got {version!r}")
-    tree = metadata.get("hybrid.tree", "")
-    if metadata.get("hybrid.crc32") != _checksum(tree, arrays):
-        raise FormatError(f"{path} is damaged: its contents do not match its checksum")
     try:
         return _decoded(json.loads(tree), arrays, device, 0)
-    except (ValueError, KeyError, TypeError, RecursionError) as error:
-        raise FormatError(f"{path}: the checkpoint's structure is malformed ({error})") from None
-
-
-def _read(path: Path) -> tuple[dict[str, Array], dict[str, str]]:
-    content = path.read_bytes()
-    if content.startswith((b"PK\x03\x04", b"\x80\x02\x8a")):
-        raise FormatError(f"{path} is a pickle from torch.save; write it with safetensors.torch.save_file instead")
-    try:
-        entries = safetensors.deserialize(content)  # type: ignore[no-untyped-call]
-    except safetensors.SafetensorError as error:
-        raise FormatError(f"{path} is damaged, or is no safetensors file: {error}") from None
-    header = json.loads(content[8 : 8 + int.from_bytes(content[:8], "little")])
-    arrays = {}
-    for name, entry in sorted(entries):
-        if entry["dtype"] not in SAFETENSORS_TYPES:
-            known = ", ".join(SAFETENSORS_TYPES)
-            raise FormatError(f"{path}: expected one of the types {known} for {name}, got {entry['dtype']}")
-        try:
-            arrays[name] = np.frombuffer(entry["data"], SAFETENSORS_TYPES[entry["dtype"]].numpy).reshape(entry["shape"])
-        except ValueError as error:
-            raise FormatError(f"{path}: {name} has an impossible shape ({error})") from None
-    return arrays, header.get("__metadata__") or {}
+    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+        raise FormatError(f"has a malformed structure ({error})") from None
 
 
 def _decoded(node: Any, arrays: Mapping[str, Array], device: DeviceLike, depth: int) -> Any:
@@ -121,11 +139,17 @@ def _decoded(node: Any, arrays: Mapping[str, Array], device: DeviceLike, depth: 
         case int() | float() | str() | None:
             return node
         case {"tensor": name}:
-            return from_numpy(arrays[name]).to(device)
+            tensor = from_numpy(arrays[name]).to(device)
+            tensor = Parameter(tensor, requires_grad=False) if node.get("parameter") else tensor
+            return tensor.requires_grad_(bool(node.get("requires_grad")))
         case {"array": name}:
             return arrays[name]
         case {"float": text}:
             return float(text)
+        case {"dict": pairs, "metadata": {"dict": _} as versions}:
+            state = OrderedDict(_decoded({"dict": pairs}, arrays, device, depth))
+            vars(state)["_metadata"] = _decoded(versions, arrays, device, depth + 1)
+            return state
         case {"dict": pairs}:
             return {key: _decoded(item, arrays, device, depth + 1) for key, item in pairs}
         case {"list": items}:

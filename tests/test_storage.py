@@ -3,6 +3,9 @@
 import json
 import math
 import os
+import subprocess
+import sys
+import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -113,7 +116,12 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     path, endless = tmp_path / "run", []
     endless.append(endless)
     hy.save(1, path)
-    for unfit, cause in (({"model": nn.ReLU()}, "state_dict"), (endless, "nests at most"), ({(1,): 2}, "keys")):
+    for unfit, cause in (
+        ({"model": nn.ReLU()}, "state_dict"),
+        (endless, "nests at most"),
+        ({(1,): 2}, "keys"),
+        (np.ma.ones(1), "Masked"),
+    ):
         with pytest.raises(hy.ArgumentError, match=cause):
             hy.save(unfit, path)
     monkeypatch.setattr(os, "fsync", full_disk)
@@ -154,9 +162,10 @@ def test_grx_layout_follows_the_order_of_assignment(tmp_path):
     )
 
 
-def test_grx_warns_of_lost_statistics(tmp_path):
-    with pytest.warns(UserWarning, match="running_mean"):
+def test_grx_refuses_to_lose_statistics(tmp_path):
+    with pytest.raises(hy.ArgumentError, match="would lose running_mean"):
         hy.grx.save(nn.BatchNorm1d(2), tmp_path / "w.grx")
+    assert not list(tmp_path.iterdir())
 
 
 def test_a_bad_grx_file_leaves_the_model_as_it_was(tmp_path):
@@ -173,3 +182,67 @@ def test_a_bad_grx_file_leaves_the_model_as_it_was(tmp_path):
         with pytest.raises(hy.ShapeError, match="expected"):
             hy.grx.load(model, path)
     assert model.weight.equal(before)
+
+
+def peak_bytes(action):
+    tracemalloc.start()
+    try:
+        action()
+        return tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+
+
+def test_saving_makes_no_copy_and_loading_one(tmp_path):
+    values = np.arange(1 << 22, dtype=np.float32).reshape(1, 2048, 2048)
+    state = {"plain": hy.from_numpy(values), "turned": hy.from_numpy(values).mT, "swapped": values.astype(">f4")}
+    layer, loaded = nn.Linear(2048, 2048), {}
+    assert peak_bytes(lambda: hy.save(state, tmp_path / "run")) < values.nbytes / 4
+    assert peak_bytes(lambda: hy.grx.save(layer, tmp_path / "w.grx")) < values.nbytes / 4
+    assert peak_bytes(lambda: loaded.update(hy.load(tmp_path / "run"))) < 3.1 * values.nbytes
+    for other in (loaded, safetensors.numpy.load_file(tmp_path / "run")):
+        assert all(np.array_equal(other[name], each) for name, each in state.items())
+
+
+@pytest.mark.parametrize(
+    "start", [b"", b"GGUF\3\0\0\0", b"PK\3\4", b"\0\0\0\5\0\0\0\0", b"\2\0\0\0\0\0\0\0{}", b"GRX1" + bytes(8)]
+)
+def test_a_large_foreign_file_is_refused_from_its_header(tmp_path, start):
+    (path := tmp_path / "large").write_bytes(start)
+    os.truncate(path, 1 << 27)
+
+    def refuse():
+        for load in (hy.load, lambda path: hy.grx.load(nn.ReLU(), path)):
+            with pytest.raises(hy.FormatError):
+                load(path)
+
+    assert peak_bytes(refuse) < 1 << 20
+
+
+def test_a_saved_tensor_goes_on_training(tmp_path):
+    hy.save([nn.Parameter(hy.ones(1)), hy.ones(1, requires_grad=True), hy.ones(1)], tmp_path / "run")
+    kinds = [(type(each), each.requires_grad) for each in hy.load(tmp_path / "run")]
+    assert kinds == [(nn.Parameter, True), (hy.Tensor, True), (hy.Tensor, False)]
+
+
+def test_a_checkpoint_keeps_each_modules_version(tmp_path):
+    class Versioned(nn.Module):
+        _version = 3
+
+        def _load_from_state_dict(self, state, prefix, metadata, *others):
+            self.seen = metadata["version"]
+
+    model = nn.Sequential(Versioned())
+    hy.save({"model": model.state_dict()}, tmp_path / "run")
+    model.load_state_dict(hy.load(tmp_path / "run")["model"])
+    assert model[0].seen == 3
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="caps the address space")
+@pytest.mark.parametrize("count", [1000, pytest.param(30_000, marks=pytest.mark.slow)])
+def test_mutated_files_load_or_are_refused_within_bounds(count):
+    command = [sys.executable, "-m", "tests.fuzzed_files", str(count)]
+    job = subprocess.run(command, cwd=Path(__file__).parents[1], capture_output=True, text=True)
+    assert job.returncode == 0, job.stderr
+    outcomes = json.loads(job.stdout)
+    assert outcomes["refused"] > count / 2 and outcomes["loaded"] > count / 20
