@@ -7,6 +7,7 @@ still train ends the whole job.
 from __future__ import annotations
 
 import atexit
+import os
 import sys
 import zlib
 from collections.abc import Iterable, Sequence
@@ -32,6 +33,11 @@ __all__ = ["average", "average_gradients", "broadcast_weights", "get_rank", "get
 
 _world = MPI.COMM_WORLD.Dup()  # so that our messages never meet the script's own
 _EXITING = -1
+# What launchers tell each process, and the most that it can be in a job of one.
+_LAUNCHER_VARIABLES = {
+    "OMPI_COMM_WORLD_SIZE": 1, "PMI_SIZE": 1, "MV2_COMM_WORLD_SIZE": 1, "SLURM_STEP_NUM_TASKS": 1,
+    "LOCAL_WORLD_SIZE": 1, "GROUP_WORLD_SIZE": 1, "PMIX_RANK": 0, "PMI_RANK": 0, "PALS_RANKID": 0,
+}  # fmt: skip
 
 
 def get_rank() -> int:
@@ -43,13 +49,13 @@ def get_world_size() -> int:
 
 
 def shard(dataset: Any) -> Subset:
-    """Every n-th sample, for this rank out of n. Up to n - 1 are left out, so that all take equally many steps."""
+    """Every n-th sample, for this rank out of n. Up to n - 1 come twice, so that all take equally many steps."""
     if not (hasattr(dataset, "__len__") and hasattr(dataset, "__getitem__")):
         raise ArgumentError(f"expected a dataset with a length and indices, got {type(dataset).__name__}")
-    usable = len(dataset) - len(dataset) % get_world_size()
-    if not usable:
-        raise ArgumentError(f"{len(dataset)} samples are too few for {get_world_size()} ranks")
-    return Subset(dataset, range(get_rank(), usable, get_world_size()))
+    samples, ranks = len(dataset), get_world_size()
+    if samples < ranks:
+        raise ArgumentError(f"{samples} samples are too few for {ranks} ranks")
+    return Subset(dataset, [index % samples for index in range(get_rank(), samples + -samples % ranks, ranks)])
 
 
 def broadcast_weights(model: Module) -> None:
@@ -140,6 +146,19 @@ def _on_exit() -> None:
         _abort()
 
 
-if get_world_size() > 1:
+def _refuse_foreign_launcher() -> None:
+    """MPI starts as a job of one under a launcher that it cannot talk to, and every process would train alone."""
+    for name, most in _LAUNCHER_VARIABLES.items():
+        if (value := os.environ.get(name, "")).isdecimal() and int(value) > most:
+            library = MPI.get_vendor()[0]
+            raise DeviceError(
+                f"this process is one of several ({name}={value}), but {library}, which mpi4py loaded, sees it alone; "
+                f"start the job with {library}'s own mpiexec, or set MPI4PY_LIBMPI to the launcher's library"
+            )
+
+
+if get_world_size() == 1:
+    _refuse_foreign_launcher()
+else:
     _print_exception, sys.excepthook = sys.excepthook, _on_exception
     atexit.register(_on_exit)

@@ -38,7 +38,9 @@ def two_ranks(scenario, folder):
 def test_two_ranks_follow_one_process_on_the_doubled_batch(tmp_path):
     job = two_ranks("train", tmp_path)
     assert job.returncode == 0, job.stderr
-    expected = data_parallel.train(data_parallel.model_for(0), DataLoader(Subset(data_parallel.DATA, range(48)), 10))
+    expected = data_parallel.train(
+        data_parallel.model_for(0), DataLoader(Subset(data_parallel.DATA, [*range(49), 0]), 10)
+    )
     assert expected["losses"][-5:].mean() < expected["losses"][:5].mean()
     for mode in ("eager", "jit"):
         first, second = (hy.load(tmp_path / f"{mode}{rank}") for rank in range(2))
@@ -56,6 +58,18 @@ def test_two_ranks_follow_one_process_on_the_doubled_batch(tmp_path):
 def test_a_failing_rank_ends_the_job(tmp_path, scenario, cause):
     job = two_ranks(scenario, tmp_path)
     assert (job.returncode != 0, cause in job.stderr, list(tmp_path.iterdir())) == (True, True, []), job.stderr
+
+
+@on_linux
+@pytest.mark.slow
+@pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "LOCAL_WORLD_SIZE"])
+def test_a_foreign_launcher_is_an_error(variable):
+    alone, foreign = (
+        isolated("env", f"{variable}={size}", sys.executable, "-c", "import hybrid.cluster.mpi", seconds=60)
+        for size in (1, 2)
+    )
+    assert alone.returncode == 0, alone.stderr
+    assert foreign.returncode != 0 and f"DeviceError: this process is one of several ({variable}=2)" in foreign.stderr
 
 
 @on_linux
