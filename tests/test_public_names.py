@@ -1,10 +1,14 @@
-"""Each name in `public_names.txt` is a promise. A paragraph there is a module or class, and then its names."""
+"""Each name in `public_names.txt` is a promise. A paragraph there is a module or class, and then its names.
+
+A name with a minus in front is internal, though it has no underscore. A name that is not listed at all fails.
+"""
 
 import ast
 import importlib.util
 import pkgutil
 import re
 from pathlib import Path
+from types import ModuleType
 
 import pytest
 
@@ -24,9 +28,18 @@ def exported(path):
 
 
 @pytest.mark.parametrize("paragraph", PARAGRAPHS, ids=lambda paragraph: paragraph[0])
-def test_no_promised_name_is_gone(paragraph):
+def test_the_public_names_are_the_promised_ones(paragraph):
     path, *names = paragraph
-    assert set(names) - set(exported(path)) == set()
+    assert set(exported(path)) == {name.removeprefix("-") for name in names}
+
+
+def test_each_public_module_has_a_paragraph():
+    listed = {path for path, *_ in PARAGRAPHS}
+    modules = [path for path in listed if not path.startswith("hybrid.cluster.")]
+    members = {
+        f"{path}.{name}": getattr(pkgutil.resolve_name(path), name) for path in modules for name in exported(path)
+    }
+    assert {path for path, member in members.items() if isinstance(member, ModuleType)} - listed == set()
 
 
 def test_the_package_lists_no_internal_name():
