@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
 from typing import Any
@@ -142,7 +143,7 @@ def fit(
                 scheduler.step()
             if means.get("val_loss", math.inf) < lowest:
                 lowest, history.best_epoch = means["val_loss"], epoch
-                best_state = {name: value.clone() for name, value in model.state_dict().items()} if patience else None
+                best_state = copy.deepcopy(model.state_dict()) if patience else None
             elif patience and epoch - (history.best_epoch or 0) >= patience:
                 break
     if best_state is not None:

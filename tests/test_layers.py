@@ -224,6 +224,26 @@ def test_half_precision_statistics_do_not_overflow():
     assert layer.running_var.item() == pytest.approx(256, abs=1)
 
 
+def test_a_plain_average_of_half_precision_statistics_goes_on():
+    layer = nn.BatchNorm1d(1, momentum=None).half()
+    layer.num_batches_tracked.fill_((1 << 16) - 1)
+    layer(hy.full((2, 1), 1024.0).half())
+    assert layer.running_mean.item() == 1 / 64
+
+
+@pytest.mark.parametrize("need_weights", [False, True])
+def test_is_causal_takes_only_a_mask_that_agrees(need_weights):
+    ours, theirs = twins(lambda lib: lib.nn.MultiheadAttention(2, 1))
+
+    def run(lib, layer, diagonal):
+        x, mask = lib.arange(6).double().sin().view(3, 2), lib.ones(3, 3).bool().triu(diagonal)
+        return layer(x, x, x, attn_mask=mask, is_causal=True, need_weights=need_weights)[0]
+
+    assert_close(run(hy, ours, 1), run(torch, theirs, 1))
+    with pytest.raises(hy.ArgumentError, match="hides all later keys"):
+        run(hy, ours, 2)
+
+
 def test_a_hook_sees_and_replaces_the_output_until_removed():
     layer = nn.ReLU()
     hook = layer.register_forward_hook(lambda module, inputs, output: output + inputs[0])

@@ -231,6 +231,13 @@ def an_optimizers_own_state(lib):
 
 
 @case
+def adams_state_in_adamw(lib):
+    optimizer = lib.optim.AdamW([parameter(lib, 1)])
+    optimizer.load_state_dict(lib.optim.Adam([parameter(lib, 1)], lr=0.1, weight_decay=0.5).state_dict())
+    return descend(optimizer, 2)
+
+
+@case
 def momentum_that_starts_late(lib):
     optimizer = lib.optim.SGD([parameter(lib, 1)], lr=0.1, dampening=0.5)
     descend(optimizer, 2)

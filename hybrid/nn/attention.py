@@ -7,6 +7,7 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from hybrid.core import dispatch
 from hybrid.core.devices import DeviceLike
 from hybrid.core.tensor import Tensor
 from hybrid.ir.dtypes import DType, bool_
@@ -23,12 +24,21 @@ from hybrid.nn.stateless import Dropout
 from hybrid.ops.creation import zeros
 from hybrid.ops.shapes import require_shape
 
+_HIDING = -1000  # an added mask value from which a key has no weight
+
 
 def _additive(mask: Tensor, like: Tensor) -> Tensor:
     """In these layers, unlike in `scaled_dot_product_attention`, True hides."""
     if mask.dtype.is_integer:
         raise DTypeError(f"expected a bool or floating-point mask, got {mask.dtype}")
     return like.new_zeros(()).masked_fill(mask, -math.inf) if mask.dtype is bool_ else mask.to(like.dtype)
+
+
+def _checked_as_causal(mask: Tensor, like: Tensor) -> Tensor:
+    """With any other mask, PyTorch's `is_causal` drops either the mask or itself, depending on other arguments."""
+    future = like.new_ones(mask.shape[-2:], dtype=bool_).triu(1)
+    shown = future & (_additive(mask, like) > _HIDING)
+    return dispatch.checked(mask, ~shown, "is_causal says that attn_mask hides all later keys, but it does not")
 
 
 class MultiheadAttention(Module):
@@ -113,6 +123,8 @@ class MultiheadAttention(Module):
         if not query.ndim == key.ndim == value.ndim or query.ndim not in (2, 3):
             raise ShapeError(f"expected 2 or 3 axes in each, got {listed([query.shape, key.shape, value.shape])}")
         q, k, v = map(self.__heads, self.__projected(query, key, value))
+        if is_causal and attn_mask is not None:
+            attn_mask = _checked_as_causal(attn_mask, q)
         mask, weights = self.__mask(q, k, attn_mask, key_padding_mask), None
         dropout = self.dropout if self.training else 0.0
         if need_weights:

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 from hybrid.core.devices import DeviceLike
 from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import DType, int64
+from hybrid.ir.dtypes import DType, float32, int64
 from hybrid.ir.errors import ArgumentError, ShapeError
 from hybrid.nn import functional as F
 from hybrid.nn import init
@@ -82,7 +82,8 @@ class _BatchNorm(_Norm):
             return F.batch_norm(input, *statistics, self.weight, self.bias, eps=self.eps)
         batches = input.new_zeros((), dtype=int64) if self.num_batches_tracked is None else self.num_batches_tracked
         # Without a momentum, the statistics are the plain average over all batches.
-        momentum = 1 / (batches + 1).to(input.dtype) if self.momentum is None else self.momentum
+        wide = input.dtype if input.element_size() >= 4 else float32  # 16 bits cannot count far
+        momentum = 1 / (batches + 1).to(wide) if self.momentum is None else self.momentum
         output = F.batch_norm(input, *statistics, self.weight, self.bias, True, momentum, self.eps)
         batches.add_(1)
         return output

@@ -138,6 +138,11 @@ class AdamW(Adam):
     ) -> None:
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True)
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        for group in state["param_groups"]:  # Adam's state must not turn this into Adam
+            group["decoupled_weight_decay"] = True
+        super().__setstate__(state)
+
 
 class _RMSpropRule(Rule):
     settings = ("lr", "alpha", "eps", "weight_decay", "momentum")
