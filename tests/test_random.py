@@ -150,7 +150,7 @@ def test_random_split_is_disjoint():
 def test_collating_nested_samples():
     Pair = namedtuple("Pair", "pixels name")
     batch = data.default_collate([{"x": Pair(np.full(2, n, "f"), str(n)), "y": n, "z": 0.5} for n in range(3)])
-    assert batch["x"].pixels.tolist() == [[0, 0], [1, 1], [2, 2]] and batch["x"].name == ["0", "1", "2"]
+    assert batch["x"].pixels.tolist() == [[0, 0], [1, 1], [2, 2]] and batch["x"].name == ("0", "1", "2")
     assert (batch["y"].dtype, batch["z"].dtype) == (hy.int64, hy.float64)
 
 

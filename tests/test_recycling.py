@@ -1,5 +1,7 @@
 """Large results reuse memory, but only once nothing can see it."""
 
+import weakref
+
 import numpy as np
 
 from hybrid.runtime.cpu import recycling
@@ -19,6 +21,6 @@ def test_a_block_comes_back_only_after_its_last_view():
 
 def test_idle_memory_is_bounded():
     results = [recycling.recycled_empty((1 << 22,), FLOAT32) for _ in range(40)]
-    while results:
-        results.pop()
-        assert recycling._Loan.shelf.idle_bytes() <= recycling.MAX_IDLE_BYTES
+    blocks = [weakref.ref(each.base.base.block) for each in results]
+    results.clear()
+    assert sum(len(block()) for block in blocks if block() is not None) == recycling.MAX_KEPT_BYTES

@@ -2,12 +2,17 @@
 
 from __future__ import annotations
 
+import contextvars
 import copy
 import itertools
 import math
+import os
+import threading
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
+from contextlib import nullcontext
 from typing import Any, Generic, TypeVar
+from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -23,6 +28,10 @@ from hybrid.ops.shapes import stack
 __all__ = ["DataLoader", "Dataset", "IterableDataset", "Subset", "TensorDataset", "default_collate", "random_split"]
 
 Sample = TypeVar("Sample", covariant=True)
+
+_turns: WeakValueDictionary[int, threading.RLock] = WeakValueDictionary()
+if hasattr(os, "register_at_fork"):  # a child lacks the threads that hold them
+    os.register_at_fork(after_in_child=_turns.clear)
 
 
 class Dataset(Generic[Sample]):
@@ -72,6 +81,13 @@ class Subset(Dataset[Any]):
 def _samples(dataset: Any, indices: list[Any]) -> Any:
     fetch = getattr(dataset, "__getitems__", None)
     return fetch(indices) if fetch else [dataset[index] for index in indices]
+
+
+def _turn_at(dataset: Any) -> threading.RLock | None:
+    """What all loaders hold while they read this data set, unless it is thread-safe."""
+    while isinstance(dataset, Subset) and not hasattr(dataset, "thread_safe"):
+        dataset = dataset.dataset
+    return None if getattr(dataset, "thread_safe", False) is True else _turns.setdefault(id(dataset), threading.RLock())
 
 
 def random_split(dataset: Any, lengths: Sequence[float], generator: Generator | None = None) -> list[Subset]:
@@ -124,7 +140,9 @@ def _like(sample: Any, collated: Any) -> Any:
 class DataLoader:
     """Batches of a data set.
 
-    `num_workers` threads prepare batches ahead, in order. `pin_memory` is a hint that no device here has a use for.
+    With `num_workers`, one thread prepares batches ahead. Threads share the data set, with its open files and buffers,
+    so all `num_workers` run only if it has the attribute `thread_safe = True`, which also vouches for `collate_fn`.
+    `pin_memory` is a hint that no device here has a use for.
     """
 
     def __init__(
@@ -175,23 +193,34 @@ class DataLoader:
             return list(dataset[np.array([int(index) for index in group])])
         return self.collate_fn(_samples(dataset, group))
 
-    def __seeded_batch(self, group: list[Any], seed: int) -> Any:
-        """A worker's draws have a stream of their own, so that they do not depend on timing."""
-        with drawing_from(Generator().manual_seed(seed)):
-            return self.__batch(group)
-
     def __iter__(self) -> Iterator[Any]:
+        turn = _turn_at(self.dataset)
+
+        def batch(group: list[Any]) -> Any:
+            with turn or nullcontext():
+                return self.__batch(group)
+
+        def seeded_batch(group: list[Any], seed: int) -> Any:
+            """A worker's draws have a stream of their own, so that they do not depend on timing."""
+            with drawing_from(Generator().manual_seed(seed)):
+                return batch(group)
+
         if not self.num_workers:
-            yield from map(self.__batch, self.__groups())
+            for group in self.__groups():
+                yield batch(group)
             return
         from concurrent.futures import Future, ThreadPoolExecutor
 
         first_seed = int(randint(1 << 62, (), generator=self.generator, device="cpu"))
         ahead: deque[Future[Any]] = deque()
-        with ThreadPoolExecutor(self.num_workers) as workers:
+        workers = ThreadPoolExecutor(1 if turn else self.num_workers)
+        try:
             for seed, group in enumerate(self.__groups(), first_seed):
-                ahead.append(workers.submit(self.__seeded_batch, group, seed))
+                # In an empty context, since a thread may inherit its starter's, with its `no_grad`.
+                ahead.append(workers.submit(contextvars.Context().run, seeded_batch, group, seed))
                 if len(ahead) > 2 * self.num_workers:
                     yield ahead.popleft().result()
             while ahead:
                 yield ahead.popleft().result()
+        finally:  # after a `break` this runs as a finalizer, where a wait would swallow a Ctrl-C
+            workers.shutdown(wait=False, cancel_futures=True)

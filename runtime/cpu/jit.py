@@ -5,7 +5,8 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import cache
 from hashlib import sha256
@@ -73,17 +74,24 @@ def generator_digest() -> str:
     return sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
 
 
-def _parsed(module: Module, target: Target) -> Any:
-    parsed = llvm.parse_assembly(module.text(), llvm.create_context())
-    parsed.triple, parsed.data_layout = _triple(target), str(_machine(target).target_data)
-    parsed.verify()
-    return parsed
+@contextmanager
+def _parsed(module: Module, target: Target) -> Iterator[Any]:
+    """It is freed at once, and not in a finalizer, where Python would swallow a Ctrl-C that came meanwhile."""
+    with lock, llvm.create_context() as context, llvm.parse_assembly(module.text(), context) as parsed:
+        parsed.triple, parsed.data_layout = _triple(target), _data_layout(target)
+        parsed.verify()
+        yield parsed
+
+
+@cache
+def _data_layout(target: Target) -> str:
+    return str(_machine(target).target_data)
 
 
 def assembly(module: Module, target: Target) -> str:
     """Works for any target, whether or not this machine can run it."""
-    with lock:
-        return _machine(target).emit_assembly(_parsed(module, target))  # type: ignore[no-any-return]
+    with _parsed(module, target) as parsed:
+        return _machine(target).emit_assembly(parsed)  # type: ignore[no-any-return]
 
 
 def cache_key(module: Module, target: Target) -> str:
@@ -94,8 +102,8 @@ def object_code(module: Module, target: Target) -> bytes:
     key = cache_key(module, target)
     code = stored.get(lambda *_: None)(module, target) or disk.read(key)
     if code is None:
-        with lock:
-            code = _machine(target).emit_object(_parsed(module, target))
+        with _parsed(module, target) as parsed:
+            code = _machine(target).emit_object(parsed)
         disk.write(key, code)
     return code
 

@@ -8,9 +8,9 @@ import sys
 import time
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from hybrid.codegen.cpu.runner import Pool, Runner, Seat
+from hybrid.codegen.cpu.runner import Pool, Runner, Seat, Table
 from hybrid.runtime.cpu import jit
 from hybrid.runtime.cpu.host import MAX_THREADS, host_target
 
@@ -18,6 +18,7 @@ _SPIN_SECONDS = 300e-6  # how long an idle worker stays awake
 _TIMED_SPINS = 2048
 _POOL_WORDS = Pool.SEATS + MAX_THREADS * Seat.LENGTH
 _METH_FASTCALL = 0x80
+_FREE_THREADED = "free-threading" in sys.version
 
 RUNNER = Runner(host_target("generic"), object.__basicsize__)
 
@@ -58,7 +59,16 @@ def _start() -> Native:
     definition = _MethodDef(b"run_plan", jit.address(RUNNER.symbol), _METH_FASTCALL, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((words, definition)))  # workers outlive the interpreter
     make = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCFunction_NewEx", ctypes.pythonapi))
-    return Native(ctypes.addressof(words), make(ctypes.addressof(definition), None, None))
+    run = make(ctypes.addressof(definition), None, None)
+
+    def run_without_gil(table: Any, *arrays: Any) -> Any:
+        """A call starts the workers that it lacks, and counts on the GIL to keep other calls out meanwhile."""
+        if table.item(Table.THREADS) <= words[Pool.WORKERS] + 1:
+            return run(table, *arrays)
+        with jit.lock:
+            return run(table, *arrays)
+
+    return Native(ctypes.addressof(words), run_without_gil if _FREE_THREADED else run)
 
 
 def _spins_for(seconds: float, pool: int) -> int:

@@ -2,11 +2,14 @@
 
 The system's allocator returns large blocks to the kernel, and touching fresh pages can take several
 times as long as the kernel that fills them.
+
+No Python code runs when a block comes back: Python would swallow a Ctrl-C that arrived there.
 """
 
 from __future__ import annotations
 
 import math
+import weakref
 from typing import Any
 
 import numpy as np
@@ -14,50 +17,55 @@ import numpy as np
 from hybrid.ir.dtypes import Array
 from hybrid.runtime.cpu.memory import aligned_empty
 
-MAX_IDLE_BYTES = 256 << 20
+MAX_KEPT_BYTES = 256 << 20
 _SMALLEST_BYTES = 128 << 10
-
-
-class _Shelf:
-    """Idle blocks by size. It takes no lock, since a block may come back in the middle of any other code."""
-
-    def __init__(self) -> None:
-        self.blocks: dict[int, list[tuple[Array, dict[str, Any]]]] = {}
-
-    def idle_bytes(self) -> int:
-        return sum(size * len(blocks) for size, blocks in self.blocks.copy().items())
-
-    def take(self, size: int) -> tuple[Array, dict[str, Any]]:
-        try:
-            return self.blocks[size].pop()
-        except LookupError:
-            block = aligned_empty((size,), np.dtype(np.uint8))
-            return block, block.__array_interface__
-
-    def put(self, block: Array, interface: dict[str, Any], limit: int = MAX_IDLE_BYTES) -> None:
-        if self.idle_bytes() + len(block) > limit:
-            self.blocks = {}  # sizes that are no longer asked for go too
-        else:
-            self.blocks.setdefault(len(block), []).append((block, interface))
 
 
 class _Loan:
     """The base of a result and of all its views."""
 
-    shelf = _Shelf()
+    def __init__(self, block: Array, interface: dict[str, Any]) -> None:
+        self.block, self.__array_interface__ = block, interface
 
-    def __init__(self, size: int) -> None:
-        self.block, self.__array_interface__ = self.shelf.take(size)
 
-    def __del__(self) -> None:
-        if hasattr(self, "block"):  # there is none if memory ran out
-            self.shelf.put(self.block, self.__array_interface__)
+class _Shelf:
+    """The blocks that were lent last, in use or not. It needs no lock: only one thread can pop a ticket."""
+
+    def __init__(self) -> None:
+        self._blocks: dict[weakref.ref[_Loan], tuple[Array, dict[str, Any]]] = {}  # by ticket, oldest first
+        self._returned: dict[int, list[weakref.ref[_Loan]]] = {}  # by size
+
+    def lend(self, size: int) -> _Loan:
+        returned, entry = self._returned.setdefault(size, []), None
+        while entry is None:
+            try:
+                entry = self._blocks.pop(returned.pop(), None)
+            except IndexError:
+                entry = self._new_block(size)
+        loan = _Loan(*entry)
+        self._blocks[weakref.ref(loan, returned.append)] = entry
+        return loan
+
+    def _new_block(self, size: int) -> tuple[Array, dict[str, Any]]:
+        """Makes room by forgetting the oldest. One that is still in use is then freed with its last array."""
+        kept = self._blocks.copy()
+        excess = size + sum([len(block) for block, _ in kept.values()]) - MAX_KEPT_BYTES
+        for ticket, (block, _) in kept.items():
+            if excess <= 0:
+                break
+            self._blocks.pop(ticket, None)
+            excess -= len(block)
+        block = aligned_empty((size,), np.dtype(np.uint8))
+        return block, block.__array_interface__
+
+
+_shelf = _Shelf()
 
 
 def recycled_empty(shape: tuple[int, ...], dtype: np.dtype[Any]) -> Array:
     """An aligned array. Sizes round up by at most an eighth, so that similar ones share blocks."""
     size = math.prod(shape) * dtype.itemsize
-    if size < _SMALLEST_BYTES:
+    if not _SMALLEST_BYTES <= size <= MAX_KEPT_BYTES:
         return aligned_empty(shape, dtype)
     grain = 1 << (size.bit_length() - 4)
-    return np.ndarray(shape, dtype, np.asarray(_Loan(-(-size // grain) * grain)))
+    return np.ndarray(shape, dtype, np.asarray(_shelf.lend(-(-size // grain) * grain)))
