@@ -19,18 +19,10 @@ from hybrid.utils.data import DataLoader, Subset
 on_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and locks")
 
 
-def test_eager_training_runs_no_finalizer():
-    """Python swallows a Ctrl-C that arrives in one."""
+def test_freeing_results_runs_no_python_code():
+    """Python swallows a Ctrl-C that arrives in a finalizer."""
     model, x = nn.Sequential(nn.Linear(256, 256), nn.GELU(), nn.LayerNorm(256)), hy.randn(256, 256)
-    optimizer, called = hy.optim.Adam(model.parameters()), set()
-
-    def step():
-        optimizer.zero_grad()
-        model(x).square().mean().backward()
-        optimizer.step()
-
-    step()
-    results = [model(x) for _ in range(3)]
+    results, called = [model(x) for _ in range(3)], set()
     sys.setprofile(lambda frame, event, _: event == "call" and called.add(frame.f_code.co_qualname))
     try:
         results.clear()

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import contextvars
 import copy
+import functools
 import itertools
 import math
 import os
 import threading
+import weakref
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping, MutableSequence, Sequence
 from contextlib import nullcontext
 from typing import Any, Generic, TypeVar
-from weakref import WeakValueDictionary
 
 import numpy as np
 
@@ -29,7 +30,7 @@ __all__ = ["DataLoader", "Dataset", "IterableDataset", "Subset", "TensorDataset"
 
 Sample = TypeVar("Sample", covariant=True)
 
-_turns: WeakValueDictionary[int, threading.RLock] = WeakValueDictionary()
+_turns: dict[int, weakref.ref[threading.RLock]] = {}
 if hasattr(os, "register_at_fork"):  # a child lacks the threads that hold them
     os.register_at_fork(after_in_child=_turns.clear)
 
@@ -87,7 +88,11 @@ def _turn_at(dataset: Any) -> threading.RLock | None:
     """What all loaders hold while they read this data set, unless it is thread-safe."""
     while isinstance(dataset, Subset) and not hasattr(dataset, "thread_safe"):
         dataset = dataset.dataset
-    return None if getattr(dataset, "thread_safe", False) is True else _turns.setdefault(id(dataset), threading.RLock())
+    if getattr(dataset, "thread_safe", False) is True:
+        return None
+    key, turn = id(dataset), threading.RLock()
+    # Not a WeakValueDictionary, whose callback is Python code and so could swallow a Ctrl-C.
+    return _turns.setdefault(key, weakref.ref(turn, functools.partial(_turns.pop, key)))() or turn
 
 
 def random_split(dataset: Any, lengths: Sequence[float], generator: Generator | None = None) -> list[Subset]:
