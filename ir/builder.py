@@ -57,7 +57,7 @@ class Builder:
         return node
 
     def add(self, op: str, inputs: tuple[Node, ...], attrs: Mapping[str, Any], type: TensorType | None = None) -> Node:
-        key = _constant_key(attrs["value"]) if op == "constant" else (op, inputs, *sorted(attrs.items()))
+        key = _constant_key(attrs["value"]) if op == "constant" else (op, inputs, attribute_key(attrs))
         if key not in self._made:
             node = Node(op, inputs, attrs, type or infer(op, [operand.type for operand in inputs], attrs), self.origin)
             self._order[node] = len(self._order)
@@ -82,6 +82,17 @@ class Builder:
         needed = sorted((node for node in ancestors(results) if node.op != "input"), key=self.position)
         parameters = tuple(self.parameters)
         return Graph(parameters, tuple(results), tuple(names), (*parameters, *needed), self.conditions)
+
+
+def attribute_key(attrs: Mapping[str, Any]) -> tuple[object, ...]:
+    """Equal only for attributes that mean the same. Python's own equality takes -0.0 for 0.0, and True for 1."""
+    return tuple([(name, _exact(attrs[name])) for name in sorted(attrs)])
+
+
+def _exact(value: Any) -> object:
+    if isinstance(value, tuple):
+        return tuple([each if type(each) is int else _exact(each) for each in value])
+    return repr(value) if isinstance(value, (bool, float, np.floating)) else value
 
 
 def _constant_key(value: Array) -> object:

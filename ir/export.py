@@ -34,8 +34,7 @@ def as_data(graph: Graph) -> dict[str, Any]:
             "attributes": {key: _plain(value) for key, value in node.attrs.items()},
             "dtype": node.dtype.name,
             "shape": _plain(node.shape),
-            "source": node.origin.source,
-            "module": node.origin.module,
+            **node.origin.without_folders()._asdict(),
         }
         for node, number in numbers.items()
     ]

@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
+import copyreg
 import json
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -16,13 +17,15 @@ from hybrid.ir.dtypes import DType
 from hybrid.ir.errors import ShapeError
 from hybrid.ir.primitives import OPERATIONS, Kind
 from hybrid.ir.sizes import Shape, Sym, as_atom
-from hybrid.ir.text import printable
+from hybrid.ir.text import printable, without_folders
 from hybrid.ir.types import Condition, TensorType
 
 if TYPE_CHECKING:
     import networkx
 
 _MAX_NOTEBOOK_NODES = 1000
+
+copyreg.pickle(Sym, lambda size: (Sym, (size.terms,)))  # its hash differs from process to process
 
 
 class Origin(NamedTuple):
@@ -33,6 +36,10 @@ class Origin(NamedTuple):
 
     def __str__(self) -> str:
         return printable(" ".join(filter(None, self)))
+
+    def without_folders(self) -> Origin:
+        """As files, exports and reports name it."""
+        return Origin(without_folders(self.source), self.module)
 
 
 class Lineage(NamedTuple):
@@ -130,6 +137,19 @@ class Graph:
         """How many nodes and outputs read each node."""
         return Counter([*self.results, *(operand for node in self.nodes for operand in set(node.inputs))])
 
+    def __copy__(self) -> Graph:
+        return replace(self)
+
+    def __deepcopy__(self, memo: object) -> Graph:
+        return replace(self)  # nodes never change, so copies share them
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from hybrid.ir.stored import stripped
+
+        graph = stripped(self)
+        # Operands come first, or pickling a deep graph would overflow the stack.
+        return _unpickled, (graph.nodes, graph.parameters, graph.results, graph.output_names, graph.conditions)
+
     def to_networkx(self) -> networkx.MultiDiGraph[int]:
         """Nodes are numbered as when printed, and an edge's key is the operand's position."""
         from hybrid.ir import export
@@ -169,6 +189,16 @@ class Graph:
             printable(f"{name}={names[node]}") for name, node in zip(self.output_names, self.results, strict=True)
         )
         return "\n".join([*lines, f"  return {', '.join(returned)}"])
+
+
+def _unpickled(
+    nodes: tuple[Node, ...],
+    parameters: tuple[Node, ...],
+    results: tuple[Node, ...],
+    output_names: tuple[str, ...],
+    conditions: Mapping[Condition, str],
+) -> Graph:
+    return Graph(parameters, results, output_names, nodes, conditions)
 
 
 def _show_attribute(value: Any) -> str:

@@ -3,7 +3,16 @@
 from __future__ import annotations
 
 import html
+import re
 from collections.abc import Iterable, Sequence
+
+# An ONNX node's name may look like a path too, as "model/dense/BiasAdd:0" does.
+_SOURCE_LINE = re.compile(r"(?:(?:[/\\]|\.\.|[A-Za-z]:).*|.*\.(?:pyw?|ipynb)):[1-9]\d*", re.DOTALL)
+
+
+def without_folders(source: str) -> str:
+    """`net.py:8` for `/home/ann/net.py:8`, from any system. Folders give away users' and projects' names."""
+    return re.split(r"[/\\]", source)[-1] if _SOURCE_LINE.fullmatch(source) else source
 
 
 def printable(text: object) -> str:

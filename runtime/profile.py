@@ -81,7 +81,7 @@ class Profile:
                     "kernel": number,
                     "name": step.name,
                     "module": step.origin.module,
-                    "source": step.origin.source,
+                    "source": step.origin.without_folders().source,
                     "launches": launches,
                     "seconds": seconds,
                     "share": seconds / (total or 1),

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, ClassVar, NamedTuple
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -31,6 +31,7 @@ class Program(ABC):
 
     Arrays in give arrays out, and tensors give tensors. One output comes back bare, several as a tuple.
     Results belong to the caller, and any number of threads may call at once.
+    A program can be copied, and pickled; unpickling compiles it again, through the kernel cache.
     """
 
     device: ClassVar[str]
@@ -78,7 +79,7 @@ class Program(ABC):
         return self._profile(self._converted(self._in_order(inputs, named)))
 
     def save(self, path: str | os.PathLike[str], *, targets: Sequence[str] | None = None) -> None:
-        """Writes the traced graph and its weights as one file, with machine code for the instruction sets in `targets`.
+        """Writes the graph and its weights as one file, with machine code for the instruction sets in `targets`.
 
         By default a CPU program stores the code of its own `isa`. The file loads on any target either way.
         """
@@ -105,6 +106,24 @@ class Program(ABC):
         from hybrid.runtime import saving
 
         return saving.load(path, device, isa, threads, precision, trust)
+
+    def __copy__(self) -> Self:
+        """Code and weights never change, so a copy shares them, and keeps them alive."""
+        copy = object.__new__(type(self))
+        vars(copy).update(vars(self))
+        return copy
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self.__copy__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from hybrid.runtime import saving
+
+        return saving.reduced(self)
+
+    def _fault(self) -> str | None:
+        """Why the program can no longer run, such as that its device is lost."""
+        return None
 
     @abstractmethod
     def _run(self, inputs: Sequence[Any]) -> list[Any]:
@@ -139,7 +158,7 @@ class Program(ABC):
 
     def _repr_html_(self) -> str:
         rows = (
-            (number, step.name, ", ".join(str(node.type) for node in step.reasons), step.origin)
+            (number, step.name, ", ".join(str(node.type) for node in step.reasons), step.origin.without_folders())
             for number, step in enumerate(self.kernels)
         )
         return Table((">#", "kernel", "writes", "where"), rows).html(repr(self)[1:-1])

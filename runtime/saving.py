@@ -1,4 +1,4 @@
-"""`Program.save` and `Program.load`."""
+"""`Program.save`, `Program.load` and pickling."""
 
 from __future__ import annotations
 
@@ -6,19 +6,33 @@ import importlib
 import json
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from typing import Any
 
 from hybrid.ir.errors import ArgumentError, FormatError, UnsupportedError
-from hybrid.ir.stored import read_graph, write_graph
+from hybrid.ir.stored import read_graph, stripped, write_graph
 from hybrid.runtime import hyb_file
 from hybrid.runtime.files import PathLike, as_path
 from hybrid.runtime.program import Program
+
+
+def reduced(program: Program) -> tuple[Any, ...]:
+    """A pickle holds the graph and the options. Machine code and its addresses belong to one process."""
+    options: dict[str, Any] = {"precision": program.precision, "updates": program._updates}
+    if program.device == "cpu":
+        from hybrid.runtime.cpu.host import default_threads, host_target
+
+        # What is this machine's default is left to the machine that unpickles.
+        defaults = {"isa": host_target(None).isa, "threads": default_threads()}
+        options |= {name: getattr(program, name) for name in defaults if getattr(program, name) != defaults[name]}
+    return partial(type(program), **options), (program._graph,)
 
 
 def save(program: Program, path: PathLike, targets: Sequence[str] | None) -> None:
     destination = as_path(path)
     if program._updates:
         raise UnsupportedError("a training step's program cannot be saved; hybrid.save stores its model and optimizer")
-    document, tensors = write_graph(program._graph)
+    document, tensors = write_graph(stripped(program._graph))
     try:
         graph = read_graph(json.loads(json.dumps(document)), tensors)  # exactly what loading will get
     except FormatError as error:

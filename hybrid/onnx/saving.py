@@ -16,6 +16,7 @@ from hybrid.ir.builder import rewrite
 from hybrid.ir.dtypes import Array, as_dtype
 from hybrid.ir.errors import ArgumentError
 from hybrid.ir.graph import Graph
+from hybrid.ir.stored import stripped
 from hybrid.onnx import portable
 from hybrid.onnx.element_types import CODES
 from hybrid.onnx.translations import translate
@@ -48,6 +49,7 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
 
 
 def _model_without_weights(graph: Graph) -> tuple[onnx.ModelProto, Mapping[Name, Array]]:
+    graph = stripped(graph)
     writer, names = Writer(Shared.of(graph)), [port.name for port in graph.inputs]
     if "" in (*names, *graph.output_names):
         raise ArgumentError("ONNX needs a name for each input and output")

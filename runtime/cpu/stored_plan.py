@@ -7,6 +7,7 @@ beside it, only from a trusted file.
 from __future__ import annotations
 
 import bisect
+import copyreg
 import io
 import pickle
 from collections.abc import Mapping
@@ -16,9 +17,13 @@ import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
 from hybrid.ir.dtypes import Array, as_dtype
-from hybrid.ir.graph import ancestors
-from hybrid.ir.sizes import Sym
+from hybrid.ir.graph import Graph, ancestors
 from hybrid.runtime.cpu.program import Planned
+
+
+def _as_it_is(body: Graph) -> tuple[Any, ...]:
+    """The plan points at the nodes of a loop's body, which a graph's own way of pickling would replace."""
+    return Graph, (body.parameters, body.results, body.output_names, body.nodes, body.conditions)
 
 
 class _Writer(pickle.Pickler):
@@ -26,7 +31,7 @@ class _Writer(pickle.Pickler):
 
     def __init__(self, stream: io.BytesIO, weights: Mapping[str, Array], prefix: str) -> None:
         super().__init__(stream, protocol=5)
-        self.dispatch_table = {Sym: lambda size: (Sym, (size.terms,))}  # its hash differs from process to process
+        self.dispatch_table = {**copyreg.dispatch_table, Graph: _as_it_is}
         self.spans = sorted((*byte_bounds(array), name) for name, array in weights.items() if array.size)
         self.prefix = prefix
         self.derived: dict[int, tuple[str, Array]] = {}

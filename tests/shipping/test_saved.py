@@ -49,7 +49,9 @@ def test_a_loaded_program_has_the_signature_results_and_provenance(tmp_path):
     assert (loaded.inputs, loaded.outputs) == (program.inputs, program.outputs)
     for rows in (0, 1, 7):
         np.testing.assert_array_equal(loaded(normal(rows, 6)), program(normal(rows, 6)))
-    assert [node.origin for node in loaded._graph.nodes] == [node.origin for node in program._graph.nodes]
+    assert [node.origin for node in loaded._graph.nodes] == [
+        node.origin.without_folders() for node in program._graph.nodes
+    ]
     assert any(node.origin.module == "2" for node in loaded._graph.nodes)
 
 

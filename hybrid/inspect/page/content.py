@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import linecache
-import os
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
@@ -17,6 +16,7 @@ from hybrid.inspect.page.diagram import Box, diagram_of
 from hybrid.inspect.page.layout import layouts_of
 from hybrid.ir.dtypes import Array
 from hybrid.ir.graph import Node
+from hybrid.ir.text import without_folders
 from hybrid.runtime.program import Program
 
 
@@ -113,6 +113,6 @@ class _Sources:
         return {
             "operation": self._index.operation(node),
             "module": module,
-            "source": source.removeprefix(os.path.join(os.getcwd(), "")) if known else source,
+            "source": without_folders(source),
             "line": linecache.getline(path, int(line)).strip() if known else "",
         }
