@@ -16,6 +16,7 @@ from hybrid.ir.errors import DTypeError, ShapeError, UnsupportedError
 from hybrid.ir.graph import Node, ancestors, map_sizes
 from hybrid.ir.sizes import Atom, Shape, Size, Sym, floordiv, maximum, minimum, nonnegative, of_atom, product, terms_of
 from hybrid.onnx import shape_arithmetic
+from hybrid.onnx.half_precision import postpone_rounding
 from hybrid.onnx.limits import MAX_COMPUTED, MAX_LIST, check_shape
 from hybrid.ops.shapes import view
 
@@ -40,6 +41,7 @@ class Source(IntEnum):
 class ImportTrace(Trace):
     def __init__(self) -> None:
         super().__init__()
+        self.builder.rules = [postpone_rounding]
         self._sources: dict[Node, Source] = {}
         self._formulas: dict[Node, Array | None] = {}
         self._computed = 0

@@ -19,6 +19,7 @@ from hybrid.onnx.weights import Source, Weight, refuse_lfs_pointer
 from hybrid.onnx.wire import Buffer, Message, TruncatedError
 
 _IR_VERSION_KEY = b"\x08"  # how every writer's ModelProto starts
+_ATTRIBUTE_TYPES = 15
 _TYPE_KINDS = {1: "tensor", 4: "sequence", 5: "map", 7: "opaque value", 8: "sparse tensor", 9: "optional"}
 
 
@@ -92,6 +93,19 @@ class Model(NamedTuple):
         """What a caller must give: old exporters list the weights as inputs too."""
         return [each for each in self.graph.inputs if each.name not in self.graph.weights]
 
+    def external_files(self) -> set[Path]:
+        """Where its tensors lie, if not in the model itself."""
+        pending: list[Any] = [self.graph]
+        for function in self.functions.values():
+            pending += [function.body, *function.defaults.values()]
+        files = set()
+        while pending:
+            if isinstance(each := pending.pop(), Block):
+                pending += [*each.weights.values(), *(x for call in each.calls for x in call.attributes.values())]
+            elif isinstance(each, Weight) and each.source.path and each.location:
+                files.add(each.source.path.parent / each.location)
+        return files
+
 
 @contextmanager
 def opened(path: str | os.PathLike[str]) -> Iterator[Model]:
@@ -163,10 +177,11 @@ def _graph(message: Message, source: Source, depth: int) -> Block:
 
 def _declared(message: Message) -> Declared:
     type_ = message.message(2)
-    kind = next((kind for number, kind in _TYPE_KINDS.items() if type_.has(number)), "")
-    tensor = type_.message(1)
-    sizes = tuple(each.integer(1) if each.has(1) else each.text(2) or None for each in tensor.message(2).messages(1))
-    return Declared(message.text(1), kind, tensor.integer(1), sizes if tensor.has(2) else None)
+    kind, parts = type_.one_of(_TYPE_KINDS)
+    tensor = Message(type_.buffer, *parts) if kind == 1 else Message(type_.buffer)
+    dims = tensor.message(2).messages(1)
+    sizes = tuple(each.integer(1) if each.one_of([2], [1])[0] == 1 else each.text(2) or None for each in dims)
+    return Declared(message.text(1), _TYPE_KINDS.get(kind, ""), tensor.code(1), sizes if tensor.has(2) else None)
 
 
 def _call(message: Message, source: Source, depth: int) -> Call:
@@ -192,11 +207,11 @@ def _attribute(message: Message, source: Source, depth: int) -> Any:
     """The value, by `AttributeProto.AttributeType`. The kinds that no supported operator takes give None."""
     if reference := message.text(21):
         return Reference(reference)
-    match message.integer(20):
+    match message.code(20, _ATTRIBUTE_TYPES):
         case 0:
             raise FormatError(f"the attribute {message.text(1)!r} has no type")
         case 1:
-            return float(message.fixed_array(2, "<f4")[-1:].sum())
+            return message.real(2)
         case 2:
             return message.integer(3)
         case 3:

@@ -12,7 +12,7 @@ from onnx import helper
 from hybrid.ir.dtypes import DType, bfloat16, bool_, float32, int32, int64, uint64
 from hybrid.ir.graph import Graph, Node
 from hybrid.ir.rewrites.algebra import literal
-from hybrid.ir.sizes import Shape, maximum
+from hybrid.ir.sizes import Shape, Size, maximum
 from hybrid.ir.types import replaced
 from hybrid.onnx.element_types import CODES
 from hybrid.onnx.writer import Name, Writer, value_info
@@ -88,9 +88,23 @@ def _bitcast(w: Writer, node: Node, x: Name) -> Name:
 
 
 def _bounded(w: Writer, node: Node, index: Name) -> Name:
-    """Gather refuses an index past the end, so a negative one goes there."""
     limit = node.attrs["limit"]
-    return w.op("Gather", w.count_to(limit), w.op("Where", w.op("Less", index, w.size(0)), w.size(limit), index))
+    return w.op("Gather", w.count_to(limit), _from_the_start(w, node.inputs[0], limit))
+
+
+def _from_the_start(w: Writer, index: Node, limit: Size) -> Name:
+    """ONNX counts a negative index from the end. It refuses one past the end, so a negative one goes there."""
+    source = index
+    while source.kind == "view":
+        source = source.inputs[0]
+    if source.op in ("bounded", "iota", "argsort") or (source.op == "constant" and (source.attrs["value"] >= 0).all()):
+        return w[index]
+    return w.op("Where", w.op("Less", w[index], w.size(0)), w.size(limit), w[index])
+
+
+def _take(w: Writer, node: Node, x: Name, index: Name) -> Name:
+    axis = node.attrs["axis"]
+    return w.op("Gather", x, _from_the_start(w, node.inputs[1], node.inputs[0].shape[axis]), axis=axis)
 
 
 def _broadcast(w: Writer, node: Node, x: Name) -> Name:
@@ -165,7 +179,8 @@ def _pooled(w: Writer, node: Node) -> Name | None:
         if small and literal(x.inputs[0].inputs[0]) == (-math.inf if node.op == "max" else 0):
             attributes["pads"], x = pads, x.inputs[1]
     if node.op == "max":
-        pooled = w.op("MaxPool", w[x], **attributes)
+        nans = w.op("MaxPool", w.cast(w.op("IsNaN", w[x]), float32), **attributes)
+        pooled = _with_nans(w, nans, w.op("MaxPool", w[x], **attributes), float32)
     else:
         count = w.scalar(math.prod(attributes["kernel_shape"]), float32)
         pooled = w.op("Mul", w.op("AveragePool", w[x], count_include_pad=1, **attributes), count)
@@ -208,7 +223,7 @@ def _conv(w: Writer, node: Node, x: Name, weight: Name) -> Name:
 
 def _scatter(w: Writer, node: Node, base: Name, index: Name, updates: Name) -> Name:
     axis, (_, indices, given) = node.attrs["axis"], node.inputs
-    count = indices.type.numel
+    count, index = indices.type.numel, _from_the_start(w, indices, node.shape[axis])
     shape = replaced(node.shape, axis, count)
     index = w.op("Expand", w.reshaped(index, indices.shape, replaced((1,) * len(shape), axis, count)), w.sizes(shape))
     updates = w.reshaped(updates, given.shape, shape)
@@ -283,7 +298,7 @@ TRANSLATIONS: dict[str, Translation] = {
     "concat": _plain("Concat", "axis"),
     "matmul": _plain("MatMul"),
     "conv": _conv,
-    "take": _plain("Gather", "axis"),
+    "take": _take,
     "scatter": _scatter,
     "cumsum": lambda w, node, x: w.op("CumSum", x, w.size(node.attrs["axis"])),
     "argsort": _argsort,

@@ -21,6 +21,7 @@ from hybrid.onnx.wire import Message
 # The fields of TensorProto.
 _DIMS, _DATA_TYPE, _FLOAT_DATA, _INT32_DATA, _INT64_DATA, _NAME, _RAW_DATA = 1, 2, 4, 5, 7, 8, 9
 _DOUBLE_DATA, _UINT64_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 10, 11, 13, 14
+_LOCATIONS = 2  # in the model, or external
 
 
 class Source(NamedTuple):
@@ -43,11 +44,19 @@ class Weight:
 
     @property
     def is_narrow(self) -> bool:
-        return self.message.integer(_DATA_TYPE) in NARROW
+        return self.message.code(_DATA_TYPE) in NARROW
+
+    @property
+    def location(self) -> str:
+        """The file of its external data, relative to the model's folder."""
+        return self._external_entries().get("location", "")
+
+    def _external_entries(self) -> dict[str, str]:
+        return {entry.text(1): entry.text(2) for entry in self.message.messages(_EXTERNAL_DATA)}
 
     @cached_property
     def array(self) -> Array:
-        shape, code = tuple(self.message.integers(_DIMS)), self.message.integer(_DATA_TYPE)
+        shape, code = tuple(self.message.integers(_DIMS)), self.message.code(_DATA_TYPE)
         check_shape(shape, f"tensor {self.name!r}")
         count = math.prod(shape)
         if code not in NARROW:
@@ -60,7 +69,7 @@ class Weight:
         return np.reshape((raised.view(dtype.numpy) >> 8 - bits).ravel()[:count], shape)
 
     def _elements(self, dtype: DType, count: int) -> Array:
-        if self.message.integer(_DATA_LOCATION):
+        if self.message.code(_DATA_LOCATION, _LOCATIONS):
             return self._external(dtype, count)
         if self.message.has(_RAW_DATA):
             span = self.message.spans(_RAW_DATA)[-1]
@@ -91,8 +100,7 @@ class Weight:
         return content.view(dtype.numpy)
 
     def _external(self, dtype: DType, count: int) -> Array:
-        entries = {entry.text(1): entry.text(2) for entry in self.message.messages(_EXTERNAL_DATA)}
-        location = entries.get("location", "")
+        entries, location = self._external_entries(), self.location
         subject = f"the external data {location!r} of tensor {self.name!r}"
         if self.source.path is None:
             raise FormatError(f"{subject} has no folder to lie in; load the model from its file")

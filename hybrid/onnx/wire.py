@@ -7,7 +7,9 @@ parses. This reader only notes where each field lies, so a weight is copied once
 from __future__ import annotations
 
 import mmap
-from typing import TypeAlias
+from collections.abc import Iterable
+from itertools import takewhile
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -16,7 +18,9 @@ from hybrid.ir.errors import FormatError
 
 Buffer: TypeAlias = bytes | mmap.mmap
 
-_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
+_VARINT, _FIXED64, _DELIMITED, _GROUP_START, _GROUP_END, _FIXED32 = range(6)
+_FIXED_ENCODINGS = {4: _FIXED32, 8: _FIXED64}
+_MAX_UINT32 = (1 << 32) - 1
 
 
 class TruncatedError(FormatError):
@@ -24,22 +28,39 @@ class TruncatedError(FormatError):
 
 
 class Message:
-    """One message's fields by number. As in Protocol Buffers, the last of a repeated scalar counts."""
+    """One message's fields by number, read as Protocol Buffers reads them.
 
-    __slots__ = ("_fields", "buffer")
+    Of a single number or text, the last counts; the parts of a single message merge. A group, and a field whose
+    encoding does not fit its type, are unknown fields, and are skipped.
+    """
 
-    def __init__(self, buffer: Buffer, span: slice) -> None:
+    __slots__ = ("_fields", "_keys", "buffer")
+
+    def __init__(self, buffer: Buffer, *parts: slice) -> None:
         self.buffer = buffer
-        self._fields: dict[int, list[int | slice]] = {}
-        position, end = span.start, span.stop
+        self._fields: dict[int, list[tuple[int, Any]]] = {}  # each value with its encoding: an integer, or a span
+        self._keys: list[int] = []
+        for part in parts:
+            self._read(part.start, part.stop)
+
+    def _read(self, position: int, end: int) -> None:
+        buffer = self.buffer
+        groups: list[int] = []
         while position < end:
             key, position = _varint(buffer, position, end)
             number, encoding = key >> 3, key & 7
-            if number == 0 or encoding not in (_VARINT, _FIXED64, _DELIMITED, _FIXED32):
+            if number == 0 or key > _MAX_UINT32 or encoding > _FIXED32:
                 raise FormatError(f"byte {position - 1} starts no Protocol Buffers field")
             value: int | slice
             if encoding == _VARINT:
                 value, position = _varint(buffer, position, end)
+            elif encoding == _GROUP_START:
+                groups.append(number)
+                continue
+            elif encoding == _GROUP_END:
+                if not groups or groups.pop() != number:
+                    raise FormatError(f"byte {position - 1} ends a group that is not open")
+                continue
             else:
                 length = 8 if encoding == _FIXED64 else 4
                 if encoding == _DELIMITED:
@@ -47,54 +68,75 @@ class Message:
                 if length > end - position:
                     raise TruncatedError(f"the field at byte {position} has {end - position} of its {length} bytes")
                 value, position = slice(position, position + length), position + length
-            self._fields.setdefault(number, []).append(value)
+            if not groups:
+                self._fields.setdefault(number, []).append((encoding, value))
+                self._keys.append(key)
+        if groups:
+            raise TruncatedError(f"a group is still open at byte {end}")
+
+    def _values(self, number: int, *encodings: int) -> list[Any]:
+        return [value for encoding, value in self._fields.get(number, ()) if encoding in encodings]
 
     def has(self, number: int) -> bool:
-        return number in self._fields
+        """Whether a message or a text is there."""
+        return bool(self.spans(number))
+
+    def one_of(self, delimited: Iterable[int], integers: Iterable[int] = ()) -> tuple[int, list[slice]]:
+        """Which of the fields that exclude each other is set, or 0; and its spans since another last cleared it."""
+        rivals = {number << 3 | _DELIMITED for number in delimited} | {number << 3 for number in integers}
+        keys = [key >> 3 for key in reversed(self._keys) if key in rivals] or [0]
+        return keys[0], self.spans(keys[0])[-len(list(takewhile(keys[0].__eq__, keys))) :]
 
     def spans(self, number: int) -> list[slice]:
-        values = self._fields.get(number, [])
-        spans = [value for value in values if isinstance(value, slice)]
-        if len(spans) != len(values):
-            raise FormatError(f"field {number} holds an integer where bytes belong")
-        return spans
+        return self._values(number, _DELIMITED)
 
     def messages(self, number: int) -> list[Message]:
         return [Message(self.buffer, span) for span in self.spans(number)]
 
     def message(self, number: int) -> Message:
         """An absent message is an empty one."""
-        return Message(self.buffer, (self.spans(number) or [slice(0, 0)])[-1])
+        return Message(self.buffer, *self.spans(number))
 
     def texts(self, number: int) -> list[str]:
         return [self.buffer[span].decode(errors="backslashreplace") for span in self.spans(number)]
 
     def text(self, number: int) -> str:
-        return self.texts(number)[-1] if number in self._fields else ""
+        return (self.texts(number) or [""])[-1] if number in self._fields else ""
 
     def integers(self, number: int) -> list[int]:
         values: list[int] = []
-        for value in self._fields.get(number, ()):
-            if isinstance(value, slice):
-                values += _packed_varints(self.buffer[value]).tolist()
-            else:
-                values.append(value - (value >> 63 << 64))
+        for value in self._values(number, _VARINT, _DELIMITED):
+            values += _packed_varints(self.buffer[value]).tolist() if isinstance(value, slice) else [_signed(value)]
         return values
 
     def integer(self, number: int) -> int:
-        return (self.integers(number) or [0])[-1]
+        return _signed((self._values(number, _VARINT) or [0])[-1])
+
+    def code(self, number: int, count: int = 1 << 32) -> int:
+        """A field of 32 bits. If it is an enumeration of `count` values, any other makes it an unknown field."""
+        codes = (value & _MAX_UINT32 for value in reversed(self._values(number, _VARINT)))
+        return next((code for code in codes if code < count), 0)
+
+    def real(self, number: int) -> float:
+        spans = self._values(number, _FIXED32)
+        return float(np.frombuffer(self.buffer[spans[-1]], "<f4")[0]) if spans else 0.0
 
     def integer_array(self, number: int) -> Array:
-        values = self._fields.get(number, [])
+        values = self._values(number, _VARINT, _DELIMITED)
         if len(values) == 1 and isinstance(values[0], slice):
             return _packed_varints(self.buffer[values[0]])
         return np.array(self.integers(number), np.int64)
 
     def fixed_array(self, number: int, dtype: str) -> Array:
-        content = b"".join(self.buffer[span] for span in self.spans(number))
-        if len(content) % np.dtype(dtype).itemsize:
+        width = np.dtype(dtype).itemsize
+        spans = self._values(number, _FIXED_ENCODINGS[width], _DELIMITED)
+        if any((span.stop - span.start) % width for span in spans):
             raise FormatError(f"field {number} ends in the middle of a number")
-        return np.frombuffer(content, dtype)
+        return np.frombuffer(b"".join(self.buffer[span] for span in spans), dtype)
+
+
+def _signed(value: int) -> int:
+    return value - (value >> 63 << 64)
 
 
 def _varint(buffer: Buffer, position: int, end: int) -> tuple[int, int]:

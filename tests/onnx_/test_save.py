@@ -5,6 +5,7 @@ from collections import Counter
 
 import numpy as np
 import onnx
+import onnxruntime
 import pytest
 
 import hybrid as hy
@@ -18,7 +19,7 @@ from hybrid.onnx import saving
 from hybrid.onnx.translations import TRANSLATIONS
 from hybrid.ops import spatial
 from hybrid.ops.recurrence import recur
-from tests.onnx_.support import assert_close, onnx_runtime, random_feed
+from tests.onnx_.support import assert_close, loaded, model_from, onnx_runtime, random_feed
 from tests.op_table import OPS
 
 
@@ -44,9 +45,7 @@ def check_operation(op, dtype, samples, folder):
         graph = hy.trace(op.on(hy), *arrays)
         path, expected = saved(graph, folder), op.eager(arrays)
         op.check(interpret(hy.onnx.load(path), arrays), expected, dtype)
-        no_kernel = dtype == "float64" and op.name in ("erf", "atan", "gelu")
-        skips_nan = op.name == "max_pool2d" and np.isnan(arrays[0]).any()
-        if not (no_kernel or skips_nan):  # two limits of ONNX Runtime
+        if not (dtype == "float64" and op.name in ("erf", "atan", "gelu")):  # ONNX Runtime has no such kernels
             op.check(onnx_runtime(path)(by_name(graph, arrays)), expected, dtype)
 
 
@@ -211,7 +210,7 @@ def test_one_file_serves_every_size(name, tmp_path):
 def test_a_convolutional_network_is_written_in_the_usual_operators(tmp_path):
     model = onnx.load(saved(hy.trace(Convolutional(), hy.zeros(2, 3, 16, 16)), tmp_path))
     counts = Counter(node.op_type for node in model.graph.node)
-    assert [counts[op] for op in ("Conv", "MaxPool", "AveragePool", "Relu", "Gelu", "Softmax")] == [2, 1, 1, 1, 1, 1]
+    assert [counts[op] for op in ("Conv", "MaxPool", "AveragePool", "Relu", "Gelu", "Softmax")] == [2, 2, 1, 1, 1, 1]
     assert (counts["Transpose"], counts["Gather"], counts["Pad"]) == (1, 0, 0)  # the head's weight is transposed
     assert any(node.name.startswith("/features/0/Conv") for node in model.graph.node)
 
@@ -274,3 +273,49 @@ def test_bad_arguments(tmp_path):
     with pytest.raises(hy.ArgumentError, match="cannot both be called 'x'"):
         hy.onnx.save(hy.trace(lambda x: -x, hy.zeros(1), output_names=["x"]), tmp_path / "model.onnx")
     assert not list(tmp_path.iterdir())
+
+
+RUNTIME_ERRORS = (onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument, hy.ShapeError, hy.OutOfRangeError)
+
+
+def readers(path):
+    """ONNX Runtime with its rewrites, which must not drop a check, and the file loaded again."""
+    options = onnxruntime.SessionOptions()
+    options.log_severity_level = 4
+    session, graph = onnxruntime.InferenceSession(str(path), options), hy.onnx.load(path)
+    return (lambda x: session.run(None, {"x": x})[0]), lambda x: interpret(graph, [x])[0]
+
+
+def test_sizes_that_need_the_other_branch_are_an_error_in_the_file_too(tmp_path):
+    text = """(float[n] x) => (float[m] y) {
+        size = Size(x)  three = Constant<value_int = 3>()  long = Greater(size, three)
+        y = If(long) <then_branch = a () => (float[m] r) { r = Concat<axis = 0>(x, x) },
+                      else_branch = b () => (float[m] r) { r = Neg(x) }>
+    }"""
+    for run in readers(saved(loaded(model_from(text), tmp_path), tmp_path)):
+        assert run(np.arange(4, dtype="f")).tolist() == [0, 1, 2, 3] * 2
+        for size in (0, 3):
+            with pytest.raises(RUNTIME_ERRORS):
+                run(np.ones(size, "f"))
+
+
+@pytest.mark.parametrize(
+    ("function", "too_low"),
+    [
+        (lambda table, x: F.embedding(x, table), -1),
+        (lambda table, x: table[x], -4),
+        (lambda table, x: apply("scatter", table, x, table[:1], axis=0, combine="add"), -1),
+    ],
+)
+def test_an_index_that_is_too_low_is_an_error_in_the_file_too(function, too_low, tmp_path):
+    table, x = hy.arange(6.0).reshape(3, 2), np.array([2])
+    for run in readers(saved(hy.trace(lambda x: function(table, x), x), tmp_path)):
+        assert run(x).tolist() == function(table, hy.tensor(x)).tolist()
+        with pytest.raises(RUNTIME_ERRORS):
+            run(np.array([too_low]))
+
+
+def test_pooling_keeps_a_nan_wherever_it_lies(tmp_path):
+    x = np.where(np.eye(4), np.nan, 1).astype("f").reshape(1, 4, 2, 2)
+    for run in readers(saved(hy.trace(lambda x: F.max_pool2d(x, 2), x), tmp_path)):
+        assert np.isnan(run(x)).all()

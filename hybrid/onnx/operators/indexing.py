@@ -10,8 +10,8 @@ from hybrid.core.dispatch import apply, from_array, from_node, scalar_tensor, va
 from hybrid.core.tensor import Tensor
 from hybrid.ir.dtypes import bool_, float64, int64
 from hybrid.ir.errors import OutOfRangeError, ShapeError, UnsupportedError
-from hybrid.ir.sizes import Size, nonnegative, product
-from hybrid.ir.types import replaced, require_equal
+from hybrid.ir.sizes import Size, Sym, nonnegative, product
+from hybrid.ir.types import replaced, require_at_least, require_equal
 from hybrid.onnx.known import (
     Fixed,
     constant_of,
@@ -52,6 +52,10 @@ def _per_axis(indices: Tensor) -> Sequence[Tensor]:
 def gather(x: Tensor, indices: Tensor, *, axis: int = 0) -> Tensor:
     axis = axis_of(axis, x.ndim)
     size, known = shape_of(x)[axis], formula_of(as_index(indices)) if indices._type.numel == 1 else None
+    if known is not None and size == 1 and isinstance(index := known.item(), Sym):  # as `save` writes a check
+        require_at_least(index, -1, lambda: f"index {index} is out of range for a size of 1")
+        require_at_least(0, index, lambda: f"index {index} is out of range for a size of 1")
+        return view(x, replaced(shape_of(x), axis, *shape_of(indices)))
     if known is None or not (nonnegative(index := known.item()) or nonnegative(-index - 1)):
         return apply("take", x, _wrapped(indices, size), axis=axis)
     position = index if nonnegative(index) else index + size

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
+
 from hybrid.core.dispatch import apply
 from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import DType, float32, float64
+from hybrid.ir.dtypes import float32, float64
 from hybrid.ir.sizes import product
 from hybrid.onnx.element_types import dtype_of
+from hybrid.onnx.half_precision import unrounded
 from hybrid.onnx.known import shape_of
 from hybrid.onnx.operators.reductions import mean, total
 from hybrid.onnx.operators.registry import one_of, operator
+from hybrid.onnx.operators.shapes import axes_of
 from hybrid.ops import spatial
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
@@ -21,9 +25,9 @@ def per_channel(parameter: Tensor, x: Tensor) -> Tensor:
     return view(converted(parameter, x.dtype), shape_of(parameter) + (1,) * (x.ndim - 1 - parameter.ndim))
 
 
-def _working_type(x: Tensor, stash_type: int) -> DType:
+def _widened(x: Tensor, stash_type: int) -> Tensor:
     """At least as precise as both the operand and the type asked for."""
-    return float64 if float64 in (x.dtype, dtype_of(stash_type)) else float32
+    return converted(unrounded(x), float64 if float64 in (x.dtype, dtype_of(stash_type)) else float32)
 
 
 @operator("LayerNormalization")
@@ -37,7 +41,7 @@ def layer_normalization(
     stash_type: int = 1,
     outputs: int,
 ) -> tuple[Tensor, ...]:
-    wide, axes = converted(x, _working_type(x, stash_type)), tuple(range(axis_of(axis, x.ndim), x.ndim))
+    wide, axes = _widened(x, stash_type), tuple(range(axis_of(axis, x.ndim), x.ndim))
     y = apply("standardize", wide, axes=axes, eps=epsilon) * converted(scale, wide.dtype)
     y = converted(y if bias is None else y + converted(bias, wide.dtype), x.dtype)
     if outputs == 1:
@@ -51,7 +55,7 @@ def layer_normalization(
 def rms_normalization(
     x: Tensor, scale: Tensor, *, axis: int = -1, epsilon: float = 1e-5, stash_type: int = 1
 ) -> Tensor:
-    wide, axes = converted(x, _working_type(x, stash_type)), tuple(range(axis_of(axis, x.ndim), x.ndim))
+    wide, axes = _widened(x, stash_type), tuple(range(axis_of(axis, x.ndim), x.ndim))
     return converted(apply("rms_normalize", wide, axes=axes, eps=epsilon) * converted(scale, wide.dtype), scale.dtype)
 
 
@@ -66,7 +70,7 @@ def group_normalization(
     x: Tensor, scale: Tensor, bias: Tensor, *, num_groups: int, epsilon: float = 1e-5, stash_type: int = 1, opset: int
 ) -> Tensor:
     batch, channels, *rest = shape_of(x)
-    groups = view(converted(x, _working_type(x, stash_type)), batch, num_groups, channels // num_groups, product(rest))
+    groups = view(_widened(x, stash_type), batch, num_groups, channels // num_groups, product(rest))
     y = apply("standardize", groups, axes=(2, 3), eps=epsilon)
     if opset >= 21:  # before, there was a scale and a bias for each group, not for each channel
         y = view(y, shape_of(x))
@@ -87,7 +91,7 @@ def batch_normalization(
     training_mode: int = 0,
 ) -> tuple[Tensor, ...]:
     """Without `spatial`, the parameters have a value for each position too, which their shape already says."""
-    wide = converted(x, float32) if x.dtype.is_half else x
+    wide = unrounded(x)
     gain, shift, centre, variance = (per_channel(each, wide) for each in (scale, bias, running_mean, running_variance))
     if not training_mode:
         factor = gain / (variance + epsilon).sqrt()
@@ -100,6 +104,14 @@ def batch_normalization(
         for old, new in ((centre, batch_centre), (variance, batch_variance))
     )
     return converted(apply("standardize", wide, axes=axes, eps=epsilon) * gain + shift, x.dtype), *updated
+
+
+@operator("MeanVarianceNormalization", widened=True)
+def mean_variance_normalization(x: Tensor, *, axes: Sequence[int] = (0, 2, 3), epsilon: float = 1e-9) -> Tensor:
+    """The standard's older function bodies subtract the squared mean from the mean square, which cancels to nothing."""
+    along = tuple(sorted(axes_of(axes or None, x.ndim)))
+    centred = x - mean(x, along)
+    return centred / (mean(centred.square(), along).sqrt() + epsilon)
 
 
 @operator("LpNormalization", widened=True)

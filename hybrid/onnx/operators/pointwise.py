@@ -6,12 +6,13 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
-from hybrid.core.dispatch import apply, scalar_tensor
+from hybrid.core.dispatch import apply, scalar_tensor, value_of
 from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import bool_, float32, float64
+from hybrid.ir.dtypes import DType, bool_, float64, int64
 from hybrid.ir.errors import UnsupportedError
 from hybrid.onnx.element_types import dtype_of
-from hybrid.onnx.known import Fixed, float_of, integer_of, shape_of, small_constant
+from hybrid.onnx.half_precision import explicitly_converted, rounded, unrounded
+from hybrid.onnx.known import Fixed, Source, float_of, import_trace, integer_of, shape_of, small_constant
 from hybrid.onnx.operators.registry import Value, chosen, one_of, operator
 from hybrid.ops import pointwise as ops
 from hybrid.ops.promotion import converted
@@ -102,14 +103,11 @@ def acosh(x: Tensor) -> Tensor:
 
 @operator("Pow")
 def power(base: Tensor, exponent: Tensor) -> Tensor:
-    known = small_constant(exponent)
+    x, known = unrounded(base), small_constant(exponent)
     if known is not None and known.size == 1 and known.ndim <= base.ndim and known.item() in (2, 3):
-        x = converted(base, float32) if base.dtype.is_half else base
         return converted(x * x if known.item() == 2 else x * x * x, base.dtype)
-    common = base.dtype
-    if exponent.dtype is not common and (common.is_half or (common.is_integer and not exponent.dtype.is_integer)):
-        common = float32 if common.is_half else float64
-    return converted(apply("pow", converted(base, common), converted(exponent, common)), base.dtype)
+    common = float64 if base.dtype.is_integer and not exponent.dtype.is_integer else x.dtype
+    return converted(apply("pow", converted(x, common), converted(unrounded(exponent), common)), base.dtype)
 
 
 @operator("Mod")
@@ -127,6 +125,7 @@ def bit_shift(x: Tensor, amount: Tensor, *, direction: str) -> Tensor:
 
 @operator("IsInf")
 def is_inf(x: Tensor, *, detect_negative: int = 1, detect_positive: int = 1) -> Tensor:
+    x = rounded(x)
     return ((x == -math.inf) & bool(detect_negative)) | ((x == math.inf) & bool(detect_positive))
 
 
@@ -148,7 +147,21 @@ def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
     return ops.where(x < 0, x * slope, x)
 
 
-@operator("ThresholdedRelu")
+@operator("Shrink", widened=True)
+def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
+    """The standard's function body would make integers of the attributes first."""
+    if x.dtype.is_floating_point:
+        return ops.where(x < -lambd, x + bias, ops.where(x > lambd, x - bias, 0))
+    real, whole = converted(x, float64), converted(x, int64)
+
+    def shifted(by: float) -> Tensor:
+        """Rounded towards zero, in integers, which stay exact where floats would not."""
+        return whole + ops.where(real < -by, math.ceil(by), math.floor(by))
+
+    return converted(ops.where(real < -lambd, shifted(bias), ops.where(real > lambd, shifted(-bias), 0)), x.dtype)
+
+
+@operator("ThresholdedRelu", widened=True)
 def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
     return ops.where(x > alpha, x, 0)
 
@@ -193,15 +206,21 @@ def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     return apply("gelu", x, approximate=approximate)
 
 
+def _cast(x: Tensor, dtype: DType) -> Tensor:
+    """ONNX Runtime folds the cast of a constant before it looks at precision, so that one always rounds."""
+    y = explicitly_converted(x, dtype)
+    return apply("copy", y) if dtype.is_half and import_trace().source(value_of(x)) is Source.CONSTANTS else y
+
+
 @operator("Cast")
 def cast(x: Tensor, *, to: int, saturate: int = 1, round_mode: str = "up") -> Tensor:
     """`saturate` and `round_mode` concern only the 8-bit floats."""
-    return converted(x, dtype_of(to))
+    return _cast(x, dtype_of(to))
 
 
 @operator("CastLike")
 def cast_like(x: Tensor, like: Tensor, *, saturate: int = 1, round_mode: str = "up") -> Tensor:
-    return converted(x, like.dtype)
+    return _cast(x, like.dtype)
 
 
 @operator("BitCast")

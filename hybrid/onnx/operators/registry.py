@@ -16,6 +16,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 from hybrid.core.tensor import Tensor
 from hybrid.ir.dtypes import float32
 from hybrid.ir.errors import FormatError, UnsupportedError
+from hybrid.onnx.half_precision import unrounded
 from hybrid.ops.promotion import converted
 
 
@@ -39,7 +40,7 @@ class Subgraph(Protocol):
 @dataclass(frozen=True)
 class Operator:
     build: Callable[..., Any]
-    widened: bool  # half-precision operands are computed in float32, and the results rounded once
+    widened: bool  # half-precision operands are computed in float32, and the results have their type
     any_values: bool  # it takes more than tensors
     options_of: Callable[..., Any] | None  # the function whose keyword-only parameters its **options are
     limits: str  # for the documentation
@@ -53,6 +54,8 @@ class Operator:
 
     def __call__(self, inputs: Sequence[Value], attributes: Mapping[str, Any], **context: int) -> list[Value]:
         for name, value in attributes.items():
+            if value is None and name != "type":  # it would pass for one that is left out; Optional needs no type
+                raise FormatError(f"{name}: the operator takes no attribute of this type")
             kind = str(self.parameters[name].annotation).removesuffix(" | None")
             if kind in ("int", "float", "str") and type(value).__name__ != kind:
                 raise FormatError(f"{name}: expected {kind}, got {type(value).__name__}")
@@ -63,7 +66,7 @@ class Operator:
             raise UnsupportedError("it is not supported for sequences, nor for integers of under 8 bits")
         half = given[0].dtype if self.widened and given and given[0].dtype.is_half else None
         if half:
-            given = [converted(x, float32) if x is not None and x.dtype.is_half else x for x in given]
+            given = [None if x is None else unrounded(x) for x in given]
         wanted = {name: value for name, value in context.items() if name in self.parameters}
         returned = self.build(*given, **attributes, **wanted)
         results = list(returned) if isinstance(returned, tuple) else [returned]
