@@ -32,11 +32,21 @@ def load_program(
     return Program.load(path, device=device, isa=isa, threads=threads, precision=precision, trust=trust)
 
 
-def by_stem(paths: Iterable[Path]) -> dict[str, Path]:
-    """A served model is named after its file."""
+def files_of(path: Path) -> set[Path]:
+    """A model's file, and those of its external data."""
+    if path.suffix.lower() != ".onnx":
+        return {path}
+    from hybrid.onnx.model import opened  # a saved program starts without the importer
+
+    with opened(path) as model:
+        return {path, *model.external_files()}
+
+
+def by_name(models: Iterable[tuple[str | None, Path]]) -> dict[str, Path]:
+    """A served model that is given no name is named after its file."""
     named: dict[str, Path] = {}
-    for path in paths:
-        if path.stem in named:
-            raise ArgumentError(f"{named[path.stem]} and {path} would both be served as {path.stem!r}; rename one")
-        named[path.stem] = path
+    for given, path in models:
+        if (name := given or path.stem) in named:
+            raise ArgumentError(f"{named[name]} and {path} would both be served as {name!r}; give each a name")
+        named[name] = path
     return named

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import io
 import json
 import sys
 import warnings
@@ -54,6 +55,8 @@ def _complain(options: argparse.Namespace, kind: str, message: object) -> None:
 
 def main(arguments: Sequence[str] | None = None) -> int:
     """Gives the exit code: 0 for success, 1 for a failure, 2 for a wrong command line and 130 after Ctrl-C."""
+    if isinstance(sys.stdout, io.TextIOWrapper):  # a pipe on Windows takes only its code page's characters
+        sys.stdout.reconfigure(errors="backslashreplace")
     options = _parsed(sys.argv[1:] if arguments is None else arguments)
     try:
         with warnings.catch_warnings():

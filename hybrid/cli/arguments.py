@@ -3,15 +3,25 @@
 from __future__ import annotations
 
 import argparse
+import os
+from collections.abc import Iterable, Sequence
+from itertools import combinations
 from pathlib import Path
 
 from hybrid.ir.errors import ArgumentError
+from hybrid.model_files import files_of
 
 
 def count(text: str) -> int:
     if not text.isdecimal() or not 0 < int(text) < 1 << 63:
         raise argparse.ArgumentTypeError(f"expected a whole number above 0, got {text!r}")
     return int(text)
+
+
+def named_file(text: str) -> tuple[str | None, Path]:
+    """`NAME=FILE`, or a file alone, whose own name may have a `=` in it."""
+    name, _, path = ("", "", text) if os.path.exists(text) or "=" not in text else text.partition("=")
+    return name or None, Path(path)
 
 
 def _named_size(text: str) -> tuple[str, int]:
@@ -34,3 +44,19 @@ def check_destination(path: Path, *suffixes: str) -> None:
         raise ArgumentError(f"{path}: expected a name that ends in {' or '.join(suffixes)}")
     if path.is_dir() or not path.parent.is_dir():
         raise ArgumentError(f"{path}: expected a file's name in a folder that exists")
+
+
+def check_nothing_is_lost(destinations: Sequence[Path], model: Path, inputs: Iterable[str] = ()) -> None:
+    """Refuses to write over a file that the command reads, under any of its names, or to write one file twice."""
+    for first, second in combinations(destinations, 2):
+        if _is_same_file(first, second):
+            raise ArgumentError(f"{first} and {second} are one file, so one result would overwrite the other")
+    for destination in filter(os.path.exists, destinations):
+        for source in (*files_of(model), *(named_file(each)[1] for each in inputs)):
+            if _is_same_file(destination, source):
+                raise ArgumentError(f"writing {destination} would overwrite the input {source}; name another file")
+
+
+def _is_same_file(a: Path, b: Path) -> bool:
+    both_exist = os.path.exists(a) and os.path.exists(b)
+    return a.samefile(b) if both_exist else os.path.realpath(a) == os.path.realpath(b)

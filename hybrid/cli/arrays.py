@@ -11,7 +11,7 @@ from pathlib import Path
 import numpy as np
 
 import hybrid
-from hybrid.cli.arguments import add_sizes
+from hybrid.cli.arguments import add_sizes, named_file
 from hybrid.ir.dtypes import Array
 from hybrid.ir.errors import ArgumentError, FormatError
 from hybrid.runtime.files import replacing
@@ -41,11 +41,8 @@ def read_inputs(program: Program, arguments: Sequence[str]) -> list[Array]:
     """In the program's order and types."""
     positional: list[Array] = []
     named: dict[str, Array] = {}
-    for argument in arguments:
-        name, _, path = (
-            ("", "", argument) if Path(argument).exists() or "=" not in argument else argument.partition("=")
-        )
-        arrays = _read(Path(path))
+    for name, path in map(named_file, arguments):
+        arrays = _read(path)
         if name and len(arrays) != 1:
             raise ArgumentError(f"{path}: expected one array for the input {name!r}, got {len(arrays)}")
         for key, array in arrays.items():

@@ -10,7 +10,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from hybrid.cli.arguments import add_sizes, check_destination
+from hybrid.cli.arguments import add_sizes, check_destination, check_nothing_is_lost
 from hybrid.cli.models import add_device, signature, signature_rows
 from hybrid.cli.terminal import progress, report
 from hybrid.model_files import load_program
@@ -29,7 +29,7 @@ def _named_shape(text: str) -> tuple[str, list[int | str]]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="an .onnx file, or a .hyb file to give new machine code")
+    parser.add_argument("model", type=Path, help="an .onnx file, or a .hyb file to copy with new machine code")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: the model's path, ending in .hyb")
     add_device(parser)
     parser.add_argument(
@@ -53,6 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     output: Path = options.output or options.model.parent / f"{options.model.stem}.hyb"
     check_destination(output, ".hyb")
+    check_nothing_is_lost([output], options.model)
     with progress(f"compiling {options.model}"):
         program = load_program(
             options.model,

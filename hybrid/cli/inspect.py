@@ -22,7 +22,7 @@ from typing import Any, NamedTuple
 
 import hybrid
 from hybrid.cli import arrays
-from hybrid.cli.arguments import check_destination
+from hybrid.cli.arguments import check_destination, check_nothing_is_lost
 from hybrid.cli.models import add_running, program_for
 from hybrid.cli.terminal import json_number, progress
 from hybrid.ir.dtypes import Array
@@ -111,6 +111,7 @@ def _views(options: argparse.Namespace) -> list[str]:
     files = [path for path in (options.html, options.trace, options.export) if path]
     for path in files:
         check_destination(path)
+    check_nothing_is_lost(files, options.model, options.inputs)
     views = list(options.show)
     views += ["graph"] * (options.after is not None and not options.export)
     views += ["kernels"] * (options.kernel is not None and set(views).isdisjoint(_LANGUAGES))

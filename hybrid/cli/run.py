@@ -15,7 +15,7 @@ from typing import Any
 import numpy as np
 
 from hybrid.cli import arrays
-from hybrid.cli.arguments import check_destination
+from hybrid.cli.arguments import check_destination, check_nothing_is_lost
 from hybrid.cli.models import add_running, program_for
 from hybrid.cli.terminal import json_number, progress, report
 from hybrid.ir.dtypes import Array
@@ -36,6 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> None:
     if options.output:
         check_destination(options.output, ".npy", ".npz")
+        check_nothing_is_lost([options.output], options.model, options.inputs)
     program = program_for(options.model, options)
     if options.output and options.output.suffix.lower() == ".npy" and len(program.outputs) != 1:
         raise ArgumentError(

@@ -1,10 +1,11 @@
 """Serve models over HTTP, with the Open Inference Protocol v2.
 
-Each model is named by its file's stem. SIGTERM or Ctrl-C stops the server, once the requests in
-flight have their replies.
+Each model is named by its file's stem, unless it is given as NAME=FILE. SIGTERM or Ctrl-C stops the
+server, once the requests in flight have their replies.
 
 examples:
   hybrid serve model.hyb --port 8000
+  hybrid serve small=small/model.onnx large=large/model.onnx
   hybrid serve encoder.hyb ranker.onnx --host 0.0.0.0 --token-file /run/secrets/token
 """
 
@@ -13,11 +14,11 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from hybrid.cli.arguments import count
+from hybrid.cli.arguments import count, named_file
 from hybrid.cli.models import add_running, program_for
 from hybrid.cli.terminal import report
 from hybrid.ir.errors import UnsupportedError
-from hybrid.model_files import by_stem
+from hybrid.model_files import by_name
 
 _LIMITS = {
     "max_batch": "rows that waiting requests are joined up to; 1 turns batching off (default: 32)",
@@ -40,7 +41,7 @@ def _host(text: str) -> str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("models", type=Path, nargs="+", metavar="model", help=".hyb or .onnx files")
+    parser.add_argument("models", type=named_file, nargs="+", metavar="model", help=".hyb or .onnx files, or NAME=FILE")
     parser.add_argument("--host", type=_host, default="127.0.0.1", help="default: 127.0.0.1, this machine only")
     parser.add_argument("--port", type=_port, default=8000, help="0 takes any free one (default: 8000)")
     parser.add_argument("--token-file", type=Path, metavar="FILE", help="require the bearer token that this file holds")
@@ -57,7 +58,7 @@ def run(options: argparse.Namespace) -> None:
         raise UnsupportedError(f'{error.name} is missing; pip install ".[serve]" in a clone brings it') from None
     token = options.token_file and options.token_file.read_text("utf-8-sig", "replace").strip()
     limits = Limits(**{name: value for name in _LIMITS if (value := getattr(options, name))})
-    programs = {name: program_for(path, options) for name, path in by_stem(options.models).items()}
+    programs = {name: program_for(path, options) for name, path in by_name(options.models).items()}
     app = create_app(programs, token=token, limits=limits)
 
     def announce(url: str) -> None:

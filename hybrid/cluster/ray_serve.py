@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 
 from ray import serve
 from starlette.applications import Starlette
 
 from hybrid.ir.errors import ArgumentError
-from hybrid.model_files import by_stem, load_program
+from hybrid.model_files import by_name, load_program
 from hybrid.serve import Limits, create_app
 from hybrid.serve.limits import as_limits
 
@@ -18,7 +18,7 @@ __all__ = ["application"]
 
 
 def application(
-    paths: Sequence[str | os.PathLike[str]],
+    paths: Sequence[str | os.PathLike[str]] | Mapping[str, str | os.PathLike[str]],
     *,
     replicas: int = 2,
     threads: int = 1,
@@ -28,13 +28,14 @@ def application(
 ) -> serve.Application:
     """For `ray.serve.run`. Each replica reserves `threads` cores and loads the files, so every node needs them.
 
-    The files are .hyb or .onnx, and each model is named by its file's stem.
+    The files are .hyb or .onnx, and each model is named by its file's stem, or by its key in a mapping.
     """
     if isinstance(paths, str | os.PathLike) or not paths:
         raise ArgumentError(f"paths: expected a list of model files, got {paths!r}")
     if not all(type(count) is int and count > 0 for count in (replicas, threads)):
         raise ArgumentError(f"expected replicas and threads above 0, got {replicas!r} and {threads!r}")
-    files, chosen = by_stem(Path(each).absolute() for each in paths), as_limits(limits)
+    models = paths.items() if isinstance(paths, Mapping) else [(None, path) for path in paths]
+    files, chosen = by_name((name, Path(path).absolute()) for name, path in models), as_limits(limits)
 
     def build() -> Starlette:
         programs = {

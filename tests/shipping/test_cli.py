@@ -1,5 +1,6 @@
 """The commands, their output and their exit codes."""
 
+import io
 import json
 import os
 import socket
@@ -185,3 +186,41 @@ def test_progress_shows_on_a_terminal_and_stays_out_of_the_result(files):
     with open(screen, "rb", 0) as shown:
         assert b"loading" in shown.read(4096)
     assert len(json.loads(output)["outputs"]) == 2
+
+
+def test_no_command_overwrites_its_own_input(hybrid, files, tmp_path, monkeypatch):
+    for name in ("model.onnx", "model.hyb", "a.npy", "named.npz"):
+        (tmp_path / name).write_bytes((files / name).read_bytes())
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr("hybrid.onnx.saving.MAX_INLINE_BYTES", 0)
+    hy.onnx.save(hy.trace(hy.nn.Linear(4, 300), A), "split.onnx")
+    os.symlink("model.onnx", "link.hyb")
+    os.symlink(".", "here")
+    os.link("model.onnx", "hard.json")
+    before = {path: path.read_bytes() for path in tmp_path.glob("*.*")}
+    for line in (
+        "inspect model.onnx --html model.onnx",
+        f"inspect model.onnx --trace ../{tmp_path.name}/./model.onnx",
+        "inspect model.onnx --export hard.json",
+        "inspect here/model.hyb --html model.hyb",
+        "inspect model.hyb named.npz --html named.npz",
+        "inspect split.onnx --html split.onnx.data",
+        "inspect model.onnx --trace new.json --export here/new.json",
+        "compile model.onnx -o link.hyb",
+        "compile model.hyb",
+        "run model.hyb named.npz -o here/named.npz",
+        "run split.onnx x=a.npy -o a.npy",
+    ):
+        code, _, errors = hybrid(line)
+        assert (code, "would overwrite" in errors) == (1, True), line
+    assert {path: path.read_bytes() for path in tmp_path.glob("*.*")} == before
+    assert hybrid("inspect split.onnx --export hard.json")[0] == 0
+
+
+def test_names_that_a_pipe_cannot_encode_are_escaped(tmp_path, monkeypatch):
+    graph = hy.trace(lambda x: -x, A, dynamic=[{0: "批"}], input_names=["вход"], output_names=["é出"])
+    hy.onnx.save(graph, path := tmp_path / "模型.onnx")
+    for command in (["compile"], ["bench", "--seconds", "0.01"], ["inspect", "--show", "summary", "--show", "graph"]):
+        monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), "cp1252", write_through=True))
+        assert main([*command, str(path)]) == 0
+        assert rb"\u0432\u0445\u043e\u0434" in sys.stdout.buffer.getvalue()
