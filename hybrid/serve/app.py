@@ -1,12 +1,11 @@
-"""The ASGI app: routes, the token, admission and the form of errors."""
+"""The ASGI app: routes, the token and the form of errors."""
 
 from __future__ import annotations
 
 import hmac
 import re
 import reprlib
-import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import orjson
@@ -16,18 +15,18 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
 import hybrid
-from hybrid.ir.errors import ArgumentError, OutOfRangeError, ShapeError
+from hybrid.ir.errors import ArgumentError
 from hybrid.runtime.program import Program
 from hybrid.serve import protocol, tensors
-from hybrid.serve.batching import Batcher
-from hybrid.serve.bodies import Bodies, header_count
-from hybrid.serve.limits import Limits, Refusal, as_limits
+from hybrid.serve.budget import Budget
+from hybrid.serve.inference import Model
+from hybrid.serve.limits import BODIES_IN_MEMORY, Limits, Refusal, as_limits
 from hybrid.serve.metrics import Metrics
 
-_Endpoint = Callable[[Request], Awaitable[Response]]
-
+_EXTENSIONS = ("binary_tensor_data", "model_configuration", "statistics")
 _EXTRA_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 
 
@@ -45,12 +44,13 @@ def create_app(models: Mapping[str, Program], *, token: str | None = None, limit
     if token is not None and not (isinstance(token, str) and re.fullmatch("[!-~]+", token)):
         raise ArgumentError("token: expected one or more ASCII characters without spaces")
     server = _Server(models, token, as_limits(limits))
-    routes = []
+    routes = [Route("/v2/models/stats", server.statistics)] if "stats" not in models else []
     for model in ("/v2/models/{name}", "/v2/models/{name}/versions/{version}"):
-        routes.append(Route(f"{model}/infer", server.infer, methods=["POST"]))
+        routes.append(Route(f"{model}/infer", server, methods=["POST"]))
         routes += [Route(model, server.model_metadata), Route(f"{model}/ready", server.model_ready)]
-    routes += [Route(f"/v2/health/{check}", _healthy(check)) for check in ("live", "ready")]
-    routes += [Route("/v2", server.metadata), Route("/metrics", server.show_metrics)]
+        routes += [Route(f"{model}/config", server.configuration), Route(f"{model}/stats", server.statistics)]
+    routes += [Route("/v2/health/live", server.live), Route("/v2/health/ready", server.ready)]
+    routes += [Route("/v2", server.metadata), Route("/v2/", server.metadata), Route("/metrics", server.show_metrics)]
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys((Refusal, HTTPException, Exception), _error))
     app.router.redirect_slashes = False
     app.state.unbatched = {name: x.batcher.objection for name, x in server.models.items() if x.batcher.objection}
@@ -61,11 +61,8 @@ def _json(content: Any, status: int = 200, headers: Mapping[str, str] | None = N
     return Response(orjson.dumps(content), status, headers, "application/json")
 
 
-def _healthy(check: str) -> _Endpoint:
-    async def answer(request: Request) -> Response:
-        return _json({check: True})
-
-    return answer
+def _readiness(fault: str | None, **more: str) -> Response:
+    return _json({**more, "ready": False, "error": fault}, 503) if fault else _json({**more, "ready": True})
 
 
 async def _error(request: Request, error: Exception) -> Response:
@@ -76,19 +73,12 @@ async def _error(request: Request, error: Exception) -> Response:
     return _json({"error": "the server failed; its log has the cause"}, 500)
 
 
-class _Model:
-    def __init__(self, name: str, program: Program, limits: Limits, metrics: Metrics) -> None:
-        self.name, self.program, self.in_flight = name, program, 0
-        self.batcher = Batcher(program, limits, metrics.batches.labels(name).observe)
-        self.seconds = metrics.seconds.labels(name)
-        metrics.in_flight.labels(name).set_function(lambda: self.in_flight)
-
-
 class _Server:
+    """The endpoints. Inference is a plain ASGI call, since it must last until the reply is sent."""
+
     def __init__(self, models: Mapping[str, Program], token: str | None, limits: Limits) -> None:
-        self.token, self.limits = token, limits
-        self.metrics, self.bodies = Metrics(), Bodies(limits.max_body_bytes)
-        self.models = {name: _Model(name, program, limits, self.metrics) for name, program in models.items()}
+        self.token, self.metrics, budget = token, Metrics(), Budget(BODIES_IN_MEMORY * limits.max_body_bytes)
+        self.models = {name: Model(name, program, limits, budget, self.metrics) for name, program in models.items()}
 
     def _authorize(self, request: Request) -> None:
         if self.token is not None:
@@ -96,7 +86,7 @@ class _Server:
             if not (scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), self.token.encode())):
                 raise Refusal("expected the header Authorization: Bearer, with the server's token", 401)
 
-    def _model(self, request: Request) -> _Model:
+    def _model(self, request: Request) -> Model:
         self._authorize(request)
         name, version = request.path_params["name"], request.path_params.get("version", protocol.MODEL_VERSION)
         if name not in self.models:
@@ -107,7 +97,7 @@ class _Server:
 
     async def metadata(self, request: Request) -> Response:
         self._authorize(request)
-        return _json({"name": "hybrid", "version": hybrid.__version__, "extensions": ["binary_tensor_data"]})
+        return _json({"name": "hybrid", "version": hybrid.__version__, "extensions": _EXTENSIONS})
 
     async def show_metrics(self, request: Request) -> Response:
         self._authorize(request)
@@ -126,37 +116,42 @@ class _Server:
             }
         )
 
-    async def model_ready(self, request: Request) -> Response:
-        return _json({"name": self._model(request).name, "ready": True})
+    async def configuration(self, request: Request) -> Response:
+        """To Triton's clients, a batch size of 0 says that `dims` is the whole shape."""
+        model = self._model(request)
+        return _json(
+            {
+                "name": model.name,
+                "platform": "hybrid",
+                "backend": "hybrid",
+                "max_batch_size": 0,
+                "input": list(map(tensors.configured, model.program.inputs)),
+                "output": list(map(tensors.configured, model.program.outputs)),
+            }
+        )
 
-    async def infer(self, request: Request) -> Response:
-        name, status, start = request.path_params["name"], 500, time.perf_counter()
+    async def statistics(self, request: Request) -> Response:
+        self._authorize(request)
+        models = [self._model(request)] if "name" in request.path_params else self.models.values()
+        entries = [{"name": x.name, "version": protocol.MODEL_VERSION, **x.statistics.report()} for x in models]
+        return _json({"model_stats": entries})
+
+    async def live(self, request: Request) -> Response:
+        return _json({"live": True})
+
+    async def ready(self, request: Request) -> Response:
+        return _readiness(next(filter(None, (model.program._fault() for model in self.models.values())), None))
+
+    async def model_ready(self, request: Request) -> Response:
+        model = self._model(request)
+        return _readiness(model.program._fault(), name=model.name)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
         try:
             model = self._model(request)
-            response = await self._admitted(model, request)
-            model.seconds.observe(time.perf_counter() - start)
-            status = 200
-            return response
         except Refusal as refusal:
-            status = refusal.status
+            name = request.path_params["name"]
+            self.metrics.requests.labels(name if name in self.models else "", refusal.status).inc()
             raise
-        finally:
-            self.metrics.requests.labels(name if name in self.models else "", status).inc()
-
-    async def _admitted(self, model: _Model, request: Request) -> Response:
-        if model.in_flight >= self.limits.max_queue:
-            raise Refusal(f"the model already has {model.in_flight} requests; try again later", 503)
-        model.in_flight += 1
-        try:
-            json_length = header_count(request, protocol.JSON_LENGTH_HEADER)
-            async with self.bodies.read(request) as body:
-                inference = protocol.parse_request(model.program, body, json_length, self.limits.max_body_bytes)
-                results = await model.batcher.run(inference.inputs)
-        except (ShapeError, OutOfRangeError) as error:
-            raise Refusal(re.sub(r" \(at .*\)", "", str(error))) from None  # the server's source paths stay private
-        finally:
-            model.in_flight -= 1
-        content, json_length = protocol.format_reply(model.name, model.program, inference, results)
-        if json_length is None:
-            return Response(content, media_type="application/json")
-        return Response(content, 200, {protocol.JSON_LENGTH_HEADER: str(json_length)}, "application/octet-stream")
+        await model.serve(request, send)

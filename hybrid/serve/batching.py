@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import asyncio
 import threading
+import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -27,13 +28,14 @@ class _Job(NamedTuple):
     rows: int
     other_dims: Mapping[str, int]  # only requests that agree in these can be joined
     reply: asyncio.Future[list[Array]]
+    queued_at: float
 
 
 class Batcher:
     """There is no timer: a run takes what has queued up during the run before, so a lone request starts at once."""
 
-    def __init__(self, program: Program, limits: Limits, on_run: Callable[[int], None]) -> None:
-        """`on_run` hears how many requests each run serves."""
+    def __init__(self, program: Program, limits: Limits, on_run: Callable[[int, int, float, float], None]) -> None:
+        """`on_run` hears of each run: its requests, its rows, the seconds that those waited in all, and its own."""
         self._program, self._limits, self._on_run = program, limits, on_run
         proof = independent_batch(program._graph) if limits.max_batch > 1 else "max_batch is 1"
         self.batch = proof if isinstance(proof, Batch) else None
@@ -44,16 +46,25 @@ class Batcher:
         self._lock = threading.Lock()
         self._worker = ThreadPoolExecutor(1, "hybrid-inference")
 
-    async def run(self, inputs: Sequence[Array]) -> list[Array]:
+    def checked_dims(self, inputs: Sequence[Array]) -> dict[str, int]:
         dims = bind_dims(self._program.inputs, self._program._graph.conditions, [x.shape for x in inputs])
         self._check_tensors(dims)
-        rows = max(map(dims.pop, self.batch.names)) if self.batch else 1
-        job = _Job(inputs, rows, dims, asyncio.get_running_loop().create_future())
+        return dims
+
+    def submit(self, inputs: Sequence[Array], dims: Mapping[str, int]) -> asyncio.Future[list[Array]]:
+        others = dict(dims)
+        rows = max(map(others.pop, self.batch.names)) if self.batch else 1
+        job = _Job(inputs, rows, others, asyncio.get_running_loop().create_future(), time.perf_counter())
         with self._lock:
             self._waiting.append(job)
             if len(self._waiting) == 1:
                 self._worker.submit(self._drain)
-        return await job.reply
+        return job.reply
+
+    def withdraw(self, reply: asyncio.Future[list[Array]]) -> None:
+        """Drops a request, unless its run has begun."""
+        with self._lock:
+            self._waiting = [job for job in self._waiting if job.reply is not reply]
 
     def _check_tensors(self, dims: Mapping[str, int]) -> None:
         largest = max((evaluate(size, dims) for size in self._tensor_bytes), default=0)
@@ -83,15 +94,17 @@ class Batcher:
     def _outcomes(self, jobs: Sequence[_Job]) -> list[_Outcome]:
         """A batch that fails is halved until the request at fault is alone."""
         try:
-            return [self._call(jobs[0].inputs, 1)] if len(jobs) == 1 else [*self._joined(jobs)]
+            return [self._call(jobs[0].inputs, jobs)] if len(jobs) == 1 else [*self._joined(jobs)]
         except Exception as error:
             if len(jobs) == 1:
                 return [error]
         return self._outcomes(jobs[: len(jobs) // 2]) + self._outcomes(jobs[len(jobs) // 2 :])
 
-    def _call(self, inputs: Sequence[Array], requests: int) -> list[Array]:
+    def _call(self, inputs: Sequence[Array], jobs: Sequence[_Job]) -> list[Array]:
+        start = time.perf_counter()
         results = self._program(*inputs)
-        self._on_run(requests)
+        waited = sum(start - job.queued_at for job in jobs)
+        self._on_run(len(jobs), sum(job.rows for job in jobs), waited, time.perf_counter() - start)
         return list(results) if isinstance(results, tuple) else [results]
 
     def _joined(self, jobs: Sequence[_Job]) -> list[list[Array]]:
@@ -99,9 +112,7 @@ class Batcher:
         ends = [0, *accumulate(job.rows for job in jobs)]
         self._check_tensors({**jobs[0].other_dims, **dict.fromkeys(self.batch.names, ends[-1])})
         parts = zip(*(job.inputs for job in jobs), strict=True)
-        results = self._call(
-            [np.concatenate(*each) for each in zip(parts, self.batch.input_axes, strict=True)], len(jobs)
-        )
+        results = self._call([np.concatenate(*each) for each in zip(parts, self.batch.input_axes, strict=True)], jobs)
         return [
             [
                 result if axis is None else result[(slice(None),) * axis + (slice(start, end),)]
@@ -113,7 +124,7 @@ class Batcher:
 
 def _deliver(replies: Sequence[tuple[asyncio.Future[list[Array]], _Outcome]]) -> None:
     for reply, outcome in replies:
-        if reply.cancelled():
+        if reply.done():
             continue
         if isinstance(outcome, Exception):
             reply.set_exception(outcome)

@@ -9,7 +9,9 @@ from hybrid.ir.errors import ArgumentError, Error
 MAX_HEADER_BYTES = 64 << 10
 SHUTDOWN_SECONDS = 90  # for the requests in flight to finish
 BODY_SECONDS = 60.0  # for a whole body to arrive
-BODIES_IN_MEMORY = 16  # all requests together may hold this many times `max_body_bytes`
+STALL_SECONDS = 60.0  # for a client to take the next piece of its reply
+BODIES_IN_MEMORY = 16  # all bodies and replies together may take this many times `max_body_bytes`
+MAX_JSON_MARKS = 100_000  # brackets, commas, quotes and escapes outside the tensors' data
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,7 +19,7 @@ class Limits:
     """A request past a limit is refused at once: with 503 for `max_queue`, and with 413 for a size."""
 
     max_batch: int = 32  # rows that waiting requests are joined up to; 1 turns batching off
-    max_queue: int = 256  # requests for one model that are arriving, waiting or running
+    max_queue: int = 256  # requests for one model that are arriving, waiting, running or being answered
     max_body_bytes: int = 64 << 20  # both before and after decompression
     max_tensor_bytes: int = 1 << 30  # of the largest tensor that a request makes the model compute
 

@@ -31,5 +31,8 @@ class Metrics:
             registry=registry,
         )
         self.in_flight = Gauge(
-            "hybrid_requests_in_flight", "Requests that are arriving, waiting or running.", ["model"], registry=registry
+            "hybrid_requests_in_flight",
+            "Requests that are arriving, waiting, running or being answered.",
+            ["model"],
+            registry=registry,
         )

@@ -1,4 +1,4 @@
-"""Inference requests and replies of the Open Inference Protocol, with Triton's binary tensor extension."""
+"""Inference requests of the Open Inference Protocol, with Triton's binary tensor extension."""
 
 from __future__ import annotations
 
@@ -8,12 +8,10 @@ from codecs import BOM_UTF8
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
-import orjson
-
 from hybrid.ir.dtypes import Array
 from hybrid.ir.graph import Port
 from hybrid.runtime.program import Program
-from hybrid.serve import tensors
+from hybrid.serve import json_text, tensors
 from hybrid.serve.limits import Refusal
 
 JSON_LENGTH_HEADER = "inference-header-content-length"
@@ -66,11 +64,9 @@ def _by_position(entries: list[Any], ports: Sequence[Port], role: str) -> dict[i
 def parse_request(program: Program, body: bytearray, json_length: int | None, max_elements: int) -> Inference:
     if json_length is not None and not 0 < json_length <= len(body):
         raise Refusal(f"{JSON_LENGTH_HEADER} is {json_length:,}, but the body has {len(body):,} bytes")
-    text, raw = memoryview(body)[:json_length], memoryview(body)[json_length or len(body) :]
-    try:
-        request = orjson.loads(text[len(BOM_UTF8) :] if body.startswith(BOM_UTF8) else text)
-    except orjson.JSONDecodeError as error:
-        raise Refusal(f"the body is no valid JSON: {error}") from None
+    start, end = len(BOM_UTF8) if body.startswith(BOM_UTF8) else 0, json_length or len(body)
+    raw, is_short = memoryview(body)[end:], end <= 2 * json_text.PIECE_BYTES
+    request = json_text.parsed(body[start:end]) if is_short else json_text.parsed_without_data(body, start, end)
     if not isinstance(request, dict):
         raise Refusal(f"expected the body to be an object, got {reprlib.repr(request)}")
     given = _by_position(_field(request, "inputs", list), program.inputs, "input")
@@ -94,6 +90,23 @@ def parse_request(program: Program, body: bytearray, json_length: int | None, ma
     )
 
 
+def parse_raw_request(program: Program, body: bytearray, batch_axis: int | None) -> Inference:
+    """A body without JSON: the bytes of the only input, whose count gives its one dynamic size."""
+    if len(program.inputs) != 1:
+        raise Refusal(f"a raw binary request needs a model with one input, and this one has {len(program.inputs)}")
+    (port,) = program.inputs
+    unknown = [axis for axis, size in enumerate(port.shape) if not isinstance(size, int)]
+    if len(unknown) > 1 and batch_axis in unknown:  # as in Triton, the request is then one row
+        unknown.remove(batch_axis)
+    if len(unknown) > 1:
+        raise Refusal(f"a raw binary request cannot say which shape {list(port.shape)} has; it needs the JSON")
+    shape = [size if isinstance(size, int) else 1 for size in port.shape]
+    for axis in unknown:
+        shape[axis] = len(body) // (math.prod(shape) * port.dtype.itemsize or 1)
+    array = tensors.from_bytes(memoryview(body), port.dtype, shape)
+    return Inference(None, [array], dict.fromkeys(range(len(program.outputs)), True))
+
+
 def _input(port: Port, entry: Mapping[str, Any], raw: memoryview, max_elements: int) -> tuple[Array, memoryview]:
     """The tensor, and the raw bytes that are left for later inputs."""
     if (datatype := _field(entry, "datatype", str)) != tensors.DATATYPES[port.dtype]:
@@ -111,21 +124,3 @@ def _input(port: Port, entry: Mapping[str, Any], raw: memoryview, max_elements: 
     if not 0 <= (size := _field(parameters, "binary_data_size", int)) <= len(raw):
         raise Refusal(f"binary_data_size is {size:,}, but {len(raw):,} bytes are left after the JSON")
     return tensors.from_bytes(raw[:size], port.dtype, shape), raw[size:]
-
-
-def format_reply(name: str, program: Program, request: Inference, results: Sequence[Array]) -> tuple[bytes, int | None]:
-    """The body, and the length of its JSON if raw bytes follow."""
-    entries, raw = [], []
-    for position, binary in request.outputs.items():
-        port, array = program.outputs[position], results[position]
-        entry: dict[str, Any] = {"name": port.name, "datatype": tensors.DATATYPES[port.dtype], "shape": array.shape}
-        if binary:
-            entry["parameters"] = {"binary_data_size": array.nbytes}
-            raw.append(tensors.to_bytes(array))
-        else:
-            entry["data"] = tensors.to_json(array)
-        entries.append(entry)
-    identity = {} if request.id is None else {"id": request.id}
-    reply = {"model_name": name, "model_version": MODEL_VERSION, **identity, "outputs": entries}
-    text = orjson.dumps(reply, option=orjson.OPT_SERIALIZE_NUMPY)
-    return (b"".join([text, *raw]), len(text)) if raw else (text, None)

@@ -12,6 +12,7 @@ import numpy as np
 
 from hybrid.ir.dtypes import DTYPES, Array, DType, as_dtype, bool_
 from hybrid.ir.graph import Port
+from hybrid.serve.json_text import ListText
 from hybrid.serve.limits import Refusal
 
 DATATYPES = {dtype: name.upper().replace("BFLOAT", "BF").replace("FLOAT", "FP") for name, dtype in DTYPES.items()}
@@ -26,8 +27,15 @@ def described(port: Port) -> dict[str, Any]:
     return {"name": port.name, "datatype": DATATYPES[port.dtype], "shape": shape}
 
 
+def configured(port: Port) -> dict[str, Any]:
+    """As Triton's model configuration spells it."""
+    return {"name": port.name, "data_type": f"TYPE_{DATATYPES[port.dtype]}", "dims": described(port)["shape"]}
+
+
 def from_json(data: Any, dtype: DType, shape: Sequence[int]) -> Array:
     """`data` is flat, or nested as the shape is."""
+    if isinstance(data, ListText):
+        return _from_text(data, dtype, shape)
     values = data if isinstance(data, list) else [data]
     if values and isinstance(values[0], list):
         values = [values]
@@ -35,15 +43,51 @@ def from_json(data: Any, dtype: DType, shape: Sequence[int]) -> Array:
             if not all(isinstance(each, list) and len(each) == size for each in values):
                 raise Refusal(f"its nested data does not have the shape {list(shape)}")
             values = list(chain.from_iterable(values))
-    if len(values) != math.prod(shape):
-        raise Refusal(f"the shape {list(shape)} has {math.prod(shape):,} elements, but its data has {len(values):,}")
+    _check_count(len(values), shape)
+    return _elements(values, dtype).reshape(shape)
+
+
+def _from_text(data: ListText, dtype: DType, shape: Sequence[int]) -> Array:
+    punctuation = data.punctuation()
+    is_nested = punctuation.startswith(b"[[")
+    if is_nested and not _spells(punctuation, shape):
+        raise Refusal(f"its nested data does not have the shape {list(shape)}")
+    parts = []
+    for values in data.lists():
+        for _ in shape[1:] if is_nested else ():
+            if not all(type(each) is list for each in values):
+                raise Refusal(f"its nested data does not have the shape {list(shape)}")
+            values = list(chain.from_iterable(values))
+        parts.append(_elements(values, dtype))
+    _check_count(sum(map(len, parts)), shape)
+    if not is_nested and not _spells(punctuation, [math.prod(shape)]):
+        raise Refusal("the body is no valid JSON: its data has a comma too many")
+    return np.concatenate(parts).reshape(shape)
+
+
+def _spells(punctuation: bytes, shape: Sequence[int]) -> bool:
+    """Whether these are the brackets and commas of lists nested as the shape is."""
+    expected = b""
+    for size in reversed(shape[: [*shape, 0].index(0) + 1]):
+        if size * (len(expected) + 1) > len(punctuation):
+            return False
+        expected = b"[%s]" % ((expected + b",") * size)[:-1]
+    return expected == punctuation
+
+
+def _check_count(count: int, shape: Sequence[int]) -> None:
+    if count != math.prod(shape):
+        raise Refusal(f"the shape {list(shape)} has {math.prod(shape):,} elements, but its data has {count:,}")
+
+
+def _elements(values: list[Any], dtype: DType) -> Array:
     allowed = _ELEMENTS[dtype.kind]
     if not allowed.issuperset(map(type, values)):
         values = [each if type(each) in allowed else _special(each, dtype) for each in values]
     try:
         with np.errstate(over="ignore"):
             read_as = np.float64 if dtype.is_half else dtype.numpy  # bfloat16 takes no integer past 63 bits
-            return np.array(values, read_as).astype(dtype.numpy, copy=False).reshape(shape)
+            return np.array(values, read_as).astype(dtype.numpy, copy=False)
     except OverflowError:
         raise Refusal(f"values from {min(values)} to {max(values)} do not fit in {DATATYPES[dtype]}") from None
 

@@ -47,7 +47,11 @@ async def call(app, path, body=None, headers=(), complete=True):
     fields = [(name.encode(), str(value).encode("latin-1")) for name, value in dict(headers).items()]
     method = "GET" if body is None else "POST"
     await app({"type": "http", "method": method, "path": path, "headers": fields, "query_string": b""}, receive, send)
-    return Reply(sent[0]["status"], {k.decode(): v.decode() for k, v in sent[0]["headers"]}, sent[1]["body"])
+    return Reply(
+        sent[0]["status"],
+        {k.decode(): v.decode() for k, v in sent[0]["headers"]},
+        b"".join(each["body"] for each in sent[1:]),
+    )
 
 
 def ask(*args, **options):
@@ -78,7 +82,9 @@ def app(program):
 
 def test_health_and_metadata(app):
     assert [ask(app, f"/v2/health/{check}").json() for check in ("live", "ready")] == [{"live": True}, {"ready": True}]
-    assert ask(app, "/v2").json() == {"name": "hybrid", "version": hy.__version__, "extensions": ["binary_tensor_data"]}
+    extensions = ["binary_tensor_data", "model_configuration", "statistics"]
+    for path in ("/v2", "/v2/"):
+        assert ask(app, path).json() == {"name": "hybrid", "version": hy.__version__, "extensions": extensions}
     for model in ("/v2/models/m", "/v2/models/m/versions/1"):
         assert ask(app, f"{model}/ready").json() == {"name": "m", "ready": True}
         assert ask(app, model).json() == {
@@ -88,7 +94,7 @@ def test_health_and_metadata(app):
             "inputs": [{"name": "ids", "datatype": "INT64", "shape": [-1, -1]}],
             "outputs": [{"name": "output", "datatype": "FP32", "shape": [-1, 2]}],
         }
-    for path, status in (("/v2/models/x", 404), ("/v2/models/m/versions/2/ready", 404), ("/v2/", 404), (INFER, 405)):
+    for path, status in (("/v2/models/x", 404), ("/v2/models/m/versions/2/ready", 404), ("/v3", 404), (INFER, 405)):
         assert (ask(app, path).status, list(ask(app, path).json())) == (status, ["error"])
 
 
@@ -224,7 +230,8 @@ def test_stalled_bodies_are_dropped_and_share_one_budget(app, monkeypatch):
 
 def test_the_token_guards_all_but_health(program):
     app = create_app({"m": program}, token="s3cret")
-    for path, body in ((INFER, GOOD), ("/v2/models/x/infer", GOOD), ("/v2", None), ("/metrics", None)):
+    pages = ("/v2", "/v2/", "/metrics", "/v2/models/stats", "/v2/models/m/stats", "/v2/models/m/config")
+    for path, body in ((INFER, GOOD), ("/v2/models/x/infer", GOOD), *((page, None) for page in pages)):
         for given in ("", "Bearer", "Bearer s3cre", "Bearer s3cret2", "Basic s3cret", "Bearer é"):
             reply = ask(app, path, body, {"authorization": given})
             assert (reply.status, reply.headers["www-authenticate"]) == (401, "Bearer")

@@ -1,6 +1,7 @@
 """`hybrid serve` as a process, with Triton's own client and with plain sockets."""
 
 import contextlib
+import http.client
 import json
 import signal
 import socket
@@ -16,6 +17,8 @@ from benchmarks import load
 from benchmarks.soak import soak
 from tests.compiler.guarded import assert_close, normal
 from tests.shipping.test_saved import compiled
+
+RAW = "Inference-Header-Content-Length"
 
 
 def authorized():
@@ -58,7 +61,7 @@ def test_triton_reads_health_and_metadata(client):
     assert client.is_server_live() and client.is_server_ready()
     assert client.is_model_ready("classifier", headers=authorized())
     assert not client.is_model_ready("absent", headers=authorized())
-    assert client.get_server_metadata(authorized())["extensions"] == ["binary_tensor_data"]
+    assert "binary_tensor_data" in client.get_server_metadata(authorized())["extensions"]
     assert client.get_model_metadata("classifier", "1", authorized())["inputs"][0]["shape"] == [-1, 6]
 
 
@@ -132,3 +135,62 @@ def test_a_hundred_thousand_mixed_requests():
     assert (outcome.statuses.total(), outcome.statuses[200]) == (100_000, 90_000)
     assert outcome.requests_per_run > 1.2
     assert outcome.megabytes[-1] - outcome.megabytes[1] < 5
+
+
+def test_triton_reads_the_configuration_and_statistics(client):
+    configuration = client.get_model_config("classifier", headers=authorized())
+    assert (configuration["max_batch_size"], configuration["output"]) == (
+        0,
+        [{"name": "output", "data_type": "TYPE_FP32", "dims": [-1, 3]}],
+    )
+    (before,) = client.get_inference_statistics("classifier", "1", authorized())["model_stats"]
+    client.infer("classifier", [tensor(compiled().inputs[0].name, "FP32", normal(7, 6))], headers=authorized())
+    _, after = client.get_inference_statistics(headers=authorized())["model_stats"]
+    assert [after[key] - before[key] for key in ("inference_count", "execution_count")] == [7, 1]
+    assert after["inference_stats"]["success"]["count"] == before["inference_stats"]["success"]["count"] + 1
+    assert [each["compute_infer"]["count"] for each in after["batch_stats"] if each["batch_size"] == 7] == [1]
+
+
+@pytest.mark.parametrize("rows", [1, 10_000])
+def test_triton_sends_numbers_that_json_lacks(client, rows):
+    x = np.tile(np.array([np.nan, np.inf, -np.inf], "f"), (rows, 1))
+    arrays = x, np.ones(x.shape, bool), np.arange(rows)
+    inputs = list(map(tensor, ("x", "keep", "ids"), ("FP32", "BOOL", "INT64"), arrays, [False] * 3))
+    np.testing.assert_array_equal(client.infer("mixed model", inputs, headers=authorized()).as_numpy("output0"), x)
+
+
+@pytest.mark.parametrize("chunked", [False, True])
+def test_an_offer_to_upgrade_is_declined_and_the_request_answered(port, chunked):
+    offer = {"Connection": "Upgrade, HTTP2-Settings", "Upgrade": "h2c", "HTTP2-Settings": "AAMAAABk", **authorized()}
+    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=10)) as connection:
+        for x in (normal(1, 6), normal(9000, 6)):
+            body = iter([x.tobytes()]) if chunked else x.tobytes()
+            connection.request("POST", "/v2/models/classifier/infer", body, {**offer, RAW: "0"})
+            reply = connection.getresponse()
+            assert reply.status == 200
+            assert_close(np.frombuffer(reply.read()[int(reply.getheader(RAW)) :], "f").reshape(-1, 3), compiled()(x))
+    with socket.create_connection(("127.0.0.1", port), 10) as raw:
+        request = b"GET /v2/health/live HTTP/1.1\r\nUpgrade: h2c\r\nConnection: Upgrade%s\r\n\r\n"
+        raw.sendall(request % b"" * 2 + request % b", close")
+        assert raw.makefile("rb").read().count(b'{"live":true}') == 3
+
+
+def test_files_of_one_name_are_served_under_given_names_and_unread_replies_count(tmp_path):
+    for name, function in (("small", lambda x: -x), ("large", lambda x: x.expand(1 << 23))):
+        (tmp_path / name).mkdir()
+        hy.onnx.save(hy.trace(function, normal(1)), tmp_path / name / "model.onnx")
+    models = [f"{name}={tmp_path / name / 'model.onnx'}" for name in ("small", "large")]
+    with load.server("hybrid", "serve", *models, "--port", 0, "--max-queue", 2, "--json") as port:
+
+        def post(name):
+            connection = http.client.HTTPConnection("127.0.0.1", port, timeout=10)
+            connection.request("POST", f"/v2/models/{name}/infer", np.float32(3).tobytes(), {RAW: "0"})
+            return connection, connection.getresponse()
+
+        unread = [post("large") for _ in range(3)]
+        assert [reply.status for _, reply in unread] == [200, 200, 503]
+        unread.append(post("small"))
+        assert unread[3][1].read().endswith(np.float32(-3).tobytes())
+        assert unread[0][1].read().endswith(np.full(1 << 23, 3, "f").tobytes())
+        for connection, _ in unread:
+            connection.close()

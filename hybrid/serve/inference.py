@@ -1,0 +1,135 @@
+"""The way of one inference request: admission, its body, its turn in a batch, and its reply."""
+
+from __future__ import annotations
+
+import asyncio
+import re
+import time
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import TypeVar
+
+from starlette.requests import Request
+from starlette.types import Receive, Send
+
+from hybrid.ir.dtypes import Array
+from hybrid.ir.errors import DeviceError, OutOfRangeError, ShapeError
+from hybrid.ir.sizes import evaluate
+from hybrid.runtime.program import Program
+from hybrid.serve import protocol
+from hybrid.serve.batching import Batcher
+from hybrid.serve.bodies import header_count, read_body
+from hybrid.serve.budget import Budget, Share
+from hybrid.serve.limits import Limits, Refusal
+from hybrid.serve.metrics import Metrics
+from hybrid.serve.replies import SMALL_BYTES, Reply, reply_to
+from hybrid.serve.statistics import Statistics
+
+Result = TypeVar("Result")
+
+_CLIENT_LEFT = 499  # as nginx logs it
+_UNWATCHED_SECONDS = 0.005  # watching for a client to leave costs a task, which a quick request would feel
+_QUICK_BYTES = 2 << 20  # about a millisecond of copying, which the event loop does itself
+_JSON_SLOWDOWN = 16  # of reading or writing a byte as JSON, against copying it
+_JSON_BYTES_PER_BYTE = 4
+
+
+class Model:
+    """A program that is being served."""
+
+    def __init__(self, name: str, program: Program, limits: Limits, budget: Budget, metrics: Metrics) -> None:
+        self.name, self.program = name, program
+        self._limits, self._budget, self._metrics, self._in_flight = limits, budget, metrics, 0
+        self.statistics, self.batcher = Statistics(limits.max_batch), Batcher(program, limits, self._note_run)
+        self._seconds, self._batches = metrics.seconds.labels(name), metrics.batches.labels(name)
+        self._output_bytes = [node.type.nbytes for node in program._graph.results]
+        metrics.in_flight.labels(name).set_function(lambda: self._in_flight)
+
+    def _note_run(self, requests: int, rows: int, waited: float, seconds: float) -> None:
+        self._batches.observe(requests)
+        self.statistics.note_run(requests, rows, waited, seconds)
+
+    async def serve(self, request: Request, send: Send) -> None:
+        """A request counts against the limits until its client has taken the reply."""
+        self._in_flight += 1
+        try:
+            with self._budget.share() as share:
+                reply = await self._measured(request, share)
+                share.settle(reply.size if reply.size > SMALL_BYTES else 0)
+                await reply.send(send)
+        finally:
+            self._in_flight -= 1
+
+    async def _measured(self, request: Request, share: Share) -> Reply:
+        status, start = 500, time.perf_counter()
+        try:
+            reply = await self._reply(request, share)
+            self._seconds.observe(time.perf_counter() - start)
+            status = 200
+            return reply
+        except Refusal as refusal:
+            status = refusal.status
+            raise
+        finally:
+            self._metrics.requests.labels(self.name, status).inc()
+            self.statistics.note_request(status == 200, time.perf_counter() - start)
+
+    async def _reply(self, request: Request, share: Share) -> Reply:
+        self._check_device()
+        if self._in_flight > self._limits.max_queue:
+            raise Refusal(f"the model already has {self._in_flight - 1} requests; try again later", 503)
+        inference = await self._parsed(request, share)
+        try:
+            dims = self.batcher.checked_dims(inference.inputs)
+            size = work = 0
+            for position, binary in inference.outputs.items():
+                nbytes = evaluate(self._output_bytes[position], dims)
+                size += nbytes if binary else nbytes * _JSON_BYTES_PER_BYTE
+                work += nbytes if binary else nbytes * _JSON_SLOWDOWN
+            if size > SMALL_BYTES:
+                share.claim(size)
+            results = await self._results(inference.inputs, dims, request.receive)
+        except (ShapeError, OutOfRangeError) as error:
+            raise Refusal(re.sub(r" \(at .*\)", "", str(error))) from None  # the server's source paths stay private
+        except DeviceError:
+            self._check_device()
+            raise
+        return await _computed(partial(reply_to, self.name, self.program, inference, results), work)
+
+    def _check_device(self) -> None:
+        if fault := self.program._fault():
+            raise Refusal(f"the model cannot run: {fault}", 503)
+
+    async def _parsed(self, request: Request, share: Share) -> protocol.Inference:
+        json_length = header_count(request, protocol.JSON_LENGTH_HEADER)
+        body = await read_body(request, self._limits.max_body_bytes, share)
+        if json_length == 0:
+            batch_axis = self.batcher.batch.input_axes[0] if self.batcher.batch else None
+            return await _computed(partial(protocol.parse_raw_request, self.program, body, batch_axis), len(body))
+        parse = partial(protocol.parse_request, self.program, body, json_length, self._limits.max_body_bytes)
+        return await _computed(parse, len(body) + (json_length or len(body)) * _JSON_SLOWDOWN)
+
+    async def _results(self, inputs: Sequence[Array], dims: dict[str, int], receive: Receive) -> list[Array]:
+        """If the client leaves first, the request leaves the queue."""
+        loop, results = asyncio.get_running_loop(), self.batcher.submit(inputs, dims)
+        watchers: list[asyncio.Task[None]] = []
+
+        async def watch() -> None:
+            if (await receive())["type"] == "http.disconnect" and not results.done():
+                results.set_exception(Refusal("the client left before its reply", _CLIENT_LEFT))
+
+        timer = loop.call_later(_UNWATCHED_SECONDS, lambda: watchers.append(loop.create_task(watch())))
+        try:
+            return await results
+        except BaseException:
+            self.batcher.withdraw(results)
+            raise
+        finally:
+            timer.cancel()
+            for watcher in watchers:
+                watcher.cancel()
+
+
+async def _computed(function: Callable[[], Result], work: int) -> Result:
+    """Long work goes to a thread, so that other requests are not held up. `work` is in bytes to copy."""
+    return function() if work <= _QUICK_BYTES else await asyncio.to_thread(function)
