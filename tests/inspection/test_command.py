@@ -39,7 +39,9 @@ def test_the_summary_follows_sizes_and_input_files(command, model):
 
 def test_a_saved_program_keeps_its_provenance(command, program):
     assert "blocks.0.norm" in command("net.hyb --kernel 2 --trust")
-    assert command("net.hyb --kernel 2").strip() == hy.inspect.kernels(program, 2)
+    saved, traced = command("net.hyb --kernel 2").strip(), str(hy.inspect.kernels(program, 2))
+    assert "blocks.0.conv  models.py:23" in saved
+    assert saved[saved.index("  slot") :] == traced[traced.index("  slot") :]
 
 
 def test_a_trusted_file_can_be_inspected(command):

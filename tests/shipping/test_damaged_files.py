@@ -1,6 +1,5 @@
 """A file that is damaged, newer or made by hand is refused with the cause, or else runs inside its tensors."""
 
-import contextlib
 import copy
 import json
 import random
@@ -14,6 +13,7 @@ from hybrid.ir.sizes import evaluate
 from hybrid.ir.stored import read_graph, write_graph
 from hybrid.runtime import hyb_file
 from tests.compiler.guarded import assert_close, normal, run_guarded
+from tests.fuzzing.mutations import places
 from tests.random_graphs import random_function
 from tests.shipping.test_saved import compiled
 
@@ -154,13 +154,6 @@ def test_no_string_of_a_file_reaches_generated_code(tmp_path, device, language):
     assert "MARK" not in program.source(language)
 
 
-def places(value):
-    for key, item in value.items() if isinstance(value, dict) else enumerate(value):
-        yield value, key
-        if isinstance(item, dict | list):
-            yield from places(item)
-
-
 def looped(seed):
     hy.manual_seed(seed)
     layer = hy.nn.GRU(3, 4, batch_first=True)
@@ -181,6 +174,23 @@ def mutated(document, rng):
     return json.loads(json.dumps(document))
 
 
+def outcome(run):
+    try:
+        return None, run()
+    except (hy.ShapeError, hy.OutOfRangeError) as error:
+        return type(error), []
+
+
+def assert_same_outcome(graph, inputs):
+    """The compiled code and the reference give equal results, or the same kind of error, which is returned."""
+    error, results = outcome(lambda: run_guarded(hy.compile(graph), *inputs))
+    expected_error, expected = outcome(lambda: interpret(graph, inputs))
+    assert error is expected_error
+    for ours, theirs in zip(results, expected, strict=True):
+        assert_close(ours, theirs, 1e-3)
+    return error
+
+
 @pytest.mark.parametrize("seed", [*range(4), *(pytest.param(n, marks=pytest.mark.slow) for n in range(4, 40))])
 def test_a_mutated_graph_is_refused_or_computes_what_it_says(seed):
     function, arrays = looped(seed) if seed % 10 == 3 else random_function(seed)
@@ -195,8 +205,11 @@ def test_a_mutated_graph_is_refused_or_computes_what_it_says(seed):
         dims = {"rows": 3, "x": 3}
         if all(evaluate(node.type.numel, dims) < 1e6 for node in graph.nodes):
             inputs = [normal(*(evaluate(size, dims) for size in port.shape)) for port in graph.inputs]
-            with contextlib.suppress(hy.ShapeError, hy.OutOfRangeError):
-                results = run_guarded(hy.compile(graph), *inputs)
-                for actual, expected in zip(results, interpret(graph, inputs), strict=True):
-                    assert_close(actual, expected, 1e-3)
+            assert_same_outcome(graph, inputs)
     assert refused
+
+
+def test_an_index_out_of_range_fails_on_both_sides():
+    document = handmade(("constant", [], {"value": "rows"}), ("take", [0, 1], {"axis": 0}))
+    graph = read_graph(document, {"rows": np.array([0, 3])})
+    assert [assert_same_outcome(graph, [normal(rows, 4)]) for rows in (3, 4)] == [hy.OutOfRangeError, None]
