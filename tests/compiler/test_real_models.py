@@ -1,6 +1,5 @@
-"""Properties of the benchmark's models that need no clock: narrow precisions, memory, and many cores."""
+"""Properties of the benchmark's models: narrow precisions, memory, and many cores."""
 
-import math
 import os
 from pathlib import Path
 
@@ -13,7 +12,8 @@ import hybrid as hy
 from benchmarks.workloads import files, prepare
 from hybrid.ir.graph import bind_dims
 from hybrid.ir.kernel import Contraction
-from hybrid.runtime.cpu.executable import schedules_of
+from tests.compiler.guarded import assert_close
+from tests.compiler.many_cores import timed_in_shares
 
 pytestmark = pytest.mark.slow
 
@@ -56,15 +56,15 @@ def test_work_divides_among_many_cores_and_memory_follows_the_batch(workload, tm
     folder = Path(os.environ.get("HYBRID_MODELS") or tmp_path)
     prepare(folder, workload)
     model, inputs = files(folder, workload)
-    program = hy.compile(hy.onnx.load(model), threads=2)
-    shapes = [np.load(inputs)[port.name].shape for port in program.inputs]
+    program = hy.compile(graph := hy.onnx.load(model), threads=1)
+    arrays = [np.load(inputs)[port.name] for port in program.inputs]
+    shapes = [x.shape for x in arrays]
     dims, tenfold = (bind_dims(program.inputs, {}, [(n, *shape[1:]) for shape in shapes]) for n in (1, 10))
     assert program._executable.bind(tenfold).workspace_bytes <= 10 * program._executable.bind(dims).workspace_bytes
 
-    for threads, least in [(16, 0.85), (64, 0.7)]:
-        serial = parallel = 0
-        for schedule in schedules_of(program._plan, program._target, threads).values():
-            cycles, units = schedule.cycles(dims), max(schedule.launch(dims, threads).units, 1)
-            serial, parallel = serial + cycles, parallel + cycles * math.ceil(units / threads) / units
-        print(f"{workload} on {threads} threads: {serial / parallel / threads:.0%}")
-        assert serial / parallel / threads > least
+    _, alone = timed_in_shares(program, arrays)
+    for threads, least in [(16, 6), (64, 10)]:
+        result, together = timed_in_shares(hy.compile(graph, threads=threads), arrays)
+        assert_close(result, program(*arrays), 1e-4)
+        print(f"{workload} on {threads} threads: {alone / together:.1f} times as fast")
+        assert alone / together > least
