@@ -7,6 +7,7 @@ from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from hybrid.codegen.cpu.denormals import may_flush
 from hybrid.codegen.cpu.emitter import Function, Int, Value, ceildiv
 from hybrid.codegen.cpu.functions import softmax_exp
 from hybrid.codegen.cpu.points import Point
@@ -38,13 +39,11 @@ class _Scratch(NamedTuple):
 
 
 class AttentionSchedule(Schedule):
-    flushes_denormals = True
-
     def __init__(self, kernel: Kernel, target: Target) -> None:
         super().__init__(kernel, target)
         assert isinstance(kernel.anchor, Attention)
         self.anchor = anchor = kernel.anchor
-        self.dtype = anchor.query.dtype
+        self.dtype, self.flushes_denormals = anchor.query.dtype, may_flush(kernel.stores)
         operand = bfloat16 if anchor.narrow and "avx512bf16" in target.features else self.dtype
         self.keys = Panels(target, operand, operand, extent(anchor.position))
         self.values = Panels(target, operand, operand, extent(anchor.column))

@@ -13,6 +13,7 @@ from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from hybrid.codegen.cpu.denormals import may_flush
 from hybrid.codegen.cpu.emitter import Function, Int, Value, ceildiv
 from hybrid.codegen.cpu.epilogue import Epilogue
 from hybrid.codegen.cpu.points import Point
@@ -69,7 +70,6 @@ def shared_evenly(blocks: int, most: int, units_each: int, threads: int) -> int:
 class ContractionSchedule(Schedule):
     """Along the depth, all counts are in the tile's words: see `Panels.group`."""
 
-    flushes_denormals = True
     parameter_count = 3
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
@@ -77,7 +77,7 @@ class ContractionSchedule(Schedule):
         assert isinstance(kernel.anchor, Contraction)
         self.anchor = anchor = kernel.anchor
         self.panels = Panels(target, anchor.left.dtype, anchor.right.dtype, extent(anchor.column))
-        self.helpers = self.panels.tiles
+        self.helpers, self.flushes_denormals = self.panels.tiles, may_flush(kernel.stores)
         self.weights, self.strips = constant_weights(kernel), strips_for(anchor, self.panels)
         if self.panels.group > 1 and not self.weights:
             raise UnsupportedError("a product of narrow types needs constant weights")

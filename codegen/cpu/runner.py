@@ -311,7 +311,7 @@ class Runner(NamedTuple):
             with f.when((spins.value & _SPINS_PER_YIELD - 1).eq(0)):
                 f.call(f.get(pool, Pool.YIELD, "ptr"))
 
-    # Denormals can make a multiplication a hundred times slower, so contractions treat them as 0.
+    # Denormals can make a multiplication a hundred times slower, so most contractions treat them as 0.
 
     @property
     def _flush_bits(self) -> int:

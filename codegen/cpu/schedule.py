@@ -62,12 +62,12 @@ class Schedule(ABC):
     Addresses are the buffers, then the `helpers`; integers are the kernel's dims, then the launch's parameters.
     """
 
-    flushes_denormals: ClassVar[bool] = False
     parameter_count: ClassVar[int] = 0
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
         self.kernel, self.target = kernel, target
         self.helpers: Sequence[Module] = ()
+        self.flushes_denormals = False
 
     @property
     def symbol(self) -> str:

@@ -117,6 +117,25 @@ def test_denormal_weights_are_no_slower_and_the_callers_mode_stays():
     assert hy.compile(lambda x: x * 2, tiny, threads=2)(tiny).view(np.int32).min() > 0
 
 
+@pytest.mark.parametrize(
+    ("function", "value"),
+    [
+        (lambda y: (e := y.exp()) / e.sum(1, keepdim=True), -95),
+        (lambda y: y.sigmoid().log(), -88),
+        (lambda y: y.log(), 1e-40),
+        (lambda y: y * 1e38, 1e-40),
+        (lambda y: y / 1e-38, 1e-40),
+        (lambda y: y / y.abs(), -1e-40),
+        (lambda y: y**0.01, 1e-40),
+    ],
+)
+def test_denormals_are_kept_where_they_decide_the_result(function, value):
+    x, identity = np.full((4, 16), value, np.float32), hy.eye(16)
+    expected = function(hy.tensor(x)).numpy()
+    assert np.isfinite(expected).all()
+    np.testing.assert_allclose(hy.compile(lambda x: function(x @ identity), x)(x), expected, rtol=1e-3)
+
+
 def test_a_thousand_shapes_take_bounded_memory(model, monkeypatch):
     monkeypatch.setattr(
         recycling._Loan, "shelf", shelf := recycling._Shelf()
