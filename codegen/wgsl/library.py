@@ -7,6 +7,7 @@ from functools import cache
 from pathlib import Path
 
 _CALL = re.compile(r"\b(\w+)\(")
+_TURNS_PER_LOOP = 36
 _SIGNATURE = re.compile(r"^fn (\w+)\((.*?)\)(?: -> (\S+))? \{", re.MULTILINE)
 
 
@@ -31,12 +32,24 @@ def has_function(name: str) -> bool:
     return name in _functions()
 
 
+def calls_in(source: str) -> list[str]:
+    """The name in each call, as often as it is called."""
+    return _CALL.findall(source)
+
+
+@cache
+def turns_of(name: str) -> int:
+    """At most how many loop turns one call of a function makes; 0 for one that is not in the library."""
+    body = _functions().get(name, "").partition("{")[2]
+    return body.count("for (") * _TURNS_PER_LOOP + sum(map(turns_of, calls_in(body)))
+
+
 def called_by(source: str) -> dict[str, str]:
     """The text of each function that the source calls, directly or not."""
     found: dict[str, str] = {}
     pending = [source]
     while pending:
-        for name in _CALL.findall(pending.pop()):
+        for name in calls_in(pending.pop()):
             if name not in found and has_function(name):
                 found[name] = _functions()[name]
                 pending.append(found[name])

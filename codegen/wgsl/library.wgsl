@@ -1,5 +1,6 @@
 // Scalar functions for generated shaders, which each get only those that they call.
 // Blank lines separate them. A call of `name_x4` gets a wrapper that applies `name` to each of four lanes.
+// No loop here may make more than 36 turns, which is what `library.py` counts for each.
 
 // A constant expression may not be infinite or NaN, but a function's result may.
 fn from_bits(bits: u32) -> f32 { return bitcast<f32>(bits); }
@@ -59,7 +60,9 @@ fn log_f32(x: f32) -> f32 {
     let s = (x - 1.0) / (x + 1.0);
     let z = s * s;
     let series = s * (2.0 + z * (2.0 / 3 + z * (2.0 / 5 + z * (2.0 / 7 + z * (2.0 / 9)))));
-    return select(select(log(x), series, abs(x - 1.05) < 0.35), x, is_nan(x));
+    let bits = bitcast<u32>(x); // the built-in takes a denormal for 0, or for another number
+    let far = select(log(x), log(f32(bits)) - 103.278930, bits - 1u < 0x7fffffu);
+    return select(select(far, series, abs(x - 1.05) < 0.35), x, is_nan(x));
 }
 
 // The built-in overflows to NaN on some drivers, and cancels near 0.
@@ -141,12 +144,16 @@ fn pow_f32(base: f32, exponent: f32) -> f32 {
     var size = exp(exponent * log_f32(abs(base)));
     if whole && abs(exponent) <= 32.0 { // repeated squaring is exact where the result can be
         let count = u32(abs(exponent));
-        var square = select(abs(base), 1.0 / abs(base), exponent < 0.0);
-        size = 1.0;
-        for (var bit = 1u; bit <= count; bit *= 2u) {
-            size *= select(1.0, square, (count & bit) != 0u);
-            square *= square;
-        }
+        let first = select(abs(base), 1.0 / abs(base), exponent < 0.0);
+        let second = first * first;
+        let fourth = second * second;
+        let eighth = fourth * fourth;
+        let sixteenth = eighth * eighth;
+        let bits = (vec3(count) & vec3(1u, 2u, 4u)) != vec3(0u);
+        let low = select(vec3(1.0), vec3(first, second, fourth), bits);
+        let more_bits = (vec3(count) & vec3(8u, 16u, 32u)) != vec3(0u);
+        let high = select(vec3(1.0), vec3(eighth, sixteenth, sixteenth * sixteenth), more_bits);
+        size = low.x * low.y * low.z * high.x * high.y * high.z;
     }
     return select(size, with_sign_of(size, base), whole && floor(exponent * 0.5) * 2.0 != exponent);
 }
@@ -280,7 +287,15 @@ fn pow_i64(base: i32, exponent: i32) -> i32 {
     return result;
 }
 
+// What has no such integer gives the lowest, as on x86, where WGSL's own conversion would give the nearest.
+fn i32_of_f32(x: f32) -> i32 { return select(i32(-2147483648), i32(x), is_finite(x) & (abs(x) < 2147483648.0)); }
+
+// A negative number wraps, as on the CPU.
+fn u32_of_f32(x: f32) -> u32 { return select(0u, select(u32(x), u32(i32(x)), x < 0.0), is_finite(x)); }
+
 // NaN and infinity have no integer on the CPU either, and models cast them in branches that they discard.
-fn i64_of_f32(x: f32) -> i32 { return fitting(i32(x), !is_finite(x) || (x >= -2147483648.0 && x < 2147483648.0)); }
+fn i64_of_f32(x: f32) -> i32 {
+    return fitting(i32_of_f32(x), !is_finite(x) || (x >= -2147483648.0 && x < 2147483648.0));
+}
 
 fn not_negative(x: i32) -> i32 { return fitting(x, x >= 0); }

@@ -9,7 +9,7 @@ import numpy as np
 
 from hybrid.codegen.wgsl.library import has_function
 from hybrid.codegen.wgsl.storage import register_type
-from hybrid.ir.dtypes import DType, Number, bool_, float16, float32, int32, uint32, uint64
+from hybrid.ir.dtypes import DType, Number, bool_, float16, float32, uint32, uint64
 from hybrid.ir.errors import DeviceError
 from hybrid.ir.expressions import fold_identity
 
@@ -162,8 +162,8 @@ def cast(value: Value, source: DType, dtype: DType) -> Value:
         return _confined(call("i64_of_f32", value), dtype)
     if is_checked(dtype) and source is uint32:
         return call("not_negative", _converted(value, dtype))
-    if dtype.is_integer and dtype.itemsize < 4 and source.is_floating_point:
-        value = _converted(value, int32)
+    if dtype.is_integer and source.is_floating_point:
+        value = call("u32_of_f32" if dtype is uint32 else "i32_of_f32", value)
     return _confined(_converted(value, dtype), dtype)
 
 

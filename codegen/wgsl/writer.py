@@ -6,11 +6,12 @@ from collections import Counter
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
 
+from hybrid.codegen.wgsl import library
 from hybrid.ir.sizes import Size
 
 
 class Writer:
-    """Collects the functions of one shader. `trips` bounds how many loop turns one invocation makes."""
+    """Collects the functions of one shader. `trips` bounds how many loop turns one call of the latest makes."""
 
     def __init__(self) -> None:
         self.functions: list[str] = []
@@ -18,6 +19,7 @@ class Writer:
         self._lines: list[str] = []
         self._depth = 0
         self._turns: Size = 1
+        self._trips_of: dict[str, Size] = {}  # by function
         self._names: Counter[str] = Counter()
 
     def fresh(self, hint: str) -> str:
@@ -26,6 +28,9 @@ class Writer:
 
     def line(self, text: str) -> None:
         self._lines.append("    " * self._depth + text)
+        for name in library.calls_in(text):
+            if turns := self._trips_of.get(name, 0) or library.turns_of(name):
+                self.trips += self._turns * turns
 
     def let(self, hint: str, text: str) -> str:
         """A name for the value of `text`."""
@@ -71,8 +76,10 @@ class Writer:
 
     @contextmanager
     def function(self, header: str) -> Iterator[None]:
+        self.trips = 0
         with self.block(header):
             yield
+        self._trips_of[header.partition("fn ")[2].partition("(")[0]] = self.trips
         self.functions.append("\n".join(self._lines))
         self._lines = []
 

@@ -249,6 +249,15 @@ def test_a_loop_that_the_driver_would_cut_short_is_an_error(monkeypatch):
         hy.compile(lambda x: x.cumsum(0), floats(1000), device="gpu")(floats(1000))
 
 
+def test_loops_inside_scalar_functions_are_never_cut_short():
+    ones, powers = np.ones((2, 1_000_000), np.float32), np.full((2, 1), 32, np.float32)
+    check(lambda x, y: (x**y).sum(1), ones, powers, dynamic=[{0: "rows", 1: "length"}, {0: "rows"}])
+    program = check(lambda x: (x * 1e30).fmod(3e-30).sum(1), ones[:, :900], dynamic=[{0: "rows", 1: "length"}])
+    if "llvmpipe" in hy.gpu.adapter().name:
+        with pytest.raises(hy.DeviceError, match="loops too long"):
+            program(ones[:, :300_000])
+
+
 def test_bad_options_and_inputs(program):
     with pytest.raises(hy.ArgumentError, match="precision"):
         hy.compile(hy.exp, floats(3), device="gpu", precision="int8")

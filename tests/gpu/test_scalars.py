@@ -126,3 +126,15 @@ def test_half_precision_rounds_as_numpy_does(dtype, count):
     rounded = on_gpu("cast", x, dtype=getattr(hy, np.dtype(dtype).name))
     np.testing.assert_array_equal(rounded.astype(np.float32), expected.astype(np.float32))
     np.testing.assert_array_equal(on_gpu("cast", expected, dtype=hy.float32), expected.astype(np.float32))
+
+
+def test_the_logarithm_of_a_denormal():
+    x = np.float32([1e-38, 1e-40, 1e-45, 0])
+    np.testing.assert_allclose(hy.tensor(x, device="gpu").log(), [-87.49823, -92.10341, -103.27893, -np.inf], rtol=1e-6)
+
+
+def test_floats_beyond_an_integer_type_are_cast_as_on_x86():
+    x = hy.tensor([np.nan, np.inf, -5.5, 300, 3e9], device="gpu")
+    assert x.to(hy.int32).tolist() == [-(2**31), -(2**31), -5, 300, -(2**31)]
+    assert x.to(hy.uint8).tolist() == [0, 0, 251, 44, 0]
+    assert x.to(hy.uint32).tolist() == [0, 0, 2**32 - 5, 300, 3_000_000_000]
