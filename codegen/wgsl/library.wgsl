@@ -244,7 +244,7 @@ fn shr_u32(x: u32, count: u32) -> u32 { return select(0u, x >> count, count < 32
 
 fn shr_i32(x: i32, count: i32) -> i32 { return x >> min(u32(count), 31u); }
 
-// Records a launch's first fault for the host: 1 is an index out of range, 2 an integer overflow.
+// Records a launch's first fault for the host: 1 is an index out of range, 2 an integer overflow, 3 a float16 one.
 fn report(fault: i32, index: i32, limit: i32) {
     if atomicExchange(&status.raised, 1u) == 0u {
         status.fault = fault;
@@ -257,6 +257,11 @@ fn bounded(index: i32, limit: i32, checked: bool) -> i32 {
     if index >= 0 && index < limit { return index; }
     if checked { report(1, index, limit); }
     return -1;
+}
+
+fn within_f16(x: f32) -> f32 {
+    if is_finite(x) && abs(x) >= 65520.0 { report(3, 0, 0); }
+    return x;
 }
 
 // 64-bit integers are held in 32 bits, so a result that needs more is a fault.

@@ -65,6 +65,8 @@ class Module(Writer):
         super().__init__()
         self.kernel, self.target = kernel, target
         self.slots = [Slot(n, buffer, pages[n], target.page_bytes) for n, buffer in enumerate(kernel.buffers)]
+        for slot, _, value in kernel.stores:
+            self.slots[slot].is_narrowed = kernel.buffers[slot].dtype is not value.dtype
         self.checks_integers = any(is_checked(expr.dtype) for expr in kernel.expressions)
         self.rounds: Size = 1
         self._dims: dict[str, str] = {}

@@ -33,12 +33,15 @@ class Slot:
         self._type = register_type(buffer.dtype)
         self._word = "u32" if self._type == "bool" else self._type
         self._used: set[str] = set()
+        self.is_narrowed = False  # whether the graph has float32 here, so that an overflow is a fault
 
     def load(self, offset: str, wide: bool) -> str:
         """With `wide`, the four elements from `offset`, which is a multiple of 4."""
         return self._call("load4" if wide else "load", offset)
 
     def store(self, offset: str, value: str, wide: bool) -> str:
+        if self.is_narrowed:
+            value = f"within_f16{'_x4' * wide}({value})"
         return self._call("store4" if wide else "store", offset, value) + ";"
 
     def _call(self, access: str, *arguments: str) -> str:

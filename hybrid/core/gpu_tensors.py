@@ -63,7 +63,11 @@ def run(
     residents = []
     for number, (operand, value) in enumerate(zip(operands, values, strict=True)):
         if type(value) is not Resident:
-            if value.ndim and not operand._storage.placeless and not (op in _INDEXED and number == 1):
+            is_index, is_filler = (
+                op in _INDEXED and number == 1,
+                op == "scatter" and number == 2 and not any(value.strides),
+            )
+            if value.ndim and not (operand._storage.placeless or is_index or is_filler):
                 raise _mixed(op, operand._type)
             value = eager.resident(value)
         residents.append(value)

@@ -11,7 +11,10 @@ from hybrid.runtime.program import Program
 
 
 def written(step: Step) -> list[Node]:
-    return list(dict.fromkeys(step.buffers[store.slot] for store in step.kernel.stores))
+    """In the order of the stores, and then any working memory."""
+    slots = [store.slot for store in step.kernel.stores]
+    slots += [slot for slot, buffer in enumerate(step.kernel.buffers) if buffer.written]
+    return list(dict.fromkeys(step.buffers[slot] for slot in slots))
 
 
 def read(step: Step) -> list[Node]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
@@ -12,8 +13,9 @@ from hybrid.inspect.backends import Backend, Memory
 from hybrid.ir.dtypes import Array
 from hybrid.ir.graph import Graph
 from hybrid.ir.plan import Plan, Step
-from hybrid.runtime.gpu.arrays import upload
+from hybrid.runtime.gpu.arrays import download, upload
 from hybrid.runtime.gpu.layout import Planner, share
+from hybrid.runtime.gpu.precision import HalfOverflow
 from hybrid.runtime.gpu.preparation import prepare
 from hybrid.runtime.gpu.program import GpuProgram
 
@@ -47,4 +49,9 @@ class Inside(Backend):
         executor._planners, executor._layouts = dict.fromkeys(executor._planners, planner), {}
         with executor.device.lock:
             planner.layout(dims)  # raises where the executor would turn to another plan
-            return executor.run_to_host(list(map(upload, inputs)), dims)
+            outputs, verdict = executor.enqueue(list(map(upload, inputs)), dims)
+            arrays = download(outputs)
+        if verdict:
+            with suppress(HalfOverflow):  # the values are wanted to see where it happens
+                verdict.raise_fault()
+        return arrays

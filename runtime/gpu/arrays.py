@@ -24,6 +24,7 @@ class DeviceArray(NamedTuple):
     block: Block
     dtype: DType
     shape: tuple[int, ...]
+    peak: float = math.inf  # no element's magnitude is larger
 
     @property
     def nbytes(self) -> int:
@@ -37,15 +38,15 @@ def _stored_type(dtype: DType) -> Any:
 def upload(array: Array) -> DeviceArray:
     device, dtype = shared_device(), as_dtype(array.dtype)
     stored = _stored_type(dtype)
+    peak = math.inf
     if is_checked(dtype) and array.size:
-        fitting(int(array.min()))
-        fitting(int(array.max()))
+        peak = max(abs(fitting(int(each))) for each in (array.min(), array.max()))
     with device.lock:
         block = device.memory.take(device.memory.size_class(array.size * stored_bytes(dtype)))
         if array.size:
             data = np.ascontiguousarray(array, stored).reshape(-1).view(np.uint8)
             device.queue.write(block.buffer, np.pad(data, (0, 2)) if len(data) % 4 else data)
-    return DeviceArray(block, dtype, array.shape)
+    return DeviceArray(block, dtype, array.shape, peak)
 
 
 def download(arrays: Sequence[DeviceArray]) -> list[Array]:

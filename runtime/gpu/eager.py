@@ -63,8 +63,10 @@ def run(op: str, operands: Sequence[Resident], attrs: Mapping[str, Any], type: T
     else:
         signature = [_described(x, dims) for x in operands]
     executor = _executor(op, tuple(attrs.items()), tuple(signature))
-    (result,) = executor.run([x.array for x in operands], dims)
-    return Resident(result._replace(shape=shape))
+    # A counter, such as each batch norm has, would otherwise be waited for at every step.
+    peak = sum(x.array.peak for x in operands) if op == "add" else math.inf
+    (result,) = executor.run([x.array for x in operands], dims, cannot_fail=peak < 2**31)
+    return Resident(result._replace(shape=shape, peak=peak))
 
 
 @lru_cache(maxsize=256)

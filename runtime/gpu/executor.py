@@ -117,13 +117,15 @@ class Executor:
             _remembered(known, key, launches, _BINDINGS_KEPT)
         return Call(layout, launches, outputs)
 
-    def run(self, inputs: Sequence[DeviceArray], dims: Mapping[str, int]) -> list[DeviceArray]:
+    def run(
+        self, inputs: Sequence[DeviceArray], dims: Mapping[str, int], cannot_fail: bool = False
+    ) -> list[DeviceArray]:
         """Queues one run, and gives the outputs that it will fill.
 
         A run that may meet a fault is waited for, so that no caller ever holds, or stores, a spoiled result.
         """
         with shared_device().lock:
-            outputs, verdict = self._queue(inputs, dims)
+            outputs, verdict = self.enqueue(inputs, dims, cannot_fail)
             if verdict:
                 self.device.queue.read([])
                 verdict.raise_fault()
@@ -132,15 +134,16 @@ class Executor:
     def run_to_host(self, inputs: Sequence[DeviceArray], dims: Mapping[str, int]) -> list[Array]:
         """Like `run`, with the outputs and the verdict in one readback."""
         with shared_device().lock:
-            outputs, verdict = self._queue(inputs, dims)
+            outputs, verdict = self.enqueue(inputs, dims)
             arrays = download(outputs)
         if verdict:
             verdict.raise_fault()
         return arrays
 
-    def _queue(
-        self, inputs: Sequence[DeviceArray], dims: Mapping[str, int]
+    def enqueue(
+        self, inputs: Sequence[DeviceArray], dims: Mapping[str, int], cannot_fail: bool = False
     ) -> tuple[list[DeviceArray], Verdict | None]:
+        """Under the device's lock. The outputs are sound only if the verdict is, once the queue has been read."""
         layout, launches, blocks = self.bind(inputs, dims)
         outputs = [DeviceArray(block, *type) for block, type in zip(blocks, layout.output_types, strict=True)]
-        return outputs, self.device.queue.add(launches, layout.can_fail)
+        return outputs, self.device.queue.add(launches, layout.can_fail and not cannot_fail)

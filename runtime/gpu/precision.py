@@ -7,12 +7,17 @@ from collections.abc import Container
 import numpy as np
 
 from hybrid.ir.dtypes import float32
+from hybrid.ir.errors import DeviceError
 from hybrid.ir.expressions import Expr, subexpressions
 from hybrid.ir.graph import Node
 from hybrid.ir.kernel import Attention, Contraction, Kernel
 from hybrid.ir.plan import Plan, Step
 
 _SMALLEST_HALF, _LARGEST_HALF = 2**-14, 65504
+
+
+class HalfOverflow(DeviceError):
+    """A call made a value that its buffer, which would otherwise be float32, holds as an infinity."""
 
 
 def _multiplied(kernel: Kernel) -> list[Expr]:

@@ -11,6 +11,7 @@ import wgpu
 
 from hybrid.ir.dtypes import Array
 from hybrid.ir.errors import DeviceError, OutOfRangeError
+from hybrid.runtime.gpu.precision import HalfOverflow
 
 STATUS_BYTES = 16
 _STATUS_SPACING = 256  # the baseline alignment of a binding's offset
@@ -48,6 +49,8 @@ class Verdict:
         kind, index, limit = self.fault
         if kind == 1:
             raise OutOfRangeError(f"index {index} is out of range for a size of {limit}")
+        if kind == 3:
+            raise HalfOverflow("an activation is beyond 65,504, the largest float16; compile with precision='float32'")
         raise DeviceError("an integer result does not fit in the 32 bits that the GPU computes with")
 
 

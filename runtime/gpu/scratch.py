@@ -21,6 +21,7 @@ def _extended(step: Step | Loop) -> Step | Loop:
     if not isinstance(anchor := step.kernel.anchor, Sort):
         return step
     buffers = merge_buffers(anchor)
-    nodes = (Node("scratch", (), {}, TensorType(each.dtype, (each.length,)), step.origin) for each in buffers)
+    nodes = [Node("scratch", (), {}, TensorType(each.dtype, (each.length,)), step.origin) for each in buffers]
     kernel = replace(step.kernel, buffers=(*step.kernel.buffers, *buffers))
-    return replace(step, kernel=kernel, buffers=(*step.buffers, *nodes))
+    reasons = {**step.reasons, **dict.fromkeys(nodes, "it is the working memory of a sort")}
+    return replace(step, kernel=kernel, buffers=(*step.buffers, *nodes), reasons=reasons)

@@ -68,6 +68,7 @@ def test_writes_reach_views_but_not_copies():
         x[:, 0] = hy.tensor([7.0, 8.0, 9.0])
         x.T[2:].mul_(x[0, 1])
         x.add_(x)
+        x[[2, 0], [1, 3]] = 5
         return x, row, flat, clone
 
     assert_close(scribble(gpu(floats(3, 4))), scribble(hy.tensor(floats(3, 4))))
@@ -160,3 +161,11 @@ def test_the_fault_of_an_interrupted_operation_is_not_raised_by_a_later_one(owne
     assert (one + one).item() == 2
     with pytest.raises(hy.DeviceError, match="does not fit"):
         largest + one
+
+
+def test_a_counter_far_from_overflow_is_not_waited_for():
+    norm, x = nn.BatchNorm1d(3).to("gpu"), gpu(floats(4, 3))
+    with counting() as grown:
+        for _ in range(3):
+            norm(x)
+    assert (grown["readbacks"], norm.num_batches_tracked.item()) == (0, 3)

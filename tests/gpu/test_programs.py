@@ -166,6 +166,17 @@ def test_float16_keeps_the_range_of_masks_squares_and_tiny_weights():
     assert_close(program(*arrays), function(*map(hy.tensor, arrays)), 2e-3)
 
 
+@pytest.mark.parametrize("width", [8, 7])
+def test_an_activation_beyond_float16_is_an_error(width):
+    first, second, x = hy.ones(4, width), hy.ones(width, 4) / 1024, np.ones((3, 4), np.float32)
+    program = hy.compile(lambda x: (x @ first).relu() @ second, x, device="gpu", precision="float16")
+    with pytest.raises(hy.DeviceError, match="largest float16"):
+        program(x * 20_000)
+    assert hy.inspect.compare(program, x * 20_000).first.number == 0
+    assert (program(x * 1024) == 4 * width).all()
+    assert np.isinf(program(x * np.inf)).all()
+
+
 def test_arithmetic_on_sizes_is_done_in_float64():
     program = check(lambda x: x * x.shape[0] ** -0.5 + x / x.numel(), floats(3, 4), dynamic=[{0: "rows"}])
     assert_close(program(np.ones((25, 4), np.float32)), np.full((25, 4), 0.21, np.float32))

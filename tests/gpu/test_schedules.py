@@ -176,6 +176,7 @@ def test_merge_sort_is_stable_at_every_length(dtype, descending):
         return x.argsort(dim=1, descending=descending, stable=True) * 2
 
     program = check(order, keys(300), dynamic=[{1: "length"}])
+    assert hy.inspect.compare(program, np.nan_to_num(keys(300))).first is None
     for length in (0, 1, 127, 128, 129, 256, 257, 513, 1500):
         assert_close(program(keys(length)), order(hy.tensor(keys(length))))
 
