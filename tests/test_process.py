@@ -31,6 +31,32 @@ def test_freeing_results_runs_no_python_code():
     assert called == set()
 
 
+INTERRUPTED_FINALIZER = """
+import signal, sys
+import hybrid as hy
+
+class Foreign:
+    def __del__(self):
+        self.action()
+
+signal.signal(signal.SIGINT, signal.default_int_handler)
+sys.unraisablehook = lambda error: print(error.exc_type.__name__)
+(hy.ones(300, 300, device=sys.argv[1]) @ hy.ones(300, 300, device=sys.argv[1])).cpu()
+try:
+    Foreign().action = lambda: 1 / 0
+    Foreign().action = lambda: signal.raise_signal(signal.SIGINT)
+    for _ in range(100):
+        pass
+except KeyboardInterrupt:
+    print("interrupted")
+"""
+
+
+def test_a_ctrl_c_in_another_librarys_finalizer_interrupts():
+    printed = subprocess.check_output([sys.executable, "-c", INTERRUPTED_FINALIZER, "cpu"], text=True)
+    assert printed.split() == ["ZeroDivisionError", "interrupted"]
+
+
 INTERRUPTED_TRAINING = """
 import random, signal, time
 import hybrid as hy

@@ -22,6 +22,7 @@ from hybrid.codegen.cpu.schedule import Module
 from hybrid.codegen.cpu.targets import Target
 from hybrid.runtime.cpu import cache as disk
 from hybrid.runtime.cpu.host import host_arch, host_target
+from hybrid.runtime.interrupts import deliver_swallowed_interrupts
 
 _PYTHON_FUNCTIONS = (
     "PyEval_RestoreThread",
@@ -39,6 +40,8 @@ stored: ContextVar[Callable[[Module, Target], bytes | None]] = ContextVar("code 
 
 if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a call
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+
+deliver_swallowed_interrupts()
 
 
 def _triple(target: Target) -> str:
@@ -76,7 +79,6 @@ def generator_digest() -> str:
 
 @contextmanager
 def _parsed(module: Module, target: Target) -> Iterator[Any]:
-    """It is freed at once, and not in a finalizer, where Python would swallow a Ctrl-C that came meanwhile."""
     with lock, llvm.create_context() as context, llvm.parse_assembly(module.text(), context) as parsed:
         parsed.triple, parsed.data_layout = _triple(target), _data_layout(target)
         parsed.verify()
