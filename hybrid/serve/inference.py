@@ -22,7 +22,7 @@ from hybrid.serve.bodies import header_count, read_body
 from hybrid.serve.budget import Budget, Share
 from hybrid.serve.limits import Limits, Refusal
 from hybrid.serve.metrics import Metrics
-from hybrid.serve.replies import SMALL_BYTES, Reply, reply_to
+from hybrid.serve.replies import PIECE_BYTES, Reply, reply_to
 from hybrid.serve.statistics import Statistics
 
 Result = TypeVar("Result")
@@ -55,7 +55,7 @@ class Model:
         try:
             with self._budget.share() as share:
                 reply = await self._measured(request, share)
-                share.settle(reply.size if reply.size > SMALL_BYTES else 0)
+                share.settle(reply.size if reply.size > PIECE_BYTES else 0)
                 await reply.send(send)
         finally:
             self._in_flight -= 1
@@ -86,7 +86,7 @@ class Model:
                 nbytes = evaluate(self._output_bytes[position], dims)
                 size += nbytes if binary else nbytes * _JSON_BYTES_PER_BYTE
                 work += nbytes if binary else nbytes * _JSON_SLOWDOWN
-            if size > SMALL_BYTES:
+            if size > PIECE_BYTES:
                 share.claim(size)
             results = await self._results(inference.inputs, dims, request.receive)
         except (ShapeError, OutOfRangeError) as error:

@@ -17,9 +17,8 @@ from hybrid.serve import limits, tensors
 from hybrid.serve.json_text import let_others_run
 from hybrid.serve.protocol import JSON_LENGTH_HEADER, MODEL_VERSION, Inference
 
-SMALL_BYTES = 64 << 10  # what a connection's own buffer takes without waiting
+PIECE_BYTES = 256 << 10  # what a connection's own buffer may hold, uncounted
 
-_PIECE_BYTES = 256 << 10
 _PIECE_ELEMENTS = 8192
 
 
@@ -37,8 +36,8 @@ class Reply(NamedTuple):
         if self.json_length is not None:
             headers.append((JSON_LENGTH_HEADER.encode(), b"%d" % self.json_length))
         await send({"type": "http.response.start", "status": 200, "headers": headers})
-        if self.size <= SMALL_BYTES:
-            await send({"type": "http.response.body", "body": b"".join(self.pieces)})
+        if self.size <= PIECE_BYTES:
+            await send({"type": "http.response.body", "body": self.pieces[0]})
             return
         with suppress(TimeoutError):  # the ASGI server closes the connection of an unfinished reply
             while self.pieces:
@@ -50,21 +49,27 @@ class Reply(NamedTuple):
 
 def reply_to(name: str, program: Program, request: Inference, results: Sequence[Array]) -> Reply:
     identity = {} if request.id is None else {"id": request.id}
-    text = [_open({"model_name": name, "model_version": MODEL_VERSION, **identity}) + b',"outputs":[']
-    raw: list[bytes] = []
+    head = _open({"model_name": name, "model_version": MODEL_VERSION, **identity})
+    text: list[bytes | memoryview] = [head, b',"outputs":[']
+    raw: list[memoryview] = []
     for number, (position, binary) in enumerate(request.outputs.items()):
         port, array = program.outputs[position], results[position]
         entry = {"name": port.name, "datatype": tensors.DATATYPES[port.dtype], "shape": array.shape}
         text.append((b"," if number else b"") + _open(entry))
         if binary:
             text.append(b',"parameters":{"binary_data_size":%d}}' % array.nbytes)
-            content = tensors.to_bytes(array)
-            raw += (bytes(content[start : start + _PIECE_BYTES]) for start in range(0, len(content), _PIECE_BYTES))
+            raw.append(tensors.to_bytes(array))
         else:
             text += [b',"data":[', *_elements(array), b"]}"]
     text.append(b"]}")
     length = sum(map(len, text))
-    return Reply(deque(text + raw), length + sum(map(len, raw)), length if any(request.outputs.values()) else None)
+    size = length + sum(map(len, raw))
+    pieces = [b"".join(text + raw)] if size <= PIECE_BYTES else _pieces(text + raw)
+    return Reply(deque(pieces), size, length if raw else None)
+
+
+def _pieces(parts: Sequence[bytes | memoryview]) -> list[bytes]:
+    return [bytes(part[start : start + PIECE_BYTES]) for part in parts for start in range(0, len(part), PIECE_BYTES)]
 
 
 def _open(entry: dict[str, Any]) -> bytes:
@@ -72,10 +77,11 @@ def _open(entry: dict[str, Any]) -> bytes:
     return orjson.dumps(entry)[:-1]
 
 
-def _elements(array: Array) -> Iterator[bytes]:
+def _elements(array: Array) -> Iterator[bytes | memoryview]:
     flat = array.ravel()
     for start in range(0, flat.size, _PIECE_ELEMENTS):
         text = orjson.dumps(tensors.to_json(flat[start : start + _PIECE_ELEMENTS]), option=orjson.OPT_SERIALIZE_NUMPY)
         if start:
             let_others_run()
-        yield b"," + text[1:-1] if start else text[1:-1]
+            yield b","
+        yield memoryview(text)[1:-1]

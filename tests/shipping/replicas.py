@@ -31,13 +31,13 @@ def main(path, folder):
         _node_ip_address="127.0.0.1",
         _temp_dir=folder,
     )
-    serve.run(application([path], replicas=2, trust=True))
+    serve.run(application({"renamed": path}, replicas=2, trust=True))
     client = triton.InferenceServerClient("127.0.0.1:8000")
 
     def infer(seed):
         x = np.random.default_rng(seed).standard_normal((1 + seed % 3, 6), "f")
         inputs = [triton.InferInput(program.inputs[0].name, list(x.shape), "FP32").set_data_from_numpy(x)]
-        np.testing.assert_allclose(client.infer("model", inputs).as_numpy("output"), program(x), 1e-5)
+        np.testing.assert_allclose(client.infer("renamed", inputs).as_numpy("output"), program(x), 1e-5)
 
     for seed in range(40):
         infer(seed)

@@ -7,6 +7,7 @@ import signal
 import socket
 import subprocess
 import sys
+import time
 
 import numpy as np
 import pytest
@@ -194,3 +195,24 @@ def test_files_of_one_name_are_served_under_given_names_and_unread_replies_count
         assert unread[0][1].read().endswith(np.full(1 << 23, 3, "f").tobytes())
         for connection, _ in unread:
             connection.close()
+
+
+def test_a_client_that_stops_reading_is_cut_off_and_frees_its_place(tmp_path, monkeypatch):
+    hy.compile(lambda x: x.expand(1 << 23), normal(1)).save(tmp_path / "m.hyb", targets=[])
+    (tmp_path / "impatient.py").write_text(
+        "import hybrid.cli, hybrid.serve\nhybrid.serve.limits.STALL_SECONDS = 0.2\nhybrid.cli.main()"
+    )
+    monkeypatch.chdir(tmp_path)
+    with (
+        load.server("impatient", "serve", "m.hyb", "--port", 0, "--json") as port,
+        socket.create_connection(("127.0.0.1", port), 10) as connection,
+        contextlib.closing(http.client.HTTPConnection("127.0.0.1", port, timeout=10)) as monitor,
+    ):
+        connection.sendall(load.post("m", bytes(4), 0))
+        assert b"200 OK" in connection.recv(100)
+        deadline, metrics = time.monotonic() + 10, b""
+        while b'hybrid_requests_in_flight{model="m"} 0' not in metrics:
+            assert time.monotonic() < deadline
+            monitor.request("GET", "/metrics")
+            metrics = monitor.getresponse().read()
+        assert len(connection.makefile("rb").read()) < 1 << 25
