@@ -42,7 +42,11 @@ def _as_selection(call: Call, makers: Mapping[str, Call]) -> list[Call]:
         calls.append(call._replace(operator=operator, inputs=list(inputs), outputs=[output], attributes=attributes))
         return output
 
-    # The mask covers the leading axes, so it broadcasts once all axes are reversed.
-    condition = add("Transpose", add("Cast", mask, to=CODES[bool_]))
+    # Where would stretch a mask that is smaller than the leading axes. These reshapes refuse one.
+    mask = add("Cast", mask, to=CODES[bool_])
+    leading = add("Slice", add("Shape", x), add("Constant", value_ints=[0]), add("Shape", add("Shape", mask)))
+    mask = add("Reshape", add("And", add("Reshape", mask, leading, allowzero=1), mask), leading, allowzero=1)
+    # So it broadcasts once all axes are reversed.
+    condition = add("Transpose", mask)
     selected = add("Where", condition, add("Reshape", number, add("Constant", value_ints=[])), add("Transpose", x))
     return [*calls, call._replace(operator="Transpose", inputs=[selected], attributes={})]

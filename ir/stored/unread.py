@@ -48,6 +48,8 @@ def _passed_on(node: Node, position: int, read: _Read) -> _Read:
         if index.op == "constant" and isinstance(size := x.shape[axis], int) and size <= _MAX_AXIS:
             kept[axis] = np.isin(np.arange(size), index.attrs["value"])
         return kept
+    if node.op == "place" and position == 0:
+        return _not_replaced(node, read)
     if not read:
         return {}
     if node.op == "permute":
@@ -76,3 +78,17 @@ def _sliced(node: Node, read: _Read) -> _Read:
             masks[axis] = np.zeros(size, bool)
             masks[axis][start :: node.attrs["steps"][axis]][:count] = read.get(axis, True)
     return masks
+
+
+def _not_replaced(node: Node, read: _Read) -> _Read:
+    """Where whole rows or columns are written over, the old ones are not read."""
+    (base, part), attrs = node.inputs, node.attrs
+    axes = [axis for axis, size in enumerate(base.shape) if size != part.shape[axis]]
+    if len(axes) == 1:
+        (axis,) = axes
+        size, start, count = base.shape[axis], attrs["starts"][axis], part.shape[axis]
+        if isinstance(size, int) and isinstance(start, int) and isinstance(count, int) and size <= _MAX_AXIS:
+            mask = read[axis].copy() if axis in read else np.ones(size, bool)
+            mask[start :: attrs["steps"][axis]][:count] = False
+            return {**read, axis: mask}
+    return read

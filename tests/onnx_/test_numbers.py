@@ -110,3 +110,13 @@ def test_an_attribute_of_a_type_that_is_not_read_is_not_taken_as_absent(tmp_path
     model.graph.node[1].attribute.add(name="value", type="TENSORS")
     with pytest.raises(hy.FormatError, match="value: the operator takes no attribute of this type"):
         loaded(model, tmp_path)
+
+
+@pytest.mark.parametrize(("rows", "columns"), [(3, 4), (4, 1)])
+def test_a_scatter_through_a_smaller_mask_is_not_taken_for_a_masked_fill(rows, columns, tmp_path):
+    text = f"""(float[{rows}, {columns}] x, bool[1, 4] mask) => (float[{rows}, {columns}] y) {{
+        found = NonZero(mask)  at = Transpose(found)  count = Shape<end = 1>(at)
+        nines = Expand(nine, count)  y = ScatterND(x, at, nines)
+    }}"""
+    with pytest.raises(hy.ShapeError, match="cannot reshape"):
+        loaded(model_from(text, nine=np.float32(9)), tmp_path)

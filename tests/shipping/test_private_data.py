@@ -34,6 +34,12 @@ def held(content):
     return np.array([each.tobytes() in content for each in DATA.ravel()]).reshape(DATA.shape)
 
 
+def overwritten(data, row):
+    copy = data.clone()
+    copy[:190] = row
+    return copy
+
+
 def test_statistics_and_rows_take_the_place_of_the_data_in_every_file(tmp_path):
     data = hy.tensor(DATA)
     graph = hy.trace(lambda x: (x - data.mean(0)) / data.std(0) + data[3], X, dynamic=[{0: "batch"}])
@@ -58,6 +64,7 @@ def test_statistics_and_rows_take_the_place_of_the_data_in_every_file(tmp_path):
         (lambda x, data: data[(x > 0).long()][..., 5:], np.s_[:, 5:]),
         (lambda x, data: (x @ data.T).flip(1)[:, :3], np.s_[197:]),
         (lambda x, data: hy.cat([x[:1], x[0] * data])[4].sum(), np.s_[3]),
+        (lambda x, data: overwritten(data, x[0]), np.s_[190:]),
     ],
 )
 def test_only_what_the_result_needs_is_kept(function, needed):
