@@ -102,6 +102,10 @@ class _Fuser:
         for source in self._sources([job]):
             if source is not home:
                 source.readers.add(home)
+        for node in job.loads - {job.target}:
+            # A group that is read keeps its time, so later readers of many parts need only wait for the last.
+            if len(parts := self.writers.get(node, ())) > 1 and home not in parts:
+                self.writers[node] = {max(parts, key=lambda group: group.time): None}
 
     def _sources(self, jobs: Sequence[Job]) -> list[Group]:
         """The groups that write what the jobs load, latest first."""

@@ -39,6 +39,10 @@ def _repeats(reader: Node, operand: Node) -> bool:
     )
 
 
+def _has_many_parts(node: Node) -> bool:
+    return node.op == "concat" and len(node.inputs) > _MAX_INLINED_PARTS
+
+
 class Placement:
     """`roots` have a computation of their own. `node in placement` also holds for inputs and constants."""
 
@@ -56,7 +60,8 @@ class Placement:
         self._place_epilogues(computed)
         self._place_shared(computed)
         for node in computed:
-            self._measure(node)
+            if not _has_many_parts(node):  # each part is computed by itself
+                self._measure(node)
         # Storing a view for one reader changes the strides of the views on top of it, so all look again.
         while [node for node in computed if self._copies_operand(node)]:
             pass
@@ -93,9 +98,8 @@ class Placement:
             elif node.op == "recur":
                 for operand in node.inputs[1:]:
                     self._store(operand)
-            many_parts = node.op == "concat" and len(node.inputs) > _MAX_INLINED_PARTS
             anchors = node.op in ANCHORS or node.op == "recur" or node.kind == "reduce"
-            if many_parts or (anchors and node not in self._inside_attention):
+            if _has_many_parts(node) or (anchors and node not in self._inside_attention):
                 self._store(node)
 
     def _place_epilogues(self, nodes: Sequence[Node]) -> None:

@@ -3,6 +3,7 @@
 import itertools
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import pytest
@@ -248,3 +249,30 @@ def test_small_eager_work_loads_no_heavy_package():
         "print({'llvmlite', 'wgpu', 'onnx', 'ml_dtypes', 'networkx', 'rich', 'matplotlib'} & set(sys.modules))"
     )
     assert subprocess.check_output([sys.executable, "-c", script], text=True).strip() == "set()"
+
+
+@pytest.mark.parametrize("dtype", ["int64", "int8", "uint8"])
+def test_clipping_activations_keep_integers(dtype):
+    def results(lib):
+        x, functional = lib.tensor([0, 3, 7, 100], dtype=getattr(lib, dtype)), lib.nn.functional
+        return +x, functional.relu6(x), functional.hardtanh(x, 1.5, 3.5), functional.relu6(x.clone(), inplace=True)
+
+    for pair in zip(results(hy), results(torch), strict=True):
+        assert_close(*pair)
+
+
+@pytest.mark.parametrize(
+    "function", [lambda x: x.clamp(0, 1), lambda x: x.clamp(min=0), lambda x: x.max(), lambda x: x.min()]
+)
+def test_gradients_at_nan_match_pytorch(function):
+    def gradient(lib):
+        x = lib.tensor([np.nan, 0.5, 2, np.nan], requires_grad=True)
+        return lib.autograd.grad(function(x).sum(), x)[0]
+
+    assert_close(gradient(hy), gradient(torch))
+
+
+@pytest.mark.parametrize("divide", [hy.floor_divide, hy.fmod, hy.remainder, partial(hy.div, rounding_mode="trunc")])
+def test_integer_division_by_zero_is_refused(divide):
+    with pytest.raises(hy.ArgumentError, match="division by 0"):
+        divide(hy.arange(3), hy.tensor([1, 0, 1]))

@@ -11,7 +11,7 @@ import numpy as np
 from hybrid.core import gpu_tensors, layout, tape
 from hybrid.core import tensor as tensors
 from hybrid.core.capture import active_trace, refuse_python_value, settled
-from hybrid.core.storage import Order, Storage, ViewStep, joined_slices, steps_between
+from hybrid.core.storage import Order, Storage, ViewStep, shortened, steps_between
 from hybrid.core.traced_size import TracedFloat, TracedSize, as_size
 from hybrid.ir.builder import infer
 from hybrid.ir.composites import body_of
@@ -184,14 +184,13 @@ def _eager_type(op: str, *types: TensorType, **attrs: Any) -> TensorType:
 
 def _view(source: Tensor, step: ViewStep, type: TensorType, value: Any) -> Tensor:
     storage, trace, last = source._storage, active_trace.get(), source._step
-    # A base's own step stays in the chain, since writes and gradients find their way from there.
-    if last and step.op == last.op == "slice" and not last.strides and (source._base or not tape.grad_mode.get()):
-        step = joined_slices(last, step)
+    base = source._base[0] if source._base else source
+    if last is not None:  # the base's own step stays, since writes and gradients find their way from there
+        step = shortened(step, base._step if tape.grad_mode.get() else None)
     step.turned = step.op in ("permute", "window") or (last is not None and last.turned)
     result = over(storage, type, step)
     result._viewed = (trace.read(storage) if trace else storage.data, storage.version, value)
     if tape.grad_mode.get():
-        base = source._base[0] if source._base else source
         result._base = (base, base._record)
     return result
 

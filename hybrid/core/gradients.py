@@ -89,6 +89,8 @@ def _matmul_right(g: Tensor, a: Tensor, types: list[TensorType], transposed: lis
 def _conv_input(
     g: Tensor, b: Tensor, types: list[TensorType], strides: Any, pads: Any, dilations: Any, groups: int
 ) -> Tensor:
+    if 0 in types[0].shape:
+        return zeros(types[0])
     return spatial.spread_channels_last(g, b, types[0].shape[1:-1], strides, pads, dilations, groups)
 
 

@@ -14,7 +14,7 @@ from operator import mul
 from typing import TYPE_CHECKING, NamedTuple
 
 from hybrid.core.storage import Order, Storage, dense_strides, strides_after
-from hybrid.ir.sizes import Shape, Size, Sym, evaluate, maximum, minimum, product
+from hybrid.ir.sizes import Shape, Size, Sym, evaluate, maximum, product
 from hybrid.ir.types import require_at_least, with_rank
 
 if TYPE_CHECKING:
@@ -125,35 +125,37 @@ class Doubt(NamedTuple):
     other: Storage
     version: int
     shape: Shape
-    strides: Shape
-    new_shape: Shape
+    margins: tuple[Size, ...]  # while none is negative, the copy is needed
 
     def settle(self) -> None:
         """On a read after a write to the other end, has each call check that its sizes do call for a copy."""
-        if self.other.version == self.version:
-            return
-        spread = [(size, stride) for size, stride in zip(self.shape, self.strides, strict=True) if size != 1]
-        gaps = [outer - size * inner for (_, outer), (size, inner) in pairwise(spread)]
-        gaps += [a - b for a in accumulate(self.shape[:-1], mul) for b in accumulate(self.new_shape[:-1], mul)]
-        margins: list[Size] = [size - 2 for size in self.shape if isinstance(size, Sym)]
-        margins += [gap * gap - 1 for gap in gaps if isinstance(gap, Sym)]
-        for margin in margins:
-            require_at_least(
-                maximum(margin, -minimum(product(self.shape), 1)),
-                0,
-                lambda: (
-                    f"a write in place depends on whether reshape or contiguous copies {list(self.shape)}, which at "
-                    "these sizes it need not; use view or clone there"
-                ),
-            )
+        for margin in self.margins if self.other.version != self.version else ():
+            require_at_least(maximum(margin, -product(self.shape)), 0, self._message)
+
+    def _message(self) -> str:
+        return (
+            f"a write in place depends on whether reshape or contiguous copies {list(self.shape)}, which at these "
+            "sizes it may not; use view or clone there"
+        )
 
 
-def note_copy(source: Tensor, copy: Tensor) -> None:
-    """Has a trace remember that `copy` is no view of `source` only because of the layout."""
-    old, new = source._storage, copy._storage
-    facts = source._type.shape, strides_of(source), copy._type.shape
-    if new.owner is not None and any(isinstance(size, Sym) for sizes in facts for size in sizes):
-        for other in (old, *(doubt.other for doubt in old.doubts)):
-            new.doubts += (Doubt(other, other.version, *facts),)
+def _margins(shape: Shape, strides: Shape, cuts: Shape) -> tuple[Size, ...]:
+    """A copy is needed if two axes do not continue each other, and the new shape has no cut between them."""
+    axes = [axis for axis, size in enumerate(shape) if size != 1]
+    reasons = [
+        [shape[a] - 2, shape[b] - 2, *(each * each - 1 for each in (gap, *(product(shape[:b]) - cut for cut in cuts)))]
+        for a, b in pairwise(axes)
+        if (gap := strides[a] - shape[b] * strides[b]) != 0 and product(shape[:b]) not in cuts
+    ] or [[size - 2 for size in shape if size != 1]]
+    best = min(reasons, key=lambda margins: sum(isinstance(each, Sym) for each in margins[:2]))
+    return tuple(each for each in best if isinstance(each, Sym))
+
+
+def note_copy(source: Tensor, copy: Tensor, new_shape: Shape = ()) -> None:
+    """Has a trace remember that `copy`, reshaped or made contiguous, is no view only because of the layout."""
+    old, new, shape = source._storage, copy._storage, source._type.shape
+    if new.owner is not None and (margins := _margins(shape, strides_of(source), tuple(accumulate(new_shape, mul)))):
+        for other in dict.fromkeys([old, *(doubt.other for doubt in old.doubts[:1])]):
+            new.doubts += (Doubt(other, other.version, shape, margins),)
             if other.owner is new.owner:
-                other.doubts += (Doubt(new, new.version, *facts),)
+                other.doubts += (Doubt(new, new.version, shape, margins),)

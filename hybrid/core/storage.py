@@ -53,6 +53,7 @@ class ViewStep:
     source: TensorType
     indices: tuple[Tensor, ...] = ()  # in a trace, `x[i]` with a 0-d `i` is a step of "take"
     strides: Shape | None = None  # filled in by `strides_after`
+    pinned: bool = False  # whether `strides` were given, as a diagonal's are, and do not follow from the steps
     turned: bool = False  # whether this step or an earlier one may have changed the order of the axes
 
 
@@ -65,12 +66,27 @@ def steps_between(first: ViewStep | None, last: ViewStep | None) -> list[ViewSte
     return steps[::-1]
 
 
-def joined_slices(first: ViewStep, second: ViewStep) -> ViewStep:
-    """One step for a slice of a slice, so that a loop which keeps slicing builds no chain."""
-    outer, inner = first.attrs, second.attrs
-    starts = tuple(a + step * b for a, step, b in zip(outer["starts"], outer["steps"], inner["starts"], strict=True))
-    steps = tuple(a * b for a, b in zip(outer["steps"], inner["steps"], strict=True))
-    return ViewStep(first.previous, "slice", {"starts": starts, "steps": steps, "shape": inner["shape"]}, first.source)
+def shortened(step: ViewStep, kept: ViewStep | None) -> ViewStep:
+    """The step joined with those before it, back to `kept`, so that a loop which keeps slicing builds no chain."""
+    last = step.previous
+    if last is None or last is kept or last.pinned:
+        return step
+    outer, inner = last.attrs, step.attrs
+    match last.op, step.op:
+        case _, "reshape" if inner["shape"] == step.source.shape:
+            return last
+        case "permute", "permute":
+            order = tuple(outer["order"][axis] for axis in inner["order"])
+            return ViewStep(last.previous, "permute", {"order": order}, last.source)
+        case "slice", "slice":
+            axes = list(zip(outer["starts"], outer["steps"], inner["starts"], inner["steps"], strict=True))
+            starts, steps = tuple(a + by * b for a, by, b, _ in axes), tuple(a * b for _, a, _, b in axes)
+            return ViewStep(last.previous, "slice", {**inner, "starts": starts, "steps": steps}, last.source)
+        case "permute", "slice" if last.previous is not None and last.previous.op == "slice":
+            attrs = {name: tuple(each[axis] for axis in inverse_order(outer["order"])) for name, each in inner.items()}
+            first = shortened(ViewStep(last.previous, "slice", attrs, last.source), kept)
+            return ViewStep(first, "permute", outer, TensorType(last.source.dtype, attrs["shape"]))
+    return step
 
 
 def dense_strides(shape: Shape, order: Order = None) -> Shape:

@@ -12,6 +12,7 @@ from hybrid.ir.errors import ArgumentError, ShapeError
 from hybrid.ir.sizes import Shape, Size, product
 from hybrid.ir.types import listed, require_equal
 from hybrid.ops import matrices, shapes
+from hybrid.ops.promotion import promoted
 
 if TYPE_CHECKING:
     from hybrid.core.tensor import Tensor
@@ -37,7 +38,7 @@ class _Labelled(NamedTuple):
 
     def summed_to(self, kept: Collection[str]) -> _Labelled:
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
-        tensor = self.tensor.sum(axes, dtype=self.tensor.dtype) if axes else self.tensor
+        tensor = self.tensor.sum(axes) if axes else self.tensor
         return _Labelled(tensor, [label for label in self.labels if label in kept])
 
 
@@ -115,6 +116,6 @@ def _contracted(a: _Labelled, b: _Labelled, needed: set[str], extents: dict[str,
     rows = [label for label in a.labels if label not in b.labels]
     columns = [label for label in b.labels if label not in a.labels]
     each = [[label] for label in batch]
-    left, right = a.arranged(*each, rows, inner), b.arranged(*each, inner, columns)
+    left, right = promoted(a.arranged(*each, rows, inner), b.arranged(*each, inner, columns))
     labels = batch + rows + columns
     return _Labelled(shapes.view(left @ right if inner else left * right, [extents[n] for n in labels]), labels)

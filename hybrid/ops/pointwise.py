@@ -87,7 +87,8 @@ def reciprocal(input: Tensor) -> Tensor:
 
 
 def square(input: Tensor) -> Tensor:
-    return mul(input, input)
+    x = converted(input, int64) if input.dtype is bool_ else input
+    return mul(x, x)
 
 
 def sin(input: Tensor) -> Tensor:
@@ -133,6 +134,8 @@ def abs(input: Tensor) -> Tensor:
 
 
 def sign(input: Tensor) -> Tensor:
+    if input.dtype is bool_:
+        return clone(input)
     signs = converted(input > 0, input.dtype) - converted(input < 0, input.dtype)
     return where(signs == 2, input, signs) if input.requires_grad else signs  # on the tape, with a gradient of 0
 

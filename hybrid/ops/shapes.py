@@ -60,7 +60,7 @@ def reshape(input: Tensor, *shape: Any) -> Tensor:
     if reshaped_strides(input._type.shape, layout.strides_of(input), result._type.shape) is not None:
         return result
     result = dispatch.unlinked(result)
-    layout.note_copy(input, result)
+    layout.note_copy(input, result, result._type.shape)
     return result
 
 

@@ -6,7 +6,7 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from hybrid.core import dispatch, fused, layout
+from hybrid.core import dispatch, fused, layout, tape
 from hybrid.core.storage import Order
 from hybrid.core.tensor import Tensor
 from hybrid.core.traced_size import as_shape
@@ -123,11 +123,22 @@ def _convolution_work(x: Tensor, weight: Tensor, *_: object) -> float:
     return float(x.numel() * weight.numel() / max(x.shape[1], 1) / 8)
 
 
+def _image_order(x: Tensor) -> Order:
+    """A sequence counts as an image of one row."""
+    if x.ndim != 3 or not layout.is_turned(x):
+        return layout.like_image(x)
+    (batch, channels, length), (outer, middle, inner) = x._type.shape, layout.strides_of(x)
+    return layout.image_order((batch, channels, 1, length), (outer, middle, length * inner, inner)) and (0, 2, 1)
+
+
 def _convolution_order(x: Tensor, weight: Tensor, *_: object) -> Order:
-    if weight.ndim == 3 and layout.is_turned(weight):  # it counts as an image of one row
-        (outputs, inputs, taps), (outer, middle, inner) = weight._type.shape, layout.strides_of(weight)
-        return layout.image_order((outputs, inputs, 1, taps), (outer, middle, taps * inner, inner)) and (0, 2, 1)
-    return layout.like_image(x) or layout.like_image(weight)
+    kept = layout.is_turned(x) and (x.ndim == 4 or x.is_contiguous())  # PyTorch first makes a sequence contiguous
+    return (_image_order(x) if kept else None) or _image_order(weight)
+
+
+def _pooling_order(x: Tensor, pool: Callable[..., Tensor], *_: object) -> Order:
+    by_rows = x.ndim == 3 and pool is spatial.max_pool and not (x.requires_grad and tape.grad_mode.get())
+    return None if by_rows else _image_order(x)
 
 
 @fused.fused(fused.all_but_channels, _convolution_work, _convolution_order)
@@ -166,7 +177,7 @@ def _transposed(x: Tensor, weight: Tensor, strides: Any, pads: Any, extras: Any,
     return spatial.convolve_transposed(x, weight, extents, strides, [(each, each) for each in pads], dilations, groups)
 
 
-@fused.fused(fused.all_but_channels, fused.many_passes, layout.like_image)
+@fused.fused(fused.all_but_channels, fused.many_passes, _pooling_order)
 def _pool(x: Tensor, pool: Callable[..., Tensor], geometry: tuple[Any, ...]) -> Tensor:
     return pool(x, *geometry)
 
@@ -223,13 +234,11 @@ def _adaptive(x: Tensor, output_size: Any, reduce: Callable[[Tensor, tuple[int, 
 
 
 def _adaptive_avg_pool(input: Tensor, output_size: Any) -> Tensor:
-    return dispatch.laid_out(
-        _adaptive(input, output_size, lambda x, axes: x.mean(axes, True)), layout.like_image(input)
-    )
+    return dispatch.laid_out(_adaptive(input, output_size, lambda x, axes: x.mean(axes, True)), _image_order(input))
 
 
 def _adaptive_max_pool(input: Tensor, output_size: Any) -> Tensor:
-    return dispatch.laid_out(_adaptive(input, output_size, spatial.window_max), layout.like_image(input))
+    return dispatch.laid_out(_adaptive(input, output_size, spatial.window_max), _image_order(input))
 
 
 conv1d, conv2d = _spatial(_conv, 1), _spatial(_conv, 2)
