@@ -8,10 +8,10 @@ from typing import Any
 import numpy as np
 
 from hybrid.core import dispatch
-from hybrid.core.capture import active_trace, user_line
+from hybrid.core.capture import active_trace
 from hybrid.core.devices import Device
 from hybrid.core.storage import Storage
-from hybrid.ir.errors import ArgumentError, TraceError
+from hybrid.ir.errors import ArgumentError
 from hybrid.ir.graph import Graph, bind_dims
 from hybrid.runtime.gpu.resident import Resident
 from hybrid.runtime.program import Program, TensorBridge
@@ -19,9 +19,10 @@ from hybrid.tracing import Dynamic, trace
 
 
 def _unwrap(tensor: Any) -> Any:
-    if active_trace.get() is not None:
-        raise TraceError(f"{user_line()}: a compiled program cannot be traced; call the model that it was made from")
-    return dispatch.value_of(tensor)
+    if active_trace.get() is None:
+        return dispatch.value_of(tensor)
+    refusal = "a compiled program cannot be traced; call the model that it was made from"
+    return dispatch.revealed(tensor, dispatch.value_of, refusal)
 
 
 def _wrap(value: Any) -> Any:

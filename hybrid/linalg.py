@@ -9,11 +9,10 @@ import numpy as np
 
 from hybrid.autograd import Function, FunctionContext
 from hybrid.core import dispatch
-from hybrid.core.capture import user_line
 from hybrid.core.misuse import explain_misuse as _explain_misuse
 from hybrid.core.tensor import Tensor
 from hybrid.ir.dtypes import DType, float32, float64
-from hybrid.ir.errors import ArgumentError, AutogradError, DTypeError, ShapeError, TraceError
+from hybrid.ir.errors import ArgumentError, AutogradError, DTypeError, ShapeError
 from hybrid.ops import creation, reductions
 from hybrid.ops.pointwise import where
 from hybrid.ops.reductions import Dims
@@ -32,9 +31,7 @@ def _on_host(name: str, routine: Callable[[Any], Any], matrix: Tensor, square: b
         raise ShapeError(f"{name}: expected {'square ' * square}matrices, got shape {list(matrix.shape)}")
     if matrix.dtype not in (float32, float64):
         raise DTypeError(f"{name}: expected float32 or float64, got {matrix.dtype}")
-    array = dispatch.known_array(matrix.cpu())
-    if array is None:
-        raise TraceError(f"{user_line()}: linalg.{name} runs on the host and cannot be compiled")
+    array = dispatch.array_of(matrix.cpu(), f"linalg.{name} runs on the host and cannot be compiled")
     if not np.isfinite(array).all():
         raise ArgumentError(f"{name}: expected finite elements, got NaN or infinity")
     try:

@@ -13,7 +13,7 @@ import numpy as np
 
 from hybrid import tensor_file
 from hybrid.core import devices
-from hybrid.core.capture import refuse_in_trace
+from hybrid.core.capture import note_effect
 from hybrid.core.devices import DeviceLike
 from hybrid.core.tensor import Tensor
 from hybrid.ir.dtypes import Array, as_dtype
@@ -32,7 +32,7 @@ def save(obj: Any, f: PathLike) -> None:
 
     A flat dictionary of tensors keeps its names, so any safetensors reader can use the file.
     """
-    refuse_in_trace("saving")
+    note_effect("saving")
     arrays: dict[str, Tensor | Array] = {}
     tree = json.dumps(_encoded(obj, (), arrays), allow_nan=False)
     entries = {name: _entry(each) for name, each in arrays.items()}

@@ -15,6 +15,7 @@ from hybrid.ir.types import TensorType
 from hybrid.ir.verify import verify
 from hybrid.ops.creation import as_tensor
 from hybrid.ops.shapes import axis_of
+from hybrid.repeatable import repeatable_graph
 
 Dynamic: TypeAlias = Sequence[Mapping[int, str] | None]
 
@@ -28,7 +29,8 @@ def trace(
 ) -> Graph:
     """The graph of a module or function, for inputs of the examples' types and shapes.
 
-    Modules run as in eval mode, and their weights are copied. `dynamic` has one entry for each
+    Modules run as in eval mode and are left as they were, and their weights are copied. A function that keeps state
+    or draws random numbers is refused. `dynamic` has one entry for each
     example: None, or a mapping from the axes whose size may change to names, as in `{0: "batch"}`.
     """
     names = _parameter_names(function, len(examples))
@@ -38,15 +40,17 @@ def trace(
         names = list(input_names)
     example_types = [as_tensor(example)._type for example in examples]
     input_types = _with_dynamic_axes(example_types, dynamic)
-    recorder = Trace()
-    with recorder.active(), tape.recording(False):
-        inputs = [
-            dispatch.from_node(recorder.builder.parameter(*pair)) for pair in zip(names, input_types, strict=True)
-        ]
-        returned = function(*inputs)
-        results = [dispatch.value_of(each) for each in _returned_tensors(returned)]
-        recorder.write_back()
-    graph = recorder.builder.finish(results, output_names or getattr(returned, "_fields", None))
+    first = Trace()
+    parameters = [first.builder.parameter(*pair) for pair in zip(names, input_types, strict=True)]
+
+    def run(recorder: Trace) -> Graph:
+        with recorder.active(), tape.recording(False):
+            returned = function(*map(dispatch.from_node, parameters))
+            results = [dispatch.value_of(each) for each in _returned_tensors(returned)]
+            recorder.write_back()
+        return recorder.builder.finish(results, output_names or getattr(returned, "_fields", None))
+
+    graph = repeatable_graph(function, run, first)
     verify(graph)
     bind_dims(graph.inputs, graph.conditions, [each.shape for each in example_types])
     return graph

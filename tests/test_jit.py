@@ -1,11 +1,9 @@
-"""`jit`: compiled steps do what eager ones do, or say why they cannot."""
+"""`jit`: compiled steps do what eager ones do, with their Python or without."""
 
 import collections
 import dataclasses
-import itertools
 import random
 import threading
-from random import choice
 
 import numpy as np
 import pytest
@@ -68,15 +66,14 @@ def test_masks_statistics_schedules_and_gradients_follow_eager_with_one_program(
     both(scenario)
 
 
-def test_it_recompiles_for_each_change_and_says_why():
+def test_it_traces_again_for_each_change_and_says_why():
     def scenario(wrap):
         model = network()
         optimizer = hy.optim.SGD(model.parameters(), 0.1)
         step, seen = wrap(step_of(model, optimizer)), []
         changes = [
             ("first call with (float32[6, 4], int64[6])", lambda: None),
-            ("the mode of model changed from True to False", model.eval),
-            (None, model.train),
+            ("model.training changed from True to False", model.eval),
             ("model.2.p changed from 0.3 to 0.0", lambda: setattr(model[2], "p", 0.0)),
             (".requires_grad changed", lambda: model[0].requires_grad_(False)),
             ("model.3.bias changed", lambda: setattr(model[3], "bias", nn.Parameter(hy.ones(3), False))),
@@ -87,9 +84,8 @@ def test_it_recompiles_for_each_change_and_says_why():
             known = len(step.reasons) if wrap is hy.jit else 0
             change()
             seen.append(step(X, Y))
-            assert wrap is not hy.jit or [reason in each for each in list(step.reasons)[known:]] == [True] * bool(
-                reason
-            )
+            assert wrap is not hy.jit or [reason in each for each in list(step.reasons)[known:]] == [True]
+            seen += [step(X, Y) for _ in range(12)]
         return seen, step(X[:4], Y[:4]), list(model.parameters())
 
     both(scenario)
@@ -166,7 +162,7 @@ def test_python_values_are_never_stale(monkeypatch):
     known, trainer.label, trainer.mul = len(Trainer.step.reasons), 5, 5  # names that only look alike
     assert trainer.step(x)["label"] == "fixed" and len(Trainer.step.reasons) == known
     assert [trainer.step(x, offset=each)["value"].item() for each in (1, 2)] == [14, 15]
-    assert Trainer.step.reasons[-1] == "an argument changed from 1 to 2"
+    assert Trainer.step.reasons[-1] == "traced again, because an argument changed from 1 to 2"
 
 
 def test_values_are_found_behind_protocols_constructors_and_other_steps():
@@ -225,106 +221,88 @@ def test_backward_into_a_compiled_function_is_an_error():
         head(encoder(X)).sum().backward()
 
 
-def test_a_value_that_keeps_changing_is_an_error():
-    step = hy.jit(lambda x, epoch: x * epoch, recompile_limit=2)
-    assert [step(hy.ones(1), epoch).item() for epoch in (2, 3, 2)] == [2, 3, 2]
-    with pytest.raises(hy.TraceError, match=r"changed from 2 to 4.*as a tensor"):
+def test_numbers_that_keep_changing_become_inputs():
+    table = hy.arange(400.0).view(20, 20)
+
+    def step(x, weight, row, column):
+        table[row, column : column + 2] += 1
+        return x * weight + table[row : row + 2, column]
+
+    expected, compiled = table.numpy().copy(), hy.jit(step, recompile_limit=2)
+    for turn in range(18):
+        expected[turn, 18 - turn : 20 - turn] += 1
+        result = compiled(hy.ones(2), turn + 0.5, turn, 18 - turn)
+        assert result.tolist() == (turn + 0.5 + expected[turn : turn + 2, 18 - turn]).tolist()
+    assert table.tolist() == expected.tolist() and len(compiled.programs) == 2
+    with pytest.raises(IndexError):
+        compiled(hy.ones(2), 1.5, 20, 0)
+
+
+def test_work_that_keeps_changing_is_an_error():
+    step = hy.jit(lambda x, count: x.repeat(count), recompile_limit=2)
+    assert [len(step(hy.ones(1), count)) for count in (2, 3, 2)] == [2, 3, 2]
+    with pytest.raises(hy.TraceError, match=r"recompile_limit=2 .* float32\[4, 1\] by broadcast"):
         step(hy.ones(1), 4)
 
 
-class Ticks:
-    def __init__(self):
-        self.count = 0
-
-    def __next__(self):
-        self.count += 1
-        return self.count
-
-    def __iter__(self):
-        return self
-
-
-def uncapturable():
-    log, state, module = [], {"count": 0}, nn.Module()
-    module.hidden = hy.zeros(2)
-    rng, batches, stream = np.random.default_rng(0), iter([1, 2, 3]), (n for n in range(3))
-    schedule = hy.optim.lr_scheduler.StepLR(hy.optim.SGD([hy.ones(1, requires_grad=True)]), 1)
-    cycle, ticks, weight = itertools.cycle([1, 2]), Ticks(), hy.ones(2, requires_grad=True)
-    adam, start, weight.grad = hy.optim.Adam([weight]), weight.data, hy.ones(2)
-    adam.step()
-    return {
-        "value is not known": lambda x: x * x.sum().item(),
-        "branch on it": lambda x: x if x.sum() > 0 else -x,
-        "depends on the data": lambda x: x[x > 0],
-        "changes the contents of log": lambda x: log.append(x),
-        r"changes state\['count'\]": lambda x: state.update(count=state["count"] + 1),
-        "changes module.hidden": lambda x: setattr(module, "hidden", module.hidden + x),
-        "changes the attributes of module": lambda x: setattr(module, "fresh", x),
-        "Python's random state": lambda x: x * random.random(),
-        "NumPy's random state": lambda x: x * np.random.rand(),
-        "changes the owner of choice": lambda x: x * choice([1, 2]),
-        "changes rng": lambda x: x * rng.random(),
-        "changes batches": lambda x: x * next(batches),
-        "the iterator stream": lambda x: x * next(stream),
-        "the iterator cycle": lambda x: x * next(cycle),
-        "changes ticks.count": lambda x: x * next(ticks),
-        "count of steps": lambda x: x * adam.state[weight]["step"],
-        "assigns a tensor's data": lambda x: setattr(weight, "data", weight.data + x + start),
-        "a scheduler's step": lambda x: schedule.step(),
-        "seeding": lambda x: hy.manual_seed(0),
-        "must return": lambda x: module,
-        "nothing to compile": lambda x: None,
-    }
-
-
-@pytest.mark.parametrize("message", uncapturable())
-def test_what_cannot_be_captured_is_an_error(message):
-    with pytest.raises(hy.TraceError, match=message):
-        hy.jit(uncapturable()[message])(hy.ones(2))
-
-
-def test_a_refused_step_leaves_no_trace():
-    model, losses = nn.Linear(4, 1), []
-    optimizer, before = hy.optim.Adam(model.parameters()), model.weight.clone()
-
-    def step(x):
-        losses.append(model(x).sum())
-        losses[-1].backward()
-        optimizer.step()
-
-    with pytest.raises(hy.TraceError, match="losses"):
-        hy.jit(step)(X)
-    assert losses == [] and model.weight.grad is None and model.weight.equal(before)
-    step(X)
-    assert optimizer.state[model.weight]["step"] == 1
-
-
-def test_a_bad_label_is_an_error_that_leaves_the_weights_and_the_optimizer():
-    model = nn.Linear(4, 3)
-    optimizer = hy.optim.Adam(model.parameters())
-    step = hy.jit(step_of(model, optimizer))
-    step(X, Y)
-    before = model.weight.clone()
-    with pytest.raises(IndexError, match="out of range for a size of 3"):
-        step(X, Y + 1)
-    assert model.weight.equal(before) and optimizer.state[model.weight]["step"] == 1
-
-
-def test_an_argument_may_change_in_place_unless_it_is_shared():
-    state = hy.zeros(2)
+def test_work_before_an_exception_counts():
+    total = hy.zeros(())
 
     @hy.jit
-    def step(a, b):
-        state.add_(1)
-        return a.mul_(2) + b
+    def step(x):
+        total.add_(x)
+        raise StopIteration
 
-    a = hy.ones(2)
-    assert (step(a, hy.ones(2)).tolist(), a.tolist()) == ([3, 3], [2, 2])
-    for shared in ((a, a), (a, state)):
-        with pytest.raises(hy.TraceError, match="shares memory"):
-            step(*shared)
-    with pytest.raises(hy.TraceError, match="history"):
-        step(a, hy.ones(2, requires_grad=True) * 2)
+    with pytest.raises(StopIteration):
+        step(hy.tensor(2.0))
+    assert total.item() == 2
+
+
+@pytest.mark.parametrize("calls", [0, 5], ids=["traced", "shortcut"])
+def test_a_bad_label_is_an_error_that_changes_nothing(calls):
+    model = network()
+    optimizer = hy.optim.Adam(model.parameters())
+    step_of(model, optimizer)(X, Y)
+    step = hy.jit(step_of(model, optimizer))
+    for _ in range(calls * 2):
+        step(X, Y)
+
+    def state():
+        tensors = [*model.state_dict().values(), model[0].weight.grad, hy.get_rng_state()]
+        return [each.tolist() for each in tensors], optimizer.state[model[0].weight]["step"]
+
+    before = state()
+    with pytest.raises(IndexError, match="out of range for a size of 3"):
+        step(X, Y + 1)
+    assert state() == before
+
+
+def test_a_tensor_that_a_failed_step_kept_has_no_value():
+    kept = []
+    with pytest.raises(IndexError):
+        hy.jit(lambda x, index: kept.append(x[index]))(hy.ones(2), hy.tensor([2]))
+    with pytest.raises(hy.TraceError, match="step that made it failed"):
+        kept[0] + 1
+
+
+def test_arguments_may_share_memory_and_have_a_history():
+    def scenario(wrap):
+        state, a, table, weight = hy.zeros(2), hy.ones(2), hy.rand(3, 2), hy.ones(2, requires_grad=True)
+
+        @wrap
+        def step(a, b):
+            state.add_(0.25)
+            return a.mul_(0.5) + b
+
+        seen = [step(a, hy.ones(2)) for _ in range(7)]
+        for pair in [(a, a), (a, state), (state, a), (a, a[:]), (table[0], table[1]), (table[1], table[1])]:
+            seen += [step(*pair) for _ in range(5)]
+        learn = wrap(lambda y: y.square().sum().backward())
+        for _ in range(5):
+            learn(weight * 2)
+        return seen, state, a, table, weight.grad
+
+    both(scenario)
 
 
 def test_state_that_is_swapped_transposed_or_viewed():
@@ -427,7 +405,7 @@ def test_a_step_may_switch_modes_and_freeze():
             seen += [step(), step()]
             assert model.training and critic.weight.requires_grad and not critic.bias.requires_grad
             model.eval()
-        assert critic.weight.grad is None and (wrap is not hy.jit or len(step.programs) == 3)
+        assert critic.weight.grad is None and (wrap is not hy.jit or len(step.programs) == 1)
         return seen
 
     both(scenario)
@@ -440,6 +418,6 @@ def test_draws_that_a_loaders_thread_makes_meanwhile_are_no_error():
 
 def test_a_live_convolution_weight_is_put_in_order_once_and_not_gathered():
     layer, x = nn.Conv2d(32, 32, 3, groups=32), hy.ones(1, 5, 5, 32).permute(0, 3, 1, 2)
-    step = hy.jit(lambda: layer(x).permute(0, 2, 3, 1))
+    step = hy.jit(lambda: layer(x).permute(0, 2, 3, 1).clone())
     assert_close(step(), layer(x).permute(0, 2, 3, 1), 1e-5)
     assert [each.name for each in step.programs[0].kernels] == ["copy", "conv_add"]

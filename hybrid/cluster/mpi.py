@@ -19,7 +19,7 @@ from mpi4py import MPI
 
 from hybrid.autograd import no_grad
 from hybrid.core import dispatch
-from hybrid.core.capture import active_trace, refuse_in_trace
+from hybrid.core.capture import active_trace, note_effect
 from hybrid.core.tensor import Tensor
 from hybrid.ir.dtypes import Array, float32, float64
 from hybrid.ir.errors import ArgumentError, DeviceError, DTypeError
@@ -62,7 +62,7 @@ def broadcast_weights(model: Module) -> None:
     """Gives every rank the parameters and buffers of rank 0."""
     if not isinstance(model, Module):
         raise ArgumentError(f"expected a module, got {type(model).__name__}")
-    refuse_in_trace("broadcasting weights")
+    note_effect("broadcasting weights")
     tensors = [*model.parameters(), *model.buffers()]
     _meet(f"broadcast {[str(each._type) for each in tensors]}", "broadcasts weights")
     with no_grad():
@@ -92,20 +92,20 @@ def average(tensor: Tensor) -> Tensor:
 
 
 def _means(tensors: Sequence[Tensor], what: str) -> list[Tensor]:
-    signature = f"average {what} {[str(each._type) for each in tensors]}"
+    signature, count = f"average {what} {[str(each._type) for each in tensors]}", len(tensors)
 
     def all_reduce(values: Array) -> Array:
-        _meet(signature, f"averages {len(tensors)} tensors of {values.size:,} elements")
+        _meet(signature, f"averages {count} tensors of {values.size:,} elements")
         total = np.empty_like(values)
         _world.Allreduce(values, total)
         return total
 
     wide = float64 if any(each.dtype is float64 for each in tensors) else float32
     flat = cat([each.detach().reshape(-1).to(wide) for each in tensors])
-    if isinstance(trace := active_trace.get(), StepTrace):
-        total = dispatch.from_node(trace.on_host(all_reduce, dispatch.value_of(flat)))
+    if isinstance(trace := active_trace.get(), StepTrace) and flat.device.type == "cpu":
+        total = dispatch.from_node(trace.on_host(all_reduce, signature, dispatch.value_of(flat)))
     else:
-        refuse_in_trace("averaging over ranks")
+        note_effect("averaging over ranks")
         total = from_numpy(all_reduce(flat.cpu().numpy())).to(flat.device)
     ends = accumulate(each.numel() for each in tensors)
     return [

@@ -3,14 +3,15 @@
 from __future__ import annotations
 
 import inspect
-from collections.abc import Callable, Iterator, Mapping
+import itertools
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn
 
 import numpy as np
 
-from hybrid.core.storage import Storage
+from hybrid.core.storage import Storage, ViewStep
 from hybrid.ir import builder
 from hybrid.ir.builder import Builder
 from hybrid.ir.dtypes import Array
@@ -19,12 +20,14 @@ from hybrid.ir.graph import Node, Origin, ancestors, map_sizes
 from hybrid.ir.interpreter import run_operation
 from hybrid.ir.sizes import Sym
 from hybrid.ir.types import TensorType
+from hybrid.runtime.gpu.resident import placed
 
 if TYPE_CHECKING:
     from hybrid.core.tensor import Tensor
     from hybrid.nn.module import Module
 
 _FOREIGN = ("contextlib", "functools", "numpy", "hybrid")
+_epochs = itertools.count(1 << 48, 1 << 48)
 
 active_trace: ContextVar[Trace | None] = ContextVar("active_trace", default=None)
 
@@ -37,16 +40,21 @@ def user_line() -> str:
     return f"{frame.f_code.co_filename}:{frame.f_lineno}" if frame else "an unknown line"
 
 
-def refuse_python_value(what: str) -> NoReturn:
-    raise TraceError(
-        f"{user_line()}: {what} is not known while tracing, so Python cannot branch on it or make a number of it; "
+def unknown(what: str) -> str:
+    return (
+        f"{what} is not known while tracing, so Python cannot branch on it or make a number of it; "
         "keep it in tensor operations, such as hybrid.where"
     )
 
 
-def refuse_in_trace(what: str) -> None:
-    if active_trace.get() is not None:
-        raise TraceError(f"{user_line()}: {what} would happen only once, while tracing; do it outside the function")
+def refuse_python_value(what: str) -> NoReturn:
+    raise TraceError(f"{user_line()}: {unknown(what)}")
+
+
+def note_effect(what: str) -> None:
+    """Marks something that a graph cannot hold. A step then runs its Python at every call, and inference refuses."""
+    if trace := active_trace.get():
+        trace.note_effect(what)
 
 
 @contextmanager
@@ -67,13 +75,19 @@ class Trace:
     def __init__(self) -> None:
         self.builder = Builder()
         self.origin: Origin | None = None  # an importer sets it; otherwise nodes name the user's line
-        self.module_path = ""
+        self.modules: list[Module] = []  # those whose calls are under way
         self._module_paths: dict[int, str] = {}
         self._gradients: dict[Tensor, Tensor | None] = {}
         self.histories: dict[Tensor, Any] = {}  # what writes replaced in outside tensors, to be put back
         self.rebound: dict[Tensor, Tensor] = {}  # outside tensors whose `data` was assigned, and what it was before
         self._captured: dict[Storage, Node] = {}
         self._constants: dict[Node, Array | None] = {}
+        self._sent_to_gpu: set[Node] = set()
+        self.renew_epoch()
+
+    def renew_epoch(self) -> None:
+        """A view notes its storage's version plus the epoch, so that it never reuses a node of another trace."""
+        self.epoch = next(_epochs)
 
     @contextmanager
     def active(self) -> Iterator[None]:
@@ -101,34 +115,49 @@ class Trace:
         for original, value in final.items():
             original.copy_(value)
 
-    @contextmanager
-    def inside(self, module: Module) -> Iterator[None]:
-        """Labels the nodes that a module's call makes with its path."""
-        outer = self.module_path
-        if id(module) not in self._module_paths:
-            for path, each in module.named_modules(prefix=outer):
-                self._module_paths.setdefault(id(each), path)
-        self.module_path = self._module_paths[id(module)]
-        try:
-            yield
-        finally:
-            self.module_path = outer
+    @property
+    def module_path(self) -> str:
+        """The path of the innermost module that is being called."""
+        path = ""
+        for module in self.modules:
+            if id(module) not in self._module_paths:
+                for name, each in module.named_modules(prefix=path):
+                    self._module_paths.setdefault(id(each), name)
+            path = self._module_paths[id(module)]
+        return path
 
     def emit(self, op: str, operands: tuple[Node, ...], attrs: Mapping[str, Any]) -> Node:
         self.builder.origin = self.origin or Origin(user_line(), self.module_path)
         return self.builder.add(op, operands, attrs)
 
-    def read(self, storage: Storage) -> Node:
-        """The node that a storage holds at this point of the trace."""
-        if storage.owner is self:
-            return storage.data  # type: ignore[no-any-return]
-        if storage not in self._captured:
-            self._captured[storage] = self.capture(storage)
-        return self._captured[storage]
+    def pure_call(self, function: Callable[..., Sequence[Tensor]], arguments: Sequence[Any]) -> Sequence[Tensor]:
+        """Calls, off the tape, a function that depends on nothing but its tensors and hashable values."""
+        return function(*arguments)
 
-    def capture(self, storage: Storage) -> Node:
-        """The node for a storage from outside the trace."""
-        return builder.constant(np.array(settled(storage), order="C"))
+    def adopt(self, storage: Storage) -> None:
+        """Hears of each storage that is made in the trace."""
+
+    def made(self, storage: Storage) -> bool:
+        return storage.owner is self
+
+    def root(self, tensor: Tensor) -> tuple[Node, ViewStep | None]:
+        """The node that a tensor is a view of at this point of the trace, and the last step that leads to it."""
+        storage = tensor._storage
+        if storage.owner is self:
+            return storage.data, None
+        if storage not in self._captured:
+            self._captured[storage] = builder.constant(np.array(settled(storage), order="C"))
+        return self._captured[storage], None
+
+    def moved(self, tensor: Tensor, to_gpu: bool) -> Node | None:
+        """The node of a copy on another device. A graph for inference has no devices, so it needs none."""
+        if to_gpu and self.made(tensor._storage):
+            self._sent_to_gpu.add(tensor._storage.data)
+        return None
+
+    def on_gpu(self, storage: Storage) -> bool:
+        """Where a storage of this trace is. One that outlives the trace goes where eager mode would have put it."""
+        return active_trace.get() is not self and not self._sent_to_gpu.isdisjoint(ancestors([storage.data]))
 
     def write(self, storage: Storage, node: Node) -> None:
         if storage.owner is not self:
@@ -142,7 +171,21 @@ class Trace:
         """A value that Python works out anew before each run. `undo` takes back the effects of one `source()`."""
         raise TraceError(f"{user_line()}: {what} differs from run to run, which a graph for inference cannot hold")
 
-    def assume(self, what: str, read: Callable[[], object]) -> None:
+    def note_effect(self, what: str) -> None:
+        raise TraceError(f"{user_line()}: {what} would happen only once, while tracing; do it outside the function")
+
+    def reveal(self, storage: Storage, refusal: str) -> None:
+        """Computes a storage's elements, since Python is about to look at them."""
+        raise TraceError(f"{user_line()}: {refusal}")
+
+    def settle(self, storage: Storage) -> None:
+        """Gives a storage its elements for use outside the trace. A constant that something kept stays usable."""
+        value = self.constant_value(storage.data)
+        if value is None:
+            raise TraceError(f"{user_line()}: this tensor was made while tracing, and has no value outside that trace")
+        storage.data, storage.owner = placed(value.copy(), self.on_gpu(storage)), None
+
+    def assume(self, what: str, read: Callable[[], tuple[Any, ...]]) -> None:
         """Notes that the graph is right only while `read` gives what it gives now. For inference it is a snapshot."""
 
     def gradient(self, tensor: Tensor) -> Tensor | None:
@@ -161,15 +204,15 @@ class Trace:
                 map_sizes(tuple(each.attrs.values()), symbols.append)
                 operands = [value for operand in each.inputs if (value := known[operand]) is not None]
                 fixed = each.op != "input" and not symbols and len(operands) == len(each.inputs)
-                known[each] = run_operation(each.op, operands, each.attrs) if fixed else None
+                known[each] = self._evaluated(each, operands) if fixed else None
         return known[node]
+
+    def _evaluated(self, node: Node, operands: list[Array]) -> Array:
+        return run_operation(node.op, operands, node.attrs)
 
 
 def settled(storage: Storage) -> Any:
-    """The data of a storage outside its trace. A constant that a trace made, and a module kept, stays usable."""
-    if storage.owner is not None:
-        value = storage.owner.constant_value(storage.data)
-        if value is None:
-            raise TraceError(f"{user_line()}: this tensor was made while tracing, and has no value outside that trace")
-        storage.data, storage.owner = value.copy(), None
+    """The data of a storage outside its trace."""
+    while storage.owner is not None:
+        storage.owner.settle(storage)
     return storage.data

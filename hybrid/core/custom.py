@@ -83,6 +83,10 @@ class _Call(tape.Record):
             for pair in self._saved
         )
 
+    @property
+    def freed(self) -> bool:
+        return self._saved is None
+
     def release(self) -> None:
         if self._saved:
             self._saved = None

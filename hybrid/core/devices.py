@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
 from hybrid.core import gpu_tensors
-from hybrid.core.capture import active_trace
 from hybrid.ir.errors import DeviceError
 
 if TYPE_CHECKING:
@@ -59,9 +58,5 @@ def device_of(tensor: Tensor) -> Device:
 
 
 def moved(tensor: Tensor, device: DeviceLike) -> Tensor:
-    """The tensor on `device`, or on the default device for None: itself, if it is there already.
-
-    A graph has no devices, so while tracing nothing moves.
-    """
-    to_gpu = resolve(device).type == "gpu"
-    return tensor if active_trace.get() else gpu_tensors.moved(tensor, to_gpu)
+    """The tensor on `device`, or on the default device for None: itself, if it is there already."""
+    return gpu_tensors.moved(tensor, resolve(device).type == "gpu")

@@ -4,15 +4,15 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar
 
 import numpy as np
 
 from hybrid.core import gpu_tensors, layout, tape
 from hybrid.core import tensor as tensors
-from hybrid.core.capture import active_trace, refuse_python_value, settled
+from hybrid.core.capture import Trace, active_trace, outside_trace, settled, unknown
 from hybrid.core.storage import Order, Storage, ViewStep, shortened, steps_between
-from hybrid.core.traced_size import TracedFloat, TracedSize, as_size
+from hybrid.core.traced_size import TracedNumber, TracedSize, as_size
 from hybrid.ir.builder import infer
 from hybrid.ir.composites import body_of
 from hybrid.ir.dtypes import Array, DType, Number, scalar_array
@@ -28,6 +28,7 @@ if TYPE_CHECKING:
     from hybrid.core.tensor import Tensor
 
 Scalar: TypeAlias = Number | Sym | TracedSize
+Value = TypeVar("Value")
 
 
 def is_tensor(value: object) -> TypeGuard[Tensor]:
@@ -45,7 +46,8 @@ def over(storage: Storage, type: TensorType, step: ViewStep | None = None) -> Te
 def from_array(array: Array) -> Tensor:
     """A tensor that shares the array's memory. In a trace it is a constant, so the array must stay as it is."""
     if trace := active_trace.get():
-        return from_node(trace.emit("constant", (), {"value": array}))
+        node = trace.emit("constant", (), {"value": array})
+        return over(Storage(node, node.type, trace, not array.ndim), node.type)
     array_type = type_of(array)
     return over(Storage(array, array_type, None, not array.ndim), array_type)
 
@@ -73,29 +75,44 @@ def checked(x: Tensor, valid: Tensor, message: str) -> Tensor:
 def scalar_tensor(value: Scalar, dtype: DType) -> Tensor:
     if not isinstance(value, Sym | TracedSize):
         return from_array(scalar_array(value, dtype))
-    size = value.tensor if isinstance(value, TracedFloat) else apply("size", value=as_size(value))
+    size = value.tensor if isinstance(value, TracedNumber) else apply("size", value=as_size(value))
     return size if dtype is size.dtype else apply("cast", size, dtype=dtype)
 
 
 def value_of(tensor: Tensor) -> Any:
     """The tensor's present value: a node while a trace is active, and otherwise an array."""
     storage, trace = tensor._storage, active_trace.get()
-    root = trace.read(storage) if trace else storage.data if storage.owner is None else settled(storage)
-    for doubt in storage.doubts if trace else ():
-        doubt.settle()
+    if trace:
+        return _node_of(tensor, trace)
+    root = storage.data if storage.owner is None else settled(storage)
     if tensor._step is None:
         return root
     viewed = tensor._viewed
     if (
         viewed is None
         or viewed[0] is not root
-        or ((viewed[1] != storage.version or (storage.shared and not trace)) and not _is_window(viewed[2], root))
+        or ((viewed[1] != storage.version or storage.shared) and not _is_window(viewed[2], root))
     ):
-        value = root
-        for step in steps_between(None, tensor._step):
-            value = _execute(step.op, [value, *map(value_of, step.indices)], step.attrs)
-        viewed = tensor._viewed = (root, storage.version, value)
+        viewed = tensor._viewed = (root, storage.version, _stepped(root, None, tensor._step))
     return viewed[2]
+
+
+def _node_of(tensor: Tensor, trace: Trace) -> Any:
+    storage, (root, start) = tensor._storage, trace.root(tensor)
+    for doubt in storage.doubts:
+        doubt.settle()
+    if tensor._step is start:
+        return root
+    viewed, stamp = tensor._viewed, storage.version + trace.epoch
+    if viewed is None or viewed[0] is not root or viewed[1] != stamp:
+        viewed = tensor._viewed = (root, stamp, _stepped(root, start, tensor._step))
+    return viewed[2]
+
+
+def _stepped(value: Any, first: ViewStep | None, last: ViewStep | None) -> Any:
+    for step in steps_between(first, last):
+        value = _execute(step.op, [value, *map(value_of, step.indices)], step.attrs)
+    return value
 
 
 def _is_window(view: Any, root: Any) -> bool:
@@ -113,11 +130,12 @@ def window_of(tensor: Tensor) -> Array | None:
 
 def shared_array(tensor: Tensor) -> Array:
     """The elements for use outside: in the tensor's own memory, or else read-only, so that no write is lost."""
+    if (trace := active_trace.get()) and not trace.inference:
+        return revealed(tensor, shared_array, "")
     if on_host(tensor):
         tensor._storage.arrange()
-        tensor._storage.shared = True
         if (window := window_of(tensor)) is not None:
-            return window.view()
+            return tensor._storage.lend(window)
     array = array_of(tensor).view()
     array.flags.writeable = False
     return array
@@ -129,9 +147,18 @@ def known_array(tensor: Tensor) -> Array | None:
     return trace.constant_value(value) if trace else gpu_tensors.host_copy(value) if type(value) is Resident else value
 
 
-def array_of(tensor: Tensor) -> Array:
+def array_of(tensor: Tensor, refusal: str = unknown("this tensor's value")) -> Array:
+    """The tensor's elements. A step computes them, and a trace for inference has to refuse."""
     array = known_array(tensor)
-    return refuse_python_value("this tensor's value") if array is None else array
+    return revealed(tensor, array_of, refusal) if array is None else array
+
+
+def revealed(tensor: Tensor, read: Callable[[Tensor], Value], refusal: str) -> Value:
+    """`read(tensor)` as in eager mode, once the active trace has caught up with the tensor."""
+    if trace := active_trace.get():
+        trace.reveal(tensor._storage, refusal)
+    with outside_trace():
+        return read(tensor)
 
 
 def _execute(op: str, values: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
@@ -184,12 +211,13 @@ def _eager_type(op: str, *types: TensorType, **attrs: Any) -> TensorType:
 
 def _view(source: Tensor, step: ViewStep, type: TensorType, value: Any) -> Tensor:
     storage, trace, last = source._storage, active_trace.get(), source._step
+    root, start = trace.root(source) if trace else (storage.data, None)
     base = source._base[0] if source._base else source
     if last is not None:  # the base's own step stays, since writes and gradients find their way from there
-        step = shortened(step, base._step if tape.grad_mode.get() else None)
+        step = shortened(step, (start, base._step if tape.grad_mode.get() else None))
     step.turned = step.op in ("permute", "window") or (last is not None and last.turned)
     result = over(storage, type, step)
-    result._viewed = (trace.read(storage) if trace else storage.data, storage.version, value)
+    result._viewed = (root, storage.version + trace.epoch if trace else storage.version, value)
     if tape.grad_mode.get():
         result._base = (base, base._record)
     return result

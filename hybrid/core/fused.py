@@ -107,9 +107,11 @@ def update(
 
     Arguments before the first target are settings; the rest are tensors of one shape.
     """
-    arrays = None if active_trace.get() or work < _threshold.get() else _host_arrays(arguments)
+    trace = active_trace.get()
+    arrays = None if trace or work < _threshold.get() else _host_arrays(arguments)
     if not arrays or not all(arguments[each]._step is None and arrays[each].flags.writeable for each in targets):
-        for position, result in zip(targets, function(*arguments), strict=True):
+        results = trace.pure_call(function, arguments) if trace else function(*arguments)
+        for position, result in zip(targets, results, strict=True):
             arguments[position].copy_(result)
         return
     varying = [range(each.ndim) if position >= targets[0] else () for position, each in enumerate(arrays)]
@@ -293,6 +295,10 @@ class _FusedRecord(tape.Record):
         targets = [each._record if needed else None for each, needed in zip(arguments, wanted, strict=True)]
         found = tape.backpropagate([(seed, gradient)], set(filter(None, targets)), True, tape.grad_mode.get())  # type: ignore[list-item]
         return [target and found.get(target) for target in targets]
+
+    @property
+    def freed(self) -> bool:
+        return self.saved is None
 
     def release(self) -> None:
         self.saved = None

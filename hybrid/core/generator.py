@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Self
 import numpy as np
 
 from hybrid.core import devices, dispatch
-from hybrid.core.capture import refuse_in_trace
+from hybrid.core.capture import active_trace, note_effect
 from hybrid.core.devices import DeviceLike
 from hybrid.ir.dtypes import Array, is_integer, uint32
 from hybrid.ir.errors import ArgumentError
@@ -34,21 +34,23 @@ class Generator:
         self._seed, self._draws = 0, 0
 
     def manual_seed(self, seed: int) -> Self:
-        refuse_in_trace("seeding a generator")
+        note_effect("seeding a generator")
         if not is_integer(seed) or not -(1 << 63) <= seed < 1 << 64:
             raise ArgumentError(f"expected an integer seed that fits in 64 bits, got {seed!r}")
         self._seed, self._draws = int(seed) % (1 << 64), 0
         return self
 
     def initial_seed(self) -> int:
+        if trace := active_trace.get():
+            trace.assume("the seed", lambda: (self._seed, _current.get()))
         return self._seed
 
     def get_state(self) -> Tensor:
-        refuse_in_trace("reading a generator's state")
+        note_effect("reading a generator's state")
         return dispatch.from_array(np.array([self._seed, self._draws], "<u8").view(np.uint8))
 
     def set_state(self, new_state: Tensor) -> Self:
-        refuse_in_trace("setting a generator's state")
+        note_effect("setting a generator's state")
         if not dispatch.is_tensor(new_state) or str(new_state._type) != "uint8[16]":
             raise ArgumentError(f"expected the 16 bytes that get_state gave, got {new_state!r}")
         self._seed, self._draws = np.frombuffer(bytes(new_state.tolist()), "<u8").tolist()
@@ -63,7 +65,7 @@ class Generator:
 
     def _take_back(self) -> None:
         with _counting:
-            self._draws -= 1
+            self._draws = max(self._draws - 1, 0)  # it may have been seeded since
 
 
 _default = Generator()

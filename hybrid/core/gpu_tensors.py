@@ -8,11 +8,12 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from hybrid.core import dispatch, tape
+from hybrid.core.capture import active_trace
 from hybrid.core.storage import Storage
 from hybrid.ir.dtypes import Array
 from hybrid.ir.errors import DeviceError
 from hybrid.ir.types import TensorType
-from hybrid.runtime.gpu.resident import Resident
+from hybrid.runtime.gpu.resident import Resident, placed
 
 if TYPE_CHECKING:
     from hybrid.core.tensor import Tensor
@@ -21,24 +22,18 @@ _INDEXED = ("take", "scatter")  # their second operand may be on the CPU, as in 
 
 
 def holds(tensor: Tensor) -> bool:
-    return type(tensor._storage.data) is Resident
+    storage = tensor._storage
+    return type(storage.data) is Resident if storage.owner is None else storage.owner.on_gpu(storage)
 
 
-def share_the_gpu(storages: Sequence[Storage]) -> bool:
-    """Whether a compiled step's tensors are on the GPU. If one is, all but single numbers must be."""
-    if all(type(each.data) is not Resident for each in storages):
-        return False
-    for each in storages:
-        if type(each.data) is not Resident and not each.placeless and each.type.shape:
-            raise _mixed("jit", each.type)
-    return True
-
-
-def _mixed(op: str, on_cpu: TensorType) -> DeviceError:
-    return DeviceError(
-        f"{op}: expected all tensors on one device, got {on_cpu} on the CPU beside tensors on the GPU; "
-        "move it with .to('gpu')"
-    )
+def check_company(op: str, on_cpu: Sequence[TensorType | None]) -> None:
+    """For an operation on the GPU, with the type of each operand that is tied to the CPU."""
+    for number, each in enumerate(on_cpu):
+        if each is not None and each.shape and not (op in _INDEXED and number == 1):
+            raise DeviceError(
+                f"{op}: expected all tensors on one device, got {each} on the CPU beside tensors on the GPU; "
+                "move it with .to('gpu')"
+            )
 
 
 def host_copy(value: Resident) -> Array:
@@ -60,18 +55,10 @@ def run(
     """An operation with an operand on the GPU. Numbers, and what is made from them alone, follow it there."""
     from hybrid.runtime.gpu import eager
 
-    residents = []
-    for number, (operand, value) in enumerate(zip(operands, values, strict=True)):
-        if type(value) is not Resident:
-            is_index, is_filler = (
-                op in _INDEXED and number == 1,
-                op == "scatter" and number == 2 and not any(value.strides),
-            )
-            if value.ndim and not (operand._storage.placeless or is_index or is_filler):
-                raise _mixed(op, operand._type)
-            value = eager.resident(value)
-        residents.append(value)
-    return eager.run(op, residents, attrs, result)
+    if not all(type(value) is Resident for value in values):
+        check_company(op, [None if holds(x) or x._storage.placeless else x._type for x in operands])
+        values = [value if type(value) is Resident else eager.resident(value) for value in values]
+    return eager.run(op, values, attrs, result)
 
 
 def overwrite(storage: Storage, value: Tensor) -> None:
@@ -84,14 +71,16 @@ def overwrite(storage: Storage, value: Tensor) -> None:
 
 def moved(tensor: Tensor, to_gpu: bool) -> Tensor:
     """The tensor itself if it is there already, and otherwise a copy, whose gradient makes the way back."""
+    trace = active_trace.get()
     if holds(tensor) == to_gpu:
         tensor._storage.placeless = False
         return tensor
-    from hybrid.runtime.gpu import arrays
-
-    value = dispatch.value_of(tensor)
-    copy = Resident(arrays.upload(value)) if to_gpu else np.asarray(value)
-    result = dispatch.over(Storage(copy, tensor._type), tensor._type)
+    if trace is None:
+        result = dispatch.over(Storage(placed(dispatch.value_of(tensor), to_gpu), tensor._type), tensor._type)
+    elif node := trace.moved(tensor, to_gpu):
+        result = dispatch.from_node(node)
+    else:
+        return tensor
     if tape.grad_mode.get() and (history := tape.record_of(tensor)):
         result._record = _Move(history, to_gpu)
     return result

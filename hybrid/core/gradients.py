@@ -10,6 +10,7 @@ attribute. The tape undoes broadcasting.
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 from hybrid.core.dispatch import apply, scalar_tensor
@@ -71,7 +72,7 @@ def _prod(g: Tensor, a: Tensor, axes: tuple[int, ...]) -> Tensor:
     return where(other_zeros == 0, g * apply("prod", nonzero, axes=axes) / nonzero, 0)
 
 
-def _concat(g: Tensor, types: list[TensorType], position: int, axis: int, starts: list[int]) -> Tensor:
+def _concat(g: Tensor, types: Sequence[TensorType], position: int, axis: int, starts: list[int]) -> Tensor:
     return g.narrow(axis, starts[position], types[position].shape[axis])
 
 
@@ -80,14 +81,14 @@ def _product(left: Tensor, right: Tensor, transposed: bool) -> Tensor:
     return (right.mT @ left.mT).mT if transposed else left @ right
 
 
-def _matmul_right(g: Tensor, a: Tensor, types: list[TensorType], transposed: list[bool]) -> Tensor:
+def _matmul_right(g: Tensor, a: Tensor, types: Sequence[TensorType], transposed: Sequence[bool]) -> Tensor:
     if len(types[1].shape) == 2:  # one product over all rows, instead of a batch of them to be summed
         a, g = a.flatten(0, -2), g.flatten(0, -2)
     return _product(a.mT, g, transposed[1])
 
 
 def _conv_input(
-    g: Tensor, b: Tensor, types: list[TensorType], strides: Any, pads: Any, dilations: Any, groups: int
+    g: Tensor, b: Tensor, types: Sequence[TensorType], strides: Any, pads: Any, dilations: Any, groups: int
 ) -> Tensor:
     if 0 in types[0].shape:
         return zeros(types[0])
@@ -95,7 +96,7 @@ def _conv_input(
 
 
 def _conv_weight(
-    g: Tensor, a: Tensor, types: list[TensorType], strides: Any, pads: Any, dilations: Any, groups: int
+    g: Tensor, a: Tensor, types: Sequence[TensorType], strides: Any, pads: Any, dilations: Any, groups: int
 ) -> Tensor:
     *kernel, group_channels, channels = types[1].shape
     patches = spatial.patches(spatial.pad(a, [(0, 0), *pads, (0, 0)]), 1, kernel, strides, dilations)
@@ -114,7 +115,7 @@ def _conv_weight(
     return (g.mT @ patches).flatten(0, 1).T.reshape(types[1].shape)
 
 
-def _scatter_base(g: Tensor, b: Tensor, types: list[TensorType], axis: int, combine: str) -> Tensor:
+def _scatter_base(g: Tensor, b: Tensor, types: Sequence[TensorType], axis: int, combine: str) -> Tensor:
     _require_linear(combine)
     return g if combine == "add" else apply("scatter", g, b, zeros(types[2]), axis=axis, combine="set")
 
@@ -129,11 +130,11 @@ def _require_linear(combine: str) -> None:
         raise AutogradError(f"a scatter that combines by {combine} has no gradient")
 
 
-def _unwindow(g: Tensor, types: list[TensorType], axis: int, stride: int, dilation: int) -> Tensor:
+def _unwindow(g: Tensor, types: Sequence[TensorType], axis: int, stride: int, dilation: int) -> Tensor:
     return apply("overlap_add", g, axis=axis, extent=types[0].shape[axis], stride=stride, dilation=dilation)
 
 
-def _rewindow(g: Tensor, types: list[TensorType], axis: int, stride: int, dilation: int) -> Tensor:
+def _rewindow(g: Tensor, types: Sequence[TensorType], axis: int, stride: int, dilation: int) -> Tensor:
     count, length = types[0].shape[axis : axis + 2]
     return apply("window", g, axis=axis, length=length, stride=stride, dilation=dilation).narrow(axis, 0, count)
 

@@ -25,7 +25,7 @@ def write(target: Tensor, value: Tensor) -> Tensor:
     """Sets the target's elements to `value`, broadcast and converted."""
     if value._type.dtype is not target._type.dtype:
         value = dispatch.apply("cast", value, dtype=target._type.dtype)
-    if gpu_tensors.holds(value) != gpu_tensors.holds(target) and active_trace.get() is None:
+    if gpu_tensors.holds(value) != gpu_tensors.holds(target):
         value = gpu_tensors.moved(value, gpu_tensors.holds(target))
     if value._type.shape != target._type.shape:
         value = dispatch.apply("broadcast", value, shape=target._type.shape)
@@ -38,7 +38,7 @@ def write(target: Tensor, value: Tensor) -> Tensor:
             history = dispatch.apply("copy", _merged(base, target, value))._record
     with tape.recording(False):
         _store(target, value)
-    if history is not base._record and (trace := active_trace.get()) and base._storage.owner is not trace:
+    if history is not base._record and (trace := active_trace.get()) and not trace.made(base._storage):
         trace.histories.setdefault(base, base._record)
     base._record = history
     return target

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import weakref
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from hybrid.ir.dtypes import Array
 from hybrid.ir.sizes import Shape, Size
 from hybrid.ir.types import TensorType, inverse_order, replaced, with_rank
 
@@ -20,21 +22,54 @@ if TYPE_CHECKING:
 Order: TypeAlias = tuple[int, ...] | None
 
 
+class _Token:
+    pass
+
+
+class _Loan:
+    """The base of a lent array. NumPy would skip over an array in this place."""
+
+    def __init__(self, window: Array, token: object) -> None:
+        self.__array_interface__, self.keeps = window.__array_interface__, (window, token)
+
+
 class Storage:
     """A host array, an array on the GPU, or a node of the trace `owner`. Every write raises `version`.
 
     A `placeless` one is made from numbers alone, inside some operation, and so may meet tensors of any device.
     `order` is the layout that it counts as having, however `data` lies. A `shared` array is also seen from outside,
-    as through `numpy()`, so it really has that layout and must stay where it is.
+    as through `numpy()`, so it really has that layout and must stay where it is. `loan` lives while that lasts.
     """
 
-    __slots__ = ("data", "doubts", "order", "owner", "placeless", "shared", "type", "version")
+    __slots__ = ("__weakref__", "data", "doubts", "loan", "order", "owner", "placeless", "shared", "type", "version")
 
     def __init__(self, data: Any, type: TensorType, owner: Trace | None = None, placeless: bool = False) -> None:
         self.data, self.type, self.owner, self.version, self.placeless = data, type, owner, 0, placeless
         self.order: Order = None
         self.shared = False
         self.doubts: tuple[Doubt, ...] = ()
+        self.loan: weakref.ref[Any] | None = None
+        if owner is not None:
+            owner.adopt(self)
+
+    def like(self, data: Any) -> Storage:
+        """A storage of the same kind for other elements."""
+        twin = Storage(data, self.type, None, self.placeless)
+        twin.order = self.order
+        return twin
+
+    @property
+    def lent(self) -> bool:
+        """Whether an array outside hybrid can read and change the elements."""
+        return self.loan is not None and self.loan() is not None
+
+    def lend(self, window: Array) -> Array:
+        """An array on part of the elements, which keeps the storage `lent` while it or any view of it lives."""
+        token = self.loan and self.loan()
+        if token is None:
+            self.loan = weakref.ref(token := _Token())
+        self.shared = True
+        return np.asarray(_Loan(window, token)).view(window.dtype)
 
     def arrange(self) -> None:
         """Makes a host array lie in its `order`, so that each view which counts as a window on it is one."""
@@ -66,10 +101,10 @@ def steps_between(first: ViewStep | None, last: ViewStep | None) -> list[ViewSte
     return steps[::-1]
 
 
-def shortened(step: ViewStep, kept: ViewStep | None) -> ViewStep:
-    """The step joined with those before it, back to `kept`, so that a loop which keeps slicing builds no chain."""
+def shortened(step: ViewStep, kept: tuple[ViewStep | None, ...]) -> ViewStep:
+    """The step joined with those before it, back to any of `kept`, so that slicing in a loop builds no chain."""
     last = step.previous
-    if last is None or last is kept or last.pinned:
+    if last is None or last in kept or last.pinned:
         return step
     outer, inner = last.attrs, step.attrs
     match last.op, step.op:

@@ -12,8 +12,10 @@ from functools import cache, reduce
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 from hybrid.core import dispatch, layout
+from hybrid.core.capture import active_trace
 from hybrid.core.storage import ViewStep, steps_between
 from hybrid.ir.errors import AutogradError
+from hybrid.ir.primitives import OPERATIONS
 from hybrid.ir.sizes import Shape, Size
 from hybrid.ir.types import TensorType, with_rank
 
@@ -134,6 +136,11 @@ class Record:
         """The gradient of each wanted operand."""
         return ()
 
+    @property
+    def freed(self) -> bool:
+        """Whether `release` has made another `propagate` impossible."""
+        return False
+
     def release(self) -> None:
         """Lets go of what was saved for `propagate`."""
 
@@ -184,7 +191,7 @@ class OperationRecord(Record):
 
     attrs: Mapping[str, Any]
     saved: dict[str, Saved] | None
-    types: list[TensorType]
+    types: tuple[TensorType, ...]
 
     def propagate(self, gradient: Tensor, wanted: Sequence[bool]) -> Sequence[Part | None]:
         if self.saved is None:
@@ -193,16 +200,29 @@ class OperationRecord(Record):
         for name, saved in self.saved.items():
             known[name] = saved.restore(self.name, self if name == "out" else self.parents[_OPERAND_NAMES.index(name)])
         gradients: list[Part | None] = [None] * len(wanted)
+        trace = active_trace.get()
         for position in itertools.compress(itertools.count(), wanted):
             rule, parameters = _rule(self.name, position)
             known["position"] = position
-            part = rule(*[known[name] for name in parameters])
+            arguments = [known[name] for name in parameters]
+            if trace and not grad_mode.get() and OPERATIONS[self.name].kind in ("composite", "contraction"):
+                (part,) = trace.pure_call(_only_result, [rule, *arguments])
+            else:
+                part = rule(*arguments)
             gradients[position] = part if isinstance(part, Patch) else unbroadcast(part, self.types[position])
         return gradients
+
+    @property
+    def freed(self) -> bool:
+        return self.saved is None
 
     def release(self) -> None:
         if self.saved:
             self.saved = None
+
+
+def _only_result(function: Callable[..., Tensor], *arguments: Any) -> tuple[Tensor]:
+    return (function(*arguments),)
 
 
 class Outlet(Record):
@@ -243,10 +263,10 @@ def record(
     op: str, operands: Sequence[Tensor], parents: Sequence[Record | None], attrs: Mapping[str, Any], result: Tensor
 ) -> Record:
     entry = OperationRecord(op, parents)
-    entry.attrs, entry.types = attrs, [operand._type for operand in operands]
+    entry.attrs, entry.types = attrs, tuple([operand._type for operand in operands])
     needed = {name for position, parent in enumerate(parents) if parent for name in _rule(op, position)[1]}
     if "transposed" in needed:
-        entry.attrs = {**attrs, "transposed": [_is_transposed(operand._step) for operand in operands]}
+        entry.attrs = {**attrs, "transposed": tuple([_is_transposed(operand._step) for operand in operands])}
     if "starts" in needed and op == "concat":
         sizes = (each.shape[attrs["axis"]] for each in entry.types)
         entry.attrs = {**attrs, "starts": list(itertools.accumulate(sizes, initial=0))}

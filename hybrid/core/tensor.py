@@ -185,7 +185,7 @@ class Tensor:
             raise ArgumentError(f"data: expected a tensor, got {type(other).__name__}")
         if other._storage is self._storage and other._step is self._step:  # as at the end of `x.data -= y`
             return
-        if (trace := active_trace.get()) and self._storage.owner is not trace:
+        if (trace := active_trace.get()) and not trace.made(self._storage):
             trace.rebound.setdefault(self, self.detach())
         self._stand_on(other)
 
@@ -240,11 +240,15 @@ class Tensor:
         return bool(pointwise.eq(self, element).any())
 
     def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec or not (self.ndim or active_trace.get()) else repr(self)
+        return format(self.item(), spec) if spec or not (self.ndim or self._is_symbolic()) else repr(self)
+
+    def _is_symbolic(self) -> bool:
+        """Whether it has no elements to show, as in a trace for inference."""
+        trace = active_trace.get() or self._storage.owner
+        return trace is not None and trace.inference
 
     def __repr__(self) -> str:
-        traced = self._storage.owner is not None or active_trace.get() is not None
-        if traced:
+        if self._is_symbolic():
             return f"tensor(<traced {self._type}>)"
         parts = [np.array2string(dispatch.array_of(self), precision=4, separator=", ", prefix="tensor(")]
         if self.device != devices.CPU:

@@ -3,22 +3,27 @@
 from __future__ import annotations
 
 import operator
+import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
 
 from hybrid.core.capture import refuse_python_value
 from hybrid.ir import dtypes
 from hybrid.ir.errors import ArgumentError
-from hybrid.ir.sizes import Size, Sym, nonnegative
+from hybrid.ir.sizes import Size, Sym, maximum, nonnegative, product
 from hybrid.ir.types import require_at_least
+
+_SMALL = 1 << 10
 
 
 def _arithmetic(function: Callable[[Any, Any], Any], exact: bool = True) -> tuple[Any, Any]:
-    """A method and its reflection. Integers keep a size a size; anything else makes it a `TracedFloat`."""
+    """A method and its reflection. Integers keep a size a size; anything else makes it a `TracedNumber`."""
 
     def compute(*pair: Any) -> Any:
         from hybrid.core.dispatch import scalar_tensor
 
+        if function is operator.pow and type(pair[0]) is TracedSize and type(pair[1]) is int and 0 <= pair[1] <= 8:
+            return for_user(product([pair[0].symbol] * pair[1]))
         if exact and all(type(each) is TracedSize or dtypes.is_integer(each) for each in pair):
             left, right = map(as_size, pair)
             if function in (operator.floordiv, operator.mod) and not (isinstance(right, int) and right):
@@ -26,9 +31,23 @@ def _arithmetic(function: Callable[[Any, Any], Any], exact: bool = True) -> tupl
             return for_user(function(left, right))
         if not all(isinstance(each, TracedSize) or dtypes.is_number(each) for each in pair):
             return NotImplemented
-        return TracedFloat(function(*(scalar_tensor(each, dtypes.float64) for each in pair)))
+        whole = all(type(each) in (TracedSize, TracedInt) or dtypes.is_integer(each) for each in pair)
+        if whole and (exact or (function is operator.pow and dtypes.is_integer(pair[1]) and pair[1] >= 0)):
+            return TracedInt(function(*(scalar_tensor(each, dtypes.int64) for each in pair)))
+        return TracedFloat(function(*(scalar_tensor(each, dtypes.float64) for each in pair)), _ratio(function, *pair))
 
     return (lambda size, other: compute(size, other)), (lambda size, other: compute(other, size))
+
+
+def _ratio(function: Callable[[Any, Any], Any], left: Any, right: Any) -> tuple[Size, int] | None:
+    """A float as a size over an integer, if it rounds as that fraction does: `n / 3` and `0.75 * n`, not `0.1 * n`."""
+    size, number = (right, left) if function is operator.mul and type(right) is TracedSize else (left, right)
+    if type(size) is not TracedSize or type(number) not in (int, float) or not 0 < number < _SMALL:
+        return None
+    top, bottom = number.as_integer_ratio()
+    if function not in (operator.mul, operator.truediv) or bottom > _SMALL:
+        return None
+    return (size.symbol * top, bottom) if function is operator.mul else (size.symbol * bottom, top)
 
 
 def _comparison(symbol: str, holds: Callable[[Size], bool], fails: Callable[[Size], bool]) -> Any:
@@ -91,17 +110,40 @@ class TracedSize:
     def __neg__(self) -> Any:
         return self * -1
 
+    def __abs__(self) -> Any:
+        return for_user(maximum(self.symbol, -self.symbol))
+
+    def __pos__(self) -> Any:
+        return self
+
+    __floor__ = __ceil__ = __trunc__ = __pos__
+
+    def __round__(self, digits: int | None = None) -> Any:
+        return self if digits is None or digits >= 0 else round(self / 10**-digits) * 10**-digits
+
+    def __divmod__(self, other: Any) -> Any:
+        return self // other, self % other
+
+    def __rdivmod__(self, other: Any) -> Any:
+        return other // self, other % self
+
     def __index__(self) -> NoReturn:
         refuse_python_value(f"the dynamic size `{self}`")
 
     __int__ = __float__ = __bool__ = __hash__ = __index__
 
+    @property  # type: ignore[misc]
+    def __class__(self) -> Any:
+        """To a user's `isinstance` it is the number that it stands for, so that the branch is eager mode's."""
+        ours = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0] == "hybrid"
+        return type(self) if ours else float if type(self) is TracedFloat else int
+
     def __repr__(self) -> str:
         return repr(self.symbol)
 
 
-class TracedFloat(TracedSize):
-    """A float made from dynamic sizes. Like a Python float, it takes the type of the tensor that it meets."""
+class TracedNumber(TracedSize):
+    """A number made from dynamic sizes that is no size itself. It takes the type of the tensor that it meets."""
 
     __slots__ = ("tensor",)
 
@@ -110,10 +152,44 @@ class TracedFloat(TracedSize):
 
     @property
     def symbol(self) -> NoReturn:  # type: ignore[override]
-        refuse_python_value("a float made from a dynamic size")
+        refuse_python_value("a number made from a dynamic size")
+
+    def __abs__(self) -> Any:
+        return type(self)(self.tensor.abs())
 
     def __repr__(self) -> str:
-        return "<traced float>"
+        return "<traced number>"
+
+
+class TracedInt(TracedNumber):
+    __slots__ = ()
+
+
+class TracedFloat(TracedNumber):
+    """With a `ratio`, rounding it gives a size again."""
+
+    __slots__ = ("ratio",)
+
+    def __init__(self, tensor: Any, ratio: tuple[Size, int] | None = None) -> None:
+        self.tensor, self.ratio = tensor, ratio
+
+    def __floor__(self) -> Any:
+        return for_user(self.ratio[0] // self.ratio[1]) if self.ratio else TracedInt(self.tensor.floor().long())
+
+    def __ceil__(self) -> Any:
+        return for_user(-(-self.ratio[0] // self.ratio[1])) if self.ratio else TracedInt(self.tensor.ceil().long())
+
+    def __trunc__(self) -> Any:
+        return self.__floor__() if self.ratio and nonnegative(self.ratio[0]) else TracedInt(self.tensor.long())
+
+    def __round__(self, digits: int | None = None) -> Any:
+        if digits is not None:  # Python rounds the decimal expansion, which no product reproduces
+            refuse_python_value("a float made from a dynamic size, rounded to digits,")
+        if not self.ratio:
+            return TracedInt(self.tensor.round().long())
+        top, bottom = self.ratio
+        shifted = 2 * top + 3 * bottom  # a multiple of 4 * bottom just where a half would go up to an odd number
+        return for_user(shifted // (2 * bottom) - 1 - shifted // (4 * bottom) + (shifted - 1) // (4 * bottom))
 
 
 SizeLike: TypeAlias = int | Sym | TracedSize

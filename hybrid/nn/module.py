@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, Self
 
 from hybrid.core import tape
-from hybrid.core.capture import active_trace, refuse_in_trace
+from hybrid.core.capture import active_trace, note_effect
 from hybrid.core.tensor import Tensor
 from hybrid.ir import dtypes
 from hybrid.ir.errors import ArgumentError, DTypeError, UnsupportedError
@@ -121,8 +121,11 @@ class Module:
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         if trace := active_trace.get():
-            with trace.inside(self):
+            trace.modules.append(self)
+            try:
                 return self._call_impl(*args, **options)
+            finally:
+                trace.modules.pop()
         return self._call_impl(*args, **options)
 
     def _call_impl(self, *args: Any, **options: Any) -> Any:
@@ -346,7 +349,7 @@ class Module:
 
     def to(self, *targets: Any, **options: Any) -> Self:
         """Moves every parameter and buffer, and converts the floating-point ones. Parameters keep their identity."""
-        refuse_in_trace("moving or converting a module")
+        note_effect("moving or converting a module")
 
         def converted(tensor: Tensor) -> Tensor:
             goal = tensor.new_zeros(0, dtype=tensor.dtype if tensor.is_floating_point() else dtypes.float32)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import math
 import operator
+import weakref
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hybrid.core import devices, dispatch, layout
-from hybrid.core.capture import active_trace
+from hybrid.core.capture import active_trace, outside_trace
 from hybrid.core.devices import DeviceLike
 from hybrid.core.traced_size import TracedSize, as_shape, as_size
 from hybrid.ir import dtypes
@@ -105,8 +106,11 @@ def from_numpy(ndarray: Array) -> Tensor:
     if not ndarray.dtype.isnative:
         raise DTypeError("from_numpy cannot share a byte-swapped array; hybrid.tensor copies it")
     array = np.asarray(ndarray)
-    x = _as_it_lies(array, dispatch.from_array(array.copy() if active_trace.get() else array.view()))
-    x._storage.shared = not active_trace.get()
+    if (trace := active_trace.get()) and trace.inference:
+        return _as_it_lies(array, dispatch.from_array(array.copy()))
+    with outside_trace():
+        x = _as_it_lies(array, dispatch.from_array(array.view()))
+    x._storage.shared, x._storage.loan = True, weakref.ref(x._storage.data)  # nobody can tell when this loan ends
     return x
 
 

@@ -7,13 +7,12 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hybrid.core import dispatch, layout, mutation
-from hybrid.core.capture import user_line
+from hybrid.core import dispatch, gpu_tensors, layout, mutation
 from hybrid.core.storage import Order
 from hybrid.core.traced_size import TracedSize, as_size
 from hybrid.ir import sizes
 from hybrid.ir.dtypes import bool_, int64, is_integer, uint8
-from hybrid.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError, TraceError
+from hybrid.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 from hybrid.ir.sizes import Shape, Size, Sym
 from hybrid.ir.types import broadcast_shapes, replaced, require_at_least
 from hybrid.ops import creation, shapes
@@ -149,12 +148,11 @@ def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     if as_tuple:
         return shapes.unbind(nonzero(input if input.ndim else input.view(1)), 1)
-    array = dispatch.known_array(input)
-    if array is None:
-        raise TraceError(
-            f"{user_line()}: the shape of this result depends on the data, which cannot be compiled; "
-            "hybrid.where and masked_fill keep the shape"
-        )
+    array = dispatch.array_of(
+        input,
+        "the shape of this result depends on the data, which cannot be compiled; "
+        "hybrid.where and masked_fill keep the shape",
+    )
     return creation.tensor(np.argwhere(array), dtype=int64, device=input.device)
 
 
@@ -330,6 +328,8 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
         return
     kept, first, middle = _picked_shape(view, indices)
     shape = (*kept[:first], *middle, *kept[first:])
+    if value.ndim == 0 and gpu_tensors.holds(view):  # once expanded, it would no longer pass for a number
+        value = gpu_tensors.moved(value, True)
     updates = shapes.expand(_without_leading_ones(value, len(shape)), shape)
     if dispatch.on_host(view):
         places = (

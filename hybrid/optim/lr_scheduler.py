@@ -8,7 +8,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
-from hybrid.core.capture import active_trace, refuse_in_trace
+from hybrid.core.capture import note_effect
 from hybrid.ir.errors import ArgumentError
 from hybrid.optim.optimizer import Optimizer
 
@@ -73,17 +73,11 @@ class LRScheduler:
 
     def get_last_lr(self) -> list[float]:
         """The rates that this schedule last set."""
-
-        def rates() -> list[float]:
-            return list(vars(self).get("_last_lr") or _rates(self))
-
-        if trace := active_trace.get():
-            trace.assume("the learning rate that get_last_lr gave", rates)
-        return rates()
+        return list(vars(self).get("_last_lr") or _rates(self))
 
     def step(self) -> None:
         """Goes one epoch on."""
-        refuse_in_trace("a scheduler's step")
+        note_effect("a scheduler's step")
         self.last_epoch += 1
         self._step_count += 1
         _set(self, self.get_lr())
@@ -212,7 +206,7 @@ class CosineAnnealingWarmRestarts(LRScheduler):
     def step(self, epoch: float | None = None) -> None:
         """Goes one epoch on, or to `epoch`, which may be a fraction."""
         _require(epoch is None or 0 <= epoch < math.inf, "epoch >= 0", epoch)
-        refuse_in_trace("a scheduler's step")
+        note_effect("a scheduler's step")
         if epoch is None:
             self.last_epoch += 1
             self.__settle(self.T_i, self.T_cur + 1)
@@ -271,7 +265,7 @@ class ReduceLROnPlateau(LRScheduler):
 
     def step(self, metrics: Any) -> None:  # type: ignore[override]
         """Lowers the rates once `metrics` has not improved for more than `patience` steps."""
-        refuse_in_trace("a scheduler's step")
+        note_effect("a scheduler's step")
         value = float(metrics)
         self.last_epoch += 1
         better = self._is_better(value, self.best)

@@ -8,23 +8,13 @@ from collections.abc import Callable, Iterable, Mapping
 from typing import Any, TypeAlias
 
 from hybrid.core import tape
-from hybrid.core.capture import active_trace, refuse_in_trace, refuse_python_value
+from hybrid.core.capture import active_trace, note_effect
 from hybrid.core.tensor import Tensor
 from hybrid.ir.dtypes import DType, float32
 from hybrid.ir.errors import ArgumentError
 
 Group: TypeAlias = dict[str, Any]
 Params: TypeAlias = Iterable[Tensor] | Iterable[Group]
-
-
-class _State(dict[str, Any]):
-    """What an optimizer keeps for one parameter."""
-
-    def __getitem__(self, name: str) -> Any:
-        value = super().__getitem__(name)
-        if name == "step" and isinstance(value, int) and active_trace.get():
-            refuse_python_value("an optimizer's count of steps")
-        return value
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
@@ -60,7 +50,7 @@ class Optimizer:
         if not given:
             raise ArgumentError("the optimizer got no parameters")
         self.defaults = dict(defaults)
-        self.state: dict[Any, Any] = defaultdict(_State)
+        self.state: dict[Any, Any] = defaultdict(dict)
         self.param_groups: list[Group] = []
         for group in given if isinstance(given[0], dict) else [{"params": given}]:
             self.add_param_group(group)
@@ -84,7 +74,7 @@ class Optimizer:
 
     def zero_grad(self, set_to_none: bool = True) -> None:
         if trace := active_trace.get():
-            trace.assume("the optimizer's parameters", lambda: parameters_of(self))
+            trace.assume("the optimizer's parameters", lambda: tuple(parameters_of(self)))
         tape.clear_gradients(parameters_of(self), set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
@@ -101,7 +91,7 @@ class Optimizer:
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
         """If anything does not fit, nothing is changed."""
-        refuse_in_trace("loading an optimizer's state")
+        note_effect("loading an optimizer's state")
         try:
             saved_groups, saved_state = state_dict["param_groups"], dict(state_dict["state"])
             numbers = [number for group in saved_groups for number in group["params"]]
@@ -111,7 +101,7 @@ class Optimizer:
         ours, theirs = ([len(group["params"]) for group in each] for each in (groups, saved_groups))
         if ours != theirs:
             raise ArgumentError(f"expected parameter groups of sizes {ours}, got {theirs}")
-        state: dict[Any, Any] = defaultdict(_State)
+        state: dict[Any, Any] = defaultdict(dict)
         for number, parameter in zip(numbers, parameters_of(self), strict=True):
             for name, value in saved_state.pop(number, {}).items():
                 state[parameter][name] = copy.deepcopy(value) if name == "step" else _restored(value, parameter)

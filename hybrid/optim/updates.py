@@ -109,9 +109,9 @@ class RuleOptimizer(Optimizer):
                 if params := [each for each in group["params"] if each.grad is not None]:
                     _update(self, rule, group, params)
         if trace := active_trace.get():
-            trace.assume("the optimizer's parameters", lambda: parameters_of(self))
-            trace.assume("the optimizer's groups", lambda: list(self.param_groups))
-            trace.assume("the optimizer's settings", lambda: list(map(rule.form, self.param_groups)))
+            trace.assume("the optimizer's parameters", lambda: tuple(parameters_of(self)))
+            trace.assume("the optimizer's groups", lambda: tuple(self.param_groups))
+            trace.assume("the optimizer's settings", lambda: tuple(map(rule.form, self.param_groups)))
         return loss
 
 
@@ -132,15 +132,15 @@ def _update(optimizer: Optimizer, rule: Rule, group: Group, params: Sequence[Ten
                 elif state[name].dtype is not dtype or state[name].device != parameter.device:
                     state[name] = state[name].to(parameter.device, dtype)
 
-    def cohorts() -> list[int]:
+    def cohorts() -> tuple[int, ...]:
         """For each parameter, the position of the first that has taken as many steps."""
         first: dict[int, int] = {}
-        return [first.setdefault(state.get("step", 0), position) for position, state in enumerate(states)]
+        return tuple([first.setdefault(state.get("step", 0), position) for position, state in enumerate(states)])
 
     if trace := active_trace.get():
         held = [(state, name) for state, kept in zip(states, names, strict=True) for name in kept]
-        trace.assume("the optimizer's state", lambda: list(map(optimizer.state.get, params)))
-        trace.assume("the optimizer's state", lambda: [state.get(name) for state, name in held])
+        trace.assume("the optimizer's state", lambda: tuple(map(optimizer.state.get, params)))
+        trace.assume("the optimizer's state", lambda: tuple([state.get(name) for state, name in held]))
         trace.assume("which parameters have taken equally many steps", cohorts)
     leaders, work = cohorts(), sum(each.numel() for each in params)
     for leader in dict.fromkeys(leaders):

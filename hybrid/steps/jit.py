@@ -1,251 +1,68 @@
-"""`jit`: one compiled program for each signature of a step, and the checks that keep it current."""
+"""`jit`: each call traces the step and finds its program, unless a shortcut is known to do the same."""
 
 from __future__ import annotations
 
 import functools
-import operator
+import gc
 import threading
 import types
 from collections import deque
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, NoReturn
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from hybrid.core import dispatch, gpu_tensors, tape
+from hybrid.core import tape
 from hybrid.core.capture import active_trace
-from hybrid.core.storage import Storage
+from hybrid.core.snapshot import Snapshot
 from hybrid.core.tensor import Tensor
-from hybrid.ir.errors import ArgumentError, AutogradError, Error, TraceError
-from hybrid.ir.graph import Graph, Node
-from hybrid.ops.creation import as_tensor
-from hybrid.steps import watch
+from hybrid.ir.errors import ArgumentError, TraceError
+from hybrid.steps import histories, nests
+from hybrid.steps.arguments import Arguments
+from hybrid.steps.guards import change, same
+from hybrid.steps.launch import Launch, compiled
+from hybrid.steps.lookout import Lead, Lookout
+from hybrid.steps.observer import NotUnderstood, Observer
 from hybrid.steps.recording import StepTrace
-from hybrid.steps.stages import StagedProgram
+from hybrid.steps.shortcut import Shortcut, unchanged
+from hybrid.steps.sketch import Sketchbook, Work
 
 if TYPE_CHECKING:
     from hybrid.runtime.profile import Profile
     from hybrid.runtime.program import Program
 
-MAX_SIGNATURES = 64  # the least recently used one beyond these is dropped
-MAX_DEPTH = 32
+MAX_SIGNATURES = 64  # the least recently traced one beyond these is dropped
 
 
-def _mapped(value: Any, change: Callable[[Any], Any], depth: int = 0) -> Any:
-    """A nest of tuples, lists and dictionaries with each leaf changed."""
-    if depth > MAX_DEPTH:
-        raise ArgumentError(f"a step's arguments and results nest at most {MAX_DEPTH} deep")
-    if isinstance(value, dict):
-        return {key: _mapped(item, change, depth + 1) for key, item in value.items()}
-    if not isinstance(value, list | tuple):
-        return change(value)
-    items = [_mapped(item, change, depth + 1) for item in value]
-    return type(value)(*items) if hasattr(value, "_fields") else type(value)(items)
+@dataclass
+class _Signature:
+    """What a step keeps for one set of input types."""
 
-
-def _is_input(value: Any) -> bool:
-    """Whether an argument is data. A tensor that requires a gradient is instead state, as a weight is."""
-    return isinstance(value, np.ndarray) or (isinstance(value, Tensor) and tape.record_of(value) is None)
-
-
-class _Call:
-    """A call's arguments: the tensors that go in, and everything else, which the program is made for."""
-
-    def __init__(self, args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        self.nest = (args, options)
-        self.inputs: list[Tensor] = []
-        self.fixed: list[Any] = []
-        self.signature = (repr(_mapped(self.nest, self._sort)), tape.grad_mode.get())
-
-    def _sort(self, value: Any) -> str:
-        if _is_input(value):
-            self.inputs.append(tensor := as_tensor(value, device="cpu") if isinstance(value, np.ndarray) else value)
-            return f"{tensor._type} on {tensor.device}"
-        if isinstance(value, Tensor) and not value.is_leaf:
-            raise TraceError("an argument has a history, which a compiled step cannot follow; pass its detach()")
-        self.fixed.append(value)
-        return type(value).__name__
-
-
-def _compiled(graph: Graph, updates: dict[int, int], options: dict[str, Any], storages: list[Storage]) -> Program:
-    if gpu_tensors.share_the_gpu(storages):
-        if any(options.values()):
-            raise ArgumentError("isa and threads are settings of the CPU, but this step's tensors are on the GPU")
-        from hybrid.runtime.gpu.program import GpuProgram  # loads wgpu
-
-        return GpuProgram(graph, updates=updates)
-    from hybrid.runtime.cpu.program import CpuProgram  # loads LLVM
-
-    return CpuProgram(graph, updates=updates, **options)
-
-
-class _Untaped(tape.Record):
-    """The history of a result that a step did not differentiate. Without it, `backward` would silently stop there."""
-
-    def __init__(self) -> None:
-        super().__init__("jit", [tape.Record("weights", ())])
-
-    def propagate(self, gradient: Tensor, wanted: Sequence[bool]) -> NoReturn:
-        raise AutogradError("no gradient flows back into a compiled step; call backward inside it, or use detach()")
-
-
-class _Version:
-    """The step as it was traced for one call, and how to apply the program's results."""
-
-    def __init__(self, function: Callable[..., Any], call: _Call, options: dict[str, Any]) -> None:
-        self.fixed = call.fixed
-        roots = {"the step": function} | {f"argument {number}": each for number, each in enumerate(call.fixed)}
-        watches, generators = watch.reachable(roots)
-        untouched = watch.Watches([*watches, *generators])
-        trace = StepTrace()
-        try:
-            with trace.active():
-                results = self._trace(trace, function, call)
-        finally:
-            changes = untouched.changed()
-            self.switches = [
-                functools.partial(each.write, each.read()) for each in changes if each.write and each.switch
-            ]
-            for each in changes:
-                if each.write:
-                    each.write(each.value)
-        if effects := [each for each in changes if not each.switch]:
-            raise TraceError(
-                f"the step changes {effects[0].what}, which would happen only once, while tracing. Keep state in "
-                "tensors that change in place, return what you want to collect, and draw random numbers with hybrid. "
-                "If the step only sets this up, call it once without jit first"
-            )
-        for original in trace.rebound.values():
-            holders = [each.what for each in watches if each.value is original._storage]
-            if len(holders) > 1 and original._storage in trace.written:
-                raise TraceError(
-                    f"the step assigns a tensor's data, which it does by copying, but {' is '.join(holders[:2])}; "
-                    "clone one of them"
-                )
-        self.watches = watch.Watches([*watches, *trace.assumptions])
-        self.sources, self.written = trace.sources, dict.fromkeys(trace.written)
-        self.undoers = trace.undoers
-        self.live = frozenset(trace.live)
-        positions = {node: number for number, node in enumerate(trace.builder.parameters)}
-        updates = {number: positions[trace.live[each]] for number, each in enumerate(self.written, len(results))}
-        outputs = [*results, *trace.written.values()]
-        if not outputs:
-            raise TraceError("the step returns no tensor and changes none, so there is nothing to compile")
-        storages = [*(each._storage for each in call.inputs), *trace.live]
-        graph, compile = trace.builder.finish(outputs), functools.partial(_compiled, options=options, storages=storages)
-        calls = trace.host_calls
-        self.program: Program = StagedProgram(graph, updates, calls, compile) if calls else compile(graph, updates)
-        self.result_types = [node.type for node in results]
-
-    def _trace(self, trace: StepTrace, function: Callable[..., Any], call: _Call) -> list[Node]:
-        """Runs the function, and gives the results: what it returns, then what `run` stores in other tensors."""
-        nodes = [trace.builder.parameter(f"input{number}", each._type) for number, each in enumerate(call.inputs)]
-        stand_ins = list(map(dispatch.from_node, nodes))
-        remaining, originals = iter(stand_ins), [each.detach() for each in stand_ins]
-        args, options = _mapped(call.nest, lambda value: next(remaining) if _is_input(value) else value)
-        results: list[Node] = []
-        with_history: list[bool] = []
-
-        def collect(value: Any) -> Any:
-            if isinstance(value, Tensor):
-                results.append(dispatch.value_of(value))
-                with_history.append(value.requires_grad)
-                return Tensor
-            if not isinstance(value, int | float | str | None):
-                raise TraceError(f"a step must return tensors, numbers, strings or None, got {type(value).__name__}")
-            return value
-
-        self.returned = _mapped(function(*args, **options), collect)
-        self.untaped = [] if trace.differentiates else [number for number, each in enumerate(with_history) if each]
-        found = {tensor: each for tensor, each in trace.first_gradients.items() if each is not None}
-        self.found_gradients, originals = list(found), [*originals, *found.values()]
-        changed = {number: each for number, each in enumerate(originals) if each._storage.version}
-        rebound = {number: x for number, x in enumerate(stand_ins) if x._storage is not originals[number]._storage}
-        gradients = trace.new_gradients()
-        self.cleared = [tensor for tensor, each in gradients.items() if each is None]
-        kept = {tensor: each for tensor, each in gradients.items() if each is not None}
-        self.changed_inputs, self.rebound_inputs, self.with_gradient = list(changed), list(rebound), list(kept)
-        results += map(dispatch.value_of, [*changed.values(), *rebound.values(), *kept.values()])
-        trace.write_back()
-        return results
-
-    def objection(self, call: _Call) -> str | None:
-        """Why this version does not serve the call."""
-        for old, new in zip(self.fixed, call.fixed, strict=True):
-            if not watch.same(old, new):
-                return f"an argument changed from {_brief(old)} to {_brief(new)}"
-        for each in self.watches.changed():
-            values = each.value, each.read()
-            plain = all(isinstance(value, int | float | str) for value in values)
-            return f"{each.what} changed" + (" from {!r} to {!r}".format(*values) if plain else "")
-        return None
-
-    def inputs(self, call: _Call) -> list[Any]:
-        """What the program takes. This moves on the counts of optimizer steps and of random draws."""
-        return [*map(dispatch.value_of, call.inputs), *map(operator.call, self.sources)]
-
-    def rewind(self) -> None:
-        """Takes back what `inputs` moved on, for a run that did not count."""
-        for undo in self.undoers:
-            undo()
-
-    def run(self, call: _Call) -> Any:
-        given: list[Any] = [*call.inputs, *(each._grad for each in self.found_gradients)]
-        self._refuse_aliases([each._storage for each in given])
-        inputs = self.inputs(call)
-        try:
-            values = self.program(*inputs)
-        except Error:  # an index is checked before any update that depends on it
-            self.rewind()
-            raise
-        values = [values] if len(self.result_types) == 1 else values
-        for storage in self.written:
-            storage.version += 1
-        tensors = [dispatch.over(Storage(x, type), type) for x, type in zip(values, self.result_types, strict=False)]
-        for number in self.untaped:
-            tensors[number]._record = _Untaped()
-        results = iter(tensors)
-        returned = _mapped(self.returned, lambda value: next(results) if value is Tensor else value)
-        for number in self.changed_inputs:
-            given[number].detach().copy_(next(results))
-        for number in self.rebound_inputs:
-            given[number].data = next(results)
-        for tensor in self.with_gradient:
-            tensor._grad = next(results)
-        for tensor in self.cleared:
-            tensor._grad = None
-        for switch in self.switches:
-            switch()
-        return returned
-
-    def _refuse_aliases(self, storages: list[Storage]) -> None:
-        """The trace took each argument, and each gradient that it found, for a tensor of its own."""
-        changed = [storages[number] for number in self.changed_inputs]
-        if any(each in self.written for each in storages) or any(
-            each in self.live or storages.count(each) > 1 for each in changed
-        ):
-            raise TraceError(
-                "an argument or a gradient shares memory with another tensor of the step, and one is changed in place"
-            )
-
-
-def _brief(value: Any) -> str:
-    return repr(value) if isinstance(value, int | float | str | None) else f"another {type(value).__name__}"
+    sketchbook: Sketchbook = field(default_factory=Sketchbook)
+    compiling_calls: int = 0
+    plain: Sequence[Any] = ()  # the last traced call's numbers and strings
 
 
 class CompiledStep:
-    """A function that `jit` wraps. `programs` has what it compiled, and `reasons` says why, in order."""
+    """A function that `jit` wraps.
 
-    def __init__(self, function: Callable[..., Any], recompile_limit: int, options: dict[str, Any]) -> None:
+    `programs` has what it compiled, and `traces` counts the calls that ran its Python. `reasons` says, in order,
+    why it compiled, and why it traced again.
+    """
+
+    def __init__(self, function: Callable[..., Any], recompile_limit: int, isa: str | None, threads: int | None):
         functools.update_wrapper(self, function, updated=())
         self.reasons: deque[str] = deque(maxlen=1000)
-        self._function, self._limit, self._options = function, recompile_limit, options
-        self._versions: dict[object, list[_Version]] = {}
+        self.traces = 0
+        self._function, self._limit = function, recompile_limit
+        self._compiled = functools.partial(compiled, isa=isa, threads=threads)
+        self._signatures: dict[object, _Signature] = {}
+        self._lookout = Lookout(function)
+        self._explained: set[str] = set()
         self._running = threading.RLock()
 
     @property
     def programs(self) -> list[Program]:
-        return [version.program for versions in self._versions.values() for version in versions]
+        return [program for each in self._signatures.values() for program in each.sketchbook.programs]
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -253,39 +70,127 @@ class CompiledStep:
     def __call__(self, *args: Any, **options: Any) -> Any:
         if active_trace.get() is not None:  # it becomes part of the trace around it
             return self._function(*args, **options)
-        call = _Call(args, options)
+        arguments = Arguments(args, options)
         with self._running:
-            return self._version_for(call).run(call)
+            lead, objection = self._lookout.find(arguments)
+            if lead is not None and (shortcut := lead.shortcut) is not None:
+                shortcut.uses += 1
+                if shortcut.uses & (shortcut.uses - 1) or shortcut.uses == 1:  # uses 2, 4, 8, ... are checked
+                    return shortcut.run(arguments)
+            return self._traced(arguments, lead, objection)
 
-    def profile(self, *args: Any, **options: Any) -> Profile:
-        """Times each kernel of the step for these arguments, on copies of the weights."""
-        call = _Call(args, options)
-        with self._running:
-            version = self._version_for(call)
-            inputs = version.inputs(call)
-            version.rewind()
-            return version.program.profile(*inputs)
+    def _traced(self, arguments: Arguments, lead: Lead | None, objection: str | None) -> Any:
+        trace, mode = self._new_trace(arguments, objection), tape.grad_mode.get()
+        trace.careful = lead is None or not lead.free_of_arrays(arguments)
+        storages = [each._storage for each in arguments.tensors]
+        observer = self._lookout.observer(lead, trace)
+        returned = _run(self._function, arguments, trace, observer)
+        if observer is None and lead is None:
+            return returned
+        if not arguments.complete:
+            trace.effect = "its arguments are too many, or nested too deeply, to compare"
+        elif not trace.effect and not (tape.grad_mode.get() == mode and unchanged(arguments, storages)):
+            trace.effect = "it changes an argument, or whether gradients are recorded"
+        try:
+            if observer is not None:
+                self._lookout.learn(lead, observer, arguments, trace, returned)
+            elif lead is not None and not _agrees(lead, arguments, trace, returned):
+                self._lookout.give_up()
+                raise NotUnderstood("it did something else with the same arguments and surroundings")
+        except NotUnderstood as refusal:
+            self._explain(f"traced again, because {refusal}")
+        return returned
 
-    def _version_for(self, call: _Call) -> _Version:
-        versions, reason = self._versions.get(call.signature, []), None
-        for version in versions:
-            if (objection := version.objection(call)) is None:
-                break
-            reason = reason or objection
-        else:
-            if len(versions) >= self._limit:
+    def _new_trace(self, arguments: Arguments, objection: str | None) -> StepTrace:
+        key, counted = arguments.signature, False
+        known = self._signatures[key] = self._signatures.pop(key) if key in self._signatures else _Signature()
+        if len(self._signatures) > MAX_SIGNATURES:
+            del self._signatures[next(iter(self._signatures))]
+        pairs = zip(known.plain, arguments.plain, strict=False)
+        objection = objection or next((change("an argument", *pair) for pair in pairs if not same(*pair)), None)
+        known.plain = arguments.plain
+        self.traces += 1
+        explained = objection is not None and self._explain(f"traced again, because {objection}")
+
+        def compile(work: Work, difference: str) -> Program:
+            nonlocal counted
+            inputs = ", ".join(str(each._type) for each in arguments.tensors)
+            first = f"first call with ({inputs}){'' if arguments.key[0] else ' under no_grad'}"
+            reason = objection or difference if known.compiling_calls else first
+            if not counted and known.compiling_calls >= self._limit:
                 raise TraceError(
                     f"the step would be compiled more than recompile_limit={self._limit} times for the same input "
-                    f"types, because {reason}; pass a value that keeps changing as a tensor"
+                    f"types, because {difference}; keep its shapes and operations the same from call to call"
                 )
-            version = _Version(self._function, call, self._options)
-            inputs = ", ".join(str(each._type) for each in call.inputs)
-            self.reasons.append(reason or f"first call with ({inputs}){'' if call.signature[1] else ' under no_grad'}")
-        self._versions.pop(call.signature, None)
-        self._versions[call.signature] = [version, *(other for other in versions if other is not version)]
-        if len(self._versions) > MAX_SIGNATURES:
-            del self._versions[next(iter(self._versions))]
-        return version
+            program = self._compiled(work)
+            if not counted:
+                if explained:  # one line says both
+                    self.reasons.pop()
+                self.reasons.append(reason)
+                known.compiling_calls, counted = known.compiling_calls + 1, True
+            return program
+
+        return StepTrace(known.sketchbook, arguments.tensors, compile)
+
+    def _explain(self, reason: str) -> bool:
+        """Gives each kind of reason once."""
+        kind = reason.partition(" changed")[0]
+        if new := kind not in self._explained:
+            self._explained.add(kind)
+            self.reasons.append(reason)
+        return new
+
+    def profile(self, *args: Any, **options: Any) -> Profile:
+        """Times each kernel of the step for these arguments. The weights and the step's other state are put back."""
+        arguments, profiles = Arguments(args, options), []
+        with self._running, Snapshot([self._function, args, options]).restoring():
+            trace = self._new_trace(arguments, None)
+
+            def launch(launch: Launch, inputs: list[Any]) -> list[Any]:
+                profiles.append(launch.profile(inputs))
+                return launch(inputs)
+
+            with trace.rehearsal(launch):
+                _run(self._function, arguments, trace, None)
+        if not profiles:
+            raise ArgumentError("the step computes nothing, so there is nothing to profile")
+        return replace(profiles[0], kernels=tuple(kernel for each in profiles for kernel in each.kernels))
+
+
+def _run(function: Callable[..., Any], arguments: Arguments, trace: StepTrace, observer: Observer | None) -> Any:
+    """Runs the step's Python, and then what it left to compute. As in eager mode, work before an exception counts."""
+    start, collecting = histories.now(), gc.isenabled()
+    gc.disable()  # the tensors that are still alive at the end decide on the program, so chance must not
+    token = active_trace.set(trace)
+    try:
+        if observer is not None:
+            trace.on_effect = observer.stop
+            observer.start()
+        try:
+            returned = arguments.passed_to(function)
+        finally:
+            if observer is not None:
+                observer.stop()
+        results = [each for each in nests.leaves(returned) if isinstance(each, Tensor)]
+        histories.cut_histories([*results, *trace.histories], start)
+        return returned
+    finally:
+        active_trace.reset(token)
+        try:
+            trace.finish()
+        finally:
+            if collecting:
+                gc.enable()
+
+
+def _agrees(lead: Lead, arguments: Arguments, trace: StepTrace, returned: Any) -> bool:
+    """Whether a traced call did just what the lead's shortcut would have done."""
+    if trace.effect or lead.shortcut is None or lead.surroundings.guards.objection():
+        return False
+    try:
+        return Shortcut(lead.surroundings, arguments, trace, returned).fingerprint == lead.shortcut.fingerprint
+    except NotUnderstood:
+        return False
 
 
 def jit(
@@ -293,9 +198,9 @@ def jit(
 ) -> CompiledStep:
     """Compiles a whole training step (forward, backward, clipping and the update) on the live weights.
 
-    It is traced at the first call with each set of input types and shapes, and again when a Python value
-    that it reads has changed. No gradient flows back through the tensors that it returns.
+    Each call gives the result of `function`, or raises. Its Python runs at every call, unless all that it reads
+    is known to be unchanged and it changes nothing but tensors. No gradient flows back through its results.
     """
     if not callable(function):
         raise ArgumentError(f"jit: expected a function, got {type(function).__name__}")
-    return CompiledStep(function, recompile_limit, {"isa": isa, "threads": threads})
+    return CompiledStep(function, recompile_limit, isa, threads)

@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
+import numpy as np
+
 from hybrid.ir.dtypes import Array
 from hybrid.ir.types import TensorType
 
@@ -36,3 +38,12 @@ class Resident:
 
         (array,) = download([row_major(self)])
         return array if dtype is None else array.astype(dtype)
+
+
+def placed(value: Array | Resident, on_gpu: bool) -> Any:
+    """The value itself if it is on that device, and otherwise a copy."""
+    if (type(value) is Resident) == on_gpu:
+        return value
+    from hybrid.runtime.gpu.arrays import upload
+
+    return np.asarray(value) if isinstance(value, Resident) else Resident(upload(value))

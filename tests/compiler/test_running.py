@@ -137,9 +137,7 @@ def test_denormals_are_kept_where_they_decide_the_result(function, value):
 
 
 def test_a_thousand_shapes_take_bounded_memory(model, monkeypatch):
-    monkeypatch.setattr(
-        recycling._Loan, "shelf", shelf := recycling._Shelf()
-    )  # which has a limit and a test of its own
+    monkeypatch.setattr(recycling, "MAX_KEPT_BYTES", 0)  # the shelf has a limit and a test of its own
     program = hy.compile(model, normal(2, 128), dynamic=[{0: "batch"}])
     x = normal(1000, 128)
     tracemalloc.start()
@@ -147,7 +145,7 @@ def test_a_thousand_shapes_take_bounded_memory(model, monkeypatch):
         program(x[:rows])
         if rows == 700:
             early = tracemalloc.get_traced_memory()[1]
-    late = tracemalloc.get_traced_memory()[0] - shelf.idle_bytes()
+    late = tracemalloc.get_traced_memory()[0]
     tracemalloc.stop()
     assert late < early
 

@@ -1,5 +1,7 @@
 """Training on the GPU follows the CPU's losses, eagerly and as one compiled step."""
 
+import functools
+
 import numpy as np
 import pytest
 
@@ -80,3 +82,30 @@ def test_a_model_on_the_gpu_saves_loads_and_compiles(tmp_path):
     other = mlp()[0].to("gpu").eval()
     other.load_state_dict(hy.load(tmp_path / "model.safetensors"))
     assert_close(hy.compile(model, x)(x.cpu()), other(x).detach())
+
+
+@pytest.mark.parametrize("wrap", [hy.jit, lambda f: hy.compile(f, hy.ones(3), device="gpu")], ids=["jit", "compile"])
+def test_a_tensor_that_a_cached_helper_makes_is_on_the_default_device(wrap):
+    table = functools.lru_cache(lambda: hy.arange(3.0) * 2)
+    hy.set_default_device("gpu")
+    try:
+        assert wrap(lambda x: x + table())(hy.ones(3)).tolist() == [1, 3, 5]
+    finally:
+        hy.set_default_device(None)
+    assert table().device.type == "gpu" and (table() + hy.ones(3, device="gpu")).tolist() == [1, 3, 5]
+
+
+def test_a_step_may_move_tensors_and_count_on_the_cpu():
+    weight, calls = hy.ones(3, device="gpu", requires_grad=True), hy.zeros(2)
+
+    @hy.jit
+    def step(x):
+        loss = (weight * x.to(weight.device)).sum()
+        loss.backward()
+        calls.add_(1)
+        return loss.detach().cpu(), loss.detach()
+
+    for _ in range(7):
+        assert [(each.item(), each.device.type) for each in step(hy.ones(3))] == [(3, "cpu"), (3, "gpu")]
+    assert (weight.grad.tolist(), weight.grad.device.type, calls.tolist()) == ([7, 7, 7], "gpu", [7, 7])
+    assert step.traces < 7

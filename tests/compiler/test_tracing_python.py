@@ -1,0 +1,142 @@
+"""A graph stands for every call of its function, so what Python would do differently next time is refused."""
+
+import functools
+import itertools
+import math
+import numbers
+import random
+import time
+
+import numpy as np
+import pytest
+import torch
+
+import hybrid as hy
+from hybrid import nn
+
+X = hy.ones(2)
+
+
+class Stateful(nn.Module):
+    def __init__(self, act):
+        super().__init__()
+        self.register_buffer("h", hy.zeros(2))
+        self.act, self.count, self.past, self.cache = act, 0, [], None
+
+    def forward(self, x):
+        return self.act(self, x)
+
+
+def smooth(self, x):
+    self.h = 0.9 * self.h + x
+    return self.h
+
+
+def delay(self, x):
+    old, self.h = self.h, x
+    return old + x
+
+
+def decay(self, x):
+    self.h = self.h + 1
+    return x * self.h
+
+
+def count(self, x):
+    self.count += 1
+    return x * (self.count > 100)
+
+
+def remember(self, x):
+    self.past.append(x)
+    return hy.stack(self.past).sum(0)
+
+
+def keep_the_first(self, x):
+    self.cache = x * 2 if self.cache is None else self.cache
+    return self.cache + x
+
+
+def accumulate(self, x):
+    self.cache = hy.zeros(2) if self.cache is None else self.cache
+    return self.cache.add_(x) * 1
+
+
+def untouched(module, h):
+    return module.h is h and h.tolist() == [0, 0] and (module.count, module.past, module.cache) == (0, [], None)
+
+
+@pytest.mark.parametrize("act", [smooth, delay, decay, count, remember, keep_the_first, accumulate])
+def test_a_module_that_keeps_state_is_refused_and_untouched(act):
+    module = Stateful(act)
+    h = module.h
+    with pytest.raises(hy.TraceError, match=r"changes Stateful\.(_buffers.h|count|past|cache)\b.*keeps no state"):
+        hy.compile(module, X)
+    assert untouched(module, h)
+
+
+def test_a_module_may_keep_what_does_not_affect_later_calls():
+    def act(self, x):
+        self.cache = hy.arange(2.0) if self.cache is None else self.cache
+        self.h = x * self.cache + hy.tensor(np.ones((2, 1000))).mean(1)
+        self.past.append(self.h)
+        return self.h
+
+    module, calls, features = Stateful(act), [], []
+    module.register_forward_hook(lambda *given: calls.append(1) or features.append(given[2]))
+    h = module.h
+    assert hy.compile(module, X)(X * 3).tolist() == [1, 4]
+    assert untouched(module, h) and (calls, features) == ([1], [])
+
+
+def draws():
+    rng, python, generator = np.random.default_rng(0), random.Random(0), torch.Generator()
+    return {
+        "NumPy's random state": lambda x: x * (np.random.rand() < 2),
+        "Python's random state": lambda x: x * (random.random() < 2),
+        "PyTorch's random state": lambda x: x * bool(torch.rand(1) < 2),
+        "the operating system": lambda x: x * (np.random.default_rng().random() < 2),
+        "operating system": lambda x: x * (random.Random().random() < 2),
+        "rng": lambda x: x * (rng.random() < 2),
+        "python": lambda x: x * (python.random() < 2),
+        "generator": lambda x: x * bool(torch.rand(1, generator=generator) < 2),
+    }
+
+
+@pytest.mark.parametrize("source", draws())
+def test_a_draw_is_refused_even_if_it_repeats_its_effect(source):
+    with pytest.raises(hy.TraceError, match=f"draws random numbers from (the )?{source}"):
+        hy.trace(draws()[source], X)
+
+
+@pytest.mark.parametrize("read", [time.perf_counter_ns, functools.partial(next, itertools.count())])
+def test_a_clock_or_an_iterator_is_refused(read):
+    with pytest.raises(hy.TraceError, match="does not do the same at each call"):
+        hy.trace(lambda x: x.long() * read(), X)
+
+
+def test_a_seeded_generator_gives_constants():
+    program = hy.compile(lambda x: x * np.random.default_rng(0).random(), X)
+    assert program(X)[0].item() == pytest.approx(np.random.default_rng(0).random())
+
+
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda x, n: x * (2 if isinstance(n, int) else 3),
+        lambda x, n: x * (2 if isinstance(n, numbers.Integral) and isinstance(n / 2, float) else 3),
+        lambda x, n: x * (2 if isinstance(n / 2, int) or isinstance(n, hy.Tensor) else 3),
+        lambda x, n: x * abs(n - 4) + abs(2.5 - n) + round(n) + +n,
+        lambda x, n: x[: round(n / 2)],
+        lambda x, n: x[: round(0.75 * n)][math.floor(n / 4) :],
+        lambda x, n: x[: math.ceil(n / 3)],
+        lambda x, n: x.long() * round(n * 0.1 + 1) + math.trunc(2.5 - n) + round(3 * n, -1),
+        lambda x, n: x.long() * n**2 + divmod(n, 3)[1] + math.ceil(n**0.5) // 2,
+    ],
+)
+def test_a_dynamic_size_gives_pythons_answers(function):
+    program = hy.compile(lambda x: function(x, x.shape[0]), hy.ones(5), dynamic=[{0: "n"}])
+    for n in range(1, 27):
+        x = hy.arange(float(n))
+        result, expected = program(x), function(x, n)
+        assert (result.dtype, result.tolist()) == (expected.dtype, expected.tolist())
