@@ -28,7 +28,7 @@ import numpy as np
 
 import hybrid as hy
 from benchmarks.workloads import GROUPS, files, prepare
-from hybrid.ir.text import quantity
+from hybrid.ir.base.text import quantity
 
 TOLERANCE = 1e-4
 _SETTLE_SECONDS = 0.1  # for the last engine's threads to stop spinning

@@ -9,20 +9,17 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if not _os.path.isdir(_os.path.join(__path__[0], "ir")):
     __path__.append(_os.path.dirname(__path__[0]))
 
-# Tensor comes first: its methods are the operations, which in turn need the class only when they run.
-from hybrid.core.tensor import Tensor
-
-# isort: split
 from hybrid import autograd, cpu, cuda, gpu, grx, linalg, nn, optim, random, utils
-from hybrid.autograd import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
-from hybrid.compiler import compile
+from hybrid.autograd.modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
+from hybrid.compiler.compiling import compile
+from hybrid.compiler.steps.jit import jit
+from hybrid.compiler.tracing import trace
 from hybrid.core.devices import Device as device
 from hybrid.core.devices import get_default_device, set_default_device
 from hybrid.core.dispatch import is_tensor
 from hybrid.core.misuse import explain_misuse as _explain_misuse
-from hybrid.fitting import History, fit
-from hybrid.ir.dtypes import DType as dtype
-from hybrid.ir.dtypes import (
+from hybrid.ir.base.dtypes import DType as dtype
+from hybrid.ir.base.dtypes import (
     bfloat16,
     float16,
     float32,
@@ -36,8 +33,8 @@ from hybrid.ir.dtypes import (
     uint32,
     uint64,
 )
-from hybrid.ir.dtypes import bool_ as bool
-from hybrid.ir.errors import (
+from hybrid.ir.base.dtypes import bool_ as bool
+from hybrid.ir.base.errors import (
     ArgumentError,
     AutogradError,
     DeviceError,
@@ -49,7 +46,7 @@ from hybrid.ir.errors import (
     TraceError,
     UnsupportedError,
 )
-from hybrid.ir.graph import Graph
+from hybrid.ir.graph.nodes import Graph
 from hybrid.ops.creation import (
     FloatTensor,
     LongTensor,
@@ -197,9 +194,9 @@ from hybrid.ops.shapes import (
 )
 from hybrid.random import Generator, get_rng_state, initial_seed, manual_seed, set_rng_state
 from hybrid.runtime.program import Program
-from hybrid.serialization import load, save
-from hybrid.steps.jit import jit
-from hybrid.tracing import trace
+from hybrid.tensors import Tensor
+from hybrid.training.checkpoints import load, save
+from hybrid.training.fitting import History, fit
 
 inf, nan, pi = _math.inf, _math.nan, _math.pi
 Size: type = tuple

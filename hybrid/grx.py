@@ -8,13 +8,13 @@ from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
 
-from hybrid.core.tensor import Tensor
-from hybrid.ir.errors import ArgumentError, FormatError, ShapeError
+from hybrid.ir.base.errors import ArgumentError, FormatError, ShapeError
 from hybrid.nn import Linear, Module, Parameter
 from hybrid.nn.module import in_order_of_assignment
 from hybrid.ops.creation import tensor
-from hybrid.runtime.files import PathLike, as_path, replacing
-from hybrid.tensor_file import pieces
+from hybrid.runtime.base.files import PathLike, as_path, replacing
+from hybrid.tensors import Tensor
+from hybrid.training.tensor_file import pieces
 
 __all__ = ["load", "save"]
 

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from hybrid.autograd import Function, FunctionContext
 from hybrid.core import dispatch
 from hybrid.core.misuse import explain_misuse as _explain_misuse
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import DType, float32, float64
-from hybrid.ir.errors import ArgumentError, AutogradError, DTypeError, ShapeError
+from hybrid.ir.base.dtypes import DType, float32, float64
+from hybrid.ir.base.errors import ArgumentError, AutogradError, DTypeError, ShapeError
 from hybrid.ops import creation, reductions
 from hybrid.ops.pointwise import where
 from hybrid.ops.reductions import Dims
+
+if TYPE_CHECKING:
+    from hybrid.tensors import Tensor
 
 __all__ = ["inv", "norm", "solve", "svd", "svdvals", "vector_norm"]
 

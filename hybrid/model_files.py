@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import hybrid
-from hybrid.ir.errors import ArgumentError
+from hybrid.ir.base.errors import ArgumentError
 from hybrid.runtime.program import Program
 
 

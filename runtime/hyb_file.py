@@ -18,9 +18,9 @@ from typing import Any, NamedTuple
 import numpy as np
 import safetensors.numpy
 
-from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import FormatError
-from hybrid.runtime.files import SAFETENSORS_TYPES, replacing
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.errors import FormatError
+from hybrid.runtime.base.files import SAFETENSORS_TYPES, replacing
 
 FORMAT, VERSION = "hybrid-program", "1"
 

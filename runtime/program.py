@@ -9,13 +9,13 @@ from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
-from hybrid.ir.dtypes import Array, as_dtype, is_integer
-from hybrid.ir.errors import ArgumentError, DeviceError, DTypeError, ShapeError
-from hybrid.ir.graph import Graph, Port
-from hybrid.ir.plan import Plan, Step
-from hybrid.ir.text import Table
+from hybrid.ir.base.dtypes import Array, as_dtype, is_integer
+from hybrid.ir.base.errors import ArgumentError, DeviceError, DTypeError, ShapeError
+from hybrid.ir.base.text import Table
+from hybrid.ir.graph.nodes import Graph, Port
+from hybrid.ir.plan.steps import Plan, Step
+from hybrid.runtime.base.profile import Profile
 from hybrid.runtime.gpu.resident import Resident
-from hybrid.runtime.profile import Profile
 
 
 class TensorBridge(NamedTuple):

@@ -9,10 +9,10 @@ from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import Any
 
-from hybrid.ir.errors import ArgumentError, FormatError, UnsupportedError
-from hybrid.ir.stored import read_graph, stripped, write_graph
+from hybrid.ir.base.errors import ArgumentError, FormatError, UnsupportedError
+from hybrid.ir.formats import read_graph, stripped, write_graph
 from hybrid.runtime import hyb_file
-from hybrid.runtime.files import PathLike, as_path
+from hybrid.runtime.base.files import PathLike, as_path
 from hybrid.runtime.program import Program
 
 

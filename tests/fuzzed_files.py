@@ -14,7 +14,8 @@ import numpy as np
 import safetensors.numpy
 
 import hybrid as hy
-from hybrid import nn, serialization
+from hybrid import nn
+from hybrid.training import checkpoints as serialization
 
 SPARE_BYTES, SECONDS_EACH = 256 << 20, 5
 NUMBERS = [0, 1, 2, 7, 64, 255, 65535, 99_999_999, (1 << 31) - 1, (1 << 32) - 1, 1 << 40, (1 << 63) - 1, (1 << 64) - 1]

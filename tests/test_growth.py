@@ -9,8 +9,8 @@ import torch
 
 import hybrid as hy
 from hybrid.core import fused
-from hybrid.ir.fusion import fuse
-from hybrid.ir.rewrites import lower
+from hybrid.ir.passes.lowering import lower
+from hybrid.ir.plan.fusion import fuse
 from hybrid.nn import functional as F
 from tests.peers import assert_close
 

@@ -16,7 +16,7 @@ import pytest
 import hybrid as hy
 from benchmarks.training_models import WORKLOADS, build, make_step
 from hybrid import nn
-from hybrid.steps import surroundings
+from hybrid.compiler.steps import surroundings
 from tests import random_steps
 from tests.test_jit import X, Y, both, network, step_of
 

@@ -10,7 +10,7 @@ import torch
 
 import hybrid as hy
 from hybrid import nn
-from hybrid.ir.interpreter import interpret
+from hybrid.ir.graph.interpreter import interpret
 from tests.layer_table import LAYERS
 from tests.peers import array, assert_close, flattened, twins
 

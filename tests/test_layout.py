@@ -10,7 +10,7 @@ import torch
 
 import hybrid as hy
 from hybrid.core import fused
-from hybrid.ir.interpreter import interpret
+from hybrid.ir.graph.interpreter import interpret
 from tests.op_table import OPS, F, assigned, listed
 from tests.peers import assert_close
 

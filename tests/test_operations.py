@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import hybrid as hy
-from hybrid.ir.interpreter import interpret
+from hybrid.ir.graph.interpreter import interpret
 from tests.op_table import OPS, Exactly, listed
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

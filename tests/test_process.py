@@ -13,7 +13,7 @@ import pytest
 
 import hybrid as hy
 from hybrid import nn
-from hybrid.runtime import files
+from hybrid.runtime.base import files
 from hybrid.utils.data import DataLoader, Subset
 
 on_posix = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals and locks")
@@ -97,7 +97,7 @@ def test_each_ctrl_c_interrupts_training():
 
 KILLED_SAVE = """
 import os, signal, sys
-from hybrid.runtime.files import replacing
+from hybrid.runtime.base.files import replacing
 with replacing(sys.argv[1]) as first, replacing(sys.argv[1]) as second:
     os.kill(os.getpid(), signal.SIGTERM)
 """

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 import hybrid as hy
-from hybrid.ir.interpreter import interpret
-from hybrid.ir.rewrites import lower
+from hybrid.ir.graph.interpreter import interpret
+from hybrid.ir.passes.lowering import lower
 from tests.op_table import OPS, F, assigned, listed
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")

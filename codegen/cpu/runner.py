@@ -11,7 +11,7 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import NamedTuple
 
-from hybrid.codegen.cpu.emitter import Function, Int, Operand, Value, Variable, module
+from hybrid.codegen.cpu.llvm.emitter import Function, Int, Operand, Value, Variable, module
 from hybrid.codegen.cpu.targets import Target
 
 MAX_ADDRESSES = 64  # of one kernel

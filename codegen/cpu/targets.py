@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hybrid.ir.dtypes import DType
+from hybrid.ir.base.dtypes import DType
 
 
 class Target(NamedTuple):

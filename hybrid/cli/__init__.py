@@ -13,8 +13,8 @@ from inspect import getdoc  # the name `inspect` belongs to the subcommand here
 from typing import NoReturn
 
 import hybrid
-from hybrid.ir.errors import Error
-from hybrid.ir.text import printable
+from hybrid.ir.base.errors import Error
+from hybrid.ir.base.text import printable
 
 __all__ = ["main"]
 

@@ -8,7 +8,7 @@ from collections.abc import Iterable, Sequence
 from itertools import combinations
 from pathlib import Path
 
-from hybrid.ir.errors import ArgumentError
+from hybrid.ir.base.errors import ArgumentError
 from hybrid.model_files import files_of
 
 

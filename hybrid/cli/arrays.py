@@ -12,9 +12,9 @@ import numpy as np
 
 import hybrid
 from hybrid.cli.arguments import add_sizes, named_file
-from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import ArgumentError, FormatError
-from hybrid.runtime.files import replacing
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.errors import ArgumentError, FormatError
+from hybrid.runtime.base.files import replacing
 from hybrid.runtime.program import Program, host_input
 
 

@@ -25,11 +25,11 @@ from hybrid.cli import arrays
 from hybrid.cli.arguments import check_destination, check_nothing_is_lost
 from hybrid.cli.models import add_running, program_for
 from hybrid.cli.terminal import json_number, progress
-from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import ArgumentError, Error, FormatError
-from hybrid.ir.graph import Graph, bind_dims
-from hybrid.ir.text import Table, printable
-from hybrid.runtime.files import replacing
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.errors import ArgumentError, Error, FormatError
+from hybrid.ir.base.text import Table, printable
+from hybrid.ir.graph.nodes import Graph, bind_dims
+from hybrid.runtime.base.files import replacing
 from hybrid.runtime.program import Program
 
 _LANGUAGES = ("llvm", "asm", "wgsl")

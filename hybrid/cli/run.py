@@ -18,8 +18,8 @@ from hybrid.cli import arrays
 from hybrid.cli.arguments import check_destination, check_nothing_is_lost
 from hybrid.cli.models import add_running, program_for
 from hybrid.cli.terminal import json_number, progress, report
-from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import ArgumentError
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.errors import ArgumentError
 
 _SHOWN_VALUES = 6
 

@@ -17,7 +17,7 @@ from pathlib import Path
 from hybrid.cli.arguments import count, named_file
 from hybrid.cli.models import add_running, program_for
 from hybrid.cli.terminal import report
-from hybrid.ir.errors import UnsupportedError
+from hybrid.ir.base.errors import UnsupportedError
 from hybrid.model_files import by_name
 
 _LIMITS = {

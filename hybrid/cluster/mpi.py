@@ -18,15 +18,15 @@ import numpy as np
 from mpi4py import MPI
 
 from hybrid.autograd import no_grad
+from hybrid.compiler.steps.recording import StepTrace
 from hybrid.core import dispatch
 from hybrid.core.capture import active_trace, note_effect
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import Array, float32, float64
-from hybrid.ir.errors import ArgumentError, DeviceError, DTypeError
+from hybrid.ir.base.dtypes import Array, float32, float64
+from hybrid.ir.base.errors import ArgumentError, DeviceError, DTypeError
 from hybrid.nn.module import Module
 from hybrid.ops.creation import from_numpy
 from hybrid.ops.shapes import cat
-from hybrid.steps.recording import StepTrace
+from hybrid.tensors import Tensor
 from hybrid.utils.data import Subset
 
 __all__ = ["average", "average_gradients", "broadcast_weights", "get_rank", "get_world_size", "shard"]

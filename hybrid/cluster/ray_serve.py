@@ -9,7 +9,7 @@ from pathlib import Path
 from ray import serve
 from starlette.applications import Starlette
 
-from hybrid.ir.errors import ArgumentError
+from hybrid.ir.base.errors import ArgumentError
 from hybrid.model_files import by_name, load_program
 from hybrid.serve import Limits, create_app
 from hybrid.serve.limits import as_limits

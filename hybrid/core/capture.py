@@ -12,19 +12,19 @@ from typing import TYPE_CHECKING, Any, NoReturn
 import numpy as np
 
 from hybrid.core.storage import Storage, ViewStep
-from hybrid.ir import builder
-from hybrid.ir.builder import Builder
-from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import TraceError
-from hybrid.ir.graph import Node, Origin, ancestors, map_sizes
-from hybrid.ir.interpreter import run_operation
-from hybrid.ir.sizes import Sym
-from hybrid.ir.types import TensorType
-from hybrid.runtime.gpu.resident import placed
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.errors import TraceError
+from hybrid.ir.base.sizes import Sym
+from hybrid.ir.base.types import TensorType
+from hybrid.ir.graph import builder
+from hybrid.ir.graph.builder import Builder
+from hybrid.ir.graph.interpreter import run_operation
+from hybrid.ir.graph.nodes import Node, Origin, ancestors, map_sizes
+from hybrid.runtime.gpu.transfers import placed
 
 if TYPE_CHECKING:
-    from hybrid.core.tensor import Tensor
     from hybrid.nn.module import Module
+    from hybrid.tensors import Tensor
 
 _FOREIGN = ("contextlib", "functools", "numpy", "hybrid")
 _epochs = itertools.count(1 << 48, 1 << 48)

@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
 
-from hybrid.core import gpu_tensors
-from hybrid.ir.errors import DeviceError
+from hybrid.core import dispatch, gpu_tensors, tape
+from hybrid.core.capture import active_trace
+from hybrid.core.storage import Storage
+from hybrid.ir.base.errors import DeviceError
+from hybrid.runtime.gpu.transfers import placed
 
 if TYPE_CHECKING:
-    from hybrid.core.tensor import Tensor
+    from hybrid.tensors import Tensor
 
 _KINDS = ("cpu", "gpu")
 
@@ -59,4 +63,32 @@ def device_of(tensor: Tensor) -> Device:
 
 def moved(tensor: Tensor, device: DeviceLike) -> Tensor:
     """The tensor on `device`, or on the default device for None: itself, if it is there already."""
-    return gpu_tensors.moved(tensor, resolve(device).type == "gpu")
+    return moved_to(tensor, resolve(device).type == "gpu")
+
+
+def moved_to(tensor: Tensor, to_gpu: bool) -> Tensor:
+    """The tensor itself if it is there already, and otherwise a copy, whose gradient makes the way back."""
+    trace = active_trace.get()
+    if gpu_tensors.holds(tensor) == to_gpu:
+        tensor._storage.placeless = False
+        return tensor
+    if trace is None:
+        result = dispatch.over(Storage(placed(dispatch.value_of(tensor), to_gpu), tensor._type), tensor._type)
+    elif node := trace.moved(tensor, to_gpu):
+        result = dispatch.from_node(node)
+    else:
+        return tensor
+    if tape.grad_mode.get() and (history := dispatch.record_of(tensor)):
+        result._record = _Move(history, to_gpu)
+    return result
+
+
+class _Move(tape.Record):
+    __slots__ = ("_to_gpu",)
+
+    def __init__(self, history: tape.Record, to_gpu: bool) -> None:
+        super().__init__("to", [history])
+        self._to_gpu = to_gpu
+
+    def propagate(self, gradient: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor]:
+        return [moved_to(gradient, not self._to_gpu)]

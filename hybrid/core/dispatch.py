@@ -4,43 +4,32 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache
-from typing import TYPE_CHECKING, Any, TypeAlias, TypeGuard, TypeVar
+from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 import numpy as np
 
 from hybrid.core import gpu_tensors, layout, tape
-from hybrid.core import tensor as tensors
 from hybrid.core.capture import Trace, active_trace, outside_trace, settled, unknown
 from hybrid.core.storage import Order, Storage, ViewStep, shortened, steps_between
-from hybrid.core.traced_size import TracedNumber, TracedSize, as_size
-from hybrid.ir.builder import infer
-from hybrid.ir.composites import body_of
-from hybrid.ir.dtypes import Array, DType, Number, scalar_array
-from hybrid.ir.errors import ArgumentError
-from hybrid.ir.graph import Node
-from hybrid.ir.interpreter import run_operation, walk
-from hybrid.ir.primitives import OPERATIONS
-from hybrid.ir.sizes import Sym
-from hybrid.ir.types import TensorType, type_of
+from hybrid.core.tensor_base import is_tensor as is_tensor
+from hybrid.core.tensor_base import over as over
+from hybrid.ir.base.dtypes import Array, DType, Number, scalar_array
+from hybrid.ir.base.errors import ArgumentError
+from hybrid.ir.base.sizes import Sym
+from hybrid.ir.base.types import TensorType, type_of
+from hybrid.ir.graph.builder import infer
+from hybrid.ir.graph.composites import body_of
+from hybrid.ir.graph.interpreter import run_operation, walk
+from hybrid.ir.graph.nodes import Node
+from hybrid.ir.ops.primitives import OPERATIONS
 from hybrid.runtime.gpu.resident import Resident
 
 if TYPE_CHECKING:
-    from hybrid.core.tensor import Tensor
+    from hybrid.core.traced_size import TracedSize
+    from hybrid.tensors import Tensor
 
-Scalar: TypeAlias = Number | Sym | TracedSize
+Scalar: TypeAlias = "Number | Sym | TracedSize"
 Value = TypeVar("Value")
-
-
-def is_tensor(value: object) -> TypeGuard[Tensor]:
-    return isinstance(value, tensors.Tensor)
-
-
-def over(storage: Storage, type: TensorType, step: ViewStep | None = None) -> Tensor:
-    """A tensor on a storage, with no gradient."""
-    tensor = object.__new__(tensors.Tensor)
-    tensor._storage, tensor._type, tensor._step = storage, type, step
-    tensor._record = tensor._base = tensor._viewed = tensor._grad = None
-    return tensor
 
 
 def from_array(array: Array) -> Tensor:
@@ -73,9 +62,10 @@ def checked(x: Tensor, valid: Tensor, message: str) -> Tensor:
 
 
 def scalar_tensor(value: Scalar, dtype: DType) -> Tensor:
-    if not isinstance(value, Sym | TracedSize):
-        return from_array(scalar_array(value, dtype))
-    size = value.tensor if isinstance(value, TracedNumber) else apply("size", value=as_size(value))
+    """A number, a size, or a number that a user made of dynamic sizes."""
+    size: Tensor | None = apply("size", value=value) if isinstance(value, Sym) else getattr(value, "_tensor", None)
+    if size is None:
+        return from_array(scalar_array(value, dtype))  # type: ignore[arg-type]
     return size if dtype is size.dtype else apply("cast", size, dtype=dtype)
 
 
@@ -170,8 +160,8 @@ def _execute(op: str, values: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
 def apply(op: str, *operands: Tensor, **attrs: Any) -> Tensor:
     """Runs one primitive or composite. A view's result shares its operand's storage."""
     kind, trace = OPERATIONS[op].kind, active_trace.get()
-    parents = [tape.record_of(operand) for operand in operands] if tape.grad_mode.get() else []
-    if kind == "composite" and any(parents) and not tape.has_rule(op):
+    parents = [record_of(operand) for operand in operands] if tape.grad_mode.get() else []
+    if kind == "composite" and any(parents) and op not in tape.READS:
         return _apply_body(op, operands, attrs)
     values = [value_of(operand) for operand in operands]
     if trace:
@@ -193,6 +183,17 @@ def apply(op: str, *operands: Tensor, **attrs: Any) -> Tensor:
     if any(parents) and result_type.dtype.kind == "float":
         result._record = tape.record(op, operands, parents, attrs, result)
     return result
+
+
+def record_of(tensor: Tensor) -> tape.Record | None:
+    """The tensor's record. A view's is made anew after a write gave its base another history."""
+    if tensor._base is not None and tensor._base[0]._record is not tensor._base[1]:
+        view = base = tensor._base[0]
+        with tape.recording(True):
+            for step in steps_between(base._step, tensor._step):
+                view = apply(step.op, view, *step.indices, **step.attrs)
+        tensor._record, tensor._base = view._record, (base, base._record)
+    return tensor._record
 
 
 def picked(x: Tensor, index: Tensor, axis: int) -> Tensor:
@@ -249,7 +250,7 @@ def unlinked(view: Tensor) -> Tensor:
     if type(value) is np.ndarray and (_is_window(value, storage.data) or not value.flags.writeable):
         value = value.copy()
     result = over(Storage(value, view._type, active_trace.get(), storage.placeless), view._type)
-    result._record = tape.record_of(view)
+    result._record = record_of(view)
     return result
 
 

@@ -20,16 +20,16 @@ import numpy as np
 from hybrid.core import dispatch, layout, tape
 from hybrid.core.capture import Trace, active_trace
 from hybrid.core.storage import Order, Storage
-from hybrid.ir.dtypes import Array, as_dtype, float32, float64
-from hybrid.ir.errors import Error
-from hybrid.ir.graph import Graph, Node
-from hybrid.ir.primitives import OPERATIONS
-from hybrid.ir.sizes import Size, as_atom, dim
-from hybrid.ir.types import TensorType, inverse_order
+from hybrid.ir.base.dtypes import Array, as_dtype, float32, float64
+from hybrid.ir.base.errors import Error
+from hybrid.ir.base.sizes import Size, as_atom, dim
+from hybrid.ir.base.types import TensorType, inverse_order
+from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.ops.primitives import OPERATIONS
 
 if TYPE_CHECKING:
-    from hybrid.core.tensor import Tensor
     from hybrid.runtime.program import Program
+    from hybrid.tensors import Tensor
 
 # Below this many elements of work, NumPy is done before a program is found, and nothing is ever compiled.
 _threshold: ContextVar[float] = ContextVar("threshold", default=1 << 15)
@@ -128,7 +128,7 @@ def _host_arrays(arguments: Sequence[Any]) -> list[Any] | None:
     return values if all(each is None or type(each) is np.ndarray for each in values) else None
 
 
-class _Operand(NamedTuple):
+class Operand(NamedTuple):
     """A tensor as a program sees it. `order` lists its axes from the slowest in memory to the fastest."""
 
     type: TensorType
@@ -151,7 +151,7 @@ def _is_name(size: Size) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _memory_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
+def memory_order(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, ...]:
     """Axes of size 1, and broadcast ones, have no place of their own in memory, and stay where they are."""
     movable = [axis for axis, size in enumerate(shape) if size > 1 and strides[axis]]
     by_stride = iter(sorted(movable, key=lambda axis: -abs(strides[axis])))
@@ -175,26 +175,26 @@ def _described(
             for axis in varying[position]:
                 if shape[axis] > 1:
                     shape[axis] = names.setdefault(shape[axis], _numbered_dim(len(names)))
-            order = _memory_order(array.shape, array.strides) if by_layout else tuple(range(len(shape)))
-            described[position] = _Operand(TensorType(arguments[position]._type.dtype, tuple(shape)), order)
+            order = memory_order(array.shape, array.strides) if by_layout else tuple(range(len(shape)))
+            described[position] = Operand(TensorType(arguments[position]._type.dtype, tuple(shape)), order)
     return tuple(described)
 
 
-def _compiled(graph: Graph, updates: dict[int, int] | None = None) -> Program:
+def compiled(graph: Graph, updates: dict[int, int] | None = None) -> Program:
     from hybrid.runtime.cpu.program import CpuProgram  # loads LLVM
 
     return CpuProgram(graph, updates=updates)
 
 
-def _stand_ins(trace: Trace, signature: Sequence[Any]) -> list[Any]:
-    return [each.stand_in(trace) if isinstance(each, _Operand) else each for each in signature]
+def stand_ins_for(trace: Trace, signature: Sequence[Any]) -> list[Any]:
+    return [each.stand_in(trace) if isinstance(each, Operand) else each for each in signature]
 
 
-def _listed(results: Any) -> list[Any]:
+def listed(results: Any) -> list[Any]:
     return list(results) if isinstance(results, tuple) else [results]
 
 
-def _wrapped(array: Array, order: Sequence[int] | None) -> Tensor:
+def wrapped(array: Array, order: Sequence[int] | None) -> Tensor:
     array = array if order is None else array.transpose(order)
     array_type = TensorType(as_dtype(array.dtype), array.shape)
     return dispatch.over(Storage(array, array_type), array_type)
@@ -206,95 +206,41 @@ def _updater(
 ) -> Program:
     trace = Trace()
     with trace.active(), tape.recording(False):
-        stand_ins = _stand_ins(trace, signature)
+        stand_ins = stand_ins_for(trace, signature)
         results = [each.to(stand_ins[at].dtype) for each, at in zip(function(*stand_ins), targets, strict=True)]
         graph = trace.builder.finish(list(map(dispatch.value_of, results)))
-    tensors = [position for position, each in enumerate(signature) if isinstance(each, _Operand)]
-    return _compiled(graph, {output: tensors.index(position) for output, position in enumerate(targets)})
+    tensors = [position for position, each in enumerate(signature) if isinstance(each, Operand)]
+    return compiled(graph, {output: tensors.index(position) for output, position in enumerate(targets)})
 
 
-class _Forward:
+class Forward:
     def __init__(self, function: Callable[..., Any], signature: tuple[Any, ...]) -> None:
-        from hybrid.ir.rewrites import lower
+        from hybrid.ir.passes.lowering import lower
 
         self.function, self.signature, trace = function, signature, Trace()
         with trace.active(), tape.recording(False):
-            returned = function(*_stand_ins(trace, signature))
-            graph = lower(trace.builder.finish([dispatch.value_of(each) for each in _listed(returned)]))
+            returned = function(*stand_ins_for(trace, signature))
+            graph = lower(trace.builder.finish([dispatch.value_of(each) for each in listed(returned)]))
         # A result is left in the layout that it is computed in, and handed out as a transposed array.
         self.orders = [node.attrs["order"] if node.op == "permute" else None for node in graph.results]
         results = tuple(node.inputs[0] if node.op == "permute" else node for node in graph.results)
-        self.program = _compiled(dataclasses.replace(graph, results=results))
+        self.program = compiled(dataclasses.replace(graph, results=results))
         self.name = next(
             (each for each in signature if isinstance(each, str) and each in OPERATIONS), function.__name__.lstrip("_")
         )
         self.several = isinstance(returned, tuple)
 
 
-_forward = functools.lru_cache(maxsize=512)(_Forward)
+_forward = functools.lru_cache(maxsize=512)(Forward)
 
 
-class _Backward:
-    """The program of a gradient. It recomputes what it needs from the arguments, and reads `used` of them."""
+class FusedRecord(tape.Record):
+    """Plain data: the backward pass compiles its gradient."""
 
-    def __init__(self, forward: _Forward, wanted: tuple[bool, ...], orders: tuple[tuple[int, ...], ...]) -> None:
-        trace = Trace()
-        with trace.active(), tape.recording(True):
-            stand_ins = _stand_ins(trace, forward.signature)
-            leaves = [each.requires_grad_() for each, needed in zip(stand_ins, wanted, strict=True) if needed]
-            result = _listed(forward.function(*stand_ins))[0]
-            kept, seed = (_Operand(result._type, order).stand_in(trace) for order in orders)
-            if result._step is None:  # a rule that needs the result reads the one that forward made
-                result._storage.data = dispatch.value_of(kept)
-            records = [tape.record_of(each) for each in leaves]
-            found = tape.backpropagate([(tape.record_of(result), seed)], None, False, False)  # type: ignore[list-item]
-            operands = [each for each, needed in zip(forward.signature, wanted, strict=True) if needed]
-            self.orders = [inverse_order(each.order) for each in operands]
-            gradients: list[Node] = [
-                dispatch.value_of((found[record] if record in found else tape.zeros(each.type)).permute(each.order))
-                for record, each in zip(records, operands, strict=True)
-            ]
-        graph = trace.builder.finish(gradients)
-        self.used = [graph.use_counts[node] > 0 for node in graph.parameters]
-        self.program = _compiled(graph)
-
-
-_backward = functools.lru_cache(maxsize=512)(_Backward)
-
-
-class _FusedRecord(tape.Record):
     __slots__ = ("forward", "saved")
 
-    forward: _Forward
+    forward: Forward
     saved: list[tape.Saved | None] | None  # the arguments, then the result
-
-    def propagate(self, gradient: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-        if self.saved is None:
-            raise tape.freed(self.name)
-        if tape.grad_mode.get() or active_trace.get():
-            return self._piece_by_piece(self.saved, gradient, wanted)
-        saved = [each for each in self.saved if each is not None]
-        arrays = [*(dispatch.value_of(each.alias) for each in saved), dispatch.value_of(gradient)]
-        orders = [_memory_order(each.shape, each.strides) for each in arrays]
-        backward = _backward(self.forward, tuple(wanted), tuple(orders[-2:]))
-        for each, used in zip(saved, backward.used, strict=False):
-            if used:
-                each.check(self.name)
-        results = _listed(backward.program(*map(np.ndarray.transpose, arrays, orders)))
-        gradients = map(_wrapped, results, backward.orders)
-        return [next(gradients) if needed else None for needed in wanted]
-
-    def _piece_by_piece(self, saved: Sequence[Any], gradient: Tensor, wanted: Sequence[bool]) -> list[Tensor | None]:
-        """Runs the function again on the tape, for a gradient that is to be differentiated in turn."""
-        with fusing_from(math.inf), tape.recording(True):
-            arguments = [
-                plain if each is None else each.restore(self.name, parent).clone()
-                for each, parent, plain in zip(saved, self.parents, self.forward.signature, strict=False)
-            ]
-            seed = tape.record_of(_listed(self.forward.function(*arguments))[0])
-        targets = [each._record if needed else None for each, needed in zip(arguments, wanted, strict=True)]
-        found = tape.backpropagate([(seed, gradient)], set(filter(None, targets)), True, tape.grad_mode.get())  # type: ignore[list-item]
-        return [target and found.get(target) for target in targets]
 
     @property
     def freed(self) -> bool:
@@ -313,17 +259,17 @@ def _run(function: Callable[..., Any], varying: Varying, arguments: Sequence[Any
         stored = (
             array.transpose(each.order) for array, each in zip(arrays, signature, strict=True) if array is not None
         )
-        results = list(map(_wrapped, _listed(forward.program(*stored)), forward.orders))
+        results = list(map(wrapped, listed(forward.program(*stored)), forward.orders))
     except Error:
         with fusing_from(math.inf):  # raises it again with the real sizes, where the program says n0 and n1
             function(*arguments)
         raise
     if tape.grad_mode.get() and results[0]._type.dtype.is_floating_point:
         parents = [
-            None if array is None else tape.record_of(each) for each, array in zip(arguments, arrays, strict=True)
+            None if array is None else dispatch.record_of(each) for each, array in zip(arguments, arrays, strict=True)
         ]
         if any(parents):
-            results[0]._record = record = _FusedRecord(forward.name, parents)
+            results[0]._record = record = FusedRecord(forward.name, parents)
             record.forward = forward
             record.saved = [tape.Saved(each) if dispatch.is_tensor(each) else None for each in (*arguments, results[0])]
     return tuple(results) if forward.several else results[0]

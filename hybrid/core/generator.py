@@ -16,12 +16,12 @@ import numpy as np
 from hybrid.core import devices, dispatch
 from hybrid.core.capture import active_trace, note_effect
 from hybrid.core.devices import DeviceLike
-from hybrid.ir.dtypes import Array, is_integer, uint32
-from hybrid.ir.errors import ArgumentError
-from hybrid.ir.types import TensorType
+from hybrid.ir.base.dtypes import Array, is_integer, uint32
+from hybrid.ir.base.errors import ArgumentError
+from hybrid.ir.base.types import TensorType
 
 if TYPE_CHECKING:
-    from hybrid.core.tensor import Tensor
+    from hybrid.tensors import Tensor
 
 _counting = threading.Lock()
 

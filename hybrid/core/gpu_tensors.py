@@ -5,18 +5,15 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-import numpy as np
-
-from hybrid.core import dispatch, tape
-from hybrid.core.capture import active_trace
 from hybrid.core.storage import Storage
-from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import DeviceError
-from hybrid.ir.types import TensorType
-from hybrid.runtime.gpu.resident import Resident, placed
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.errors import DeviceError
+from hybrid.ir.base.types import TensorType
+from hybrid.runtime.gpu.resident import Resident
+from hybrid.runtime.gpu.transfers import placed
 
 if TYPE_CHECKING:
-    from hybrid.core.tensor import Tensor
+    from hybrid.tensors import Tensor
 
 _INDEXED = ("take", "scatter")  # their second operand may be on the CPU, as in PyTorch
 
@@ -38,7 +35,7 @@ def check_company(op: str, on_cpu: Sequence[TensorType | None]) -> None:
 
 def host_copy(value: Resident) -> Array:
     """Read-only, since a write would not reach the tensor."""
-    array = np.asarray(value)
+    array: Array = placed(value, False)
     array.flags.writeable = False
     return array
 
@@ -61,37 +58,9 @@ def run(
     return eager.run(op, values, attrs, result)
 
 
-def overwrite(storage: Storage, value: Tensor) -> None:
+def overwrite(storage: Storage, value: Resident) -> None:
     """Arrays on the GPU never change, so a write gives the storage a new one."""
     from hybrid.runtime.gpu import eager
 
-    storage.data = Resident(eager.row_major(dispatch.value_of(value)))
+    storage.data = Resident(eager.row_major(value))
     storage.version += 1
-
-
-def moved(tensor: Tensor, to_gpu: bool) -> Tensor:
-    """The tensor itself if it is there already, and otherwise a copy, whose gradient makes the way back."""
-    trace = active_trace.get()
-    if holds(tensor) == to_gpu:
-        tensor._storage.placeless = False
-        return tensor
-    if trace is None:
-        result = dispatch.over(Storage(placed(dispatch.value_of(tensor), to_gpu), tensor._type), tensor._type)
-    elif node := trace.moved(tensor, to_gpu):
-        result = dispatch.from_node(node)
-    else:
-        return tensor
-    if tape.grad_mode.get() and (history := tape.record_of(tensor)):
-        result._record = _Move(history, to_gpu)
-    return result
-
-
-class _Move(tape.Record):
-    __slots__ = ("_to_gpu",)
-
-    def __init__(self, history: tape.Record, to_gpu: bool) -> None:
-        super().__init__("to", [history])
-        self._to_gpu = to_gpu
-
-    def propagate(self, gradient: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor]:
-        return [moved(gradient, not self._to_gpu)]

@@ -14,11 +14,11 @@ from operator import mul
 from typing import TYPE_CHECKING, NamedTuple
 
 from hybrid.core.storage import Order, Storage, dense_strides, strides_after
-from hybrid.ir.sizes import Shape, Size, Sym, evaluate, maximum, product
-from hybrid.ir.types import require_at_least, with_rank
+from hybrid.ir.base.sizes import Shape, Size, Sym, evaluate, maximum, product
+from hybrid.ir.base.types import require_at_least, with_rank
 
 if TYPE_CHECKING:
-    from hybrid.core.tensor import Tensor
+    from hybrid.tensors import Tensor
 
 CHANNELS_LAST = (0, 2, 3, 1)
 _TYPICAL: dict[str, int] = defaultdict(lambda: 1 << 20)  # strides are compared as if each dynamic size were large

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from typing import Any
 
 from hybrid.core import dispatch
-from hybrid.ir.errors import ArgumentError, Error
+from hybrid.ir.base.errors import ArgumentError, Error
 
 _SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "value": "src"}
 

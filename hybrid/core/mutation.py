@@ -7,16 +7,16 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from hybrid.core import dispatch, gpu_tensors, tape
+from hybrid.core import devices, dispatch, gpu_tensors, tape
 from hybrid.core.capture import active_trace
 from hybrid.core.storage import ViewStep, steps_between
-from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import ArgumentError, AutogradError
-from hybrid.ir.interpreter import run_operation
-from hybrid.ir.types import inverse_order
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.errors import ArgumentError, AutogradError
+from hybrid.ir.base.types import inverse_order
+from hybrid.ir.graph.interpreter import run_operation
 
 if TYPE_CHECKING:
-    from hybrid.core.tensor import Tensor
+    from hybrid.tensors import Tensor
 
 Key: TypeAlias = "tuple[Tensor | slice, ...]"
 
@@ -26,7 +26,7 @@ def write(target: Tensor, value: Tensor) -> Tensor:
     if value._type.dtype is not target._type.dtype:
         value = dispatch.apply("cast", value, dtype=target._type.dtype)
     if gpu_tensors.holds(value) != gpu_tensors.holds(target):
-        value = gpu_tensors.moved(value, gpu_tensors.holds(target))
+        value = devices.moved_to(value, gpu_tensors.holds(target))
     if value._type.shape != target._type.shape:
         value = dispatch.apply("broadcast", value, shape=target._type.shape)
     base = target._base[0] if target._base else target
@@ -68,7 +68,7 @@ def write_at(target: Tensor, key: Key, value: Tensor, adds: bool = False) -> boo
 
 
 def _is_recorded(base: Tensor, value: Tensor) -> bool:
-    if not tape.grad_mode.get() or not (base._record or tape.record_of(value)):
+    if not tape.grad_mode.get() or not (base._record or dispatch.record_of(value)):
         return False
     if isinstance(base._record, tape.Leaf):
         raise AutogradError("a leaf tensor that requires a gradient can be changed in place only under no_grad()")
@@ -82,11 +82,8 @@ class _PartialWrite(tape.Record):
     edits_gradient = True
 
     def __init__(self, base: Tensor, target: Tensor, value: Tensor, key: Key = (), adds: bool = False) -> None:
-        super().__init__("write", [base._record, tape.record_of(value)])
+        super().__init__("write", [base._record, dispatch.record_of(value)])
         self.steps, self.key, self.adds = steps_between(base._step, target._step), key, adds
-
-    def total(self, parts: list[Any]) -> Tensor:
-        return tape.private_total(parts)
 
     def propagate(self, gradient: Tensor, wanted: Sequence[bool]) -> Sequence[tape.Part | None]:
         region = _followed(gradient, self.steps)
@@ -114,7 +111,8 @@ def _store(target: Tensor, value: Tensor) -> None:
         storage.version += 1
         return None
     if trace is None and gpu_tensors.holds(target):
-        return gpu_tensors.overwrite(storage, _merged(dispatch.over(storage, storage.type), target, value))
+        merged = _merged(dispatch.over(storage, storage.type), target, value)
+        return gpu_tensors.overwrite(storage, dispatch.value_of(merged))
     if trace or (destination := dispatch.window_of(target)) is None:
         whole = dispatch.over(storage, storage.type)
         value, destination = _merged(whole, target, value), storage.data

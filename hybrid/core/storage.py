@@ -9,14 +9,14 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from hybrid.ir.dtypes import Array
-from hybrid.ir.sizes import Shape, Size
-from hybrid.ir.types import TensorType, inverse_order, replaced, with_rank
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.sizes import Shape, Size
+from hybrid.ir.base.types import TensorType, inverse_order, replaced, with_rank
 
 if TYPE_CHECKING:
     from hybrid.core.capture import Trace
     from hybrid.core.layout import Doubt
-    from hybrid.core.tensor import Tensor
+    from hybrid.tensors import Tensor
 
 # Axes from the slowest in memory to the fastest, or None for row-major.
 Order: TypeAlias = tuple[int, ...] | None

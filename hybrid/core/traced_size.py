@@ -8,10 +8,11 @@ from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
 
 from hybrid.core.capture import refuse_python_value
-from hybrid.ir import dtypes
-from hybrid.ir.errors import ArgumentError
-from hybrid.ir.sizes import Size, Sym, maximum, nonnegative, product
-from hybrid.ir.types import require_at_least
+from hybrid.core.dispatch import scalar_tensor
+from hybrid.ir.base import dtypes
+from hybrid.ir.base.errors import ArgumentError
+from hybrid.ir.base.sizes import Size, Sym, maximum, nonnegative, product
+from hybrid.ir.base.types import require_at_least
 
 _SMALL = 1 << 10
 
@@ -20,8 +21,6 @@ def _arithmetic(function: Callable[[Any, Any], Any], exact: bool = True) -> tupl
     """A method and its reflection. Integers keep a size a size; anything else makes it a `TracedNumber`."""
 
     def compute(*pair: Any) -> Any:
-        from hybrid.core.dispatch import scalar_tensor
-
         if function is operator.pow and type(pair[0]) is TracedSize and type(pair[1]) is int and 0 <= pair[1] <= 8:
             return for_user(product([pair[0].symbol] * pair[1]))
         if exact and all(type(each) is TracedSize or dtypes.is_integer(each) for each in pair):
@@ -92,6 +91,10 @@ class TracedSize:
     def __init__(self, symbol: Sym) -> None:
         self.symbol = symbol
 
+    @property
+    def _tensor(self) -> Any:
+        return scalar_tensor(self.symbol, dtypes.int64)
+
     __add__, __radd__ = _arithmetic(operator.add)
     __sub__, __rsub__ = _arithmetic(operator.sub)
     __mul__, __rmul__ = _arithmetic(operator.mul)
@@ -149,6 +152,10 @@ class TracedNumber(TracedSize):
 
     def __init__(self, tensor: Any) -> None:
         self.tensor = tensor
+
+    @property
+    def _tensor(self) -> Any:
+        return self.tensor
 
     @property
     def symbol(self) -> NoReturn:  # type: ignore[override]

@@ -6,9 +6,9 @@ import importlib
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, Protocol
 
-from hybrid.ir.dtypes import Array
-from hybrid.ir.graph import Graph, Node
-from hybrid.ir.plan import Plan, Step
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.graph.nodes import Graph, Node
+from hybrid.ir.plan.steps import Plan, Step
 from hybrid.runtime.program import Program
 
 

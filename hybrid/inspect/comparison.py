@@ -11,20 +11,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid.compiler import compile
+from hybrid.compiler.compiling import compile
 from hybrid.inspect.backends import backend_of
 from hybrid.inspect.index import Index, read, written
 from hybrid.inspect.inputs import arrays_for, check_is_program, concrete
-from hybrid.ir.dtypes import Array, as_dtype
-from hybrid.ir.errors import ArgumentError
-from hybrid.ir.graph import Graph, Node, ancestors, map_sizes
-from hybrid.ir.interpreter import interpret, run_operation, walk
-from hybrid.ir.plan import Step, flattened
-from hybrid.ir.primitives import OPERATIONS
-from hybrid.ir.provenance import REORDERINGS
-from hybrid.ir.sizes import evaluate
-from hybrid.ir.text import Table, printable
-from hybrid.ir.types import inverse_order
+from hybrid.ir.base.dtypes import Array, as_dtype
+from hybrid.ir.base.errors import ArgumentError
+from hybrid.ir.base.sizes import evaluate
+from hybrid.ir.base.text import Table, printable
+from hybrid.ir.base.types import inverse_order
+from hybrid.ir.graph.interpreter import interpret, run_operation, walk
+from hybrid.ir.graph.nodes import Graph, Node, ancestors, map_sizes
+from hybrid.ir.graph.provenance import REORDERINGS
+from hybrid.ir.ops.primitives import OPERATIONS
+from hybrid.ir.plan.steps import Step, flattened
 from hybrid.runtime.gpu.precision import HalfOverflow
 from hybrid.runtime.program import Program
 

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from hybrid.ir.composites import body_of
-from hybrid.ir.graph import Graph, Node
-from hybrid.ir.sizes import Size, product
+from hybrid.ir.base.sizes import Size, product
+from hybrid.ir.graph.composites import body_of
+from hybrid.ir.graph.nodes import Graph, Node
 
 
 def flops(node: Node) -> Size:

@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections import defaultdict
 
 from hybrid.inspect.inputs import check_is_program
-from hybrid.ir.graph import Graph, Node
-from hybrid.ir.plan import Step
+from hybrid.ir.graph.nodes import Graph, Node
+from hybrid.ir.plan.steps import Step
 from hybrid.runtime.program import Program
 
 

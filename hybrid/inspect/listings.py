@@ -8,11 +8,11 @@ from collections.abc import Callable, Mapping
 from hybrid.inspect.backends import backend_of
 from hybrid.inspect.index import Index, reasons
 from hybrid.inspect.inputs import dims_of, graph_of
-from hybrid.ir.dtypes import is_integer
-from hybrid.ir.errors import ArgumentError
-from hybrid.ir.graph import Graph
-from hybrid.ir.rewrites import lower
-from hybrid.ir.text import Table, Text, printable, quantity
+from hybrid.ir.base.dtypes import is_integer
+from hybrid.ir.base.errors import ArgumentError
+from hybrid.ir.base.text import Table, Text, printable, quantity
+from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.passes.lowering import lower
 from hybrid.runtime.program import Program
 
 

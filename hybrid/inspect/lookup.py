@@ -6,13 +6,13 @@ import difflib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from hybrid.compiler import compile
+from hybrid.compiler.compiling import compile
 from hybrid.inspect.backends import backend_of
 from hybrid.inspect.inputs import arrays_for, graph_of
-from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import ArgumentError
-from hybrid.ir.graph import Graph, Node, ancestors
-from hybrid.ir.interpreter import interpret
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.errors import ArgumentError
+from hybrid.ir.graph.interpreter import interpret
+from hybrid.ir.graph.nodes import Graph, Node, ancestors
 from hybrid.runtime.program import Program
 
 

@@ -6,13 +6,13 @@ from collections import Counter, defaultdict
 from contextlib import ExitStack
 from typing import Any
 
+from hybrid.compiler.tracing import trace
 from hybrid.core import dispatch
 from hybrid.inspect import costs
-from hybrid.ir.errors import ArgumentError
-from hybrid.ir.sizes import evaluate
-from hybrid.ir.text import Table, Text, quantity
+from hybrid.ir.base.errors import ArgumentError
+from hybrid.ir.base.sizes import evaluate
+from hybrid.ir.base.text import Table, Text, quantity
 from hybrid.nn.module import Module
-from hybrid.tracing import trace
 
 
 def layers(module: Module, *examples: Any) -> Text:

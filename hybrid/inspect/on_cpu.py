@@ -7,11 +7,11 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from hybrid.inspect.backends import Backend, Memory
-from hybrid.ir.dtypes import Array
-from hybrid.ir.graph import Graph
-from hybrid.ir.plan import Plan, Step
-from hybrid.ir.rewrites import lower
-from hybrid.ir.sizes import evaluate
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.sizes import evaluate
+from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.passes.lowering import lower
+from hybrid.ir.plan.steps import Plan, Step
 from hybrid.runtime.cpu import jit
 from hybrid.runtime.cpu.executable import modules_of
 from hybrid.runtime.cpu.memory import plan_arena

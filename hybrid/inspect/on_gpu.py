@@ -9,14 +9,14 @@ from contextlib import suppress
 from itertools import accumulate
 from typing import Any
 
+from hybrid.codegen.wgsl.passes.preparation import prepare
 from hybrid.inspect.backends import Backend, Memory
-from hybrid.ir.dtypes import Array
-from hybrid.ir.graph import Graph
-from hybrid.ir.plan import Plan, Step
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.plan.steps import Plan, Step
 from hybrid.runtime.gpu.arrays import download, upload
 from hybrid.runtime.gpu.layout import Planner, share
 from hybrid.runtime.gpu.precision import HalfOverflow
-from hybrid.runtime.gpu.preparation import prepare
 from hybrid.runtime.gpu.program import GpuProgram
 
 

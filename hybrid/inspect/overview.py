@@ -11,9 +11,9 @@ from hybrid.inspect import costs
 from hybrid.inspect.backends import backend_of
 from hybrid.inspect.inputs import dims_of, graph_of
 from hybrid.inspect.listings import each_pass
-from hybrid.ir.graph import Graph
-from hybrid.ir.sizes import evaluate
-from hybrid.ir.text import Table, printable, quantity
+from hybrid.ir.base.sizes import evaluate
+from hybrid.ir.base.text import Table, printable, quantity
+from hybrid.ir.graph.nodes import Graph
 from hybrid.runtime.program import Program
 
 

@@ -3,11 +3,11 @@
 from __future__ import annotations
 
 from hybrid.core import dispatch
-from hybrid.core.tape import Leaf, OperationRecord, Outlet, Record, record_of
-from hybrid.core.tensor import Tensor
-from hybrid.ir.errors import ArgumentError, AutogradError
-from hybrid.ir.text import Text, printable
+from hybrid.core.tape import Leaf, OperationRecord, Outlet, Record
+from hybrid.ir.base.errors import ArgumentError, AutogradError
+from hybrid.ir.base.text import Text, printable
 from hybrid.nn.module import Module
+from hybrid.tensors import Tensor
 
 
 def tape(loss: Tensor, module: Module | None = None) -> Text:
@@ -19,7 +19,7 @@ def tape(loss: Tensor, module: Module | None = None) -> Text:
         raise ArgumentError(f"expected a tensor, got {type(loss).__name__}")
     if not isinstance(module, Module | None):
         raise ArgumentError(f"module: expected a module, got {type(module).__name__}")
-    if (last := record_of(loss)) is None:
+    if (last := dispatch.record_of(loss)) is None:
         raise AutogradError("this tensor has no tape, since nothing that it comes from requires a gradient")
     reached, pending = {last}, [last]
     while pending:

@@ -7,8 +7,8 @@ from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from hybrid.ir.errors import Error
-from hybrid.ir.stored import read_graph
+from hybrid.ir.base.errors import Error
+from hybrid.ir.formats import read_graph
 from hybrid.onnx.model import opened
 from hybrid.onnx.survey import _Survey
 from hybrid.runtime import hyb_file

@@ -9,10 +9,9 @@ from typing import Any
 
 from hybrid.core import dispatch
 from hybrid.core.devices import DeviceLike
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import DType, bool_
-from hybrid.ir.errors import ArgumentError, DTypeError, ShapeError
-from hybrid.ir.types import listed
+from hybrid.ir.base.dtypes import DType, bool_
+from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
+from hybrid.ir.base.types import listed
 from hybrid.nn import functional as F
 from hybrid.nn import init
 from hybrid.nn.containers import ModuleList
@@ -23,6 +22,7 @@ from hybrid.nn.norms import LayerNorm
 from hybrid.nn.stateless import Dropout
 from hybrid.ops.creation import zeros
 from hybrid.ops.shapes import require_shape
+from hybrid.tensors import Tensor
 
 _HIDING = -1000  # an added mask value from which a key has no weight
 

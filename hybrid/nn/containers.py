@@ -7,9 +7,9 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from hybrid.core.tensor import Tensor
-from hybrid.ir.errors import OutOfRangeError
+from hybrid.ir.base.errors import OutOfRangeError
 from hybrid.nn.module import Module, Parameter
+from hybrid.tensors import Tensor
 
 
 def _items(container: _Listed) -> dict[str, Any]:

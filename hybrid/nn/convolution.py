@@ -3,14 +3,14 @@
 from __future__ import annotations
 
 from hybrid.core.devices import DeviceLike
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import DType
-from hybrid.ir.errors import ArgumentError
+from hybrid.ir.base.dtypes import DType
+from hybrid.ir.base.errors import ArgumentError
 from hybrid.nn import functional as F
 from hybrid.nn.dense import reset_affine
 from hybrid.nn.functional.windows import Ints, convolution_pads, per_axis
 from hybrid.nn.module import Module, Parameter
 from hybrid.ops.creation import zeros
+from hybrid.tensors import Tensor
 
 
 def _configure(

@@ -6,13 +6,13 @@ import math
 from typing import Any
 
 from hybrid.core.devices import DeviceLike
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import DType
-from hybrid.ir.errors import OutOfRangeError
+from hybrid.ir.base.dtypes import DType
+from hybrid.ir.base.errors import OutOfRangeError
 from hybrid.nn import functional as F
 from hybrid.nn import init
 from hybrid.nn.module import Module, Parameter
 from hybrid.ops.creation import zeros
+from hybrid.tensors import Tensor
 
 
 def reset_affine(weight: Tensor, bias: Tensor | None) -> None:

@@ -5,10 +5,10 @@ from __future__ import annotations
 import math
 
 from hybrid import linalg
-from hybrid.core.tensor import Tensor
-from hybrid.ir.errors import ArgumentError, ShapeError
+from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.ops.sampling import randn_like
 from hybrid.random import Generator
+from hybrid.tensors import Tensor
 
 __all__ = [
     "calculate_gain", "constant_", "kaiming_normal_", "kaiming_uniform_", "normal_", "ones_", "orthogonal_",

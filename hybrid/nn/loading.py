@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hybrid.core.tensor import Tensor
-from hybrid.ir.errors import ArgumentError, ShapeError
+from hybrid.ir.base.errors import ArgumentError, ShapeError
+from hybrid.tensors import Tensor
 
 if TYPE_CHECKING:
     from hybrid.nn.module import Module

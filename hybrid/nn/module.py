@@ -14,11 +14,11 @@ from typing import Any, Self
 
 from hybrid.core import tape
 from hybrid.core.capture import active_trace, note_effect
-from hybrid.core.tensor import Tensor
-from hybrid.ir import dtypes
-from hybrid.ir.errors import ArgumentError, DTypeError, UnsupportedError
+from hybrid.ir.base import dtypes
+from hybrid.ir.base.errors import ArgumentError, DTypeError, UnsupportedError
 from hybrid.nn import loading
 from hybrid.ops import creation
+from hybrid.tensors import Tensor
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 _ORDER = "_Module__order"

@@ -5,13 +5,13 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hybrid.core.devices import DeviceLike
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import DType, float32, int64
-from hybrid.ir.errors import ArgumentError, ShapeError
+from hybrid.ir.base.dtypes import DType, float32, int64
+from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.nn import functional as F
 from hybrid.nn import init
 from hybrid.nn.module import Module, Parameter
 from hybrid.ops.creation import ones, zeros
+from hybrid.tensors import Tensor
 
 
 def _as_tuple(shape: int | Sequence[int]) -> tuple[int, ...]:

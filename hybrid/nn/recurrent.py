@@ -9,16 +9,16 @@ from typing import Any
 
 from hybrid.core import fused
 from hybrid.core.devices import DeviceLike
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import DType
-from hybrid.ir.errors import ArgumentError, ShapeError
-from hybrid.ir.types import require_at_least
+from hybrid.ir.base.dtypes import DType
+from hybrid.ir.base.errors import ArgumentError, ShapeError
+from hybrid.ir.base.types import require_at_least
 from hybrid.nn import functional as F
 from hybrid.nn import init
 from hybrid.nn.module import Module, Parameter
 from hybrid.ops.creation import zeros
 from hybrid.ops.recurrence import recur
 from hybrid.ops.shapes import cat, require_shape, stack
+from hybrid.tensors import Tensor
 
 _fused_cell = fused.fused(
     lambda position, rank: (0,) if position >= 2 else (), lambda weight, bias, state, item: 16 * item.numel()

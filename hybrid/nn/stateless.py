@@ -6,11 +6,11 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
-import hybrid
-from hybrid.core.tensor import Tensor
-from hybrid.ir.errors import ArgumentError
+from hybrid.ir.base.errors import ArgumentError
 from hybrid.nn import functional as F
 from hybrid.nn.module import Module
+from hybrid.ops.shapes import flatten
+from hybrid.tensors import Tensor
 
 
 class _Call(NamedTuple):
@@ -94,7 +94,7 @@ class Flatten(Module):
         self.start_dim, self.end_dim = start_dim, end_dim
 
     def forward(self, input: Tensor) -> Tensor:
-        return hybrid.flatten(input, self.start_dim, self.end_dim)
+        return flatten(input, self.start_dim, self.end_dim)
 
 
 class Unflatten(Module):

@@ -5,9 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterable
 
 from hybrid.core import dispatch
-from hybrid.core.tensor import Tensor
 from hybrid.ops.creation import zeros
 from hybrid.ops.shapes import stack
+from hybrid.tensors import Tensor
 
 __all__ = ["clip_grad_norm_", "clip_grad_value_"]
 

@@ -11,8 +11,8 @@ import onnx
 from onnx import helper
 from onnx.backend import base
 
-from hybrid.compiler import compile
-from hybrid.ir.errors import ArgumentError, DeviceError
+from hybrid.compiler.compiling import compile
+from hybrid.ir.base.errors import ArgumentError, DeviceError
 from hybrid.onnx import standard
 from hybrid.onnx.known import NotKnownError
 from hybrid.onnx.loading import as_declared, input_dtype, specialised

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-from hybrid.ir import dtypes
-from hybrid.ir.dtypes import DType
-from hybrid.ir.errors import UnsupportedError
+from hybrid.ir.base import dtypes
+from hybrid.ir.base.dtypes import DType
+from hybrid.ir.base.errors import UnsupportedError
 
 DTYPES = {
     1: dtypes.float32,

@@ -7,11 +7,11 @@ squares float16 cannot hold. Weights, inputs and outputs keep their types.
 from __future__ import annotations
 
 from hybrid.core.dispatch import apply, from_node, value_of
-from hybrid.core.tensor import Tensor
-from hybrid.ir.builder import emit
-from hybrid.ir.dtypes import DType, float32
-from hybrid.ir.graph import Node
+from hybrid.ir.base.dtypes import DType, float32
+from hybrid.ir.graph.builder import emit
+from hybrid.ir.graph.nodes import Node
 from hybrid.ops.promotion import converted
+from hybrid.tensors import Tensor
 
 _READS_BITS = ("bitcast", "copy", "recur")
 _MOVES = ("where", "take", "place", "concat")

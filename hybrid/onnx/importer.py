@@ -10,11 +10,10 @@ from typing import Any
 import numpy as np
 
 from hybrid.core import dispatch, tape
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import Error, FormatError, UnsupportedError
-from hybrid.ir.graph import Graph, Origin
-from hybrid.ir.types import TensorType
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.errors import Error, FormatError, UnsupportedError
+from hybrid.ir.base.types import TensorType
+from hybrid.ir.graph.nodes import Graph, Origin
 from hybrid.onnx import standard
 from hybrid.onnx.element_types import CODES
 from hybrid.onnx.known import ImportTrace, resolved
@@ -24,6 +23,7 @@ from hybrid.onnx.operators import OPERATORS
 from hybrid.onnx.operators.registry import Narrow, Subgraph, Value
 from hybrid.onnx.ordering import needed_calls
 from hybrid.onnx.weights import Weight
+from hybrid.tensors import Tensor
 
 
 def import_model(model: Model, inputs: Mapping[str, TensorType | Array]) -> Graph:

@@ -10,15 +10,27 @@ from typing import Any, NoReturn, TypeAlias, cast
 
 from hybrid.core import dispatch
 from hybrid.core.capture import Trace, active_trace
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import DTypeError, ShapeError, UnsupportedError
-from hybrid.ir.graph import Node, ancestors, map_sizes
-from hybrid.ir.sizes import Atom, Shape, Size, Sym, floordiv, maximum, minimum, nonnegative, of_atom, product, terms_of
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.errors import DTypeError, ShapeError, UnsupportedError
+from hybrid.ir.base.sizes import (
+    Atom,
+    Shape,
+    Size,
+    Sym,
+    floordiv,
+    maximum,
+    minimum,
+    nonnegative,
+    of_atom,
+    product,
+    terms_of,
+)
+from hybrid.ir.graph.nodes import Node, ancestors, map_sizes
 from hybrid.onnx import shape_arithmetic
 from hybrid.onnx.half_precision import postpone_rounding
 from hybrid.onnx.limits import MAX_COMPUTED, MAX_LIST, check_shape
 from hybrid.ops.shapes import view
+from hybrid.tensors import Tensor
 
 # An operand that must be known at import. Many are attributes in old opsets, and inputs in newer ones.
 Fixed: TypeAlias = Tensor | Sequence[Any] | int | float

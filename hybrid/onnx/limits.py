@@ -4,9 +4,9 @@ from __future__ import annotations
 
 import math
 
-from hybrid.ir.errors import FormatError, UnsupportedError
-from hybrid.ir.sizes import Shape, Size, terms_of
-from hybrid.ir.type_rules import MAX_RANK
+from hybrid.ir.base.errors import FormatError, UnsupportedError
+from hybrid.ir.base.sizes import Shape, Size, terms_of
+from hybrid.ir.ops.type_rules import MAX_RANK
 
 MAX_ELEMENTS = 1 << 34  # in one tensor
 MAX_COMPUTED = 1 << 26  # elements in all the constants that are computed at import, to find shapes and indices

@@ -6,11 +6,11 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hybrid.ir.dtypes import Array, DType, is_integer
-from hybrid.ir.errors import ArgumentError, FormatError, ShapeError, UnsupportedError
-from hybrid.ir.graph import Graph, Port
-from hybrid.ir.sizes import dim
-from hybrid.ir.types import TensorType
+from hybrid.ir.base.dtypes import Array, DType, is_integer
+from hybrid.ir.base.errors import ArgumentError, FormatError, ShapeError, UnsupportedError
+from hybrid.ir.base.sizes import dim
+from hybrid.ir.base.types import TensorType
+from hybrid.ir.graph.nodes import Graph, Port
 from hybrid.onnx.element_types import dtype_of
 from hybrid.onnx.importer import import_model
 from hybrid.onnx.limits import check_shape

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hybrid.ir.dtypes import bool_
+from hybrid.ir.base.dtypes import bool_
 from hybrid.onnx.element_types import CODES
 from hybrid.onnx.model import Call
 

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from hybrid.ir.errors import ArgumentError, FormatError, UnsupportedError
+from hybrid.ir.base.errors import ArgumentError, FormatError, UnsupportedError
 from hybrid.onnx.limits import MAX_NESTING
 from hybrid.onnx.weights import Source, Weight, refuse_lfs_pointer
 from hybrid.onnx.wire import Buffer, Message, TruncatedError

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from graphlib import CycleError, TopologicalSorter
 
-from hybrid.ir.errors import FormatError
+from hybrid.ir.base.errors import FormatError
 from hybrid.onnx.masked_fill import without_masked_fills
 from hybrid.onnx.model import Block, Call
 

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from hybrid.ir.builder import Rule, emit, scalar
-from hybrid.ir.dtypes import DType, bool_, float32, int32, int64, uint64
-from hybrid.ir.graph import Node
-from hybrid.ir.rewrites import algebra, expansion
-from hybrid.ir.sizes import product
-from hybrid.ir.types import replaced
+from hybrid.ir.base.dtypes import DType, bool_, float32, int32, int64, uint64
+from hybrid.ir.base.sizes import product
+from hybrid.ir.base.types import replaced
+from hybrid.ir.graph.builder import Rule, emit, scalar
+from hybrid.ir.graph.nodes import Node
+from hybrid.ir.passes import algebra, expansion
 
 _ANY_TYPE = frozenset({"cast", "bitcast", "copy", "take", "concat", "recur", "not", "and", "or", "xor"})
 _ORDERED = frozenset({"lt", "le", "maximum", "minimum", "max", "min", "argsort"})

@@ -6,11 +6,11 @@ from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING, Any
 
 from hybrid.core import dispatch
-from hybrid.core.tensor import Tensor
-from hybrid.ir.builder import Builder
-from hybrid.ir.errors import Error, FormatError
-from hybrid.ir.graph import Node, ancestors
+from hybrid.ir.base.errors import Error, FormatError
+from hybrid.ir.graph.builder import Builder
+from hybrid.ir.graph.nodes import Node, ancestors
 from hybrid.onnx.known import Source, import_trace
+from hybrid.tensors import Tensor
 
 if TYPE_CHECKING:
     from hybrid.onnx.operators.registry import Value

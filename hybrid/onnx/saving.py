@@ -12,16 +12,16 @@ import onnx
 from onnx import helper, numpy_helper
 
 from hybrid import __version__
-from hybrid.ir.builder import rewrite
-from hybrid.ir.dtypes import Array, as_dtype
-from hybrid.ir.errors import ArgumentError
-from hybrid.ir.graph import Graph
-from hybrid.ir.stored import stripped
+from hybrid.ir.base.dtypes import Array, as_dtype
+from hybrid.ir.base.errors import ArgumentError
+from hybrid.ir.formats import stripped
+from hybrid.ir.graph.builder import rewrite
+from hybrid.ir.graph.nodes import Graph
 from hybrid.onnx import portable
 from hybrid.onnx.element_types import CODES
 from hybrid.onnx.translations import translate
 from hybrid.onnx.writer import Name, Shared, Writer, value_info
-from hybrid.runtime.files import replacing
+from hybrid.runtime.base.files import replacing
 
 MAX_INLINE_BYTES = 1900 << 20  # of weights in the model's own file, which Protocol Buffers limits to 2 GiB
 _SMALL_BYTES = 1024  # shapes and axes stay inside, where shape inference can read them

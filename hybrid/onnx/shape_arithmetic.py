@@ -13,12 +13,12 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.ir import dtypes
-from hybrid.ir.dtypes import Array, DType
-from hybrid.ir.graph import Node, map_sizes
-from hybrid.ir.interpreter import run_operation
-from hybrid.ir.primitives import REDUCTIONS
-from hybrid.ir.sizes import Size, Sym, maximum, minimum, nonnegative, terms_of
+from hybrid.ir.base import dtypes
+from hybrid.ir.base.dtypes import Array, DType
+from hybrid.ir.base.sizes import Size, Sym, maximum, minimum, nonnegative, terms_of
+from hybrid.ir.graph.interpreter import run_operation
+from hybrid.ir.graph.nodes import Node, map_sizes
+from hybrid.ir.ops.primitives import REDUCTIONS
 from hybrid.onnx.limits import MAX_FACTORS, factor_count
 
 # Sizes times fractions this coarse are exact in float32; with finer ones, rounding could move a floor.

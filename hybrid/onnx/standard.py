@@ -5,8 +5,8 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hybrid.ir.errors import FormatError
-from hybrid.ir.types import TensorType
+from hybrid.ir.base.errors import FormatError
+from hybrid.ir.base.types import TensorType
 from hybrid.onnx.element_types import CODES
 from hybrid.onnx.model import Call, Function, parse_function
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections import Counter
 
-from hybrid.ir.errors import FormatError, UnsupportedError
+from hybrid.ir.base.errors import FormatError, UnsupportedError
 from hybrid.onnx import standard
 from hybrid.onnx.limits import MAX_NESTING, MAX_NODES
 from hybrid.onnx.model import Block, Call, Model

@@ -9,11 +9,11 @@ from typing import Any, TypeAlias
 import numpy as np
 from onnx import helper
 
-from hybrid.ir.dtypes import DType, bfloat16, bool_, float32, int32, int64, uint64
-from hybrid.ir.graph import Graph, Node
-from hybrid.ir.rewrites.algebra import literal
-from hybrid.ir.sizes import Shape, Size, maximum
-from hybrid.ir.types import replaced
+from hybrid.ir.base.dtypes import DType, bfloat16, bool_, float32, int32, int64, uint64
+from hybrid.ir.base.sizes import Shape, Size, maximum
+from hybrid.ir.base.types import replaced
+from hybrid.ir.graph.nodes import Graph, Node
+from hybrid.ir.passes.algebra import literal
 from hybrid.onnx.element_types import CODES
 from hybrid.onnx.writer import Name, Writer, value_info
 

@@ -11,9 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hybrid.ir import dtypes
-from hybrid.ir.dtypes import Array, DType
-from hybrid.ir.errors import FormatError
+from hybrid.ir.base import dtypes
+from hybrid.ir.base.dtypes import Array, DType
+from hybrid.ir.base.errors import FormatError
 from hybrid.onnx.element_types import NARROW, dtype_of
 from hybrid.onnx.limits import check_shape
 from hybrid.onnx.wire import Message

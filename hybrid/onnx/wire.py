@@ -13,8 +13,8 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import FormatError
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.errors import FormatError
 
 Buffer: TypeAlias = bytes | mmap.mmap
 

@@ -12,9 +12,9 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from hybrid.ir.dtypes import Array, DType, Number, scalar_array
-from hybrid.ir.graph import Graph, Node
-from hybrid.ir.sizes import Atom, Shape, Size, as_atom, nonnegative, terms_of
+from hybrid.ir.base.dtypes import Array, DType, Number, scalar_array
+from hybrid.ir.base.sizes import Atom, Shape, Size, as_atom, nonnegative, terms_of
+from hybrid.ir.graph.nodes import Graph, Node
 from hybrid.onnx.element_types import CODES
 
 Name: TypeAlias = str

@@ -13,15 +13,15 @@ from hybrid.core import devices, dispatch, layout
 from hybrid.core.capture import active_trace, outside_trace
 from hybrid.core.devices import DeviceLike
 from hybrid.core.traced_size import TracedSize, as_shape, as_size
-from hybrid.ir import dtypes
-from hybrid.ir.dtypes import Array, DType, as_dtype
-from hybrid.ir.errors import ArgumentError, DTypeError, ShapeError
-from hybrid.ir.sizes import Sym, ceildiv, maximum
+from hybrid.ir.base import dtypes
+from hybrid.ir.base.dtypes import Array, DType, as_dtype
+from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
+from hybrid.ir.base.sizes import Sym, ceildiv, maximum
 from hybrid.ops.promotion import converted, native, promoted
 from hybrid.runtime.cpu.memory import aligned_empty
 
 if TYPE_CHECKING:
-    from hybrid.core.tensor import Tensor
+    from hybrid.tensors import Tensor
 
 _WORTH_ALIGNING = 1024
 

@@ -8,14 +8,14 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hybrid.core import dispatch, layout
 from hybrid.core.storage import Order
-from hybrid.ir.errors import ArgumentError, ShapeError
-from hybrid.ir.sizes import Shape, Size, product
-from hybrid.ir.types import listed, require_equal
+from hybrid.ir.base.errors import ArgumentError, ShapeError
+from hybrid.ir.base.sizes import Shape, Size, product
+from hybrid.ir.base.types import listed, require_equal
 from hybrid.ops import matrices, shapes
 from hybrid.ops.promotion import promoted
 
 if TYPE_CHECKING:
-    from hybrid.core.tensor import Tensor
+    from hybrid.tensors import Tensor
 
 _TERM = re.compile(r"([a-zA-Z]*)(\.\.\.)?([a-zA-Z]*)")
 

@@ -7,20 +7,20 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hybrid.core import dispatch, gpu_tensors, layout, mutation
+from hybrid.core import devices, dispatch, gpu_tensors, layout, mutation
 from hybrid.core.storage import Order
 from hybrid.core.traced_size import TracedSize, as_size
-from hybrid.ir import sizes
-from hybrid.ir.dtypes import bool_, int64, is_integer, uint8
-from hybrid.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
-from hybrid.ir.sizes import Shape, Size, Sym
-from hybrid.ir.types import broadcast_shapes, replaced, require_at_least
+from hybrid.ir.base import sizes
+from hybrid.ir.base.dtypes import bool_, int64, is_integer, uint8
+from hybrid.ir.base.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
+from hybrid.ir.base.sizes import Shape, Size, Sym
+from hybrid.ir.base.types import broadcast_shapes, replaced, require_at_least
 from hybrid.ops import creation, shapes
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
 
 if TYPE_CHECKING:
-    from hybrid.core.tensor import Tensor
+    from hybrid.tensors import Tensor
 
 
 def as_index(index: Tensor) -> Tensor:
@@ -329,7 +329,7 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
     kept, first, middle = _picked_shape(view, indices)
     shape = (*kept[:first], *middle, *kept[first:])
     if value.ndim == 0 and gpu_tensors.holds(view):  # once expanded, it would no longer pass for a number
-        value = gpu_tensors.moved(value, True)
+        value = devices.moved_to(value, True)
     updates = shapes.expand(_without_leading_ones(value, len(shape)), shape)
     if dispatch.on_host(view):
         places = (

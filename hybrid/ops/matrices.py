@@ -6,12 +6,12 @@ from typing import TYPE_CHECKING
 
 from hybrid.core import dispatch, layout
 from hybrid.core.traced_size import SizeLike, as_size
-from hybrid.ir import sizes
-from hybrid.ir.errors import ArgumentError, ShapeError
+from hybrid.ir.base import sizes
+from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.ops import indexing, shapes, spatial
 
 if TYPE_CHECKING:
-    from hybrid.core.tensor import Tensor
+    from hybrid.tensors import Tensor
 
 
 def _diagonal_numbers(name: str, x: Tensor) -> Tensor:

@@ -6,12 +6,12 @@ import math
 from typing import TYPE_CHECKING, Any, Literal
 
 from hybrid.core import dispatch, fused, layout
-from hybrid.ir.dtypes import bool_, float32, int64, is_number
-from hybrid.ir.errors import ArgumentError, DTypeError
+from hybrid.ir.base.dtypes import bool_, float32, int64, is_number
+from hybrid.ir.base.errors import ArgumentError, DTypeError
 from hybrid.ops.promotion import Operand, converted, finfo, promoted
 
 if TYPE_CHECKING:
-    from hybrid.core.tensor import Tensor
+    from hybrid.tensors import Tensor
 
 
 def _on_floats(op: str, *operands: Operand) -> Tensor:

@@ -5,12 +5,12 @@ from __future__ import annotations
 from typing import TYPE_CHECKING
 
 from hybrid.core import dispatch, fused
-from hybrid.ir.errors import ArgumentError, ShapeError
-from hybrid.ir.types import listed
+from hybrid.ir.base.errors import ArgumentError, ShapeError
+from hybrid.ir.base.types import listed
 from hybrid.ops.shapes import unsqueeze, view
 
 if TYPE_CHECKING:
-    from hybrid.core.tensor import Tensor
+    from hybrid.tensors import Tensor
 
 
 def product_work(a: Tensor, b: Tensor, *_: object) -> float:

@@ -8,13 +8,13 @@ import numpy as np
 
 from hybrid.core import dispatch
 from hybrid.core.traced_size import TracedFloat, TracedSize
-from hybrid.ir import dtypes
-from hybrid.ir.dtypes import DType
-from hybrid.ir.errors import ArgumentError, DTypeError
-from hybrid.ir.sizes import Sym
+from hybrid.ir.base import dtypes
+from hybrid.ir.base.dtypes import DType
+from hybrid.ir.base.errors import ArgumentError, DTypeError
+from hybrid.ir.base.sizes import Sym
 
 if TYPE_CHECKING:
-    from hybrid.core.tensor import Tensor
+    from hybrid.tensors import Tensor
 
 Operand: TypeAlias = "Tensor | dispatch.Scalar | dtypes.Array"
 

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 from hybrid.core import dispatch
 from hybrid.core.capture import active_trace
-from hybrid.ir.builder import Builder
-from hybrid.ir.graph import Node, ancestors
-from hybrid.ir.sizes import dim, leaves
-from hybrid.ir.types import TensorType
+from hybrid.ir.base.sizes import dim, leaves
+from hybrid.ir.base.types import TensorType
+from hybrid.ir.graph.builder import Builder
+from hybrid.ir.graph.nodes import Node, ancestors
 from hybrid.ops import shapes
 
 if TYPE_CHECKING:
-    from hybrid.core.tensor import Tensor
+    from hybrid.tensors import Tensor
 
 
 def recur(step: Callable[[Tensor, Tensor], Tensor], state: Tensor, items: Tensor) -> Tensor:

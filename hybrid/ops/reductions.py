@@ -8,16 +8,16 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 from hybrid.core import dispatch, fused, layout, tape
 from hybrid.core.traced_size import SizeLike, as_size
-from hybrid.ir import sizes
-from hybrid.ir.dtypes import DType, bool_, float32, int64
-from hybrid.ir.errors import ArgumentError, DTypeError
-from hybrid.ir.types import require_at_least
+from hybrid.ir.base import sizes
+from hybrid.ir.base.dtypes import DType, bool_, float32, int64
+from hybrid.ir.base.errors import ArgumentError, DTypeError
+from hybrid.ir.base.types import require_at_least
 from hybrid.ops import indexing, pointwise
 from hybrid.ops.promotion import converted
 from hybrid.ops.shapes import axis_of, strided, view
 
 if TYPE_CHECKING:
-    from hybrid.core.tensor import Tensor
+    from hybrid.tensors import Tensor
 
 Dims: TypeAlias = int | Sequence[int] | None
 

@@ -10,13 +10,13 @@ from hybrid.core.devices import DeviceLike
 from hybrid.core.generator import Generator, next_key
 from hybrid.core.storage import Storage
 from hybrid.core.traced_size import as_shape
-from hybrid.ir.dtypes import DType, as_dtype, float32, float64, int64, is_integer, uint64
-from hybrid.ir.errors import ArgumentError, DTypeError, ShapeError
-from hybrid.ir.sizes import Shape, product
+from hybrid.ir.base.dtypes import DType, as_dtype, float32, float64, int64, is_integer, uint64
+from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
+from hybrid.ir.base.sizes import Shape, product
 from hybrid.ops import creation, pointwise, reductions
 
 if TYPE_CHECKING:
-    from hybrid.core.tensor import Tensor
+    from hybrid.tensors import Tensor
 
 _WORD = 1 << 32
 

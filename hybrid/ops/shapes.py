@@ -10,13 +10,13 @@ from typing import TYPE_CHECKING, Any
 from hybrid.core import dispatch, layout
 from hybrid.core.storage import reshaped_strides
 from hybrid.core.traced_size import SizeLike, as_shape, as_size, for_user
-from hybrid.ir.errors import ArgumentError, OutOfRangeError, ShapeError
-from hybrid.ir.sizes import Shape, Size, ceildiv, minimum, product
-from hybrid.ir.types import broadcast_shapes, listed, replaced, require_equal, with_rank
+from hybrid.ir.base.errors import ArgumentError, OutOfRangeError, ShapeError
+from hybrid.ir.base.sizes import Shape, Size, ceildiv, minimum, product
+from hybrid.ir.base.types import broadcast_shapes, listed, replaced, require_equal, with_rank
 from hybrid.ops.promotion import converted, promote_types
 
 if TYPE_CHECKING:
-    from hybrid.core.tensor import Tensor
+    from hybrid.tensors import Tensor
 
 
 def axis_of(dim: int, rank: int) -> int:

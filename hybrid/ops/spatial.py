@@ -10,14 +10,14 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from hybrid.core import dispatch
-from hybrid.ir import sizes
-from hybrid.ir.dtypes import Number
-from hybrid.ir.errors import ShapeError
-from hybrid.ir.sizes import Size
+from hybrid.ir.base import sizes
+from hybrid.ir.base.dtypes import Number
+from hybrid.ir.base.errors import ShapeError
+from hybrid.ir.base.sizes import Size
 from hybrid.ops import shapes
 
 if TYPE_CHECKING:
-    from hybrid.core.tensor import Tensor
+    from hybrid.tensors import Tensor
 
 Pads: TypeAlias = Sequence[tuple[Size, Size]]
 

@@ -9,9 +9,9 @@ from typing import Any, TypeAlias
 
 from hybrid.core import tape
 from hybrid.core.capture import active_trace, note_effect
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import DType, float32
-from hybrid.ir.errors import ArgumentError
+from hybrid.ir.base.dtypes import DType, float32
+from hybrid.ir.base.errors import ArgumentError
+from hybrid.tensors import Tensor
 
 Group: TypeAlias = dict[str, Any]
 Params: TypeAlias = Iterable[Tensor] | Iterable[Group]

@@ -6,10 +6,10 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from hybrid.core.tensor import Tensor
-from hybrid.ir.errors import ArgumentError
+from hybrid.ir.base.errors import ArgumentError
 from hybrid.optim.optimizer import Group, Params
 from hybrid.optim.updates import Rule, RuleOptimizer
+from hybrid.tensors import Tensor
 
 
 class _SGDRule(Rule):

@@ -12,12 +12,12 @@ import numpy as np
 
 from hybrid.core import devices, dispatch, fused, tape
 from hybrid.core.capture import active_trace, outside_trace
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import Array, float32, float64
-from hybrid.ir.errors import ArgumentError, ShapeError
-from hybrid.ir.types import TensorType
+from hybrid.ir.base.dtypes import Array, float32, float64
+from hybrid.ir.base.errors import ArgumentError, ShapeError
+from hybrid.ir.base.types import TensorType
 from hybrid.ops.creation import zeros_like
 from hybrid.optim.optimizer import Group, Optimizer, parameters_of, working_type
+from hybrid.tensors import Tensor
 
 MASTER = "master_weight"  # a 16-bit weight in float32, where updates too small for it add up
 

@@ -18,7 +18,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 import hybrid
-from hybrid.ir.errors import ArgumentError
+from hybrid.ir.base.errors import ArgumentError
 from hybrid.runtime.program import Program
 from hybrid.serve import protocol, tensors
 from hybrid.serve.budget import Budget

@@ -13,10 +13,10 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hybrid.ir.dtypes import Array
-from hybrid.ir.graph import bind_dims
-from hybrid.ir.rows import Batch, independent_batch
-from hybrid.ir.sizes import Sym, evaluate
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.sizes import Sym, evaluate
+from hybrid.ir.graph.nodes import bind_dims
+from hybrid.ir.passes.rows import Batch, independent_batch
 from hybrid.runtime.program import Program
 from hybrid.serve.limits import Limits, Refusal
 

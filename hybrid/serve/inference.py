@@ -12,9 +12,9 @@ from typing import TypeVar
 from starlette.requests import Request
 from starlette.types import Receive, Send
 
-from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import DeviceError, OutOfRangeError, ShapeError
-from hybrid.ir.sizes import evaluate
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.errors import DeviceError, OutOfRangeError, ShapeError
+from hybrid.ir.base.sizes import evaluate
 from hybrid.runtime.program import Program
 from hybrid.serve import protocol
 from hybrid.serve.batching import Batcher

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from dataclasses import asdict, dataclass
 
-from hybrid.ir.errors import ArgumentError, Error
+from hybrid.ir.base.errors import ArgumentError, Error
 
 MAX_HEADER_BYTES = 64 << 10
 SHUTDOWN_SECONDS = 90  # for the requests in flight to finish

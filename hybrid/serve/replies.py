@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import orjson
 from starlette.types import Send
 
-from hybrid.ir.dtypes import Array
+from hybrid.ir.base.dtypes import Array
 from hybrid.runtime.program import Program
 from hybrid.serve import limits, tensors
 from hybrid.serve.json_text import let_others_run

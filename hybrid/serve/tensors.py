@@ -10,8 +10,8 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.ir.dtypes import DTYPES, Array, DType, as_dtype, bool_
-from hybrid.ir.graph import Port
+from hybrid.ir.base.dtypes import DTYPES, Array, DType, as_dtype, bool_
+from hybrid.ir.graph.nodes import Port
 from hybrid.serve.json_text import ListText
 from hybrid.serve.limits import Refusal
 

@@ -18,13 +18,13 @@ from typing import Any, Generic, TypeVar
 import numpy as np
 
 from hybrid.core.generator import Generator, drawing_from
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import float64, is_integer
-from hybrid.ir.errors import ArgumentError, DTypeError, ShapeError
-from hybrid.ir.types import listed
+from hybrid.ir.base.dtypes import float64, is_integer
+from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
+from hybrid.ir.base.types import listed
 from hybrid.ops.creation import as_tensor, tensor
 from hybrid.ops.sampling import randint, randperm
 from hybrid.ops.shapes import stack
+from hybrid.tensors import Tensor
 
 __all__ = ["DataLoader", "Dataset", "IterableDataset", "Subset", "TensorDataset", "default_collate", "random_split"]
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from platformdirs import user_cache_path
 
-from hybrid.runtime.files import replacing
+from hybrid.runtime.base.files import replacing
 
 _CHECKSUM_BYTES = 32
 

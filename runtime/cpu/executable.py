@@ -7,15 +7,15 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid.codegen.cpu import schedule_for
 from hybrid.codegen.cpu.runner import MAX_ADDRESSES, Record, Table, Workspace
-from hybrid.codegen.cpu.schedule import SCRATCH_HEADER, Module, Schedule
+from hybrid.codegen.cpu.schedules.choice import schedule_for
+from hybrid.codegen.cpu.schedules.schedule import SCRATCH_HEADER, Module, Schedule
 from hybrid.codegen.cpu.targets import Target
-from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import ShapeError, UnsupportedError
-from hybrid.ir.graph import Node
-from hybrid.ir.plan import Plan, Step
-from hybrid.ir.sizes import evaluate
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.errors import ShapeError, UnsupportedError
+from hybrid.ir.base.sizes import evaluate
+from hybrid.ir.graph.nodes import Node
+from hybrid.ir.plan.steps import Plan, Step
 from hybrid.runtime.cpu import jit, pool
 from hybrid.runtime.cpu.memory import aligned, aligned_empty, plan_arena
 from hybrid.runtime.cpu.recycling import recycled_empty

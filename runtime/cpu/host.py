@@ -10,7 +10,7 @@ from pathlib import Path
 import llvmlite.binding as llvm
 
 from hybrid.codegen.cpu.targets import EXTENSIONS, ISAS, VECTOR_TARGETS, Target, generic_target
-from hybrid.ir.errors import ArgumentError, DeviceError
+from hybrid.ir.base.errors import ArgumentError, DeviceError
 
 MAX_THREADS = 256
 

@@ -18,11 +18,11 @@ import llvmlite.binding as llvm
 import hybrid.codegen.cpu
 import hybrid.ir
 import hybrid.runtime.cpu
-from hybrid.codegen.cpu.schedule import Module
+from hybrid.codegen.cpu.schedules.schedule import Module
 from hybrid.codegen.cpu.targets import Target
+from hybrid.runtime.base.interrupts import deliver_swallowed_interrupts
 from hybrid.runtime.cpu import cache as disk
 from hybrid.runtime.cpu.host import host_arch, host_target
-from hybrid.runtime.interrupts import deliver_swallowed_interrupts
 
 _PYTHON_FUNCTIONS = (
     "PyEval_RestoreThread",

@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 
 import numpy as np
 
-from hybrid.ir.dtypes import Array
+from hybrid.ir.base.dtypes import Array
 
 ALIGNMENT = 64
 

@@ -11,21 +11,21 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
+from hybrid.codegen.cpu.passes.precision import PRECISIONS
 from hybrid.codegen.cpu.runner import NOT_CONTIGUOUS, Table, Workspace
-from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import ArgumentError, OutOfRangeError
-from hybrid.ir.fusion import fuse
-from hybrid.ir.graph import Graph, bind_dims
-from hybrid.ir.plan import Plan, Step
-from hybrid.ir.rewrites import lower
-from hybrid.ir.rewrites.precision import PRECISIONS
-from hybrid.ir.types import Condition
-from hybrid.ir.updates import write_back
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.errors import ArgumentError, OutOfRangeError
+from hybrid.ir.base.types import Condition
+from hybrid.ir.graph.nodes import Graph, bind_dims
+from hybrid.ir.passes.lowering import lower
+from hybrid.ir.plan.fusion import fuse
+from hybrid.ir.plan.steps import Plan, Step
+from hybrid.ir.plan.updates import write_back
+from hybrid.runtime.base.profile import Profile, launch_time, profile_of
 from hybrid.runtime.cpu import jit, pool, roofline
 from hybrid.runtime.cpu.executable import Binding, Executable, modules_of
 from hybrid.runtime.cpu.host import MAX_THREADS, default_threads, host_target
 from hybrid.runtime.cpu.memory import aligned_empty
-from hybrid.runtime.profile import Profile, launch_time, profile_of
 from hybrid.runtime.program import Program
 
 _REMEMBERED_SHAPES = 256

@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.ir.dtypes import Array
+from hybrid.ir.base.dtypes import Array
 from hybrid.runtime.cpu.memory import aligned_empty
 
 MAX_KEPT_BYTES = 256 << 20

@@ -14,16 +14,16 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hybrid.codegen.cpu.dot_products import parts_of
-from hybrid.codegen.cpu.emitter import Function, Value, module
-from hybrid.codegen.cpu.schedule import Schedule
+from hybrid.codegen.cpu.llvm.dot_products import parts_of
+from hybrid.codegen.cpu.llvm.emitter import Function, Value, module
+from hybrid.codegen.cpu.schedules.schedule import Schedule
+from hybrid.codegen.cpu.schedules.winograd import WinogradSchedule
 from hybrid.codegen.cpu.targets import Target
-from hybrid.codegen.cpu.winograd import WinogradSchedule
-from hybrid.ir.dtypes import float32
-from hybrid.ir.sizes import evaluate
+from hybrid.ir.base.dtypes import float32
+from hybrid.ir.base.sizes import evaluate
+from hybrid.runtime.base.profile import KernelTime, Roofline
 from hybrid.runtime.cpu import jit
 from hybrid.runtime.cpu.memory import aligned_empty
-from hybrid.runtime.profile import KernelTime, Roofline
 
 _READ_STREAMS = 8
 _SMALLEST_SHARE, _LARGEST_WORKING_SET = 1 << 14, 1 << 28

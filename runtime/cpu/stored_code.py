@@ -13,12 +13,12 @@ from itertools import combinations
 
 import numpy as np
 
-from hybrid.codegen.cpu.schedule import Module
+from hybrid.codegen.cpu.schedules.schedule import Module
 from hybrid.codegen.cpu.targets import EXTENSIONS, ISAS, VECTOR_TARGETS, Target, generic_target
-from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import ArgumentError
-from hybrid.ir.graph import Graph
-from hybrid.ir.plan import Plan
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.errors import ArgumentError
+from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.plan.steps import Plan
 from hybrid.runtime.cpu import jit, pool
 from hybrid.runtime.cpu.executable import modules_of, schedules_of
 from hybrid.runtime.cpu.host import host_arch, host_target, host_targets

@@ -16,8 +16,8 @@ from typing import Any
 import numpy as np
 from numpy.lib.array_utils import byte_bounds
 
-from hybrid.ir.dtypes import Array, as_dtype
-from hybrid.ir.graph import Graph, ancestors
+from hybrid.ir.base.dtypes import Array, as_dtype
+from hybrid.ir.graph.nodes import Graph, ancestors
 from hybrid.runtime.cpu.program import Planned
 
 

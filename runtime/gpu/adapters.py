@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 from functools import cache
 from typing import Any
 
-from hybrid.ir.dtypes import is_integer
-from hybrid.ir.errors import ArgumentError, DeviceError
+from hybrid.ir.base.dtypes import is_integer
+from hybrid.ir.base.errors import ArgumentError, DeviceError
 
 # WebGPU guarantees these on every adapter.
 BASELINE_LIMITS = {

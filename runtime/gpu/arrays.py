@@ -8,9 +8,9 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid.codegen.wgsl.scalars import fitting, is_checked
-from hybrid.codegen.wgsl.storage import register_type, stored_bytes
-from hybrid.ir.dtypes import Array, DType, as_dtype
+from hybrid.codegen.wgsl.language.scalars import fitting, is_checked
+from hybrid.codegen.wgsl.language.storage import register_type, stored_bytes
+from hybrid.ir.base.dtypes import Array, DType, as_dtype
 from hybrid.runtime.gpu.device import shared_device
 from hybrid.runtime.gpu.memory import Block
 from hybrid.runtime.gpu.queue import Region

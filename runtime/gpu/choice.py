@@ -5,15 +5,15 @@ from __future__ import annotations
 from collections import defaultdict
 from collections.abc import Mapping
 
-from hybrid.codegen.wgsl.scalars import fits, is_checked
-from hybrid.ir.dtypes import float64
-from hybrid.ir.errors import ArgumentError
-from hybrid.ir.fusion import fuse
-from hybrid.ir.graph import Graph, Node
-from hybrid.ir.sizes import evaluate
+from hybrid.codegen.wgsl.language.scalars import fits, is_checked
+from hybrid.codegen.wgsl.passes.preparation import lift_size_arithmetic, prepare
+from hybrid.ir.base.dtypes import float64
+from hybrid.ir.base.errors import ArgumentError
+from hybrid.ir.base.sizes import evaluate
+from hybrid.ir.graph.nodes import Graph, Node
+from hybrid.ir.plan.fusion import fuse
 from hybrid.runtime.gpu.adapters import find_adapters
 from hybrid.runtime.gpu.device import chosen_adapter
-from hybrid.runtime.gpu.preparation import lift_size_arithmetic, prepare
 
 _UNKNOWN_DIM = 16
 # Each cost of using the GPU, as the arithmetic that a few CPU cores do in the same time.

@@ -5,8 +5,8 @@ from __future__ import annotations
 import os
 import threading
 
-from hybrid.codegen.wgsl import Target
-from hybrid.ir.errors import ArgumentError, DeviceError
+from hybrid.codegen.wgsl.language.module import Target
+from hybrid.ir.base.errors import ArgumentError, DeviceError
 from hybrid.runtime.gpu.adapters import BASELINE_LIMITS, Adapter, choose, find_adapters
 from hybrid.runtime.gpu.loss import DeviceLock
 from hybrid.runtime.gpu.memory import Memory

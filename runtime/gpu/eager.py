@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.ir.builder import Builder, emit, infer
-from hybrid.ir.dtypes import Array
-from hybrid.ir.primitives import OPERATIONS
-from hybrid.ir.sizes import Size, dim
-from hybrid.ir.types import TensorType
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.sizes import Size, dim
+from hybrid.ir.base.types import TensorType
+from hybrid.ir.graph.builder import Builder, emit, infer
+from hybrid.ir.ops.primitives import OPERATIONS
 from hybrid.runtime.gpu.arrays import DeviceArray, upload
 from hybrid.runtime.gpu.executor import Executor
 from hybrid.runtime.gpu.resident import Resident, View

@@ -8,20 +8,20 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
-from hybrid.codegen.wgsl.storage import register_type
-from hybrid.ir.dtypes import Array
-from hybrid.ir.fusion import fuse
-from hybrid.ir.graph import Graph, Node
-from hybrid.ir.interpreter import interpret
+from hybrid.codegen.wgsl.language.storage import register_type
+from hybrid.codegen.wgsl.passes.preparation import lift_size_arithmetic, prepare
+from hybrid.codegen.wgsl.passes.scratch import with_scratch
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.graph.interpreter import interpret
+from hybrid.ir.graph.nodes import Graph, Node
+from hybrid.ir.plan.fusion import fuse
 from hybrid.runtime.gpu.arrays import DeviceArray, download, upload
 from hybrid.runtime.gpu.device import shared_device
 from hybrid.runtime.gpu.layout import Layout, Planner
 from hybrid.runtime.gpu.memory import Block
 from hybrid.runtime.gpu.pipelines import TooManyBindings
 from hybrid.runtime.gpu.precision import half_buffers
-from hybrid.runtime.gpu.preparation import lift_size_arithmetic, prepare
 from hybrid.runtime.gpu.queue import Launch, Verdict
-from hybrid.runtime.gpu.scratch import with_scratch
 
 _LAYOUTS_KEPT = 64
 _BINDINGS_KEPT = 4

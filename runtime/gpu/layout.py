@@ -8,15 +8,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from typing import NamedTuple
 
-from hybrid.codegen.wgsl.module import ROUND
-from hybrid.codegen.wgsl.scalars import fitting
-from hybrid.codegen.wgsl.storage import stored_bytes
-from hybrid.ir.dtypes import DType, float16
-from hybrid.ir.errors import DeviceError
-from hybrid.ir.graph import Node
-from hybrid.ir.kernel import Kernel
-from hybrid.ir.plan import Plan, Step
-from hybrid.ir.sizes import Size, evaluate
+from hybrid.codegen.wgsl.language.module import ROUND
+from hybrid.codegen.wgsl.language.scalars import fitting
+from hybrid.codegen.wgsl.language.storage import stored_bytes
+from hybrid.ir.base.dtypes import DType, float16
+from hybrid.ir.base.errors import DeviceError
+from hybrid.ir.base.sizes import Size, evaluate
+from hybrid.ir.graph.nodes import Node
+from hybrid.ir.kernel.kernels import Kernel
+from hybrid.ir.plan.steps import Plan, Step
 from hybrid.runtime.gpu.device import Device
 from hybrid.runtime.gpu.pipelines import Pipeline
 

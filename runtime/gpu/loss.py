@@ -8,7 +8,7 @@ from typing import Any
 
 import wgpu
 
-from hybrid.ir.errors import DeviceError
+from hybrid.ir.base.errors import DeviceError
 
 _LOST = (
     "the GPU device is lost, as after a reset of its driver; its tensors and programs are gone, "

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from hybrid.ir.errors import DeviceError
+from hybrid.ir.base.errors import DeviceError
 from hybrid.runtime.gpu.queue import Queue, out_of_memory_as_error
 
 _SMALLEST_BYTES = 256

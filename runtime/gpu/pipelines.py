@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 import wgpu
 
-from hybrid.codegen.wgsl import Shader, Target, generate
-from hybrid.codegen.wgsl.module import FIRST_BUFFER_BINDING, SIZES_BINDING, STATUS_BINDING
-from hybrid.ir.errors import DeviceError
-from hybrid.ir.kernel import Kernel
-from hybrid.ir.sizes import Size
+from hybrid.codegen.wgsl.language.module import FIRST_BUFFER_BINDING, SIZES_BINDING, STATUS_BINDING, Shader, Target
+from hybrid.codegen.wgsl.schedules.choice import generate
+from hybrid.ir.base.errors import DeviceError
+from hybrid.ir.base.sizes import Size
+from hybrid.ir.kernel.kernels import Kernel
 from hybrid.runtime.gpu.memory import Memory
 from hybrid.runtime.gpu.queue import STATUS_BYTES, Queue
 

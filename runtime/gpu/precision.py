@@ -6,12 +6,12 @@ from collections.abc import Container
 
 import numpy as np
 
-from hybrid.ir.dtypes import float32
-from hybrid.ir.errors import DeviceError
-from hybrid.ir.expressions import Expr, subexpressions
-from hybrid.ir.graph import Node
-from hybrid.ir.kernel import Attention, Contraction, Kernel
-from hybrid.ir.plan import Plan, Step
+from hybrid.ir.base.dtypes import float32
+from hybrid.ir.base.errors import DeviceError
+from hybrid.ir.graph.nodes import Node
+from hybrid.ir.kernel.expressions import Expr, subexpressions
+from hybrid.ir.kernel.kernels import Attention, Contraction, Kernel
+from hybrid.ir.plan.steps import Plan, Step
 
 _SMALLEST_HALF, _LARGEST_HALF = 2**-14, 65504
 

@@ -9,16 +9,16 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.ir.errors import ArgumentError, DeviceError, DTypeError
-from hybrid.ir.graph import Graph, Port, bind_dims
-from hybrid.ir.plan import Step
+from hybrid.ir.base.errors import ArgumentError, DeviceError, DTypeError
+from hybrid.ir.graph.nodes import Graph, Port, bind_dims
+from hybrid.ir.plan.steps import Step
+from hybrid.runtime.base.profile import Profile, launch_time, profile_of
 from hybrid.runtime.gpu import eager, roofline
 from hybrid.runtime.gpu.arrays import DeviceArray, upload
 from hybrid.runtime.gpu.device import shared_device
 from hybrid.runtime.gpu.executor import Executor
 from hybrid.runtime.gpu.resident import Resident
 from hybrid.runtime.gpu.timing import seconds_of
-from hybrid.runtime.profile import Profile, launch_time, profile_of
 from hybrid.runtime.program import Program, host_input
 
 _PROFILE_RUNS = 5

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 import wgpu
 
-from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import DeviceError, OutOfRangeError
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.errors import DeviceError, OutOfRangeError
 from hybrid.runtime.gpu.precision import HalfOverflow
 
 STATUS_BYTES = 16

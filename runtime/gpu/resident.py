@@ -5,10 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
-
-from hybrid.ir.dtypes import Array
-from hybrid.ir.types import TensorType
+from hybrid.ir.base.types import TensorType
 
 if TYPE_CHECKING:
     from hybrid.runtime.gpu.arrays import DeviceArray
@@ -31,19 +28,3 @@ class Resident:
     def replace(self, array: DeviceArray) -> None:
         """A write in place. Whatever shared the old array keeps it."""
         self.array, self.views = array, ()
-
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        from hybrid.runtime.gpu.arrays import download
-        from hybrid.runtime.gpu.eager import row_major
-
-        (array,) = download([row_major(self)])
-        return array if dtype is None else array.astype(dtype)
-
-
-def placed(value: Array | Resident, on_gpu: bool) -> Any:
-    """The value itself if it is on that device, and otherwise a copy."""
-    if (type(value) is Resident) == on_gpu:
-        return value
-    from hybrid.runtime.gpu.arrays import upload
-
-    return np.asarray(value) if isinstance(value, Resident) else Resident(upload(value))

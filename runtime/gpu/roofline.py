@@ -5,10 +5,10 @@ from __future__ import annotations
 from functools import cache
 from importlib.resources import files
 
+from hybrid.runtime.base.profile import Roofline
 from hybrid.runtime.gpu.device import Device
 from hybrid.runtime.gpu.queue import Launch
 from hybrid.runtime.gpu.timing import seconds_of
-from hybrid.runtime.profile import Roofline
 
 # As in the shaders.
 _WORKGROUP_SIZE, _FLOPS_PER_INVOCATION, _BYTES_PER_INVOCATION = 256, 256 * 8 * 4 * 2, 16 * 16

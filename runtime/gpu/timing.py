@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import numpy as np
 from wgpu.backends.wgpu_native._api import libf
 
-from hybrid.ir.dtypes import Array
-from hybrid.ir.errors import DeviceError
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.errors import DeviceError
 from hybrid.runtime.gpu.device import Device
 from hybrid.runtime.gpu.queue import SPARE_STATUS, Launch, Region, encode_launches
 

@@ -9,13 +9,13 @@ import pytest
 
 import hybrid as hy
 from hybrid import nn
-from hybrid.ir.fusion import fuse
-from hybrid.ir.kernel import Attention, Contraction
-from hybrid.ir.primitives import SLOW_OPS
-from hybrid.ir.rewrites import lower
-from hybrid.ir.sizes import evaluate
-from hybrid.ir.types import TensorType
-from hybrid.ir.verify import verify
+from hybrid.ir.base.sizes import evaluate
+from hybrid.ir.base.types import TensorType
+from hybrid.ir.graph.verify import verify
+from hybrid.ir.kernel.kernels import Attention, Contraction
+from hybrid.ir.ops.primitives import SLOW_OPS
+from hybrid.ir.passes.lowering import lower
+from hybrid.ir.plan.fusion import fuse
 from hybrid.nn import functional as F
 from tests.compiler.guarded import assert_close, normal, run_guarded
 

@@ -5,9 +5,9 @@ import pytest
 
 import hybrid as hy
 from hybrid import nn
-from hybrid.ir.interpreter import interpret
-from hybrid.ir.kernel import Contraction
-from hybrid.ir.rewrites import lower
+from hybrid.ir.graph.interpreter import interpret
+from hybrid.ir.kernel.kernels import Contraction
+from hybrid.ir.passes.lowering import lower
 from hybrid.nn import functional as F
 from tests.compiler.guarded import ISAS, assert_close, normal, run_guarded
 

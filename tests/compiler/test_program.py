@@ -5,7 +5,7 @@ import pytest
 
 import hybrid as hy
 from hybrid import nn
-from hybrid.ir.interpreter import interpret
+from hybrid.ir.graph.interpreter import interpret
 from hybrid.nn import functional as F
 from hybrid.runtime.cpu.program import CpuProgram
 from tests.cases import CASES

@@ -1,9 +1,9 @@
 import pytest
 
 import hybrid as hy
-from hybrid.ir.interpreter import interpret
-from hybrid.ir.rewrites import lower
-from hybrid.ir.verify import verify
+from hybrid.ir.graph.interpreter import interpret
+from hybrid.ir.graph.verify import verify
+from hybrid.ir.passes.lowering import lower
 from tests.compiler.guarded import ISAS, assert_close, run_guarded
 from tests.random_graphs import random_function
 

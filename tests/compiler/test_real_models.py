@@ -10,8 +10,8 @@ from tokenizers import Tokenizer
 
 import hybrid as hy
 from benchmarks.workloads import files, prepare
-from hybrid.ir.graph import bind_dims
-from hybrid.ir.kernel import Contraction
+from hybrid.ir.graph.nodes import bind_dims
+from hybrid.ir.kernel.kernels import Contraction
 from tests.compiler.guarded import assert_close
 from tests.compiler.many_cores import timed_in_shares
 

@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hybrid as hy
-from hybrid.codegen.cpu import contraction
+from hybrid.codegen.cpu.schedules import contraction
 from tests.compiler.guarded import ISAS, assert_close, normal, run_guarded
 
 everywhere = pytest.mark.parametrize("isa", [ISAS[0], *(pytest.param(isa, marks=pytest.mark.slow) for isa in ISAS[1:])])

@@ -6,9 +6,9 @@ import operator
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from hybrid.ir import sizes
-from hybrid.ir.indexing import reshaped_index
-from hybrid.ir.sizes import dim, of_atom, var
+from hybrid.ir.base import sizes
+from hybrid.ir.base.sizes import dim, of_atom, var
+from hybrid.ir.kernel.indexing import reshaped_index
 
 N = dim("n")
 I, J = var("i", 4), var("j", N)  # noqa: E741

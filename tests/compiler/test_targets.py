@@ -6,8 +6,8 @@ import pytest
 import hybrid as hy
 from hybrid import nn
 from hybrid.codegen.cpu.targets import VECTOR_TARGETS, generic_target
-from hybrid.ir.fusion import fuse
-from hybrid.ir.rewrites import lower
+from hybrid.ir.passes.lowering import lower
+from hybrid.ir.plan.fusion import fuse
 from hybrid.runtime.cpu import host, jit, pool
 from hybrid.runtime.cpu.executable import modules_of, schedules_of
 from tests.compiler.guarded import ISAS, normal

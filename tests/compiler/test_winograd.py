@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import hybrid as hy
-from hybrid.codegen.cpu import winograd
+from hybrid.codegen.cpu.schedules import winograd
 from hybrid.nn import functional as F
 from tests.compiler.guarded import ISAS, normal, run_guarded
 
@@ -36,7 +36,9 @@ def assert_within(actual, expected, bound):
 @pytest.mark.parametrize("side", [2, 4])
 @pytest.mark.parametrize("padding", [0, 1, 2])
 def test_a_mark_reaches_only_the_outputs_that_read_it(padding, side, isa, monkeypatch):
-    monkeypatch.setattr("hybrid.codegen.cpu.best_side", lambda kernel, *_: side if kernel.flops > 1e7 else None)
+    monkeypatch.setattr(
+        "hybrid.codegen.cpu.schedules.choice.best_side", lambda kernel, *_: side if kernel.flops > 1e7 else None
+    )
     weight = normal(88, 64, 3, 3) / 100  # the last panel is not full
     program = compiled(weight, isa, padding)
     for number, mark in enumerate(MARKS):

@@ -9,8 +9,8 @@ import onnx
 from google.protobuf.message import DecodeError
 
 import hybrid as hy
-from hybrid.ir.stored import write_graph
-from hybrid.ir.verify import verify
+from hybrid.ir.formats import write_graph
+from hybrid.ir.graph.verify import verify
 from hybrid.onnx.operators import OPERATORS
 from tests.fuzzing.mutations import damaged_bytes, nearby
 from tests.random_graphs import random_function

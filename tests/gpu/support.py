@@ -3,7 +3,7 @@ from contextlib import contextmanager
 import numpy as np
 
 import hybrid as hy
-from hybrid.ir.interpreter import interpret
+from hybrid.ir.graph.interpreter import interpret
 from hybrid.runtime.gpu.arrays import upload
 from hybrid.runtime.gpu.device import shared_device
 from tests.op_table import listed

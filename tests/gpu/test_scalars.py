@@ -6,7 +6,7 @@ import pytest
 
 import hybrid as hy
 from hybrid.core.dispatch import apply
-from hybrid.ir.interpreter import run_operation
+from hybrid.ir.graph.interpreter import run_operation
 from tests.gpu.support import floats
 
 EDGES = np.array([0, -0.0, 1, -1, 0.5, -2, 3, 2.5, 1e-20, 30, -1e30, np.inf, -np.inf, np.nan], np.float32)

@@ -5,8 +5,8 @@ import pytest
 
 import hybrid as hy
 from hybrid.codegen import wgsl
-from hybrid.codegen.wgsl.contraction import Tile
-from hybrid.ir.interpreter import interpret
+from hybrid.codegen.wgsl.schedules.contraction import Tile
+from hybrid.ir.graph.interpreter import interpret
 from hybrid.nn import functional as F
 from hybrid.runtime.gpu.device import shared_device
 from tests.gpu.support import assert_close, check, counting, floats

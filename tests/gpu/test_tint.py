@@ -7,12 +7,14 @@ from importlib.resources import files
 import pytest
 
 import hybrid as hy
-from hybrid.codegen.wgsl import Target, generate, library
-from hybrid.ir.fusion import fuse
+from hybrid.codegen.wgsl.language import library
+from hybrid.codegen.wgsl.language.module import Target
+from hybrid.codegen.wgsl.passes.preparation import lift_size_arithmetic, prepare
+from hybrid.codegen.wgsl.passes.scratch import with_scratch
+from hybrid.codegen.wgsl.schedules.choice import generate
+from hybrid.ir.plan.fusion import fuse
 from hybrid.runtime.gpu.layout import Planner
 from hybrid.runtime.gpu.precision import half_buffers
-from hybrid.runtime.gpu.preparation import lift_size_arithmetic, prepare
-from hybrid.runtime.gpu.scratch import with_scratch
 from tests.gpu.support import floats
 from tests.gpu.test_models import model_file
 from tests.inspection.conftest import missing

@@ -10,8 +10,8 @@ import pytest
 
 import hybrid as hy
 from hybrid import nn
-from hybrid.ir import graphviz
-from hybrid.ir.text import printable
+from hybrid.ir.base.text import printable
+from hybrid.ir.graph import graphviz
 from tests.inspection.models import HOSTILE, hostile_graph, net_graph
 
 X = np.ones(3, np.float32)

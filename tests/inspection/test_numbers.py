@@ -8,8 +8,8 @@ import pytest
 import hybrid as hy
 from hybrid import nn
 from hybrid.inspect import compare, values
-from hybrid.ir import rewrites
-from hybrid.ir.builder import emit
+from hybrid.ir.graph.builder import emit
+from hybrid.ir.passes import lowering as rewrites
 from hybrid.runtime.cpu import executable
 from tests.inspection.models import Net, images, net_graph, real_model, spelled_attention
 

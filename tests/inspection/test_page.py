@@ -8,7 +8,7 @@ import pytest
 
 import hybrid as hy
 from hybrid import nn
-from hybrid.ir.graph import Origin
+from hybrid.ir.graph.nodes import Origin
 from tests.inspection.models import HOSTILE, Block, hostile_graph, images, net_graph, real_model
 
 # What is wrong with the picture: siblings that overlap, a child outside its group, or a wire with a missing point.

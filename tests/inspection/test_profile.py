@@ -8,7 +8,7 @@ import pytest
 import hybrid as hy
 from hybrid import nn
 from hybrid.codegen.cpu.runner import Table
-from hybrid.runtime.profile import KernelTime, Profile, Roofline
+from hybrid.runtime.base.profile import KernelTime, Profile, Roofline
 from tests.inspection.models import images, net_graph, real_model
 
 

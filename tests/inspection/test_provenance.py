@@ -7,10 +7,10 @@ import pytest
 
 import hybrid as hy
 from hybrid import nn
-from hybrid.ir.fusion import fuse
-from hybrid.ir.interpreter import interpret, run_operation
-from hybrid.ir.rewrites import lower
-from hybrid.runtime.gpu.projections import merge_projections
+from hybrid.codegen.wgsl.passes.projections import merge_projections
+from hybrid.ir.graph.interpreter import interpret, run_operation
+from hybrid.ir.passes.lowering import lower
+from hybrid.ir.plan.fusion import fuse
 from tests.inspection.models import net_graph, real_model, spelled_attention
 from tests.random_graphs import random_function
 

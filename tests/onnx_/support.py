@@ -6,7 +6,7 @@ import onnxruntime
 from onnx import numpy_helper, parser
 
 import hybrid as hy
-from hybrid.ir.verify import verify
+from hybrid.ir.graph.verify import verify
 
 
 def model_from(text, opset=21, **weights):

@@ -11,7 +11,7 @@ import pytest
 from onnx import helper
 
 import hybrid as hy
-from hybrid.ir.interpreter import interpret
+from hybrid.ir.graph.interpreter import interpret
 from hybrid.onnx import importer
 from hybrid.onnx.element_types import CODES
 from tests.onnx_.support import assert_close, loaded, model_from, written

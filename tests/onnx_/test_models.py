@@ -14,7 +14,7 @@ import pytest
 from onnx import numpy_helper
 
 import hybrid as hy
-from hybrid.ir.rewrites import lower
+from hybrid.ir.passes.lowering import lower
 from tests.onnx_.support import assert_close, compiled, loaded, onnx_runtime, random_feed, written
 
 pytestmark = pytest.mark.slow

@@ -10,10 +10,10 @@ import pytest
 from onnx.backend.test.loader import load_model_tests
 
 import hybrid as hy
-from hybrid.ir.interpreter import interpret
-from hybrid.ir.sizes import dim
-from hybrid.ir.types import TensorType, type_of
-from hybrid.ir.verify import verify
+from hybrid.ir.base.sizes import dim
+from hybrid.ir.base.types import TensorType, type_of
+from hybrid.ir.graph.interpreter import interpret
+from hybrid.ir.graph.verify import verify
 from hybrid.onnx.element_types import DTYPES
 from hybrid.onnx.importer import import_model
 from hybrid.onnx.known import NotKnownError

@@ -5,7 +5,7 @@ import onnxruntime
 import pytest
 
 import hybrid as hy
-from hybrid.ir.interpreter import interpret
+from hybrid.ir.graph.interpreter import interpret
 from tests.onnx_.support import assert_close, compiled, loaded, model_from, onnx_runtime
 
 HALVES = np.array([800, 1.001, 3, -300], np.float16)

@@ -10,7 +10,7 @@ import pytest
 from onnx import defs, helper
 
 import hybrid as hy
-from hybrid.ir.interpreter import interpret
+from hybrid.ir.graph.interpreter import interpret
 from hybrid.onnx import standard
 from hybrid.onnx.operators import OPERATORS
 from tests.onnx_.support import assert_close, compiled, loaded, model_from, onnx_runtime

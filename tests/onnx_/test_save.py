@@ -11,9 +11,9 @@ import pytest
 import hybrid as hy
 from hybrid import nn
 from hybrid.core.dispatch import apply
-from hybrid.ir.dtypes import DTYPES
-from hybrid.ir.interpreter import interpret
-from hybrid.ir.primitives import OPERATIONS, PRIMITIVES
+from hybrid.ir.base.dtypes import DTYPES
+from hybrid.ir.graph.interpreter import interpret
+from hybrid.ir.ops.primitives import OPERATIONS, PRIMITIVES
 from hybrid.nn import functional as F
 from hybrid.onnx import saving
 from hybrid.onnx.translations import TRANSLATIONS

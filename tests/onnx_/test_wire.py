@@ -5,7 +5,7 @@ import onnx
 import pytest
 
 import hybrid as hy
-from hybrid.ir.interpreter import interpret
+from hybrid.ir.graph.interpreter import interpret
 from tests.fuzzing.onnx_files import DELIMITED, GROUP, VARINT, Field, decoded, encoded
 from tests.onnx_.support import model_from
 

@@ -9,9 +9,9 @@ import numpy as np
 
 import hybrid as hy
 from hybrid.core import fused
-from hybrid.ir.interpreter import interpret
-from hybrid.ir.rewrites import lower
-from hybrid.ir.verify import verify
+from hybrid.ir.graph.interpreter import interpret
+from hybrid.ir.graph.verify import verify
+from hybrid.ir.passes.lowering import lower
 from tests.compiler.guarded import ISAS, run_guarded
 from tests.random_programs.generator import ROWS, as_array, random_program
 

@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import hybrid as hy
-from hybrid.ir.interpreter import interpret
-from hybrid.ir.sizes import evaluate
-from hybrid.ir.stored import read_graph, write_graph
+from hybrid.ir.base.sizes import evaluate
+from hybrid.ir.formats import read_graph, write_graph
+from hybrid.ir.graph.interpreter import interpret
 from hybrid.runtime import hyb_file
 from tests.compiler.guarded import assert_close, normal, run_guarded
 from tests.fuzzing.mutations import places

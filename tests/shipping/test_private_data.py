@@ -7,11 +7,11 @@ import numpy as np
 import pytest
 
 import hybrid as hy
-from hybrid.ir.builder import Builder, emit
-from hybrid.ir.interpreter import interpret
-from hybrid.ir.stored import stripped
-from hybrid.ir.text import without_folders
-from hybrid.ir.types import type_of
+from hybrid.ir.base.text import without_folders
+from hybrid.ir.base.types import type_of
+from hybrid.ir.formats import stripped
+from hybrid.ir.graph.builder import Builder, emit
+from hybrid.ir.graph.interpreter import interpret
 from tests.compiler.guarded import assert_close, normal
 from tests.random_graphs import random_function
 

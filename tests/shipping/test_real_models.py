@@ -8,7 +8,7 @@ import pytest
 
 import hybrid as hy
 from benchmarks.workloads import files, prepare
-from hybrid.ir.rows import independent_batch
+from hybrid.ir.passes.rows import independent_batch
 from tests.compiler.guarded import assert_close
 
 

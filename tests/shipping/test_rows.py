@@ -7,8 +7,8 @@ import pytest
 
 import hybrid as hy
 import hybrid.nn.functional as F
-from hybrid.ir.interpreter import interpret
-from hybrid.ir.rows import Batch, independent_batch
+from hybrid.ir.graph.interpreter import interpret
+from hybrid.ir.passes.rows import Batch, independent_batch
 from tests.compiler.guarded import assert_close, normal
 from tests.random_graphs import random_function
 

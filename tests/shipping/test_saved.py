@@ -12,10 +12,10 @@ import safetensors
 
 import hybrid as hy
 from hybrid.codegen.cpu.targets import ISAS as ALL_ISAS
-from hybrid.ir.interpreter import interpret
-from hybrid.ir.primitives import OPERATIONS
-from hybrid.ir.stored import read_graph, write_graph
-from hybrid.ir.stored.operators import OPERATORS
+from hybrid.ir.formats import read_graph, write_graph
+from hybrid.ir.formats.operators import OPERATORS
+from hybrid.ir.graph.interpreter import interpret
+from hybrid.ir.ops.primitives import OPERATIONS
 from hybrid.runtime import hyb_file
 from tests.compiler.guarded import ISAS, assert_close, normal
 from tests.op_table import OPS

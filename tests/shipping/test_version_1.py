@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hybrid as hy
-from hybrid.ir.stored.operators import OPERATORS
+from hybrid.ir.formats.operators import OPERATORS
 from hybrid.runtime import hyb_file
 from tests.compiler.guarded import assert_close
 

@@ -13,8 +13,8 @@ from typing import Any
 
 from hybrid.inspect.inputs import arrays_for, check_is_program
 from hybrid.inspect.page.content import content_of
-from hybrid.ir.errors import ArgumentError, UnsupportedError
-from hybrid.runtime.files import replacing
+from hybrid.ir.base.errors import ArgumentError, UnsupportedError
+from hybrid.runtime.base.files import replacing
 from hybrid.runtime.program import Program
 
 MAX_NODES = 100_000

@@ -14,9 +14,9 @@ from hybrid.inspect.inputs import concrete
 from hybrid.inspect.overview import summary
 from hybrid.inspect.page.diagram import Box, diagram_of
 from hybrid.inspect.page.layout import layouts_of
-from hybrid.ir.dtypes import Array
-from hybrid.ir.graph import Node
-from hybrid.ir.text import without_folders
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.text import without_folders
+from hybrid.ir.graph.nodes import Node
 from hybrid.runtime.program import Program
 
 

@@ -9,8 +9,8 @@ from dataclasses import dataclass, field
 from itertools import groupby
 
 from hybrid.inspect.index import Index, read, written
-from hybrid.ir.graph import Node
-from hybrid.ir.plan import Step
+from hybrid.ir.graph.nodes import Node
+from hybrid.ir.plan.steps import Step
 
 _MAX_DEPTH = 12
 _MAX_CHILDREN, _RANGE_LENGTH = 48, 24  # a group with more children than the first is cut into ranges

@@ -12,7 +12,7 @@ from itertools import pairwise
 from typing import Any, NamedTuple, TypeAlias
 
 from hybrid.inspect.page.diagram import Box
-from hybrid.ir import graphviz
+from hybrid.ir.graph import graphviz
 
 _BOX_WIDTH, _LANE_WIDTH, _GAP = 184, 2, 12  # in pixels
 _PIXELS_PER_INCH = 72

@@ -6,12 +6,12 @@ from collections.abc import Callable
 from typing import Any
 
 from hybrid.core import dispatch, fused, layout
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import float32
-from hybrid.ir.errors import ArgumentError, DTypeError, ShapeError
-from hybrid.ir.sizes import Shape
+from hybrid.ir.base.dtypes import float32
+from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
+from hybrid.ir.base.sizes import Shape
 from hybrid.ops.pointwise import where
 from hybrid.ops.sampling import rand
+from hybrid.tensors import Tensor
 
 
 def _applied(function: Callable[..., Tensor], input: Tensor, *settings: Any, inplace: bool) -> Tensor:

@@ -6,13 +6,13 @@ import math
 
 from hybrid.core import dispatch, fused, layout
 from hybrid.core.storage import Order
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import bool_
-from hybrid.ir.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
-from hybrid.ir.types import broadcast_shapes, listed, require_equal
+from hybrid.ir.base.dtypes import bool_
+from hybrid.ir.base.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
+from hybrid.ir.base.types import broadcast_shapes, listed, require_equal
 from hybrid.nn.functional.activations import dropout
 from hybrid.ops import creation, indexing
 from hybrid.ops.pointwise import where
+from hybrid.tensors import Tensor
 
 
 @fused.fused(fused.rows, lambda x, weight, bias: x.numel() * math.prod(weight.shape[:-1]) / 8)

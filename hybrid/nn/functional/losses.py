@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
+from hybrid.autograd.function import Function, FunctionContext
 from hybrid.core import dispatch, fused, layout
-from hybrid.core.custom import Function, FunctionContext
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import int64
-from hybrid.ir.errors import ArgumentError, ShapeError
-from hybrid.ir.types import replaced
+from hybrid.ir.base.dtypes import int64
+from hybrid.ir.base.errors import ArgumentError, ShapeError
+from hybrid.ir.base.types import replaced
 from hybrid.nn.functional.activations import logsigmoid
 from hybrid.ops import indexing
 from hybrid.ops.pointwise import where
 from hybrid.ops.shapes import require_shape
+from hybrid.tensors import Tensor
 
 
 def _reduced(losses: Tensor, reduction: str, count: Tensor | None = None) -> Tensor:

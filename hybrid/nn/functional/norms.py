@@ -7,13 +7,13 @@ from typing import TypeAlias
 
 from hybrid.core import dispatch, fused, layout, tape
 from hybrid.core.capture import active_trace
-from hybrid.core.tensor import Tensor
 from hybrid.core.traced_size import as_shape
-from hybrid.ir.errors import ArgumentError, ShapeError
-from hybrid.ir.sizes import Shape, product
-from hybrid.ir.types import require_at_least, require_equal
+from hybrid.ir.base.errors import ArgumentError, ShapeError
+from hybrid.ir.base.sizes import Shape, product
+from hybrid.ir.base.types import require_at_least, require_equal
 from hybrid.ops.promotion import finfo
 from hybrid.ops.shapes import broadcast_tensors
+from hybrid.tensors import Tensor
 
 Epsilon: TypeAlias = float | Tensor
 

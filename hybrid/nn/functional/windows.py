@@ -8,13 +8,13 @@ from typing import Any, TypeAlias
 
 from hybrid.core import dispatch, fused, layout, tape
 from hybrid.core.storage import Order
-from hybrid.core.tensor import Tensor
 from hybrid.core.traced_size import as_shape
-from hybrid.ir.dtypes import is_integer
-from hybrid.ir.errors import ArgumentError, ShapeError
-from hybrid.ir.sizes import Size, ceildiv, maximum, minimum
-from hybrid.ir.types import require_at_least
+from hybrid.ir.base.dtypes import is_integer
+from hybrid.ir.base.errors import ArgumentError, ShapeError
+from hybrid.ir.base.sizes import Size, ceildiv, maximum, minimum
+from hybrid.ir.base.types import require_at_least
 from hybrid.ops import creation, shapes, spatial
+from hybrid.tensors import Tensor
 
 Ints: TypeAlias = int | Sequence[int]
 

@@ -6,11 +6,10 @@ import math
 from functools import reduce
 
 from hybrid.core.dispatch import apply, scalar_tensor
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import bool_
-from hybrid.ir.errors import FormatError, ShapeError
-from hybrid.ir.sizes import Size
-from hybrid.ir.types import require_at_least, require_equal
+from hybrid.ir.base.dtypes import bool_
+from hybrid.ir.base.errors import FormatError, ShapeError
+from hybrid.ir.base.sizes import Size
+from hybrid.ir.base.types import require_at_least, require_equal
 from hybrid.onnx.known import shape_of
 from hybrid.onnx.operators.indexing import gather
 from hybrid.onnx.operators.registry import one_of, operator
@@ -20,6 +19,7 @@ from hybrid.ops.indexing import positions
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
 from hybrid.ops.shapes import stack, unbind, view
+from hybrid.tensors import Tensor
 
 
 def _split_heads(x: Tensor, heads: int | None) -> Tensor:

@@ -8,13 +8,12 @@ from typing import TypeAlias
 
 from hybrid.core import dispatch
 from hybrid.core.dispatch import apply, scalar_tensor
-from hybrid.core.tensor import Tensor
-from hybrid.ir import dtypes
-from hybrid.ir.dtypes import DType, bool_, int64
-from hybrid.ir.errors import ShapeError, UnsupportedError
-from hybrid.ir.graph import Node
-from hybrid.ir.sizes import Size, evaluate, maximum
-from hybrid.ir.types import TensorType, require_equal
+from hybrid.ir.base import dtypes
+from hybrid.ir.base.dtypes import DType, bool_, int64
+from hybrid.ir.base.errors import ShapeError, UnsupportedError
+from hybrid.ir.base.sizes import Size, evaluate, maximum
+from hybrid.ir.base.types import TensorType, require_equal
+from hybrid.ir.graph.nodes import Node
 from hybrid.onnx.known import formula_of, import_trace, integer_of, refuse_unknown, shape_of, size_of, small_constant
 from hybrid.onnx.operators.reductions import reversed_along
 from hybrid.onnx.operators.registry import Subgraph, Value, operator
@@ -23,6 +22,7 @@ from hybrid.onnx.rehearsal import Rehearsal
 from hybrid.ops.promotion import converted
 from hybrid.ops.recurrence import recur
 from hybrid.ops.shapes import axis_of, expand, movedim, stack, strided, view
+from hybrid.tensors import Tensor
 
 MAX_UNROLLED = 32
 _USUAL_SIZE = 64  # of every named dimension, when a branch must be chosen

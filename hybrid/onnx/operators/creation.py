@@ -8,16 +8,16 @@ from typing import Any
 import numpy as np
 
 from hybrid.core.dispatch import apply, from_array, scalar_tensor
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import float32, float64, int64
-from hybrid.ir.errors import FormatError, ShapeError, UnsupportedError
-from hybrid.ir.sizes import Shape, Size, ceildiv, maximum
+from hybrid.ir.base.dtypes import float32, float64, int64
+from hybrid.ir.base.errors import FormatError, ShapeError, UnsupportedError
+from hybrid.ir.base.sizes import Shape, Size, ceildiv, maximum
 from hybrid.onnx.element_types import dtype_of
 from hybrid.onnx.known import Fixed, float_of, formula_of, integer_of, shape_of, size_of, sizes_of, small_constant
 from hybrid.onnx.operators.registry import Value, operator
 from hybrid.ops.indexing import positions
 from hybrid.ops.promotion import converted
 from hybrid.ops.shapes import expand, view
+from hybrid.tensors import Tensor
 
 
 @operator("Constant", limits="not strings or sparse tensors")

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 import numpy as np
 
 from hybrid.core.dispatch import apply, from_array, from_node, scalar_tensor, value_of
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import bool_, float64, int64
-from hybrid.ir.errors import OutOfRangeError, ShapeError, UnsupportedError
-from hybrid.ir.sizes import Size, Sym, nonnegative, product
-from hybrid.ir.types import replaced, require_at_least, require_equal
+from hybrid.ir.base.dtypes import bool_, float64, int64
+from hybrid.ir.base.errors import OutOfRangeError, ShapeError, UnsupportedError
+from hybrid.ir.base.sizes import Size, Sym, nonnegative, product
+from hybrid.ir.base.types import replaced, require_at_least, require_equal
 from hybrid.onnx.known import (
     Fixed,
     constant_of,
@@ -28,6 +27,7 @@ from hybrid.ops.indexing import as_index, flat_index, positions
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
 from hybrid.ops.shapes import axis_of, expand, strided, unbind, view
+from hybrid.tensors import Tensor
 
 _COMBINE = {"none": "set", "add": "add", "mul": "mul", "max": "maximum", "min": "minimum", "mean": "mean"}
 

@@ -5,9 +5,8 @@ from __future__ import annotations
 from collections.abc import Sequence
 
 from hybrid.core.dispatch import apply
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import float32, float64
-from hybrid.ir.sizes import product
+from hybrid.ir.base.dtypes import float32, float64
+from hybrid.ir.base.sizes import product
 from hybrid.onnx.element_types import dtype_of
 from hybrid.onnx.half_precision import unrounded
 from hybrid.onnx.known import shape_of
@@ -18,6 +17,7 @@ from hybrid.ops import spatial
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
 from hybrid.ops.shapes import axis_of, view
+from hybrid.tensors import Tensor
 
 
 def per_channel(parameter: Tensor, x: Tensor) -> Tensor:

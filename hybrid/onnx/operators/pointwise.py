@@ -7,9 +7,8 @@ from collections.abc import Callable
 from functools import reduce
 
 from hybrid.core.dispatch import apply, scalar_tensor, value_of
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import DType, bool_, float64, int64
-from hybrid.ir.errors import UnsupportedError
+from hybrid.ir.base.dtypes import DType, bool_, float64, int64
+from hybrid.ir.base.errors import UnsupportedError
 from hybrid.onnx.element_types import dtype_of
 from hybrid.onnx.half_precision import explicitly_converted, rounded, unrounded
 from hybrid.onnx.known import Fixed, Source, float_of, import_trace, integer_of, shape_of, small_constant
@@ -17,6 +16,7 @@ from hybrid.onnx.operators.registry import Value, chosen, one_of, operator
 from hybrid.ops import pointwise as ops
 from hybrid.ops.promotion import converted
 from hybrid.ops.shapes import expand
+from hybrid.tensors import Tensor
 
 _FLOAT32_MAX = 3.4028234663852886e38
 

@@ -3,10 +3,9 @@
 from __future__ import annotations
 
 from hybrid.core.dispatch import apply, scalar_tensor
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import float64
-from hybrid.ir.errors import ShapeError
-from hybrid.ir.types import require_equal
+from hybrid.ir.base.dtypes import float64
+from hybrid.ir.base.errors import ShapeError
+from hybrid.ir.base.types import require_equal
 from hybrid.onnx.known import shape_of
 from hybrid.onnx.operators.registry import operator
 from hybrid.ops import indexing, products
@@ -15,6 +14,7 @@ from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
 from hybrid.ops.recurrence import recur
 from hybrid.ops.shapes import expand, strided, view
+from hybrid.tensors import Tensor
 
 operator("MatMul", widened=True)(lambda a, b: products.matmul(a, b))
 

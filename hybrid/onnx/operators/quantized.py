@@ -5,10 +5,9 @@ from __future__ import annotations
 from typing import Any
 
 from hybrid.core.dispatch import scalar_tensor
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import DType, float32, int32, uint8
-from hybrid.ir.errors import DTypeError
-from hybrid.ir.types import replaced
+from hybrid.ir.base.dtypes import DType, float32, int32, uint8
+from hybrid.ir.base.errors import DTypeError
+from hybrid.ir.base.types import replaced
 from hybrid.onnx.element_types import dtype_of
 from hybrid.onnx.known import shape_of
 from hybrid.onnx.operators.normalization import per_channel
@@ -18,6 +17,7 @@ from hybrid.onnx.operators.spatial import conv
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
 from hybrid.ops.shapes import axis_of, strided, view
+from hybrid.tensors import Tensor
 
 
 def _aligned(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:

@@ -7,9 +7,8 @@ from functools import partial
 from typing import Any, NamedTuple, TypeAlias
 
 from hybrid.core.dispatch import apply, scalar_tensor
-from hybrid.core.tensor import Tensor
-from hybrid.ir.errors import FormatError
-from hybrid.ir.types import require_at_least, require_equal
+from hybrid.ir.base.errors import FormatError
+from hybrid.ir.base.types import require_at_least, require_equal
 from hybrid.onnx.known import shape_of
 from hybrid.onnx.operators import pointwise
 from hybrid.onnx.operators.reductions import reversed_along
@@ -18,6 +17,7 @@ from hybrid.onnx.operators.shapes import concat, sections
 from hybrid.ops.pointwise import where
 from hybrid.ops.recurrence import recur
 from hybrid.ops.shapes import expand, strided, view
+from hybrid.tensors import Tensor
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
 

@@ -6,10 +6,9 @@ import math
 from collections.abc import Callable
 
 from hybrid.core.dispatch import apply, scalar_tensor
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import float64
-from hybrid.ir.sizes import product
-from hybrid.ir.types import replaced, require_at_least
+from hybrid.ir.base.dtypes import float64
+from hybrid.ir.base.sizes import product
+from hybrid.ir.base.types import replaced, require_at_least
 from hybrid.onnx.known import Fixed, integer_of, shape_of, size_of
 from hybrid.onnx.operators.registry import operator
 from hybrid.onnx.operators.shapes import axes_of
@@ -19,6 +18,7 @@ from hybrid.ops.pointwise import sub, where
 from hybrid.ops.promotion import converted
 from hybrid.ops.recurrence import recur
 from hybrid.ops.shapes import axis_of, expand, movedim, strided, view
+from hybrid.tensors import Tensor
 
 Axes = tuple[int, ...]
 

@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, Protocol, TypeAlias, TypeVar
 
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import float32
-from hybrid.ir.errors import FormatError, UnsupportedError
+from hybrid.ir.base.dtypes import float32
+from hybrid.ir.base.errors import FormatError, UnsupportedError
 from hybrid.onnx.half_precision import unrounded
 from hybrid.ops.promotion import converted
+from hybrid.tensors import Tensor
 
 
 @dataclass(frozen=True)

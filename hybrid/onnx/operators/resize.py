@@ -9,11 +9,10 @@ from functools import reduce
 import numpy as np
 
 from hybrid.core.dispatch import apply, scalar_tensor
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import float32, float64, int64
-from hybrid.ir.errors import FormatError, UnsupportedError
-from hybrid.ir.sizes import Size, maximum, minimum
-from hybrid.ir.types import replaced
+from hybrid.ir.base.dtypes import float32, float64, int64
+from hybrid.ir.base.errors import FormatError, UnsupportedError
+from hybrid.ir.base.sizes import Size, maximum, minimum
+from hybrid.ir.base.types import replaced
 from hybrid.onnx.known import Fixed, fixed_size, floats_of, folded, shape_of, sizes_of
 from hybrid.onnx.limits import MAX_ELEMENTS
 from hybrid.onnx.operators.registry import chosen, one_of, operator
@@ -21,6 +20,7 @@ from hybrid.onnx.operators.shapes import axes_of, repeated
 from hybrid.ops import pointwise
 from hybrid.ops.promotion import converted
 from hybrid.ops.shapes import unbind, view
+from hybrid.tensors import Tensor
 
 _ROUNDINGS = {
     "round_prefer_floor": lambda x: (x - 0.5).ceil(),

@@ -9,10 +9,9 @@ from functools import reduce
 from typing import NamedTuple, TypeAlias
 
 from hybrid.core.dispatch import apply
-from hybrid.core.tensor import Tensor
-from hybrid.ir.errors import UnsupportedError
-from hybrid.ir.sizes import Size, maximum, product
-from hybrid.ir.types import require_equal
+from hybrid.ir.base.errors import UnsupportedError
+from hybrid.ir.base.sizes import Size, maximum, product
+from hybrid.ir.base.types import require_equal
 from hybrid.onnx.known import Fixed, shape_of, sizes_of
 from hybrid.onnx.operators.normalization import per_channel
 from hybrid.onnx.operators.registry import chosen, one_of, operator
@@ -23,6 +22,7 @@ from hybrid.ops.indexing import as_index, positions
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
 from hybrid.ops.shapes import movedim, unbind, view
+from hybrid.tensors import Tensor
 
 _MAX_TAPS = 256
 

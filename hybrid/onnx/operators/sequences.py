@@ -3,16 +3,16 @@
 from __future__ import annotations
 
 from hybrid.core.dispatch import scalar_tensor
-from hybrid.core.tensor import Tensor
-from hybrid.ir.dtypes import bool_, int64
-from hybrid.ir.errors import FormatError, OutOfRangeError, UnsupportedError
-from hybrid.ir.sizes import ceildiv, minimum
-from hybrid.ir.types import replaced
+from hybrid.ir.base.dtypes import bool_, int64
+from hybrid.ir.base.errors import FormatError, OutOfRangeError, UnsupportedError
+from hybrid.ir.base.sizes import ceildiv, minimum
+from hybrid.ir.base.types import replaced
 from hybrid.onnx.known import Fixed, fixed_size, integer_of, shape_of, size_of, sizes_of
 from hybrid.onnx.limits import MAX_LIST
 from hybrid.onnx.operators.registry import Value, operator
 from hybrid.onnx.operators.shapes import concat, sections
 from hybrid.ops.shapes import axis_of, view
+from hybrid.tensors import Tensor
 
 
 def _items(sequence: Value) -> list[Tensor]:

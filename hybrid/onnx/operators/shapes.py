@@ -6,16 +6,16 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from hybrid.core.dispatch import apply
-from hybrid.core.tensor import Tensor
-from hybrid.ir.errors import FormatError, OutOfRangeError, ShapeError
-from hybrid.ir.sizes import Size, ceildiv, maximum, minimum, nonnegative, product
-from hybrid.ir.types import broadcast_shapes, require_at_least, require_equal, with_rank
+from hybrid.ir.base.errors import FormatError, OutOfRangeError, ShapeError
+from hybrid.ir.base.sizes import Size, ceildiv, maximum, minimum, nonnegative, product
+from hybrid.ir.base.types import broadcast_shapes, require_at_least, require_equal, with_rank
 from hybrid.onnx.known import Fixed, integers_of, shape_of, simplified, sizes_of
 from hybrid.onnx.limits import check_shape
 from hybrid.onnx.operators.registry import chosen, one_of, operator
 from hybrid.ops import pointwise, shapes, spatial
 from hybrid.ops.indexing import slice_bounds
 from hybrid.ops.shapes import axis_of, strided, view
+from hybrid.tensors import Tensor
 
 # Exporters write "to the end" as the largest 32- or 64-bit integer, or as a round number near the first.
 _ENDLESS = 1_000_000_000

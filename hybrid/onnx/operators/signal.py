@@ -5,14 +5,14 @@ from __future__ import annotations
 import numpy as np
 
 from hybrid.core.dispatch import from_array
-from hybrid.core.tensor import Tensor
-from hybrid.ir.errors import FormatError, UnsupportedError
+from hybrid.ir.base.errors import FormatError, UnsupportedError
 from hybrid.onnx.element_types import dtype_of
 from hybrid.onnx.known import Fixed, fixed_size, float_of, integer_of, shape_of, size_of
 from hybrid.onnx.limits import MAX_LIST
 from hybrid.onnx.operators.registry import one_of, operator
 from hybrid.ops import spatial
 from hybrid.ops.shapes import axis_of, movedim, strided, view
+from hybrid.tensors import Tensor
 
 _LIMITS = f"a fixed length of up to {MAX_LIST}"
 

@@ -7,11 +7,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from hybrid.core.dispatch import apply, scalar_tensor
-from hybrid.core.tensor import Tensor
-from hybrid.ir.errors import FormatError, ShapeError, UnsupportedError
-from hybrid.ir.sizes import Size, ceildiv, maximum, product
-from hybrid.ir.type_rules import window_count
-from hybrid.ir.types import require_at_least
+from hybrid.ir.base.errors import FormatError, ShapeError, UnsupportedError
+from hybrid.ir.base.sizes import Size, ceildiv, maximum, product
+from hybrid.ir.base.types import require_at_least
+from hybrid.ir.ops.type_rules import window_count
 from hybrid.onnx.known import Fixed, fixed_size, integers_of, shape_of, sizes_of
 from hybrid.onnx.limits import MAX_LIST
 from hybrid.onnx.operators.normalization import per_channel
@@ -21,6 +20,7 @@ from hybrid.ops import spatial
 from hybrid.ops.indexing import as_index
 from hybrid.ops.pointwise import where
 from hybrid.ops.shapes import expand, movedim, view
+from hybrid.tensors import Tensor
 
 Integers = Sequence[int] | None
 

@@ -1,0 +1,1 @@
+"""Writing LLVM IR: the emitter, and scalar expressions on vectors."""

@@ -1,0 +1,30 @@
+"""Which schedule a kernel gets."""
+
+from __future__ import annotations
+
+from hybrid.codegen.cpu.schedules.attention import AttentionSchedule
+from hybrid.codegen.cpu.schedules.contraction import ContractionSchedule
+from hybrid.codegen.cpu.schedules.loops import LoopsSchedule
+from hybrid.codegen.cpu.schedules.schedule import Schedule
+from hybrid.codegen.cpu.schedules.sequential import ScanSchedule, ScatterSchedule, SortSchedule
+from hybrid.codegen.cpu.schedules.transposes import TransposeSchedule, crossed_axes
+from hybrid.codegen.cpu.schedules.winograd import WinogradSchedule, best_side
+from hybrid.codegen.cpu.targets import Target
+from hybrid.ir.kernel import kernels as k
+
+_SCHEDULES: dict[type, type[Schedule]] = {
+    k.Loops: LoopsSchedule,
+    k.Contraction: ContractionSchedule,
+    k.Attention: AttentionSchedule,
+    k.Scan: ScanSchedule,
+    k.Sort: SortSchedule,
+    k.Scatter: ScatterSchedule,
+}
+
+
+def schedule_for(kernel: k.Kernel, target: Target, threads: int) -> Schedule:
+    if side := best_side(kernel, target, threads):
+        return WinogradSchedule(kernel, target, side)
+    if axes := crossed_axes(kernel, target):
+        return TransposeSchedule(kernel, target, *axes)
+    return _SCHEDULES[type(kernel.anchor)](kernel, target)

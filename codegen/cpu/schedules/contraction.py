@@ -1,0 +1,271 @@
+"""The schedule of matmul and convolution.
+
+A unit of work is one panel of columns for one block of rows. The panel stays in the second-level cache
+while register tiles sweep down the block, and those tiles fetch the next panel on their way. Each tile's
+epilogue runs straight after it, so its stores drain behind the next tile's arithmetic.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from itertools import accumulate
+from typing import Any, NamedTuple
+
+from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, ceildiv
+from hybrid.codegen.cpu.llvm.points import Point
+from hybrid.codegen.cpu.llvm.scalar_ops import memory_type
+from hybrid.codegen.cpu.schedules.denormals import may_flush
+from hybrid.codegen.cpu.schedules.epilogue import Epilogue
+from hybrid.codegen.cpu.schedules.schedule import Frame, Launch, Schedule, padded
+from hybrid.codegen.cpu.schedules.strips import strips_for
+from hybrid.codegen.cpu.schedules.tiles import Panels, TileCall, row_tiles
+from hybrid.codegen.cpu.schedules.weights import constant_weights
+from hybrid.codegen.cpu.targets import Target
+from hybrid.ir.base import sizes
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.errors import UnsupportedError
+from hybrid.ir.base.sizes import evaluate
+from hybrid.ir.kernel.kernels import Contraction, Kernel, extent
+from hybrid.ir.ops.primitives import SLOW_OPS
+
+_PANEL_BYTES = 192 << 10  # of the right operand, at a time
+_RESIDENT_BYTES = 384 << 10  # a right operand this small stays in the cache from block to block
+_MAX_BLOCK_ROWS = 288
+_MAX_DEPTH_BLOCK = 2048
+_MAX_STRIPS_BYTES = 16 << 20  # for each thread; a deeper operand is read in place
+_UNITS_PER_THREAD = 8
+_UNROLLED_TAPS = 9
+_SHALLOW_WORDS = 128
+
+
+class _Unit(NamedTuple):
+    point: Point  # with the batch bound
+    first_row: Value
+    rows: Value
+    panel: Int
+    table: Value  # the addresses of the rows
+    sums: Value
+    workspace: Value  # for a panel that is packed on the way
+    left_stride: Int
+
+
+class _Pass(NamedTuple):
+    """The part of the taps and the depth that one sweep over a block covers."""
+
+    first_tap: Int
+    taps: Int
+    first_k: Int
+    depth: Int
+
+
+def shared_evenly(blocks: int, most: int, units_each: int, threads: int) -> int:
+    """More blocks, up to `most`, until their units divide among the threads or are too many for that to matter."""
+    while blocks < most and (units := blocks * units_each) % threads and units < _UNITS_PER_THREAD * threads:
+        blocks += 1
+    return blocks
+
+
+class ContractionSchedule(Schedule):
+    """Along the depth, all counts are in the tile's words: see `Panels.group`."""
+
+    parameter_count = 3
+
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        super().__init__(kernel, target)
+        assert isinstance(kernel.anchor, Contraction)
+        self.anchor = anchor = kernel.anchor
+        self.panels = Panels(target, anchor.left.dtype, anchor.right.dtype, extent(anchor.column))
+        self.helpers, self.flushes_denormals = self.panels.tiles, may_flush(kernel.stores)
+        self.weights, self.strips = constant_weights(kernel), strips_for(anchor, self.panels)
+        if self.panels.group > 1 and not self.weights:
+            raise UnsupportedError("a product of narrow types needs constant weights")
+        self.taps, self.depth = evaluate(extent(*anchor.taps), {}), extent(anchor.depth) // self.panels.group
+        self.depth_block, self.tap_block = self._pass_size()
+
+    @cached_property
+    def epilogue(self) -> Epilogue:
+        return Epilogue(self.anchor, self.kernel.stores, self.panels)
+
+    def _pass_size(self) -> tuple[int, int]:
+        most, depth = min(_PANEL_BYTES // self.panels.row_bytes, _MAX_DEPTH_BLOCK), self.depth
+        if not isinstance(depth, int):
+            return most // 16 * 16, 1
+        if depth > most:
+            return padded(ceildiv(depth, ceildiv(depth, most)), 16), 1
+        return depth, ceildiv(self.taps, ceildiv(self.taps, most // depth))
+
+    def layout(self, slot: int) -> object:
+        return (self.weights.axes, self.taps, self.panels.width) if self.weights and slot == self.weights.slot else None
+
+    def arranged_length(self, slot: int, constant: Array) -> int:
+        return (
+            self.weights.packed_length(self.panels.width)
+            if self.weights and slot == self.weights.slot
+            else constant.size
+        )
+
+    def arrange(self, slot: int, constant: Array, out: Array) -> None:
+        if self.weights and slot == self.weights.slot:
+            self.weights.pack(constant, out, self.panels.width, self.panels.group)
+        else:
+            super().arrange(slot, constant, out)
+
+    def launch(self, dims: Mapping[str, int], threads: int) -> Launch:
+        anchor, panels = self.anchor, self.panels
+        batch, rows, columns = (
+            evaluate(extent(*loops), dims) for loops in (anchor.batch, anchor.rows, [anchor.column])
+        )
+        count = ceildiv(columns, panels.width)
+        resident = self.weights and self.taps * evaluate(self.depth, dims) * count * panels.row_bytes <= _RESIDENT_BYTES
+        tiles = ceildiv(rows, panels.rows)
+        blocks = max(ceildiv(rows, 8 * panels.rows if resident else _MAX_BLOCK_ROWS), 1)
+        blocks = shared_evenly(blocks, tiles, batch * count, threads)
+        block_rows = max(ceildiv(tiles, blocks), 1) * panels.rows
+        # Threads take neighbouring units, and should divide the larger operand between them.
+        by_panel = not resident and columns * self.taps > rows and rows <= 2 * _MAX_BLOCK_ROWS
+        copied = 0
+        if self.strips and self.strips.bytes_for(block_rows, depth := evaluate(self.depth, dims)) <= _MAX_STRIPS_BYTES:
+            block_rows, by_panel = padded(block_rows, math.lcm(panels.rows, self.strips.rows)), False
+            copied = self.strips.bytes_for(block_rows, depth)
+        scratch = sum(self._scratch(block_rows)) + copied
+        return Launch(batch * ceildiv(rows, block_rows) * count, scratch, (block_rows, by_panel, copied))
+
+    def _scratch(self, block_rows: Any) -> tuple[Any, Any, Any]:
+        """Bytes for a unit's table, sums and workspace."""
+        panel_rows = 0 if self.weights else self.tap_block * self.depth_block + self.panels.lanes
+        return (
+            padded(8 * self.taps * block_rows),
+            padded(self.panels.row_bytes * block_rows),
+            self.panels.row_bytes * panel_rows,
+        )
+
+    def emit(self, f: Function, frame: Frame) -> None:
+        anchor, origin, (block_rows, by_panel, copied) = self.anchor, frame.origin, frame.parameters
+        starts = accumulate(self._scratch(block_rows), initial=0)
+        table, sums, workspace, strips = (f.at(frame.scratch, start, "i8") for start in starts)
+        left_stride = origin.size(sizes.stride_of(anchor.left.offset, anchor.depth) or 0)
+        left_stride = f.select(copied.ne(0), self.strips.rows, left_stride) if self.strips else left_stride
+        total_rows = origin.size(extent(*anchor.rows))
+        blocks, panels = ceildiv(total_rows, block_rows), ceildiv(origin.size(extent(anchor.column)), self.panels.width)
+        for number in f.loop(frame.begin, frame.end):
+            batch, within = divmod(number, blocks * panels) if anchor.batch else (0, number)
+            slow, fast = divmod(within, f.select(by_panel.ne(0), blocks, panels))
+            block, panel = f.select(by_panel.ne(0), fast, slow), f.select(by_panel.ne(0), slow, fast)
+            rows = f.minimum(total_rows - block * block_rows, block_rows)
+            point = origin.at_offset(anchor.batch, batch)
+            unit = _Unit(point, block * block_rows, rows, panel, table, sums, workspace, left_stride)
+            with frame.unless_prepared(blocks * batch + block):
+                self._list_rows(f, unit)
+                if self.strips:
+                    with f.when(copied.ne(0)):
+                        self.strips.copy(point, unit.first_row, rows, strips, table)
+            depth = origin.size(self.depth)
+            for first_tap in f.loop(0, self.taps, self.tap_block):
+                for first_k in f.loop(0, f.maximum(depth, 1), self.depth_block):
+                    taps = f.minimum(self.taps - first_tap, self.tap_block)
+                    part = _Pass(first_tap, taps, first_k, f.minimum(depth - first_k, self.depth_block))
+                    self._sweep(f, unit, part, frame.helpers)
+
+    def _list_rows(self, f: Function, unit: _Unit) -> None:
+        """The address at which each row starts, for each tap."""
+        anchor = self.anchor
+        for row in f.loop(0, unit.rows):
+            pixel = unit.point.at_offset(anchor.rows, unit.first_row + row).at({anchor.depth: 0})
+            for tap in range(self.taps) if self.taps <= _UNROLLED_TAPS else f.loop(0, self.taps):
+                f.put(unit.table, row * self.taps + tap, self.row_address(pixel.at_offset(anchor.taps, tap)))
+
+    def row_address(self, point: Point, wanted: Value | None = None) -> Value:
+        """Where the left operand's depth starts at this point. Padding, and what is not `wanted`, is zeros."""
+        f, left = point.f, self.anchor.left
+        address = f.at(point.buffers[left.tag], point.size(left.offset), memory_type(left.dtype))
+        for condition in filter(None, (point.active(left.guard), wanted)):
+            address = f.select(
+                condition, address, f.zeros(padded(evaluate(extent(self.anchor.depth), {}) * left.dtype.itemsize))
+            )
+        return address
+
+    def _sweep(self, f: Function, unit: _Unit, part: _Pass, tile_functions: Sequence[Value]) -> None:
+        anchor, panels, point = self.anchor, self.panels, unit.point
+        tile_function = panels.tile_for(tile_functions, panels.columns_of(point, anchor.column, unit.panel)[1])
+        right, right_stride = self._packed_panel(f, unit, part) if self.weights else self._live_panel(f, unit, part)
+        one_pass = (self.depth, self.taps) == (self.depth_block, self.tap_block)
+        # Between them, the tiles prefetch as many bytes as this pass reads, from where it ends.
+        step = panels.row_bytes // ceildiv(unit.rows, panels.rows) if self.weights else 0
+
+        def call(tile: Int, row: Int, height: Int) -> TileCall:
+            return TileCall(
+                rows=height,
+                table=f.at(unit.table, row * self.taps + part.first_tap, "ptr"),
+                table_stride=self.taps,
+                taps=part.taps,
+                depth=part.depth,
+                left_offset=part.first_k * unit.left_stride,
+                left_stride=unit.left_stride,
+                right=right,
+                right_stride=right_stride,
+                out=unit.sums if one_pass else f.at(unit.sums, row * panels.width, panels.element),
+                out_stride=panels.width,
+                accumulate=part.first_tap + part.first_k,
+                prefetch=f.at(right, (tile * step + panels.row_bytes) * part.taps * part.depth, "i8")
+                if self.weights
+                else right,
+                prefetch_step=step,
+            )
+
+        done: Int = 0
+        if self._is_shallow():
+            done = unit.rows // panels.rows * panels.rows
+            for row in f.loop(0, done, panels.rows):
+                self.epilogue.prefetch(point, unit.first_row + row, panels.rows, unit.panel)
+                sums = panels.tiles[-1].multiply(f, call(row // panels.rows, row, panels.rows), panels.rows)
+                self.epilogue.from_registers(point, unit.first_row + row, unit.panel, sums)
+        last_taps = f.compare("sge", part.first_tap + part.taps, self.taps)
+        last_pass = last_taps & f.compare("sge", part.first_k + part.depth, point.size(self.depth))
+        for tile, row, height in row_tiles(f, unit.rows - done, panels.rows):
+            place = point, unit.first_row + done + row, height, unit.panel
+            with f.when(last_pass):
+                self.epilogue.prefetch(*place)
+            f.call(tile_function, *(arguments := call(tile, done + row, height)))
+            with f.when(last_pass):
+                self.epilogue.from_memory(*place, arguments.out)
+
+    def _is_shallow(self) -> bool:
+        """Whether a call and a trip through memory would cost a good part of a tile, so that it is best inlined."""
+        if self.weights is None or self.taps * self.weights.depth > _SHALLOW_WORDS * self.panels.group:
+            return False
+        equal_panels = self.weights.columns <= self.panels.width or self.weights.columns % self.panels.width == 0
+        return (
+            equal_panels
+            and all(expr.op not in SLOW_OPS for expr in self.kernel.expressions)
+            and len(self.kernel.expressions) < 24
+        )
+
+    def _packed_panel(self, f: Function, unit: _Unit, part: _Pass) -> tuple[Value, Int]:
+        """The address and row stride of a pass's part of the panel."""
+        weights, panels, point = self.weights, self.panels, unit.point
+        assert weights is not None
+        matrix = point.size(sizes.flatten(list(map(sizes.of_atom, weights.batch)), list(map(extent, weights.batch))))
+        panel = matrix * ceildiv(weights.columns, panels.width) + unit.panel
+        row = (panel * self.taps + part.first_tap) * point.size(self.depth) + part.first_k
+        return f.at(point.buffers[weights.slot], row * panels.width, panels.element), panels.width
+
+    def _live_panel(self, f: Function, unit: _Unit, part: _Pass) -> tuple[Value, Int]:
+        """The same for a run-time operand, which is packed now. With few rows that would not pay."""
+        anchor, panels, point, right = self.anchor, self.panels, unit.point, self.anchor.right
+        address, stride, in_place = unit.workspace, f.constant(panels.width, "i64"), f.constant(0, "i1")
+        plain = right.op == "load" and not (anchor.taps or right.guard)
+        row_stride = sizes.stride_of(right.offset, anchor.depth) if plain else None
+        if row_stride is not None and sizes.stride_of(right.offset, anchor.column) == 1:
+            start, columns = panels.columns_of(point, anchor.column, unit.panel)
+            in_place = (unit.rows <= 2 * panels.rows) & f.compare("eq", columns, panels.width)
+            corner = point.at({anchor.depth: part.first_k, anchor.column: start}).size(right.offset)
+            address = f.select(in_place, f.at(point.buffers[right.tag], corner, panels.element), address)
+            stride = f.select(in_place, point.size(row_stride), stride)
+        with f.when(~in_place):
+            for tap in f.loop(0, part.taps):
+                out = f.at(unit.workspace, tap * part.depth * panels.width, panels.element)
+                here = point.at_offset(anchor.taps, part.first_tap + tap)
+                panels.pack(here, right, anchor.depth, part.first_k, part.depth, anchor.column, unit.panel, out)
+        return address, stride

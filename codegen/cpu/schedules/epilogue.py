@@ -1,0 +1,64 @@
+"""What follows a register tile of matmul or convolution: the kernel's pointwise work, and its stores."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from hybrid.codegen.cpu.llvm.emitter import Int, Value
+from hybrid.codegen.cpu.llvm.points import Point
+from hybrid.codegen.cpu.llvm.scalar_ops import memory_type
+from hybrid.codegen.cpu.schedules.schedule import CACHE_LINE
+from hybrid.codegen.cpu.schedules.tiles import Panels
+from hybrid.ir.base import sizes
+from hybrid.ir.kernel.expressions import Substitution, subexpressions
+from hybrid.ir.kernel.kernels import Contraction, Store, extent
+
+
+class Epilogue:
+    """Each method takes neighbouring rows of one panel, and a point at which the batch is bound."""
+
+    def __init__(self, anchor: Contraction, stores: tuple[Store, ...], panels: Panels) -> None:
+        self.column, self.panels = anchor.column, panels
+        self.row = sizes.var("row", extent(*anchor.rows))  # over one flat row number, most offsets need no division
+        index = sizes.unflatten(sizes.of_atom(self.row), [extent(each) for each in anchor.rows])
+        swap = Substitution(dict(zip(anchor.rows, index, strict=True)))
+        self.stores = [Store(slot, swap.size(offset), swap(value)) for slot, offset, value in stores]
+        self.results = [store.value for store in self.stores]
+
+    def prefetch(self, point: Point, first_row: Int, rows: Int, panel: Int) -> None:
+        """Fetches the destination and any residual: a panel's short pieces of rows escape the hardware's prefetcher."""
+        f, width = point.f, self.panels.width
+        places = [(expr.tag, expr.offset, expr.dtype) for expr in subexpressions(self.results) if expr.op == "load"]
+        places += [(slot, offset, value.dtype) for slot, offset, value in self.stores]
+        for row in f.loop(0, rows):
+            line = point.at({self.row: first_row + row, self.column: panel * width})
+            for slot, offset, dtype in places:
+                leaves = sizes.leaves(offset)
+                if self.row in leaves and leaves <= line.bound.keys() and sizes.stride_of(offset, self.column) == 1:
+                    start, _ = line.address(slot, offset, memory_type(dtype))
+                    for byte in range(0, width * dtype.itemsize, CACHE_LINE):
+                        f.prefetch(f.at(start, byte, "i8"), level=2)
+
+    def from_memory(self, point: Point, first_row: Int, rows: Int, panel: Int, sums: Value) -> None:
+        f, panels = point.f, self.panels
+        start, columns = panels.columns_of(point, self.column, panel)
+        for row in f.loop(0, rows):
+            line = point.at({self.row: first_row + row})
+            line.hoist(self.results)
+            line_sums = f.at(sums, row * panels.width - start, panels.element)
+            for vectors in line.along(self.column, panels.lanes, start, columns, panels.vectors):
+                for each in vectors:
+                    place = f.at(line_sums, each.bound[self.column], panels.element)
+                    each.values[panels.product] = f.load(place, panels.element, panels.lanes)
+                    each.store(self.stores)
+
+    def from_registers(self, point: Point, first_row: Int, panel: Int, sums: Mapping[tuple[int, int], Value]) -> None:
+        panels = self.panels
+        start, columns = panels.columns_of(point, self.column, panel)
+        (vectors,) = point.along(self.column, panels.lanes, start, columns, panels.vectors)
+        for each in vectors:
+            each.hoist(self.results)  # what all rows share, such as a bias, is loaded once
+        for (row, vector), total in sums.items():
+            each = vectors[vector].at({self.row: first_row + row})
+            each.values[panels.product] = total
+            each.store(self.stores)

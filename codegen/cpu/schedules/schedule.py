@@ -1,0 +1,124 @@
+"""What every CPU schedule has in common: the kernel's calling convention, and how its work divides."""
+
+from __future__ import annotations
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from typing import Any, ClassVar, NamedTuple, Protocol
+
+from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, ceildiv, module
+from hybrid.codegen.cpu.llvm.points import Point
+from hybrid.codegen.cpu.targets import Target
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.sizes import evaluate
+from hybrid.ir.kernel.kernels import Kernel
+
+CACHE_LINE = 64
+SCRATCH_HEADER = CACHE_LINE  # its first word is 0 when a thread starts on a launch
+
+
+class Module(Protocol):
+    """LLVM IR that defines the function `symbol`. The symbol changes whenever the text would."""
+
+    @property
+    def symbol(self) -> str: ...
+
+    def text(self) -> str: ...
+
+
+class Launch(NamedTuple):
+    """One run of a kernel. Its `units` are independent, and threads take them in ranges."""
+
+    units: int
+    scratch_bytes: int = 0  # for each thread
+    parameters: tuple[int, ...] = ()
+
+
+class Frame(NamedTuple):
+    """What a kernel's body starts from."""
+
+    origin: Point
+    begin: Value
+    end: Value
+    scratch: Value
+    parameters: Sequence[Value]
+    helpers: Sequence[Value]
+
+    @contextmanager
+    def unless_prepared(self, key: Int) -> Iterator[None]:
+        """A block that fills the scratch memory for `key`, and is skipped if this thread last did just that."""
+        f = self.origin.f
+        prepared = f.at(self.scratch, -SCRATCH_HEADER, "i8")
+        with f.when(f.load(prepared, "i64").ne(key + 1)):
+            yield
+            f.put(prepared, 0, key + 1)
+
+
+class Schedule(ABC):
+    """A kernel's loops for one target. Making one is cheap: IR is written only when `text` is called.
+
+    The function is `void (ptr addresses, ptr integers, i64 begin, i64 end, ptr scratch, ptr status)`.
+    Addresses are the buffers, then the `helpers`; integers are the kernel's dims, then the launch's parameters.
+    """
+
+    parameter_count: ClassVar[int] = 0
+
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        self.kernel, self.target = kernel, target
+        self.helpers: Sequence[Module] = ()
+        self.flushes_denormals = False
+
+    @property
+    def symbol(self) -> str:
+        return f"kernel_{self.target.isa}_{self.kernel.digest[:32]}"
+
+    def text(self) -> str:
+        f = Function(self.symbol, ["ptr", "ptr", "i64", "i64", "ptr", "ptr"])
+        addresses, integers, begin, end, scratch, status = f.parameters
+        buffers, dims = len(self.kernel.buffers), self.kernel.dims
+        pointers = [f.get(addresses, slot, "ptr") for slot in range(buffers + len(self.helpers))]
+        numbers = [f.get(integers, position) for position in range(len(dims) + self.parameter_count)]
+        origin = Point(f, self.target, pointers[:buffers], status, dict(zip(dims, numbers, strict=False)))
+        self.emit(
+            f, Frame(origin, begin, end, f.at(scratch, SCRATCH_HEADER, "i8"), numbers[len(dims) :], pointers[buffers:])
+        )
+        return module([(f, None)], self.target.vector_bytes)
+
+    @abstractmethod
+    def emit(self, f: Function, frame: Frame) -> None:
+        """Writes the loops over the units from `frame.begin` to `frame.end`."""
+
+    @abstractmethod
+    def launch(self, dims: Mapping[str, int], threads: int) -> Launch: ...
+
+    def cycles(self, dims: Mapping[str, int]) -> int:
+        """A rough time on one core, which decides whether threads are worth waking."""
+        touched = sum(evaluate(buffer.length, dims) * buffer.dtype.itemsize for buffer in self.kernel.buffers)
+        flops = evaluate(self.kernel.flops, dims)
+        return flops // max(self.target.vector_bytes // 2, 2) + min(touched, 8 * flops + 1 if flops else touched) // 64
+
+    def layout(self, slot: int) -> object:
+        """Names the arrangement that `arrange` gives a constant, so that kernels can share one copy."""
+        return None
+
+    def arrange(self, slot: int, constant: Array, out: Array) -> None:
+        """Writes a constant into `out`, which has `arranged_length` elements, as the kernel reads it."""
+        out.reshape(constant.shape)[...] = constant
+
+    def arranged_length(self, slot: int, constant: Array) -> int:
+        return constant.size
+
+
+def two_level(f: Function, begin: Value, end: Value, width: Int) -> Iterator[tuple[Value, Int]]:
+    """`divmod(unit, width)` for each unit of a range, without a division for each."""
+    if width == 1:
+        yield from ((unit, 0) for unit in f.loop(begin, end))
+        return
+    for outer in f.loop(begin // width, ceildiv(end, width)):
+        for inner in f.loop(f.maximum(begin - outer * width, 0), f.minimum(end - outer * width, width)):
+            yield outer, inner
+
+
+def padded(count: Any, multiple: int = CACHE_LINE) -> Any:
+    return ceildiv(count, multiple) * multiple

@@ -1,0 +1,1 @@
+"""Writing WGSL: modules, storage and scalar expressions."""

@@ -1,0 +1,1 @@
+"""The rewrites that only the GPU needs."""

@@ -1,0 +1,99 @@
+"""Graph rules that only the GPU needs. They run after those that both back ends share."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+
+from hybrid.codegen.wgsl.language.scalars import identity
+from hybrid.codegen.wgsl.passes.projections import merge_projections
+from hybrid.ir.base.dtypes import float64
+from hybrid.ir.base.sizes import ceildiv, product
+from hybrid.ir.base.types import replaced
+from hybrid.ir.graph.builder import constant, emit, rewrite, scalar
+from hybrid.ir.graph.nodes import Graph, Node, ancestors
+from hybrid.ir.kernel.anchors import is_depthwise
+from hybrid.ir.ops.primitives import REDUCTIONS
+from hybrid.ir.passes import lowering as rewrites
+
+# A reduction with fewer results than this leaves a GPU idle. Neighbouring columns share a workgroup, so need more.
+_ENOUGH_ROWS, _ENOUGH_COLUMNS = 256, 4096
+_LONG_ROW, _LONG_COLUMN = 1 << 15, 1 << 12
+_TOO_LONG = 1 << 20  # for one workgroup, however many results there are
+
+
+def prepare(graph: Graph, after_pass: Callable[[str, Graph], None] = lambda name, graph: None) -> Graph:
+    graph = rewrite(merge_projections(rewrites.lower(graph, after_pass)), [align_weight_rows, reduce_in_parts])
+    after_pass("gpu", graph)
+    return graph
+
+
+def align_weight_rows(node: Node) -> Node | None:
+    """Pads the rows of constant weights to whole vectors, so that they load four columns at a time."""
+    if node.op not in ("matmul", "conv") or (weights := node.inputs[1]).op != "constant" or is_depthwise(node):
+        return None
+    value, rank = weights.attrs["value"], len(weights.shape)
+    if value.shape[-1] % 4 == 0 or value.shape[-1] == 1:
+        return None
+    padded = constant(np.pad(value, [(0, 0)] * (rank - 1) + [(0, -value.shape[-1] % 4)]))
+    view = emit("slice", padded, starts=(0,) * rank, steps=(1,) * rank, shape=weights.shape)
+    return emit(node.op, node.inputs[0], view, **node.attrs)
+
+
+def reduce_in_parts(node: Node) -> Node | None:
+    """Workgroups cannot wait for each other, so a long reduction first reduces its parts, in a pass of their own."""
+    if node.kind != "reduce" or (parts := _part_count(node)) < 2:
+        return None
+    (x,) = node.inputs
+    first, *rest = (axis for axis in node.attrs["axes"] if x.shape[axis] != 1)
+    length = x.shape[first]
+    if not rest or (isinstance(length, int) and length > 2 * parts):
+        if isinstance(length, int):
+            parts = next((n for n in range(parts, 2 * parts) if length % (4 * n) == 0), parts)
+        each = 4 * ceildiv(length, 4 * parts)
+        if parts * each != length:
+            filler = scalar(identity(REDUCTIONS[node.op], x.dtype), x.dtype)
+            canvas = emit("broadcast", filler, shape=replaced(x.shape, first, parts * each))
+            x = emit("place", canvas, x, starts=(0,) * len(x.shape), steps=(1,) * len(x.shape))
+        x = emit("reshape", x, shape=replaced(x.shape, first, parts, each))
+        rest = [first + 1, *(axis + 1 for axis in rest)]
+    return emit("reshape", emit(node.op, emit(node.op, x, axes=tuple(rest)), axes=(first,)), shape=node.shape)
+
+
+def _part_count(node: Node) -> int:
+    shape, results = node.inputs[0].shape, node.type.numel
+    axes = [axis for axis in node.attrs["axes"] if shape[axis] != 1]
+    length = product(shape[axis] for axis in axes)
+    if not axes or results == 0:
+        return 1
+    by_columns = product(shape[axes[-1] + 1 :]) != 1
+    enough, long = (_ENOUGH_COLUMNS, _LONG_COLUMN) if by_columns else (_ENOUGH_ROWS, _LONG_ROW)
+    wanted = -(-enough // results) if isinstance(results, int) else 1
+    if not isinstance(length, int):
+        return wanted
+    return max(min(wanted, length * 16 // long) if length >= long else 1, 64 * (length >= _TOO_LONG))
+
+
+def lift_size_arithmetic(graph: Graph) -> tuple[Graph, Graph]:
+    """Arithmetic such as `size ** -0.5` is traced in float64, as Python would do it, so it is left to the host.
+
+    Gives the graph with those results as further inputs, and the graph that computes them from the dimensions.
+    """
+    known: set[Node] = set()  # without the inputs' elements
+    copies: dict[Node, Node] = {}
+    lifted: dict[Node, Node] = {}
+    for node in graph.nodes:
+        if node.op != "input" and known.issuperset(node.inputs):
+            known.add(node)
+        operands = tuple(copies[each] for each in node.inputs)
+        if node in known and node.dtype is not float64 and any(each.dtype is float64 for each in node.inputs):
+            copies[node] = lifted[node] = Node("input", (), {"name": f"size {len(lifted)}"}, node.type)
+        else:
+            copies[node] = node if operands == node.inputs else replace(node, inputs=operands)
+    parameters, results = (*graph.parameters, *lifted.values()), tuple(copies[node] for node in graph.results)
+    needed = set(ancestors(results))
+    nodes = (*parameters, *(node for node in copies.values() if node in needed and node.op != "input"))
+    on_host = Graph((), tuple(lifted), tuple(map(str, range(len(lifted)))), tuple(ancestors(lifted)))
+    return replace(graph, parameters=parameters, results=results, nodes=nodes), on_host

@@ -1,0 +1,1 @@
+"""The shaders of each kind of kernel."""

@@ -1,0 +1,1 @@
+"""From Python to programs: `trace`, `compile` and `jit`."""

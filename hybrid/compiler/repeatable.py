@@ -1,0 +1,126 @@
+"""A graph stands for every later call, so a traced function must do the same each time. A second run shows that."""
+
+from __future__ import annotations
+
+import random
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+import numpy as np
+
+from hybrid.compiler.snapshot import Change, Snapshot
+from hybrid.compiler.steps import nests
+from hybrid.core.capture import Trace
+from hybrid.core.storage import ViewStep
+from hybrid.ir.base.errors import Error, TraceError
+from hybrid.ir.graph.nodes import Graph, Node
+from hybrid.nn.module import Module
+from hybrid.tensors import Tensor
+
+_ENTROPY = (random.SystemRandom.getrandbits.__code__, random.SystemRandom.random.__code__)
+
+
+class _Rerun(Trace):
+    """Shares the first trace's nodes, so it is quick. Of what that trace left behind, it can read only constants."""
+
+    def __init__(self, first: Trace) -> None:
+        super().__init__()
+        self._first, self.builder, self._captured = first, first.builder, first._captured
+
+    def root(self, tensor: Tensor) -> tuple[Node, ViewStep | None]:
+        storage = tensor._storage
+        if storage.owner is self._first and self._first.constant_value(storage.data) is not None:
+            return storage.data, None
+        return super().root(tensor)
+
+
+def repeatable_graph(function: Callable[..., Any], run: Callable[[Trace], Graph], trace: Trace) -> Graph:
+    """What `run` gives, if it gives that twice. Modules, and whatever kept a traced tensor, are put back."""
+    before = Snapshot([function])
+    try:
+        graph = run(trace)
+        changes, drawn = before.changes(), set(before.drawn_from())
+        between = Snapshot([function]) if changes or drawn else before
+        try:
+            with _noting_entropy() as seeded:
+                same = _equivalent(graph, run(_Rerun(trace)))
+        except Error:
+            same = False
+        finally:
+            changed = {each.place.identity for each in changes}
+            again = [each for each in between.changes() if each.place.identity in changed]
+            between.undo(again)
+        if sources := [*seeded, *drawn.intersection(between.drawn_from())]:
+            raise TraceError(
+                f"the function draws random numbers from {sources[0]}, which a graph for inference cannot hold; "
+                "pass them in as an input"
+            )
+        counters = list(filter(_counts, again))
+        if counters or not same:
+            state = counters or changes
+            raise TraceError(
+                f"the function does not do the same at each call{f', as it changes {state[0].what}' if state else ''}"
+                ", and a graph for inference keeps no state; pass what changes in as an input, and return its new value"
+            )
+        return graph
+    finally:
+        before.undo([each for each in before.changes() if _to_undo(each)])
+
+
+def _counts(change: Change) -> bool:
+    """Whether a module's number moved on. Its effect may show only after many calls."""
+    old = change.place.contents.get(change.key)
+    return isinstance(change.place.owner, Module) and isinstance(old, int | float) and old != change.new
+
+
+def _to_undo(change: Change) -> bool:
+    held = (each._storage for each in nests.leaves(change.new) if isinstance(each, Tensor))
+    return isinstance(change.place.owner, Module) or any(
+        x.owner and x.owner.constant_value(x.data) is None for x in held
+    )
+
+
+@contextmanager
+def _noting_entropy() -> Iterator[list[str]]:
+    """A generator that is made without a seed, as by `np.random.default_rng()`, takes one from the system."""
+    sources: list[str] = []
+
+    def on_call(frame: FrameType, event: str, argument: Any) -> None:
+        code = frame.f_code
+        unseeded = code is random.Random.seed.__code__ and frame.f_locals["a"] is None
+        if unseeded or code is _ENTROPY[0] or code is _ENTROPY[1]:
+            sources.append("the operating system")
+
+    before = sys.gettrace()
+    sys.settrace(on_call)
+    try:
+        yield sources
+    finally:
+        if sys.gettrace() is on_call:
+            sys.settrace(before)
+
+
+def _equivalent(first: Graph, second: Graph) -> bool:
+    """Two runs of one trace share all their nodes, but for large constants and loops, and what is made from those."""
+    if len(first.results) != len(second.results) or len(first.parameters) != len(second.parameters):
+        return False
+    matched: set[tuple[Node, Node]] = set(zip(first.parameters, second.parameters, strict=True))
+    pending = list(zip(first.results, second.results, strict=True))
+    while pending:
+        a, b = pair = pending.pop()
+        if a is not b and pair not in matched:
+            alike = (a.op, a.type, len(a.inputs), a.attrs.keys()) == (b.op, b.type, len(b.inputs), b.attrs.keys())
+            if not alike or a.op == "input" or not all(_equal(a.attrs[name], b.attrs[name]) for name in a.attrs):
+                return False
+            matched.add(pair)
+            pending += zip(a.inputs, b.inputs, strict=True)
+    return True
+
+
+def _equal(a: Any, b: Any) -> bool:
+    if isinstance(a, Graph):
+        return _equivalent(a, b)
+    return a.tobytes() == b.tobytes() if isinstance(a, np.ndarray) else bool(a == b)

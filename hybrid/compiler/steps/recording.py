@@ -1,0 +1,411 @@
+"""The trace of one call of a step. It is lazy: operations gather until a value is needed, and run as one program.
+
+The step's Python really runs, on the real tensors, so whatever it keeps or changes is as in eager mode.
+"""
+
+from __future__ import annotations
+
+import copy
+import threading
+import weakref
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import islice
+from typing import Any, NamedTuple, NoReturn
+
+import numpy as np
+
+from hybrid.compiler.steps.launch import Launch
+from hybrid.compiler.steps.sketch import OFFSET_OPS, Outline, Sketchbook, Stroke, Work, constant_of
+from hybrid.core import dispatch, gpu_tensors
+from hybrid.core.capture import Trace, outside_trace, settled, user_line
+from hybrid.core.storage import Storage, ViewStep
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.errors import Error, TraceError
+from hybrid.ir.base.types import TensorType, type_of
+from hybrid.ir.graph.builder import infer
+from hybrid.ir.graph.interpreter import run_operation
+from hybrid.ir.graph.nodes import Node, Origin
+from hybrid.runtime.gpu.resident import Resident
+from hybrid.runtime.gpu.transfers import placed
+from hybrid.runtime.program import Program
+from hybrid.tensors import Tensor
+
+_LARGEST_CONSTANT = 1 << 14  # in bytes; a larger one is an input from the start
+_LARGEST_SNAPSHOT = 1 << 24
+_PATIENCE = 5.0  # seconds that another thread waits for a step that makes no progress
+
+
+class Feed(NamedTuple):
+    """An input that Python works out before each run, and how to take that back."""
+
+    source: Callable[[], Array]
+    undo: Callable[[], None]
+
+
+class Assumption(NamedTuple):
+    what: str
+    read: Callable[[], Any]
+    value: Any
+
+
+class Run(NamedTuple):
+    """What a trace ran. `sources` has a storage, an argument's view, a feed or an array for each input."""
+
+    outline: Outline
+    numbers: list[Any]
+    sources: dict[Stroke, Storage | ViewStep | Feed | Array]
+    made: list[Storage]
+    written: list[Storage]
+
+
+def _undo_feeds(sources: dict[Stroke, Any]) -> None:
+    for source in reversed(sources.values()):
+        if isinstance(source, Feed):
+            source.undo()
+
+
+class _Abandoned(Trace):
+    """The owner of the tensors that a failed program should have computed."""
+
+    def settle(self, storage: Storage) -> NoReturn:
+        raise TraceError(f"{user_line()}: this tensor has no value, since the compiled step that made it failed")
+
+
+class StepTrace(Trace):
+    inference = False
+
+    def __init__(
+        self, sketchbook: Sketchbook, arguments: Sequence[Tensor], compile: Callable[[Work, str], Program]
+    ) -> None:
+        super().__init__()
+        self.effect: str | None = None  # the first thing that only running the Python again would do again
+        self.careful = True  # Python may change, or look at, arrays that share memory with tensors
+        self.runs: list[Run] = []
+        self.assumptions: list[Assumption] = []
+        self.found_gradients: dict[int, tuple[weakref.ref[Tensor], Tensor | None]] = {}  # read before they were set
+        self.replaced_gradients: dict[int, tuple[weakref.ref[Tensor], Tensor | None]] = {}
+        self._launch: Callable[[Launch, list[Any]], list[Any]] = Launch.__call__
+        self.on_effect: Callable[[], None] | None = None
+        self._sketchbook, self._compile = sketchbook, compile
+        self._given = {each._storage for each in arguments}
+        self._given_views = {each._step: each for each in arguments if each._step is not None}
+        self._thread: int | None = threading.get_ident()
+        self._flushing = False
+        self._begin()
+
+    def _begin(self) -> None:
+        self.renew_epoch()
+        self._end = self._sketchbook.root()
+        self._values: dict[Stroke, Any] = {}
+        self._sources: dict[Stroke, Any] = {}
+        self._inputs: dict[Storage | ViewStep, Stroke] = {}
+        self._snapshots: dict[Stroke, bytes] = {}
+        self._made: list[weakref.ref[Storage]] = []
+        self._written: dict[Storage, tuple[Stroke, Any]] = {}  # with its input, and where its elements are
+        self._calls: list[Stroke] = []
+        self._constants = {}
+        self._urgent = False
+
+    # Operations
+
+    def emit(self, op: str, operands: tuple[Node, ...], attrs: Mapping[str, Any]) -> Node:
+        if op == "constant":
+            return self._constant(attrs["value"])
+        if op not in OFFSET_OPS:
+            key: object = (op, operands, *attrs.items())
+            self._end = stroke = self._end.following.get(key) or self._drawn(key, op, operands, attrs)
+            return stroke
+        key = (op, operands, attrs["steps"], attrs.get("shape"))
+        stroke = self._end.following.get(key) or self._drawn(key, op, operands, attrs)
+        if attrs["starts"] != stroke.attrs["starts"]:
+            infer(op, [each.type for each in operands], attrs)  # checks the bounds
+        self._end, self._values[stroke] = stroke, attrs["starts"]
+        return stroke
+
+    def _drawn(self, key: object, op: str, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Stroke:
+        result_type = infer(op, [each.type for each in operands], attrs)
+        places = {each.on_gpu for each in operands}
+        if True in places:
+            gpu_tensors.check_company(op, [each.type if each.on_gpu is False else None for each in operands])
+        on_gpu = True if True in places else False if False in places else None
+        return self._new(key, op, operands, attrs, result_type, on_gpu)
+
+    def _new(
+        self, key: object, op: str, operands: Any, attrs: Mapping[str, Any], type: TensorType, on_gpu: bool | None
+    ) -> Stroke:
+        known = op not in ("input", "host") and all(each.known for each in operands)
+        origin = Origin(user_line(), self.module_path)
+        stroke = Stroke(op, operands, attrs, type, origin, None, self._end.position + 1, on_gpu, known)
+        self._end.following[key] = stroke
+        self._sketchbook.strokes += 1
+        return stroke
+
+    def _special(self, op: str, operands: Any, type: TensorType, on_gpu: bool | None, **attrs: Any) -> Stroke:
+        key = (op, operands, type, on_gpu, *attrs.values())
+        self._end = self._end.following.get(key) or self._new(key, op, operands, attrs, type, on_gpu)
+        return self._end
+
+    def _constant(self, value: Array) -> Stroke:
+        if value.nbytes > _LARGEST_CONSTANT:
+            return self._input(value, value, type_of(value), None)
+        key = (value.dtype, value.shape)
+        stroke = self._end.following.get(key) or self._new(key, "constant", (), {}, type_of(value), None)
+        self._end, self._values[stroke] = stroke, (value.tobytes(),)
+        return stroke
+
+    def _input(self, source: Any, value: Any, type: TensorType, on_gpu: bool | None) -> Stroke:
+        stroke = self._special("input", (), type, on_gpu)
+        self._sources[stroke], self._values[stroke] = source, value
+        return stroke
+
+    def pure_call(self, function: Callable[..., Sequence[Tensor]], arguments: Sequence[Any]) -> Sequence[Tensor]:
+        """From the second trace on, this leaps over the function's strokes. Most of a step's are the optimizer's."""
+        key = function, *[dispatch.value_of(each) if isinstance(each, Tensor) else each for each in arguments]
+        if self._urgent:
+            return function(*arguments)
+        start = self._end
+        if (leap := start.leaps.get(key)) is None:
+            known = len(self._values)
+            returned = function(*[dispatch.from_node(each) if type(each) is Stroke else each for each in key[1:]])
+            results = list(map(dispatch.value_of, returned))
+            leap = start.leaps[key] = self._end, dict(islice(self._values.items(), known, None)), results
+        self._end, values, results = leap
+        self._values |= values
+        return list(map(dispatch.from_node, results))
+
+    def feed(self, source: Callable[[], Array], type: TensorType, what: str, undo: Callable[[], None]) -> Node:
+        return self._input(Feed(source, undo), source(), type, None)
+
+    def on_host(self, function: Callable[[Array], Array], name: str, operand: Node) -> Node:
+        """Has each run call `function`, which gives an array of its operand's type. Equal names mean the same."""
+        stroke = self._special("host", (operand,), operand.type, False, name=name)
+        self._values[stroke] = function
+        self._calls.append(stroke)
+        return stroke
+
+    def on_gpu(self, storage: Storage) -> bool:
+        return bool(storage.data.on_gpu)
+
+    def moved(self, tensor: Tensor, to_gpu: bool) -> Node:
+        return self._special("move", (dispatch.value_of(tensor),), tensor._type, to_gpu)
+
+    def constant_value(self, node: Any) -> Array | None:
+        return super().constant_value(node) if node.known else None
+
+    def _evaluated(self, node: Any, operands: list[Array]) -> Array:
+        if node.op == "constant":
+            return constant_of(node, self._values[node])  # type: ignore[no-any-return]
+        if node.op == "move":
+            return operands[0]
+        attrs = {**node.attrs, "starts": self._values[node]} if node.op in OFFSET_OPS else node.attrs
+        return run_operation(node.op, operands, attrs)
+
+    # Storages
+
+    def adopt(self, storage: Storage) -> None:
+        self._made.append(weakref.ref(storage))
+        if self._urgent and storage.data.inputs:
+            self.flush()
+
+    def made(self, storage: Storage) -> bool:
+        return storage.owner is self and storage not in self._written
+
+    def root(self, tensor: Tensor) -> tuple[Node, ViewStep | None]:
+        """An argument that is a view goes in by itself, since the next call's may be another part of its base."""
+        storage, step = tensor._storage, tensor._step
+        if storage.owner is self:
+            return storage.data, None
+        if self._given_views and storage in self._given:
+            while step is not None and step not in self._given_views:
+                step = step.previous
+            if step is not None:
+                return self._read(storage, step), step
+        return self._read(storage, None), None
+
+    def _read(self, storage: Storage, step: ViewStep | None) -> Stroke:
+        stroke, watched = self._inputs.get(step or storage), self.careful and storage.lent
+        if stroke is not None and not watched:
+            return stroke
+        value = settled(storage)
+        if step is not None:
+            with outside_trace():
+                value = dispatch.value_of(self._given_views[step])
+        snapshot = None
+        if watched and value.nbytes > _LARGEST_SNAPSHOT and storage not in self._given:
+            self._urgent = True  # the operation that reads it runs before Python can change it
+        elif watched:
+            snapshot = value.tobytes()
+        if stroke is None or self._snapshots.get(stroke) != snapshot:
+            if stroke is not None:
+                self.note("an array that a tensor shares is changed")
+            on_gpu = type(value) is Resident or (None if storage.placeless or not value.shape else False)
+            value_type = storage.type if step is None else self._given_views[step]._type
+            if snapshot is not None:
+                value = np.frombuffer(snapshot, value.dtype).reshape(value.shape)
+            stroke = self._inputs[step or storage] = self._input(step or storage, value, value_type, on_gpu)
+            if snapshot is not None:
+                self._snapshots[stroke] = snapshot
+        return stroke
+
+    def write(self, storage: Storage, node: Node) -> None:
+        first = storage.owner is not self
+        if first:
+            self._written[storage] = self._read(storage, None), storage.data
+        storage.data, storage.owner = node, self
+        if first and storage.lent and (self.careful or storage in self._given):
+            self.flush()
+
+    def become_careful(self) -> None:
+        """Ends a stretch of code that was known to touch no array."""
+        if not self.careful:
+            self.careful = True
+            if any(each.lent for each in (*self._inputs, *self._given) if isinstance(each, Storage)):
+                self.flush()
+
+    # What the Python reads and does
+
+    def note(self, effect: str) -> None:
+        """Records why a later call cannot skip the Python."""
+        if self.effect is None:
+            self.effect = f"{effect} at {user_line()}"
+            if self.on_effect:
+                self.on_effect()
+
+    def note_effect(self, what: str) -> None:
+        self.note(f"of {what}")
+
+    def reveal(self, storage: Storage, refusal: str) -> None:
+        self.note("it needs a tensor's value")
+        if storage.owner is self or storage in self._inputs or storage in self._given:
+            self.flush()
+
+    def assume(self, what: str, read: Callable[[], tuple[Any, ...]]) -> None:
+        self.assumptions.append(Assumption(what, read, read()))
+
+    def gradient(self, tensor: Tensor) -> Tensor | None:
+        known = self.replaced_gradients.get(id(tensor))
+        if known is None or known[0]() is not tensor:
+            self.found_gradients[id(tensor)] = weakref.ref(tensor), tensor._grad
+        return tensor._grad
+
+    def set_gradient(self, tensor: Tensor, gradient: Tensor | None) -> None:
+        known = self.replaced_gradients.get(id(tensor))
+        if known is None or known[0]() is not tensor:
+            self.replaced_gradients[id(tensor)] = weakref.ref(tensor), tensor._grad
+        tensor._grad = gradient
+
+    # Running
+
+    def settle(self, storage: Storage) -> None:
+        """Code outside the trace needs a value. Another thread has to wait until the step gets there."""
+        if self._thread in (None, threading.get_ident()):
+            return self.flush()
+        seen, waited, pause = self._end, 0.0, threading.Event()
+        while storage.owner is self:
+            pause.wait(0.001)
+            seen, waited = self._end, waited + 0.001 if seen is self._end and not self._flushing else 0.0
+            if waited > _PATIENCE:
+                raise TraceError(
+                    f"{user_line()}: a compiled step in another thread has yet to compute this tensor, and seems "
+                    "to wait for this thread; hand over tensor.numpy() instead"
+                )
+        settled(storage)
+
+    @contextmanager
+    def rehearsal(self, launch: Callable[[Launch, list[Any]], list[Any]]) -> Iterator[None]:
+        """Has `launch` run each program, and afterwards puts back the tensors, gradients and feeds from outside."""
+        copies: dict[Storage, Any] = {}
+
+        def launch_on_copies(program: Launch, inputs: list[Any]) -> list[Any]:
+            for storage, (_, home) in self._written.items():
+                copies.setdefault(storage, copy.copy(home))
+            return launch(program, inputs)
+
+        self._launch = launch_on_copies
+        try:
+            yield
+        finally:
+            for tensor, original in self.rebound.items():
+                tensor._stand_on(original)
+            for storage, before in copies.items():
+                if type(before) is Resident:
+                    storage.data = before
+                else:
+                    np.copyto(storage.data, before)
+                storage.version += 1
+            for ref, before in self.replaced_gradients.values():
+                if (owner := ref()) is not None:
+                    owner._grad = before
+            for tensor, record in self.histories.items():
+                tensor._record = record
+            for run in reversed(self.runs):
+                _undo_feeds(run.sources)
+
+    def finish(self) -> None:
+        """Runs what is left, as the step ends."""
+        try:
+            self.flush()
+        finally:
+            self._thread = None
+
+    def flush(self) -> None:
+        """Runs the gathered operations. Every tensor that is still alive gets its value, or else nothing changes."""
+        made = [storage for ref in self._made if (storage := ref()) is not None]
+        self._flushing = True
+        try:
+            if made or self._written or self._calls:
+                self._run(made)
+        except BaseException:
+            self._take_back(made)
+            raise
+        finally:
+            self._flushing = False
+            self._begin()
+
+    def _run(self, made: list[Storage]) -> None:
+        results = (*[storage.data for storage in made], *self._calls)
+        changes = tuple([(old, storage.data) for storage, (old, _) in self._written.items()])
+        outline, numbers = self._sketchbook.prepared(self._end, results, changes, self._values, self._compile)
+        for storage, (stroke, home) in self._written.items():
+            self._values[stroke] = home
+            for step, view in self._given_views.items():  # the program would overwrite it before reading it
+                if view._storage is storage and step in self._inputs and type(home) is not Resident:
+                    self._values[self._inputs[step]] = self._values[self._inputs[step]].copy()
+        launch = Launch(outline, numbers)
+        try:
+            arrays = self._launch(launch, list(map(self._values.__getitem__, outline.inputs)))
+        except Error:
+            raise
+        except BaseException:  # an interrupt arrives once the program has run, so its feeds count
+            self._sources = {}
+            raise
+        for storage, array in zip(made, arrays, strict=False):
+            storage.data, storage.owner = array, None
+        self._return_written()
+        self.runs.append(Run(outline, numbers, self._sources, made, list(self._written)))
+
+    def _return_written(self) -> None:
+        for storage, (_, home) in self._written.items():
+            storage.data, storage.owner = home, None
+
+    def _take_back(self, made: list[Storage]) -> None:
+        self.note("it failed")
+        self._return_written()
+        _undo_feeds(self._sources)
+        lost = _Abandoned()
+        for storage in made:
+            if storage.owner is self and storage.data.known:  # state that was made on first use
+                value = np.array(self.constant_value(storage.data))
+                storage.data, storage.owner = placed(value, self.on_gpu(storage)), None
+            elif storage.owner is self:
+                storage.owner = lost
+        for ref, before in self.replaced_gradients.values():
+            tensor = ref()
+            if tensor is not None and (tensor._grad is None or tensor._grad._storage.owner is lost):
+                tensor._grad = None if before is None or before._storage.owner is lost else before
+        for tensor, original in self.rebound.items():
+            if tensor._storage.owner is lost:
+                tensor._stand_on(original)
+        for tensor, record in self.histories.items():
+            tensor._record = record

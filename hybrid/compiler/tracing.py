@@ -1,0 +1,99 @@
+"""`trace`: from a function of tensors to a graph."""
+
+from __future__ import annotations
+
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeAlias
+
+from hybrid.compiler.repeatable import repeatable_graph
+from hybrid.core import dispatch, tape
+from hybrid.core.capture import Trace
+from hybrid.ir.base.errors import ArgumentError, ShapeError, TraceError
+from hybrid.ir.base.sizes import dim
+from hybrid.ir.base.types import TensorType
+from hybrid.ir.graph.nodes import Graph, bind_dims
+from hybrid.ir.graph.verify import verify
+from hybrid.ops.creation import as_tensor
+from hybrid.ops.shapes import axis_of
+
+Dynamic: TypeAlias = Sequence[Mapping[int, str] | None]
+
+
+def trace(
+    function: Callable[..., Any],
+    *examples: Any,
+    dynamic: Dynamic | None = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+) -> Graph:
+    """The graph of a module or function, for inputs of the examples' types and shapes.
+
+    Modules run as in eval mode and are left as they were, and their weights are copied. A function that keeps state
+    or draws random numbers is refused. `dynamic` has one entry for each
+    example: None, or a mapping from the axes whose size may change to names, as in `{0: "batch"}`.
+    """
+    names = _parameter_names(function, len(examples))
+    if input_names is not None:
+        if isinstance(input_names, str) or len(input_names) != len(examples) or len(set(input_names)) != len(examples):
+            raise ArgumentError(f"input_names: expected {len(examples)} distinct names, got {input_names!r}")
+        names = list(input_names)
+    example_types = [as_tensor(example)._type for example in examples]
+    input_types = _with_dynamic_axes(example_types, dynamic)
+    first = Trace()
+    parameters = [first.builder.parameter(*pair) for pair in zip(names, input_types, strict=True)]
+
+    def run(recorder: Trace) -> Graph:
+        with recorder.active(), tape.recording(False):
+            returned = function(*map(dispatch.from_node, parameters))
+            results = [dispatch.value_of(each) for each in _returned_tensors(returned)]
+            recorder.write_back()
+        return recorder.builder.finish(results, output_names or getattr(returned, "_fields", None))
+
+    graph = repeatable_graph(function, run, first)
+    verify(graph)
+    bind_dims(graph.inputs, graph.conditions, [each.shape for each in example_types])
+    return graph
+
+
+def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
+    if not callable(function):
+        raise ArgumentError(f"expected a module or a function, got {type(function).__name__}")
+    signature = inspect.signature(getattr(function, "forward", function))
+    try:
+        bound = signature.bind(*range(count))
+    except TypeError as error:
+        raise ArgumentError(f"{count} example inputs do not fit the parameters {signature}: {error}") from None
+    names: list[str] = []
+    for name, taken in bound.arguments.items():
+        names += [f"{name}{number}" for number in range(len(taken))] if isinstance(taken, tuple) else [name]
+    return names
+
+
+def _with_dynamic_axes(types: Sequence[TensorType], dynamic: Dynamic | None) -> list[TensorType]:
+    if dynamic is None:
+        return list(types)
+    if not isinstance(dynamic, list | tuple) or len(dynamic) != len(types):
+        raise ArgumentError(
+            f"dynamic: expected a list of {len(types)} entries, one for each input, "
+            f"such as [{{0: 'batch'}}]; got {dynamic!r}"
+        )
+    declared = []
+    for number, ((dtype, shape), axes) in enumerate(zip(types, dynamic, strict=True)):
+        if axes is not None and not (
+            isinstance(axes, Mapping) and all(isinstance(n, str) and n for n in axes.values())
+        ):
+            raise ArgumentError(f"dynamic: expected None or a mapping from axes to names, got {axes!r}")
+        if any(not isinstance(axis, int) or not -len(shape) <= axis < len(shape) for axis in axes or ()):
+            raise ShapeError(f"dynamic: input {number} has shape {list(shape)}, which lacks an axis of {axes}")
+        named = {axis_of(axis, len(shape)): dim(name) for axis, name in (axes or {}).items()}
+        declared.append(TensorType(dtype, tuple(named.get(axis, size) for axis, size in enumerate(shape))))
+    return declared
+
+
+def _returned_tensors(returned: Any) -> list[Any]:
+    tensors = list(returned) if isinstance(returned, tuple | list) else [returned]
+    if not tensors or not all(map(dispatch.is_tensor, tensors)):
+        kinds = ", ".join(type(each).__name__ for each in tensors) or "nothing"
+        raise TraceError(f"a traced function must return a tensor or a tuple of tensors, got {kinds}")
+    return tensors

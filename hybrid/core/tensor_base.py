@@ -1,0 +1,45 @@
+"""A tensor's state, which is all that the layers below `Tensor` need of it."""
+
+from __future__ import annotations
+
+from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
+
+from hybrid.core import tape
+from hybrid.core.storage import Storage, ViewStep
+from hybrid.ir.base.types import TensorType
+
+if TYPE_CHECKING:
+    from hybrid.tensors import Tensor
+
+
+class TensorBase:
+    """It has one direct subclass, `Tensor`, whose methods are the operations. Every result is one of those."""
+
+    __slots__ = ("__weakref__", "_base", "_grad", "_leaf", "_record", "_step", "_storage", "_type", "_viewed")
+
+    _concrete: ClassVar[type[Tensor]]
+    _storage: Storage
+    _step: ViewStep | None  # the last of the steps that lead from the storage to this view
+    _type: TensorType
+    _viewed: tuple[Any, int, Any] | None  # this view's value, for the storage's data and version that come first
+    _record: tape.Record | None
+    _base: tuple[Tensor, tape.Record | None] | None  # what this is a view of, and its record when the view was made
+    _grad: Tensor | None
+    _leaf: tape.Leaf  # kept while the tensor is frozen, so that earlier uses still reach it once it is thawed
+
+    def __init_subclass__(cls: Any) -> None:
+        if TensorBase in cls.__bases__:
+            TensorBase._concrete = cls
+
+
+def is_tensor(value: object) -> TypeGuard[Tensor]:
+    """Whether the value is a tensor or a parameter."""
+    return isinstance(value, TensorBase)
+
+
+def over(storage: Storage, type: TensorType, step: ViewStep | None = None) -> Tensor:
+    """A tensor on a storage, with no gradient."""
+    tensor = object.__new__(TensorBase._concrete)
+    tensor._storage, tensor._type, tensor._step = storage, type, step
+    tensor._record = tensor._base = tensor._viewed = tensor._grad = None
+    return tensor

@@ -1,0 +1,439 @@
+"""The tensor: its state, and its methods, which are the functions of `hybrid.ops`."""
+
+from __future__ import annotations
+
+import copy
+import inspect
+import operator
+from collections.abc import Callable, Iterator
+from typing import Any, Self
+
+import numpy as np
+
+from hybrid import autograd, numpy_protocols
+from hybrid.core import devices, dispatch, layout, misuse, mutation, tape
+from hybrid.core.capture import active_trace
+from hybrid.core.devices import Device, DeviceLike
+from hybrid.core.tensor_base import TensorBase
+from hybrid.core.traced_size import TracedSize, for_user
+from hybrid.ir.base import dtypes
+from hybrid.ir.base.dtypes import Array, DType, as_dtype
+from hybrid.ir.base.errors import ArgumentError, AutogradError, DTypeError, ShapeError
+from hybrid.ir.base.sizes import Sym
+from hybrid.ops import creation, indexing, matrices, pointwise, products, promotion, reductions, sampling, shapes
+
+_Binary = Callable[["Tensor", Any], "Tensor"]
+
+
+def _is_operand(value: object) -> bool:
+    return isinstance(value, Tensor | np.ndarray | Sym | TracedSize) or dtypes.is_number(value)
+
+
+def _forward(function: Callable[[Any, Any], Tensor]) -> _Binary:
+    return lambda self, other: function(self, other) if _is_operand(other) else NotImplemented
+
+
+def _reflected(function: Callable[[Any, Any], Tensor]) -> _Binary:
+    return lambda self, other: function(other, self) if _is_operand(other) else NotImplemented
+
+
+def _in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    function = misuse.explaining(function, f"{function.__name__}_")
+
+    def method(self: Tensor, *args: Any, **options: Any) -> Tensor:
+        # The tape may save the operands, and must not see the write.
+        before = self
+        if tape.grad_mode.get() and any(isinstance(x, Tensor) and x.requires_grad for x in (self, *args)):
+            before = self.clone()
+        result = function(before, *(before if arg is self else arg for arg in args), **options)
+        if promotion.CATEGORY[result.dtype.kind] > promotion.CATEGORY[self.dtype.kind]:
+            raise DTypeError(f"cannot store a {result.dtype} result in place in a tensor of {self.dtype}")
+        return mutation.write(self, result)
+
+    return method
+
+
+def _converted_to(self: Tensor, dtype: DType) -> Tensor:
+    return promotion.converted(self, as_dtype(dtype))
+
+
+def _converter(dtype: DType) -> Callable[[Tensor], Tensor]:
+    return lambda self: promotion.converted(self, dtype)
+
+
+def _rebuilt(kind: type[Tensor], array: Array, device: str, requires_grad: bool) -> Tensor:
+    tensor = object.__new__(kind)
+    tensor._adopt(creation.tensor(array, device=device))
+    return tensor.requires_grad_(requires_grad)
+
+
+class Tensor(TensorBase):
+    """An N-dimensional array that records what is done to it. `hybrid.tensor` and its like make one."""
+
+    __slots__ = ()
+    __array_ufunc__, __array_function__ = numpy_protocols.array_ufunc, numpy_protocols.array_function
+
+    def __init__(self, *data: Any) -> None:
+        self._adopt(creation.FloatTensor(*data))
+
+    def _adopt(self, other: Tensor) -> None:
+        """Starts this object off with the elements of `other`, and no history."""
+        self._stand_on(other)
+        self._record = self._grad = None
+
+    def _stand_on(self, other: Tensor) -> None:
+        self._storage, self._step, self._type, self._viewed = other._storage, other._step, other._type, other._viewed
+        self._base = None
+
+    @property
+    def shape(self) -> tuple[Any, ...]:
+        return tuple(map(for_user, self._type.shape))
+
+    @property
+    def dtype(self) -> DType:
+        return self._type.dtype
+
+    @property
+    def ndim(self) -> int:
+        return len(self._type.shape)
+
+    def dim(self) -> int:
+        return len(self._type.shape)
+
+    def size(self, dim: int | None = None) -> Any:
+        return self.shape if dim is None else self.shape[shapes.axis_of(dim, self.ndim)]
+
+    def numel(self) -> Any:
+        return for_user(self._type.numel)
+
+    @property
+    def T(self) -> Tensor:
+        return self.permute(*reversed(range(self.ndim)))
+
+    @property
+    def mT(self) -> Tensor:
+        return self.transpose(-2, -1) if self.ndim else self.T
+
+    # Autograd
+
+    @property
+    def requires_grad(self) -> bool:
+        return dispatch.record_of(self) is not None
+
+    @requires_grad.setter
+    def requires_grad(self, required: bool) -> None:
+        self.requires_grad_(required)
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        if requires_grad == self.requires_grad:
+            return self
+        if not self.is_leaf:
+            raise AutogradError("only a leaf tensor can stop requiring a gradient; use detach()")
+        if not self.dtype.is_floating_point:
+            raise DTypeError(f"only a floating-point tensor can require a gradient, got {self.dtype}")
+        if not hasattr(self, "_leaf"):
+            self._leaf = tape.Leaf(self)
+        self._record, self._base = self._leaf if requires_grad else None, None
+        return self
+
+    @property
+    def grad(self) -> Tensor | None:
+        trace = active_trace.get()
+        return trace.gradient(self) if trace else self._grad
+
+    @grad.setter
+    def grad(self, gradient: Tensor | None) -> None:
+        if gradient is not None and getattr(gradient, "_type", None) != self._type:
+            raise ArgumentError(f"expected None or a {self._type} tensor as the gradient, got {gradient!r}")
+        if trace := active_trace.get():
+            trace.set_gradient(self, gradient)
+        else:
+            self._grad = gradient
+
+    @property
+    def grad_fn(self) -> tape.Record | None:
+        record = dispatch.record_of(self)
+        return None if isinstance(record, tape.Leaf) else record
+
+    @property
+    def is_leaf(self) -> bool:
+        return self.grad_fn is None
+
+    def detach(self) -> Tensor:
+        """The same elements, shared, with no history."""
+        alias = dispatch.over(self._storage, self._type, self._step)
+        alias._viewed = self._viewed
+        return alias
+
+    @property
+    def data(self) -> Tensor:
+        return self.detach()
+
+    @data.setter
+    def data(self, other: Tensor) -> None:
+        if not isinstance(other, Tensor):
+            raise ArgumentError(f"data: expected a tensor, got {type(other).__name__}")
+        if other._storage is self._storage and other._step is self._step:  # as at the end of `x.data -= y`
+            return
+        if (trace := active_trace.get()) and not trace.made(self._storage):
+            trace.rebound.setdefault(self, self.detach())
+        self._stand_on(other)
+
+    def backward(
+        self, gradient: Tensor | None = None, retain_graph: bool | None = None, create_graph: bool = False
+    ) -> None:
+        autograd.backward(self, gradient, retain_graph, create_graph)
+
+    # Leaving the library
+
+    def numpy(self) -> Array:
+        """The elements as an array that shares their memory."""
+        if self.requires_grad and tape.grad_mode.get():
+            raise AutogradError("an array would lose this tensor's gradient; use tensor.detach().numpy()")
+        return dispatch.shared_array(self)
+
+    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
+        return np.array(self.numpy(), dtype, copy=copy)
+
+    def item(self) -> Any:
+        array = dispatch.array_of(self)
+        if array.size != 1:
+            raise ShapeError(f"expected a tensor of one element, got shape {list(array.shape)}")
+        return array.item()
+
+    def tolist(self) -> Any:
+        return dispatch.array_of(self).tolist()
+
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
+    def __int__(self) -> int:
+        return int(self.item())
+
+    def __float__(self) -> float:
+        return float(self.item())
+
+    def __index__(self) -> int:
+        if self.dtype.is_floating_point:
+            raise DTypeError(f"expected an integer tensor as an index, got {self.dtype}")
+        return int(self.item())
+
+    def __len__(self) -> int:
+        if not self.ndim:
+            raise ArgumentError("a 0-d tensor has no length")
+        return operator.index(self.shape[0])
+
+    def __iter__(self) -> Iterator[Tensor]:
+        return (self[position] for position in range(len(self)))
+
+    def __contains__(self, element: Any) -> bool:
+        return bool(pointwise.eq(self, element).any())
+
+    def __format__(self, spec: str) -> str:
+        return format(self.item(), spec) if spec or not (self.ndim or self._is_symbolic()) else repr(self)
+
+    def _is_symbolic(self) -> bool:
+        """Whether it has no elements to show, as in a trace for inference."""
+        trace = active_trace.get() or self._storage.owner
+        return trace is not None and trace.inference
+
+    def __repr__(self) -> str:
+        if self._is_symbolic():
+            return f"tensor(<traced {self._type}>)"
+        parts = [np.array2string(dispatch.array_of(self), precision=4, separator=", ", prefix="tensor(")]
+        if self.device != devices.CPU:
+            parts.append(f"device='{self.device}'")
+        if self.dtype not in (dtypes.float32, dtypes.int64, dtypes.bool_):
+            parts.append(f"dtype={self.dtype!r}")
+        if self.requires_grad:
+            parts.append("requires_grad=True" if self.is_leaf else f"grad_fn={self.grad_fn}")
+        return f"tensor({', '.join(parts)})"
+
+    def __dlpack__(self, **options: Any) -> Any:
+        return self.numpy().__dlpack__(**options)
+
+    def __dlpack_device__(self) -> Any:
+        return self.detach().numpy().__dlpack_device__()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Serves `pickle`: the elements and `requires_grad`, without the history."""
+        return _rebuilt, (type(self), self.detach().cpu().numpy(), self.device.type, self.requires_grad)
+
+    def _leaf_on(self, elements: Tensor) -> Self:
+        leaf = object.__new__(type(self))
+        leaf._adopt(elements)
+        return leaf.requires_grad_(self.requires_grad)
+
+    def __copy__(self) -> Self:
+        """Shares the elements, as in PyTorch."""
+        return self._leaf_on(self)
+
+    def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
+        """As in PyTorch, tensors that share elements still do so, and `grad` is kept. A parameter stands alone."""
+        if type(self) is not Tensor:
+            return self._leaf_on(self.detach().clone())
+        storage = self._storage
+        if storage not in memo:
+            memo[storage] = dispatch.over(storage, storage.type).clone()._storage
+        result = self._leaf_on(dispatch.over(memo[storage], self._type, self._step))
+        result.grad = copy.deepcopy(self.grad, memo)
+        return result
+
+    # Types and devices
+
+    @property
+    def device(self) -> Device:
+        return devices.device_of(self)
+
+    def to(self, *targets: Any, dtype: DType | None = None, device: DeviceLike = None, **options: bool) -> Tensor:
+        """Converts to a type, a device, both, or those of another tensor. Copies always block."""
+        if not options.keys() <= {"copy", "non_blocking"}:
+            raise ArgumentError(f"to: expected dtype, device, copy or non_blocking, got {', '.join(options)}")
+        for target in targets:
+            if isinstance(target, Tensor):
+                dtype, device = target.dtype, target.device
+            elif isinstance(target, str | Device):
+                device = target
+            elif target is not None:
+                dtype = target
+        result = self if dtype is None else promotion.converted(self, as_dtype(dtype))
+        result = result if device is None else devices.moved(result, device)
+        if result is not self:
+            return dispatch.laid_out(result, layout.preserved(self))
+        return self.clone() if options.get("copy") else self
+
+    def cpu(self) -> Tensor:
+        return self.to(devices.CPU)
+
+    def where(self, condition: Tensor, other: Any) -> Tensor:
+        return pointwise.where(condition, self, other)
+
+    def type_as(self, other: Tensor) -> Tensor:
+        return self.to(other)
+
+    def is_floating_point(self) -> bool:
+        return self.dtype.is_floating_point
+
+    def element_size(self) -> int:
+        return self.dtype.itemsize
+
+    def new_tensor(self, data: Any, **options: Any) -> Tensor:
+        return creation.tensor(data, **creation.like(self, options))
+
+    def new_full(self, size: Any, fill_value: Any, **options: Any) -> Tensor:
+        return creation.full(size, fill_value, **creation.like(self, options))
+
+    def new_zeros(self, *size: Any, **options: Any) -> Tensor:
+        return creation.zeros(*size, **creation.like(self, options))
+
+    def new_ones(self, *size: Any, **options: Any) -> Tensor:
+        return creation.ones(*size, **creation.like(self, options))
+
+    # Writing in place
+
+    def copy_(self, src: Any) -> Tensor:
+        return mutation.write(self, creation.as_tensor(src, self.dtype))
+
+    def fill_(self, value: Any) -> Tensor:
+        return self.copy_(value)
+
+    def zero_(self) -> Tensor:
+        return self.copy_(0)
+
+    def uniform_(self, a: float = 0.0, b: float = 1.0, *, generator: Any = None) -> Tensor:
+        return self.copy_(sampling.rand_like(self, generator=generator) * (b - a) + a)
+
+    def normal_(self, mean: float = 0.0, std: float = 1.0, *, generator: Any = None) -> Tensor:
+        return self.copy_(sampling.normal(mean, std, self.shape, **creation.like(self, {"generator": generator})))
+
+    def bernoulli_(self, p: float = 0.5, *, generator: Any = None) -> Tensor:
+        chances = creation.full(self.shape, p, dtype=dtypes.float32, device=self.device)
+        return self.copy_(sampling.bernoulli(chances, generator=generator))
+
+    add_ = __iadd__ = _in_place(pointwise.add)
+    sub_ = __isub__ = _in_place(pointwise.sub)
+    mul_ = __imul__ = _in_place(pointwise.mul)
+    div_ = __itruediv__ = _in_place(pointwise.div)
+    pow_ = __ipow__ = _in_place(pointwise.pow)
+    floor_divide_ = __ifloordiv__ = _in_place(pointwise.floor_divide)
+    remainder_ = __imod__ = _in_place(pointwise.remainder)
+    bitwise_and_ = __iand__ = _in_place(pointwise.bitwise_and)
+    bitwise_or_ = __ior__ = _in_place(pointwise.bitwise_or)
+    bitwise_xor_ = __ixor__ = _in_place(pointwise.bitwise_xor)
+    clamp_ = _in_place(pointwise.clamp)
+    masked_fill_ = _in_place(pointwise.masked_fill)
+    addcmul_, addcdiv_, lerp_ = _in_place(pointwise.addcmul), _in_place(pointwise.addcdiv), _in_place(pointwise.lerp)
+    neg_, abs_, sqrt_ = _in_place(pointwise.neg), _in_place(pointwise.abs), _in_place(pointwise.sqrt)
+    exp_, tanh_, sigmoid_ = _in_place(pointwise.exp), _in_place(pointwise.tanh), _in_place(pointwise.sigmoid)
+    tril_, triu_ = _in_place(matrices.tril), _in_place(matrices.triu)
+    relu_ = _in_place(pointwise.relu)
+    scatter_, scatter_add_ = indexing.scatter_, indexing.scatter_add_
+
+    # Operators
+
+    __add__, __radd__ = _forward(pointwise.add), _reflected(pointwise.add)
+    __sub__, __rsub__ = _forward(pointwise.sub), _reflected(pointwise.sub)
+    __mul__, __rmul__ = _forward(pointwise.mul), _reflected(pointwise.mul)
+    __truediv__, __rtruediv__ = _forward(pointwise.div), _reflected(pointwise.div)
+    __floordiv__, __rfloordiv__ = _forward(pointwise.floor_divide), _reflected(pointwise.floor_divide)
+    __mod__, __rmod__ = _forward(pointwise.remainder), _reflected(pointwise.remainder)
+    __pow__, __rpow__ = _forward(pointwise.pow), _reflected(pointwise.pow)
+    __and__, __rand__ = _forward(pointwise.bitwise_and), _reflected(pointwise.bitwise_and)
+    __or__, __ror__ = _forward(pointwise.bitwise_or), _reflected(pointwise.bitwise_or)
+    __xor__, __rxor__ = _forward(pointwise.bitwise_xor), _reflected(pointwise.bitwise_xor)
+    __lshift__, __rshift__ = _forward(pointwise.bitwise_left_shift), _forward(pointwise.bitwise_right_shift)
+    __lt__, __le__ = _forward(pointwise.lt), _forward(pointwise.le)
+    __gt__, __ge__ = _forward(pointwise.gt), _forward(pointwise.ge)
+    __eq__, __ne__ = _forward(pointwise.eq), _forward(pointwise.ne)  # type: ignore[assignment]
+    __hash__ = object.__hash__
+    __neg__, __abs__, __invert__ = pointwise.neg, pointwise.abs, pointwise.bitwise_not
+    __pos__ = pointwise.positive
+    __matmul__ = products.matmul
+    __getitem__, __setitem__ = indexing.getitem, indexing.setitem
+
+    # Methods. These come last, since some hide the built-ins that the annotations above use.
+
+    abs, neg, sign, square = pointwise.abs, pointwise.neg, pointwise.sign, pointwise.square
+    exp, expm1, log, log1p = pointwise.exp, pointwise.expm1, pointwise.log, pointwise.log1p
+    sqrt, rsqrt, reciprocal = pointwise.sqrt, pointwise.rsqrt, pointwise.reciprocal
+    sin, cos, atan, tanh, erf = pointwise.sin, pointwise.cos, pointwise.atan, pointwise.tanh, pointwise.erf
+    relu, sigmoid, clone = pointwise.relu, pointwise.sigmoid, pointwise.clone
+    floor, ceil, round, trunc = pointwise.floor, pointwise.ceil, pointwise.round, pointwise.trunc
+    add, sub, mul, div, pow = pointwise.add, pointwise.sub, pointwise.mul, pointwise.div, pointwise.pow
+    floor_divide, fmod, remainder = pointwise.floor_divide, pointwise.fmod, pointwise.remainder
+    maximum, minimum, clamp, masked_fill = pointwise.maximum, pointwise.minimum, pointwise.clamp, pointwise.masked_fill
+    eq, ne, lt, le, gt, ge = pointwise.eq, pointwise.ne, pointwise.lt, pointwise.le, pointwise.gt, pointwise.ge
+    isnan, isinf, isfinite = pointwise.isnan, pointwise.isinf, pointwise.isfinite
+    log2, log10, tan, clip = pointwise.log2, pointwise.log10, pointwise.tan, pointwise.clamp
+    addcmul, addcdiv, lerp, nan_to_num = pointwise.addcmul, pointwise.addcdiv, pointwise.lerp, pointwise.nan_to_num
+    logical_not, logical_and, logical_or = pointwise.logical_not, pointwise.logical_and, pointwise.logical_or
+    isclose, allclose, equal = pointwise.isclose, reductions.allclose, reductions.equal
+
+    view, reshape, flatten, unflatten = shapes.view, shapes.reshape, shapes.flatten, shapes.unflatten
+    squeeze, unsqueeze, expand, repeat = shapes.squeeze, shapes.unsqueeze, shapes.expand, shapes.repeat
+    permute, transpose, t, movedim = shapes.permute, shapes.transpose, shapes.t, shapes.movedim
+    narrow, flip, split, chunk, unbind = shapes.narrow, shapes.flip, shapes.split, shapes.chunk, shapes.unbind
+    stride, is_contiguous, contiguous = shapes.stride, shapes.is_contiguous, shapes.contiguous
+    view_as, reshape_as, expand_as = shapes.view_as, shapes.reshape_as, shapes.expand_as
+    roll, unfold, repeat_interleave = shapes.roll, shapes.unfold, indexing.repeat_interleave
+    tril, triu, diagonal, diag = matrices.tril, matrices.triu, matrices.diagonal, matrices.diag
+    dot, mv, mm, bmm, outer = products.dot, products.mv, products.mm, products.bmm, products.outer
+
+    sum, prod, mean, var, std = reductions.sum, reductions.prod, reductions.mean, reductions.var, reductions.std
+    max, min, amax, amin = reductions.max, reductions.min, reductions.amax, reductions.amin
+    argmax, argmin, all, any = reductions.argmax, reductions.argmin, reductions.all, reductions.any
+    softmax, log_softmax, logsumexp = reductions.softmax, reductions.log_softmax, reductions.logsumexp
+    cumsum, sort, argsort, topk = reductions.cumsum, reductions.sort, reductions.argsort, reductions.topk
+    norm, multinomial = reductions.norm, sampling.multinomial
+
+    gather, index_select, nonzero = indexing.gather, indexing.index_select, indexing.nonzero
+    scatter, scatter_add, matmul = indexing.scatter, indexing.scatter_add, products.matmul
+
+    type = _converted_to
+    half, float, double = _converter(dtypes.float16), _converter(dtypes.float32), _converter(dtypes.float64)
+    bool, int, long = _converter(dtypes.bool_), _converter(dtypes.int32), _converter(dtypes.int64)
+
+
+for _name, _method in list(vars(Tensor).items()):
+    if inspect.isfunction(_method) and _method.__module__ != __name__ and not _name.startswith("_"):
+        setattr(Tensor, _name, misuse.explaining(_method, _name))

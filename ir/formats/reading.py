@@ -1,0 +1,227 @@
+"""From JSON values and named arrays to a graph. Nothing in them is trusted: type rules build each node anew."""
+
+from __future__ import annotations
+
+import math
+import reprlib
+from collections.abc import Mapping
+from typing import Any, NoReturn
+
+from hybrid.ir.base import sizes
+from hybrid.ir.base.dtypes import DTYPES, Array, DType
+from hybrid.ir.base.errors import Error, FormatError
+from hybrid.ir.base.sizes import Size
+from hybrid.ir.base.types import Condition, TensorType, require, require_at_least
+from hybrid.ir.formats.magnitudes import MAX_TERMS, Magnitudes, multiplied
+from hybrid.ir.formats.operators import OPERATORS
+from hybrid.ir.graph.builder import Builder
+from hybrid.ir.graph.composites import body_of
+from hybrid.ir.graph.nodes import Graph, Node, Origin
+from hybrid.ir.graph.verify import verify
+from hybrid.ir.ops.type_rules import MAX_RANK
+
+MAX_NODES = 1_000_000  # with composites written out
+MAX_INTEGER = 1 << 31  # of a stride, a step or any other attribute that is no size
+MAX_NESTING = 32  # of sizes in sizes, and of loops in loops
+
+
+def read_graph(document: Any, tensors: Mapping[str, Array]) -> Graph:
+    """Raises `FormatError` unless the graph is sound."""
+    fields = _object(document, "operators", "inputs", "nodes", "outputs", "conditions")
+    reader = _Reader(_known_operators(fields["operators"]), tensors)
+    builder = Builder()
+    with builder.active():
+        try:
+            reader.inputs(builder, fields["inputs"])
+            for entry in _list(fields["conditions"], MAX_NODES):
+                reader.condition(entry)
+            graph = reader.rest(builder, fields)
+            builder.origin = Origin()
+            reader.magnitudes.require()
+        except Error as error:
+            raise FormatError(str(error)) from None
+    verify(graph)
+    return graph
+
+
+def _refuse(expected: str, value: Any) -> NoReturn:
+    raise FormatError(f"expected {expected}, got {reprlib.repr(value)}")
+
+
+def _object(value: Any, *keys: str) -> dict[str, Any]:
+    if not isinstance(value, dict) or value.keys() != set(keys):
+        _refuse(f"an object with the keys {list(keys)}", list(value) if isinstance(value, dict) else value)
+    return value
+
+
+def _list(value: Any, most: int) -> list[Any]:
+    if not isinstance(value, list) or len(value) > most:
+        _refuse(f"a list of at most {most:,} entries", value)
+    return value
+
+
+def _text(value: Any) -> str:
+    if not isinstance(value, str):
+        _refuse("a string", value)
+    return value.encode(errors="backslashreplace").decode()  # JSON can spell half of a surrogate pair
+
+
+def _between(value: Any, low: int, end: int) -> int:
+    if type(value) is not int or not low <= value < end:
+        _refuse(f"an integer from {low:,} to {end - 1:,}", value)
+    return value
+
+
+def _known_operators(versions: Any) -> frozenset[str]:
+    if not isinstance(versions, dict):
+        _refuse("the versions of the operators", versions)
+    for op, version in versions.items():
+        if op not in OPERATORS or version != OPERATORS[op].version:
+            named = f"version {reprlib.repr(version)} of the operator {reprlib.repr(op)}"
+            raise FormatError(f"it uses {named}, which this release does not know; it needs a newer hybrid")
+    return frozenset(versions)
+
+
+class _Reader:
+    def __init__(self, operators: frozenset[str], tensors: Mapping[str, Array]) -> None:
+        self.operators, self.tensors = operators, tensors
+        self.magnitudes = Magnitudes()
+        self.dims: dict[str, Size] = {}
+        self.loops = self.nodes = 0
+
+    def inputs(self, builder: Builder, entries: Any) -> None:
+        for entry in _list(entries, MAX_NODES):
+            fields = _object(entry, "name", "dtype", "shape")
+            if not self.loops:
+                names = (_text(size) for size in _list(fields["shape"], MAX_RANK) if isinstance(size, str))
+                self.dims.update({name: sizes.dim(name) for name in names})
+            shape = self.attribute("size[]", fields["shape"])
+            self.magnitudes.note_shape(shape)
+            builder.parameter(_text(fields["name"]), TensorType(self.dtype(fields["dtype"]), shape))
+
+    def condition(self, entry: Any) -> None:
+        fields = _object(entry, "size", "relation", "message")
+        condition = Condition(self._size(fields["size"], 0), self.attribute("==|>=", fields["relation"]))
+        require(condition, lambda: _text(fields["message"]))
+
+    def rest(self, builder: Builder, fields: Mapping[str, Any]) -> Graph:
+        values = list(builder.parameters)
+        for entry in _list(fields["nodes"], MAX_NODES):
+            try:
+                values.append(self._node(builder, entry, values))
+            except Error as error:
+                raise FormatError(f"node {len(values)}: {error}") from None
+        outputs = [_object(entry, "name", "value") for entry in _list(fields["outputs"], MAX_NODES)]
+        if not outputs:
+            _refuse("an output", outputs)
+        results = [values[_between(each["value"], 0, len(values))] for each in outputs]
+        return builder.finish(results, [_text(each["name"]) for each in outputs])
+
+    def _node(self, builder: Builder, entry: Any, values: list[Node]) -> Node:
+        fields = _object(entry, "op", "operands", "attributes", "source", "module")
+        if (op := _text(fields["op"])) not in self.operators:
+            _refuse("an operator that the file lists", op)
+        builder.origin = Origin(_text(fields["source"]), _text(fields["module"]))
+        operands = tuple(values[_between(each, 0, len(values))] for each in _list(fields["operands"], MAX_NODES))
+        kinds = OPERATORS[op].attributes
+        attrs = {
+            name: self.attribute(kinds[name], value) for name, value in _object(fields["attributes"], *kinds).items()
+        }
+        if "shape" in attrs:
+            self.magnitudes.note_shape(attrs["shape"])
+        if op == "recur":
+            attrs["dims"] = tuple(sorted(self.dims.items()))
+            builder.conditions.update(attrs["body"].conditions)
+        try:
+            if op == "overlap_add":  # its body has a few nodes for each element of a window
+                self._count(sizes.terms_of(operands[0].shape[attrs["axis"] + 1])[0][1] * 8)
+            node = builder.add(op, operands, attrs)
+        except Error:
+            raise
+        except (TypeError, ValueError, LookupError, AssertionError):  # rules count on their callers for these
+            raise FormatError(f"{op} does not take the operands {[str(each.type) for each in operands][:8]}") from None
+        parts = body_of(op, [each.type for each in operands], attrs).nodes if node.kind == "composite" else [node]
+        self._count(len(parts))
+        for part in parts:
+            self.magnitudes.note_shape(part.shape)
+        return node
+
+    def _count(self, nodes: int) -> None:
+        self.nodes += abs(nodes)
+        if self.nodes > MAX_NODES:
+            raise FormatError(f"the graph has more than {MAX_NODES:,} operations")
+
+    # Attributes, by the kinds that `operators` names
+
+    def attribute(self, kind: str, value: Any) -> Any:
+        if kind.endswith("[]"):
+            return tuple(self.attribute(kind[:-2], each) for each in _list(value, MAX_RANK))
+        if "|" in kind:
+            return value if value in kind.split("|") else _refuse(" or ".join(kind.split("|")), value)
+        return getattr(self, kind)(value)
+
+    def count(self, value: Any) -> int:
+        return _between(value, 0, MAX_INTEGER)
+
+    def integer(self, value: Any) -> int:
+        return _between(value, -MAX_INTEGER, MAX_INTEGER)
+
+    def number(self, value: Any) -> float:
+        return value if type(value) is float and math.isfinite(value) else float(self.integer(value))
+
+    def flag(self, value: Any) -> bool:
+        return value if isinstance(value, bool) else _refuse("true or false", value)
+
+    def dtype(self, value: Any) -> DType:
+        return DTYPES[self.attribute("|".join(DTYPES), value)]
+
+    def tensor(self, value: Any) -> Array:
+        if _text(value) not in self.tensors:
+            _refuse("the name of a tensor in the file", value)
+        array = self.tensors[value]
+        if array.dtype == bool and array.view("uint8").max(initial=0) > 1:  # generated code relies on 0 and 1
+            raise FormatError(f"the booleans of {reprlib.repr(value)} hold a byte above 1")
+        return array
+
+    def body(self, value: Any) -> Graph:
+        fields = _object(value, "inputs", "nodes", "outputs")
+        if self.loops == MAX_NESTING:
+            raise FormatError(f"loops nest more than {MAX_NESTING} deep")
+        self.loops += 1
+        with Builder().active() as builder:
+            self.inputs(builder, fields["inputs"])
+            graph = self.rest(builder, fields)
+        self.loops -= 1
+        if len(graph.results) != 1:
+            _refuse("one output of a loop's body", graph.output_names)
+        return graph
+
+    def pair(self, value: Any) -> tuple[Size, ...]:
+        return tuple(map(self.size, value)) if len(_list(value, 2)) == 2 else _refuse("two sizes", value)
+
+    def size(self, value: Any) -> Size:
+        size = self._size(value, 0)
+        self.magnitudes.note(size)
+        return size
+
+    def _size(self, value: Any, depth: int) -> Size:
+        if depth > MAX_NESTING:
+            raise FormatError(f"a size nests more than {MAX_NESTING} deep")
+        if isinstance(value, str):
+            return self.dims.get(_text(value)) or _refuse("a dimension that an input has", value)
+        if not isinstance(value, dict) or len(value) != 1:
+            return _between(value, -1 << 63, 1 << 63)
+        ((operator, arguments),) = value.items()
+        if operator == "sum":
+            terms = (_list(term, MAX_RANK) for term in _list(arguments, MAX_TERMS))
+            return sum(multiplied([self._size(factor, depth + 1) for factor in term]) for term in terms)
+        match operator, [self._size(each, depth + 1) for each in _list(arguments, MAX_RANK)]:
+            case "//", [numerator, divisor]:
+                # Every proof about a quotient takes its divisor to be positive.
+                require_at_least(divisor, 0, lambda: f"a size is divided by {divisor}, which is negative")
+                return sizes.floordiv(numerator, divisor)
+            case "min", [first, *others]:
+                return sizes.minimum(first, *others)
+            case "max", [first, *others]:
+                return sizes.maximum(first, *others)
+        _refuse("a size", value)

@@ -1,0 +1,1 @@
+"""Graphs: nodes and regions, and how they are built, run and checked."""

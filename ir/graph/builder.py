@@ -1,0 +1,165 @@
+"""Building graphs node by node, with types inferred and equal nodes shared."""
+
+from __future__ import annotations
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from hybrid.ir.base.dtypes import Array, DType, Number, int64, scalar_array
+from hybrid.ir.base.errors import ArgumentError, Error
+from hybrid.ir.base.sizes import Sym
+from hybrid.ir.base.types import Condition, TensorType, condition_sink
+from hybrid.ir.graph.nodes import Graph, Node, Origin, ancestors
+from hybrid.ir.graph.provenance import Ledger
+from hybrid.ir.ops.primitives import OPERATIONS
+
+# A rule looks at a new node, and gives a replacement of the same type or None.
+Rule: TypeAlias = Callable[[Node], Node | None]
+
+_SHARED_CONSTANT_BYTES = 1024
+_active: ContextVar[Builder] = ContextVar("builder")
+
+
+class Builder:
+    """Collects one graph. Each node that it makes is offered to `rules` first."""
+
+    def __init__(self, rules: Sequence[Rule] = ()) -> None:
+        self.rules = rules
+        self.origin = Origin()
+        self.parameters: list[Node] = []
+        self.conditions: dict[Condition, str] = {}
+        self.use_counts: Counter[Node] = Counter()
+        self.recent: list[Node] = []  # the nodes made since `rewrite` last emptied it
+        self._made: dict[object, Node] = {}
+        self._order: dict[Node, int] = {}
+
+    @contextmanager
+    def active(self) -> Iterator[Builder]:
+        """Sends `emit`, and the conditions that type rules find, to this builder."""
+        tokens = _active.set(self), condition_sink.set(self._note_condition)
+        try:
+            yield self
+        finally:
+            _active.reset(tokens[0])
+            condition_sink.reset(tokens[1])
+
+    def _note_condition(self, condition: Condition, message: str) -> None:
+        self.conditions.setdefault(condition, f"{message} (at {self.origin})" if any(self.origin) else message)
+
+    def parameter(self, name: str, type: TensorType) -> Node:
+        node = Node("input", (), {"name": name}, type)
+        self.parameters.append(node)
+        return node
+
+    def add(self, op: str, inputs: tuple[Node, ...], attrs: Mapping[str, Any], type: TensorType | None = None) -> Node:
+        key = _constant_key(attrs["value"]) if op == "constant" else (op, inputs, attribute_key(attrs))
+        if key not in self._made:
+            node = Node(op, inputs, attrs, type or infer(op, [operand.type for operand in inputs], attrs), self.origin)
+            self._order[node] = len(self._order)
+            self.recent.append(node)
+            self._made[key] = next(filter(None, (rule(node) for rule in self.rules)), node)
+        return self._made[key]
+
+    @property
+    def size(self) -> int:
+        """How many nodes have been made."""
+        return len(self._order)
+
+    def position(self, node: Node) -> int:
+        """When a node was made; inputs come before all."""
+        return self._order.get(node, -1)
+
+    def finish(self, results: Sequence[Node], names: Sequence[str] | None = None) -> Graph:
+        """The graph of all that the results need, in the order of making."""
+        names = names or ["output" if len(results) == 1 else f"output{n}" for n in range(len(results))]
+        if len(names) != len(results) or len(set(names)) != len(names):
+            raise ArgumentError(f"expected {len(results)} distinct output names, got {list(names)}")
+        needed = sorted((node for node in ancestors(results) if node.op != "input"), key=self.position)
+        parameters = tuple(self.parameters)
+        return Graph(parameters, tuple(results), tuple(names), (*parameters, *needed), self.conditions)
+
+
+def attribute_key(attrs: Mapping[str, Any]) -> tuple[object, ...]:
+    """Equal only for attributes that mean the same. Python's own equality takes -0.0 for 0.0, and True for 1."""
+    return tuple([(name, _exact(attrs[name])) for name in sorted(attrs)])
+
+
+def _exact(value: Any) -> object:
+    if isinstance(value, tuple):
+        return tuple([each if type(each) is int else _exact(each) for each in value])
+    return repr(value) if isinstance(value, (bool, float, np.floating)) else value
+
+
+def _constant_key(value: Array) -> object:
+    if value.nbytes <= _SHARED_CONSTANT_BYTES:
+        return value.dtype, value.shape, value.tobytes()
+    return id(value)  # the node made for it keeps the array alive
+
+
+def infer(op: str, types: Sequence[TensorType], attrs: Mapping[str, Any]) -> TensorType:
+    try:
+        return OPERATIONS[op].infer(*types, **attrs)
+    except Error as error:
+        raise type(error)(f"{op}: {error}") from None
+
+
+def emit(op: str, *operands: Node | Number | Sym, **attrs: Any) -> Node:
+    """Adds a node to the active builder. Numbers and sizes take the type of the last node among the operands."""
+    nodes = [operand for operand in operands if isinstance(operand, Node)]
+    inputs = tuple(each if isinstance(each, Node) else scalar(each, nodes[-1].dtype) for each in operands)
+    return _active.get().add(op, inputs, attrs)
+
+
+def constant(value: Any) -> Node:
+    return emit("constant", value=np.asarray(value))
+
+
+def scalar(value: Number | Sym, dtype: DType) -> Node:
+    if not isinstance(value, Sym):
+        return constant(scalar_array(value, dtype))
+    size = emit("size", value=value)
+    return size if dtype is int64 else emit("cast", size, dtype=dtype)
+
+
+def uses(node: Node) -> int:
+    """During `rewrite`: how many nodes and outputs of the original graph read this value."""
+    return _active.get().use_counts[node]
+
+
+def used_once(node: Node) -> bool:
+    return uses(node) <= 1
+
+
+def inline(graph: Graph, operands: Sequence[Node]) -> list[Node]:
+    """Copies a graph into the active builder, with `operands` for its parameters."""
+    builder, copies = _active.get(), dict(zip(graph.parameters, operands, strict=True))
+    for node in graph.nodes[len(operands) :]:
+        copies[node] = builder.add(node.op, tuple(copies[operand] for operand in node.inputs), node.attrs)
+    return [copies[node] for node in graph.results]
+
+
+def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
+    """Rebuilds a graph through `rules` in one sweep, which also drops repeated and dead nodes."""
+    builder, ledger = Builder(rules), Ledger()
+    builder.parameters, builder.conditions = list(graph.parameters), dict(graph.conditions)
+    copies = {node: node for node in graph.parameters}
+    with builder.active():
+        for node in graph.nodes[len(copies) :]:
+            builder.origin, attrs = node.origin, node.attrs
+            if "body" in attrs:
+                attrs = {**attrs, "body": rewrite(attrs["body"], rules)}
+                builder.conditions.update(attrs["body"].conditions)
+            inputs = tuple(copies[operand] for operand in node.inputs)
+            unchanged = all(new.type == old.type for new, old in zip(inputs, node.inputs, strict=True))
+            copy = copies[node] = builder.add(node.op, inputs, attrs, node.type if unchanged else None)
+            builder.use_counts[copy] += graph.use_counts[node] - (copy in inputs)
+            ledger.note(node, builder.recent, copy)
+            builder.recent.clear()
+    rewritten = builder.finish([copies[node] for node in graph.results], graph.output_names)
+    ledger.settle(rewritten)
+    return rewritten

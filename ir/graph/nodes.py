@@ -1,0 +1,249 @@
+"""The graph: immutable, typed nodes in an order where operands come first."""
+
+from __future__ import annotations
+
+import copyreg
+import json
+from collections import Counter
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any, NamedTuple
+
+import numpy as np
+
+from hybrid.ir.base.dtypes import DType
+from hybrid.ir.base.errors import ShapeError
+from hybrid.ir.base.sizes import Shape, Sym, as_atom
+from hybrid.ir.base.text import printable, without_folders
+from hybrid.ir.base.types import Condition, TensorType
+from hybrid.ir.ops.primitives import OPERATIONS, Kind
+
+if TYPE_CHECKING:
+    import networkx
+
+_MAX_NOTEBOOK_NODES = 1000
+
+copyreg.pickle(Sym, lambda size: (Sym, (size.terms,)))  # its hash differs from process to process
+
+
+class Origin(NamedTuple):
+    """Where a node came from: `file:line` or an ONNX node's name, and the path of its module."""
+
+    source: str = ""
+    module: str = ""
+
+    def __str__(self) -> str:
+        return printable(" ".join(filter(None, self)))
+
+    def without_folders(self) -> Origin:
+        """As files, exports and reports name it."""
+        return Origin(without_folders(self.source), self.module)
+
+
+class Lineage(NamedTuple):
+    """What a node that a rewrite made has to do with the graph as traced."""
+
+    sources: tuple[Node, ...]  # the traced operations whose work it does; it was made for the last
+    equals: Node | None  # a traced node that has this node's value,
+    after: tuple[Node, ...]  # once these reshapes and permutations are applied to it
+
+
+@dataclass(frozen=True, eq=False, slots=True, repr=False)
+class Node:
+    """One operation and the one value that it gives. Nodes compare by identity."""
+
+    op: str
+    inputs: tuple[Node, ...]
+    attrs: Mapping[str, Any]
+    type: TensorType
+    origin: Origin = field(default_factory=Origin)
+    lineage: Lineage | None = None
+
+    @property
+    def sources(self) -> tuple[Node, ...]:
+        """The operations of the traced graph whose work this node does."""
+        return self.lineage.sources if self.lineage else (self,)
+
+    @property
+    def composite(self) -> Node | None:
+        """The traced composite, such as a softmax, that this node is a part of."""
+        return next((source for source in self.sources[-1:] if source.kind == "composite"), None)
+
+    @property
+    def principal(self) -> Node:
+        """The one of its sources that it most resembles: the convolution, and not the norm folded into it."""
+        alike = (source for source in reversed(self.sources) if source.op == self.op)
+        return self.composite or next(alike, self.sources[-1] if self.sources else self)
+
+    @property
+    def label(self) -> str:
+        """The operation as the model spelled it: the `exp` inside a softmax says "softmax"."""
+        if self.op == "attend":
+            return "attention"
+        if self.op == "place" and self.inputs[0].op == "broadcast" and not self.composite:
+            return "pad"
+        return self.composite.op if self.composite and self.kind != "contraction" else self.op
+
+    @property
+    def dtype(self) -> DType:
+        return self.type.dtype
+
+    @property
+    def shape(self) -> Shape:
+        return self.type.shape
+
+    @property
+    def kind(self) -> Kind:
+        """Inputs, and the buffers that a plan adds, are sources too."""
+        return OPERATIONS[self.op].kind if self.op in OPERATIONS else "source"
+
+    def __repr__(self) -> str:
+        return f"<{self.op} {self.type}>"
+
+
+class Port(NamedTuple):
+    """An input or output of a graph or program. A size is an int or an expression of named dimensions."""
+
+    name: str
+    dtype: DType
+    shape: Shape
+
+    def __repr__(self) -> str:
+        return printable(f"{self.name}: {self.dtype}{list(self.shape)}")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Graph:
+    """A function of tensors. `conditions` maps what each call must check to its error message."""
+
+    parameters: tuple[Node, ...]
+    results: tuple[Node, ...]
+    output_names: tuple[str, ...]
+    nodes: tuple[Node, ...]
+    conditions: Mapping[Condition, str] = field(default_factory=dict)
+
+    @property
+    def inputs(self) -> tuple[Port, ...]:
+        return tuple(Port(node.attrs["name"], *node.type) for node in self.parameters)
+
+    @property
+    def outputs(self) -> tuple[Port, ...]:
+        return tuple(Port(name, *node.type) for name, node in zip(self.output_names, self.results, strict=True))
+
+    @cached_property
+    def use_counts(self) -> Counter[Node]:
+        """How many nodes and outputs read each node."""
+        return Counter([*self.results, *(operand for node in self.nodes for operand in set(node.inputs))])
+
+    def __copy__(self) -> Graph:
+        return replace(self)
+
+    def __deepcopy__(self, memo: object) -> Graph:
+        return replace(self)  # nodes never change, so copies share them
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        from hybrid.ir.formats import stripped
+
+        graph = stripped(self)
+        # Operands come first, or pickling a deep graph would overflow the stack.
+        return _unpickled, (graph.nodes, graph.parameters, graph.results, graph.output_names, graph.conditions)
+
+    def to_networkx(self) -> networkx.MultiDiGraph[int]:
+        """Nodes are numbered as when printed, and an edge's key is the operand's position."""
+        from hybrid.ir.graph import export
+
+        return export.to_networkx(self)
+
+    def to_json(self) -> str:
+        """The structure, types and origins, without the weights."""
+        from hybrid.ir.graph import export
+
+        return json.dumps(export.as_data(self), allow_nan=False)
+
+    def to_dot(self) -> str:
+        from hybrid.ir.graph import export
+
+        return export.to_dot(self)
+
+    def to_svg(self) -> str:
+        from hybrid.ir.graph import export
+
+        return export.to_svg(self)
+
+    def _repr_svg_(self) -> str | None:
+        """A notebook draws a small graph if Graphviz is installed, and otherwise prints it."""
+        return self.to_svg() if len(self.nodes) <= _MAX_NOTEBOOK_NODES and find_spec("pygraphviz") else None
+
+    def __repr__(self) -> str:
+        names = {node: f"%{number}" for number, node in enumerate(self.nodes)}
+        lines = [f"graph({', '.join(map(repr, self.inputs))})"]
+        lines += [f"  require {condition.size} {condition.relation} 0" for condition in self.conditions]
+        for node in self.nodes:
+            arguments = [names[operand] for operand in node.inputs]
+            arguments += [f"{key}={_show_attribute(value)}" for key, value in node.attrs.items()]
+            note = f"  # {node.origin}" if any(node.origin) else ""
+            lines.append(f"  {names[node]}: {node.type} = {node.op}({', '.join(arguments)}){note}")
+        returned = (
+            printable(f"{name}={names[node]}") for name, node in zip(self.output_names, self.results, strict=True)
+        )
+        return "\n".join([*lines, f"  return {', '.join(returned)}"])
+
+
+def _unpickled(
+    nodes: tuple[Node, ...],
+    parameters: tuple[Node, ...],
+    results: tuple[Node, ...],
+    output_names: tuple[str, ...],
+    conditions: Mapping[Condition, str],
+) -> Graph:
+    return Graph(parameters, results, output_names, nodes, conditions)
+
+
+def _show_attribute(value: Any) -> str:
+    if isinstance(value, np.ndarray):
+        return str(value.tolist()) if value.size <= 4 else "..."
+    return "{\n    " + repr(value).replace("\n", "\n    ") + "\n  }" if isinstance(value, Graph) else printable(value)
+
+
+def ancestors(results: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
+    """The results and all that they depend on, operands first. The search ends at nodes that `stop` accepts."""
+    ordered: list[Node] = []
+    seen: set[Node] = set()
+    pending = [(node, False) for node in reversed(list(results))]
+    while pending:
+        node, expanded = pending.pop()
+        if expanded:
+            ordered.append(node)
+        elif node not in seen:
+            seen.add(node)
+            pending.append((node, True))
+            if not stop(node):
+                pending += [(operand, False) for operand in reversed(node.inputs)]
+    return ordered
+
+
+def map_sizes(value: Any, change: Callable[[Sym], Any]) -> Any:
+    """An attribute with `change` applied to each symbolic size in it."""
+    if isinstance(value, Sym):
+        return change(value)
+    return tuple(map_sizes(item, change) for item in value) if isinstance(value, tuple) else value
+
+
+def bind_dims(ports: Sequence[Port], conditions: Mapping[Condition, str], shapes: Sequence[Any]) -> dict[str, int]:
+    """The value of each named dimension in a call, after checking the call's shapes."""
+    dims: dict[str, int] = {}
+    for port, shape in zip(ports, shapes, strict=True):
+        problem = f"input {port.name!r}: expected shape {list(port.shape)}, got {list(shape)}"
+        if len(shape) != len(port.shape):
+            raise ShapeError(problem)
+        for declared, given in zip(port.shape, shape, strict=True):
+            atom = as_atom(declared)
+            expected = dims.setdefault(atom.args[0], given) if atom else declared
+            if given != expected:
+                raise ShapeError(problem + (f", where {declared} is already {expected}" if atom else ""))
+    for condition, message in conditions.items():
+        if not condition.holds(dims):
+            raise ShapeError(f"{message}, with {', '.join(f'{name}={size}' for name, size in dims.items())}")
+    return dims

@@ -1,0 +1,1 @@
+"""Kernels: a loop nest, and the scalar expressions that it stores."""

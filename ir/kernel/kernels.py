@@ -1,0 +1,191 @@
+"""Kernels: an anchor that fixes the loops, and stores that finish and write each point's value.
+
+A kernel is plain data without tensor names or addresses, so equal layers share one. Buffers are flat,
+and every variable runs from 0 to its extent.
+"""
+
+from __future__ import annotations
+
+import re
+from dataclasses import dataclass, fields
+from functools import cached_property
+from hashlib import sha256
+from typing import Any, NamedTuple, TypeAlias
+
+from hybrid.ir.base import sizes
+from hybrid.ir.base.dtypes import DType
+from hybrid.ir.base.sizes import Atom, Size
+from hybrid.ir.kernel.expressions import Expr, subexpressions
+
+
+class Buffer(NamedTuple):
+    dtype: DType
+    length: Size
+    constant: bool  # its contents are known when compiling, so a back end may rearrange them
+    written: bool
+
+
+class Store(NamedTuple):
+    slot: int
+    offset: Size
+    value: Expr
+
+
+@dataclass(frozen=True)
+class Loops:
+    """Independent points along `axes`. Reductions, and stores whose offset uses them, also run over `inner`."""
+
+    axes: tuple[Atom, ...]
+    inner: tuple[Atom, ...]
+
+
+@dataclass(frozen=True)
+class Contraction:
+    """Matmul and convolution: `product` is the sum of `left * right` over `taps` and `depth`.
+
+    `left` is a load that is free of `column` and evenly spaced along `depth`; its guard, the padding,
+    is free of both. With taps, the spacing is 1. So it is for narrow operands, which only the CPU's rewrites
+    make: bfloat16, summed in float32, and uint8 by int8, summed in int32. `right` is free of `rows`, and has
+    a slot of its own if it loads a constant. A convolution's groups are its `batch`.
+    """
+
+    batch: tuple[Atom, ...]
+    rows: tuple[Atom, ...]
+    column: Atom
+    taps: tuple[Atom, ...]
+    depth: Atom
+    left: Expr
+    right: Expr
+
+
+@dataclass(frozen=True)
+class Attention:
+    """`product` is the sum over `position` of `softmax(score) * value`.
+
+    Inside `score`, `product` is the sum over `depth` of `query * key`. The query is free of `position`;
+    key and value are free of `row`. With `zero_nan_rows`, a row whose softmax is NaN gives 0.
+    """
+
+    batch: tuple[Atom, ...]
+    row: Atom
+    position: Atom
+    depth: Atom
+    column: Atom
+    query: Expr
+    key: Expr
+    score: Expr
+    value: Expr
+    zero_nan_rows: bool
+    narrow: bool = False  # both products may round their operands to bfloat16
+
+
+@dataclass(frozen=True)
+class Scan:
+    """At each point of `axes`, `product` is the running sum of `term` along `along`."""
+
+    axes: tuple[Atom, ...]
+    along: Atom
+    term: Expr
+
+
+@dataclass(frozen=True)
+class Sort:
+    """At each point of `axes`, `product` is the position of the `along`-th key in stable order. NaN is largest."""
+
+    axes: tuple[Atom, ...]
+    along: Atom
+    key: Expr
+    descending: bool
+    keep: int | None = None  # if set, only that many of the first positions are stored
+
+
+@dataclass(frozen=True)
+class Scatter:
+    """The one store, if `valid` holds, is combined with what its buffer has there.
+
+    Points along `axes` never collide. Those along `ordered` may, and apply in row-major order.
+    """
+
+    axes: tuple[Atom, ...]
+    ordered: tuple[Atom, ...]
+    combine: str
+    valid: Expr
+
+
+Anchor: TypeAlias = Loops | Contraction | Attention | Scan | Sort | Scatter
+
+
+def extent(*variables: Atom) -> Size:
+    """The number of points in a loop nest."""
+    return sizes.product(variable.args[0] for variable in variables)
+
+
+@dataclass(frozen=True, repr=False)
+class Kernel:
+    anchor: Anchor
+    stores: tuple[Store, ...]
+    buffers: tuple[Buffer, ...]
+
+    def _parts(self) -> dict[str, Any]:
+        return {field.name: getattr(self.anchor, field.name) for field in fields(self.anchor)}
+
+    @cached_property
+    def expressions(self) -> list[Expr]:
+        """All that the kernel evaluates, operands first."""
+        roots = [part for part in self._parts().values() if isinstance(part, Expr)]
+        for store in self.stores:
+            roots += [store.value, *(a.args[0] for a in sorted(sizes.leaves(store.offset)) if a.kind == "lookup")]
+        return subexpressions(roots)
+
+    @cached_property
+    def dims(self) -> tuple[Atom, ...]:
+        """The named dimensions that a launch must pass in."""
+        loops = [each for part in self._parts().values() for each in (part if isinstance(part, tuple) else [part])]
+        used = [extent(each) for each in loops if isinstance(each, Atom)] + [store.offset for store in self.stores]
+        used += [size for expr in self.expressions for size in expr.sizes]
+        return tuple(sorted({atom for size in used for atom in sizes.leaves(size) if atom.kind == "dim"}))
+
+    @cached_property
+    def flops(self) -> Size:
+        """Arithmetic operations of the anchor, or for plain loops a rough count of all."""
+        match self.anchor:
+            case Contraction(batch, rows, column, taps, depth):
+                return 2 * extent(*batch, *rows, column, *taps, depth)
+            case Attention(batch, row, position, depth, column):
+                return 2 * extent(*batch, row, position) * (extent(depth) + extent(column))
+            case Loops(axes, inner) | Scatter(axes, inner):
+                return extent(*axes, *inner) * sum(bool(expr.args) for expr in self.expressions)
+            case Scan(axes, along) | Sort(axes, along):
+                return extent(*axes, along)
+
+    @cached_property
+    def digest(self) -> str:
+        """The text alone would not do: in it, a dimension that is called i0 looks like the loop variable."""
+        exact = [expr.digest for expr in self.expressions] + [sizes.identity(store.offset) for store in self.stores]
+        return sha256(f"{self!r}{exact}".encode()).hexdigest()
+
+    def __repr__(self) -> str:
+        names = {expr.digest: f"v{number}" for number, expr in enumerate(self.expressions)}
+
+        def show(part: Any) -> str:
+            if isinstance(part, Atom):
+                return f"{part.label}<{extent(part)}"
+            if isinstance(part, tuple):
+                return f"[{', '.join(map(show, part))}]"
+            if isinstance(part, Expr):
+                return names[part.digest]
+            return re.sub(r"@(\w{24})", lambda match: names.get(match[1], match[0]), str(part))
+
+        lines = [f"{type(self.anchor).__name__}({', '.join(f'{k}={show(v)}' for k, v in self._parts().items())})"]
+        for slot, buffer in enumerate(self.buffers):
+            role = "written" if buffer.written else "constant" if buffer.constant else "read"
+            lines.append(f"  b{slot}: {buffer.dtype}[{buffer.length}] {role}")
+        for expr in self.expressions:
+            if expr.op == "load":
+                text = f"b{expr.tag}[{show(expr.offset)}]" + (f" if {show(expr.guard)} >= 0" if expr.guard else "")
+            else:
+                parts = [*([] if expr.tag is None else [expr.tag]), *expr.args, *expr.sizes]
+                text = f"{expr.op}({', '.join(map(show, parts))})"
+            lines.append(f"  {show(expr)}: {expr.dtype} = {text}")
+        lines += [f"  b{store.slot}[{show(store.offset)}] = {show(store.value)}" for store in self.stores]
+        return "\n".join(lines)

@@ -1,0 +1,1 @@
+"""The primitives: their type rules, their meanings on NumPy, and their attributes."""

@@ -1,0 +1,172 @@
+"""NumPy implementations of the primitives that are more than one NumPy call."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
+
+from hybrid.ir.base.dtypes import Array, DType, as_dtype
+from hybrid.ir.base.errors import OutOfRangeError
+
+_ERF_STEPS, _ERF_END, _ERF_DEGREE = 256, 6, 5
+_PLAIN_SUM_LIMIT = 4096
+
+
+@cache
+def _erf_series() -> Array:
+    """Taylor coefficients of erf around each multiple of 1/256; its derivatives are Hermite polynomials."""
+    centres = np.arange(_ERF_END * _ERF_STEPS + 1) / _ERF_STEPS
+    slope = 2 / math.sqrt(math.pi) * np.exp(-centres * centres)
+    rows = [np.array([math.erf(centre) for centre in centres])]
+    for n in range(1, _ERF_DEGREE + 1):
+        rows.append(slope * np.polynomial.hermite.hermval(-centres, [0] * (n - 1) + [1]) / math.factorial(n))
+    return np.stack(rows)
+
+
+def erf(x: Array) -> Array:
+    magnitude = np.minimum(np.abs(x, dtype=np.float64), _ERF_END)
+    nearest = np.rint(np.fmin(magnitude, _ERF_END) * _ERF_STEPS).astype(np.intp)
+    distance = magnitude - nearest / _ERF_STEPS
+    total = np.zeros(x.shape)
+    for coefficients in _erf_series()[::-1]:
+        total = total * distance + coefficients[nearest]
+    return np.asarray(np.copysign(total, x), x.dtype)
+
+
+def div(a: Array, b: Array) -> Any:
+    """Integers round towards zero, and give 0 for a divisor of 0."""
+    return (a - np.fmod(a, b)) // b if a.dtype.kind in "iu" else a / b
+
+
+def power(base: Array, exponent: Array) -> Any:
+    if base.dtype.kind != "i":
+        # With a 0-d exponent NumPy swaps in sqrt and its like, which differ at -0 and -infinity.
+        return np.power(base, exponent + np.zeros(base.shape, base.dtype))
+    reciprocal = np.where(np.abs(base) == 1, np.power(base, exponent & 1), 0)
+    return np.where(exponent < 0, reciprocal, np.power(base, np.maximum(exponent, 0)))
+
+
+def bounded(index: Array, limit: int) -> Array:
+    if index.size and (index.min() < 0 or index.max() >= limit):
+        culprit = index.min() if index.min() < 0 else index.max()
+        raise OutOfRangeError(f"index {culprit} is out of range for a size of {limit}")
+    return index
+
+
+def _region(starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> tuple[Any, ...]:
+    slices = (
+        slice(start, stop if (stop := start + count * step) >= 0 else None, step) if count else slice(0, 0)
+        for start, step, count in zip(starts, steps, shape, strict=True)
+    )
+    return (*slices, ...)
+
+
+def slice_(x: Array, starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> Any:
+    return x[_region(starts, steps, shape)]
+
+
+def place(base: Array, x: Array, starts: Sequence[int], steps: Sequence[int]) -> Array:
+    result = base.copy()
+    result[_region(starts, steps, x.shape)] = x
+    return result
+
+
+def window(x: Array, axis: int, length: int, stride: int, dilation: int) -> Any:
+    spans = np.moveaxis(sliding_window_view(x, (length - 1) * dilation + 1, axis), -1, axis + 1)
+    return spans[(slice(None),) * axis + (slice(None, None, stride), slice(None, None, dilation))]
+
+
+def _accumulator(x: Array, count: int) -> np.dtype[Any]:
+    # NumPy adds in plain order along all but a contiguous axis, which loses long float32 sums.
+    dtype = as_dtype(x.dtype)
+    wide = dtype.is_half or (dtype.is_floating_point and count > _PLAIN_SUM_LIMIT)
+    return np.dtype(np.float64) if wide else x.dtype
+
+
+def sum_(x: Array, axes: tuple[int, ...]) -> Any:
+    accumulator = _accumulator(x, math.prod(x.shape[axis] for axis in axes))
+    return np.add.reduce(x, axes, accumulator, keepdims=True).astype(x.dtype, copy=False)
+
+
+def cumsum(x: Array, axis: int) -> Array:
+    return np.cumsum(x, axis, np.float64 if as_dtype(x.dtype).is_floating_point else x.dtype).astype(x.dtype)
+
+
+def extreme(ufunc: np.ufunc, start: int) -> Callable[..., Any]:
+    return lambda x, axes: ufunc.reduce(x, axes, keepdims=True, initial=as_dtype(x.dtype).limits[start])
+
+
+def argsort(x: Array, axis: int, descending: bool, keep: int | None = None) -> Any:
+    """Stable in both directions; NaN counts as the largest value."""
+    if keep is not None:
+        return np.take(argsort(x, axis, descending), range(keep), axis)
+    x = _widened(x)
+    if descending:
+        return x.shape[axis] - 1 - np.flip(argsort(np.flip(x, axis), axis, False), axis)
+    return np.argsort(x, axis, kind="stable").astype(np.int64, copy=False)
+
+
+def _widened(x: Array) -> Array:
+    return x.astype(np.float32) if as_dtype(x.dtype).is_half else x
+
+
+def matmul(a: Array, b: Array, dtype: DType | None = None) -> Any:
+    if dtype is not None:
+        a, b = a.astype(dtype.numpy), b.astype(dtype.numpy)
+    rows = a
+    if b.ndim == 2 and a.ndim > 2:  # one large product is faster than a batch of small ones
+        rows = a.reshape(math.prod(a.shape[:-1]), a.shape[-1])
+    result = np.matmul(_widened(rows), _widened(b)).astype(a.dtype, copy=False)
+    return result if rows is a else result.reshape(*a.shape[:-1], b.shape[-1])
+
+
+def conv(
+    x: Array,
+    weight: Array,
+    strides: Sequence[int],
+    pads: Sequence[Any],
+    dilations: Sequence[int],
+    groups: int,
+    dtype: DType | None = None,
+) -> Any:
+    *kernel, group_channels, channels = weight.shape
+    rank, taps = len(kernel), math.prod(kernel)
+    patches = np.pad(x, [(0, 0), *pads, (0, 0)])
+    for axis in reversed(range(rank)):
+        patches = window(patches, axis + 1, kernel[axis], strides[axis], dilations[axis])
+    patches = patches.transpose(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1)
+    positions = patches.shape[: rank + 1]
+    rows = patches.reshape(math.prod(positions), taps, groups, group_channels).transpose(2, 0, 1, 3)
+    columns = weight.reshape(taps * group_channels, groups, channels // groups).transpose(1, 0, 2)
+    result = matmul(rows.reshape(groups, rows.shape[1], taps * group_channels), columns, dtype)
+    return result.transpose(1, 0, 2).reshape(*positions, channels)
+
+
+def attend(scores: Array, values: Array, zero_nan_rows: bool = False, narrow: bool = False) -> Any:
+    wide = _widened(scores)
+    weights = np.exp(wide - wide.max(-1, keepdims=True, initial=-np.inf))
+    weights /= weights.sum(-1, keepdims=True)
+    if zero_nan_rows:
+        weights[np.isnan(weights)] = 0
+    return matmul(weights, values).astype(scores.dtype, copy=False)
+
+
+def take(x: Array, index: Array, axis: int) -> Any:
+    index = bounded(index, x.shape[axis])
+    if x.flags.c_contiguous or not index.ndim:
+        return np.take(x, index, axis)
+    return x[(slice(None),) * axis + (index,)]  # np.take would first copy all of it
+
+
+def scatter(base: Array, index: Array, updates: Array, axis: int, combine: str) -> Array:
+    result, where = base.copy(), (slice(None),) * axis + (bounded(index, base.shape[axis]),)
+    if combine == "set":
+        result[where] = updates
+    else:
+        getattr(np, "multiply" if combine == "mul" else combine).at(result, where, updates)
+    return result

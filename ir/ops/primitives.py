@@ -1,0 +1,116 @@
+"""The primitives: one record each, shared by eager mode, tracing, folding and the interpreter."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, Literal, NamedTuple
+
+import numpy as np
+
+from hybrid.ir.base.dtypes import Array, bool_
+from hybrid.ir.base.types import TensorType, type_of
+from hybrid.ir.ops import numpy_ops as impl
+from hybrid.ir.ops import type_rules as rules
+from hybrid.ir.ops.type_rules import ANY, BITS, FLOATS, INTEGERS, NUMBERS, pointwise
+
+Kind = Literal["source", "pointwise", "view", "assemble", "reduce", "contraction", "indexed", "sequential", "composite"]
+
+
+class Operation(NamedTuple):
+    """`infer` takes the operands' types and `run` their arrays; both take attributes by keyword."""
+
+    kind: Kind
+    infer: Callable[..., TensorType]
+    run: Callable[..., Any]
+
+
+def _recur(state: Array, items: Array, *captured: Array, body: Any, dims: tuple[tuple[str, int], ...]) -> Array:
+    from hybrid.ir.graph.interpreter import interpret
+
+    states = np.empty((len(items), *state.shape), state.dtype)
+    for step in range(len(items)):
+        states[step] = state = interpret(body, [state, items[step, ...], *captured], dict(dims))[0]
+    return states
+
+
+def _pointwise(arity: int, kinds: tuple[str, ...], run: Callable[..., Any]) -> Operation:
+    return Operation("pointwise", pointwise(arity, kinds), run)
+
+
+PRIMITIVES: dict[str, Operation] = {
+    "constant": Operation("source", lambda value: type_of(value), lambda value: value),
+    "size": Operation("source", rules.size, lambda value: np.int64(value)),
+    "iota": Operation("source", rules.iota, lambda length: np.arange(length, dtype=np.int64)),
+    "exp": _pointwise(1, FLOATS, np.exp),
+    "log": _pointwise(1, FLOATS, np.log),
+    "tanh": _pointwise(1, FLOATS, np.tanh),
+    "erf": _pointwise(1, FLOATS, impl.erf),
+    "sqrt": _pointwise(1, FLOATS, np.sqrt),
+    "sin": _pointwise(1, FLOATS, np.sin),
+    "cos": _pointwise(1, FLOATS, np.cos),
+    "atan": _pointwise(1, FLOATS, np.arctan),
+    "floor": _pointwise(1, FLOATS, np.floor),
+    "round": _pointwise(1, FLOATS, np.rint),  # halves go to the even neighbour
+    "neg": _pointwise(1, NUMBERS, np.negative),
+    "abs": _pointwise(1, NUMBERS, np.abs),
+    "add": _pointwise(2, NUMBERS, np.add),
+    "sub": _pointwise(2, NUMBERS, np.subtract),
+    "mul": _pointwise(2, NUMBERS, np.multiply),
+    "div": _pointwise(2, NUMBERS, impl.div),
+    "fmod": _pointwise(2, NUMBERS, np.fmod),  # has the sign of the dividend
+    "pow": _pointwise(2, NUMBERS, impl.power),
+    "maximum": _pointwise(2, ANY, np.maximum),
+    "minimum": _pointwise(2, ANY, np.minimum),
+    "not": _pointwise(1, BITS, np.invert),
+    "and": _pointwise(2, BITS, np.bitwise_and),
+    "or": _pointwise(2, BITS, np.bitwise_or),
+    "xor": _pointwise(2, BITS, np.bitwise_xor),
+    "shl": _pointwise(2, INTEGERS, np.left_shift),
+    "shr": _pointwise(2, INTEGERS, np.right_shift),
+    "eq": Operation("pointwise", pointwise(2, ANY, bool_), np.equal),
+    "lt": Operation("pointwise", pointwise(2, ANY, bool_), np.less),
+    "le": Operation("pointwise", pointwise(2, ANY, bool_), np.less_equal),
+    "where": Operation("pointwise", rules.where, np.where),
+    "copy": _pointwise(1, ANY, lambda x: x.copy()),
+    # With flush, which only the CPU's rewrites set, denormals may become 0, as in hardware.
+    "cast": Operation("pointwise", rules.cast, lambda x, dtype, flush=False: x.astype(dtype.numpy)),
+    "bitcast": Operation("pointwise", rules.bitcast, lambda x, dtype: x.view(dtype.numpy).copy()),
+    # The index itself, or an IndexError unless 0 <= index < limit.
+    "bounded": Operation("pointwise", rules.bounded, lambda index, limit: impl.bounded(index, limit).copy()),
+    "reshape": Operation("view", rules.reshape, lambda x, shape: x.reshape(shape)),
+    "permute": Operation("view", rules.permute, lambda x, order: x.transpose(order)),
+    "broadcast": Operation("view", rules.broadcast, lambda x, shape: np.broadcast_to(x, shape)),
+    "slice": Operation("view", rules.slice_, impl.slice_),
+    # One axis becomes two: the sliding windows along it, and the positions inside a window.
+    "window": Operation("view", rules.window, impl.window),
+    # The first operand with a slice of it replaced by the second: padding, and writes through views.
+    "place": Operation("assemble", rules.place, impl.place),
+    "concat": Operation("assemble", rules.concat, lambda *parts, axis: np.concatenate(parts, axis)),
+    # Reduced axes stay, with size 1.
+    "sum": Operation("reduce", rules.reduction(NUMBERS), impl.sum_),
+    "prod": Operation("reduce", rules.reduction(NUMBERS), lambda x, axes: x.prod(axes, x.dtype, keepdims=True)),
+    "max": Operation("reduce", rules.reduction(ANY), impl.extreme(np.maximum, 0)),
+    "min": Operation("reduce", rules.reduction(ANY), impl.extreme(np.minimum, 1)),
+    "matmul": Operation("contraction", rules.matmul, impl.matmul),
+    # Channels last: [batch, *spatial, channels] with a weight of [*kernel, channels / groups, outputs].
+    "conv": Operation("contraction", rules.conv, impl.conv),
+    # softmax(scores) @ values. Rewrites make it; with zero_nan_rows, weights that are NaN count as 0.
+    "attend": Operation("contraction", rules.attend, impl.attend),
+    "take": Operation("indexed", rules.take, impl.take),
+    # The inverse of take. Updates apply in order, so with "set" the last of equal indices wins.
+    "scatter": Operation("indexed", rules.scatter, impl.scatter),
+    "cumsum": Operation("sequential", rules.cumsum, impl.cumsum),
+    "argsort": Operation("sequential", rules.argsort, impl.argsort),
+    # The states after `state = body(state, item, *captured)` for each item along the first axis, stacked.
+    # `dims` passes the named dimensions on to the body.
+    "recur": Operation("sequential", rules.recur, _recur),
+}
+
+# Primitives and composites by name; `composites` adds its own.
+OPERATIONS = dict(PRIMITIVES)
+
+# The pointwise operations that take many times as long as an addition.
+SLOW_OPS = frozenset({"exp", "log", "tanh", "erf", "sin", "cos", "atan", "pow", "fmod", "sqrt", "div"})
+
+# The pointwise operation that each reduction folds with.
+REDUCTIONS = {"sum": "add", "prod": "mul", "max": "maximum", "min": "minimum"}

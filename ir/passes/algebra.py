@@ -1,0 +1,147 @@
+"""Simplifications that hold for every input, NaN and infinity included."""
+
+from __future__ import annotations
+
+import math
+
+import numpy as np
+
+from hybrid.ir.base.dtypes import Array, Number
+from hybrid.ir.base.sizes import Shape, Sym
+from hybrid.ir.graph.builder import constant, emit, scalar
+from hybrid.ir.graph.interpreter import run_operation
+from hybrid.ir.graph.nodes import Node, map_sizes
+
+_FOLD_GROWTH_LIMIT = 1 << 12
+
+
+def literal(node: Node) -> Number | None:
+    """The value of a constant with one element."""
+    return node.attrs["value"].item() if node.op == "constant" and node.type.numel == 1 else None
+
+
+def stretched(node: Node, shape: Shape) -> Node:
+    return node if node.shape == shape else emit("broadcast", node, shape=shape)
+
+
+def _is_static(node: Node) -> bool:
+    symbols: list[Sym] = []
+    map_sizes((node.shape, *node.attrs.values()), symbols.append)
+    return not symbols
+
+
+def _known(node: Node) -> tuple[Array, int] | None:
+    """A value that is known when compiling, and how many elements it holds in memory now."""
+    if node.op == "constant":
+        return node.attrs["value"], node.attrs["value"].size
+    if node.op in ("iota", "broadcast") and all(each.op == "constant" for each in node.inputs) and _is_static(node):
+        operands = [each.attrs["value"] for each in node.inputs]
+        if node.op == "broadcast" or node.attrs["length"] <= _FOLD_GROWTH_LIMIT:
+            return run_operation(node.op, operands, node.attrs), sum(each.size for each in operands)
+    return None
+
+
+def fold_constants(node: Node) -> Node | None:
+    """Computes what depends on constants alone, unless the result would be much larger than they are."""
+    if node.op in ("constant", "iota", "broadcast") or any(
+        x.op not in ("constant", "iota", "broadcast") for x in node.inputs
+    ):
+        return None
+    known = [each for operand in node.inputs if (each := _known(operand)) is not None]
+    if len(known) < len(node.inputs) or not _is_static(node):
+        return None
+    if math.prod(node.shape) > max(2 * sum(size for _, size in known), _FOLD_GROWTH_LIMIT):  # type: ignore[operator]
+        return None
+    return constant(run_operation(node.op, [value for value, _ in known], node.attrs))
+
+
+def drop_identity(node: Node) -> Node | None:
+    if not node.inputs:
+        return None
+    x = node.inputs[0]
+    if (
+        node.op == "concat"
+        and len(parts := [p for p in node.inputs if p.shape[node.attrs["axis"]] != 0]) < len(node.inputs)
+        and parts
+    ):
+        return emit("concat", *parts, **node.attrs)
+    if node.op == "place" and node.inputs[1].shape == x.shape and min(node.attrs["steps"], default=1) > 0:
+        return node.inputs[1]
+    if x.type != node.type:
+        return None
+    unchanged = (
+        node.op in ("reshape", "broadcast", "cast", "bitcast", "copy")
+        or (node.op == "concat" and len(node.inputs) == 1)
+        or (node.op == "slice" and min(node.attrs["steps"], default=1) > 0)
+        or (node.op == "permute" and list(node.attrs["order"]) == sorted(node.attrs["order"]))
+        or node.kind == "reduce"
+    )
+    return x if unchanged else None
+
+
+def drop_empty(node: Node) -> Node | None:
+    """A result without elements needs no work, and a sum without terms is 0."""
+    no_terms = node.op in ("matmul", "conv") and any(0 in x.shape for x in node.inputs)
+    if no_terms or (0 in node.shape and node.op not in ("constant", "broadcast", "scatter")):
+        return emit("broadcast", scalar(0, node.dtype), shape=node.shape)
+    return None
+
+
+def merge_views(node: Node) -> Node | None:
+    if node.kind != "view":
+        return None
+    (x,) = node.inputs
+    if node.op == "permute":
+        moved = [axis for axis in node.attrs["order"] if x.shape[axis] != 1]
+        if x.op == "permute":
+            return emit("permute", x.inputs[0], order=tuple(x.attrs["order"][axis] for axis in node.attrs["order"]))
+        if moved == sorted(moved):
+            return emit("reshape", x, shape=node.shape)
+    if node.op in ("reshape", "broadcast") and x.op == node.op:
+        return emit(node.op, x.inputs[0], shape=node.shape)
+    if x.op == "broadcast" and literal(x.inputs[0]) is not None:
+        return stretched(emit("reshape", x.inputs[0], shape=()), node.shape)
+    return None
+
+
+def sink_broadcast(node: Node) -> Node | None:
+    """Pointwise work broadcasts by itself, so it can run on the small operand."""
+    if node.kind != "pointwise" or node.op == "bounded" or all(x.op != "broadcast" for x in node.inputs):
+        return None
+    operands = (x.inputs[0] if x.op == "broadcast" else x for x in node.inputs)
+    return stretched(emit(node.op, *operands, **node.attrs), node.shape)
+
+
+def constant_last(node: Node) -> Node | None:
+    """One spelling for commutative operations, so that other rules need one pattern."""
+    if node.op in ("add", "mul", "and", "or", "eq") and node.inputs[0].op == "constant" != node.inputs[1].op:
+        return emit(node.op, *reversed(node.inputs))
+    return None
+
+
+def drop_neutral_operand(node: Node) -> Node | None:
+    if node.op == "where" and (condition := literal(node.inputs[0])) is not None:
+        return stretched(node.inputs[1 if condition else 2], node.shape)
+    if node.op in ("neg", "not") and node.inputs[0].op == node.op:
+        return node.inputs[0].inputs[0]
+    if node.op not in ("add", "sub", "mul", "div", "pow", "and", "or") or (value := literal(node.inputs[1])) is None:
+        return None
+    if node.op in ("add", "sub"):  # -0.0 + 0.0 is 0.0, so only one of the zeros is neutral
+        neutral = value == 0 and (node.dtype.is_integer or np.signbit(value) == (node.op == "add"))
+    else:
+        neutral = value is True if node.op == "and" else value == (0 if node.op == "or" else 1)
+    return stretched(node.inputs[0], node.shape) if neutral else None
+
+
+def multiply_out_power(node: Node) -> Node | None:
+    if node.op != "pow" or (exponent := literal(node.inputs[1])) is None:
+        return None
+    x = stretched(node.inputs[0], node.shape)
+    if exponent in (2, 3, 4):
+        square = emit("mul", x, x)
+        return square if exponent == 2 else emit("mul", square, x if exponent == 3 else square)
+    if not node.dtype.is_floating_point or exponent not in (-1, 0.5, -0.5):
+        return None
+    if exponent != -1:  # unlike sqrt, pow gives 0 for -0 and infinity for -infinity
+        x = emit("where", emit("eq", x, -math.inf), math.inf, emit("abs", emit("sqrt", x)))
+    return x if exponent > 0 else emit("div", 1, x)

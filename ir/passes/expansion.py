@@ -1,0 +1,59 @@
+"""Rules that turn one node into several."""
+
+from __future__ import annotations
+
+from hybrid.ir.base.dtypes import float32
+from hybrid.ir.base.sizes import ceildiv, product
+from hybrid.ir.base.types import replaced
+from hybrid.ir.graph.builder import emit, inline, scalar
+from hybrid.ir.graph.composites import body_of
+from hybrid.ir.graph.nodes import Node
+from hybrid.ir.kernel.expressions import fold_identity
+from hybrid.ir.ops.primitives import REDUCTIONS
+
+_MOVES_ONLY = frozenset({"cast", "bitcast", "copy", "where", "take", "place", "concat", "recur"})
+_PARTS = 32  # a split reduction gives threads this many pieces
+_COLUMNS_PER_TASK = 64
+_WORTH_SPLITTING = 1 << 16
+
+
+def expand_composite(node: Node) -> Node | None:
+    if node.kind != "composite":
+        return None
+    return inline(body_of(node.op, [x.type for x in node.inputs], node.attrs), node.inputs)[0]
+
+
+def widen_half(node: Node) -> Node | None:
+    """Half-precision arithmetic is float32 arithmetic, rounded after each operation."""
+    if node.kind == "view" or node.op in _MOVES_ONLY or not any(x.dtype.is_half for x in node.inputs):
+        return None
+    wide = emit(node.op, *(emit("cast", x, dtype=float32) if x.dtype.is_half else x for x in node.inputs), **node.attrs)
+    return emit("cast", wide, dtype=node.dtype)
+
+
+def split_long_reduction(node: Node) -> Node | None:
+    """A long reduction with too few results to share among threads first reduces its parts."""
+    if node.kind != "reduce" or not isinstance(results := node.type.numel, int):
+        return None
+    (x,) = node.inputs
+    first, *rest = (axis for axis in node.attrs["axes"] if x.shape[axis] != 1)
+    by_columns = product(x.shape[[first, *rest][-1] + 1 :]) != 1
+    if results >= _PARTS // 2 * (_COLUMNS_PER_TASK if by_columns else 1):
+        return None
+    length, inner = x.shape[first], product(x.shape[axis] for axis in rest)
+    if isinstance(length, int) and isinstance(inner, int):
+        if length * inner * results < _WORTH_SPLITTING or length * inner < 16 * _PARTS:
+            return None
+    elif not isinstance(inner, int) or inner * results < 256:
+        return None  # a dynamic length alone may well be short, as in a softmax over a sequence
+    if isinstance(length, int) and length > 4 * _PARTS:
+        parts = next((count for count in range(_PARTS, _PARTS // 2, -1) if length % count == 0), _PARTS)
+        each = ceildiv(length, parts)
+        filler = scalar(fold_identity(REDUCTIONS[node.op], x.dtype), x.dtype)
+        canvas = emit("broadcast", filler, shape=replaced(x.shape, first, parts * each))
+        x = emit("place", canvas, x, starts=(0,) * len(x.shape), steps=(1,) * len(x.shape))
+        x = emit("reshape", x, shape=replaced(x.shape, first, parts, each))
+        rest = [first + 1, *(axis + 1 for axis in rest)]
+    elif not rest:
+        return None
+    return emit("reshape", emit(node.op, emit(node.op, x, axes=tuple(rest)), axes=(first,)), shape=node.shape)

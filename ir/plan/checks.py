@@ -1,0 +1,80 @@
+"""Brings a plan's index checks forward, so that a call which fails one has not yet written to its inputs."""
+
+from __future__ import annotations
+
+from collections.abc import Container, Iterator, Sequence
+
+from hybrid.ir.base import sizes
+from hybrid.ir.base.dtypes import int64
+from hybrid.ir.base.types import TensorType
+from hybrid.ir.graph.nodes import Node
+from hybrid.ir.kernel.expressions import Expr, Substitution, subexpressions
+from hybrid.ir.kernel.kernels import Buffer, Kernel, Loops, Sort, Store, extent
+from hybrid.ir.plan.steps import Loop, Step, flattened
+
+_Entry = Step | Loop
+
+
+def checks_first(schedule: Sequence[_Entry], updated: Container[Node]) -> tuple[list[_Entry], list[_Entry]]:
+    """The schedule in two parts, of which the second cannot fail if the first did not.
+
+    The first has all that comes before any of `updated` is written, then the later checks and what they need.
+    Where it can, a check gets a small kernel of its own, so that the work around it stays in the second part.
+    """
+    start = next((time for time, entry in enumerate(schedule) if any(n in updated for n in _written(entry))), 0)
+    entries: list[tuple[_Entry, bool]] = []  # each with whether it must go first
+    known: set[tuple[str, tuple[Node, ...]]] = set()
+    for time, entry in enumerate(schedule):
+        for step in flattened((entry,)):
+            separable = step is entry and all(_is_separable(check, step) for check in _checks(step))
+            if _checks(step) and not separable:
+                entries.append((entry, True))
+                break
+            for alone in (_alone(check, step) for check in _checks(step)):
+                if (key := (alone.kernel.digest, alone.buffers[:-1])) not in known and time >= start:
+                    entries.append((alone, True))
+                known.add(key)
+        else:
+            entries.append((entry, time < start))
+    first: list[_Entry] = []
+    second: list[_Entry] = []
+    needed: set[Node] = set()
+    for entry, is_first in reversed(entries):
+        if is_first or not needed.isdisjoint(_written(entry)):
+            needed.update(buffer for step in flattened((entry,)) for buffer in step.buffers)
+            first.append(entry)
+        else:
+            second.append(entry)
+    return first[::-1], second[::-1]
+
+
+def _written(entry: _Entry) -> Iterator[Node]:
+    return (step.buffers[store.slot] for step in flattened((entry,)) for store in step.kernel.stores)
+
+
+def _checks(step: Step) -> list[Expr]:
+    return [expr for expr in step.kernel.expressions if expr.op == "bounded"]
+
+
+def _is_separable(check: Expr, step: Step) -> bool:
+    """Whether the index needs nothing of its kernel's own work. A sort may skip points, where loads would stray."""
+    own_work = any(expr.op in ("product", "reduce") for expr in subexpressions([check]))
+    return not own_work and not isinstance(step.kernel.anchor, Sort)
+
+
+def _alone(check: Expr, step: Step) -> Step:
+    """A step that only makes the check. Its loops and slots are numbered afresh, so that equal checks look equal."""
+    loops = {old: sizes.var(f"i{number}", extent(old)) for number, old in enumerate(sorted(check.variables))}
+    slots = list(dict.fromkeys(expr.tag for expr in subexpressions([check]) if expr.op == "load"))
+    index = {old: sizes.of_atom(new) for old, new in loops.items()}
+    value = Substitution(index, {slot: number for number, slot in enumerate(slots)})(check)
+    store = Store(len(slots), sizes.flatten(list(index.values()), list(map(extent, loops))), value)
+    buffers = (*(step.kernel.buffers[slot] for slot in slots), Buffer(int64, extent(*loops), False, True))
+    nodes = tuple(node for node in step.nodes if node.op in ("take", "scatter", "bounded"))
+    checked = Node("checked", (), {}, TensorType(int64, (extent(*loops),)), step.origin)
+    return Step(
+        Kernel(Loops(tuple(loops.values()), ()), (store,), buffers),
+        (*(step.buffers[slot] for slot in slots), checked),
+        nodes,
+        {checked: "indices are checked before any state changes"},
+    )

@@ -1,7 +1,0 @@
-"""A traced graph as JSON and named arrays: the one level that is a stored format."""
-
-from hybrid.ir.stored.reading import read_graph
-from hybrid.ir.stored.stripping import stripped
-from hybrid.ir.stored.writing import write_graph
-
-__all__ = ["read_graph", "stripped", "write_graph"]

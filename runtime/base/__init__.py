@@ -1,0 +1,1 @@
+"""What the devices have in common: executables, back ends, profiles and files."""
