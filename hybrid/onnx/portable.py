@@ -8,6 +8,7 @@ from hybrid.ir.base.types import replaced
 from hybrid.ir.graph.builder import Rule, emit, scalar
 from hybrid.ir.graph.nodes import Node
 from hybrid.ir.passes import algebra, expansion
+from hybrid.ir.passes.patterns import literal
 
 _ANY_TYPE = frozenset({"cast", "bitcast", "copy", "take", "concat", "recur", "not", "and", "or", "xor"})
 _ORDERED = frozenset({"lt", "le", "maximum", "minimum", "max", "min", "argsort"})
@@ -48,7 +49,7 @@ def bound_by_selection(node: Node) -> Node | None:
     if node.op != "where" or node.dtype is not float32 or node.inputs[0].op not in ("lt", "le"):
         return None
     condition, bound, rest = node.inputs
-    (small, large), value = condition.inputs, algebra.literal(bound)
+    (small, large), value = condition.inputs, literal(bound)
     if value is None or value != value or bound.shape:
         return None
     if (small, large) == (bound, rest):
@@ -56,7 +57,7 @@ def bound_by_selection(node: Node) -> Node | None:
     if (small, large) == (rest, bound):
         return emit("maximum", rest, bound)
     if large is bound and rest.op == "minimum" and rest.inputs[0] is small:
-        high = algebra.literal(rest.inputs[1])
+        high = literal(rest.inputs[1])
         if high is not None and value <= high:
             return emit("minimum", emit("maximum", small, bound), rest.inputs[1])
     return None
@@ -107,7 +108,7 @@ def integer_power(node: Node) -> Node | None:
     if node.op != "pow" or not node.dtype.is_integer:
         return None
     (base, exponent), result = node.inputs, scalar(1, node.dtype)
-    known, square = algebra.literal(exponent), base
+    known, square = literal(exponent), base
     for bit in range(int(known).bit_length() if known is not None and known >= 0 else 8 * node.dtype.itemsize):
         unset = emit("eq", emit("and", exponent, 1 << bit if 1 << bit <= node.dtype.limits[1] else -(1 << bit)), 0)
         result, square = emit("where", unset, result, emit("mul", result, square)), emit("mul", square, square)

@@ -13,7 +13,7 @@ from hybrid.ir.base.dtypes import DType, bfloat16, bool_, float32, int32, int64,
 from hybrid.ir.base.sizes import Shape, Size, maximum
 from hybrid.ir.base.types import replaced
 from hybrid.ir.graph.nodes import Graph, Node
-from hybrid.ir.passes.algebra import literal
+from hybrid.ir.passes.patterns import literal
 from hybrid.onnx.element_types import CODES
 from hybrid.onnx.writer import Name, Writer, value_info
 

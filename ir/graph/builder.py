@@ -18,7 +18,8 @@ from hybrid.ir.graph.nodes import Graph, Node, Origin, ancestors
 from hybrid.ir.graph.provenance import Ledger
 from hybrid.ir.ops.primitives import OPERATIONS
 
-# A rule looks at a new node, and gives a replacement of the same type or None.
+# A rule looks at a new node, and gives a replacement of the same type or None. If it has `roots`, it sees
+# only the operations in them.
 Rule: TypeAlias = Callable[[Node], Node | None]
 
 _SHARED_CONSTANT_BYTES = 1024
@@ -30,6 +31,7 @@ class Builder:
 
     def __init__(self, rules: Sequence[Rule] = ()) -> None:
         self.rules = rules
+        self._rules_by_op: dict[str, list[Rule]] = {}
         self.origin = Origin()
         self.parameters: list[Node] = []
         self.conditions: dict[Condition, str] = {}
@@ -62,8 +64,13 @@ class Builder:
             node = Node(op, inputs, attrs, type or infer(op, [operand.type for operand in inputs], attrs), self.origin)
             self._order[node] = len(self._order)
             self.recent.append(node)
-            self._made[key] = next(filter(None, (rule(node) for rule in self.rules)), node)
+            self._made[key] = next(filter(None, (rule(node) for rule in self._rules_for(op))), node)
         return self._made[key]
+
+    def _rules_for(self, op: str) -> list[Rule]:
+        if op not in self._rules_by_op:
+            self._rules_by_op[op] = [rule for rule in self.rules if op in getattr(rule, "roots", (op,))]
+        return self._rules_by_op[op]
 
     @property
     def size(self) -> int:

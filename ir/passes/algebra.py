@@ -6,18 +6,14 @@ import math
 
 import numpy as np
 
-from hybrid.ir.base.dtypes import Array, Number
+from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.sizes import Shape, Sym
 from hybrid.ir.graph.builder import constant, emit, scalar
 from hybrid.ir.graph.interpreter import run_operation
 from hybrid.ir.graph.nodes import Node, map_sizes
+from hybrid.ir.passes.patterns import ANY, LITERAL, X, first_of, literal, op, rule
 
 _FOLD_GROWTH_LIMIT = 1 << 12
-
-
-def literal(node: Node) -> Number | None:
-    """The value of a constant with one element."""
-    return node.attrs["value"].item() if node.op == "constant" and node.type.numel == 1 else None
 
 
 def stretched(node: Node, shape: Shape) -> Node:
@@ -87,21 +83,28 @@ def drop_empty(node: Node) -> Node | None:
     return None
 
 
-def merge_views(node: Node) -> Node | None:
-    if node.kind != "view":
-        return None
-    (x,) = node.inputs
-    if node.op == "permute":
-        moved = [axis for axis in node.attrs["order"] if x.shape[axis] != 1]
-        if x.op == "permute":
-            return emit("permute", x.inputs[0], order=tuple(x.attrs["order"][axis] for axis in node.attrs["order"]))
-        if moved == sorted(moved):
-            return emit("reshape", x, shape=node.shape)
-    if node.op in ("reshape", "broadcast") and x.op == node.op:
-        return emit(node.op, x.inputs[0], shape=node.shape)
-    if x.op == "broadcast" and literal(x.inputs[0]) is not None:
-        return stretched(emit("reshape", x.inputs[0], shape=()), node.shape)
-    return None
+@rule(op.permute(op.permute(X).named("first")))
+def _merge_permutes(node: Node, first: Node, x: Node) -> Node:
+    return emit("permute", x, order=tuple(first.attrs["order"][axis] for axis in node.attrs["order"]))
+
+
+@rule(op.permute(X))
+def _permute_only_ones(node: Node, x: Node) -> Node | None:
+    moved = [axis for axis in node.attrs["order"] if x.shape[axis] != 1]
+    return emit("reshape", x, shape=node.shape) if moved == sorted(moved) else None
+
+
+@rule(op.reshape(op.reshape(X)) | op.broadcast(op.broadcast(X)))
+def _merge_repeated_view(node: Node, x: Node) -> Node:
+    return emit(node.op, x, shape=node.shape)
+
+
+@rule(op("reshape", "permute", "slice", "window")(op.broadcast(LITERAL.named("value"))))
+def _view_of_one_value(node: Node, value: Node) -> Node:
+    return stretched(emit("reshape", value, shape=()), node.shape)
+
+
+merge_views = first_of(_merge_permutes, _permute_only_ones, _merge_repeated_view, _view_of_one_value)
 
 
 def sink_broadcast(node: Node) -> Node | None:
@@ -113,30 +116,38 @@ def sink_broadcast(node: Node) -> Node | None:
 
 
 def constant_last(node: Node) -> Node | None:
-    """One spelling for commutative operations, so that other rules need one pattern."""
+    """One spelling for commutative operations, so that equal nodes are shared."""
     if node.op in ("add", "mul", "and", "or", "eq") and node.inputs[0].op == "constant" != node.inputs[1].op:
         return emit(node.op, *reversed(node.inputs))
     return None
 
 
-def drop_neutral_operand(node: Node) -> Node | None:
-    if node.op == "where" and (condition := literal(node.inputs[0])) is not None:
-        return stretched(node.inputs[1 if condition else 2], node.shape)
-    if node.op in ("neg", "not") and node.inputs[0].op == node.op:
-        return node.inputs[0].inputs[0]
-    if node.op not in ("add", "sub", "mul", "div", "pow", "and", "or") or (value := literal(node.inputs[1])) is None:
-        return None
+@rule(op.where(LITERAL.named("condition"), X, ANY.named("otherwise")))
+def _choose_known_side(node: Node, condition: Node, x: Node, otherwise: Node) -> Node:
+    return stretched(x if literal(condition) else otherwise, node.shape)
+
+
+@rule(op.neg(-X) | op("not")(~X))
+def _drop_double_negation(node: Node, x: Node) -> Node:
+    return x
+
+
+@rule(op("add", "sub", "mul", "div", "pow", "and", "or")(X, LITERAL.named("operand")))
+def _drop_neutral_literal(node: Node, x: Node, operand: Node) -> Node | None:
+    value = operand.attrs["value"].item()
     if node.op in ("add", "sub"):  # -0.0 + 0.0 is 0.0, so only one of the zeros is neutral
         neutral = value == 0 and (node.dtype.is_integer or np.signbit(value) == (node.op == "add"))
     else:
         neutral = value is True if node.op == "and" else value == (0 if node.op == "or" else 1)
-    return stretched(node.inputs[0], node.shape) if neutral else None
+    return stretched(x, node.shape) if neutral else None
 
 
-def multiply_out_power(node: Node) -> Node | None:
-    if node.op != "pow" or (exponent := literal(node.inputs[1])) is None:
-        return None
-    x = stretched(node.inputs[0], node.shape)
+drop_neutral_operand = first_of(_choose_known_side, _drop_double_negation, _drop_neutral_literal)
+
+
+@rule(X ** LITERAL.named("power"))
+def multiply_out_power(node: Node, x: Node, power: Node) -> Node | None:
+    x, exponent = stretched(x, node.shape), power.attrs["value"].item()
     if exponent in (2, 3, 4):
         square = emit("mul", x, x)
         return square if exponent == 2 else emit("mul", square, x if exponent == 3 else square)

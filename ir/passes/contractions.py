@@ -5,60 +5,55 @@ from __future__ import annotations
 import numpy as np
 
 from hybrid.ir.base.dtypes import Array
-from hybrid.ir.graph.builder import constant, emit, scalar, used_once
+from hybrid.ir.graph.builder import constant, emit, scalar
 from hybrid.ir.graph.nodes import Node
-from hybrid.ir.passes.algebra import literal
+from hybrid.ir.passes.patterns import ANY, CONSTANT, X, op, rule
 
 _THIN_CHANNELS = 8
 
 
-def _per_column(node: Node, like: Node) -> Array | None:
-    """A finite constant that varies only along the last axis of `like`."""
-    if node.op != "constant" or not node.dtype.is_floating_point or len(node.shape) > len(like.shape):
+_LAYER = op("matmul", "conv")(ANY, CONSTANT).once().named("layer")
+_BIASED = op("add", "sub")(_LAYER, CONSTANT.named("bias")).once().named("biased")
+
+
+def _per_column(node: Node, layer: Node) -> Array | None:
+    """The values of a constant, if they are finite and vary only along the layer's last axis."""
+    if not node.dtype.is_floating_point or len(node.shape) > len(layer.shape):
         return None
     value: Array = node.attrs["value"]
-    fits = value.size == 1 or value.size == value.shape[-1] == like.shape[-1]
+    fits = value.size == 1 or value.size == value.shape[-1] == layer.shape[-1]
     return value.reshape(-1) if fits and np.isfinite(value).all() else None
 
 
-def _has_fixed_weights(node: Node) -> bool:
-    return node.op in ("matmul", "conv") and node.inputs[1].op == "constant" and used_once(node)
+def _added(node: Node, columns: Array) -> Array:
+    return columns if node.op == "add" else -columns
 
 
-def _bias(node: Node) -> Array | None:
-    """`bias` in `layer + bias`, if nothing else reads the sum or the layer."""
-    if node.op in ("add", "sub") and used_once(node) and _has_fixed_weights(node.inputs[0]):
-        bias = _per_column(node.inputs[1], node.inputs[0])
-        return bias if bias is None or node.op == "add" else -bias
-    return None
-
-
-def fold_scale(node: Node) -> Node | None:
+@rule((_LAYER | _BIASED) * CONSTANT.named("scale"))
+def fold_scale(
+    node: Node, layer: Node, scale: Node, biased: Node | None = None, bias: Node | None = None
+) -> Node | None:
     """`(x @ w + b) * s` becomes `x @ (w * s) + b * s`. With `fold_shift`, that removes a batch norm."""
-    if node.op != "mul":
+    factors, terms = _per_column(scale, layer), bias and _per_column(bias, layer)
+    if factors is None or factors.size == 1 or (bias and terms is None):  # one factor costs less than new weights
         return None
-    layer, scale = node.inputs[0], _per_column(node.inputs[1], node.inputs[0])
-    if scale is None or scale.size == 1:  # one factor costs less than a second copy of the weights
-        return None
-    bias = _bias(layer)
-    layer = layer if bias is None else layer.inputs[0]
-    if not _has_fixed_weights(layer):
-        return None
+    x, weights = layer.inputs
     with np.errstate(all="ignore"):
-        weights, bias = layer.inputs[1].attrs["value"] * scale, None if bias is None else bias * scale
-    if not np.isfinite(weights).all():
-        return None
-    scaled = emit(layer.op, layer.inputs[0], constant(weights), **layer.attrs)
-    return scaled if bias is None else emit("add", scaled, constant(bias))
+        folded = weights.attrs["value"] * factors
+        if not np.isfinite(folded).all():
+            return None
+        scaled = emit(layer.op, x, constant(folded), **layer.attrs)
+        if biased is None or terms is None:
+            return scaled
+        return emit("add", scaled, constant(_added(biased, terms) * factors))
 
 
-def fold_shift(node: Node) -> Node | None:
-    if node.op not in ("add", "sub") or (bias := _bias(node.inputs[0])) is None:
+@rule(op("add", "sub")(_BIASED, CONSTANT.named("shift")))
+def fold_shift(node: Node, biased: Node, layer: Node, bias: Node, shift: Node) -> Node | None:
+    first, second = _per_column(bias, layer), _per_column(shift, layer)
+    if first is None or second is None or second.size == 1:  # one number may be there to round: `x + 2**23 - 2**23`
         return None
-    shift = _per_column(node.inputs[1], node.inputs[0])
-    if shift is None or shift.size == 1:  # one number may be there for its rounding, as in `x + 2**23 - 2**23`
-        return None
-    return emit("add", node.inputs[0].inputs[0], constant(bias + shift if node.op == "add" else bias - shift))
+    return emit("add", layer, constant(_added(biased, first) + _added(node, second)))
 
 
 def _is_thin(conv: Node) -> bool:
@@ -68,31 +63,22 @@ def _is_thin(conv: Node) -> bool:
     return thin and attrs["groups"] == 1 and attrs["dilations"][-1] == 1 and weight.shape[-3] != 1
 
 
-def fold_padding(node: Node) -> Node | None:
+@rule(op.conv(op.place(op.broadcast(0), X).named("padded"), ANY.named("weight")))
+def fold_padding(node: Node, padded: Node, x: Node, weight: Node) -> Node | None:
     """Zeros that were padded on explicitly become the convolution's own padding."""
-    if node.op != "conv" or (padded := node.inputs[0]).op != "place":
+    if set(padded.attrs["steps"]) != {1} or (x.shape[0], x.shape[-1]) != (padded.shape[0], padded.shape[-1]):
         return None
-    canvas, x = padded.inputs
-    zeros = canvas.op == "broadcast" and literal(canvas.inputs[0]) == 0
-    if (
-        not zeros
-        or set(padded.attrs["steps"]) != {1}
-        or (x.shape[0], x.shape[-1]) != (canvas.shape[0], canvas.shape[-1])
-    ):
-        return None
-    margins = zip(node.attrs["pads"], padded.attrs["starts"][1:-1], x.shape[1:-1], canvas.shape[1:-1], strict=True)
+    margins = zip(node.attrs["pads"], padded.attrs["starts"][1:-1], x.shape[1:-1], padded.shape[1:-1], strict=True)
     pads = tuple((before + start, after + full - start - size) for (before, after), start, size, full in margins)
-    return emit("conv", x, node.inputs[1], **{**node.attrs, "pads": pads})
+    return emit("conv", x, weight, **{**node.attrs, "pads": pads})
 
 
-def widen_thin_convolution(node: Node) -> Node | None:
+@rule(op.conv(X, ANY.named("weight")).such_that(_is_thin))
+def widen_thin_convolution(node: Node, x: Node, weight: Node) -> Node:
     """With few channels, as in an image, a whole row of the kernel counts as one tap with many channels.
 
     The row's pixels are neighbours in memory, so this needs only a padded copy of the input.
     """
-    if node.op != "conv" or not _is_thin(node):
-        return None
-    x, weight = node.inputs
     attrs, rank = node.attrs, len(x.shape)
     (before, after), length, channels = attrs["pads"][-1], weight.shape[-3], x.shape[-1]
     assert isinstance(length * channels, int)

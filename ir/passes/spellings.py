@@ -8,7 +8,7 @@ from __future__ import annotations
 
 from hybrid.ir.graph.builder import emit
 from hybrid.ir.graph.nodes import Node
-from hybrid.ir.passes.algebra import literal
+from hybrid.ir.passes.patterns import ANY, LITERAL, X, literal, op, rule
 
 
 def reciprocal_of_literal(node: Node) -> float | None:
@@ -18,19 +18,16 @@ def reciprocal_of_literal(node: Node) -> float | None:
     )
 
 
-def norm_divides_once(node: Node) -> Node | None:
-    """`x / sqrt(row statistic + eps)`."""
-    if node.op != "div" or (root := node.inputs[1]).type.numel == node.type.numel:
-        return None
-    inner = root.inputs[2].inputs[0] if root.op == "where" and root.inputs[2].op == "abs" else root  # from `** 0.5`
-    if inner.op != "sqrt" or inner.inputs[0].op != "add" or not reciprocal_of_literal(inner.inputs[0].inputs[1]):
-        return None
-    return emit("mul", node.inputs[0], emit("div", 1, root))
+_ROOT = op.sqrt(ANY + LITERAL.such_that(reciprocal_of_literal))  # of a row's statistic and an epsilon
+_HALF_POWER = op.where(ANY, ANY, op.abs(_ROOT))  # as `multiply_out_power` leaves it
 
 
-def gelu_multiplies(node: Node) -> Node | None:
-    """`erf(x / sqrt(2))`."""
-    if node.op != "erf" or (quotient := node.inputs[0]).op != "div":
-        return None
-    factor = reciprocal_of_literal(quotient.inputs[1])
-    return emit("erf", emit("mul", quotient.inputs[0], factor)) if factor else None
+@rule(X / (_ROOT | _HALF_POWER).named("root"))
+def norm_divides_once(node: Node, x: Node, root: Node) -> Node | None:
+    return None if root.type.numel == node.type.numel else emit("mul", x, emit("div", 1, root))
+
+
+@rule(op.erf(X / LITERAL.named("divisor")))
+def gelu_multiplies(node: Node, x: Node, divisor: Node) -> Node | None:
+    factor = reciprocal_of_literal(divisor)
+    return emit("erf", emit("mul", x, factor)) if factor else None

@@ -11,18 +11,23 @@ from hybrid.ir.base.dtypes import DType, bfloat16, float32, int8, int32, uint8
 from hybrid.ir.graph.builder import Rule, constant, emit, uses
 from hybrid.ir.graph.nodes import Node
 from hybrid.ir.kernel.anchors import is_depthwise
+from hybrid.ir.passes.patterns import ANY, CONSTANT, X, first_of, op, rule
 
 _MIN_INT8_DEPTH = 32  # below it, quantising costs more than it saves
 _MAX_INT8_DEPTH = 2**31 // (255 * 127)  # above it, a sum may overflow
 
+_WEIGHTS = CONSTANT.named("weights")
+_BYTES = ANY.such_that(lambda node: node.dtype in (uint8, int8)).named("codes")
+_PER_ROW = ANY.such_that(lambda node: node.shape[-1:] in ((), (1,)))
+_NARROW_CONV = op.conv.such_that(lambda node: "dtype" in node.attrs)
+_SHARED_POINTWISE = ANY.such_that(lambda node: node.kind == "pointwise" and uses(node) > 1)
 
-def _has_weights(node: Node, dtype: DType, group: int) -> bool:
-    """Whether the right operand is one constant matrix or kernel, whose depth fills whole 32-bit words."""
-    if node.op not in ("matmul", "conv") or node.inputs[0].dtype is not dtype:
-        return False
-    weights = node.inputs[1]
-    plain = weights.op == "constant" and (node.op == "conv" or len(weights.shape) == 2)
-    return plain and (weights.shape[-2] % group == 0 or is_depthwise(node))
+
+def _fills_words(layer: Node, dtype: DType, group: int) -> bool:
+    """Whether the weights are one matrix or kernel, whose depth fills whole 32-bit words."""
+    x, weights = layer.inputs
+    plain = x.dtype is dtype and (layer.op == "conv" or len(weights.shape) == 2)
+    return plain and (weights.shape[-2] % group == 0 or is_depthwise(layer))
 
 
 def _cast_under_views(x: Node, dtype: DType) -> Node:
@@ -32,38 +37,38 @@ def _cast_under_views(x: Node, dtype: DType) -> Node:
     return x.inputs[0] if x.op == "cast" and x.inputs[0].dtype is dtype else emit("cast", x, dtype=dtype, flush=True)
 
 
-def multiply_in_bfloat16(node: Node) -> Node | None:
-    if node.op == "attend" and node.dtype is float32 and "narrow" not in node.attrs:
-        return emit("attend", *node.inputs, **node.attrs, narrow=True)
-    if not _has_weights(node, float32, 2):
-        return None
-    x, weights = node.inputs
+@rule(op.attend.such_that(lambda node: node.dtype is float32 and "narrow" not in node.attrs))
+def _attend_in_bfloat16(node: Node) -> Node:
+    return emit("attend", *node.inputs, **node.attrs, narrow=True)
+
+
+@rule(op("matmul", "conv")(X, _WEIGHTS).such_that(lambda layer: _fills_words(layer, float32, 2)))
+def _layer_in_bfloat16(node: Node, x: Node, weights: Node) -> Node:
     if not is_depthwise(node):  # which has few weights, and no dot product to use
         weights = constant(weights.attrs["value"].astype(bfloat16.numpy))
     return emit(node.op, _cast_under_views(x, bfloat16), weights, **node.attrs, dtype=float32)
 
 
-def skip_in_bfloat16(node: Node) -> Node | None:
+multiply_in_bfloat16 = first_of(_attend_in_bfloat16, _layer_in_bfloat16)
+
+
+@rule((_NARROW_CONV | _NARROW_CONV + ANY).named("branch") + _SHARED_POINTWISE.named("skip"))
+def skip_in_bfloat16(node: Node, branch: Node, skip: Node) -> Node | None:
     """A residual around convolutions reads the copy that they read, so its float32 form is never stored."""
-    if node.op != "add" or node.dtype is not float32 or node.inputs[0].shape != node.inputs[1].shape:
+    if node.dtype is not float32 or branch.shape != skip.shape:
         return None
-    for branch, skip in (node.inputs, node.inputs[::-1]):
-        layer = branch.inputs[0] if branch.op == "add" else branch
-        if layer.op == "conv" and "dtype" in layer.attrs and skip.kind == "pointwise" and uses(skip) > 1:
-            return emit("add", branch, emit("cast", _cast_under_views(skip, bfloat16), dtype=float32))
-    return None
+    return emit("add", branch, emit("cast", _cast_under_views(skip, bfloat16), dtype=float32))
 
 
-def multiply_in_int8(node: Node) -> Node | None:
+@rule(op.matmul(X, _WEIGHTS).such_that(lambda layer: _fills_words(layer, float32, 4)))
+def multiply_in_int8(node: Node, x: Node, weights: Node) -> Node | None:
     """Weights get a scale for each column. Each row of activations is spread over 0 to 255 as it comes."""
-    if node.op != "matmul" or not _has_weights(node, float32, 4):
-        return None
-    x, weights = node.inputs[0], node.inputs[1].attrs["value"]
-    peaks = np.maximum(weights.max(0), -weights.min(0))
-    if not _MIN_INT8_DEPTH <= len(weights) <= _MAX_INT8_DEPTH or not np.isfinite(peaks).all():
+    matrix = weights.attrs["value"]
+    peaks = np.maximum(matrix.max(0), -matrix.min(0))
+    if not _MIN_INT8_DEPTH <= len(matrix) <= _MAX_INT8_DEPTH or not np.isfinite(peaks).all():
         return None
     scales = np.maximum(peaks / 127, np.finfo(np.float32).tiny)
-    codes = weights / scales
+    codes = matrix / scales
     codes = np.rint(codes, out=codes).astype(np.int8)
     axes = (len(x.shape) - 1,)
     low = emit("min", x, axes=axes)
@@ -76,21 +81,18 @@ def multiply_in_int8(node: Node) -> Node | None:
     return emit("mul", unscaled, constant(scales))
 
 
-def multiply_bytes_exactly(node: Node) -> Node | None:
+@rule(op.matmul((op.cast(_BYTES) | op.cast(_BYTES) - _PER_ROW.named("zero")).named("x"), _WEIGHTS))
+def multiply_bytes_exactly(node: Node, x: Node, codes: Node, weights: Node, zero: Node | None = None) -> Node | None:
     """A model that was quantised beforehand has `(int32(bytes) - zero) @ weights`, which bytes can compute."""
-    if node.op != "matmul" or not _has_weights(node, int32, 4):
+    if not _fills_words(node, int32, 4) or codes.shape != x.shape:
         return None
-    x, weights = node.inputs[0], node.inputs[1].attrs["value"]
-    x, zero = x.inputs if x.op == "sub" and x.inputs[1].shape[-1:] in ((), (1,)) else (x, constant(np.int32(0)))
-    if x.op != "cast" or x.inputs[0].dtype not in (uint8, int8) or x.shape != node.inputs[0].shape:
+    matrix, zero = weights.attrs["value"], zero or constant(np.int32(0))
+    if matrix.min() < -128 or matrix.max() > 127:
         return None
-    if weights.min() < -128 or weights.max() > 127:
-        return None
-    codes = x.inputs[0]
     if codes.dtype is int8:
         codes, zero = emit("xor", emit("bitcast", codes, dtype=uint8), 128), emit("add", zero, 128)
-    sums = emit("matmul", codes, constant(weights.astype(np.int8)), dtype=int32)
-    return emit("sub", sums, emit("mul", zero, constant(weights.sum(0, dtype=np.int32))))
+    sums = emit("matmul", codes, constant(matrix.astype(np.int8)), dtype=int32)
+    return emit("sub", sums, emit("mul", zero, constant(matrix.sum(0, dtype=np.int32))))
 
 
 PRECISIONS: dict[str, list[Rule]] = {

@@ -3,18 +3,18 @@
 from __future__ import annotations
 
 from hybrid.ir.base.types import replaced
-from hybrid.ir.graph.builder import emit, used_once
+from hybrid.ir.graph.builder import emit
 from hybrid.ir.graph.nodes import Node
+from hybrid.ir.passes.patterns import X, op, rule
 
 _MAX_KEPT = 128  # each kept position may be moved for each element
 
 
-def sort_only_the_first(node: Node) -> Node | None:
-    if node.op != "slice" or (order := node.inputs[0]).op != "argsort" or "keep" in order.attrs or not used_once(order):
-        return None
+@rule(op.slice(op.argsort(X).such_that(lambda sort: "keep" not in sort.attrs).once().named("order")))
+def sort_only_the_first(node: Node, order: Node, x: Node) -> Node | None:
     axis = order.attrs["axis"]
     keep = node.shape[axis]
     leading = set(node.attrs["starts"]) == {0} and set(node.attrs["steps"]) == {1}
     if leading and node.shape == replaced(order.shape, axis, keep) and isinstance(keep, int) and keep <= _MAX_KEPT:
-        return emit("argsort", order.inputs[0], **order.attrs, keep=keep)
+        return emit("argsort", x, **order.attrs, keep=keep)
     return None

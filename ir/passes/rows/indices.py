@@ -8,7 +8,7 @@ from typing import NamedTuple
 from hybrid.ir.base.dtypes import int64
 from hybrid.ir.base.sizes import Atom, Size, leaves, nonnegative, of_atom, var
 from hybrid.ir.graph.nodes import Node, ancestors
-from hybrid.ir.passes.algebra import literal
+from hybrid.ir.passes.patterns import literal
 
 
 class _Range(NamedTuple):
