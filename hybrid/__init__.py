@@ -12,6 +12,7 @@ if not _os.path.isdir(_os.path.join(__path__[0], "ir")):
 from hybrid import autograd, cpu, cuda, gpu, grx, linalg, nn, optim, random, utils
 from hybrid.autograd.modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from hybrid.compiler.compiling import compile
+from hybrid.compiler.program import Program
 from hybrid.compiler.steps.jit import jit
 from hybrid.compiler.tracing import trace
 from hybrid.core.devices import Device as device
@@ -193,7 +194,6 @@ from hybrid.ops.shapes import (
     unsqueeze,
 )
 from hybrid.random import Generator, get_rng_state, initial_seed, manual_seed, set_rng_state
-from hybrid.runtime.program import Program
 from hybrid.tensors import Tensor
 from hybrid.training.checkpoints import load, save
 from hybrid.training.fitting import History, fit

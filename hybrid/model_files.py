@@ -6,8 +6,8 @@ from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import hybrid
+from hybrid.compiler.program import Program
 from hybrid.ir.base.errors import ArgumentError
-from hybrid.runtime.program import Program
 
 
 def load_program(

@@ -147,7 +147,7 @@ import hybrid as hy
 
 x, together, done = np.ones((512, 512), np.float32), threading.Barrier(8), threading.Barrier(9)
 program = hy.compile(lambda x: x @ x, x, threads=32)
-program._binding([x])
+program._executable._binding([x])
 
 def call():
     together.wait()

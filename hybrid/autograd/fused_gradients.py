@@ -16,7 +16,6 @@ from hybrid.core.fused import (
     Forward,
     FusedRecord,
     Operand,
-    compiled,
     fusing_from,
     listed,
     memory_order,
@@ -25,6 +24,8 @@ from hybrid.core.fused import (
 )
 from hybrid.ir.base.types import inverse_order
 from hybrid.ir.graph.nodes import Node
+from hybrid.runtime.base.backend import Options
+from hybrid.runtime.pipeline import compile_graph
 
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
@@ -56,7 +57,7 @@ class _Backward:
             ]
         graph = trace.builder.finish(gradients)
         self.used = [graph.use_counts[node] > 0 for node in graph.parameters]
-        self.program = compiled(graph)
+        self.program = compile_graph(graph, Options())
 
 
 _backward = functools.lru_cache(maxsize=512)(_Backward)
@@ -77,7 +78,7 @@ def propagate(
     for each, used in zip(saved, backward.used, strict=False):
         if used:
             each.check(entry.name)
-    results = listed(backward.program(*map(np.ndarray.transpose, arrays, orders)))
+    results = backward.program.run(list(map(np.ndarray.transpose, arrays, orders)))
     gradients = map(wrapped, results, backward.orders)
     return [next(gradients) if needed else None for needed in wanted]
 

@@ -12,10 +12,11 @@ import numpy as np
 
 import hybrid
 from hybrid.cli.arguments import add_sizes, named_file
+from hybrid.compiler.program import Program
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError, FormatError
 from hybrid.runtime.base.files import replacing
-from hybrid.runtime.program import Program, host_input
+from hybrid.runtime.base.inputs import host_input
 
 
 def add_inputs(parser: argparse.ArgumentParser) -> None:

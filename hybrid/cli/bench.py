@@ -21,8 +21,8 @@ import numpy as np
 from hybrid.cli import arrays
 from hybrid.cli.models import add_running, program_for
 from hybrid.cli.terminal import progress, report
+from hybrid.compiler.program import Program
 from hybrid.ir.base.dtypes import Array
-from hybrid.runtime.program import Program
 
 _MAX_SECONDS, _MAX_CALLS, _MIN_CALLS = 3600, 10_000_000, 3
 _WARM_UP_SHARE = 0.1

@@ -64,7 +64,7 @@ def run(options: argparse.Namespace) -> None:
         )
     targets = options.targets
     if targets is None:
-        targets = [program.isa] if program.device == "cpu" else []  # type: ignore[attr-defined]
+        targets = [program.isa] if program.isa else []
     with progress(f"writing {output}"):
         program.save(output, targets=targets)
     size = output.stat().st_size

@@ -25,12 +25,12 @@ from hybrid.cli import arrays
 from hybrid.cli.arguments import check_destination, check_nothing_is_lost
 from hybrid.cli.models import add_running, program_for
 from hybrid.cli.terminal import json_number, progress
+from hybrid.compiler.program import Program
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError, Error, FormatError
 from hybrid.ir.base.text import Table, printable
 from hybrid.ir.graph.nodes import Graph, bind_dims
 from hybrid.runtime.base.files import replacing
-from hybrid.runtime.program import Program
 
 _LANGUAGES = ("llvm", "asm", "wgsl")
 _VIEWS = ("summary", "graph", "kernels", "fusion", "memory", *_LANGUAGES, "profile", "compare")

@@ -9,8 +9,8 @@ from typing import Any
 
 from hybrid.cli.arguments import count
 from hybrid.cli.terminal import progress
+from hybrid.compiler.program import Program
 from hybrid.model_files import load_program
-from hybrid.runtime.program import Program
 
 
 def add_device(parser: argparse.ArgumentParser) -> None:

@@ -7,31 +7,13 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.compiler.program import Program, compiled
 from hybrid.compiler.tracing import Dynamic, trace
-from hybrid.core import dispatch
-from hybrid.core.capture import active_trace
 from hybrid.core.devices import Device
-from hybrid.core.storage import Storage
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.graph.nodes import Graph, bind_dims
-from hybrid.runtime.gpu.resident import Resident
-from hybrid.runtime.program import Program, TensorBridge
-
-
-def _unwrap(tensor: Any) -> Any:
-    if active_trace.get() is None:
-        return dispatch.value_of(tensor)
-    refusal = "a compiled program cannot be traced; call the model that it was made from"
-    return dispatch.revealed(tensor, dispatch.value_of, refusal)
-
-
-def _wrap(value: Any) -> Any:
-    if type(value) is Resident:
-        return dispatch.over(Storage(value, value.type), value.type)
-    return dispatch.from_array(value)
-
-
-Program._bridge = TensorBridge(dispatch.is_tensor, _unwrap, _wrap)
+from hybrid.runtime.base.backend import Options
+from hybrid.runtime.pipeline import with_device
 
 
 def compile(
@@ -61,22 +43,5 @@ def compile(
             "compile needs example inputs: hybrid.compile(model, x) makes a program for inference, with a copy of "
             "the weights. To speed up training, wrap the whole step instead: step = hybrid.jit(step)"
         )
-    if (device := str(device)) not in ("cpu", "gpu", "auto"):
-        raise ArgumentError(f"device: expected 'cpu', 'gpu' or 'auto', got {device!r}")
-    if device == "gpu" and (isa, threads) != (None, None):
-        raise ArgumentError("isa and threads are settings of the CPU, so they do not go with device='gpu'")
-    if device == "auto":
-        from hybrid.runtime.gpu.choice import gpu_gains
-
-        dims = bind_dims(graph.inputs, {}, [np.shape(each) for each in examples]) if examples else {}
-        device = "gpu" if gpu_gains(graph, dims, precision) else "cpu"
-    if device == "gpu":
-        from hybrid.runtime.gpu.program import GpuProgram  # loads wgpu
-
-        return GpuProgram(graph, precision)
-    from hybrid.runtime.cpu.program import CpuProgram  # loads LLVM
-
-    return CpuProgram(graph, isa, threads, precision=precision)
-
-
-Program._compile = compile
+    dims = bind_dims(graph.inputs, {}, [np.shape(each) for each in examples]) if examples and device == "auto" else {}
+    return compiled(graph, with_device(Options(str(device), isa, threads, precision), graph, dims))

@@ -24,11 +24,12 @@ from hybrid.ir.base.dtypes import Array, as_dtype, float32, float64
 from hybrid.ir.base.errors import Error
 from hybrid.ir.base.sizes import Size, as_atom, dim
 from hybrid.ir.base.types import TensorType, inverse_order
-from hybrid.ir.graph.nodes import Graph
 from hybrid.ir.ops.primitives import OPERATIONS
+from hybrid.ir.passes.lowering import lower
+from hybrid.runtime.base.backend import Executable, Options
+from hybrid.runtime.pipeline import compile_graph
 
 if TYPE_CHECKING:
-    from hybrid.runtime.program import Program
     from hybrid.tensors import Tensor
 
 # Below this many elements of work, NumPy is done before a program is found, and nothing is ever compiled.
@@ -115,8 +116,8 @@ def update(
             arguments[position].copy_(result)
         return
     varying = [range(each.ndim) if position >= targets[0] else () for position, each in enumerate(arrays)]
-    _updater(function, _described(arguments, arrays, varying, by_layout=False), tuple(targets))(
-        *(each for each in arrays if each is not None)
+    _updater(function, _described(arguments, arrays, varying, by_layout=False), tuple(targets)).run(
+        [each for each in arrays if each is not None]
     )
     for position in targets:
         arguments[position]._storage.version += 1
@@ -180,12 +181,6 @@ def _described(
     return tuple(described)
 
 
-def compiled(graph: Graph, updates: dict[int, int] | None = None) -> Program:
-    from hybrid.runtime.cpu.program import CpuProgram  # loads LLVM
-
-    return CpuProgram(graph, updates=updates)
-
-
 def stand_ins_for(trace: Trace, signature: Sequence[Any]) -> list[Any]:
     return [each.stand_in(trace) if isinstance(each, Operand) else each for each in signature]
 
@@ -203,20 +198,18 @@ def wrapped(array: Array, order: Sequence[int] | None) -> Tensor:
 @functools.lru_cache(maxsize=256)
 def _updater(
     function: Callable[..., Sequence[Tensor]], signature: tuple[Any, ...], targets: tuple[int, ...]
-) -> Program:
+) -> Executable:
     trace = Trace()
     with trace.active(), tape.recording(False):
         stand_ins = stand_ins_for(trace, signature)
         results = [each.to(stand_ins[at].dtype) for each, at in zip(function(*stand_ins), targets, strict=True)]
         graph = trace.builder.finish(list(map(dispatch.value_of, results)))
     tensors = [position for position, each in enumerate(signature) if isinstance(each, Operand)]
-    return compiled(graph, {output: tensors.index(position) for output, position in enumerate(targets)})
+    return compile_graph(graph.updating({n: tensors.index(position) for n, position in enumerate(targets)}), Options())
 
 
 class Forward:
     def __init__(self, function: Callable[..., Any], signature: tuple[Any, ...]) -> None:
-        from hybrid.ir.passes.lowering import lower
-
         self.function, self.signature, trace = function, signature, Trace()
         with trace.active(), tape.recording(False):
             returned = function(*stand_ins_for(trace, signature))
@@ -224,7 +217,7 @@ class Forward:
         # A result is left in the layout that it is computed in, and handed out as a transposed array.
         self.orders = [node.attrs["order"] if node.op == "permute" else None for node in graph.results]
         results = tuple(node.inputs[0] if node.op == "permute" else node for node in graph.results)
-        self.program = compiled(dataclasses.replace(graph, results=results))
+        self.program = compile_graph(dataclasses.replace(graph, results=results), Options())
         self.name = next(
             (each for each in signature if isinstance(each, str) and each in OPERATIONS), function.__name__.lstrip("_")
         )
@@ -259,7 +252,7 @@ def _run(function: Callable[..., Any], varying: Varying, arguments: Sequence[Any
         stored = (
             array.transpose(each.order) for array, each in zip(arrays, signature, strict=True) if array is not None
         )
-        results = list(map(wrapped, listed(forward.program(*stored)), forward.orders))
+        results = list(map(wrapped, forward.program.run(list(stored)), forward.orders))
     except Error:
         with fusing_from(math.inf):  # raises it again with the real sizes, where the program says n0 and n1
             function(*arguments)

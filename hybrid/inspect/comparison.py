@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid.compiler.compiling import compile
-from hybrid.inspect.backends import backend_of
+from hybrid.compiler.program import Program
 from hybrid.inspect.index import Index, read, written
 from hybrid.inspect.inputs import arrays_for, check_is_program, concrete
 from hybrid.ir.base.dtypes import Array, as_dtype
@@ -26,7 +26,6 @@ from hybrid.ir.graph.provenance import REORDERINGS
 from hybrid.ir.ops.primitives import OPERATIONS
 from hybrid.ir.plan.steps import Step, flattened
 from hybrid.runtime.gpu.precision import HalfOverflow
-from hybrid.runtime.program import Program
 
 _TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2, "int8": 1e-1}
 
@@ -128,14 +127,14 @@ class _Run:
 
     def __init__(self, program: Program, arrays: Sequence[Array], dims: Mapping[str, int]) -> None:
         self.graph, self.arrays, self.dims = program._graph, arrays, dims
-        if program._updates:  # state that is updated in place would be lost to the reference
-            program = compile(self.graph, **backend_of(program).options())
-        self.index, plan = Index(program), program._plan
+        if self.graph.states:  # state that is updated in place would be lost to the reference
+            program = compile(replace(self.graph, states=()), **program._executable.options.given())
+        self.index, plan = Index(program), program._executable.plan
         kept = replace(plan, outputs=(*plan.outputs, *plan.lifetimes))
-        self.buffers = dict(zip(kept.outputs, backend_of(program).run(kept, arrays, dims), strict=True))
+        self.buffers = dict(zip(kept.outputs, program._executable.run_plan(kept, arrays, dims), strict=True))
         # From an ordinary call, so that a fault in the sharing of memory shows too.
         with suppress(HalfOverflow):
-            self.buffers.update(zip(plan.outputs, program._run(arrays), strict=True))
+            self.buffers.update(zip(plan.outputs, program._executable.run(arrays), strict=True))
         self.buffers.update(zip(plan.inputs, arrays, strict=False))
 
     def traced_values(self) -> dict[int, list[tuple[Node, Array]]]:

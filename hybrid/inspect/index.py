@@ -4,10 +4,10 @@ from __future__ import annotations
 
 from collections import defaultdict
 
+from hybrid.compiler.program import Program
 from hybrid.inspect.inputs import check_is_program
 from hybrid.ir.graph.nodes import Graph, Node
 from hybrid.ir.plan.steps import Step
-from hybrid.runtime.program import Program
 
 
 def written(step: Step) -> list[Node]:
@@ -31,7 +31,7 @@ class Index:
 
     def __init__(self, program: Program) -> None:
         check_is_program(program)
-        self.program, self.plan = program, program._plan
+        self.program, self.plan = program, program._executable.plan
         self.numbers = _numbers(program._graph)
         self.writers: defaultdict[Node, list[int]] = defaultdict(list)
         self.readers: defaultdict[Node, list[int]] = defaultdict(list)

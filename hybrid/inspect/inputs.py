@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.compiler.program import Program
 from hybrid.core import dispatch
 from hybrid.ir.base.dtypes import Array, is_integer
 from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.ir.base.sizes import as_atom, evaluate
 from hybrid.ir.graph.nodes import Graph, bind_dims
-from hybrid.runtime.program import Program, host_input
+from hybrid.runtime.base.inputs import host_input
 
 _MAX_EXAMPLE_ELEMENTS = 1 << 30
 

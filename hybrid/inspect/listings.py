@@ -5,7 +5,7 @@ from __future__ import annotations
 import textwrap
 from collections.abc import Callable, Mapping
 
-from hybrid.inspect.backends import backend_of
+from hybrid.compiler.program import Program
 from hybrid.inspect.index import Index, reasons
 from hybrid.inspect.inputs import dims_of, graph_of
 from hybrid.ir.base.dtypes import is_integer
@@ -13,12 +13,12 @@ from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.base.text import Table, Text, printable, quantity
 from hybrid.ir.graph.nodes import Graph
 from hybrid.ir.passes.lowering import lower
-from hybrid.runtime.program import Program
+from hybrid.runtime.pipeline import lowered
 
 
 def each_pass(model: Graph | Program, after_pass: Callable[[str, Graph], None]) -> None:
     if isinstance(model, Program):
-        backend_of(model).lower(after_pass)
+        lowered(model._graph, model._executable.options, after_pass)
     else:
         lower(model, after_pass)
 
@@ -70,7 +70,7 @@ def why_not_fused(program: Program) -> Text:
 def memory_plan(program: Program, sizes: Mapping[str, int] | None = None) -> Text:
     """Where each temporary lies in the arena, and which kernels use it. Sizes are as for `summary`."""
     index = Index(program)
-    memory = backend_of(program).memory(dims_of(program._graph, sizes))
+    memory = program._executable.memory(dims_of(program._graph, sizes))
     rows = [
         (
             index.buffer(node),

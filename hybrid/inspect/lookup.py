@@ -7,13 +7,12 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hybrid.compiler.compiling import compile
-from hybrid.inspect.backends import backend_of
+from hybrid.compiler.program import Program
 from hybrid.inspect.inputs import arrays_for, graph_of
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.graph.interpreter import interpret
 from hybrid.ir.graph.nodes import Graph, Node, ancestors
-from hybrid.runtime.program import Program
 
 
 def values(model: Graph | Program, names: str | Sequence[str], /, *inputs: Any, **named: Any) -> dict[str, Array]:
@@ -41,7 +40,7 @@ def values(model: Graph | Program, names: str | Sequence[str], /, *inputs: Any, 
     if isinstance(model, Graph):
         found = [value.copy() for value in interpret(part, arrays, dims)]  # or a view of the weights could get out
     else:
-        found = compile(part, **backend_of(model).options())._run(arrays)
+        found = compile(part, **model._executable.options.given())._executable.run(arrays)
     return dict(zip(wanted, found, strict=True))
 
 

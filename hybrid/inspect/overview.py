@@ -7,14 +7,13 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 from typing import Any
 
+from hybrid.compiler.program import Program
 from hybrid.inspect import costs
-from hybrid.inspect.backends import backend_of
 from hybrid.inspect.inputs import dims_of, graph_of
 from hybrid.inspect.listings import each_pass
 from hybrid.ir.base.sizes import evaluate
 from hybrid.ir.base.text import Table, printable, quantity
 from hybrid.ir.graph.nodes import Graph
-from hybrid.runtime.program import Program
 
 
 @dataclass(frozen=True, repr=False)
@@ -84,8 +83,8 @@ def summary(model: Graph | Program, sizes: Mapping[str, int] | None = None) -> S
     )
     if isinstance(model, Graph):
         return traced
-    backend, kernels = backend_of(model), dict(Counter(step.name for step in model.kernels).most_common())
+    backend, kernels = model._executable, dict(Counter(step.name for step in model.kernels).most_common())
     memory = backend.memory(dims)
     return replace(
-        traced, target=backend.options(), kernels=kernels, weight_bytes=memory.weights, arena_bytes=memory.arena
+        traced, target=backend.options.given(), kernels=kernels, weight_bytes=memory.weights, arena_bytes=memory.arena
     )

@@ -12,6 +12,7 @@ from onnx import helper
 from onnx.backend import base
 
 from hybrid.compiler.compiling import compile
+from hybrid.compiler.program import Program
 from hybrid.ir.base.errors import ArgumentError, DeviceError
 from hybrid.onnx import standard
 from hybrid.onnx.known import NotKnownError
@@ -19,7 +20,6 @@ from hybrid.onnx.loading import as_declared, input_dtype, specialised
 from hybrid.onnx.model import Model, parse_model
 from hybrid.onnx.survey import check_supported
 from hybrid.ops.creation import to_array
-from hybrid.runtime.program import Program
 
 _KEPT_PROGRAMS = 16
 

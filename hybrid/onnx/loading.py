@@ -16,7 +16,7 @@ from hybrid.onnx.importer import import_model
 from hybrid.onnx.limits import check_shape
 from hybrid.onnx.model import Declared, Model, opened
 from hybrid.onnx.survey import check_supported
-from hybrid.runtime.program import host_input
+from hybrid.runtime.base.inputs import host_input
 
 _NAMELESS = ("?", "*", "None", "-1")  # what some converters write for a dimension without a name
 

@@ -18,8 +18,8 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 import hybrid
+from hybrid.compiler.program import Program
 from hybrid.ir.base.errors import ArgumentError
-from hybrid.runtime.program import Program
 from hybrid.serve import protocol, tensors
 from hybrid.serve.budget import Budget
 from hybrid.serve.inference import Model
@@ -140,11 +140,13 @@ class _Server:
         return _json({"live": True})
 
     async def ready(self, request: Request) -> Response:
-        return _readiness(next(filter(None, (model.program._fault() for model in self.models.values())), None))
+        return _readiness(
+            next(filter(None, (model.program._executable.fault() for model in self.models.values())), None)
+        )
 
     async def model_ready(self, request: Request) -> Response:
         model = self._model(request)
-        return _readiness(model.program._fault(), name=model.name)
+        return _readiness(model.program._executable.fault(), name=model.name)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)

@@ -13,11 +13,11 @@ from typing import NamedTuple
 
 import numpy as np
 
+from hybrid.compiler.program import Program
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.sizes import Sym, evaluate
 from hybrid.ir.graph.nodes import bind_dims
 from hybrid.ir.passes.rows import Batch, independent_batch
-from hybrid.runtime.program import Program
 from hybrid.serve.limits import Limits, Refusal
 
 _Outcome = list[Array] | Exception
@@ -40,7 +40,7 @@ class Batcher:
         proof = independent_batch(program._graph) if limits.max_batch > 1 else "max_batch is 1"
         self.batch = proof if isinstance(proof, Batch) else None
         self.objection = proof if isinstance(proof, str) else None
-        buffers = (*program._plan.lifetimes, *program._plan.outputs)
+        buffers = (*program._executable.plan.lifetimes, *program._executable.plan.outputs)
         self._tensor_bytes = {size for node in buffers if isinstance(size := node.type.nbytes, Sym)}
         self._waiting: list[_Job] = []
         self._lock = threading.Lock()

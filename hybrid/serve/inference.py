@@ -12,10 +12,10 @@ from typing import TypeVar
 from starlette.requests import Request
 from starlette.types import Receive, Send
 
+from hybrid.compiler.program import Program
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import DeviceError, OutOfRangeError, ShapeError
 from hybrid.ir.base.sizes import evaluate
-from hybrid.runtime.program import Program
 from hybrid.serve import protocol
 from hybrid.serve.batching import Batcher
 from hybrid.serve.bodies import header_count, read_body
@@ -97,7 +97,7 @@ class Model:
         return await _computed(partial(reply_to, self.name, self.program, inference, results), work)
 
     def _check_device(self) -> None:
-        if fault := self.program._fault():
+        if fault := self.program._executable.fault():
             raise Refusal(f"the model cannot run: {fault}", 503)
 
     async def _parsed(self, request: Request, share: Share) -> protocol.Inference:

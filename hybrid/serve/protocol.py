@@ -8,9 +8,9 @@ from codecs import BOM_UTF8
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
+from hybrid.compiler.program import Program
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.graph.nodes import Port
-from hybrid.runtime.program import Program
 from hybrid.serve import json_text, tensors
 from hybrid.serve.limits import Refusal
 

@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 import orjson
 from starlette.types import Send
 
+from hybrid.compiler.program import Program
 from hybrid.ir.base.dtypes import Array
-from hybrid.runtime.program import Program
 from hybrid.serve import limits, tensors
 from hybrid.serve.json_text import let_others_run
 from hybrid.serve.protocol import JSON_LENGTH_HEADER, MODEL_VERSION, Inference

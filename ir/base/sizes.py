@@ -132,9 +132,12 @@ def as_atom(size: Size) -> Atom | None:
     return None
 
 
+OWN_DIM_PREFIX = "#"  # of loops' counters and of sizes from data, so no dimension of an input may start with it
+
+
 def dim(name: str) -> Sym:
     """A named dimension, whose value comes with each call."""
-    text = name if name.isidentifier() else repr(name)
+    text = name if name.removeprefix(OWN_DIM_PREFIX).isidentifier() else repr(name)
     return of_atom(make_atom("dim", text, text, name))
 
 

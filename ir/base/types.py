@@ -8,7 +8,7 @@ from typing import Literal, NamedTuple
 
 from hybrid.ir.base.dtypes import Array, DType, as_dtype
 from hybrid.ir.base.errors import ShapeError
-from hybrid.ir.base.sizes import Shape, Size, evaluate, identity, nonnegative, product
+from hybrid.ir.base.sizes import OWN_DIM_PREFIX, Shape, Size, evaluate, identity, nonnegative, product
 
 
 class TensorType(NamedTuple):
@@ -40,6 +40,19 @@ class Condition(NamedTuple):
     def holds(self, dims: Mapping[str, int]) -> bool:
         value = evaluate(self.size, dims)
         return value == 0 if self.relation == "==" else value >= 0
+
+
+def check_conditions(conditions: Mapping[Condition, str], dims: Mapping[str, int]) -> None:
+    """Raises `ShapeError`, with its message, for the first condition that these dimensions fail."""
+    for condition, message in conditions.items():
+        if not condition.holds(dims):
+            raise condition_error(message, dims)
+
+
+def condition_error(message: str, dims: Mapping[str, int]) -> ShapeError:
+    """Of the dimensions that hybrid named itself, it lists those that the message has."""
+    shown = {name: size for name, size in dims.items() if not name.startswith(OWN_DIM_PREFIX) or name in message}
+    return ShapeError(f"{message}, with {', '.join(f'{name}={size}' for name, size in shown.items())}")
 
 
 # Where unproved conditions go, each with its error message: the graph that is being built.

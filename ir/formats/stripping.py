@@ -2,9 +2,11 @@
 
 from __future__ import annotations
 
+import copyreg
 import re
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import fields, replace
+from typing import Any
 
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.text import without_folders
@@ -17,6 +19,19 @@ def stripped(graph: Graph) -> Graph:
     """An equal graph for a file or a pickle to hold."""
     graph = _with_constants(graph, folded_values(graph))
     return _with_constants(graph, blanked_values(graph))
+
+
+def _pickled(graph: Graph) -> tuple[Any, ...]:
+    graph = stripped(graph)
+    # Operands come first, or pickling a deep graph would overflow the stack.
+    return _unpickled, (graph.nodes, {each.name: getattr(graph, each.name) for each in fields(graph)})
+
+
+def _unpickled(nodes: object, parts: Mapping[str, Any]) -> Graph:
+    return Graph(**parts)
+
+
+copyreg.pickle(Graph, _pickled)
 
 
 def _with_constants(graph: Graph, values: Mapping[Node, Array]) -> Graph:

@@ -14,7 +14,7 @@ from hybrid.ir.base.dtypes import Array, DType, Number, int64, scalar_array
 from hybrid.ir.base.errors import ArgumentError, Error
 from hybrid.ir.base.sizes import Sym
 from hybrid.ir.base.types import Condition, TensorType, condition_sink
-from hybrid.ir.graph.nodes import Graph, Node, Origin, ancestors
+from hybrid.ir.graph.nodes import Graph, Node, Origin, State, ancestors
 from hybrid.ir.graph.provenance import Ledger
 from hybrid.ir.ops.primitives import OPERATIONS
 
@@ -81,14 +81,16 @@ class Builder:
         """When a node was made; inputs come before all."""
         return self._order.get(node, -1)
 
-    def finish(self, results: Sequence[Node], names: Sequence[str] | None = None) -> Graph:
+    def finish(
+        self, results: Sequence[Node], names: Sequence[str] | None = None, states: Sequence[State] = ()
+    ) -> Graph:
         """The graph of all that the results need, in the order of making."""
         names = names or ["output" if len(results) == 1 else f"output{n}" for n in range(len(results))]
         if len(names) != len(results) or len(set(names)) != len(names):
             raise ArgumentError(f"expected {len(results)} distinct output names, got {list(names)}")
         needed = sorted((node for node in ancestors(results) if node.op != "input"), key=self.position)
         parameters = tuple(self.parameters)
-        return Graph(parameters, tuple(results), tuple(names), (*parameters, *needed), self.conditions)
+        return Graph(parameters, tuple(results), tuple(names), (*parameters, *needed), self.conditions, tuple(states))
 
 
 def attribute_key(attrs: Mapping[str, Any]) -> tuple[object, ...]:
@@ -167,6 +169,6 @@ def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
             builder.use_counts[copy] += graph.use_counts[node] - (copy in inputs)
             ledger.note(node, builder.recent, copy)
             builder.recent.clear()
-    rewritten = builder.finish([copies[node] for node in graph.results], graph.output_names)
+    rewritten = builder.finish([copies[node] for node in graph.results], graph.output_names, graph.states)
     ledger.settle(rewritten)
     return rewritten

@@ -13,11 +13,11 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
-from hybrid.ir.base.dtypes import DType
+from hybrid.ir.base.dtypes import Array, DType
 from hybrid.ir.base.errors import ShapeError
 from hybrid.ir.base.sizes import Shape, Sym, as_atom
 from hybrid.ir.base.text import printable, without_folders
-from hybrid.ir.base.types import Condition, TensorType
+from hybrid.ir.base.types import Condition, TensorType, check_conditions
 from hybrid.ir.ops.primitives import OPERATIONS, Kind
 
 if TYPE_CHECKING:
@@ -114,6 +114,17 @@ class Port(NamedTuple):
         return printable(f"{self.name}: {self.dtype}{list(self.shape)}")
 
 
+class State(NamedTuple):
+    """An input, by position, that takes the value of an output when a call has succeeded.
+
+    With an `initial` value the program keeps the state itself. Without one, it is an array of the caller's.
+    """
+
+    input: int
+    output: int
+    initial: Array | None = None
+
+
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
     """A function of tensors. `conditions` maps what each call must check to its error message."""
@@ -123,6 +134,16 @@ class Graph:
     output_names: tuple[str, ...]
     nodes: tuple[Node, ...]
     conditions: Mapping[Condition, str] = field(default_factory=dict)
+    states: tuple[State, ...] = ()
+
+    def __post_init__(self) -> None:
+        for state in self.states:
+            if self.results[state.output].type != self.parameters[state.input].type:
+                raise ShapeError(f"{self.outputs[state.output]} cannot update {self.inputs[state.input]}")
+
+    def updating(self, updates: Mapping[int, int]) -> Graph:
+        """With each output that `updates` maps to an input written into the caller's array for it."""
+        return replace(self, states=tuple(State(position, output) for output, position in updates.items()))
 
     @property
     def inputs(self) -> tuple[Port, ...]:
@@ -142,13 +163,6 @@ class Graph:
 
     def __deepcopy__(self, memo: object) -> Graph:
         return replace(self)  # nodes never change, so copies share them
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        from hybrid.ir.formats import stripped
-
-        graph = stripped(self)
-        # Operands come first, or pickling a deep graph would overflow the stack.
-        return _unpickled, (graph.nodes, graph.parameters, graph.results, graph.output_names, graph.conditions)
 
     def to_networkx(self) -> networkx.MultiDiGraph[int]:
         """Nodes are numbered as when printed, and an edge's key is the operand's position."""
@@ -189,16 +203,6 @@ class Graph:
             printable(f"{name}={names[node]}") for name, node in zip(self.output_names, self.results, strict=True)
         )
         return "\n".join([*lines, f"  return {', '.join(returned)}"])
-
-
-def _unpickled(
-    nodes: tuple[Node, ...],
-    parameters: tuple[Node, ...],
-    results: tuple[Node, ...],
-    output_names: tuple[str, ...],
-    conditions: Mapping[Condition, str],
-) -> Graph:
-    return Graph(parameters, results, output_names, nodes, conditions)
 
 
 def _show_attribute(value: Any) -> str:
@@ -243,7 +247,5 @@ def bind_dims(ports: Sequence[Port], conditions: Mapping[Condition, str], shapes
             expected = dims.setdefault(atom.args[0], given) if atom else declared
             if given != expected:
                 raise ShapeError(problem + (f", where {declared} is already {expected}" if atom else ""))
-    for condition, message in conditions.items():
-        if not condition.holds(dims):
-            raise ShapeError(f"{message}, with {', '.join(f'{name}={size}' for name, size in dims.items())}")
+    check_conditions(conditions, dims)
     return dims

@@ -3,12 +3,11 @@
 from __future__ import annotations
 
 from hybrid.ir.base.errors import Error, FormatError
-from hybrid.ir.base.sizes import Sym, as_atom, leaves
+from hybrid.ir.base.sizes import OWN_DIM_PREFIX, Sym, as_atom, leaves
 from hybrid.ir.base.types import Condition
 from hybrid.ir.graph.builder import Builder, infer
 from hybrid.ir.graph.nodes import Graph, Node, map_sizes
 from hybrid.ir.ops.primitives import OPERATIONS
-from hybrid.ir.plan.steps import TURN_PREFIX
 
 
 def verify(graph: Graph) -> None:
@@ -50,8 +49,8 @@ def _input_dims(graph: Graph) -> frozenset[str]:
     for port in graph.inputs:
         for size in port.shape:
             if (atom := as_atom(size)) and atom.kind == "dim":
-                if atom.args[0].startswith(TURN_PREFIX):
-                    raise FormatError(f"input {port.name!r}: the name {size} is reserved for the counters of loops")
+                if atom.args[0].startswith(OWN_DIM_PREFIX):
+                    raise FormatError(f"input {port.name!r}: the name {size} is reserved for hybrid's own sizes")
                 names.add(atom.args[0])
             elif not isinstance(size, int) or size < 0:
                 raise FormatError(f"input {port.name!r}: a size must be a count or a name, got {size}")

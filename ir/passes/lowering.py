@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
+from typing import TypeAlias
 
-from hybrid.codegen.cpu.passes import selection
-from hybrid.codegen.cpu.passes.precision import PRECISIONS
 from hybrid.ir.graph.builder import Rule, rewrite
 from hybrid.ir.graph.nodes import Graph
 from hybrid.ir.passes import algebra, attention, contractions, expansion, layout, spellings
+
+Pass: TypeAlias = Sequence[Rule] | Callable[[Graph], Graph]
+AfterPass: TypeAlias = Callable[[str, Graph], None]
 
 _CLEAN_UP: list[Rule] = [
     algebra.drop_identity,
@@ -23,7 +25,7 @@ _CLEAN_UP: list[Rule] = [
     spellings.gelu_multiplies,
 ]
 
-PASSES: dict[str, list[Rule]] = {
+PASSES: dict[str, Pass] = {
     "expand": [expansion.expand_composite, *_CLEAN_UP, expansion.widen_half],
     "layout": [*_CLEAN_UP, layout.sink_permute],
     "attention": [attention.recognise_attention],
@@ -38,15 +40,13 @@ PASSES: dict[str, list[Rule]] = {
 }
 
 
-def lower(
-    graph: Graph, after_pass: Callable[[str, Graph], None] = lambda name, graph: None, precision: str | None = None
-) -> Graph:
+def lower(graph: Graph, after_pass: AfterPass | None = None, own: Mapping[str, Pass] | None = None) -> Graph:
     """An equal graph of primitives alone, in which half-precision values are only moved and cast.
 
-    With one of the CPU's `PRECISIONS`, a last pass narrows the products and shortens sorts.
+    A back end's `own` passes run after those that all share.
     """
-    for_cpu = {"precision": [*PRECISIONS[precision], selection.sort_only_the_first]} if precision else {}
-    for name, rules in (PASSES | for_cpu).items():
-        graph = rewrite(graph, rules)
-        after_pass(name, graph)
+    for name, each in {**PASSES, **(own or {})}.items():
+        graph = each(graph) if callable(each) else rewrite(graph, each)
+        if after_pass:
+            after_pass(name, graph)
     return graph

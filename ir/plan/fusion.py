@@ -13,7 +13,7 @@ from hybrid.ir.graph.nodes import Graph, Node
 from hybrid.ir.kernel.indexing import NotLocal, is_literal
 from hybrid.ir.plan.groups import Group, Job, build, lower
 from hybrid.ir.plan.placement import Placement
-from hybrid.ir.plan.steps import TURN_PREFIX, Loop, Plan, Step
+from hybrid.ir.plan.steps import Loop, Plan, Step
 
 _MAX_GROUP_OPS = 96
 _MAX_GROUP_JOBS = 24
@@ -30,7 +30,7 @@ def fuse(graph: Graph, max_buffers: int = 32) -> Plan:
         copies += [(node, outputs[-1], (0,) * len(node.shape))] * borrowed
         seen.add(node)
     fuser = _Fuser(graph.nodes, graph.parameters, outputs, copies, max_buffers)
-    return Plan(graph.parameters, tuple(outputs), fuser.schedule())
+    return Plan(graph.parameters, tuple(outputs), fuser.schedule(), graph.conditions)
 
 
 class _Fuser:
@@ -201,7 +201,7 @@ class _Fuser:
     def _loop(self, node: Node) -> Loop:
         """Each turn reads the state before it from the history, and adds its own."""
         body, history, steps = node.attrs["body"], self.histories[node], node.shape[0]
-        counter = f"{TURN_PREFIX}{len(self.histories)}.{next(self.clock)}"
+        counter = f"#turn{len(self.histories)}_{next(self.clock)}"
         turn = dim(counter)
         state, item = _entry(history, (turn + steps) % (steps + 1)), _entry(node.inputs[1], turn)
         copies = dict(zip(body.parameters, (state[-1], item[-1], *node.inputs[2:]), strict=True))

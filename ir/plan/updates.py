@@ -48,7 +48,7 @@ def write_back(plan: Plan, updates: Mapping[int, int]) -> Plan:
         for entry in plan.schedule
     )
     outputs = tuple(node for position, node in enumerate(plan.outputs) if position not in updates)
-    return Plan(plan.inputs, outputs, (*schedule, *copies))
+    return replace(plan, outputs=outputs, schedule=(*schedule, *copies))
 
 
 def _rewritten(buffer: Node, steps: list[Step]) -> bool:

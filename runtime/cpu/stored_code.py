@@ -18,11 +18,13 @@ from hybrid.codegen.cpu.targets import EXTENSIONS, ISAS, VECTOR_TARGETS, Target,
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.passes.lowering import lower
 from hybrid.ir.plan.steps import Plan
+from hybrid.runtime.base.backend import Options
 from hybrid.runtime.cpu import jit, pool
-from hybrid.runtime.cpu.executable import modules_of, schedules_of
+from hybrid.runtime.cpu.backend import CPU, plan_of
+from hybrid.runtime.cpu.executable import CpuExecutable, modules_of, schedules_of
 from hybrid.runtime.cpu.host import host_arch, host_target, host_targets
-from hybrid.runtime.cpu.program import CpuProgram, planned_for
 from hybrid.runtime.cpu.stored_plan import read_plan, write_plan
 
 _SMALL_PLAN_BYTES = 1 << 20
@@ -45,17 +47,21 @@ def _plan_name(precision: str) -> str:
     return f"plan.{precision}.{jit.generator_digest()}"
 
 
+def _planned(graph: Graph, options: Options) -> Plan:
+    return plan_of(lower(graph, own=CPU.passes(options)))
+
+
 def native_tensors(graph: Graph, weights: Mapping[str, Array], precision: str, isas: Sequence[str]) -> dict[str, Array]:
     """All that a new process needs to start on each target. This machine need not be able to run them."""
     if not (isinstance(isas, list | tuple) and all(isa in ISAS for isa in isas)):
         raise ArgumentError(f"targets: expected a list out of {', '.join(ISAS)}, got {isas!r}")
     if not isas:
         return {}
-    planned = planned_for(graph, precision)
+    planned = _planned(graph, Options(precision=precision))
     code = {
         _code_name(isa, *each): np.frombuffer(jit.object_code(*each), np.uint8)
         for isa in isas
-        for each in _modules(planned.plan, _basic_targets()[isa])
+        for each in _modules(planned, _basic_targets()[isa])
     }
     plan = write_plan(planned, weights, _plan_name(precision))
     # Where rewrites change most weights, as folding batch norms does, the plan would double the file.
@@ -78,10 +84,9 @@ def _modules(plan: Plan, basic: Target) -> Iterator[tuple[Module, Target]]:
         yield from changed
 
 
-def trusted_program(
-    graph: Graph, tensors: Mapping[str, Array], isa: str | None, threads: int | None, precision: str
-) -> CpuProgram:
+def trusted_executable(graph: Graph, tensors: Mapping[str, Array], options: Options) -> CpuExecutable:
     """Unless `isa` is given, it is the best one that the file has code for and this CPU can run."""
+    isa, precision = options.isa, options.precision
     candidates = host_targets() if isa is None else [host_target(isa)]
     chosen = next((x for x in candidates if _code_name(x.isa, *_runner(x)) in tensors), candidates[0]).isa
     missing = []
@@ -93,10 +98,11 @@ def trusted_program(
         missing.append(module)
         return None
 
-    planned = read_plan(tensors, name) if (name := _plan_name(precision)) in tensors else None
+    options = CPU.settle(options._replace(isa=chosen))
+    plan = read_plan(tensors, name) if (name := _plan_name(precision)) in tensors else _planned(graph, options)
     token = jit.stored.set(find)
     try:
-        program = CpuProgram(graph, chosen, threads, precision=precision, planned=planned)
+        executable = CpuExecutable(plan, options)
     finally:
         jit.stored.reset(token)
     if missing or _code_name(chosen, *_runner(host_target(chosen))) not in tensors:
@@ -106,4 +112,4 @@ def trusted_program(
             f"(it has code for {held or 'no target'}), so its graph was compiled",
             stacklevel=4,
         )
-    return program
+    return executable

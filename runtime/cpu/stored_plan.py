@@ -18,7 +18,7 @@ from numpy.lib.array_utils import byte_bounds
 
 from hybrid.ir.base.dtypes import Array, as_dtype
 from hybrid.ir.graph.nodes import Graph, ancestors
-from hybrid.runtime.cpu.program import Planned
+from hybrid.ir.plan.steps import Plan
 
 
 def _as_it_is(body: Graph) -> tuple[Any, ...]:
@@ -57,16 +57,16 @@ class _Reader(pickle.Unpickler):
         return np.ndarray(shape, as_dtype(dtype).numpy, self.tensors[name].reshape(-1).view(np.uint8), offset, strides)
 
 
-def write_plan(planned: Planned, weights: Mapping[str, Array], name: str) -> dict[str, Array]:
+def write_plan(plan: Plan, weights: Mapping[str, Array], name: str) -> dict[str, Array]:
     """The tensor `name`, and others whose names start with it."""
     stream = io.BytesIO()
     writer = _Writer(stream, weights, name)
-    nodes = ancestors(node for step in planned.plan.steps for node in (*step.nodes, *step.buffers))
-    writer.dump((nodes, planned))  # operands first, or a deep graph would overflow the stack
+    nodes = ancestors(node for step in plan.steps for node in (*step.nodes, *step.buffers))
+    writer.dump((nodes, plan))  # operands first, or a deep graph would overflow the stack
     derived = {key: np.asarray(array, order="C") for key, array in writer.derived.values()}
     return {name: np.frombuffer(stream.getvalue(), np.uint8), **derived}
 
 
-def read_plan(tensors: Mapping[str, Array], name: str) -> Planned:
-    planned: Planned = _Reader(io.BytesIO(tensors[name].data), tensors).load()[1]
-    return planned
+def read_plan(tensors: Mapping[str, Array], name: str) -> Plan:
+    plan: Plan = _Reader(io.BytesIO(tensors[name].data), tensors).load()[1]
+    return plan

@@ -6,11 +6,12 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from hybrid.codegen.wgsl.language.scalars import fits, is_checked
-from hybrid.codegen.wgsl.passes.preparation import lift_size_arithmetic, prepare
+from hybrid.codegen.wgsl.passes.preparation import PASSES, lift_size_arithmetic
 from hybrid.ir.base.dtypes import float64
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.base.sizes import evaluate
 from hybrid.ir.graph.nodes import Graph, Node
+from hybrid.ir.passes.lowering import lower
 from hybrid.ir.plan.fusion import fuse
 from hybrid.runtime.gpu.adapters import find_adapters
 from hybrid.runtime.gpu.device import chosen_adapter
@@ -28,7 +29,7 @@ def gpu_gains(graph: Graph, dims: Mapping[str, int], precision: str) -> bool:
         )
     if not find_adapters() or not chosen_adapter().is_hardware:
         return False
-    prepared, _ = lift_size_arithmetic(prepare(graph))
+    prepared, _ = lift_size_arithmetic(lower(graph, own=PASSES))
     if not all(map(_can_be_held, prepared.nodes)):
         return False
     plan, known = fuse(prepared), defaultdict(lambda: _UNKNOWN_DIM, dims)

@@ -9,11 +9,13 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.codegen.wgsl.passes.preparation import PASSES
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.sizes import Size, dim
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.builder import Builder, emit, infer
 from hybrid.ir.ops.primitives import OPERATIONS
+from hybrid.ir.passes.lowering import lower
 from hybrid.runtime.gpu.arrays import DeviceArray, upload
 from hybrid.runtime.gpu.executor import Executor
 from hybrid.runtime.gpu.resident import Resident, View
@@ -103,4 +105,4 @@ def _executor(op: str, attrs: _Attributes, operands: tuple[_Operand, ...]) -> Ex
                 node = emit(view, node, **dict(view_attrs))
             nodes.append(node)
         graph = builder.finish([emit(op, *nodes, **dict(attrs))])
-    return Executor(graph)
+    return Executor(lower(graph, own=PASSES))

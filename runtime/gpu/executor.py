@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from hybrid.codegen.wgsl.language.storage import register_type
-from hybrid.codegen.wgsl.passes.preparation import lift_size_arithmetic, prepare
+from hybrid.codegen.wgsl.passes.preparation import lift_size_arithmetic
 from hybrid.codegen.wgsl.passes.scratch import with_scratch
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.graph.interpreter import interpret
@@ -52,11 +52,11 @@ class Call(NamedTuple):
 
 
 class Executor:
-    """Builds all pipelines and uploads the weights when it is made."""
+    """Takes a lowered graph. Builds all pipelines and uploads the weights when it is made."""
 
     def __init__(self, graph: Graph, half: bool = False) -> None:
         self.device, self._half = shared_device(), half
-        self._graph, self._on_host = lift_size_arithmetic(prepare(graph))
+        self._graph, self._on_host = lift_size_arithmetic(graph)
         self.conditions = self._graph.conditions
         for node in (*self._graph.parameters, *self._graph.results):
             register_type(node.dtype)

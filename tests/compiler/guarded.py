@@ -14,7 +14,7 @@ import numpy as np
 
 import hybrid as hy
 from hybrid.codegen.cpu.runner import Table
-from hybrid.runtime.cpu import executable, memory, program
+from hybrid.runtime.cpu import executable, memory
 
 ISAS = hy.cpu.supported_isas()
 GUARD_BYTES = 64
@@ -33,6 +33,7 @@ def fenced(shape, dtype):
 
 def run_guarded(compiled, *arrays):
     """The program's results, as a list."""
+    compiled = compiled._executable
     inputs = [fenced(np.shape(x), np.asarray(x).dtype) for x in arrays]
     for copy, array in zip(inputs, arrays, strict=True):
         copy[...] = array
@@ -45,10 +46,10 @@ def run_guarded(compiled, *arrays):
         return offsets, size
 
     compiled._bindings, compiled._workspaces = {}, []
-    with mock.patch.object(executable, "plan_arena", apart), mock.patch.object(program, "aligned_empty", fenced):
+    with mock.patch.object(executable, "plan_arena", apart), mock.patch.object(executable, "aligned_empty", fenced):
         binding = compiled._binding(inputs)
         outputs = tuple((fenced, shape, dtype) for _, shape, dtype in binding.outputs)
-        results = compiled._run(inputs, binding._replace(outputs=outputs))
+        results = compiled.run(inputs, binding._replace(outputs=outputs))
     (workspace,), arena_end = compiled._workspaces, binding.table[Table.SCRATCH_OFFSET]
     compiled._bindings, compiled._workspaces = {}, []
     for end in ends:

@@ -15,7 +15,7 @@ _ROUNDS = 5
 
 def timed_in_shares(program, arrays):
     """The first result, and the sum over the steps of the seconds that the slowest share takes."""
-    table, workspace_bytes, outputs, _ = program._binding(arrays)
+    table, workspace_bytes, outputs, _ = program._executable._binding(arrays)
     workspace = aligned_empty((workspace_bytes,), np.dtype(np.uint8))
     results = [allocate(shape, dtype) for allocate, shape, dtype in outputs]
     bases = [*(x.ctypes.data for x in (workspace, *arrays, *results)), 0]  # the last is base -1

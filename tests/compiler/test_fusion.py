@@ -204,7 +204,7 @@ def test_equal_layers_share_a_kernel_and_the_arena_is_reused():
     model = nn.Sequential(*(layer for _ in range(12) for layer in (nn.Linear(64, 64), nn.Tanh())))
     program = checked(model, normal(4096, 64), threads=1)
     assert len({step.kernel.digest for step in program.kernels}) == 1
-    (one,) = {evaluate(node.type.nbytes, {}) for node in program._plan.lifetimes}
+    (one,) = {evaluate(node.type.nbytes, {}) for node in program._executable.plan.lifetimes}
     assert program._executable.bind({}).workspace_bytes < 2.2 * one
 
 

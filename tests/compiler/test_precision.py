@@ -7,8 +7,9 @@ import hybrid as hy
 from hybrid import nn
 from hybrid.ir.graph.interpreter import interpret
 from hybrid.ir.kernel.kernels import Contraction
-from hybrid.ir.passes.lowering import lower
 from hybrid.nn import functional as F
+from hybrid.runtime import pipeline
+from hybrid.runtime.base.backend import Options
 from tests.compiler.guarded import ISAS, assert_close, normal, run_guarded
 
 
@@ -27,7 +28,7 @@ def test_linear_layers(depth, columns, precision, operand, error, isa):
     for rows in (0, 1, 2, 7, 50):
         x = normal(rows, depth)
         (result,) = run_guarded(program, x)
-        assert_close(result, interpret(lower(graph, precision=precision), [x])[0])
+        assert_close(result, interpret(pipeline.lowered(graph, Options(precision=precision)), [x])[0])
         assert_close(result, layer(hy.tensor(x)), error)
 
 

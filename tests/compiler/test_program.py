@@ -7,7 +7,6 @@ import hybrid as hy
 from hybrid import nn
 from hybrid.ir.graph.interpreter import interpret
 from hybrid.nn import functional as F
-from hybrid.runtime.cpu.program import CpuProgram
 from tests.cases import CASES
 from tests.compiler.guarded import ISAS, assert_close, normal, run_guarded
 
@@ -259,7 +258,7 @@ def test_names_never_reach_the_generated_code():
 )
 def test_updates_in_place_see_only_old_values(step):
     a, b = normal(40, 40), np.asfortranarray(normal(40, 40, seed=1))
-    program = CpuProgram(hy.trace(lambda a, b: (*step(a, b), a.sum()), a, b), updates={0: 0, 1: 1})
+    program = hy.compile(hy.trace(lambda a, b: (*step(a, b), a.sum()), a, b).updating({0: 0, 1: 1}))
     expected, total = step(hy.tensor(a), hy.tensor(b)), a.sum()
     assert program(a, b) == pytest.approx(total, abs=1e-3)
     assert_close(a, expected[0])
@@ -271,4 +270,4 @@ def test_no_name_of_a_dimension_is_taken_for_a_loop_variable():
     positions, counts = (hy.compile(each, np.ones(3), dynamic=[{0: "i0"}])(np.ones(4)) for each in functions)
     assert (positions.tolist(), counts.tolist()) == ([0, 1, 2, 3], [4, 4, 4, 4])
     with pytest.raises(hy.FormatError, match="reserved"):
-        hy.trace(hy.neg, np.ones(3), dynamic=[{0: "turn #1.2"}])
+        hy.trace(hy.neg, np.ones(3), dynamic=[{0: "#turn1"}])

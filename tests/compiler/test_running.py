@@ -243,7 +243,7 @@ def test_programs_share_a_workspace_which_goes_with_them():
     for program, size in zip(programs, sizes, strict=True):
         program(normal(size, 2))
     shared = tracemalloc.get_traced_memory()[0]
-    largest = program._binding([normal(size, 2)]).workspace_bytes
+    largest = program._executable._binding([normal(size, 2)]).workspace_bytes
     del programs, program
     gc.collect()
     left = tracemalloc.get_traced_memory()[0]

@@ -5,7 +5,6 @@ import pytest
 
 import hybrid as hy
 from hybrid.nn import functional as F
-from hybrid.runtime.cpu.program import CpuProgram
 from tests.compiler.guarded import assert_close, normal
 
 
@@ -46,7 +45,7 @@ def labels(state, table, x, picks):
 )
 def test_a_failed_check_changes_no_input(step, dynamic):
     state, table, x, picks = normal(6, 6), normal(6, 6, seed=1), normal(6, 6, seed=2), np.array([1, 4])
-    program = CpuProgram(hy.trace(step, state, table, x, picks, dynamic=dynamic), updates={0: 0, 1: 1})
+    program = hy.compile(hy.trace(step, state, table, x, picks, dynamic=dynamic).updating({0: 0, 1: 1}))
     expected = step(*map(hy.tensor, (state, table, x, picks)))
     with pytest.raises(IndexError, match=r"is out of range for a size of 6 \(at "):
         program(state, table, x, np.array([1, 7]))
@@ -58,5 +57,5 @@ def test_a_failed_check_changes_no_input(step, dynamic):
 
 def test_a_check_of_labels_costs_no_copy_of_the_state():
     arrays = normal(6, 6), normal(6, 6), normal(6, 6), np.array([1, 4])
-    program = CpuProgram(hy.trace(labels, *arrays), updates={0: 0, 1: 1})
+    program = hy.compile(hy.trace(labels, *arrays).updating({0: 0, 1: 1}))
     assert [step for step in program.kernels if "it is state" in step.reasons.values()] == []

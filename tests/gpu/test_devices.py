@@ -160,14 +160,14 @@ array = x.numpy()
 program = hy.compile(hy.exp, array, device="gpu")
 for _ in range(4):  # so that the next call's commands are encoded ahead
     {first}
-print(program._fault())
+print(program._executable.fault())
 shared_device().handle.destroy()
 for attempt in (lambda: {first}, x.sin, x.tolist, lambda: hy.ones(999, device="gpu"), hy.gpu.synchronize):
     try:
         attempt()
     except hy.DeviceError as error:
         print(error)
-print(program._fault())
+print(program._executable.fault())
 """
     healthy, *errors = output_of(script).splitlines()
     assert healthy == "None"

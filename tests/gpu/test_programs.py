@@ -56,7 +56,7 @@ def test_a_thousand_shapes_take_bounded_memory(program):
             program(floats(batch, 8))
     assert grown["bytes_in_use"] == 0
     assert grown["bytes_cached"] < 4 << 20
-    assert len(program._executor._layouts) <= 64
+    assert len(program._executable._executor._layouts) <= 64
 
 
 def test_temporaries_share_buffers():
@@ -67,7 +67,7 @@ def test_temporaries_share_buffers():
             x = (x @ weights).tanh()
         return x
 
-    assert len(check(chain, floats(2, 16))._executor.planner.layout({}).temporary_classes) == 2
+    assert len(check(chain, floats(2, 16))._executable._executor.planner.layout({}).temporary_classes) == 2
 
 
 def test_programs_share_one_workspace():

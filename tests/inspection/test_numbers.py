@@ -57,8 +57,9 @@ def packed_weights(program, number):
     """The first floats of a kernel's first constant, as its machine code reads them."""
     step, inside = program.kernels[number], program._executable
     slot = next(slot for slot, buffer in enumerate(step.kernel.buffers) if buffer.constant)
-    start = inside._constants[step, slot] - inside._weights.ctypes.data
-    return inside._weights[start : start + 16].view(np.float32)
+    block = inside._constants.blocks[0]
+    start = inside._constants.addresses[step, slot] - block.ctypes.data
+    return block[start : start + 16].view(np.float32)
 
 
 @pytest.mark.parametrize("against_program", [False, True])

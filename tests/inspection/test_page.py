@@ -118,7 +118,7 @@ def test_the_table_sorts_and_the_charts_lead_to_kernels(page, program):
     page.get_by_role("button", name="Kernel").click()
     assert column(page, 2)[0] == "sum_div"
     assert page.locator("#roofline .mark").count() == len(program.kernels)
-    assert page.locator("#memory .mark").count() == len(program._plan.lifetimes)
+    assert page.locator("#memory .mark").count() == len(program._executable.plan.lifetimes)
     page.locator("#memory .mark[data-kernel='3']").click()
     assert page.locator("#details h2").inner_text() == "Kernel 3: conv_add_relu"
 

@@ -54,7 +54,11 @@ def test_the_times_of_real_models_add_up(workload, tmp_path_factory):
 
 def test_ordinary_calls_read_no_clock(program):
     program.profile(images())
-    assert [binding.table[Table.CLOCK] for binding in program._bindings.values()] == [0] * len(program._bindings) != []
+    assert (
+        [binding.table[Table.CLOCK] for binding in program._executable._bindings.values()]
+        == [0] * len(program._executable._bindings)
+        != []
+    )
 
 
 def test_flops_and_bytes(device):

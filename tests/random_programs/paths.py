@@ -12,6 +12,8 @@ from hybrid.core import fused
 from hybrid.ir.graph.interpreter import interpret
 from hybrid.ir.graph.verify import verify
 from hybrid.ir.passes.lowering import lower
+from hybrid.runtime import pipeline
+from hybrid.runtime.base.backend import Options
 from tests.compiler.guarded import ISAS, run_guarded
 from tests.random_programs.generator import ROWS, as_array, random_program
 
@@ -42,7 +44,7 @@ def eager(program):
 
 
 def graph(program):
-    lowered = lower(_traced(program), precision="float32")
+    lowered = pipeline.lowered(_traced(program), Options(precision="float32"))
     verify(lowered)
     return _on_arrays(program, lambda *arrays: interpret(lowered, arrays))
 

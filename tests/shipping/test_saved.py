@@ -155,7 +155,7 @@ def test_a_stored_plan_gives_what_planning_gives(tmp_path, monkeypatch, seed):
     function, arrays = random_function(seed)
     program = hy.compile(function, *arrays, dynamic=[{0: "rows"}])
     program.save(tmp_path / "model.hyb")
-    monkeypatch.delattr("hybrid.runtime.cpu.program.planned_for")
+    monkeypatch.delattr("hybrid.runtime.cpu.stored_code._planned")
     loaded = hy.Program.load(tmp_path / "model.hyb", trust=True)
     assert loaded.source("llvm") == program.source("llvm")
     arrays = random_function(seed, 5)[1]

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
@@ -16,7 +15,7 @@ from hybrid.ir.graph.builder import constant, emit, rewrite, scalar
 from hybrid.ir.graph.nodes import Graph, Node, ancestors
 from hybrid.ir.kernel.anchors import is_depthwise
 from hybrid.ir.ops.primitives import REDUCTIONS
-from hybrid.ir.passes import lowering as rewrites
+from hybrid.ir.passes.lowering import Pass
 
 # A reduction with fewer results than this leaves a GPU idle. Neighbouring columns share a workgroup, so need more.
 _ENOUGH_ROWS, _ENOUGH_COLUMNS = 256, 4096
@@ -24,10 +23,11 @@ _LONG_ROW, _LONG_COLUMN = 1 << 15, 1 << 12
 _TOO_LONG = 1 << 20  # for one workgroup, however many results there are
 
 
-def prepare(graph: Graph, after_pass: Callable[[str, Graph], None] = lambda name, graph: None) -> Graph:
-    graph = rewrite(merge_projections(rewrites.lower(graph, after_pass)), [align_weight_rows, reduce_in_parts])
-    after_pass("gpu", graph)
-    return graph
+def _merge_align_and_split(graph: Graph) -> Graph:
+    return rewrite(merge_projections(graph), [align_weight_rows, reduce_in_parts])
+
+
+PASSES: dict[str, Pass] = {"gpu": _merge_align_and_split}
 
 
 def align_weight_rows(node: Node) -> Node | None:

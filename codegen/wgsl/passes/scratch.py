@@ -8,17 +8,15 @@ from hybrid.codegen.wgsl.schedules.sort import merge_buffers
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.nodes import Node
 from hybrid.ir.kernel.kernels import Sort
-from hybrid.ir.plan.steps import Loop, Plan, Step
+from hybrid.ir.plan.steps import Entry, Plan, Step, mapped
 
 
 def with_scratch(plan: Plan) -> Plan:
-    return replace(plan, schedule=tuple(map(_extended, plan.schedule)))
+    return replace(plan, schedule=mapped(plan.schedule, lambda entry: [_extended(entry)]))
 
 
-def _extended(step: Step | Loop) -> Step | Loop:
-    if isinstance(step, Loop):
-        return replace(step, steps=tuple(map(_extended, step.steps)))
-    if not isinstance(anchor := step.kernel.anchor, Sort):
+def _extended(step: Entry) -> Entry:
+    if not isinstance(step, Step) or not isinstance(anchor := step.kernel.anchor, Sort):
         return step
     buffers = merge_buffers(anchor)
     nodes = [Node("scratch", (), {}, TensorType(each.dtype, (each.length,)), step.origin) for each in buffers]

@@ -27,8 +27,8 @@ from hybrid.ir.base.errors import ArgumentError, TraceError
 from hybrid.tensors import Tensor
 
 if TYPE_CHECKING:
+    from hybrid.compiler.program import Program
     from hybrid.runtime.base.profile import Profile
-    from hybrid.runtime.program import Program
 
 MAX_SIGNATURES = 64  # the least recently traced one beyond these is dropped
 

@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
+from hybrid.compiler.program import Program
 from hybrid.compiler.steps.launch import Launch
 from hybrid.compiler.steps.sketch import OFFSET_OPS, Outline, Sketchbook, Stroke, Work, constant_of
 from hybrid.core import dispatch, gpu_tensors
@@ -28,7 +29,6 @@ from hybrid.ir.graph.interpreter import run_operation
 from hybrid.ir.graph.nodes import Node, Origin
 from hybrid.runtime.gpu.resident import Resident
 from hybrid.runtime.gpu.transfers import placed
-from hybrid.runtime.program import Program
 from hybrid.tensors import Tensor
 
 _LARGEST_CONSTANT = 1 << 14  # in bytes; a larger one is an input from the start

@@ -13,12 +13,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from hybrid.compiler.program import Program
 from hybrid.compiler.steps.stages import HostCall
 from hybrid.ir.base.dtypes import int64
 from hybrid.ir.base.types import TensorType, replaced
 from hybrid.ir.graph.builder import Builder, constant, emit
 from hybrid.ir.graph.nodes import Graph, Node, ancestors
-from hybrid.runtime.program import Program
 
 OFFSET_OPS = ("slice", "place")  # their `starts` count among the numbers
 
@@ -36,10 +36,9 @@ class Stroke(Node):
 
 
 class Work(NamedTuple):
-    """A graph to compile. `updates` maps outputs to inputs, as for a program."""
+    """A graph to compile."""
 
     graph: Graph
-    updates: dict[int, int]
     calls: list[HostCall]
     on_gpu: bool
 
@@ -119,7 +118,7 @@ class Outline:
                     copies[stroke] = _copy(builder, stroke, operands, values.get(stroke, ()), given.get(stroke, {}))
         graph = builder.finish([copies[x] for x in (*self.results, *(new for _, new in self.updates))])
         updates = {number: self.inputs.index(old) for number, (old, _) in enumerate(self.updates, len(self.results))}
-        return Work(graph, updates, calls, self.on_gpu)
+        return Work(graph.updating(updates), calls, self.on_gpu)
 
 
 def _copy(builder: Builder, stroke: Stroke, operands: tuple[Node, ...], numbers: Any, given: dict[int, Node]) -> Node:

@@ -11,8 +11,9 @@ from hybrid.ir.base.errors import UnsupportedError
 from hybrid.ir.graph.builder import Builder
 from hybrid.ir.graph.nodes import Graph, Node, ancestors
 from hybrid.ir.plan.steps import Plan, Step
+from hybrid.runtime.base.backend import Executable, Options
 from hybrid.runtime.base.profile import Profile
-from hybrid.runtime.program import Program
+from hybrid.runtime.pipeline import compile_graph
 
 
 class HostCall(NamedTuple):
@@ -22,25 +23,18 @@ class HostCall(NamedTuple):
 
 
 class _Stage(NamedTuple):
-    program: Program
+    program: Executable
     takes: list[Node]
     gives: list[Node]
 
 
-class StagedProgram(Program):
+class Staged(Executable):
     """Only the last stage updates state, so every stage sees the old weights, and a failed call leaves them alone."""
 
-    device = "cpu"
-
-    def __init__(
-        self,
-        graph: Graph,
-        updates: dict[int, int],
-        calls: Sequence[HostCall],
-        compile: Callable[[Graph, dict[int, int]], Program],
-    ) -> None:
-        super().__init__(graph, updates)
-        self._calls = calls
+    def __init__(self, graph: Graph, calls: Sequence[HostCall], options: Options) -> None:
+        if options.device != "cpu":
+            raise UnsupportedError("a compiled step on the GPU cannot exchange tensors; do that between two steps")
+        self._graph, self._calls = graph, calls
         targets = [*([call.operand] for call in calls), list(graph.results)]
         needs = _handed_over(targets)
         self._stages = []
@@ -48,34 +42,46 @@ class StagedProgram(Program):
             takes = [*graph.parameters, *(node for node, _ in needs[number])]
             later = (node for each in needs for node, maker in each if maker == number)
             gives = results if number == len(calls) else list(dict.fromkeys([*results, *later]))
-            program = compile(_part(takes, gives), updates if number == len(calls) else {})
-            if program.device != self.device:
-                raise UnsupportedError("a compiled step on the GPU cannot exchange tensors; do that between two steps")
+            part = replace(_part(takes, gives), states=graph.states if number == len(calls) else ())
+            program = compile_graph(part, options)
             self._stages.append(_Stage(program, takes, gives))
-        plans = [stage.program._plan for stage in self._stages]
-        self._plan = Plan(graph.parameters, plans[-1].outputs, tuple(step for each in plans for step in each.schedule))
+        plans = [stage.program.plan for stage in self._stages]
+        self.options = program.options
+        self.plan = Plan(graph.parameters, plans[-1].outputs, tuple(step for each in plans for step in each.schedule))
 
-    def _walk(self, inputs: Sequence[Any]) -> Iterator[tuple[Program, list[Any]]]:
+    def _walk(self, inputs: Sequence[Any]) -> Iterator[tuple[Executable, list[Any]]]:
         """Each stage's program and inputs. It runs all but the last, and the calls between them."""
         values = dict(zip(self._graph.parameters, inputs, strict=True))
         for stage, call in zip(self._stages, [*self._calls, None], strict=True):
             given = [values[node] for node in stage.takes]
             yield stage.program, given
             if call:
-                values.update(zip(stage.gives, stage.program._run(given), strict=True))
+                values.update(zip(stage.gives, stage.program.run(given), strict=True))
                 values[call.result] = call.function(values[call.operand])
 
-    def _run(self, inputs: Sequence[Any]) -> list[Any]:
+    def run(self, inputs: Sequence[Any]) -> list[Any]:
         *_, (last, given) = self._walk(inputs)
-        return last._run(given)
+        return last.run(given)
 
-    def _profile(self, inputs: Sequence[Any]) -> Profile:
-        profiles = [program._profile(given) for program, given in self._walk(inputs)]
+    def profile(self, inputs: Sequence[Any]) -> Profile:
+        profiles = [program.profile(given) for program, given in self._walk(inputs)]
         return replace(profiles[0], kernels=tuple(kernel for each in profiles for kernel in each.kernels))
 
-    def _source(self, language: str, steps: Sequence[Step]) -> str:
-        own = ((x.program, [step for step in x.program.kernels if step in steps]) for x in self._stages)
-        return "\n".join(program._source(language, chosen) for program, chosen in own if chosen)
+    def accept(self, port: Any, value: Any) -> Any:
+        return self._stages[0].program.accept(port, value)
+
+    def code(self, step: Step) -> dict[str, list[str]]:
+        return next(x.program for x in self._stages if step in x.program.plan.steps).code(step)
+
+    def memory(self, dims: Any) -> Any:
+        return self._stages[-1].program.memory(dims)
+
+    def run_plan(self, plan: Plan, inputs: Any, dims: Any) -> Any:
+        raise UnsupportedError("a step that exchanges tensors cannot be rerun")
+
+    def source(self, language: str, steps: Sequence[Step]) -> str:
+        own = ((x.program, [step for step in x.program.plan.steps if step in steps]) for x in self._stages)
+        return "\n".join(program.source(language, chosen) for program, chosen in own if chosen)
 
 
 def _handed_over(targets: Sequence[Sequence[Node]]) -> list[list[tuple[Node, int]]]:

@@ -11,11 +11,11 @@ from pathlib import Path
 from string import Template
 from typing import Any
 
+from hybrid.compiler.program import Program
 from hybrid.inspect.inputs import arrays_for, check_is_program
 from hybrid.inspect.page.content import content_of
 from hybrid.ir.base.errors import ArgumentError, UnsupportedError
 from hybrid.runtime.base.files import replacing
-from hybrid.runtime.program import Program
 
 MAX_NODES = 100_000
 _SCRIPTS = ("common.js", "geometry.js", "graph.js", "table.js", "charts.js", "details.js", "main.js")

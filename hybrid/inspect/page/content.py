@@ -8,7 +8,7 @@ from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
 from typing import Any
 
-from hybrid.inspect.backends import backend_of
+from hybrid.compiler.program import Program
 from hybrid.inspect.index import Index, reasons
 from hybrid.inspect.inputs import concrete
 from hybrid.inspect.overview import summary
@@ -17,16 +17,18 @@ from hybrid.inspect.page.layout import layouts_of
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.text import without_folders
 from hybrid.ir.graph.nodes import Node
-from hybrid.runtime.program import Program
 
 
 def content_of(program: Program, inputs: Sequence[Array], dims: Mapping[str, int], title: str) -> dict[str, Any]:
-    index, backend = Index(program), backend_of(program)
+    index, backend = Index(program), program._executable
     root = diagram_of(index)
     numbers = {box: number for number, box in enumerate(root.walk())}
     layouts, memory, profile = layouts_of(root, numbers), backend.memory(dims), program.profile(*inputs)
     sources = _Sources(index)
     texts: dict[str, int] = {}  # equal layers have equal code
+
+    code = {step.kernel.digest: step for step in index.plan.steps}
+    listings = {digest: backend.code(step) for digest, step in code.items()}
 
     def shared(*parts: str) -> list[int]:
         return [texts.setdefault(part, len(texts)) for part in parts]
@@ -39,7 +41,8 @@ def content_of(program: Program, inputs: Sequence[Array], dims: Mapping[str, int
                 {"buffer": index.buffer(node), **_type(node, dims), "reason": why, "readers": index.readers[node]}
                 for node, why in reasons(step).items()
             ],
-            "code": {"loops": shared(repr(step.kernel))} | {k: shared(*v) for k, v in backend.code(step).items()},
+            "code": {"loops": shared(repr(step.kernel))}
+            | {k: shared(*v) for k, v in listings[step.kernel.digest].items()},
         }
         for step, row in zip(program.kernels, profile.rows(), strict=False)
     ]

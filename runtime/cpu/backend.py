@@ -1,0 +1,36 @@
+"""The CPU's part of the compile pipeline."""
+
+from __future__ import annotations
+
+from hybrid.codegen.cpu.passes import selection
+from hybrid.codegen.cpu.passes.precision import PRECISIONS
+from hybrid.ir.base.errors import ArgumentError
+from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.passes.lowering import Pass
+from hybrid.ir.plan.fusion import fuse
+from hybrid.ir.plan.steps import Plan
+from hybrid.ir.plan.updates import write_back
+from hybrid.runtime.base.backend import Backend, Options
+from hybrid.runtime.cpu.executable import CpuExecutable
+from hybrid.runtime.cpu.host import MAX_THREADS, default_threads, host_target
+
+
+def _settle(options: Options) -> Options:
+    _, isa, threads, precision = options
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
+        raise ArgumentError(f"threads: expected None or a count from 1 to {MAX_THREADS}, got {threads!r}")
+    if precision not in PRECISIONS:
+        raise ArgumentError(f"precision: expected one of {', '.join(PRECISIONS)} on the CPU, got {precision!r}")
+    return options._replace(isa=host_target(isa).isa, threads=threads or default_threads())
+
+
+def _passes(options: Options) -> dict[str, Pass]:
+    return {"precision": [*PRECISIONS[options.precision], selection.sort_only_the_first]}
+
+
+def plan_of(lowered: Graph) -> Plan:
+    """The plan, which is the same for every instruction set."""
+    return write_back(fuse(lowered), {state.output: state.input for state in lowered.states})
+
+
+CPU = Backend(_settle, _passes, lambda lowered, options: CpuExecutable(plan_of(lowered), options))

@@ -1,0 +1,46 @@
+"""The one way from a graph to something that runs: choose a device, lower, plan and build."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+from hybrid.ir.base.errors import ArgumentError
+from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.passes.lowering import AfterPass, lower
+from hybrid.runtime.base.backend import Backend, Executable, Options
+
+
+def compile_graph(graph: Graph, options: Options) -> Executable:
+    """The device is "cpu" or "gpu"."""
+    backend = _backend(options.device)
+    options = backend.settle(options)
+    return backend.build(lowered(graph, options), options)
+
+
+def lowered(graph: Graph, options: Options, after_pass: AfterPass | None = None) -> Graph:
+    """The graph after the shared passes and the device's own."""
+    return lower(graph, after_pass, _backend(options.device).passes(options))
+
+
+def with_device(options: Options, graph: Graph, dims: Mapping[str, int]) -> Options:
+    """In the place of "auto", a hardware GPU if the work at these sizes is large enough to gain, and else the CPU."""
+    if options.device != "auto":
+        return options
+    from hybrid.runtime.gpu.choice import gpu_gains
+
+    if gpu_gains(graph, dims, options.precision):
+        return Options("gpu", precision=options.precision)
+    return options._replace(device="cpu")
+
+
+def _backend(device: str) -> Backend:
+    """Imported late, since each loads a large library."""
+    if device == "cpu":
+        from hybrid.runtime.cpu.backend import CPU
+
+        return CPU
+    if device == "gpu":
+        from hybrid.runtime.gpu.backend import GPU
+
+        return GPU
+    raise ArgumentError(f"device: expected 'cpu', 'gpu' or 'auto', got {device!r}")
