@@ -94,9 +94,9 @@ class CpuExecutable(Executable):
         threads = 1
         for step, seen in plan.launches(dims):
             schedule = self.schedules[step]
-            cycles = schedule.cycles(seen)
+            cycles: Any = schedule.cycles(seen)
             sharing = max(min(self.threads, cycles // _CYCLES_PER_THREAD), 1)
-            launch = schedule.launch(seen, sharing)
+            launch: Any = schedule.launch(seen, sharing)
             if launch.units == 0:
                 continue
             rounds = 1 if sharing == 1 else max(min(cycles // sharing // _CYCLES_PER_TASK, _TASKS_PER_THREAD), 1)

@@ -3,10 +3,10 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from hybrid.codegen.cpu.counts import Dims, Number, counted
 from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, ceildiv
 from hybrid.codegen.cpu.llvm.functions import softmax_exp
 from hybrid.codegen.cpu.llvm.points import Point
@@ -17,7 +17,6 @@ from hybrid.codegen.cpu.schedules.tiles import Panels, TileCall, row_tiles
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import bfloat16
-from hybrid.ir.base.sizes import evaluate
 from hybrid.ir.kernel.kernels import Attention, Kernel, extent
 
 _BLOCK_ROWS = 24
@@ -61,8 +60,8 @@ class AttentionSchedule(Schedule):
         lengths = (self.key_room * self.depth_room, values, *(_BLOCK_ROWS * each for each in per_row))
         self.scratch = _Scratch(*(sizes.ceildiv(length * self.dtype.itemsize, 64) * 64 for length in lengths))
 
-    def launch(self, dims: Mapping[str, int], threads: int) -> Launch:
-        return Launch(evaluate(extent(*self.anchor.batch) * self.blocks, dims), evaluate(sum(self.scratch), dims))
+    def launch(self, dims: Dims, threads: Number) -> Launch:
+        return Launch(counted(extent(*self.anchor.batch) * self.blocks, dims), counted(sum(self.scratch), dims))
 
     def emit(self, f: Function, frame: Frame) -> None:
         anchor, origin = self.anchor, frame.origin

@@ -8,11 +8,12 @@ epilogue runs straight after it, so its stores drain behind the next tile's arit
 from __future__ import annotations
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
 from typing import Any, NamedTuple
 
+from hybrid.codegen.cpu.counts import Dims, Number, apply, choose, counted, maximum, minimum
 from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, ceildiv
 from hybrid.codegen.cpu.llvm.points import Point
 from hybrid.codegen.cpu.llvm.scalar_ops import memory_type
@@ -60,11 +61,10 @@ class _Pass(NamedTuple):
     depth: Int
 
 
-def shared_evenly(blocks: int, most: int, units_each: int, threads: int) -> int:
+def shared_evenly(blocks: Number, most: Number, units_each: Number, threads: Number) -> Number:
     """More blocks, up to `most`, until their units divide among the threads or are too many for that to matter."""
-    while blocks < most and (units := blocks * units_each) % threads and units < _UNITS_PER_THREAD * threads:
-        blocks += 1
-    return blocks
+    even = padded(blocks, threads // apply("gcd", units_each, threads))
+    return maximum(blocks, minimum(most, even, ceildiv(_UNITS_PER_THREAD * threads, maximum(units_each, 1))))
 
 
 class ContractionSchedule(Schedule):
@@ -112,23 +112,22 @@ class ContractionSchedule(Schedule):
         else:
             super().arrange(slot, constant, out)
 
-    def launch(self, dims: Mapping[str, int], threads: int) -> Launch:
-        anchor, panels = self.anchor, self.panels
-        batch, rows, columns = (
-            evaluate(extent(*loops), dims) for loops in (anchor.batch, anchor.rows, [anchor.column])
-        )
+    def launch(self, dims: Dims, threads: Number) -> Launch:
+        anchor, panels, depth = self.anchor, self.panels, counted(self.depth, dims)
+        batch, rows, columns = (counted(extent(*loops), dims) for loops in (anchor.batch, anchor.rows, [anchor.column]))
         count = ceildiv(columns, panels.width)
-        resident = self.weights and self.taps * evaluate(self.depth, dims) * count * panels.row_bytes <= _RESIDENT_BYTES
+        resident = self.taps * depth * count * panels.row_bytes <= _RESIDENT_BYTES if self.weights else 0
         tiles = ceildiv(rows, panels.rows)
-        blocks = max(ceildiv(rows, 8 * panels.rows if resident else _MAX_BLOCK_ROWS), 1)
+        blocks = maximum(ceildiv(rows, choose(resident, 8 * panels.rows, _MAX_BLOCK_ROWS)), 1)
         blocks = shared_evenly(blocks, tiles, batch * count, threads)
-        block_rows = max(ceildiv(tiles, blocks), 1) * panels.rows
+        block_rows = maximum(ceildiv(tiles, blocks), 1) * panels.rows
         # Threads take neighbouring units, and should divide the larger operand between them.
-        by_panel = not resident and columns * self.taps > rows and rows <= 2 * _MAX_BLOCK_ROWS
+        by_panel = (1 - resident) * (columns * self.taps > rows) * (rows <= 2 * _MAX_BLOCK_ROWS)
         copied = 0
-        if self.strips and self.strips.bytes_for(block_rows, depth := evaluate(self.depth, dims)) <= _MAX_STRIPS_BYTES:
-            block_rows, by_panel = padded(block_rows, math.lcm(panels.rows, self.strips.rows)), False
-            copied = self.strips.bytes_for(block_rows, depth)
+        if self.strips:
+            fits = self.strips.bytes_for(block_rows, depth) <= _MAX_STRIPS_BYTES
+            block_rows = choose(fits, padded(block_rows, math.lcm(panels.rows, self.strips.rows)), block_rows)
+            by_panel, copied = (1 - fits) * by_panel, fits * self.strips.bytes_for(block_rows, depth)
         scratch = sum(self._scratch(block_rows)) + copied
         return Launch(batch * ceildiv(rows, block_rows) * count, scratch, (block_rows, by_panel, copied))
 

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cached_property, reduce
 
+from hybrid.codegen.cpu.counts import Dims, Number, counted
 from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, Variable, ceildiv
 from hybrid.codegen.cpu.llvm.points import Point, is_contiguous
 from hybrid.codegen.cpu.llvm.scalar_ops import across_lanes, cast, element_type, memory_type, pointwise
@@ -12,7 +13,7 @@ from hybrid.codegen.cpu.schedules.schedule import Frame, Launch, Schedule, padde
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import DType, bool_, float32, float64
-from hybrid.ir.base.sizes import Atom, evaluate
+from hybrid.ir.base.sizes import Atom
 from hybrid.ir.kernel.expressions import Expr, Guard, fold_identity
 from hybrid.ir.kernel.kernels import Kernel, Loops, extent
 from hybrid.ir.ops.primitives import SLOW_OPS
@@ -113,9 +114,9 @@ class LoopsSchedule(Schedule):
                 pending += each.operands
         return cost >= 4
 
-    def launch(self, dims: Mapping[str, int], threads: int) -> Launch:
-        row_bytes = padded(8 * evaluate(extent(self.along_row), dims), 128) if self.along_row else 0
-        return Launch(evaluate(extent(*self.outer) * self.chunks, dims), len(self.kept) * row_bytes)
+    def launch(self, dims: Dims, threads: Number) -> Launch:
+        row_bytes = padded(8 * counted(extent(self.along_row), dims), 128) if self.along_row else 0
+        return Launch(counted(extent(*self.outer) * self.chunks, dims), len(self.kept) * row_bytes)
 
     def emit(self, f: Function, frame: Frame) -> None:
         origin, roots = frame.origin, [store.value for store in self.kernel.stores]

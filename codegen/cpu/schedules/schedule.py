@@ -3,15 +3,15 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, ClassVar, NamedTuple, Protocol
 
+from hybrid.codegen.cpu.counts import Dims, Number, choose, counted, minimum
 from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, ceildiv, module
 from hybrid.codegen.cpu.llvm.points import Point
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base.dtypes import Array
-from hybrid.ir.base.sizes import evaluate
 from hybrid.ir.kernel.kernels import Kernel
 
 CACHE_LINE = 64
@@ -30,9 +30,9 @@ class Module(Protocol):
 class Launch(NamedTuple):
     """One run of a kernel. Its `units` are independent, and threads take them in ranges."""
 
-    units: int
-    scratch_bytes: int = 0  # for each thread
-    parameters: tuple[int, ...] = ()
+    units: Number
+    scratch_bytes: Number = 0  # for each thread
+    parameters: tuple[Number, ...] = ()
 
 
 class Frame(NamedTuple):
@@ -90,13 +90,15 @@ class Schedule(ABC):
         """Writes the loops over the units from `frame.begin` to `frame.end`."""
 
     @abstractmethod
-    def launch(self, dims: Mapping[str, int], threads: int) -> Launch: ...
+    def launch(self, dims: Dims, threads: Number) -> Launch:
+        """How the work divides among at most `threads`. Sizes may be counts, so it cannot branch on them."""
 
-    def cycles(self, dims: Mapping[str, int]) -> int:
+    def cycles(self, dims: Dims) -> Number:
         """A rough time on one core, which decides whether threads are worth waking."""
-        touched = sum(evaluate(buffer.length, dims) * buffer.dtype.itemsize for buffer in self.kernel.buffers)
-        flops = evaluate(self.kernel.flops, dims)
-        return flops // max(self.target.vector_bytes // 2, 2) + min(touched, 8 * flops + 1 if flops else touched) // 64
+        touched = counted(sum(buffer.length * buffer.dtype.itemsize for buffer in self.kernel.buffers), dims)
+        flops = counted(self.kernel.flops, dims)
+        moved = choose(flops > 0, minimum(touched, 8 * flops + 1), touched)
+        return flops // max(self.target.vector_bytes // 2, 2) + moved // 64
 
     def layout(self, slot: int) -> object:
         """Names the arrangement that `arrange` gives a constant, so that kernels can share one copy."""

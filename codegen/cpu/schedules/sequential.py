@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
+from hybrid.codegen.cpu.counts import Dims, Number, counted
 from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, Variable
 from hybrid.codegen.cpu.llvm.points import Point
 from hybrid.codegen.cpu.llvm.scalar_ops import cast, element_type
@@ -12,7 +13,7 @@ from hybrid.codegen.cpu.schedules.schedule import Frame, Launch, Schedule
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import DType, float64, int64
-from hybrid.ir.base.sizes import Atom, evaluate
+from hybrid.ir.base.sizes import Atom
 from hybrid.ir.kernel.expressions import Expr
 from hybrid.ir.kernel.kernels import Kernel, Scan, Scatter, Sort, extent
 
@@ -30,8 +31,8 @@ class _SideBySide(Schedule):
         self.outer = [each for each in axes if each != self.vector]
         self.chunks = sizes.ceildiv(extent(self.vector), self.lanes * _VECTORS_PER_UNIT) if self.vector else 1
 
-    def launch(self, dims: Mapping[str, int], threads: int) -> Launch:
-        return Launch(evaluate(extent(*self.outer) * self.chunks, dims))
+    def launch(self, dims: Dims, threads: Number) -> Launch:
+        return Launch(counted(extent(*self.outer) * self.chunks, dims))
 
     def sequences(self, f: Function, frame: Frame) -> Iterator[list[Point]]:
         chunks, width = frame.origin.size(self.chunks), self.lanes * _VECTORS_PER_UNIT
@@ -85,13 +86,13 @@ def _nested(f: Function, points: list[Point], variables: Sequence[Atom]) -> Iter
 class SortSchedule(Schedule):
     """Orders positions by keys that are first mapped to signed integers."""
 
-    def launch(self, dims: Mapping[str, int], threads: int) -> Launch:
+    def launch(self, dims: Dims, threads: Number) -> Launch:
         anchor = self.kernel.anchor
         assert isinstance(anchor, Sort)
-        return Launch(evaluate(extent(*anchor.axes), dims), 3 * 8 * evaluate(extent(anchor.along), dims))
+        return Launch(counted(extent(*anchor.axes), dims), 3 * 8 * counted(extent(anchor.along), dims))
 
-    def cycles(self, dims: Mapping[str, int]) -> int:
-        return 50 * evaluate(self.kernel.flops, dims)
+    def cycles(self, dims: Dims) -> Number:
+        return 50 * counted(self.kernel.flops, dims)
 
     def emit(self, f: Function, frame: Frame) -> None:
         anchor = self.kernel.anchor

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
+from hybrid.codegen.cpu.counts import Dims, Number, counted
 from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value
 from hybrid.codegen.cpu.llvm.points import Point, is_contiguous
 from hybrid.codegen.cpu.llvm.scalar_ops import element_type
@@ -12,7 +13,7 @@ from hybrid.codegen.cpu.schedules.schedule import Frame, Launch, Schedule, two_l
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import bool_
-from hybrid.ir.base.sizes import Atom, evaluate
+from hybrid.ir.base.sizes import Atom
 from hybrid.ir.kernel.expressions import Expr
 from hybrid.ir.kernel.kernels import Kernel, Loops, extent
 
@@ -73,8 +74,8 @@ class TransposeSchedule(Schedule):
         self.outer = [each for each in kernel.anchor.axes if each not in (reading, writing)]
         self.down, self.across = (sizes.ceildiv(extent(each), _CHUNK) for each in (reading, writing))
 
-    def launch(self, dims: Mapping[str, int], threads: int) -> Launch:
-        return Launch(evaluate(extent(*self.outer) * self.down * self.across, dims))
+    def launch(self, dims: Dims, threads: Number) -> Launch:
+        return Launch(counted(extent(*self.outer) * self.down * self.across, dims))
 
     def emit(self, f: Function, frame: Frame) -> None:
         origin, reading, writing, lanes = frame.origin, self.reading, self.writing, self.lanes

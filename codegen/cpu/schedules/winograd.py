@@ -11,7 +11,7 @@ a "no data" mark, its row of the square is summed directly.
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from functools import cache, reduce
 from itertools import accumulate
 from operator import add, and_
@@ -20,6 +20,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.polynomial.polynomial import polyfromroots
 
+from hybrid.codegen.cpu.counts import Dims, Number, counted, maximum
 from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, Variable, ceildiv
 from hybrid.codegen.cpu.llvm.points import Point
 from hybrid.codegen.cpu.llvm.scalar_ops import across_lanes
@@ -164,14 +165,14 @@ class WinogradSchedule(ContractionSchedule):
             packed.panel_shares[:] = (gains / packed.channel_gains).max(1) * _LEAST_ENERGY
         return None
 
-    def launch(self, dims: Mapping[str, int], threads: int) -> Launch:
-        squares, rows = evaluate(self.squares, dims), self.panels.rows
+    def launch(self, dims: Dims, threads: Number) -> Launch:
+        squares, rows = counted(self.squares, dims), self.panels.rows
         cached = _BLOCK_BYTES // (4 * (self.inputs_stride + self.sums_stride) * rows)
         # Each block reads all the weights. The more there are, the more tiles must share them, even out of the cache.
         sharing = max(ceildiv(min(self.panel_count * self.panels.width // 4, self.panels.width), rows), 3)
-        blocks = max(ceildiv(squares, max(min(cached, 4), sharing) * rows), 1)
+        blocks = maximum(ceildiv(squares, max(min(cached, 4), sharing) * rows), 1)
         blocks = shared_evenly(blocks, ceildiv(squares, rows), self.panel_count, threads)
-        size = max(ceildiv(squares, blocks), 1)
+        size = maximum(ceildiv(squares, blocks), 1)
         return Launch(ceildiv(squares, size) * self.panel_count, sum(self._scratch(size)), (size,))
 
     def _scratch(self, block_rows: Any) -> tuple[Any, Any, Any]:
