@@ -8,6 +8,7 @@ from typing import Any
 
 from hybrid.compiler.tracing import trace
 from hybrid.core import dispatch
+from hybrid.core.capture import active_trace
 from hybrid.inspect import costs
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.base.sizes import evaluate
@@ -19,12 +20,17 @@ def layers(module: Module, *examples: Any) -> Text:
     """Each layer's class, output, parameters and FLOPs, the layers inside it included. The module is only traced."""
     if not isinstance(module, Module):
         raise ArgumentError(f"expected a module, got {type(module).__name__}")
-    outputs: defaultdict[int, list[str]] = defaultdict(list)
+    runs: defaultdict[object, defaultdict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
+
+    def note(layer: Module, _: Any, output: Any) -> None:
+        runs[active_trace.get()][id(layer)].append(_types(output))
+
     with ExitStack() as hooks:
         for _, layer in module.named_modules():
-            hook = layer.register_forward_hook(lambda called, _, output: outputs[id(called)].append(_types(output)))
+            hook = layer.register_forward_hook(note)
             hooks.callback(hook.remove)
         graph = trace(module, *examples)
+    outputs = next(iter(runs.values()))  # tracing runs a model twice
     work: Counter[str] = Counter()
     for node in graph.nodes:
         if flops := evaluate(costs.flops(node), {}):
