@@ -22,8 +22,9 @@ from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import FormatError
 from hybrid.runtime.base.files import SAFETENSORS_TYPES, replacing
 
-FORMAT, VERSION = "hybrid-program", "1"
+FORMAT, VERSION = "hybrid-program", "2"
 
+_READABLE = ("1", VERSION)
 _MAX_HEADER_BYTES = 100_000_000  # as in safetensors
 _CHECKSUM_KEY, _NO_CHECKSUM = b'"crc32":"', "00000000"
 
@@ -31,11 +32,12 @@ _CHECKSUM_KEY, _NO_CHECKSUM = b'"crc32":"', "00000000"
 class Contents(NamedTuple):
     program: Any  # JSON values
     tensors: Mapping[str, Array]
+    version: str = VERSION
 
 
 def write(path: Path, contents: Contents) -> None:
     program = json.dumps(contents.program, separators=(",", ":"))
-    metadata = {"format": FORMAT, "version": VERSION, "crc32": _NO_CHECKSUM, "program": program}
+    metadata = {"format": FORMAT, "version": contents.version, "crc32": _NO_CHECKSUM, "program": program}
     try:
         content = safetensors.numpy.save(dict(contents.tensors), metadata)
     except safetensors.SafetensorError as error:
@@ -61,7 +63,7 @@ def read(path: Path) -> Contents:
     blank = text.replace(claimed, _CHECKSUM_KEY + _NO_CHECKSUM.encode(), 1)
     if metadata.get("crc32") != f"{zlib.crc32(data.data, zlib.crc32(start + blank)):08x}":
         raise FormatError("it was altered or damaged: its contents do not match its checksum")
-    return Contents(_parsed(metadata.get("program")), tensors)
+    return Contents(_parsed(metadata.get("program")), tensors, metadata["version"])
 
 
 def _header_bytes(start: bytes, size: int) -> int:
@@ -85,9 +87,9 @@ def _parsed(text: Any) -> Any:
 def _header(text: bytes) -> tuple[dict[Any, Any], dict[str, Any]]:
     match _parsed(text):
         case {"__metadata__": {"format": str(format)} as metadata, **entries} if format == FORMAT:
-            if (version := metadata.get("version")) == VERSION:
+            if (version := metadata.get("version")) in _READABLE:
                 return entries, metadata
-            known = f"it has format version {reprlib.repr(version)}, and this release reads {VERSION}"
+            known = f"it has format version {reprlib.repr(version)}, and this release reads up to {VERSION}"
             raise FormatError(f"{known}; it needs a newer hybrid")
     raise FormatError("it is a safetensors file without a program; hybrid.load reads weights and checkpoints")
 

@@ -52,7 +52,7 @@ def test_newer_and_other_files(tmp_path, good):
     hy.save({"weight": hy.ones(2)}, tmp_path / "weights")
     hy.onnx.save(compiled()._graph, tmp_path / "onnx")
     for content, cause in [
-        (good.replace(b'"version":"1"', b'"version":"2"'), "format version '2'.*newer hybrid"),
+        (good.replace(b'"version":"2"', b'"version":"3"'), "format version '3'.*newer hybrid"),
         ((tmp_path / "weights").read_bytes(), "without a program"),
         ((tmp_path / "onnx").read_bytes(), "hybrid.onnx.load"),
         (b"version https://git-lfs.github.com/spec/v1\n", "Git LFS pointer"),
