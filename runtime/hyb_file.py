@@ -32,12 +32,11 @@ _CHECKSUM_KEY, _NO_CHECKSUM = b'"crc32":"', "00000000"
 class Contents(NamedTuple):
     program: Any  # JSON values
     tensors: Mapping[str, Array]
-    version: str = VERSION
 
 
 def write(path: Path, contents: Contents) -> None:
     program = json.dumps(contents.program, separators=(",", ":"))
-    metadata = {"format": FORMAT, "version": contents.version, "crc32": _NO_CHECKSUM, "program": program}
+    metadata = {"format": FORMAT, "version": VERSION, "crc32": _NO_CHECKSUM, "program": program}
     try:
         content = safetensors.numpy.save(dict(contents.tensors), metadata)
     except safetensors.SafetensorError as error:
@@ -63,7 +62,7 @@ def read(path: Path) -> Contents:
     blank = text.replace(claimed, _CHECKSUM_KEY + _NO_CHECKSUM.encode(), 1)
     if metadata.get("crc32") != f"{zlib.crc32(data.data, zlib.crc32(start + blank)):08x}":
         raise FormatError("it was altered or damaged: its contents do not match its checksum")
-    return Contents(_parsed(metadata.get("program")), tensors, metadata["version"])
+    return Contents(_parsed(metadata.get("program")), tensors)
 
 
 def _header_bytes(start: bytes, size: int) -> int:

@@ -112,7 +112,7 @@ MANY = [f"d{number}" for number in range(30)]
             "more than 1,000,000 operations",
         ),
         (handmade(shape=(-1,)), "a size must be a count or a name"),
-        (handmade(shape=("turn #1.2",)), "reserved"),
+        (handmade(shape=("#turn",)), "reserved"),
         (sliced(-1), "does not fit"),
         (sliced({"min": [{"sum": [[1 << 62, "n"]]}, 1]}), "past the limit"),
         (sliced({"//": ["n", {"sum": [[-1], [-1, "n"]]}]}), "which is negative"),

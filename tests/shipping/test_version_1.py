@@ -25,8 +25,7 @@ def test_it_gives_the_results_that_it_gave_then(device):
 
 def test_a_kept_file_has_each_version_in_use():
     """A new operator or version needs a file of its own beside the old ones, so that later releases read it too."""
-    files = [hyb_file.read(path) for path in DATA.glob("program-*.hyb")]
-    assert {file.version for file in files} == {"1", hyb_file.VERSION}
-    graphs = [file.program["graph"] for file in files]
+    assert (DATA / f"program-v{hyb_file.VERSION}.hyb").exists()
+    graphs = [hyb_file.read(path).program["graph"] for path in DATA.glob("program-*.hyb")]
     kept = {pair for graph in graphs for pair in graph["operators"].items()}
     assert {(name, operator.version) for name, operator in OPERATORS.items()} <= kept
