@@ -140,6 +140,32 @@ SETTINGS = {
     ),
     "decorated": ("G@ = 1.0\nf@ = hy.no_grad()(lambda: G@)", "f@()", "globals()['G@'] = v"),
     "inner step": ("G@ = 1.0\nf@ = wrap(lambda: hy.ones(1) * G@)", "f@()", "globals()['G@'] = v"),
+    "partial's attribute": ("f@ = functools.partial(max); f@.g = 1.0", "f@.g", "f@.g = v"),
+    "decorated function's attribute": ("f@ = hy.no_grad()(lambda: 1); f@.g = 1.0", "f@.g", "f@.g = v"),
+    "OrderedDict's attribute": ("o@ = collections.OrderedDict(); o@.g = 1.0", "o@.g", "o@.g = v"),
+    "generator's attribute": ("o@ = hy.Generator(); o@.g = 1.0", "o@.g", "o@.g = v"),
+    "number's attribute": ("class C@(np.float64): pass\no@ = C@(1); o@.g = 1.0", "o@.g", "o@.g = v"),
+    "missing attribute": ("def h@(): pass\ndef f@():\n try: return h@.g\n except AttributeError: return 1.0", "f@()", "h@.g = v"),
+    "name": ("class C@: pass", "len(C@.__name__) / 2", "C@.__name__ = 'x' * int(4 * v)"),
+    "module's text": ("class C@(nn.Module):\n def __init__(s, hid=0): s.hid = hid\no@ = C@(1.0)", "len(str(o@)) / 9", "o@.hid = v / 3"),
+    "optimizer's state": ("", "10 * optimizer.state_dict()['param_groups'][0]['lr']", "optimizer.param_groups[0]['lr'] = v / 10"),
+    "groups": (
+        "p@, q@ = hy.ones(1).requires_grad_(), hy.ones(1).requires_grad_(); a@, b@ = {'params': [p@, q@]}, {'params': [], 'lr': 0.5}\n"
+        "optimizer.add_param_group(a@); optimizer.add_param_group(b@)",
+        "p@ * q@",
+        "a@['params'][1:], b@['params'][:] = ([], [q@]) if v > 1 else ([q@], [])",
+    ),
+    "array argument": ("extra['a@'] = np.arange(3, dtype='f')", "float(extra['a@'].std())", "extra['a@'][0] = v"),
+    "array in a data class": (
+        "extra['b@'] = dataclasses.make_dataclass('B', ['x'])(np.ones(1, 'f'))",
+        "hy.tensor(extra['b@'].x)",
+        "extra['b@'].x = np.full(1, v, 'f')",
+    ),
+    "private slot": (
+        "class C@(dict):\n __slots__ = '__g'\n def s(o, v): o.__g = v\n def f(o): return o.__g\nextra['b@'] = C@(); extra['b@'].s(1.0)",
+        "extra['b@'].f()",
+        "extra['b@'].s(v)",
+    ),
     "argument": ("extra['g@'] = 1.0", "extra['g@']", "extra['g@'] = v"),
     "argument's attribute": ("extra['o@'] = Box(); extra['o@'].g = 1.0", "extra['o@'].g", "extra['o@'].g = v"),
 }  # fmt: skip
@@ -196,6 +222,17 @@ EFFECTS = {
     ),
     "hook": ("o@ = []; model.register_forward_hook(lambda m, i, y: o@.append(y))", "pass", "o@"),
     "print": ("o@ = io.StringIO()", "print(f'{loss:.2f}'[:1], file=o@)", "len(o@.getvalue())"),
+    "decorated function's counter": ("f@ = hy.no_grad()(lambda: 1); f@.n = 0", "f@.n += 1", "f@.n"),
+    "sorted array": ("extra['a@'] = -np.arange(4.0)", "extra['a@'].sort()", "extra['a@']"),
+    "new optimizer": ("", "hy.optim.Adam(model.parameters(), 0.01).step()", "0"),
+    "new generator": ("t@ = hy.zeros(2)", "t@.add_(hy.rand(2, generator=hy.Generator()))", "t@"),
+    "argument's data": ("extra['t@'] = hy.arange(9.0)[:3]", "extra['t@'].data = extra['t@'].data[::-1][::-1]", "extra['t@']"),
+    "thread": (
+        "t@, s@ = hy.zeros(()), hy.zeros(())",
+        "y = t@ * 2; h = threading.Thread(target=lambda: t@.add_(1)); h.start(); h.join(); s@.add_(y + t@)",
+        "s@",
+    ),
+    "other context": ("t@, s@ = hy.zeros(2), hy.zeros(2); f@ = wrap(t@.add_)", "y = t@ * 2; contextvars.Context().run(f@, 1); s@.add_(y + t@)", "s@"),
     "caught": ("t@ = hy.zeros(())\ndef f@():\n try:\n  t@.add_(1); t@.view(3)\n except ValueError: t@.mul_(1.5)", "f@()", "t@"),
 }  # fmt: skip
 

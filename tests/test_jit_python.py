@@ -126,6 +126,61 @@ def test_arrays_in_containers_count_as_tensors_and_stay_arrays():
     assert type(batch["x"]) is np.ndarray and batch["seen"][0].shape == (2,)
 
 
+def test_a_step_that_takes_arrays_gets_them_as_in_eager_mode():
+    def step(x):
+        x = x / 255 if x.dtype == np.uint8 and isinstance(x, np.ndarray) else x
+        return hy.from_numpy((x - x.max(0)) / x.std())
+
+    compiled = hy.jit(step)
+    for seed in range(8):
+        x = np.random.default_rng(seed).integers(0, 255, (3, 2), np.uint8)
+        assert compiled(x).tolist() == step(x).tolist()
+    assert "ndarray" in compiled.reasons[-1]
+
+
+def test_a_step_that_cannot_take_arrays_gets_tensors_and_runs_once():
+    model, total, calls, x = nn.Linear(4, 3), hy.zeros(()), [], X.numpy().copy()
+
+    def step(x, scale):
+        total.add_(1), calls.append(1)
+        x *= scale
+        return model(x)
+
+    hy.jit(step).profile(x, 2)
+    with pytest.raises(hy.ShapeError, match="3"):
+        hy.jit(lambda x: model(x))(x[:, :3])
+    assert hy.allclose(hy.jit(step)(x, 2), model(X * 2)) and (total.item(), calls) == (1, [1])
+    fast = hy.jit(lambda x: model(x))
+    assert all(hy.allclose(fast(x + turn), model(X * 2 + turn), atol=1e-5) for turn in range(24))
+    assert (fast.traces, len(fast.programs), len(fast.reasons)) == (CHECKED_CALLS, 1, 1)
+
+
+def test_an_array_in_a_data_class_is_not_stale_beside_converted_ones():
+    step = hy.jit(lambda x, batch: x.sigmoid() * float(batch.x[0]))
+    assert [step(np.zeros(1), Record(np.full(1, 2 * turn), [])).item() for turn in range(8)] == list(range(8))
+
+
+@pytest.mark.parametrize(
+    ("owner", "name"),
+    [(nn.Linear, "__call__"), (nn.Linear, "forward"), (nn.Module, "__call__"), (nn.functional, "linear")],
+)
+def test_a_patch_of_the_library_counts_at_once(owner, name, monkeypatch):
+    model = nn.Linear(4, 3)
+    step = hy.jit(lambda x: model(x))
+    for _ in range(12):
+        step(X)
+    monkeypatch.setattr(owner, name, lambda *_: hy.ones(1))
+    assert step(X).tolist() == model(X).tolist() == [1]
+
+
+@pytest.mark.parametrize("use", [lambda i: X[i], lambda i: X.gather(0, i[None]), lambda i: i // (i - 9)])
+def test_a_fault_raises_though_its_result_is_dropped(use):
+    step = hy.jit(lambda index: (use(index), index + 1)[1])
+    assert [step(hy.tensor([1])).item() for _ in range(3)] == [2] * 3
+    with pytest.raises(IndexError):
+        step(hy.tensor([9]))
+
+
 class Trainer:
     def __init__(self):
         self.model = nn.Linear(4, 3)

@@ -115,6 +115,8 @@ def update(
         for position, result in zip(targets, results, strict=True):
             arguments[position].copy_(result)
         return
+    for position in targets:
+        arguments[position]._storage.before_write()
     varying = [range(each.ndim) if position >= targets[0] else () for position, each in enumerate(arrays)]
     _updater(function, _described(arguments, arrays, varying, by_layout=False), tuple(targets)).run(
         [each for each in arrays if each is not None]

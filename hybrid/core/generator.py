@@ -30,6 +30,8 @@ class Generator:
     """A stream of draws. Its whole state is the seed and the count of draws."""
 
     def __init__(self, device: DeviceLike = None) -> None:
+        if (trace := active_trace.get()) and not trace.inference:
+            note_effect("making a generator")
         self.device = devices.resolve(device)
         self._seed, self._draws = 0, 0
 

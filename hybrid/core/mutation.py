@@ -57,6 +57,7 @@ def write_at(target: Tensor, key: Key, value: Tensor, adds: bool = False) -> boo
     history = _PartialWrite(base, target, value, key, adds) if _is_recorded(base, value) else base._record
     places: Any = tuple(dispatch.value_of(each) if dispatch.is_tensor(each) else each for each in key)
     elements = run_operation("copy", [dispatch.value_of(value)], {})  # they may be the target's own
+    target._storage.before_write()
     if adds:
         with np.errstate(all="ignore"):
             np.add.at(_writable(destination), places, elements)
@@ -119,6 +120,7 @@ def _store(target: Tensor, value: Tensor) -> None:
     if trace:
         trace.write(storage, dispatch.value_of(value))
     else:
+        storage.before_write()
         np.copyto(_writable(destination), dispatch.value_of(value))
     storage.version += 1
 

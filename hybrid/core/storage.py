@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, TypeAlias
 
@@ -41,7 +41,10 @@ class Storage:
     as through `numpy()`, so it really has that layout and must stay where it is. `loan` lives while that lasts.
     """
 
-    __slots__ = ("__weakref__", "data", "doubts", "loan", "order", "owner", "placeless", "shared", "type", "version")
+    __slots__ = (
+        *("__weakref__", "data", "doubts", "loan", "order", "owner"),
+        *("placeless", "readers", "shared", "type", "version"),
+    )
 
     def __init__(self, data: Any, type: TensorType, owner: Trace | None = None, placeless: bool = False) -> None:
         self.data, self.type, self.owner, self.version, self.placeless = data, type, owner, 0, placeless
@@ -49,8 +52,14 @@ class Storage:
         self.shared = False
         self.doubts: tuple[Doubt, ...] = ()
         self.loan: weakref.ref[Any] | None = None
+        self.readers: tuple[Callable[[Storage], None], ...] = ()  # of lazy traces that have yet to read the elements
         if owner is not None:
             owner.adopt(self)
+
+    def before_write(self) -> None:
+        """Lets each of the `readers` save the elements."""
+        for reader in self.readers:
+            reader(self)
 
     def like(self, data: Any) -> Storage:
         """A storage of the same kind for other elements."""

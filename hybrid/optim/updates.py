@@ -111,6 +111,7 @@ class RuleOptimizer(Optimizer):
         if trace := active_trace.get():
             trace.assume("the optimizer's parameters", lambda: tuple(parameters_of(self)))
             trace.assume("the optimizer's groups", lambda: tuple(self.param_groups))
+            trace.assume("the optimizer's groups", lambda: tuple([len(each["params"]) for each in self.param_groups]))
             trace.assume("the optimizer's settings", lambda: tuple(map(rule.form, self.param_groups)))
         return loss
 

@@ -28,29 +28,32 @@ def _is_numeric(value: Any) -> bool:
 class Arguments:
     """Calls with equal keys look the same to a step, apart from the elements of `tensors`."""
 
-    def __init__(self, args: tuple[Any, ...], options: dict[str, Any]) -> None:
-        self._args, self._options = args, options
+    def __init__(self, args: tuple[Any, ...], options: dict[str, Any], converting: bool) -> None:
+        """With `converting`, tensors stand in for the arrays in tuples, lists and dictionaries."""
+        self._args, self._options, self._converting = args, options, converting
         self.tensors: list[Tensor] = []  # the data; a tensor that requires a gradient is instead one of the objects
         self.nodes: list[Any] = []  # the tensors, arrays and containers, which another call may replace
         self.objects: list[Any] = []  # what counts by its identity
+        self.arrays: list[Any] = []  # those that stay arrays
         self.plain: list[Any] = []
         self.complete = True
         self._of_arrays: dict[int, Tensor] = {}
         self._key: list[object] = [tape.grad_mode.get(), *options]
         for value in (*args, *options.values()):
-            self._add(value, 0)
+            self._add(value, 0, converting)
         self.key = tuple(self._key)
 
-    def _add(self, value: Any, depth: int) -> None:
+    def _add(self, value: Any, depth: int, converting: bool) -> None:
         if type(value) is Tensor and dispatch.record_of(value) is None:
             self._data(value, value)
         elif is_plain(value):
             self.plain.append(value)
             self._key.append(plain_key(value))
-        elif _is_numeric(value):
+        elif _is_numeric(value) and converting:
             self._data(value, self._of_arrays.setdefault(id(value), as_tensor(value, device="cpu")))
         elif (pair := nests.opened(value)) is None:
             self.objects.append(value)
+            self.arrays += [value] if _is_numeric(value) else []
             self._key.append(id(value))
         elif depth >= nests.MAX_DEPTH or len(self._key) + len(pair[1]) > _MAX_PARTS:
             self.complete = False
@@ -58,8 +61,8 @@ class Arguments:
             self.nodes.append(value)
             self.objects.append(pair[0].kind)
             self._key.append(pair[0])
-            for part in pair[1]:
-                self._add(part, depth + 1)
+            for position, part in enumerate(pair[1]):
+                self._add(part, depth + 1, converting and position < pair[0].count)
 
     def _data(self, node: Any, tensor: Tensor) -> None:
         self.nodes.append(node)
@@ -69,11 +72,16 @@ class Arguments:
     @property
     def signature(self) -> object:
         """What programs are filed under."""
-        return self.key[0], *[(each._type, gpu_tensors.holds(each)) for each in self.tensors]
+        arrays = [(each.dtype.str, each.shape) for each in self.arrays]
+        return self.key[0], *[(each._type, gpu_tensors.holds(each)) for each in self.tensors], *arrays
+
+    def __str__(self) -> str:
+        arrays = (f"array of {each.dtype}{list(each.shape)}" for each in self.arrays)
+        return f"({', '.join([*(str(each._type) for each in self.tensors), *arrays])})"
 
     def again(self) -> Arguments:
         """The same arguments, as they are now."""
-        return Arguments(self._args, self._options)
+        return Arguments(self._args, self._options, self._converting)
 
     def passed_to(self, function: Callable[..., Any]) -> Any:
         """Calls it with the caller's own containers, in which tensors stand in for arrays meanwhile."""

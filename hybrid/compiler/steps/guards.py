@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 
 PLAIN = frozenset({bool, int, float, complex, str, bytes, range, type(None), type(...), type(NotImplemented)})
+_SCALARS = PLAIN | {each for each in np.sctypeDict.values() if issubclass(each, np.number | np.bool_)}
 
 
 def is_plain(value: Any) -> bool:
     """Whether a value is immutable, and leads to no other."""
-    return type(value) in PLAIN or issubclass(type(value), np.number | np.bool_ | np.dtype)
+    return type(value) in _SCALARS or issubclass(type(value), np.dtype)
 
 
 def plain_key(value: Any) -> object:

@@ -11,11 +11,13 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from hybrid.compiler.snapshot import Snapshot
 from hybrid.compiler.steps import histories, nests
 from hybrid.compiler.steps.arguments import Arguments
 from hybrid.compiler.steps.guards import change, same
-from hybrid.compiler.steps.launch import Launch, compiled
+from hybrid.compiler.steps.launch import Launch, Launcher, compiled
 from hybrid.compiler.steps.lookout import Lead, Lookout
 from hybrid.compiler.steps.observer import NotUnderstood, Observer
 from hybrid.compiler.steps.recording import StepTrace
@@ -31,6 +33,7 @@ if TYPE_CHECKING:
     from hybrid.runtime.base.profile import Profile
 
 MAX_SIGNATURES = 64  # the least recently traced one beyond these is dropped
+_REFUSALS = (AttributeError, TypeError, ValueError)  # how code that is written for tensors fails on an array
 
 
 @dataclass
@@ -59,6 +62,7 @@ class CompiledStep:
         self._lookout = Lookout(function)
         self._explained: set[str] = set()
         self._running = threading.RLock()
+        self._converting: bool | None = None  # whether arrays go in as tensors; the first call with any decides
 
     @property
     def programs(self) -> list[Program]:
@@ -70,8 +74,10 @@ class CompiledStep:
     def __call__(self, *args: Any, **options: Any) -> Any:
         if active_trace.get() is not None:  # it becomes part of the trace around it
             return self._function(*args, **options)
-        arguments = Arguments(args, options)
+        arguments = Arguments(args, options, bool(self._converting))
         with self._running:
+            if arguments.arrays and self._converting is None:
+                return self._first_with_arrays(arguments, args, options)
             lead, objection = self._lookout.find(arguments)
             if lead is not None and (shortcut := lead.shortcut) is not None:
                 shortcut.uses += 1
@@ -79,17 +85,50 @@ class CompiledStep:
                     return shortcut.run(arguments)
             return self._traced(arguments, lead, objection)
 
+    def _first_with_arrays(self, arguments: Arguments, args: Any, options: dict[str, Any]) -> Any:
+        """Arrays go in as they are, as in eager mode. If the function cannot take them, it gets tensors instead."""
+        reasons, trace = self.reasons.copy(), self._new_trace(arguments, None)
+        undo = self._undoer(arguments, trace, Launch.__call__)
+        try:
+            returned = _run(self._function, arguments, trace, None)
+        except _REFUSALS as refusal:
+            undo()
+            del self._signatures[arguments.signature]
+            self.reasons, self.traces, self._converting = reasons, self.traces - 1, True
+            try:
+                return self(*args, **options)
+            except Exception:
+                self._converting = None
+                if "ndarray" in str(refusal):
+                    raise
+            raise
+        self._converting = False
+        return returned
+
+    def _undoer(self, arguments: Arguments, trace: StepTrace, launch: Launcher) -> Callable[[], None]:
+        """A function that puts back what the trace's call is about to change."""
+        python, undo_tensors = Snapshot([self._function, *arguments.nodes, *arguments.objects]), trace.undoable(launch)
+        arrays = [(each, each.copy()) for each in arguments.arrays if each.flags.writeable]
+
+        def undo() -> None:
+            undo_tensors()
+            python.undo(python.changes())
+            for array, before in arrays:
+                np.copyto(array, before)
+
+        return undo
+
     def _traced(self, arguments: Arguments, lead: Lead | None, objection: str | None) -> Any:
         trace, mode = self._new_trace(arguments, objection), tape.grad_mode.get()
         trace.careful = lead is None or not lead.free_of_arrays(arguments)
-        storages = [each._storage for each in arguments.tensors]
+        stands = [(each._storage, each._step) for each in arguments.tensors]
         observer = self._lookout.observer(lead, trace)
         returned = _run(self._function, arguments, trace, observer)
         if observer is None and lead is None:
             return returned
         if not arguments.complete:
             trace.effect = "its arguments are too many, or nested too deeply, to compare"
-        elif not trace.effect and not (tape.grad_mode.get() == mode and unchanged(arguments, storages)):
+        elif not trace.effect and not (tape.grad_mode.get() == mode and unchanged(arguments, stands)):
             trace.effect = "it changes an argument, or whether gradients are recorded"
         try:
             if observer is not None:
@@ -114,8 +153,7 @@ class CompiledStep:
 
         def compile(work: Work, difference: str) -> Program:
             nonlocal counted
-            inputs = ", ".join(str(each._type) for each in arguments.tensors)
-            first = f"first call with ({inputs}){'' if arguments.key[0] else ' under no_grad'}"
+            first = f"first call with {arguments}{'' if arguments.key[0] else ' under no_grad'}"
             reason = objection or difference if known.compiling_calls else first
             if not counted and known.compiling_calls >= self._limit:
                 raise TraceError(
@@ -142,16 +180,27 @@ class CompiledStep:
 
     def profile(self, *args: Any, **options: Any) -> Profile:
         """Times each kernel of the step for these arguments. The weights and the step's other state are put back."""
-        arguments, profiles = Arguments(args, options), []
-        with self._running, Snapshot([self._function, args, options]).restoring():
-            trace = self._new_trace(arguments, None)
+        with self._running:
+            arguments = Arguments(args, options, bool(self._converting))
+            try:
+                return self._profiled(arguments)
+            except _REFUSALS:
+                if not arguments.arrays or self._converting is not None:
+                    raise
+                return self._profiled(Arguments(args, options, True))
 
-            def launch(launch: Launch, inputs: list[Any]) -> list[Any]:
-                profiles.append(launch.profile(inputs))
-                return launch(inputs)
+    def _profiled(self, arguments: Arguments) -> Profile:
+        trace, profiles = self._new_trace(arguments, None), []
 
-            with trace.rehearsal(launch):
-                _run(self._function, arguments, trace, None)
+        def launch(launch: Launch, inputs: list[Any]) -> list[Any]:
+            profiles.append(launch.profile(inputs))
+            return launch(inputs)
+
+        undo = self._undoer(arguments, trace, launch)
+        try:
+            _run(self._function, arguments, trace, None)
+        finally:
+            undo()
         if not profiles:
             raise ArgumentError("the step computes nothing, so there is nothing to profile")
         return replace(profiles[0], kernels=tuple(kernel for each in profiles for kernel in each.kernels))

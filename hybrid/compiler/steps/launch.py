@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
 import numpy as np
 
@@ -47,3 +47,6 @@ class Launch:
     def profile(self, inputs: list[Any]) -> Profile:
         """Times the kernels, on copies of the state."""
         return self._executable.profile(inputs + self._numbers)
+
+
+Launcher: TypeAlias = Callable[[Launch, list[Any]], list[Any]]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import dataclasses
 from collections import OrderedDict, UserDict, defaultdict
 from collections.abc import Iterator, Sequence
+from types import MemberDescriptorType
 from typing import Any, NamedTuple
 
 from hybrid.nn.module import Module
@@ -46,8 +47,8 @@ def opened(value: Any) -> tuple[Form, list[Any]] | None:
     if base is object and not (record or issubclass(kind, UserDict)):
         return None
     attributes = dict(vars(value)) if kind.__dictoffset__ else {}
-    for name in (name for each in kind.__mro__ for name in vars(each).get("__slots__", ())):
-        if name not in ("__dict__", "__weakref__") and hasattr(value, name):
+    for name, slot in (pair for each in kind.__mro__ if "__slots__" in vars(each) for pair in vars(each).items()):
+        if type(slot) is MemberDescriptorType and hasattr(value, name):
             attributes[name] = getattr(value, name)
     if base is defaultdict:
         attributes["default_factory"] = value.default_factory

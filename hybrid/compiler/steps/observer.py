@@ -18,6 +18,8 @@ _TRUSTED = re.compile(
     r"|compiler\.(steps|authors)|optim\.(?!lr_)\w+|cluster\.mpi)(\..+)?)?"
 )
 _READS_USERS_OBJECTS = ("hybrid.nn.", "hybrid.optim.", "hybrid.autograd.function")
+# Of this code, a step may call only an optimizer's `step` and `zero_grad` directly: the rest reports nothing.
+_INDIRECT = ("hybrid.optim.", "hybrid.runtime.", "hybrid.codegen.")
 _ORDINARY_DUNDERS = ("init", "new", "call", "class", "name", "len", "iter", "getitem", "setitem", "enter", "exit")
 # These take the names of attributes as data, or lead to a frame's variables.
 _BACK_DOORS = frozenset({"format", "format_map", "gi_frame", "cr_frame", "ag_frame", "mro"})
@@ -51,13 +53,13 @@ class Observer:
     def __init__(self, known: Observer | None, on_news: Callable[[], None]) -> None:
         self.ran: dict[tuple[int, int], Ran] = {}
         self.unseen: dict[int, CodeType] = {}  # libraries' functions that hybrid called, whose lines are not followed
-        self.ours: dict[int, CodeType] = {}
+        self.ours: dict[int, tuple[CodeType, dict[str, Any]]] = {}  # with their globals
         if known:
             self.ran = {key: each._replace(lines=set(each.lines)) for key, each in known.ran.items()}
             self.unseen, self.ours = dict(known.unseen), dict(known.ours)
         self.news, self.objection = False, ""
         self._on_news = on_news
-        self._authors: dict[int, tuple[Author, bool, bool, object]] = {}
+        self._authors: dict[int, tuple[Author, bool, bool, bool, object]] = {}
         self._tracer: Any = None
         self._importing = False
 
@@ -81,17 +83,18 @@ class Observer:
         if id(namespace) not in self._authors:
             name = str(namespace.get("__name__"))
             trusted, reads = bool(_TRUSTED.fullmatch(name)), name.startswith(_READS_USERS_OBJECTS)
-            self._authors[id(namespace)] = author_of(namespace), trusted, reads, namespace
-        author, trusted, reads, _ = self._authors[id(namespace)]
-        if trusted:
+            self._authors[id(namespace)] = author_of(namespace), trusted, reads, name.startswith(_INDIRECT), namespace
+        author, trusted, reads, indirect, _ = self._authors[id(namespace)]
+        followed = frame.f_back is not None and frame.f_back.f_trace is not None
+        if trusted and not (indirect and followed and code.co_name not in ("step", "zero_grad")):
             if reads:
-                self.ours[id(code)] = code
+                self.ours[id(code)] = code, namespace
             return None
         if author == "hybrid":
             self.objection = self.objection or f"it calls {namespace['__name__']}.{code.co_qualname}"
             self._news()
             return None
-        if author == "library" and (frame.f_back is None or frame.f_back.f_trace is None):
+        if author == "library" and not followed:
             self.unseen[id(code)] = code
             self._importing = namespace["__name__"].startswith("importlib")
             return self._while_importing if self._importing else None
@@ -118,7 +121,7 @@ class Observer:
         """Raises `NotUnderstood` at any instruction that could reach a value in another way."""
         if self.objection:
             raise NotUnderstood(self.objection)
-        ours = {name for code in self.ours.values() for name in (*code.co_names, *code.co_consts) if type(name) is str}
+        ours = {name for x, _ in self.ours.values() for name in (*x.co_names, *x.co_consts) if type(name) is str}
         found = Mentions([], set(), set(), ours)
         for ran in self.ran.values():
             path: list[str] = []

@@ -8,18 +8,17 @@ from __future__ import annotations
 import copy
 import threading
 import weakref
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from hybrid.compiler.program import Program
-from hybrid.compiler.steps.launch import Launch
+from hybrid.compiler.steps.launch import Launch, Launcher
 from hybrid.compiler.steps.sketch import OFFSET_OPS, Outline, Sketchbook, Stroke, Work, constant_of
 from hybrid.core import dispatch, gpu_tensors
-from hybrid.core.capture import Trace, outside_trace, settled, user_line
+from hybrid.core.capture import Trace, active_trace, outside_trace, settled, user_line
 from hybrid.core.storage import Storage, ViewStep
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import Error, TraceError
@@ -85,7 +84,7 @@ class StepTrace(Trace):
         self.assumptions: list[Assumption] = []
         self.found_gradients: dict[int, tuple[weakref.ref[Tensor], Tensor | None]] = {}  # read before they were set
         self.replaced_gradients: dict[int, tuple[weakref.ref[Tensor], Tensor | None]] = {}
-        self._launch: Callable[[Launch, list[Any]], list[Any]] = Launch.__call__
+        self._launch: Launcher = Launch.__call__
         self.on_effect: Callable[[], None] | None = None
         self._sketchbook, self._compile = sketchbook, compile
         self._given = {each._storage for each in arguments}
@@ -101,6 +100,7 @@ class StepTrace(Trace):
         self._sources: dict[Stroke, Any] = {}
         self._inputs: dict[Storage | ViewStep, Stroke] = {}
         self._snapshots: dict[Stroke, bytes] = {}
+        self._watched: list[Storage] = []
         self._made: list[weakref.ref[Storage]] = []
         self._written: dict[Storage, tuple[Stroke, Any]] = {}  # with its input, and where its elements are
         self._calls: list[Stroke] = []
@@ -136,7 +136,9 @@ class StepTrace(Trace):
     ) -> Stroke:
         known = op not in ("input", "host") and all(each.known for each in operands)
         origin = Origin(user_line(), self.module_path)
-        stroke = Stroke(op, operands, attrs, type, origin, None, self._end.position + 1, on_gpu, known)
+        stroke = Stroke(
+            op, operands, attrs, type, origin, None, self._end.position + 1, on_gpu, known, self._end.checks
+        )
         self._end.following[key] = stroke
         self._sketchbook.strokes += 1
         return stroke
@@ -246,11 +248,23 @@ class StepTrace(Trace):
             stroke = self._inputs[step or storage] = self._input(step or storage, value, value_type, on_gpu)
             if snapshot is not None:
                 self._snapshots[stroke] = snapshot
+            else:
+                storage.readers += (self._keep,)
+                self._watched.append(storage)
         return stroke
+
+    def _keep(self, storage: Storage) -> None:
+        """Code outside the trace, as in a thread that the step waits for, is about to overwrite an input."""
+        if active_trace.get() is not self and not self._flushing:
+            inputs, values = self._inputs, self._values  # its own thread may replace them meanwhile
+            for source in (storage, *(step for step, view in self._given_views.items() if view._storage is storage)):
+                if (stroke := inputs.pop(source, None)) in values:
+                    values[stroke] = copy.copy(values[stroke])
 
     def write(self, storage: Storage, node: Node) -> None:
         first = storage.owner is not self
         if first:
+            storage.before_write()
             self._written[storage] = self._read(storage, None), storage.data
         storage.data, storage.owner = node, self
         if first and storage.lent and (self.careful or storage in self._given):
@@ -312,9 +326,8 @@ class StepTrace(Trace):
                 )
         settled(storage)
 
-    @contextmanager
-    def rehearsal(self, launch: Callable[[Launch, list[Any]], list[Any]]) -> Iterator[None]:
-        """Has `launch` run each program, and afterwards puts back the tensors, gradients and feeds from outside."""
+    def undoable(self, launch: Launcher) -> Callable[[], None]:
+        """Has `launch` run each program. The result puts back the tensors, gradients and feeds from outside."""
         copies: dict[Storage, Any] = {}
 
         def launch_on_copies(program: Launch, inputs: list[Any]) -> list[Any]:
@@ -322,10 +335,7 @@ class StepTrace(Trace):
                 copies.setdefault(storage, copy.copy(home))
             return launch(program, inputs)
 
-        self._launch = launch_on_copies
-        try:
-            yield
-        finally:
+        def undo() -> None:
             for tensor, original in self.rebound.items():
                 tensor._stand_on(original)
             for storage, before in copies.items():
@@ -342,6 +352,9 @@ class StepTrace(Trace):
             for run in reversed(self.runs):
                 _undo_feeds(run.sources)
 
+        self._launch = launch_on_copies
+        return undo
+
     def finish(self) -> None:
         """Runs what is left, as the step ends."""
         try:
@@ -354,13 +367,15 @@ class StepTrace(Trace):
         made = [storage for ref in self._made if (storage := ref()) is not None]
         self._flushing = True
         try:
-            if made or self._written or self._calls:
+            if made or self._written or self._calls or self._end.checks:
                 self._run(made)
         except BaseException:
             self._take_back(made)
             raise
         finally:
             self._flushing = False
+            for storage in self._watched:
+                storage.readers = tuple([each for each in storage.readers if each != self._keep])
             self._begin()
 
     def _run(self, made: list[Storage]) -> None:

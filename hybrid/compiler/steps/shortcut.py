@@ -168,6 +168,9 @@ class Shortcut:
         """Does all that the step's Python would."""
         given = self._given_to(arguments)
         written = self._written + [given[number]._storage for number in self._written_given]
+        for storage in written:
+            if storage.readers:
+                storage.before_write()
         values = [*map(dispatch.value_of, given), *[feed.source() for feed in self._feeds]]
         try:
             arrays = self._launch([values[at] if read is None else read() for at, read in self._inputs])  # type: ignore[index]
@@ -183,11 +186,11 @@ class Shortcut:
         return self._returned(arguments, given, made)
 
 
-def unchanged(before: Arguments, storages: list[Storage]) -> bool:
-    """Whether a step left its arguments as they came. `storages` are those that its tensors had."""
+def unchanged(before: Arguments, stands: list[tuple[Storage, ViewStep | None]]) -> bool:
+    """Whether a step left its arguments as they came. `stands` has what its tensors stood on."""
     after = before.again()
     return (
         after.key == before.key
         and all(map(operator.is_, after.nodes, before.nodes))
-        and storages == [each._storage for each in before.tensors]
+        and stands == [(each._storage, each._step) for each in before.tensors]
     )

@@ -21,6 +21,7 @@ from hybrid.ir.graph.builder import Builder, constant, emit
 from hybrid.ir.graph.nodes import Graph, Node, ancestors
 
 OFFSET_OPS = ("slice", "place")  # their `starts` count among the numbers
+_CHECKING_OPS = ("take", "scatter", "bounded")
 
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
@@ -30,9 +31,15 @@ class Stroke(Node):
     position: int = 0
     on_gpu: bool | None = None  # None if it is made from numbers alone, and so follows the tensors that it meets
     known: bool = False  # it depends on no input
+    earlier_checks: tuple[Stroke, ...] = ()
     following: dict[object, Stroke] = field(default_factory=dict)
     leaps: dict[object, tuple[Stroke, dict[Stroke, Any], list[Stroke]]] = field(default_factory=dict)
     outlines: dict[object, Outline] = field(default_factory=dict)  # of the traces that ended here
+
+    @property
+    def checks(self) -> tuple[Stroke, ...]:
+        """The strokes of its path, up to and with this one, that raise on a bad index."""
+        return (*self.earlier_checks, self) if self.op in _CHECKING_OPS else self.earlier_checks
 
 
 class Work(NamedTuple):
@@ -68,9 +75,13 @@ class Outline:
 
     family: Family
 
-    def __init__(self, results: Sequence[Stroke], updates: Sequence[tuple[Stroke, Stroke]]) -> None:
-        """`updates` pairs inputs with their new values."""
-        needed: list[Any] = ancestors([*results, *chain.from_iterable(updates)])
+    def __init__(self, end: Stroke, results: Sequence[Stroke], updates: Sequence[tuple[Stroke, Stroke]]) -> None:
+        """`updates` pairs inputs with their new values. A check runs even if nothing needs its result."""
+        needed: set[Any] = set(ancestors([*results, *chain.from_iterable(updates)]))
+        for check in reversed(end.checks):
+            if check not in needed:
+                results = (*results, check)
+                needed.update(ancestors([check], stop=needed.__contains__))
         self.strokes: list[Stroke] = sorted(needed, key=lambda stroke: stroke.position)
         self.results, self.updates = results, updates
         self.inputs = [each for each in self.strokes if each.op == "input"]
@@ -184,7 +195,7 @@ class Sketchbook:
         """The outline of a trace, whose family then has a program for it, and the trace's numbers."""
         outline = end.outlines.get((results, updates))
         if outline is None:
-            outline = end.outlines[results, updates] = Outline(results, updates)
+            outline = end.outlines[results, updates] = Outline(end, results, updates)
             outline.family = self._families.setdefault(outline.structure(), Family(outline.numbers(values)))
         family, numbers = outline.family, outline.numbers(values)
         if (changed := family.changed(numbers)) or not family.compiled:

@@ -110,6 +110,8 @@ class Surroundings:
         self.guards.value("the default device", devices.get_default_device)
         for ran, (name, *attributes) in self._mentions.paths:
             self._global(ran.namespace, ran.builtins, name, attributes)
+        for code, namespace in observer.ours.values():
+            self._our_globals(namespace, code.co_names)
         self._search()
         for what, read, value in assumptions:
             self.guards.report(what, read, value)
@@ -153,8 +155,20 @@ class Surroundings:
             value = self._entry(path, vars(value), name)
         self._pending.append((path, value))
 
+    def _our_globals(self, namespace: dict[str, Any], names: tuple[str, ...]) -> None:
+        """A user may patch a function that our layers call, such as `F.linear`."""
+        for name in names:
+            if callable(value := namespace.get(name)):
+                self._entry(f"{namespace['__name__']}.{name}", namespace, name)
+            elif type(value) is types.ModuleType and (id(namespace), name) not in self._entries:
+                self._our_globals(vars(value), tuple(each for each in names if callable(vars(value).get(each))))
+
     def _visit(self, path: str, value: Any) -> None:
         kind = type(value)
+        if "__name__" in self._mentions.read and issubclass(kind, type | types.FunctionType):
+            self.guards.value(f"the name of {path}", partial(getattr, value, "__name__"))
+        if kind.__dictoffset__ and not issubclass(kind, type | types.ModuleType):
+            self._attributes(value.__name__ if kind is types.FunctionType else path, value)
         if kind is types.FunctionType:
             self._function(path, value)
         elif kind is types.MethodType:
@@ -183,7 +197,6 @@ class Surroundings:
         if id(code) not in self._codes:
             if author_of(function.__globals__) == "hybrid":  # a decorator of ours
                 self._pending.append((path, getattr(function, "__wrapped__", None)))
-                return
         else:
             self._unexplained.discard(id(code))
             for part in ("__code__", "__defaults__", "__kwdefaults__"):
@@ -191,8 +204,6 @@ class Surroundings:
                 self._pending.append((f"the defaults of {name}", None if part == "__code__" else value))
             for variable, cell in zip(code.co_freevars, function.__closure__ or (), strict=True):
                 self._pending.append((variable, self.guards.value(variable, partial(_cell_value, cell))))
-        if id(code) in self._codes or vars(function):
-            self._attributes(name, vars(function), self._mentioned(vars(function), ours=False))
 
     def _mentioned(self, attributes: Mapping[Any, Any], ours: bool) -> list[Any]:
         """`optimizer.step()` does not mention a counter called `step`, since calling that would have failed."""
@@ -203,9 +214,13 @@ class Surroundings:
             if name in read or (ours and name in by_us) or (name in called and not is_plain(value))
         ]
 
-    def _attributes(self, path: str, attributes: dict[str, Any], names: Iterable[str]) -> None:
+    def _attributes(self, path: str, value: Any) -> None:
+        """Any object with a `__dict__` can carry a user's state, even a function or one of ours."""
+        attributes = _own_attributes(value)
+        if attributes or type(value) is not types.FunctionType:
+            self.guards.value(f"the attributes of {path}", partial(_own_attributes, value))
         self.guards.items(f"the attributes of {path}", attributes.keys())  # a new one may hide its class's
-        for name in names:
+        for name in self._read_of(path, value, attributes):
             self._pending.append((f"{path}.{name}", self._entry(f"{path}.{name}", attributes, name)))
 
     def _class(self, kind: type) -> None:
@@ -213,15 +228,17 @@ class Surroundings:
             self._refuse(kind.__name__, kind)
         members, ours = vars(kind), any(map(_is_ours, kind.__mro__))
         mentioned = self._mentioned(members, ours)
-        if not _is_ours(kind):
+        if _is_ours(kind):  # a user may patch any of its methods
+            self.guards.items(f"the attributes of {kind.__name__}", members.values())
+        else:
             self.guards.items(f"the attributes of {kind.__name__}", members.keys())
             self.guards.value(f"the bases of {kind.__name__}", partial(getattr, kind, "__mro__"))
             acting = (name for name, each in members.items() if callable(each) or hasattr(type(each), "__get__"))
             mentioned += [name for name in acting if _is_special(name) or type(members[name]) in _FUNCTIONS]
         for name in mentioned:
-            value = self._entry(f"{kind.__name__}.{name}", members, name, kind)
+            value = members[name] if _is_ours(kind) else self._entry(f"{kind.__name__}.{name}", members, name, kind)
             slot = isinstance(value, types.MemberDescriptorType | types.GetSetDescriptorType)
-            if type(value) in _FUNCTIONS or not (slot or _is_ours(kind)):
+            if type(value) in _FUNCTIONS or (not slot and (name in self._mentions.read or not _is_ours(kind))):
                 self._pending.append((f"{kind.__name__}.{name}", value))
         self._pending += [(kind.__name__, each) for each in (*kind.__bases__, type(kind))]
 
@@ -241,15 +258,12 @@ class Surroundings:
                 if type(slot := vars(owner)[name]) is types.MemberDescriptorType:
                     read = partial(_slot_value, slot, value)
                     self._pending.append((f"{path}.{name}", self.guards.value(f"{path}.{name}", read)))
-        if kind.__dictoffset__:
-            attributes = self.guards.value(f"the attributes of {path}", partial(_own_attributes, value))
-            self._attributes(path, attributes, self._read_of(path, value, attributes))
 
     def _read_of(self, path: str, value: Any, attributes: dict[str, Any]) -> list[str]:
         """The attributes that the step can have read, directly or through hybrid."""
         if isinstance(value, types.SimpleNamespace):  # it compares and prints them all, unobserved
             return list(attributes)
-        names = self._mentioned(attributes, any(map(_is_ours, type(value).__mro__)))
+        names = self._mentioned(attributes, any(map(_is_ours, type(value).__mro__)) and not isinstance(value, _SEALED))
         if isinstance(value, RuleOptimizer):  # its step reports what it assumes, and feeds the numbers to each run
             private = (value.param_groups, value.state, *value.param_groups, *value.state.values())
             self._private |= {id(each): f"the settings or the state of {path}" for each in private}
@@ -257,7 +271,8 @@ class Surroundings:
         if isinstance(value, Module):
             self._tables |= {id(attributes[table]): path for table in _MEMBERS}
             layer = any(_is_ours(each) for each in type(value).__mro__ if each is not Module)
-            names += [*attributes] if layer else [*_MEMBERS, "training"]  # ours may read any setting of theirs
+            shown = "extra_repr" in self._mentions.ours or "extra_repr" in self._mentions.called
+            names += [*attributes] if layer or shown else [*_MEMBERS, "training"]  # these may read any setting
         return [*names, *(name for name in ("__wrapped__", "__array_interface__") if name in attributes)]
 
     def _container(self, path: str, value: Any, base: Any) -> None:

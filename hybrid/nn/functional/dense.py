@@ -17,7 +17,7 @@ from hybrid.tensors import Tensor
 
 @fused.fused(fused.rows, lambda x, weight, bias: x.numel() * math.prod(weight.shape[:-1]) / 8)
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product = x @ weight.T
+    product = x.matmul(weight.T)
     return product if bias is None else product + bias
 
 
