@@ -54,6 +54,7 @@ LAYERS = [
     plain("AdaptiveAvgPool1d", SIGNAL, 4), plain("AdaptiveAvgPool2d", IMAGE, 1),
     plain("AdaptiveAvgPool2d", IMAGE, (3, 2)), plain("AdaptiveMaxPool1d", SIGNAL, 1),
     plain("AdaptiveMaxPool2d", IMAGE, (2, 4)),
+    plain("Upsample", IMAGE, scale_factor=2), plain("Upsample", IMAGE, (5, 9), mode="bilinear"),
     plain("BatchNorm1d", ROWS, 8), plain("BatchNorm1d", SIGNAL, 4, momentum=None, affine=False),
     plain("BatchNorm2d", IMAGE, 4, 1e-3, 0.3), plain("BatchNorm2d", IMAGE, 4, track_running_stats=False),
     plain("LayerNorm", SEQUENCE, 8), plain("LayerNorm", SEQUENCE, (5, 8), bias=False), plain("GroupNorm", IMAGE, 2, 4),

@@ -162,7 +162,7 @@ def apply(op: str, *operands: Tensor, **attrs: Any) -> Tensor:
     kind, trace = OPERATIONS[op].kind, active_trace.get()
     parents = [record_of(operand) for operand in operands] if tape.grad_mode.get() else []
     if kind == "composite" and any(parents) and op not in tape.READS:
-        return _apply_body(op, operands, attrs)
+        return apply_body(op, *operands, **attrs)
     values = [value_of(operand) for operand in operands]
     if trace:
         value: Any = trace.emit(op, tuple(values), attrs)
@@ -224,8 +224,8 @@ def _view(source: Tensor, step: ViewStep, type: TensorType, value: Any) -> Tenso
     return result
 
 
-def _apply_body(op: str, operands: Sequence[Tensor], attrs: Mapping[str, Any]) -> Tensor:
-    """A composite without a gradient rule of its own goes onto the tape piece by piece."""
+def apply_body(op: str, *operands: Tensor, **attrs: Any) -> Tensor:
+    """Runs a formula, or a composite without a gradient rule of its own, piece by piece."""
     body = body_of(op, [operand._type for operand in operands], attrs)
 
     def step(node: Node, inputs: list[Tensor]) -> Tensor:

@@ -23,40 +23,36 @@ def explain_misuse(namespace: dict[str, Any]) -> None:
 
 
 def explaining(function: Callable[..., Any], name: str) -> Callable[..., Any]:
-    """A call is examined only once it has failed, so one that fits pays nothing."""
+    """Other spellings are translated before the call. The rest is examined only once it has failed."""
+    known = inspect.signature(function).parameters
+    spellings = {other: own for other, own in _SPELLINGS.items() if own in known and other not in known}
+    spread = next((key for key, each in known.items() if each.kind is each.VAR_POSITIONAL), None)
 
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
+        if options:
+            if spread in options:  # as in zeros(size=(2, 3))
+                args = (*args, options.pop(spread))
+            for other, own in spellings.items():
+                if other in options and own not in options:
+                    options[own] = options.pop(other)
         try:
             return function(*args, **options)
         except (AttributeError, TypeError) as error:
-            if isinstance(error, Error):
-                raise
-            args, respelled = _respelled(name, inspect.signature(function), args, options)
-            if respelled.keys() == options.keys():
-                raise
-        return function(*args, **respelled)
+            if not isinstance(error, Error):
+                _check_fit(name, inspect.signature(function), args, options)
+            raise
 
     return call
 
 
-def _respelled(
-    name: str, signature: inspect.Signature, args: Any, options: dict[str, Any]
-) -> tuple[Any, dict[str, Any]]:
-    """The arguments as the signature spells them, or an error if they do not fit even so."""
-    known, spelled = signature.parameters, {}
-    for key, value in options.items():
-        if key in known and known[key].kind is inspect.Parameter.VAR_POSITIONAL:  # as in zeros(size=(2, 3))
-            args = (*args, value)
-        else:
-            other = _SPELLINGS.get(key, key)
-            spelled[other if key not in known and other in known and other not in options else key] = value
+def _check_fit(name: str, signature: inspect.Signature, args: Any, options: dict[str, Any]) -> None:
+    known = signature.parameters
     try:
-        bound = signature.bind(*args, **spelled)
+        bound = signature.bind(*args, **options)
     except TypeError as error:
         raise ArgumentError(f"{name}: {error}; it takes {', '.join(known)}") from None
     for key, value in bound.arguments.items():
         wanted = known[key].annotation == "Tensor" or (known[key].annotation == "Tensor | None" and value is not None)
         if wanted and known[key].kind is not inspect.Parameter.VAR_POSITIONAL and not dispatch.is_tensor(value):
             raise ArgumentError(f"{name}: expected a tensor as {key}, got {type(value).__name__}") from None
-    return args, spelled

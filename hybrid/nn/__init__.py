@@ -46,6 +46,7 @@ from hybrid.nn.stateless import (
     Softplus,
     Tanh,
     Unflatten,
+    Upsample,
 )
 
 __all__ = [
@@ -56,5 +57,5 @@ __all__ = [
     "Linear", "LogSigmoid", "LogSoftmax", "MSELoss", "MaxPool1d", "MaxPool2d", "Module", "ModuleDict", "ModuleList",
     "MultiheadAttention", "NLLLoss", "PairwiseDistance", "Parameter", "ParameterList", "RMSNorm", "ReLU", "ReLU6",
     "Sequential", "SiLU", "Sigmoid", "SmoothL1Loss", "Softmax", "Softplus", "Tanh", "TransformerEncoder",
-    "TransformerEncoderLayer", "Unflatten", "functional", "init", "utils",
+    "TransformerEncoderLayer", "Unflatten", "Upsample", "functional", "init", "utils",
 ]  # fmt: skip

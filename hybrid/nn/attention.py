@@ -98,7 +98,7 @@ class MultiheadAttention(Module):
         mask = None
         if attn_mask is not None:
             leading = (batch, heads) if attn_mask.ndim == 3 else ()
-            expected = (batch * heads,) * bool(leading) + (rows, columns)
+            expected = (batch * heads, rows, columns) if leading else (rows, columns)
             require_shape("attn_mask", attn_mask, expected)
             mask = _additive(attn_mask, query).view(*leading, rows, columns)
         if padding is not None:

@@ -86,13 +86,18 @@ class ImportTrace(Trace):
         return formulas[node]
 
     def constant(self, node: Node) -> Array:
-        """The value of a node that depends on constants alone. A few bytes of a model may ask for gigabytes."""
+        return cast("Array", self.constant_value(node))
+
+    def constant_value(self, node: Node) -> Array | None:
+        """A few bytes of a model may ask for gigabytes."""
+        if self.source(node) is not Source.CONSTANTS:
+            return None
         for each in ancestors([node], stop=self._constants.__contains__):
             if each.op not in ("constant", "permute", "slice") and each not in self._constants:
                 self._computed += fixed_size(each.type.numel, "a constant's size")
         if self._computed > MAX_COMPUTED:
             raise UnsupportedError(f"the constants behind shapes are past the limit of {MAX_COMPUTED:,} elements")
-        return cast("Array", self.constant_value(node))
+        return super().constant_value(node)
 
     def _derived(self, node: Node) -> Array | None:
         count = node.type.numel
@@ -127,12 +132,6 @@ def small_constant(x: Tensor) -> Array | None:
 
 def formula_of(x: Tensor) -> Array | None:
     return import_trace().formula(dispatch.value_of(x))
-
-
-def folded(x: Tensor) -> Tensor:
-    """`x` as one constant, if it depends on constants alone."""
-    constant = import_trace().source(dispatch.value_of(x)) is Source.CONSTANTS
-    return dispatch.from_array(constant_of(x)) if constant else x
 
 
 def resolved(x: Tensor) -> Tensor:

@@ -34,7 +34,7 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     except ShapeError:
         raise ShapeError(f"matmul: cannot multiply {listed([input._type.shape, other._type.shape])}") from None
     *batch, rows, columns = product._type.shape
-    return view(product, batch + [rows] * (input.ndim > 1) + [columns] * (other.ndim > 1))
+    return view(product, batch + [size for size, x in ((rows, input), (columns, other)) if x.ndim > 1])
 
 
 def _of_rank(name: str, ranks: tuple[int, int], a: Tensor, b: Tensor) -> None:

@@ -155,9 +155,14 @@ def repeat(input: Tensor, *repeats: Any) -> Tensor:
     counts = as_shape(repeats)
     if len(counts) < input.ndim:
         raise ShapeError(f"repeat: expected a count for each axis of {list(input.shape)}, got {list(counts)}")
+    return dispatch.unlinked(tiled(input, counts))
+
+
+def tiled(input: Tensor, counts: Sequence[Size]) -> Tensor:
+    """The whole tensor `counts[axis]` times along each axis, as a view."""
     pairs = list(zip(counts, with_rank(input._type.shape, len(counts)), strict=True))
-    tiled = expand(view(input, [n for _, size in pairs for n in (1, size)]), [n for pair in pairs for n in pair])
-    return dispatch.unlinked(view(tiled, [count * size for count, size in pairs]))
+    copies = expand(view(input, [n for _, size in pairs for n in (1, size)]), [n for pair in pairs for n in pair])
+    return view(copies, [count * size for count, size in pairs])
 
 
 def strided(input: Tensor, axis: int, start: Size, count: Size, step: int = 1) -> Tensor:
@@ -165,6 +170,17 @@ def strided(input: Tensor, axis: int, start: Size, count: Size, step: int = 1) -
     shape = input._type.shape
     starts, steps = replaced((0,) * len(shape), axis, start), replaced((1,) * len(shape), axis, step)
     return dispatch.apply("slice", input, starts=starts, steps=steps, shape=replaced(shape, axis, count))
+
+
+def repeated(x: Tensor, axis: int, count: Size) -> Tensor:
+    """Each element `count` times in a row along one axis, as a view."""
+    before, size, after = x._type.shape[:axis], x._type.shape[axis], x._type.shape[axis + 1 :]
+    copies = dispatch.apply("broadcast", x.unsqueeze(axis + 1), shape=(*before, size, count, *after))
+    return view(copies, (*before, size * count, *after))
+
+
+def reversed_along(x: Tensor, axis: int) -> Tensor:
+    return strided(x, axis, x._type.shape[axis] - 1, x._type.shape[axis], -1)
 
 
 def narrow(input: Tensor, dim: int, start: SizeLike, length: SizeLike) -> Tensor:
@@ -179,8 +195,7 @@ def flip(input: Tensor, *dims: Any) -> Tensor:
     if len(set(axes)) != len(axes):
         raise ArgumentError(f"flip: expected each dim once, got {list(as_shape(dims))}")
     for axis in axes if input.ndim else ():
-        size = input._type.shape[axis]
-        flipped = strided(flipped, axis, size - 1, size, -1)
+        flipped = reversed_along(flipped, axis)
     return dispatch.laid_out(flipped.clone(), layout.preserved(input))
 
 

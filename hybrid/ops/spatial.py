@@ -36,6 +36,21 @@ def pad(x: Tensor, pads: Pads, value: Number | Tensor = 0) -> Tensor:
     return dispatch.apply("place", canvas, x, starts=tuple(before for before, _ in pads), steps=(1,) * x.ndim)
 
 
+def extended(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
+    """Pads one axis with its own elements: as a "replicate" of the edge, "circular", or to "reflect" at the edges."""
+    if (before, after) == (0, 0):
+        return x
+    size = x._type.shape[axis]
+    index = dispatch.apply("iota", length=before + size + after) - before
+    if mode == "replicate":
+        index = index.maximum(0).minimum(size - 1)
+    elif mode == "circular":
+        index = index % size
+    else:
+        index = -((index.abs().fmod(sizes.maximum(2 * size - 2, 1)) - (size - 1)).abs() - (size - 1))
+    return dispatch.apply("take", x, index, axis=axis)
+
+
 def patches(x: Tensor, first: int, kernel: Sequence[Any], strides: Sequence[int], dilations: Sequence[int]) -> Tensor:
     """A view of the sliding windows along the axes from `first`; positions inside a window come last."""
     for axis, (length, stride, dilation) in enumerate(zip(kernel, strides, dilations, strict=True), first):

@@ -18,11 +18,16 @@ from hybrid.ir.ops.primitives import OPERATIONS, Operation
 BODIES: dict[str, Callable[..., Node]] = {}
 
 
+def formula(body: Callable[..., Node]) -> Callable[..., Node]:
+    """A part of composites that tensors need too. `dispatch.apply_body` spells it out, so no graph holds its name."""
+    BODIES[body.__name__] = body
+    return body
+
+
 def composite(body: Callable[..., Node]) -> Callable[..., Node]:
     name = body.__name__
-    BODIES[name] = body
     OPERATIONS[name] = Operation("composite", partial(_infer, name), partial(_run, name))
-    return body
+    return formula(body)
 
 
 def body_of(op: str, types: Sequence[TensorType], attrs: Mapping[str, Any]) -> Graph:
@@ -112,27 +117,47 @@ def rms_normalize(x: Node, more_eps: Node | None = None, *, axes: tuple[int, ...
     return _over_root(x, _mean(emit("mul", x, x), axes), eps, more_eps)
 
 
+def _not_later(scores: Node) -> Node:
+    """Where the key does not come after the query."""
+    last = len(scores.shape) - 1
+    return emit("le", _along(scores, last), _along(scores, last - 1))
+
+
+@formula
+def masked_scores(scores: Node, mask: Node | None = None, *, causal: bool) -> Node:
+    """A boolean mask keeps where it is true; any other is added."""
+    hidden = scalar(-math.inf, scores.dtype)
+    if causal:
+        scores = emit("where", _not_later(scores), scores, hidden)
+    if mask is None:
+        return scores
+    return emit("where", mask, scores, hidden) if mask.dtype is bool_ else emit("add", scores, mask)
+
+
+def _attended(scores: Node, mask: Node | None, causal: bool, mix: Callable[[Node], Node]) -> Node:
+    """`mix` of the softmax of the masked scores, or zeros for a query with no key left."""
+    masked = masked_scores(scores, mask, causal=causal)
+    last, zero = len(masked.shape) - 1, scalar(0, scores.dtype)
+    if mask is None:
+        return mix(emit("softmax", masked, axis=last))
+    alive = mask if mask.dtype is bool_ else emit("not", emit("eq", mask, -math.inf))
+    if causal:
+        alive = emit("and", alive, _not_later(scores))
+    alive = emit("max", alive, axes=(len(alive.shape) - 1,) if alive.shape else ())
+    finite = emit("where", alive, masked, zero)  # keeps NaN out of a dead row's gradient
+    return emit("where", alive, mix(emit("softmax", finite, axis=last)), zero)
+
+
+@formula
+def attention_weights(scores: Node, mask: Node | None = None, *, causal: bool) -> Node:
+    return _attended(scores, mask, causal, lambda weights: weights)
+
+
 @composite
 def attention(query: Node, key: Node, value: Node, mask: Node | None = None, *, scale: float, causal: bool) -> Node:
-    """A boolean mask keeps where it is true; any other is added. A query with no key left gives zeros."""
     rank = len(key.shape)
-    scores = emit(
-        "mul", emit("matmul", query, emit("permute", key, order=(*range(rank - 2), rank - 1, rank - 2))), scale
-    )
-    last, hidden = len(scores.shape) - 1, scalar(-math.inf, scores.dtype)
-    if causal:
-        scores = emit("where", emit("le", _along(scores, last), _along(scores, last - 1)), scores, hidden)
-    if mask is None:
-        return emit("matmul", emit("softmax", scores, axis=last), value)
-    # A finite stand-in keeps NaN out of a dead row's gradient.
-    alive = mask if mask.dtype is bool_ else emit("not", emit("eq", mask, hidden))
-    if causal:
-        alive = emit("and", alive, emit("le", _along(scores, last), _along(scores, last - 1)))
-    alive = emit("max", alive, axes=(len(alive.shape) - 1,) if alive.shape else ())
-    scores = emit("where", mask, scores, hidden) if mask.dtype is bool_ else emit("add", scores, mask)
-    scores = emit("where", alive, scores, scalar(0, scores.dtype))
-    mixed = emit("matmul", emit("softmax", scores, axis=len(scores.shape) - 1), value)
-    return emit("where", alive, mixed, scalar(0, mixed.dtype))
+    products = emit("matmul", query, emit("permute", key, order=(*range(rank - 2), rank - 1, rank - 2)))
+    return _attended(emit("mul", products, scale), mask, causal, lambda weights: emit("matmul", weights, value))
 
 
 @composite

@@ -125,7 +125,7 @@ def vector_type(element: str, lanes: int) -> str:
 
 
 def _mangled(value: Value) -> str:
-    return f"v{value.lanes}" * (value.lanes > 1) + _MANGLED.get(value.element, value.element)
+    return (f"v{value.lanes}" if value.lanes > 1 else "") + _MANGLED.get(value.element, value.element)
 
 
 def _literal(number: float, element: str) -> str:
@@ -139,16 +139,28 @@ def _literal(number: float, element: str) -> str:
     return str(bool(number)).lower() if element == "i1" else str((int(number) + half) % (2 * half) - half)
 
 
-@dataclass(eq=False)
 class Variable:
     """A value that changes. Each loop or branch that assigns to it must list it in `carry`."""
 
-    value: Value
+    def __init__(self, value: Value) -> None:
+        self._value, self._home = value, list(value.function._blocks)
+
+    @property
+    def value(self) -> Value:
+        return self._value
+
+    @value.setter
+    def value(self, value: Value) -> None:
+        # Without its phi the LLVM may still verify, and each turn would start from the first value.
+        if any(block not in self._home and self not in block.carry for block in value.function._blocks):
+            raise AssertionError("a variable is assigned in a loop or branch that does not list it in `carry`")
+        self._value = value
 
 
-@dataclass
+@dataclass(eq=False)
 class _Block:
     label: str  # of the basic block that its lines end in
+    carry: Sequence[Variable] = ()
     lines: list[str] = field(default_factory=list)
     known: dict[str, Value] = field(default_factory=dict)
 
@@ -322,19 +334,21 @@ class Function:
         if isinstance(start, int) and isinstance(stop, int) and isinstance(step, int) and stop - start <= step:
             yield from range(start, stop, step)
             return
-        counter = self.variable(start)
-        with self.when(counter.value < stop, carry), self.repeat([counter, *carry]) as again:
-            position = counter.value
-            yield position
-            counter.value = position + step
-            again.value = counter.value < stop
+        with self.when(self.like(start, "i64") < stop, carry):
+            counter = self.variable(start)
+            with self.repeat([counter, *carry]) as again:
+                position = counter.value
+                yield position
+                counter.value = position + step
+                again.value = counter.value < stop
 
     @contextmanager
     def repeat(self, carry: Sequence[Variable] = ()) -> Iterator[Variable]:
         """Runs the block, and again for as long as it leaves true in the variable that it is given."""
         outer, label = self._blocks[-1], f"b{next(self._numbers)}"
-        block, again, initial = _Block(label), self.variable(1, "i1"), [each.value for each in carry]
+        block, initial = _Block(label, carry), [each.value for each in carry]
         self._blocks.append(block)
+        again = self.variable(1, "i1")
         heads = [self._fresh(value.element, value.lanes) for value in initial]
         for variable, head in zip(carry, heads, strict=True):
             variable.value = head
@@ -351,7 +365,7 @@ class Function:
     @contextmanager
     def when(self, condition: Value, carry: Sequence[Variable] = ()) -> Iterator[None]:
         outer, label = self._blocks[-1], f"b{next(self._numbers)}"
-        block, initial = _Block(label), [each.value for each in carry]
+        block, initial = _Block(label, carry), [each.value for each in carry]
         self._blocks.append(block)
         yield
         self._blocks.pop()

@@ -87,7 +87,7 @@ class Tiles(NamedTuple):
         # Few rows would leave the multipliers waiting, so neighbouring k get accumulators of their own.
         ways = min(ceildiv(_FMAS_IN_FLIGHT, len(cells)), 4) if 2 * len(cells) <= _FMAS_IN_FLIGHT else 1
         sums = [{cell: f.variable(0, element, lanes) for cell in cells} for _ in range(ways)]
-        right, ahead, offset = Variable(call.right), Variable(call.prefetch), f.variable(0)
+        right, ahead = Variable(call.right), Variable(call.prefetch)
         carry = [right, ahead, *(each for way in sums for each in way.values())]
 
         # Where the operands of all parts would not fit in the registers, each part makes a sweep of its own.
@@ -95,7 +95,9 @@ class Tiles(NamedTuple):
         crowded = len(cells) + len(parts) * (self.vectors + 1) + 1 > self.target.registers
         sweeps = [[part] for part in parts] if crowded else [parts]
 
-        def steps(sweep: Sequence[Part], lefts: Sequence[Value], count: int, strides: tuple[Int, Int]) -> None:
+        def steps(
+            sweep: Sequence[Part], lefts: Sequence[Value], offset: Variable, count: int, strides: tuple[Int, Int]
+        ) -> None:
             """`count` steps along the depth."""
             starts, (left_stride, right_stride) = [f.at(left, offset.value, word) for left in lefts], strides
             for k in range(count):
@@ -123,13 +125,13 @@ class Tiles(NamedTuple):
             grouped = f.select(dense, call.depth // _UNROLL * _UNROLL, 0)
         for tap in f.loop(0, call.taps, carry=carry):
             lefts = [f.get(call.table, call.table_stride * row + tap, "ptr") for row in range(rows)]
-            start = right.value, ahead.value, f.like(call.left_offset, "i64")
+            start = right.value, ahead.value
             for sweep in sweeps:
-                right.value, ahead.value, offset.value = start
+                (right.value, ahead.value), offset = start, f.variable(call.left_offset)
                 for _ in f.loop(0, grouped, _UNROLL, [offset, *carry]):
-                    steps(sweep, lefts, _UNROLL, (1, width))
+                    steps(sweep, lefts, offset, _UNROLL, (1, width))
                 for _ in f.loop(grouped, call.depth, 1, [offset, *carry]):
-                    steps(sweep, lefts, 1, (call.left_stride, call.right_stride))
+                    steps(sweep, lefts, offset, 1, (call.left_stride, call.right_stride))
         return {cell: sum((way[cell].value for way in sums[1:]), sums[0][cell].value) for cell in cells}
 
     def _store(self, f: Function, call: TileCall, sums: dict[tuple[int, int], Value]) -> None:

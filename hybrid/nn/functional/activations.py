@@ -9,7 +9,7 @@ from hybrid.core import dispatch, fused, layout
 from hybrid.ir.base.dtypes import float32
 from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
 from hybrid.ir.base.sizes import Shape
-from hybrid.ops.pointwise import where
+from hybrid.ops import activations
 from hybrid.ops.sampling import rand
 from hybrid.tensors import Tensor
 
@@ -35,53 +35,24 @@ def _setting(number: Any, input: Tensor) -> Tensor:
     return fused.setting(float(number) if dispatch.is_tensor(number) else number, input)
 
 
-def _leaky_relu(x: Tensor, slope: Tensor) -> Tensor:
-    return where(x > 0, x, x * slope)
-
-
-def _hardtanh(x: Tensor, low: Tensor, high: Tensor) -> Tensor:
-    return where(x <= low, low, where(x >= high, high, x))
-
-
-def _elu(x: Tensor, alpha: Tensor) -> Tensor:
-    return where(x > 0, x, where(x > 0, 0, x).expm1() * alpha)
-
-
-def _gelu(x: Tensor, approximate: str) -> Tensor:
-    return dispatch.apply("gelu", x, approximate=approximate)
-
-
-def _silu(x: Tensor) -> Tensor:
-    return x * x.sigmoid()
-
-
-def _logsigmoid(x: Tensor) -> Tensor:
-    negative = x < 0  # selecting, unlike abs, keeps the slope of 1/2 at 0
-    return where(negative, x, 0) - where(negative, x, -x).exp().log1p()
-
-
-def _softplus(x: Tensor, beta: Tensor, threshold: Tensor) -> Tensor:
-    return where(x * beta > threshold, x, _logsigmoid(x * -beta) / -beta)
-
-
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     return _applied(Tensor.relu, input, inplace=inplace)
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
-    return _activated(input, _leaky_relu, negative_slope, inplace=inplace)
+    return _activated(input, activations.leaky_relu, negative_slope, inplace=inplace)
 
 
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
     if min_val > max_val:
         raise ArgumentError(f"hardtanh: expected min_val <= max_val, got {min_val} and {max_val}")
     if input.dtype.is_floating_point:
-        return _activated(input, _hardtanh, min_val, max_val, inplace=inplace)
+        return _activated(input, activations.hardtanh, min_val, max_val, inplace=inplace)
     if not input.dtype.is_integer:
         raise DTypeError(f"hardtanh: expected a tensor of numbers, got {input.dtype}")
     lowest, highest = input.dtype.limits
     bounds = (dispatch.scalar_tensor(int(each), input.dtype) for each in (max(min_val, lowest), min(max_val, highest)))
-    return _applied(_activation, input, _hardtanh, *bounds, inplace=inplace)
+    return _applied(_activation, input, activations.hardtanh, *bounds, inplace=inplace)
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
@@ -89,25 +60,25 @@ def relu6(input: Tensor, inplace: bool = False) -> Tensor:
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
-    return _activated(input, _elu, alpha, inplace=inplace)
+    return _activated(input, activations.elu, alpha, inplace=inplace)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
     if approximate not in ("none", "tanh"):
         raise ArgumentError(f"gelu: expected approximate='none' or 'tanh', got {approximate!r}")
-    return _activated(input, _gelu, approximate)
+    return _activated(input, activations.gelu, approximate)
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
-    return _activated(input, _silu, inplace=inplace)
+    return _activated(input, activations.silu, inplace=inplace)
 
 
 def logsigmoid(input: Tensor) -> Tensor:
-    return dispatch.laid_out(_activated(input, _logsigmoid), None)
+    return dispatch.laid_out(_activated(input, activations.logsigmoid), None)
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
-    return _activated(input, _softplus, beta, threshold)
+    return _activated(input, activations.softplus, beta, threshold)
 
 
 @fused.fused(fused.all_axes, order=layout.preserved)

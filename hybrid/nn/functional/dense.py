@@ -60,14 +60,8 @@ def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: b
 
 @fused.fused(lambda position, rank: range(rank - (position < 2)), fused.many_passes)
 def _attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: Tensor) -> Tensor:
-    scores = query @ key.mT * scale
-    if causal:
-        scores = scores.masked_fill(scores.new_ones(scores.shape[-2:], dtype=bool_).triu(1), -math.inf)
-    if mask is None:
-        return scores.softmax(-1)
-    scores = where(mask, scores, -math.inf) if mask.dtype is bool_ else scores + mask
-    dead = (scores == -math.inf).all(-1, True)
-    return scores.masked_fill(dead, 0).softmax(-1).masked_fill(dead, 0)
+    masks = [] if mask is None else [mask]
+    return dispatch.apply_body("attention_weights", query @ key.mT * scale, *masks, causal=bool(causal))
 
 
 def scaled_dot_product_attention(

@@ -13,7 +13,7 @@ from hybrid.ir.base.dtypes import is_integer
 from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.ir.base.sizes import Size, ceildiv, maximum, minimum
 from hybrid.ir.base.types import require_at_least
-from hybrid.ops import creation, shapes, spatial
+from hybrid.ops import shapes, spatial
 from hybrid.tensors import Tensor
 
 Ints: TypeAlias = int | Sequence[int]
@@ -75,10 +75,7 @@ def _extended(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Ten
     room = {"reflect": size - 1, "circular": size}.get(mode)
     for count in (before, after) if room is not None else ():
         require_at_least(room or 0, count, lambda: f"pad: cannot {mode}-pad a size of {size} by {before} and {after}")
-    source = creation.arange(-before, size + after, device=x.device)
-    if mode == "reflect":
-        source = -((source.abs() - (size - 1)).abs() - (size - 1))
-    return x.index_select(axis, source % size if mode == "circular" else source.clamp(0, size - 1))
+    return spatial.extended(x, axis, before, after, mode)
 
 
 def convolution_pads(
@@ -218,7 +215,9 @@ def _adaptive(x: Tensor, output_size: Any, reduce: Callable[[Tensor, tuple[int, 
     """Reduces each cell of an even grid, the last axis first. Neighbouring cells may overlap."""
     rank = x.ndim - 2
     counts = tuple(output_size) if isinstance(output_size, tuple | list) else (output_size,) * rank
-    per_axis("output_size", [1 if count is None else count for count in counts] + [1] * (len(counts) != rank), rank)
+    if len(counts) != rank:
+        raise ArgumentError(f"output_size: expected one integer or {rank}, got {output_size!r}")
+    per_axis("output_size", [1 if count is None else count for count in counts], rank)
     if set(counts) == {1}:
         return reduce(x, tuple(range(2, x.ndim)))
     if set(counts) == {None}:
@@ -233,7 +232,7 @@ def _adaptive(x: Tensor, output_size: Any, reduce: Callable[[Tensor, tuple[int, 
     return x
 
 
-def _adaptive_avg_pool(input: Tensor, output_size: Any) -> Tensor:
+def adaptive_avg_pool(input: Tensor, output_size: Any) -> Tensor:
     return dispatch.laid_out(_adaptive(input, output_size, lambda x, axes: x.mean(axes, True)), _image_order(input))
 
 
@@ -245,5 +244,5 @@ conv1d, conv2d = _spatial(_conv, 1), _spatial(_conv, 2)
 conv_transpose1d, conv_transpose2d = _spatial(_conv_transpose, 1), _spatial(_conv_transpose, 2)
 max_pool1d, max_pool2d = _spatial(_max_pool, 1), _spatial(_max_pool, 2)
 avg_pool1d, avg_pool2d = _spatial(_avg_pool, 1), _spatial(_avg_pool, 2)
-adaptive_avg_pool1d, adaptive_avg_pool2d = _spatial(_adaptive_avg_pool, 1), _spatial(_adaptive_avg_pool, 2)
+adaptive_avg_pool1d, adaptive_avg_pool2d = _spatial(adaptive_avg_pool, 1), _spatial(adaptive_avg_pool, 2)
 adaptive_max_pool1d, adaptive_max_pool2d = _spatial(_adaptive_max_pool, 1), _spatial(_adaptive_max_pool, 2)

@@ -2,10 +2,9 @@
 
 from __future__ import annotations
 
-import math
 from functools import reduce
 
-from hybrid.core.dispatch import apply, scalar_tensor
+from hybrid.core.dispatch import apply, apply_body, scalar_tensor
 from hybrid.ir.base.dtypes import bool_
 from hybrid.ir.base.errors import FormatError, ShapeError
 from hybrid.ir.base.sizes import Size
@@ -13,12 +12,12 @@ from hybrid.ir.base.types import require_at_least, require_equal
 from hybrid.onnx.known import shape_of
 from hybrid.onnx.operators.indexing import gather
 from hybrid.onnx.operators.registry import one_of, operator
-from hybrid.onnx.operators.shapes import concat, repeated, sections
+from hybrid.onnx.operators.shapes import concat, sections
 from hybrid.ops import pointwise, spatial
 from hybrid.ops.indexing import positions
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
-from hybrid.ops.shapes import stack, unbind, view
+from hybrid.ops.shapes import repeated, stack, unbind, view
 from hybrid.tensors import Tensor
 
 
@@ -90,13 +89,16 @@ def attention(
         allowed.append(column <= row + offset + right_window_size)
     mask = _combined(None if mask is None else _covering(mask, keys, q), allowed)
 
-    debug: list[Tensor] = []
+    masks, debug = [] if mask is None else [mask], []
     if plain:
-        masks = [] if mask is None else [mask]
         y = apply("attention", q, k, converted(v, q.dtype), *masks, scale=scale, causal=triangular)
     else:
-        stages = _stages(q @ k.mT * scale, softcap, mask)
-        y, debug = stages[-1] @ converted(v, q.dtype), [stages[qk_matmul_output_mode]]
+        scores = q @ k.mT * scale
+        capped = (scores / softcap).tanh() * softcap if softcap else scores
+        masked, weights = (
+            apply_body(op, capped, *masks, causal=False) for op in ("masked_scores", "attention_weights")
+        )
+        y, debug = weights @ converted(v, q.dtype), [(scores, capped, masked, weights)[qk_matmul_output_mode]]
     return y if query.ndim == 4 else _joined_heads(y), *present, *debug
 
 
@@ -116,16 +118,6 @@ def _combined(mask: Tensor | None, allowed: list[Tensor]) -> Tensor | None:
         return mask
     visible = reduce(pointwise.bitwise_and, allowed)
     return visible if mask is None else where(visible, mask, scalar_tensor(mask.dtype.limits[0], mask.dtype))
-
-
-def _stages(scores: Tensor, softcap: float, mask: Tensor | None) -> list[Tensor]:
-    """The scores: raw, capped, masked, and as weights."""
-    capped = (scores / softcap).tanh() * softcap if softcap else scores
-    if mask is None:
-        return [scores, capped, capped, capped.softmax(-1)]
-    masked = where(mask, capped, -math.inf) if mask.dtype is bool_ else capped + mask
-    alive = (mask if mask.dtype is bool_ else mask != -math.inf).any(-1, keepdim=True)
-    return [scores, capped, masked, where(alive, masked.softmax(-1), 0)]
 
 
 @operator("RotaryEmbedding", widened=True)

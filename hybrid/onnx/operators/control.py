@@ -15,13 +15,12 @@ from hybrid.ir.base.sizes import Size, evaluate, maximum
 from hybrid.ir.base.types import TensorType, require_equal
 from hybrid.ir.graph.nodes import Node
 from hybrid.onnx.known import formula_of, import_trace, integer_of, refuse_unknown, shape_of, size_of, small_constant
-from hybrid.onnx.operators.reductions import reversed_along
 from hybrid.onnx.operators.registry import Subgraph, Value, operator
 from hybrid.onnx.operators.shapes import concat, sections
 from hybrid.onnx.rehearsal import Rehearsal
 from hybrid.ops.promotion import converted
 from hybrid.ops.recurrence import recur
-from hybrid.ops.shapes import axis_of, expand, movedim, stack, strided, view
+from hybrid.ops.shapes import axis_of, expand, movedim, reversed_along, stack, strided, view
 from hybrid.tensors import Tensor
 
 MAX_UNROLLED = 32

@@ -13,6 +13,7 @@ from hybrid.onnx.element_types import dtype_of
 from hybrid.onnx.half_precision import explicitly_converted, rounded, unrounded
 from hybrid.onnx.known import Fixed, Source, float_of, import_trace, integer_of, shape_of, small_constant
 from hybrid.onnx.operators.registry import Value, chosen, one_of, operator
+from hybrid.ops import activations, trigonometry
 from hybrid.ops import pointwise as ops
 from hybrid.ops.promotion import converted
 from hybrid.ops.shapes import expand
@@ -31,11 +32,6 @@ def _binary(primitive: str) -> Callable[[Tensor, Tensor], Tensor]:
 
 def _folded(primitive: str) -> Callable[..., Tensor]:
     return lambda *operands: reduce(_binary(primitive), operands)
-
-
-def _signed_like(x: Tensor, magnitude: Tensor) -> Tensor:
-    """An odd function from its value at |x|. Zeros keep their sign."""
-    return ops.where(x < 0, -magnitude, ops.where(x == 0, x, magnitude))
 
 
 for _name in ("Abs", "Atan", "Cos", "Exp", "Log", "Neg", "Not", "Relu", "Sigmoid", "Sin", "Sqrt", "Tanh"):
@@ -66,39 +62,10 @@ operator("Sign")(lambda x: ops.where(ops.isnan(x), x, ops.sign(x)))
 operator("Log1p", widened=True)(lambda x: ops.where(x == 0, x, ops.log1p(x)))
 operator("Expm1", widened=True)(ops.expm1)
 operator("Tan", widened=True)(ops.tan)
-operator("Asin", widened=True)(lambda x: (x / ((1 - x) * (1 + x)).sqrt()).atan())
-operator("Acos", widened=True)(lambda x: 2 * ((1 - x) / (1 + x)).sqrt().atan())
-operator("Atanh", widened=True)(lambda x: _signed_like(x, (2 * x.abs() / (1 - x.abs())).log1p() / 2))
-operator("Softsign", widened=True)(lambda x: x / (1 + x.abs()))
-
-
-def _half_exp(x: Tensor) -> Tensor:
-    """exp(x) / 2, also where exp(x) itself would overflow."""
-    root = (x / 2).exp()
-    return root / 2 * root
-
-
-@operator("Sinh", widened=True)
-def sinh(x: Tensor) -> Tensor:
-    grown = x.abs().expm1()
-    return _signed_like(x, ops.where(x.abs() < 20, (grown + grown / (grown + 1)) / 2, _half_exp(x.abs())))
-
-
-@operator("Cosh", widened=True)
-def cosh(x: Tensor) -> Tensor:
-    return _half_exp(x) + _half_exp(-x)
-
-
-@operator("Asinh", widened=True)
-def asinh(x: Tensor) -> Tensor:
-    size = x.abs()
-    moderate = (size + size * size / (1 + (1 + size * size).sqrt())).log1p()
-    return _signed_like(x, ops.where(size < 1e9, moderate, size.log() + math.log(2)))
-
-
-@operator("Acosh", widened=True)
-def acosh(x: Tensor) -> Tensor:
-    return ops.where(x < 1e9, (x - 1 + (x - 1).sqrt() * (x + 1).sqrt()).log1p(), x.log() + math.log(2))
+operator("Softsign", widened=True)(activations.softsign)
+operator("PRelu")(activations.leaky_relu)
+for _name in ("Asin", "Acos", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"):
+    operator(_name, widened=True)(getattr(trigonometry, _name.lower()))
 
 
 @operator("Pow")
@@ -139,12 +106,7 @@ def clip(x: Tensor, min: Tensor | float | None = None, max: Tensor | float | Non
 
 @operator("LeakyRelu", widened=True)
 def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
-    return ops.where(x < 0, x * alpha, x)
-
-
-@operator("PRelu")
-def parametric_relu(x: Tensor, slope: Tensor) -> Tensor:
-    return ops.where(x < 0, x * slope, x)
+    return activations.leaky_relu(x, alpha)
 
 
 @operator("Shrink", widened=True)
@@ -168,7 +130,7 @@ def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @operator("Elu", widened=True)
 def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return ops.where(x < 0, alpha * x.expm1(), x)
+    return activations.elu(x, alpha)
 
 
 @operator("Selu", widened=True)
@@ -183,12 +145,12 @@ def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @operator("HardSigmoid", widened=True)
 def hard_sigmoid(x: Tensor, *, alpha: float = 0.2, beta: float = 0.5) -> Tensor:
-    return ops.minimum(ops.maximum(x * alpha + beta, 0), 1)
+    return activations.hardsigmoid(x, alpha, beta)
 
 
 @operator("Softplus", widened=True)
 def softplus(x: Tensor) -> Tensor:
-    return ops.maximum(x, 0) + (-x.abs()).exp().log1p()
+    return -activations.logsigmoid(-x)
 
 
 operator("Mish", widened=True)(lambda x: x * softplus(x).tanh())
@@ -203,7 +165,7 @@ def swish(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 @operator("Gelu")
 def gelu(x: Tensor, *, approximate: str = "none") -> Tensor:
     one_of("approximate", approximate, "none", "tanh")
-    return apply("gelu", x, approximate=approximate)
+    return activations.gelu(x, approximate)
 
 
 def _cast(x: Tensor, dtype: DType) -> Tensor:

@@ -12,11 +12,10 @@ from hybrid.onnx.element_types import dtype_of
 from hybrid.onnx.known import shape_of
 from hybrid.onnx.operators.normalization import per_channel
 from hybrid.onnx.operators.registry import Narrow, operator
-from hybrid.onnx.operators.shapes import repeated
 from hybrid.onnx.operators.spatial import conv
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
-from hybrid.ops.shapes import axis_of, strided, view
+from hybrid.ops.shapes import axis_of, repeated, strided, view
 from hybrid.tensors import Tensor
 
 

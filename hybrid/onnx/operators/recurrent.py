@@ -11,12 +11,12 @@ from hybrid.ir.base.errors import FormatError
 from hybrid.ir.base.types import require_at_least, require_equal
 from hybrid.onnx.known import shape_of
 from hybrid.onnx.operators import pointwise
-from hybrid.onnx.operators.reductions import reversed_along
 from hybrid.onnx.operators.registry import chosen, operator
 from hybrid.onnx.operators.shapes import concat, sections
+from hybrid.ops.activations import softsign
 from hybrid.ops.pointwise import where
 from hybrid.ops.recurrence import recur
-from hybrid.ops.shapes import expand, strided, view
+from hybrid.ops.shapes import expand, reversed_along, strided, view
 from hybrid.tensors import Tensor
 
 Activation: TypeAlias = Callable[[Tensor], Tensor]
@@ -32,7 +32,7 @@ _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
     "scaledtanh": (lambda x, alpha, beta: (x * beta).tanh() * alpha, {"alpha": 1.0, "beta": 1.0}),
     "hardsigmoid": (pointwise.hard_sigmoid, {"alpha": 0.2, "beta": 0.5}),
     "elu": (pointwise.elu, {"alpha": 1.0}),
-    "softsign": (lambda x: x / (1 + x.abs()), {}),
+    "softsign": (softsign, {}),
     "softplus": (pointwise.softplus, {}),
 }
 

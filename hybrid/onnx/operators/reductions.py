@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 
 from hybrid.core.dispatch import apply, scalar_tensor
@@ -17,7 +16,7 @@ from hybrid.ops.indexing import positions
 from hybrid.ops.pointwise import sub, where
 from hybrid.ops.promotion import converted
 from hybrid.ops.recurrence import recur
-from hybrid.ops.shapes import axis_of, expand, movedim, strided, view
+from hybrid.ops.shapes import axis_of, expand, movedim, reversed_along, strided, view
 from hybrid.tensors import Tensor
 
 Axes = tuple[int, ...]
@@ -45,12 +44,6 @@ def mean(x: Tensor, axes: Axes) -> Tensor:
     return apply("div", total(x, axes), scalar_tensor(product(shape_of(x)[axis] for axis in axes), x.dtype))
 
 
-def _log_sum_exp(x: Tensor, axes: Axes) -> Tensor:
-    peak = _primitive("max")(x, axes)
-    peak = where(peak.abs() == math.inf, 0, peak)
-    return total((x - peak).exp(), axes).log() + peak
-
-
 _reduction("ReduceSum", total)
 _reduction("ReduceProd", _primitive("prod"))
 _reduction("ReduceMax", _primitive("max"))
@@ -60,11 +53,7 @@ _reduction("ReduceL1", lambda x, axes: total(x.abs(), axes))
 _reduction("ReduceSumSquare", lambda x, axes: total(x * x, axes))
 _reduction("ReduceL2", lambda x, axes: total(x * x, axes).sqrt(), on_floats=True)
 _reduction("ReduceLogSum", lambda x, axes: total(x, axes).log(), on_floats=True)
-_reduction("ReduceLogSumExp", _log_sum_exp, on_floats=True)
-
-
-def reversed_along(x: Tensor, axis: int) -> Tensor:
-    return strided(x, axis, shape_of(x)[axis] - 1, shape_of(x)[axis], -1)
+_reduction("ReduceLogSumExp", lambda x, axes: reductions.logsumexp(x, axes, True) if axes else x, on_floats=True)
 
 
 def _arg_extreme(search: Callable[[Tensor, int, bool], Tensor]) -> Callable[..., Tensor]:

@@ -12,7 +12,7 @@ from hybrid.ir.base.types import broadcast_shapes, require_at_least, require_equ
 from hybrid.onnx.known import Fixed, integers_of, shape_of, simplified, sizes_of
 from hybrid.onnx.limits import check_shape
 from hybrid.onnx.operators.registry import chosen, one_of, operator
-from hybrid.ops import pointwise, shapes, spatial
+from hybrid.ops import shapes, spatial
 from hybrid.ops.indexing import slice_bounds
 from hybrid.ops.shapes import axis_of, strided, view
 from hybrid.tensors import Tensor
@@ -78,17 +78,10 @@ def expand(x: Tensor, shape: Fixed) -> Tensor:
 
 @operator("Tile")
 def tile(x: Tensor, repeats: Fixed) -> Tensor:
-    pairs = list(zip(sizes_of(repeats), shape_of(x), strict=True))
-    spaced = view(x, [n for _, size in pairs for n in (1, size)])
-    tiled = apply("broadcast", spaced, shape=tuple(n for pair in pairs for n in pair))
-    return view(tiled, [count * size for count, size in pairs])
-
-
-def repeated(x: Tensor, axis: int, count: Size) -> Tensor:
-    """Each element `count` times in a row along one axis, as a view."""
-    before, size, after = shape_of(x)[:axis], shape_of(x)[axis], shape_of(x)[axis + 1 :]
-    copies = apply("broadcast", x.unsqueeze(axis + 1), shape=(*before, size, count, *after))
-    return view(copies, (*before, size * count, *after))
+    counts = sizes_of(repeats)
+    if len(counts) != x.ndim or any(isinstance(count, int) and count < 0 for count in counts):
+        raise ShapeError(f"expected a count for each axis of {list(shape_of(x))}, got {list(counts)}")
+    return shapes.tiled(x, counts)
 
 
 @operator("Concat")
@@ -171,22 +164,8 @@ def pad(
         )
     x = spatial.pad(x, cropped)
     for axis, (before, after) in enumerate(added):
-        x = _extended(x, axis, before, after, mode)
+        x = spatial.extended(x, axis, before, after, {"edge": "replicate", "wrap": "circular"}.get(mode, mode))
     return x
-
-
-def _extended(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
-    if (before, after) == (0, 0):
-        return x
-    size = shape_of(x)[axis]
-    index = apply("iota", length=before + size + after) - before
-    if mode == "edge":
-        index = pointwise.minimum(pointwise.maximum(index, 0), size - 1)
-    elif mode == "wrap":
-        index = index % size
-    else:
-        index = pointwise.sub(size - 1, (index.abs().fmod(maximum(2 * size - 2, 1)) - (size - 1)).abs())
-    return apply("take", x, index, axis=axis)
 
 
 @operator("DepthToSpace")
