@@ -146,7 +146,7 @@ class Trace:
         if storage.owner is self:
             return storage.data, None
         if storage not in self._captured:
-            self._captured[storage] = builder.constant(np.array(settled(storage), order="C"))
+            self._captured[storage] = builder.constant(np.array(placed(settled(storage), False), order="C"))
         return self._captured[storage], None
 
     def moved(self, tensor: Tensor, to_gpu: bool) -> Node | None:

@@ -34,7 +34,7 @@ def fold_scale(
     node: Node, layer: Node, scale: Node, biased: Node | None = None, bias: Node | None = None
 ) -> Node | None:
     """`(x @ w + b) * s` becomes `x @ (w * s) + b * s`. With `fold_shift`, that removes a batch norm."""
-    factors, terms = _per_column(scale, layer), bias and _per_column(bias, layer)
+    factors, terms = _per_column(scale, layer), None if bias is None else _per_column(bias, layer)
     if factors is None or factors.size == 1 or (bias and terms is None):  # one factor costs less than new weights
         return None
     x, weights = layer.inputs

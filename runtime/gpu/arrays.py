@@ -35,14 +35,14 @@ def _stored_type(dtype: DType) -> Any:
     return dtype.numpy if dtype.is_half else _WORDS[register_type(dtype)]
 
 
-def upload(array: Array) -> DeviceArray:
+def upload(array: Array, into: Block | None = None) -> DeviceArray:
     device, dtype = shared_device(), as_dtype(array.dtype)
     stored = _stored_type(dtype)
     peak = math.inf
     if is_checked(dtype) and array.size:
         peak = max(abs(fitting(int(each))) for each in (array.min(), array.max()))
     with device.lock:
-        block = device.memory.take(device.memory.size_class(array.size * stored_bytes(dtype)))
+        block = into or device.memory.take(device.memory.size_class(array.size * stored_bytes(dtype)))
         if array.size:
             data = np.ascontiguousarray(array, stored).reshape(-1).view(np.uint8)
             device.queue.write(block.buffer, np.pad(data, (0, 2)) if len(data) % 4 else data)

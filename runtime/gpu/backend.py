@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import copy
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from contextlib import suppress
 from functools import lru_cache, partial
 from itertools import accumulate
 from typing import Any
@@ -19,17 +17,12 @@ from hybrid.ir.graph.nodes import Graph, Port, bind_dims
 from hybrid.ir.plan.steps import Plan, Step
 from hybrid.runtime.base.backend import Backend, Executable, Memory, Options
 from hybrid.runtime.base.inputs import host_input
-from hybrid.runtime.base.profile import Profile, launch_time, profile_of
+from hybrid.runtime.base.profile import Profile, profile_of
 from hybrid.runtime.gpu import eager, roofline
-from hybrid.runtime.gpu.arrays import DeviceArray, download, upload
+from hybrid.runtime.gpu.arrays import DeviceArray, upload
 from hybrid.runtime.gpu.device import shared_device
 from hybrid.runtime.gpu.executor import Executor
-from hybrid.runtime.gpu.layout import Planner, share
-from hybrid.runtime.gpu.precision import HalfOverflow
 from hybrid.runtime.gpu.resident import Resident
-from hybrid.runtime.gpu.timing import seconds_of
-
-_PROFILE_RUNS = 5
 
 
 class GpuExecutable(Executable):
@@ -49,35 +42,24 @@ class GpuExecutable(Executable):
         users: defaultdict[str, list[str]] = defaultdict(list)
         numbers = {step: number for number, step in enumerate(self.plan.steps)}
         for step in steps:
-            for _, pipeline in self._executor.planner.pipelines(step, defaultdict(int))[1]:
+            for _, pipeline in self._executor.planner.pipelines(step):
                 users[pipeline.shader.source].append(f"{numbers[step]} ({step.name})")
         return "\n".join(f"// Kernel {', '.join(names)}\n{source}" for source, names in users.items())
 
     def code(self, step: Step) -> dict[str, list[str]]:
-        _, choices = self._executor.planner.pipelines(step, defaultdict(int))
-        return {"wgsl": [pipeline.shader.source for _, pipeline in choices]}
+        return {"wgsl": [pipeline.shader.source for _, pipeline in self._executor.planner.pipelines(step)]}
 
     def memory(self, dims: Mapping[str, int]) -> Memory:
-        """Temporaries share whole buffers, which count here as if they lay end to end."""
+        """Temporaries share whole buffers, which count here as if they lay end to end. Late ones have no place."""
         planner, lifetimes = self._executor.planner, self.plan.lifetimes
-        sizes = {node: planner.nbytes(node, dims) for node in lifetimes}
-        numbers, shared = share(lifetimes, {node: planner.device.memory.size_class(n) for node, n in sizes.items()})
+        sizes = {node: max(planner.nbytes(node, dims), 0) for node in lifetimes if node not in planner.late_buffers}
+        numbers, shared = planner.sharing(sizes)
         starts = list(accumulate(shared, initial=0))
         weights = sum(planner.nbytes(node, dims) for node in planner.constants)
-        return Memory(weights, starts[-1], {node: (starts[numbers[node]], sizes[node]) for node in lifetimes})
+        return Memory(weights, starts[-1], {node: (starts[numbers[node]], size) for node, size in sizes.items()})
 
     def run_plan(self, plan: Plan, inputs: Sequence[Array], dims: Mapping[str, int]) -> list[Array]:
-        executor, halves = copy.copy(self._executor), self._executor.planner.halves
-        planner = Planner(executor.device, plan, halves)
-        executor._planners, executor._layouts = dict.fromkeys(executor._planners, planner), {}
-        with executor.device.lock:
-            planner.layout(dims)  # raises where the executor would turn to another plan
-            outputs, verdict = executor.enqueue(list(map(upload, inputs)), dims)
-            arrays = download(outputs)
-        if verdict:
-            with suppress(HalfOverflow):  # the values are wanted to see where it happens
-                verdict.raise_fault()
-        return arrays
+        return self._executor.run_plan(plan, list(map(upload, inputs)), dims)
 
     def accept(self, port: Port, value: Any) -> Any:
         if not isinstance(value, Resident):
@@ -116,15 +98,8 @@ class GpuExecutable(Executable):
     def profile(self, inputs: Sequence[Any]) -> Profile:
         """Timestamps around each dispatch, as medians over calls. State is left as it is."""
         with (device := shared_device()).lock:
-            arrays, dims = self._on_device(inputs)
-            self._executor.run_to_host(arrays, dims)  # warms up, and raises what a call would
-            call = self._executor.bind(arrays, dims)
-            medians = np.median([seconds_of(device, call.launches) for _ in range(_PROFILE_RUNS)], axis=0)
-        timed = (
-            launch_time(step, dims, seconds, self._executor.planner.as_stored(step))._replace(flops=flops)
-            for (step, *_, flops), seconds in zip(call.layout.dispatches, medians.tolist(), strict=True)
-        )
-        return profile_of(self.plan.steps, timed, partial(roofline.measure, device))
+            times = self._executor.times(*self._on_device(inputs))
+        return profile_of(self.plan.steps, times, partial(roofline.measure, device))
 
 
 def _settle(options: Options) -> Options:

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from statistics import median
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,17 +16,21 @@ from hybrid.ir.base.dtypes import Array
 from hybrid.ir.graph.interpreter import interpret
 from hybrid.ir.graph.nodes import Graph, Node
 from hybrid.ir.plan.fusion import fuse
+from hybrid.ir.plan.steps import Plan, Step
+from hybrid.runtime.base.profile import KernelTime
 from hybrid.runtime.gpu.arrays import DeviceArray, download, upload
 from hybrid.runtime.gpu.device import shared_device
 from hybrid.runtime.gpu.layout import Layout, Planner
 from hybrid.runtime.gpu.memory import Block
 from hybrid.runtime.gpu.pipelines import TooManyBindings
-from hybrid.runtime.gpu.precision import half_buffers
+from hybrid.runtime.gpu.precision import HalfOverflow, half_buffers
 from hybrid.runtime.gpu.queue import Launch, Verdict
+from hybrid.runtime.gpu.walker import TimingWalker, Walker
 
 _LAYOUTS_KEPT = 64
 _BINDINGS_KEPT = 4
 _FEWEST_BUFFERS = 3
+_PROFILE_RUNS = 5
 
 _Value = TypeVar("_Value")
 
@@ -41,14 +46,6 @@ class _Ready(NamedTuple):
     layout: Layout
     constants: list[Block]
     launches: dict[tuple[int, ...], list[Launch]]  # by the numbers of the blocks that they are bound to
-
-
-class Call(NamedTuple):
-    """One run, bound to its blocks but not yet queued."""
-
-    layout: Layout
-    launches: list[Launch]
-    outputs: list[Block]
 
 
 class Executor:
@@ -101,8 +98,19 @@ class Executor:
         from_sizes = [upload(array).block for array in interpret(self._on_host, [], dims)]
         return _Ready(layout, from_sizes + self._constants(planner), {})
 
-    def bind(self, inputs: Sequence[DeviceArray], dims: Mapping[str, int]) -> Call:
-        """Call this under the device's lock, and queue the launches before releasing it."""
+    def _given(self, planner: Planner, inputs: Sequence[DeviceArray], dims: Mapping[str, int]) -> dict[Node, Block]:
+        from_sizes = [upload(array).block for array in interpret(self._on_host, [], dims)]
+        blocks = (*(array.block for array in inputs), *from_sizes, *self._constants(planner))
+        return dict(zip((*planner.plan.inputs, *planner.constants), blocks, strict=True))
+
+    def _enqueue(
+        self, inputs: Sequence[DeviceArray], dims: Mapping[str, int], cannot_fail: bool = False
+    ) -> tuple[list[DeviceArray], list[Verdict]]:
+        """Under the device's lock. The outputs are sound only if the verdicts are, once the queue has been read."""
+        if not self.planner.has_only_steps:
+            return self._within_bindings(
+                lambda planner: Walker(planner, self._given(planner, inputs, dims), dims).run()
+            )
         layout, constants, known = self._ready(dims)
         outputs = list(map(self.device.memory.take, layout.output_classes))
         temporaries = self.device.memory.workspace(layout.temporary_classes)
@@ -110,12 +118,14 @@ class Executor:
         if (launches := known.get(key)) is None:
             numbers = (*key[: len(inputs)], *(block.number for block in constants), *key[len(inputs) :])
             launches = []
-            for _, pipeline, sizes, pages, grid, *_ in layout.dispatches:
+            for pipeline, sizes, pages, grid in layout.dispatches:
                 can_fail, bound = pipeline.shader.can_fail, tuple([(numbers[place], page) for place, page in pages])
                 bind_group = self.device.pipelines.bind_group(pipeline.layout, sizes, can_fail, bound)
-                launches.append(Launch(pipeline.handle, bind_group, grid, can_fail))
+                launches.append(Launch(pipeline.handle, bind_group, grid, can_fail, (0,) if sizes else ()))
             _remembered(known, key, launches, _BINDINGS_KEPT)
-        return Call(layout, launches, outputs)
+        verdict = self.device.queue.add(launches, layout.can_fail and not cannot_fail)
+        arrays = [DeviceArray(block, *type) for block, type in zip(outputs, layout.output_types, strict=True)]
+        return arrays, [verdict] if verdict else []
 
     def run(
         self, inputs: Sequence[DeviceArray], dims: Mapping[str, int], cannot_fail: bool = False
@@ -125,25 +135,37 @@ class Executor:
         A run that may meet a fault is waited for, so that no caller ever holds, or stores, a spoiled result.
         """
         with shared_device().lock:
-            outputs, verdict = self.enqueue(inputs, dims, cannot_fail)
-            if verdict:
+            outputs, verdicts = self._enqueue(inputs, dims, cannot_fail)
+            if verdicts:
                 self.device.queue.read([])
-                verdict.raise_fault()
+        for verdict in verdicts:
+            verdict.raise_fault()
         return outputs
 
     def run_to_host(self, inputs: Sequence[DeviceArray], dims: Mapping[str, int]) -> list[Array]:
         """Like `run`, with the outputs and the verdict in one readback."""
         with shared_device().lock:
-            outputs, verdict = self.enqueue(inputs, dims)
+            outputs, verdicts = self._enqueue(inputs, dims)
             arrays = download(outputs)
-        if verdict:
+        for verdict in verdicts:
             verdict.raise_fault()
         return arrays
 
-    def enqueue(
-        self, inputs: Sequence[DeviceArray], dims: Mapping[str, int], cannot_fail: bool = False
-    ) -> tuple[list[DeviceArray], Verdict | None]:
-        """Under the device's lock. The outputs are sound only if the verdict is, once the queue has been read."""
-        layout, launches, blocks = self.bind(inputs, dims)
-        outputs = [DeviceArray(block, *type) for block, type in zip(blocks, layout.output_types, strict=True)]
-        return outputs, self.device.queue.add(launches, layout.can_fail and not cannot_fail)
+    def run_plan(self, plan: Plan, inputs: Sequence[DeviceArray], dims: Mapping[str, int]) -> list[Array]:
+        """Runs another plan of the same steps. A value beyond float16 is no fault, so that it can be looked at."""
+        planner = Planner(self.device, plan, self.planner.halves)
+        with shared_device().lock:
+            return download(Walker(planner, self._given(planner, inputs, dims), dims, (HalfOverflow,)).run_to_end())
+
+    def times(self, inputs: Sequence[DeviceArray], dims: Mapping[str, int]) -> list[KernelTime]:
+        """Each step's figures, with its time as the median over calls."""
+
+        def timed(planner: Planner) -> dict[Step, KernelTime]:
+            walker = TimingWalker(planner, self._given(planner, inputs, dims), dims)
+            walker.run()
+            return walker.totals
+
+        with shared_device().lock:
+            self.run_to_host(inputs, dims)  # warms up, and raises what a call would
+            runs = [self._within_bindings(timed) for _ in range(_PROFILE_RUNS)]
+        return [total._replace(seconds=median(run[step].seconds for run in runs)) for step, total in runs[0].items()]

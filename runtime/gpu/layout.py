@@ -1,4 +1,4 @@
-"""What one call of a plan launches, given its named dimensions: pipelines, grids, and which buffers share memory."""
+"""What a plan launches, given its named dimensions: pipelines, grids, and which buffers share memory."""
 
 from __future__ import annotations
 
@@ -6,14 +6,15 @@ from collections import defaultdict
 from collections.abc import Collection, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
+from functools import cached_property
 from typing import NamedTuple
 
-from hybrid.codegen.wgsl.language.module import ROUND
+from hybrid.codegen.wgsl.language.module import ROUND, Shader
 from hybrid.codegen.wgsl.language.scalars import fitting
 from hybrid.codegen.wgsl.language.storage import stored_bytes
 from hybrid.ir.base.dtypes import DType, float16
 from hybrid.ir.base.errors import DeviceError
-from hybrid.ir.base.sizes import Size, evaluate
+from hybrid.ir.base.sizes import Size, evaluate, leaves
 from hybrid.ir.graph.nodes import Node
 from hybrid.ir.kernel.kernels import Kernel
 from hybrid.ir.plan.steps import Plan, Step
@@ -22,19 +23,33 @@ from hybrid.runtime.gpu.pipelines import Pipeline
 
 _MAX_GRID_WIDTH = 65535
 _MAX_THREADS_IN_ALL = 1 << 31
+_TYPICAL_DIM = 16
+
+
+class Geometry(NamedTuple):
+    """How a step is launched. That stays the same for as long as the dimensions `names` have these `values`."""
+
+    pipeline: Pipeline
+    nbytes: list[int]  # of each buffer
+    pages: tuple[int, ...]  # how many bindings each buffer takes
+    grid: tuple[int, int]
+    rounds: int  # none if it has nothing to do
+    names: tuple[str, ...]
+    values: list[int]
 
 
 class Dispatch(NamedTuple):
-    step: Step
     pipeline: Pipeline
     sizes: tuple[int, ...]
     pages: tuple[tuple[int, int], ...]  # for each binding, a place in the call's list of blocks and a page of that
     grid: tuple[int, int]
-    flops: int
 
 
 class Layout(NamedTuple):
-    """A call's blocks are its inputs, its constants, its outputs, and the buffers that its temporaries share."""
+    """One call of a plan that has only steps.
+
+    Its blocks are its inputs, its constants, its outputs, and the buffers that its temporaries share.
+    """
 
     output_classes: list[int]
     temporary_classes: list[int]  # largest first
@@ -49,74 +64,119 @@ class Planner:
         self.constants = list(dict.fromkeys(n for step in plan.steps for n in step.buffers if n.op == "constant"))
         self._kernels = {step: self.as_stored(step) for step in plan.steps}
         self._pipelines: dict[tuple[Step, tuple[int, ...]], list[tuple[Size, Pipeline]]] = {}
+        self._deciding: dict[tuple[Step, Pipeline], tuple[str, ...]] = {}
+        self._geometries: dict[Step, Geometry] = {}
+        self.has_only_steps = all(isinstance(entry, Step) for entry in plan.schedule)
 
     def as_stored(self, step: Step) -> Kernel:
         pairs = zip(step.kernel.buffers, step.buffers, strict=True)
         buffers = tuple(buffer._replace(dtype=float16) if node in self.halves else buffer for buffer, node in pairs)
         return step.kernel if buffers == step.kernel.buffers else replace(step.kernel, buffers=buffers)
 
-    def _dtype(self, node: Node) -> DType:
+    def dtype(self, node: Node) -> DType:
         return float16 if node in self.halves else node.dtype
 
     def nbytes(self, node: Node, dims: Mapping[str, int]) -> int:
-        return evaluate(node.type.numel, dims) * stored_bytes(self._dtype(node))
+        return evaluate(node.type.numel, dims) * stored_bytes(self.dtype(node))
 
-    def pipelines(self, step: Step, dims: Mapping[str, int]) -> tuple[tuple[int, ...], list[tuple[Size, Pipeline]]]:
-        """How many bindings each of the step's buffers takes, and the step's pipelines for that."""
-        page_bytes = self.device.target.page_bytes
-        pages = tuple(max(-(-self.nbytes(node, dims) // page_bytes), 1) for node in step.buffers)
+    def type(self, node: Node, dims: Mapping[str, int]) -> tuple[DType, tuple[int, ...]]:
+        return self.dtype(node), tuple(evaluate(size, dims) for size in node.shape)
+
+    def pipelines(self, step: Step, pages: tuple[int, ...] = ()) -> list[tuple[Size, Pipeline]]:
+        """For buffers that take so many bindings; by default, as few as they ever do."""
+        pages = pages or self._pages([self.nbytes(node, defaultdict(int)) for node in step.buffers])
         if (step, pages) not in self._pipelines:
             self._pipelines[step, pages] = self.device.pipelines.of_kernel(self._kernels[step], pages)
-        return pages, self._pipelines[step, pages]
+        return self._pipelines[step, pages]
+
+    def _pages(self, nbytes: list[int]) -> tuple[int, ...]:
+        return tuple([max(-(-each // self.device.target.page_bytes), 1) for each in nbytes])
 
     def build_pipelines(self) -> None:
         """A driver's compiler takes about 0.1 s for a shader, and lets go of the GIL, so several run at once."""
         distinct = {kernel: step for step, kernel in self._kernels.items()}
         if len(distinct) > 1:
             with ThreadPoolExecutor() as pool:
-                list(pool.map(lambda step: self.pipelines(step, defaultdict(int)), distinct.values()))
+                list(pool.map(self.pipelines, distinct.values()))
         for step in self.plan.steps:
-            self.pipelines(step, defaultdict(int))
+            self.pipelines(step)
 
     def layout(self, dims: Mapping[str, int]) -> Layout:
         plan, size_class = self.plan, self.device.memory.size_class
         places = {node: number for number, node in enumerate((*plan.inputs, *self.constants, *plan.outputs))}
-        classes = {node: size_class(self.nbytes(node, dims)) for node in (*plan.outputs, *plan.lifetimes)}
-        shares, shared_classes = share(plan.lifetimes, classes)
+        shares, shared_classes = self.sharing({node: self.nbytes(node, dims) for node in plan.lifetimes})
         places.update({node: len(places) + number for node, number in shares.items()})
-        dispatches = [each for step, seen in plan.launches(dims) for each in self._dispatches(step, seen, places)]
+        dispatches = []
+        for step in plan.steps:
+            pipeline, _, counts, grid, rounds, *_ = self.geometry(step, dims)
+            pages = tuple(
+                (places[node], n) for node, count in zip(step.buffers, counts, strict=True) for n in range(count)
+            )
+            dispatches += [Dispatch(pipeline, sizes_for(pipeline.shader, dims, n), pages, grid) for n in range(rounds)]
         return Layout(
-            [classes[node] for node in plan.outputs],
+            [size_class(self.nbytes(node, dims)) for node in plan.outputs],
             shared_classes,
-            [(self._dtype(node), tuple(evaluate(size, dims) for size in node.shape)) for node in plan.outputs],
+            [self.type(node, dims) for node in plan.outputs],
             dispatches,
             any(dispatch.pipeline.shader.can_fail for dispatch in dispatches),
         )
 
-    def _dispatches(self, step: Step, dims: Mapping[str, int], places: Mapping[Node, int]) -> list[Dispatch]:
-        counts, choices = self.pipelines(step, dims)
+    @cached_property
+    def late_buffers(self) -> set[Node]:
+        return {node for node in (*self.plan.outputs, *self.plan.lifetimes) if self.plan.is_late(node.type.numel)}
+
+    @cached_property
+    def slots(self) -> dict[Node, Node]:
+        """Where sizes are not known ahead: for each temporary, the first of those that it shares a buffer with."""
+        firsts: dict[tuple[bool, int], Node] = {}
+        slots = {}
+        for late in (False, True):
+            spans = {node: span for node, span in self.plan.lifetimes.items() if (node in self.late_buffers) == late}
+            numbers, _ = share(spans, {node: self.nbytes(node, defaultdict(lambda: _TYPICAL_DIM)) for node in spans})
+            slots.update({node: firsts.setdefault((late, number), node) for node, number in numbers.items()})
+        return slots
+
+    def sharing(self, nbytes: Mapping[Node, int]) -> tuple[dict[Node, int], list[int]]:
+        """For temporaries of these sizes, the numbers of their buffers, and the sizes of those."""
+        classes = {node: self.device.memory.size_class(size) for node, size in nbytes.items()}
+        if self.has_only_steps:
+            return share(self.plan.lifetimes, classes)
+        sizes: dict[Node, int] = {}
+        for node, size in classes.items():
+            sizes[self.slots[node]] = max(size, sizes.get(self.slots[node], 0))
+        numbers = {slot: number for number, slot in enumerate(sizes)}
+        return {node: numbers[self.slots[node]] for node in classes}, list(sizes.values())
+
+    def geometry(self, step: Step, dims: Mapping[str, int]) -> Geometry:
+        last = self._geometries.get(step)
+        if last is None or last.values != [dims[name] for name in last.names]:
+            last = self._geometries[step] = self._geometry(step, dims)
+        return last
+
+    def _geometry(self, step: Step, dims: Mapping[str, int]) -> Geometry:
+        nbytes = [self.nbytes(node, dims) for node in step.buffers]
+        choices = self.pipelines(step, pages := self._pages(nbytes))
         pipeline = next(pipeline for suits, pipeline in choices if evaluate(suits, dims) >= 0)
         shader = pipeline.shader
+        if (names := self._deciding.get((step, pipeline))) is None:
+            sizes = [*(node.type.numel for node in step.buffers), *(suits for suits, _ in choices), *shader.extremes]
+            sizes += [shader.workgroups, shader.trips, shader.rounds]
+            names = self._deciding[step, pipeline] = tuple({atom.args[0] for size in sizes for atom in leaves(size)})
+        values = [dims[name] for name in names]
         if not (workgroups := evaluate(shader.workgroups, dims)):
-            return []
+            return Geometry(pipeline, nbytes, pages, (0, 0), 0, names, values)
         if evaluate(shader.trips, dims) > self.device.max_trips or workgroups * shader.threads > _MAX_THREADS_IN_ALL:
             raise DeviceError(f"{step.name} has loops too long for one dispatch on {self.device.adapter.name}")
         for size in shader.extremes:
             fitting(evaluate(size, dims))
         height = -(-workgroups // _MAX_GRID_WIDTH)
-        pages = tuple((places[node], page) for node, n in zip(step.buffers, counts, strict=True) for page in range(n))
-        rounds = evaluate(shader.rounds, dims)
-        return [
-            Dispatch(
-                step,
-                pipeline,
-                tuple(number if name == ROUND else fitting(dims[name]) for name in shader.dims),
-                pages,
-                (-(-workgroups // height), height),
-                evaluate(step.kernel.flops, dims) // rounds,
-            )
-            for number in range(rounds)
-        ]
+        grid = -(-workgroups // height), height
+        return Geometry(pipeline, nbytes, pages, grid, evaluate(shader.rounds, dims), names, values)
+
+
+def sizes_for(shader: Shader, dims: Mapping[str, int], round_number: int) -> tuple[int, ...]:
+    """The values of the shader's uniform."""
+    return tuple([round_number if name == ROUND else fitting(dims[name]) for name in shader.dims])
 
 
 def share(lifetimes: Mapping[Node, tuple[int, int]], classes: Mapping[Node, int]) -> tuple[dict[Node, int], list[int]]:

@@ -19,6 +19,7 @@ from hybrid.runtime.gpu.memory import Memory
 from hybrid.runtime.gpu.queue import STATUS_BYTES, Queue
 
 _MAX_BINDINGS = 16  # Metal has 31, and keeps some for itself
+SHARED_SIZES_BYTES = 128 << 10
 
 
 class TooManyBindings(DeviceError):
@@ -37,6 +38,9 @@ class Pipelines:
         self._handle, self._target, self._memory, self._queue = handle, target, memory, queue
         self.max_bindings = min(handle.limits["max-storage-buffers-per-shader-stage"], _MAX_BINDINGS)
         self.built = self.bound = 0
+        # Where a plan's sizes change from launch to launch, they all go here, and one bind group serves them all.
+        self.shared_sizes = handle.create_buffer(size=SHARED_SIZES_BYTES, usage="UNIFORM|COPY_DST")
+        handle.queue.write_buffer(self.shared_sizes, 0, bytes(SHARED_SIZES_BYTES))  # as for the queue's status
         self.of_kernel = lru_cache(2048)(self._of_kernel)
         self.bind_group = lru_cache(16384)(self._bind_group)
         self._compiled = lru_cache(2048)(self._compile)
@@ -71,7 +75,7 @@ class Pipelines:
             for number, writes in enumerate(written)
         }
         if has_sizes:
-            kinds[SIZES_BINDING] = {"type": "uniform"}
+            kinds[SIZES_BINDING] = {"type": "uniform", "has_dynamic_offset": True}
         if can_fail:
             kinds[STATUS_BINDING] = {"type": "storage", "has_dynamic_offset": True}
         entries = [
@@ -85,8 +89,13 @@ class Pipelines:
         self._handle.queue.write_buffer(buffer, 0, words)
         return buffer
 
-    def _bind_group(self, layout: Any, sizes: tuple[int, ...], can_fail: bool, pages: Sequence[tuple[int, int]]) -> Any:
-        """`pages` has a buffer's number and a page of it for each binding."""
+    def _bind_group(
+        self, layout: Any, sizes: tuple[int, ...] | int, can_fail: bool, pages: Sequence[tuple[int, int]]
+    ) -> Any:
+        """`sizes` are the values, or how many a launch has in `shared_sizes`.
+
+        `pages` has a buffer's number and a page of it for each binding.
+        """
         resources: dict[int, dict[str, Any]] = {}
         for binding, (number, page) in enumerate(pages, FIRST_BUFFER_BINDING):
             buffer, start = self._memory.buffers[number], page * self._target.page_bytes
@@ -95,7 +104,9 @@ class Pipelines:
                 "offset": start,
                 "size": min(buffer.size - start, self._target.page_bytes),
             }
-        if sizes:
+        if sizes and isinstance(sizes, int):
+            resources[SIZES_BINDING] = {"buffer": self.shared_sizes, "size": -(-sizes // 4) * 16}
+        elif sizes:
             resources[SIZES_BINDING] = {"buffer": self._sizes(sizes)}
         if can_fail:
             resources[STATUS_BINDING] = {"buffer": self._queue.status, "size": STATUS_BYTES}

@@ -11,7 +11,7 @@ from hybrid.ir.base.errors import DeviceError
 from hybrid.ir.graph.nodes import Node
 from hybrid.ir.kernel.expressions import Expr, subexpressions
 from hybrid.ir.kernel.kernels import Attention, Contraction, Kernel
-from hybrid.ir.plan.steps import Plan, Step
+from hybrid.ir.plan.steps import HostCall, Plan, Step, buffers_of, entries
 
 _SMALLEST_HALF, _LARGEST_HALF = 2**-14, 65504
 
@@ -32,7 +32,7 @@ def _multiplied(kernel: Kernel) -> list[Expr]:
 def half_buffers(plan: Plan) -> set[Node]:
     """The operands and results of matmul, convolution and attention, which are nearly all of a model's bytes.
 
-    Masks, statistics and partial sums keep their range, as do the inputs, the outputs, and weights that need it.
+    Masks, statistics and partial sums keep their range, as does all that the host sees, and weights that need it.
     """
     operands = (
         step.buffers[expr.tag]
@@ -40,7 +40,8 @@ def half_buffers(plan: Plan) -> set[Node]:
         for expr in subexpressions(_multiplied(step.kernel))
         if expr.op == "load"
     )
-    ports = {*plan.inputs, *plan.outputs}
+    on_host = (node for entry in entries(plan.schedule) if isinstance(entry, HostCall) for node in buffers_of(entry))
+    ports = {*plan.inputs, *plan.outputs, *on_host}
     chosen = {node for node in operands if node.dtype is float32 and node not in ports and _keeps_its_values(node)}
     in_range: dict[Node, bool] = {}  # several kernels may each write a part
     for step in plan.steps:

@@ -14,7 +14,7 @@ from hybrid.ir.base.errors import DeviceError, OutOfRangeError
 from hybrid.runtime.gpu.precision import HalfOverflow
 
 STATUS_BYTES = 16
-_STATUS_SPACING = 256  # the baseline alignment of a binding's offset
+OFFSET_ALIGNMENT = _STATUS_SPACING = 256  # of a binding, by the baseline limits
 _STATUS_SLOTS = 16  # a run whose wait was interrupted keeps its own, so that no later one gets its fault
 SPARE_STATUS = _STATUS_SLOTS * _STATUS_SPACING  # the offset of one more, which nobody reads
 _LAUNCHES_PER_SUBMISSION = 512  # beyond this many, the device starts on eager work without waiting for a read
@@ -26,6 +26,7 @@ class Launch(NamedTuple):
     bind_group: Any
     grid: tuple[int, int]
     can_fail: bool
+    sizes_at: tuple[int, ...] = ()  # the offset of its sizes in their buffer, if it has any
 
 
 class Region(NamedTuple):
@@ -107,6 +108,13 @@ class Queue:
         with out_of_memory_as_error(words.nbytes):
             self._handle.queue.write_buffer(buffer, 0, words)
 
+    def copy(self, source: Any, target: Any) -> None:
+        """All of one buffer to the start of another."""
+        self.flush()
+        encoder = self._handle.create_command_encoder()
+        encoder.copy_buffer_to_buffer(source, 0, target, 0, source.size)
+        self._submit(encoder.finish())
+
     def _submit(self, commands: Any) -> None:
         self._runs, self._waiting = [], 0
         self.submissions += 1
@@ -174,7 +182,7 @@ class Queue:
 
 
 def encode_launches(compute: Any, launches: Sequence[Launch], status_offset: int) -> None:
-    for pipeline, bind_group, grid, can_fail in launches:
+    for pipeline, bind_group, grid, can_fail, sizes_at in launches:
         compute.set_pipeline(pipeline)
-        compute.set_bind_group(0, bind_group, [status_offset] * can_fail)
+        compute.set_bind_group(0, bind_group, (*sizes_at, status_offset) if can_fail else sizes_at)
         compute.dispatch_workgroups(*grid)

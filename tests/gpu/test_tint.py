@@ -9,9 +9,10 @@ import pytest
 import hybrid as hy
 from hybrid.codegen.wgsl.language import library
 from hybrid.codegen.wgsl.language.module import Target
-from hybrid.codegen.wgsl.passes.preparation import lift_size_arithmetic, prepare
+from hybrid.codegen.wgsl.passes.preparation import PASSES, lift_size_arithmetic
 from hybrid.codegen.wgsl.passes.scratch import with_scratch
 from hybrid.codegen.wgsl.schedules.choice import generate
+from hybrid.ir.passes.lowering import lower
 from hybrid.ir.plan.fusion import fuse
 from hybrid.runtime.gpu.layout import Planner
 from hybrid.runtime.gpu.precision import half_buffers
@@ -66,7 +67,7 @@ def errors_of(tmp_path_factory):
 
 
 def shaders_of(graph, half=False, pages=1):
-    plan = with_scratch(fuse(lift_size_arithmetic(prepare(graph))[0], 7))
+    plan = with_scratch(fuse(lift_size_arithmetic(lower(graph, own=PASSES))[0], 7))
     planner = Planner(None, plan, half_buffers(plan) if half else ())
     return {
         shader.source

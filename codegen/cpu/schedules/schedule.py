@@ -122,5 +122,5 @@ def two_level(f: Function, begin: Value, end: Value, width: Int) -> Iterator[tup
             yield outer, inner
 
 
-def padded(count: Any, multiple: int = CACHE_LINE) -> Any:
+def padded(count: Any, multiple: Any = CACHE_LINE) -> Any:
     return ceildiv(count, multiple) * multiple
