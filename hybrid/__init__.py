@@ -47,6 +47,7 @@ from hybrid.ir.base.errors import (
     TraceError,
     UnsupportedError,
 )
+from hybrid.ir.base.version import __version__ as __version__
 from hybrid.ir.graph.nodes import Graph
 from hybrid.ops.creation import (
     FloatTensor,
@@ -202,8 +203,6 @@ inf, nan, pi = _math.inf, _math.nan, _math.pi
 Size: type = tuple
 clip, concat = clamp, cat
 half, float, double, int, long = float16, float32, float64, int32, int64
-
-__version__ = "0.1.0"
 
 if _TYPE_CHECKING:
     from hybrid import inspect as inspect

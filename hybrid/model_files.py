@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
-import hybrid
+from hybrid.compiler.compiling import compile
 from hybrid.compiler.program import Program
 from hybrid.ir.base.errors import ArgumentError
 
@@ -22,9 +22,11 @@ def load_program(
     shapes: Mapping[str, Sequence[int | str]] | None = None,
 ) -> Program:
     if path.suffix.lower() == ".onnx":
-        graph = hybrid.onnx.load(path, sizes=sizes, shapes=shapes)
+        from hybrid.onnx.loading import load  # a saved program starts without the importer
+
+        graph = load(path, sizes=sizes, shapes=shapes)
         precision = "float32" if precision is None else precision
-        return hybrid.compile(graph, device=device or "cpu", isa=isa, threads=threads, precision=precision)
+        return compile(graph, device=device or "cpu", isa=isa, threads=threads, precision=precision)
     if path.suffix.lower() != ".hyb":
         raise ArgumentError(f"{path}: expected a file whose name ends in .hyb or .onnx")
     if sizes or shapes:
@@ -36,7 +38,7 @@ def files_of(path: Path) -> set[Path]:
     """A model's file, and those of its external data."""
     if path.suffix.lower() != ".onnx":
         return {path}
-    from hybrid.onnx.model import opened  # a saved program starts without the importer
+    from hybrid.onnx.model import opened
 
     with opened(path) as model:
         return {path, *model.external_files()}

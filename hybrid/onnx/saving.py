@@ -11,9 +11,9 @@ from typing import BinaryIO
 import onnx
 from onnx import helper, numpy_helper
 
-from hybrid import __version__
 from hybrid.ir.base.dtypes import Array, as_dtype
 from hybrid.ir.base.errors import ArgumentError
+from hybrid.ir.base.version import __version__
 from hybrid.ir.formats import stripped
 from hybrid.ir.graph.builder import rewrite
 from hybrid.ir.graph.nodes import Graph
