@@ -150,11 +150,12 @@ class Planner:
     def geometry(self, step: Step, dims: Mapping[str, int]) -> Geometry:
         last = self._geometries.get(step)
         if last is None or last.values != [dims[name] for name in last.names]:
-            last = self._geometries[step] = self._geometry(step, dims)
+            last = self._geometries[step] = self.geometry_with(step, dims, {})
         return last
 
-    def _geometry(self, step: Step, dims: Mapping[str, int]) -> Geometry:
-        nbytes = [self.nbytes(node, dims) for node in step.buffers]
+    def geometry_with(self, step: Step, dims: Mapping[str, int], rooms: Mapping[Node, int]) -> Geometry:
+        """With at least so many bytes of some buffers bound."""
+        nbytes = [max(self.nbytes(node, dims), rooms.get(node, 0)) for node in step.buffers]
         choices = self.pipelines(step, pages := self._pages(nbytes))
         pipeline = next(pipeline for suits, pipeline in choices if evaluate(suits, dims) >= 0)
         shader = pipeline.shader

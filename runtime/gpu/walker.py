@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from hybrid.ir.base.dtypes import Array
-from hybrid.ir.base.errors import ShapeError
+from hybrid.ir.base.errors import DeviceError, ShapeError
 from hybrid.ir.graph.nodes import Node
 from hybrid.ir.plan.steps import ReadSize, Step, walk
 from hybrid.runtime.base.profile import KernelTime, launch_time
 from hybrid.runtime.gpu.arrays import DeviceArray, download, upload
 from hybrid.runtime.gpu.layout import Geometry, Planner, sizes_for
 from hybrid.runtime.gpu.memory import Block
-from hybrid.runtime.gpu.pipelines import SHARED_SIZES_BYTES
+from hybrid.runtime.gpu.pipelines import SHARED_SIZES_BYTES, TooManyBindings
 from hybrid.runtime.gpu.queue import OFFSET_ALIGNMENT, Launch, Verdict
 from hybrid.runtime.gpu.timing import seconds_of
 
@@ -40,11 +40,15 @@ class Walker:
         self._planner, self._device, self._overlooked = planner, planner.device, overlooked
         self._dims = {**dims, **dict.fromkeys(planner.plan.late_dims, 0)}
         self._given, self._blocks = given, dict(given)
+        self._paged: dict[
+            Node, int
+        ] = {}  # late buffers that outgrew a binding; they may be read after their type shrank
         self._bound: dict[Step, tuple[Geometry, Any]] = {}
         self._launches: list[Launch] = []  # the batch that is not queued yet,
         self._sizes = np.zeros(SHARED_SIZES_BYTES // 4, np.int32)  # with its sizes
         self._words = self._batches = 0
         self._verdicts: list[Verdict] = []
+        self._has_called_host = False
 
     def run(self) -> tuple[list[DeviceArray], list[Verdict]]:
         """The outputs, which are sound only if the verdicts are, once the queue has been read."""
@@ -56,7 +60,12 @@ class Walker:
                 elif isinstance(entry, ReadSize):
                     dims[entry.name] = self._read(entry.buffer)[0].item()
                 else:
+                    self._has_called_host = True
                     self._write(entry.result, entry.function(*self._read(entry.operand)))
+        except TooManyBindings as error:
+            if self._has_called_host:  # to start again under a plan that fuses less would repeat its effects
+                raise DeviceError(str(error)) from None
+            raise
         except ShapeError:
             self._read()  # a fault that came before it goes first
             raise
@@ -69,7 +78,10 @@ class Walker:
         return outputs
 
     def _launch(self, step: Step) -> None:
-        geometry = self._planner.geometry(step, self._dims)
+        if self._paged and not self._paged.keys().isdisjoint(step.buffers):
+            geometry = self._planner.geometry_with(step, self._dims, self._paged)
+        else:
+            geometry = self._planner.geometry(step, self._dims)
         if not geometry.rounds:
             return
         if (bound := self._bound.get(step)) is None or bound[0] is not geometry:
@@ -107,6 +119,8 @@ class Walker:
     def _room(self, node: Node, nbytes: int) -> Block:
         """The node's block, after it has grown to `nbytes`. A branch that is not taken thus costs no memory."""
         slot, memory = self._planner.slots.get(node, node), self._device.memory
+        if nbytes > self._device.target.page_bytes and node in self._planner.late_buffers:
+            self._paged[node] = max(nbytes, self._paged.get(node, 0))
         old = self._blocks.get(slot)
         if old is not None and (nbytes <= old.buffer.size or node in self._given):
             return old

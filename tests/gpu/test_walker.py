@@ -100,6 +100,15 @@ def test_a_host_function_runs_between_kernels_and_may_use_the_gpu():
     np.testing.assert_array_equal(run(x), 1 - 2 * x[::-1])
 
 
+def test_a_late_buffer_of_several_bindings_is_read_after_its_type_shrank(monkeypatch):
+    monkeypatch.setattr(device := shared_device(), "target", device.target._replace(page_bytes=256))
+    monkeypatch.setattr(device.pipelines, "_target", device.target)
+    x, late, result = buffer(131), buffer(dim("length")), buffer(131)
+    reading = copy(x, result)
+    schedule = Assign({"length": 131}), copy(x, late), Assign({"length": 1}), replace(reading, buffers=(late, result))
+    assert runner(x, result, *schedule)(np.arange(131, dtype=np.float32)).tolist() == list(range(131))
+
+
 def test_a_spoiled_value_never_steers_a_loop():
     x, going = buffer(dtype=hy.int64), buffer(dtype=hy.int64)
     test = step(lambda x: x * x, x, going), ReadSize("going", going)
