@@ -30,7 +30,7 @@ class Decomposition(NamedTuple):
 
 def _on_host(name: str, routine: Callable[[Any], Any], matrix: Tensor, square: bool = False) -> tuple[Tensor, ...]:
     if matrix.ndim < 2 or (square and matrix.shape[-1] != matrix.shape[-2]):
-        raise ShapeError(f"{name}: expected {'square ' * square}matrices, got shape {list(matrix.shape)}")
+        raise ShapeError(f"{name}: expected {'square ' if square else ''}matrices, got shape {list(matrix.shape)}")
     if matrix.dtype not in (float32, float64):
         raise DTypeError(f"{name}: expected float32 or float64, got {matrix.dtype}")
     array = dispatch.array_of(matrix.cpu(), f"linalg.{name} runs on the host and cannot be compiled")

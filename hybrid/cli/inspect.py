@@ -113,9 +113,12 @@ def _views(options: argparse.Namespace) -> list[str]:
         check_destination(path)
     check_nothing_is_lost(files, options.model, options.inputs)
     views = list(options.show)
-    views += ["graph"] * (options.after is not None and not options.export)
-    views += ["kernels"] * (options.kernel is not None and set(views).isdisjoint(_LANGUAGES))
-    views += ["compare"] * (bool(options.against) or options.tolerance is not None)
+    if options.after is not None and not options.export:
+        views.append("graph")
+    if options.kernel is not None and set(views).isdisjoint(_LANGUAGES):
+        views.append("kernels")
+    if options.against or options.tolerance is not None:
+        views.append("compare")
     return list(dict.fromkeys(views)) or ([] if files or options.value else ["summary"])
 
 

@@ -78,7 +78,8 @@ class Comparison:
 
 
 def _findings(check: Check) -> str:
-    return " and ".join(["diverges"] * check.diverges + ["makes a NaN"] * check.makes_nan)
+    findings = {"diverges": check.diverges, "makes a NaN": check.makes_nan}
+    return " and ".join(text for text, found in findings.items() if found)
 
 
 def compare(

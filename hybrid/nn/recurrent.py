@@ -15,6 +15,7 @@ from hybrid.ir.base.types import require_at_least
 from hybrid.nn import functional as F
 from hybrid.nn import init
 from hybrid.nn.module import Module, Parameter
+from hybrid.ops import cells
 from hybrid.ops.creation import zeros
 from hybrid.ops.recurrence import recur
 from hybrid.ops.shapes import cat, require_shape, stack
@@ -28,17 +29,12 @@ _fused_cell = fused.fused(
 @_fused_cell
 def _lstm_cell(weight: Tensor, bias: Tensor | None, state: Tensor, item: Tensor) -> Tensor:
     hidden, memory = state.chunk(2, 1)
-    admit, keep, candidate, emit = (item + F.linear(hidden, weight, bias)).chunk(4, 1)
-    memory = keep.sigmoid() * memory + admit.sigmoid() * candidate.tanh()
-    return cat([emit.sigmoid() * memory.tanh(), memory], 1)
+    return cat(cells.lstm_cell((item + F.linear(hidden, weight, bias)).chunk(4, 1), memory), 1)
 
 
 @_fused_cell
 def _gru_cell(weight: Tensor, bias: Tensor | None, state: Tensor, item: Tensor) -> Tensor:
-    given, recalled = item.chunk(3, 1), F.linear(state, weight, bias).chunk(3, 1)
-    reset, keep = (given[0] + recalled[0]).sigmoid(), (given[1] + recalled[1]).sigmoid()
-    candidate = (given[2] + reset * recalled[2]).tanh()
-    return candidate + keep * (state - candidate)
+    return cells.gru_cell(item.chunk(3, 1), F.linear(state, weight, bias).chunk(3, 1), state)
 
 
 def _directions(layer: _Recurrent) -> tuple[str, ...]:

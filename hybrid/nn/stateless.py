@@ -6,11 +6,14 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from hybrid.core.misuse import explaining
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.nn import functional as F
 from hybrid.nn.module import Module
 from hybrid.ops.shapes import flatten
 from hybrid.tensors import Tensor
+
+_flatten = explaining(flatten, "flatten")
 
 
 class _Call(NamedTuple):
@@ -94,7 +97,8 @@ class Flatten(Module):
         self.start_dim, self.end_dim = start_dim, end_dim
 
     def forward(self, input: Tensor) -> Tensor:
-        return flatten(input, self.start_dim, self.end_dim)
+        flat: Tensor = _flatten(input, self.start_dim, self.end_dim)
+        return flat
 
 
 class Unflatten(Module):

@@ -35,4 +35,5 @@ def _in_order(block: Block) -> list[Call]:
         return [calls[number] for number in TopologicalSorter(needs).static_order()]
     except CycleError as error:
         names = [repr(calls[number].name) for number in error.args[1]]
-        raise FormatError(f"the graph has a cycle: {' -> '.join(names[:8] + ['...'] * (len(names) > 8))}") from None
+        shown = [*names[:8], "..."] if len(names) > 8 else names
+        raise FormatError(f"the graph has a cycle: {' -> '.join(shown)}") from None

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import numpy as np
+
 from hybrid.ir.base.dtypes import DType, bool_, float32, int32, int64, uint64
 from hybrid.ir.base.sizes import product
 from hybrid.ir.base.types import replaced
 from hybrid.ir.graph.builder import Rule, emit, scalar
 from hybrid.ir.graph.nodes import Node
 from hybrid.ir.passes import algebra, expansion
-from hybrid.ir.passes.patterns import literal
+from hybrid.ir.passes.patterns import ANY, LITERAL, X, first_of, literal, op, rule
 
 _ANY_TYPE = frozenset({"cast", "bitcast", "copy", "take", "concat", "recur", "not", "and", "or", "xor"})
 _ORDERED = frozenset({"lt", "le", "maximum", "minimum", "max", "min", "argsort"})
@@ -34,33 +36,36 @@ def expand_composite(node: Node) -> Node | None:
     return None if _has_operator(node) else expansion.expand_composite(node)
 
 
-def expand_attend(node: Node) -> Node | None:
-    if node.op != "attend":
-        return None
-    scores, values = node.inputs
+@rule(op.attend(ANY.named("scores"), ANY.named("values")))
+def expand_attend(node: Node, scores: Node, values: Node) -> Node:
     weights = emit("softmax", scores, axis=len(scores.shape) - 1)
     if node.attrs.get("zero_nan_rows"):
         weights = emit("where", emit("eq", weights, weights), weights, 0)
     return emit("matmul", weights, values)
 
 
-def bound_by_selection(node: Node) -> Node | None:
-    """`clamp` and `relu6` select, for their gradients' sake. As `maximum` and `minimum` they become one Clip."""
-    if node.op != "where" or node.dtype is not float32 or node.inputs[0].op not in ("lt", "le"):
-        return None
-    condition, bound, rest = node.inputs
-    (small, large), value = condition.inputs, literal(bound)
-    if value is None or value != value or bound.shape:
-        return None
-    if (small, large) == (bound, rest):
-        return emit("minimum", rest, bound)
-    if (small, large) == (rest, bound):
-        return emit("maximum", rest, bound)
-    if large is bound and rest.op == "minimum" and rest.inputs[0] is small:
-        high = literal(rest.inputs[1])
-        if high is not None and value <= high:
-            return emit("minimum", emit("maximum", small, bound), rest.inputs[1])
-    return None
+_BOUND = LITERAL.such_that(lambda node: node.dtype is float32 and not node.shape and not np.isnan(node.attrs["value"]))
+_LOW, _HIGH, _BELOW = _BOUND.named("low"), _BOUND.named("high"), op("lt", "le")
+
+
+@rule(op.where(_BELOW(_HIGH, X), _HIGH, X))
+def _at_most(node: Node, x: Node, high: Node) -> Node:
+    return emit("minimum", x, high)
+
+
+@rule(op.where(_BELOW(X, _LOW), _LOW, X))
+def _at_least(node: Node, x: Node, low: Node) -> Node:
+    return emit("maximum", x, low)
+
+
+@rule(op.where(_BELOW(X, _LOW), _LOW, op.minimum(X, _HIGH)))
+def _between(node: Node, x: Node, low: Node, high: Node) -> Node | None:
+    return emit("minimum", emit("maximum", x, low), high) if low.attrs["value"] <= high.attrs["value"] else None
+
+
+# `clamp` and `relu6` select, for their gradients' sake. As `maximum` and `minimum` they become one Clip.
+bound_by_selection = first_of(_at_most, _at_least, _between)
+_INTEGER = ANY.such_that(lambda node: node.dtype.is_integer)
 
 
 def _working_type(node: Node, dtype: DType) -> DType:
@@ -95,20 +100,16 @@ def widen(node: Node) -> Node | None:
     return _cast(reordered(result) if node.dtype is dtype else result, node.dtype)
 
 
-def integer_remainder(node: Node) -> Node | None:
+@rule(op.fmod(_INTEGER.named("a"), ANY.named("b")))
+def integer_remainder(node: Node, a: Node, b: Node) -> Node:
     """ONNX Runtime takes this one through float64."""
-    if node.op != "fmod" or not node.dtype.is_integer:
-        return None
-    a, b = node.inputs
     return emit("where", emit("eq", b, 0), 0, emit("sub", a, emit("mul", emit("div", a, b), b)))
 
 
-def integer_power(node: Node) -> Node | None:
+@rule(_INTEGER.named("base") ** ANY.named("exponent"))
+def integer_power(node: Node, base: Node, exponent: Node) -> Node:
     """By squaring, since runtimes take integer powers through floating point."""
-    if node.op != "pow" or not node.dtype.is_integer:
-        return None
-    (base, exponent), result = node.inputs, scalar(1, node.dtype)
-    known, square = literal(exponent), base
+    result, known, square = scalar(1, node.dtype), literal(exponent), base
     for bit in range(int(known).bit_length() if known is not None and known >= 0 else 8 * node.dtype.itemsize):
         unset = emit("eq", emit("and", exponent, 1 << bit if 1 << bit <= node.dtype.limits[1] else -(1 << bit)), 0)
         result, square = emit("where", unset, result, emit("mul", result, square)), emit("mul", square, square)
@@ -118,11 +119,10 @@ def integer_power(node: Node) -> Node | None:
     return algebra.stretched(result, node.shape)
 
 
-def pad_before_convolution(node: Node) -> Node | None:
+@rule(op.conv(X, ANY.named("weight")))
+def pad_before_convolution(node: Node, x: Node, weight: Node) -> Node | None:
     """Conv takes fixed pads and, in runtimes, float32 alone; all else becomes padding, windows and a product."""
-    if node.op != "conv":
-        return None
-    (x, weight), attrs = node.inputs, node.attrs
+    attrs = node.attrs
     pads, rank = attrs["pads"], len(attrs["pads"])
     if node.dtype is float32 and all(isinstance(count, int) for pair in pads for count in pair):
         return None

@@ -16,7 +16,7 @@ def check_supported(model: Model) -> None:
     count = survey.count(model.graph, model.opset, ())
     if survey.unsupported:
         survey.unsupported += survey.doubtful
-        listed = (f"{what} ({n} node{'s' * (n > 1)})" for what, n in sorted(survey.unsupported.items()))
+        listed = (f"{what} ({n} node{'s' if n > 1 else ''})" for what, n in sorted(survey.unsupported.items()))
         raise UnsupportedError(f"the model uses operators that are not supported: {', '.join(listed)}")
     if count > MAX_NODES:
         raise UnsupportedError(f"with its functions inlined, the model is past the limit of {MAX_NODES:,} nodes")

@@ -23,6 +23,23 @@ def elu(x: Tensor, alpha: Tensor | float) -> Tensor:
     return where(x > 0, x, where(x > 0, 0, x).expm1() * alpha)
 
 
+def selu(x: Tensor, alpha: float, scale: float) -> Tensor:
+    return scale * elu(x, alpha)
+
+
+def celu(x: Tensor, alpha: float) -> Tensor:
+    return where(x < 0, alpha * (x / alpha).expm1(), x)
+
+
+def threshold(x: Tensor, limit: float, value: float) -> Tensor:
+    return where(x > limit, x, value)
+
+
+def shrink(x: Tensor, limit: float, by: float) -> Tensor:
+    """`hardshrink` shrinks by 0, and `softshrink` by its limit."""
+    return where(x < -limit, x + by, where(x > limit, x - by, 0))
+
+
 def gelu(x: Tensor, approximate: str) -> Tensor:
     return dispatch.apply("gelu", x, approximate=approximate)
 
@@ -46,3 +63,11 @@ def softsign(x: Tensor) -> Tensor:
 
 def hardsigmoid(x: Tensor, slope: float, offset: float) -> Tensor:
     return (x * slope + offset).maximum(0).minimum(1)
+
+
+def hardswish(x: Tensor) -> Tensor:
+    return x * hardsigmoid(x, 1 / 6, 0.5)
+
+
+def mish(x: Tensor) -> Tensor:
+    return x * (-logsigmoid(-x)).tanh()

@@ -15,6 +15,7 @@ from hybrid.ir.base.dtypes import Number
 from hybrid.ir.base.errors import ShapeError
 from hybrid.ir.base.sizes import Size
 from hybrid.ops import shapes
+from hybrid.ops.pointwise import where
 
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
@@ -185,6 +186,49 @@ def max_pool(
     for tap, length, stride, dilation in zip(taps, kernel, strides, dilations, strict=True):
         windows = dispatch.apply("window", windows, axis=tap - 1, length=length, stride=stride, dilation=dilation)
     return shapes.movedim(window_max(windows, taps).squeeze(taps), -1, 1)
+
+
+def places_of_maxima(
+    x: Tensor,
+    maxima: Tensor,
+    kernel: Sequence[int],
+    strides: Sequence[int],
+    pads: Pads,
+    dilations: Sequence[int],
+    ceil_mode: bool,
+) -> Tensor:
+    """For a result of `max_pool`, the row-major offset in all of `x` of each window's first maximum."""
+    count, geometry = x._type.numel, (kernel, strides, pads, dilations, ceil_mode)
+    values = pooling_windows(x, *geometry, x.dtype.limits[0])
+    offsets = pooling_windows(shapes.view(dispatch.apply("iota", length=count), x._type.shape), *geometry, -1)
+    best = (values == shapes.view(maxima, maxima._type.shape + (1,) * (x.ndim - 2))) | values.isnan()
+    return where(best & (offsets >= 0), offsets, count).amin(range(x.ndim, values.ndim))
+
+
+def max_unpool(maxima: Tensor, offsets: Tensor, shape: Sequence[Size]) -> Tensor:
+    """Zeros, with each maximum back at its offset."""
+    zeros = shapes.expand(dispatch.scalar_tensor(0, maxima.dtype), sizes.product(shape))
+    return shapes.view(dispatch.apply("scatter", zeros, offsets, maxima, axis=0, combine="set"), shape)
+
+
+def lp_pool(
+    x: Tensor,
+    kernel: Sequence[int],
+    strides: Sequence[int],
+    pads: Pads,
+    dilations: Sequence[int],
+    ceil_mode: bool,
+    power: float,
+) -> Tensor:
+    windows = pooling_windows(x.abs() ** power, kernel, strides, pads, dilations, ceil_mode, 0)
+    return windows.sum(range(x.ndim, windows.ndim)) ** (1 / power)
+
+
+def local_response_norm(x: Tensor, reach: tuple[int, int], alpha: float, beta: float, k: float) -> Tensor:
+    """Divides by a power of the mean square over the channels that `reach` counts before and after each."""
+    size = sum(reach) + 1
+    neighbours = patches(pad(x, [reach if axis == 1 else (0, 0) for axis in range(x.ndim)]), 1, [size], [1], [1])
+    return x / (k + alpha / size * neighbours.square().sum(-1)) ** beta
 
 
 def average_pool(

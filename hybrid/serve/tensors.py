@@ -112,7 +112,7 @@ def to_json(array: Array) -> Array | list[Any]:
     flat = flat.astype(np.float32) if dtype.is_half else flat
     if not dtype.is_floating_point or np.isfinite(flat).all():
         return flat
-    return [x if math.isfinite(x) else "NaN" if x != x else "-" * (x < 0) + "Infinity" for x in flat.tolist()]
+    return [x if math.isfinite(x) else "NaN" if x != x else "-Infinity" if x < 0 else "Infinity" for x in flat.tolist()]
 
 
 def to_bytes(array: Array) -> memoryview:

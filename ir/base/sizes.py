@@ -90,7 +90,7 @@ class Sym:
         return other - self * floordiv(other, self)
 
     def __repr__(self) -> str:
-        return _spell(self, lambda atom: atom.label)
+        return spelled(self, lambda atom: atom.label)
 
 
 Size: TypeAlias = int | Sym
@@ -109,17 +109,20 @@ def _polynomial(terms: Iterable[tuple[Monomial, int]]) -> Size:
     return Sym(tuple(kept)) if kept and kept[-1][0] else total.get((), 0)
 
 
-def _spell(size: Size, name: Callable[[Atom], str]) -> str:
+def spelled(size: Size, name: Callable[[Atom], str], number: Callable[[int], str] = str, times: str = "*") -> str:
     text = ""
     for monomial, coefficient in sorted(terms_of(size), key=lambda term: (not term[0], term[1] < 0)):
-        factors = [str(abs(coefficient))] * (abs(coefficient) != 1 or not monomial) + [name(a) for a in monomial]
-        text += (" - " if coefficient < 0 else " + ") + "*".join(factors)
-    return ("-" * text.startswith(" -") + text[3:]) or "0"
+        factors = list(map(name, monomial))
+        if abs(coefficient) != 1 or not monomial:
+            factors.insert(0, number(abs(coefficient)))
+        minus, plus = (" - ", " + ") if text else ("-", "")
+        text += (minus if coefficient < 0 else plus) + times.join(factors)
+    return text or "0"
 
 
 def identity(size: Size) -> str:
     """Text that differs whenever two sizes do."""
-    return _spell(size, str)
+    return spelled(size, str)
 
 
 def of_atom(atom: Atom) -> Sym:
@@ -169,9 +172,9 @@ def _compound(kind: AtomKind, *args: Size) -> Sym:
             return "({}//{})".format(*(text(a) if isinstance(a, int) or as_atom(a) else f"({text(a)})" for a in args))
         return f"{kind}({', '.join(map(text, args))})"
 
-    if len(spelled := spell(identity)) > MAX_SIZE_TEXT:
+    if len(text := spell(identity)) > MAX_SIZE_TEXT:
         raise UnsupportedError(f"a symbolic size grew past {MAX_SIZE_TEXT} characters; fix the dimensions in it")
-    return of_atom(make_atom(kind, spelled, spell(str), *args))
+    return of_atom(make_atom(kind, text, spell(str), *args))
 
 
 MAX_SIZE_TEXT = 100_000

@@ -97,7 +97,7 @@ def _under_taps(node: Node, outputs: Shape, taps: Shape) -> tuple[Shape, Guard]:
     position = tuple(at * stride + tap * dilation - pad[0] for at, stride, tap, dilation, pad in steps)
     guard: list[Size] = []
     for at, size, (before, after) in zip(position, node.inputs[0].shape[1:-1], attrs["pads"], strict=True):
-        guard += [at] * (before != 0) + [size - 1 - at] * (after != 0)
+        guard += [room for room, padding in ((at, before), (size - 1 - at, after)) if padding != 0]
     return position, ex.unproved(guard)
 
 

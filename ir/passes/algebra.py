@@ -11,7 +11,8 @@ from hybrid.ir.base.sizes import Shape, Sym
 from hybrid.ir.graph.builder import constant, emit, scalar
 from hybrid.ir.graph.interpreter import run_operation
 from hybrid.ir.graph.nodes import Node, map_sizes
-from hybrid.ir.passes.patterns import ANY, LITERAL, X, first_of, literal, op, rule
+from hybrid.ir.ops.primitives import REDUCTIONS
+from hybrid.ir.passes.patterns import ANY, CONSTANT, LITERAL, X, first_of, literal, op, rule
 
 _FOLD_GROWTH_LIMIT = 1 << 12
 
@@ -51,28 +52,27 @@ def fold_constants(node: Node) -> Node | None:
     return constant(run_operation(node.op, [value for value, _ in known], node.attrs))
 
 
-def drop_identity(node: Node) -> Node | None:
-    if not node.inputs:
-        return None
-    x = node.inputs[0]
-    if (
-        node.op == "concat"
-        and len(parts := [p for p in node.inputs if p.shape[node.attrs["axis"]] != 0]) < len(node.inputs)
-        and parts
-    ):
-        return emit("concat", *parts, **node.attrs)
-    if node.op == "place" and node.inputs[1].shape == x.shape and min(node.attrs["steps"], default=1) > 0:
-        return node.inputs[1]
-    if x.type != node.type:
-        return None
-    unchanged = (
-        node.op in ("reshape", "broadcast", "cast", "bitcast", "copy")
-        or (node.op == "concat" and len(node.inputs) == 1)
-        or (node.op == "slice" and min(node.attrs["steps"], default=1) > 0)
-        or (node.op == "permute" and list(node.attrs["order"]) == sorted(node.attrs["order"]))
-        or node.kind == "reduce"
-    )
-    return x if unchanged else None
+def _runs_forwards(node: Node) -> bool:
+    return bool(min(node.attrs["steps"], default=1) > 0)
+
+
+@rule(op.concat)
+def _drop_empty_parts(node: Node) -> Node | None:
+    parts = [part for part in node.inputs if part.shape[node.attrs["axis"]] != 0]
+    return emit("concat", *parts, **node.attrs) if 0 < len(parts) < len(node.inputs) else None
+
+
+@rule(
+    op("reshape", "broadcast", "cast", "bitcast", "copy", "concat", *REDUCTIONS)(X)
+    | op.slice(X).such_that(_runs_forwards)
+    | op.place(ANY, X).such_that(_runs_forwards)
+    | op.permute(X).such_that(lambda node: list(node.attrs["order"]) == sorted(node.attrs["order"]))
+)
+def _drop_what_keeps_the_type(node: Node, x: Node) -> Node | None:
+    return x if x.type == node.type else None
+
+
+drop_identity = first_of(_drop_empty_parts, _drop_what_keeps_the_type)
 
 
 def drop_empty(node: Node) -> Node | None:
@@ -115,11 +115,10 @@ def sink_broadcast(node: Node) -> Node | None:
     return stretched(emit(node.op, *operands, **node.attrs), node.shape)
 
 
-def constant_last(node: Node) -> Node | None:
+@rule(op("add", "mul", "and", "or", "eq")(CONSTANT.named("known"), X))
+def constant_last(node: Node, known: Node, x: Node) -> Node | None:
     """One spelling for commutative operations, so that equal nodes are shared."""
-    if node.op in ("add", "mul", "and", "or", "eq") and node.inputs[0].op == "constant" != node.inputs[1].op:
-        return emit(node.op, *reversed(node.inputs))
-    return None
+    return emit(node.op, x, known) if node.inputs[1].op != "constant" else None
 
 
 @rule(op.where(LITERAL.named("condition"), X, ANY.named("otherwise")))

@@ -103,7 +103,8 @@ def identity(fold: str, dtype: DType) -> Number:
 def call(function: str, *operands: Value) -> Value:
     """A function of the library, lane by lane if any operand is wide."""
     wide = any(operand.wide for operand in operands)
-    return Value(f"{function}{'_x4' * wide}({', '.join(operand.widened(wide) for operand in operands)})", wide)
+    name = f"{function}_x4" if wide else function
+    return Value(f"{name}({', '.join(operand.widened(wide) for operand in operands)})", wide)
 
 
 def select(condition: Value, if_true: Value, if_false: Value) -> Value:
@@ -117,7 +118,8 @@ def operate(op: str, dtype: DType, operands: Sequence[Value]) -> Value:
     if op == "eq" and held == "f32" and operands[0] == operands[1]:
         nan = call("is_nan", operands[0])
         return Value(f"!{nan.text}", nan.wide)
-    function = next(filter(has_function, [f"{op}_i64"] * is_checked(dtype) + [f"{op}_{held}"]), None)
+    candidates = [f"{op}_i64", f"{op}_{held}"] if is_checked(dtype) else [f"{op}_{held}"]
+    function = next(filter(has_function, candidates), None)
     if function:
         result = call(function, *operands)
     else:

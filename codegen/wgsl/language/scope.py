@@ -125,11 +125,7 @@ class Scope:
         return self.module.entry(schedule, workgroups, self.size(workgroups), threads)
 
     def size(self, size: Size) -> str:
-        text = ""
-        for monomial, coefficient in sorted(sizes.terms_of(size), key=lambda term: (not term[0], term[1] < 0)):
-            factors = [str(scalars.fitting(abs(coefficient)))] * (abs(coefficient) != 1 or not monomial)
-            text += (" - " if coefficient < 0 else " + ") + " * ".join([*factors, *map(self._atom, monomial)])
-        return ("-" * text.startswith(" -") + text[3:]) or "0"
+        return sizes.spelled(size, self._atom, lambda number: str(scalars.fitting(number)), " * ")
 
     def _atom(self, atom: Atom) -> str:
         match atom.kind:

@@ -41,7 +41,7 @@ class Slot:
 
     def store(self, offset: str, value: str, wide: bool) -> str:
         if self.is_narrowed:
-            value = f"within_f16{'_x4' * wide}({value})"
+            value = f"within_f16_x4({value})" if wide else f"within_f16({value})"
         return self._call("store4" if wide else "store", offset, value) + ";"
 
     def _call(self, access: str, *arguments: str) -> str:

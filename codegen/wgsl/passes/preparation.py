@@ -16,6 +16,7 @@ from hybrid.ir.graph.nodes import Graph, Node, ancestors
 from hybrid.ir.kernel.anchors import is_depthwise
 from hybrid.ir.ops.primitives import REDUCTIONS
 from hybrid.ir.passes.lowering import Pass
+from hybrid.ir.passes.patterns import CONSTANT, X, op, rule
 
 # A reduction with fewer results than this leaves a GPU idle. Neighbouring columns share a workgroup, so need more.
 _ENOUGH_ROWS, _ENOUGH_COLUMNS = 256, 4096
@@ -30,23 +31,22 @@ def _merge_align_and_split(graph: Graph) -> Graph:
 PASSES: dict[str, Pass] = {"gpu": _merge_align_and_split}
 
 
-def align_weight_rows(node: Node) -> Node | None:
+@rule(op("matmul", "conv")(X, CONSTANT.named("weights")).such_that(lambda layer: not is_depthwise(layer)))
+def align_weight_rows(node: Node, x: Node, weights: Node) -> Node | None:
     """Pads the rows of constant weights to whole vectors, so that they load four columns at a time."""
-    if node.op not in ("matmul", "conv") or (weights := node.inputs[1]).op != "constant" or is_depthwise(node):
-        return None
     value, rank = weights.attrs["value"], len(weights.shape)
     if value.shape[-1] % 4 == 0 or value.shape[-1] == 1:
         return None
     padded = constant(np.pad(value, [(0, 0)] * (rank - 1) + [(0, -value.shape[-1] % 4)]))
     view = emit("slice", padded, starts=(0,) * rank, steps=(1,) * rank, shape=weights.shape)
-    return emit(node.op, node.inputs[0], view, **node.attrs)
+    return emit(node.op, x, view, **node.attrs)
 
 
-def reduce_in_parts(node: Node) -> Node | None:
+@rule(op(*REDUCTIONS)(X))
+def reduce_in_parts(node: Node, x: Node) -> Node | None:
     """Workgroups cannot wait for each other, so a long reduction first reduces its parts, in a pass of their own."""
-    if node.kind != "reduce" or (parts := _part_count(node)) < 2:
+    if (parts := _part_count(node)) < 2:
         return None
-    (x,) = node.inputs
     first, *rest = (axis for axis in node.attrs["axes"] if x.shape[axis] != 1)
     length = x.shape[first]
     if not rest or (isinstance(length, int) and length > 2 * parts):

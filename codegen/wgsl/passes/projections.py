@@ -12,6 +12,10 @@ from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.types import replaced
 from hybrid.ir.graph.builder import constant, emit, rewrite
 from hybrid.ir.graph.nodes import Graph, Node
+from hybrid.ir.passes.patterns import CONSTANT, X, op, rule
+
+_PRODUCT = op.matmul(X, CONSTANT.named("weights")).named("product")
+_LAYER = _PRODUCT | _PRODUCT + CONSTANT.named("bias")
 
 
 class _Layer(NamedTuple):
@@ -21,14 +25,12 @@ class _Layer(NamedTuple):
 
 def _layer(graph: Graph, node: Node) -> tuple[Node, _Layer] | None:
     """The input and the constants of `x @ weights` or `x @ weights + bias`."""
-    bias = None
-    if node.op == "add" and node.inputs[1].op == "constant" and node.inputs[1].shape == node.shape[-1:]:
-        node, bias = node.inputs[0], node.inputs[1].attrs["value"]
-    if node.op != "matmul" or graph.use_counts[node] != 1:
+    if not (found := _LAYER.match(node)):
         return None
-    x, weights = node.inputs
-    fits = weights.op == "constant" and len(weights.shape) == 2 and (bias is None or bias.shape == weights.shape[1:])
-    return (x, _Layer(weights.attrs["value"], bias)) if fits and graph.use_counts[weights] == 1 else None
+    weights, bias = found["weights"], found.get("bias")
+    fits = len(weights.shape) == 2 and (bias is None or bias.shape == weights.shape[1:])
+    alone = graph.use_counts[found["product"]] == graph.use_counts[weights] == 1
+    return (found["x"], _Layer(weights.attrs["value"], bias and bias.attrs["value"])) if fits and alone else None
 
 
 def merge_projections(graph: Graph) -> Graph:
@@ -48,14 +50,13 @@ def merge_projections(graph: Graph) -> Graph:
         starts = accumulate((layer.weights.shape[1] for layer in layers), initial=0)
         places.update({(id(w), id(b)): (merged, start) for (w, b), start in zip(layers, starts, strict=False)})
 
-    def slice_of_merged(node: Node) -> Node | None:
-        biased = node.op == "add" and node.inputs[1].op == "constant"
-        matmul, own_bias = (node.inputs[0], node.inputs[1].attrs["value"]) if biased else (node, None)
-        if matmul.op != "matmul" or not (place := places.get((id(matmul.inputs[1].attrs.get("value")), id(own_bias)))):
+    @rule(_LAYER)
+    def slice_of_merged(node: Node, product: Node, x: Node, weights: Node, bias: Node | None = None) -> Node | None:
+        if not (place := places.get((id(weights.attrs["value"]), id(bias and bias.attrs["value"])))):
             return None
-        (weights, bias), start = place
-        whole, rank = emit("matmul", matmul.inputs[0], constant(weights)), len(node.shape)
-        whole = whole if bias is None else emit("add", whole, constant(bias))
+        merged, start = place
+        whole, rank = emit("matmul", x, constant(merged.weights)), len(node.shape)
+        whole = whole if merged.bias is None else emit("add", whole, constant(merged.bias))
         return emit("slice", whole, starts=replaced((0,) * rank, rank - 1, start), steps=(1,) * rank, shape=node.shape)
 
     return rewrite(graph, [slice_of_merged]) if places else graph

@@ -41,7 +41,7 @@ class Tile(NamedTuple):
         shape = f"{self.rows * self.down}x{self.columns * self.across}"
         if self.staged:
             return f"{shape} tiles, staged in workgroup memory"
-        return f"{shape} tiles" + f", depth in {self.depth} parts" * (self.depth > 1)
+        return f"{shape} tiles, depth in {self.depth} parts" if self.depth > 1 else f"{shape} tiles"
 
 
 def quad_count(anchor: Contraction) -> Size:

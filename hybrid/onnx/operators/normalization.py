@@ -124,6 +124,4 @@ def lp_normalization(x: Tensor, *, axis: int = -1, p: int = 2) -> Tensor:
 
 @operator("LRN", widened=True)
 def local_response(x: Tensor, *, size: int, alpha: float = 1e-4, beta: float = 0.75, bias: float = 1.0) -> Tensor:
-    margins = [((size - 1) // 2, size // 2) if axis == 1 else (0, 0) for axis in range(x.ndim)]
-    neighbours = spatial.patches(spatial.pad(x, margins), 1, [size], [1], [1])
-    return x / (bias + alpha / size * neighbours.square().sum(-1)) ** beta
+    return spatial.local_response_norm(x, ((size - 1) // 2, size // 2), alpha, beta, bias)

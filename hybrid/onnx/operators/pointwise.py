@@ -113,7 +113,7 @@ def leaky_relu(x: Tensor, *, alpha: float = 0.01) -> Tensor:
 def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
     """The standard's function body would make integers of the attributes first."""
     if x.dtype.is_floating_point:
-        return ops.where(x < -lambd, x + bias, ops.where(x > lambd, x - bias, 0))
+        return activations.shrink(x, lambd, bias)
     real, whole = converted(x, float64), converted(x, int64)
 
     def shifted(by: float) -> Tensor:
@@ -125,7 +125,7 @@ def shrink(x: Tensor, *, bias: float = 0.0, lambd: float = 0.5) -> Tensor:
 
 @operator("ThresholdedRelu", widened=True)
 def thresholded_relu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return ops.where(x > alpha, x, 0)
+    return activations.threshold(x, alpha, 0)
 
 
 @operator("Elu", widened=True)
@@ -135,12 +135,12 @@ def elu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
 
 @operator("Selu", widened=True)
 def selu(x: Tensor, *, alpha: float = 1.6732631921768188, gamma: float = 1.0507010221481323) -> Tensor:
-    return gamma * elu(x, alpha=alpha)
+    return activations.selu(x, alpha, gamma)
 
 
 @operator("Celu", widened=True)
 def celu(x: Tensor, *, alpha: float = 1.0) -> Tensor:
-    return ops.where(x < 0, alpha * (x / alpha).expm1(), x)
+    return activations.celu(x, alpha)
 
 
 @operator("HardSigmoid", widened=True)
@@ -153,8 +153,8 @@ def softplus(x: Tensor) -> Tensor:
     return -activations.logsigmoid(-x)
 
 
-operator("Mish", widened=True)(lambda x: x * softplus(x).tanh())
-operator("HardSwish", widened=True)(lambda x: x * hard_sigmoid(x, alpha=1 / 6))
+operator("Mish", widened=True)(activations.mish)
+operator("HardSwish", widened=True)(activations.hardswish)
 
 
 @operator("Swish", widened=True)

@@ -14,12 +14,11 @@ from hybrid.onnx.operators import pointwise
 from hybrid.onnx.operators.registry import chosen, operator
 from hybrid.onnx.operators.shapes import concat, sections
 from hybrid.ops.activations import softsign
+from hybrid.ops.cells import Activation, Activations, gru_cell, lstm_cell
 from hybrid.ops.pointwise import where
 from hybrid.ops.recurrence import recur
 from hybrid.ops.shapes import expand, reversed_along, strided, view
 from hybrid.tensors import Tensor
-
-Activation: TypeAlias = Callable[[Tensor], Tensor]
 
 # Each function, and the defaults of the parameters that it takes from activation_alpha and activation_beta.
 _ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
@@ -43,8 +42,7 @@ class Direction(NamedTuple):
     number: int
     recurrence: Tensor
     recurrent_bias: Tensor
-    activations: Sequence[Activation]
-    clipped: Activation
+    functions: Activations
 
 
 # From a direction, the input's share of the gates and the states, to the next states.
@@ -56,6 +54,10 @@ def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[
     for name in names:
         function, defaults = chosen("activations", name.lower(), _ACTIVATIONS)
         yield partial(function, **{key: next(given[key], default) for key, default in defaults.items()})
+
+
+def _clipped(function: Activation, limit: float | None) -> Activation:
+    return function if limit is None else lambda x: function(x.clamp(-limit, limit))
 
 
 def _parts(x: Tensor, count: int) -> list[Tensor]:
@@ -95,8 +97,9 @@ def _layer(
     results = []
     for number, backward in enumerate(backwards):
         input_bias, recurrent_bias = _parts(biases[number], 2)
-        clipped = (lambda gate: gate) if clip is None else partial(Tensor.clamp, min=-clip, max=clip)
-        parameters = Direction(number, recurrence[number].mT, recurrent_bias, functions[number * each :], clipped)
+        own = functions[number * each : (number + 1) * each]
+        clipped = Activations(*(_clipped(function, clip) for function in own[:2]), *own[2:])
+        parameters = Direction(number, recurrence[number].mT, recurrent_bias, clipped)
         projected = x @ weight[number].mT + input_bias
         results.append(_run(partial(cell, parameters), projected, [s[number] for s in starts], lengths, backward))
     y, *finals = (concat(*(each.unsqueeze(-3) for each in outputs), axis=-3) for outputs in zip(*results, strict=True))
@@ -141,7 +144,7 @@ def rnn(
     **options: Any,
 ) -> tuple[Tensor, ...]:
     def cell(own: Direction, projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        return [own.activations[0](own.clipped(states[0] @ own.recurrence + own.recurrent_bias + projected))]
+        return [own.functions.gate(states[0] @ own.recurrence + own.recurrent_bias + projected)]
 
     return _layer(cell, ["Tanh"], x, weight, recurrence, bias, lengths, [initial_h], **options)
 
@@ -159,16 +162,14 @@ def gru(
     **options: Any,
 ) -> tuple[Tensor, ...]:
     def cell(own: Direction, projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        (h,), (gate, candidate, *_), size = states, own.activations, shape_of(recurrence)[2]
+        (h,), (update, reset, candidate), size = states, _parts(projected, 3), shape_of(recurrence)[2]
+        given = (reset, update, candidate)
         if linear_before_reset:
-            recurrent = _parts(h @ own.recurrence + own.recurrent_bias, 3)
-        else:
-            matrices, biases = (sections(p, p.ndim - 1, [2 * size, size]) for p in (own.recurrence, own.recurrent_bias))
-            recurrent = _parts(h @ matrices[0] + biases[0], 2)
-        shares = _parts(projected, 3)
-        update, reset = (gate(own.clipped(shares[number] + recurrent[number])) for number in range(2))
-        memory = reset * recurrent[2] if linear_before_reset else (reset * h) @ matrices[1] + biases[1]
-        return [(1 - update) * candidate(own.clipped(shares[2] + memory)) + update * h]
+            update, reset, candidate = _parts(h @ own.recurrence + own.recurrent_bias, 3)
+            return [gru_cell(given, (reset, update, candidate), h, own.functions)]
+        matrices, biases = (sections(p, p.ndim - 1, [2 * size, size]) for p in (own.recurrence, own.recurrent_bias))
+        update, reset = _parts(h @ matrices[0] + biases[0], 2)
+        return [gru_cell(given, (reset, update), h, own.functions, lambda kept: kept @ matrices[1] + biases[1])]
 
     return _layer(cell, ["Sigmoid", "Tanh"], x, weight, recurrence, bias, lengths, [initial_h], **options)
 
@@ -188,17 +189,9 @@ def lstm(
     **options: Any,
 ) -> tuple[Tensor, ...]:
     def cell(own: Direction, projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        (h, c), (squash, candidate, emit, *_) = states, own.activations
-        sums = _parts(h @ own.recurrence + own.recurrent_bias + projected, 4)
-
-        def gate(number: int, memory: Tensor) -> Tensor:
-            if peepholes is None:
-                return squash(own.clipped(sums[number]))
-            return squash(own.clipped(sums[number] + _parts(peepholes[own.number], 3)[number] * memory))
-
-        admit = gate(0, c)
-        c = (1 - admit if input_forget else gate(2, c)) * c + admit * candidate(own.clipped(sums[3]))
-        return [gate(1, c) * emit(c), c]
+        admit, emit, keep, candidate = _parts(states[0] @ own.recurrence + own.recurrent_bias + projected, 4)
+        seen = [] if peepholes is None else [_parts(peepholes[own.number], 3)[gate] for gate in (0, 2, 1)]
+        return list(lstm_cell((admit, keep, candidate, emit), states[1], own.functions, seen, bool(input_forget)))
 
     usual = ["Sigmoid", "Tanh", "Tanh"]
     return _layer(cell, usual, x, weight, recurrence, bias, lengths, [initial_h, initial_c], **options)

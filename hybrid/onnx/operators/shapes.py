@@ -12,13 +12,14 @@ from hybrid.ir.base.types import broadcast_shapes, require_at_least, require_equ
 from hybrid.onnx.known import Fixed, integers_of, shape_of, simplified, sizes_of
 from hybrid.onnx.limits import check_shape
 from hybrid.onnx.operators.registry import chosen, one_of, operator
-from hybrid.ops import shapes, spatial
+from hybrid.ops import pixels, shapes, spatial
 from hybrid.ops.indexing import slice_bounds
 from hybrid.ops.shapes import axis_of, strided, view
 from hybrid.tensors import Tensor
 
 # Exporters write "to the end" as the largest 32- or 64-bit integer, or as a round number near the first.
 _ENDLESS = 1_000_000_000
+_CHANNELS_FIRST = {"DCR": False, "CRD": True}
 
 
 def axes_of(axes: Fixed | None, rank: int) -> list[int]:
@@ -170,19 +171,9 @@ def pad(
 
 @operator("DepthToSpace")
 def depth_to_space(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    batch, depth, height, width = shape_of(x)
-    channels = depth // (blocksize * blocksize)
-    if chosen("mode", mode, {"DCR": True, "CRD": False}):
-        blocks = view(x, batch, blocksize, blocksize, channels, height, width).permute(0, 3, 4, 1, 5, 2)
-    else:
-        blocks = view(x, batch, channels, blocksize, blocksize, height, width).permute(0, 1, 4, 2, 5, 3)
-    return view(blocks, batch, channels, height * blocksize, width * blocksize)
+    return pixels.pixel_shuffle(x, blocksize, chosen("mode", mode, _CHANNELS_FIRST))
 
 
 @operator("SpaceToDepth")
 def space_to_depth(x: Tensor, *, blocksize: int, mode: str = "DCR") -> Tensor:
-    batch, channels, height, width = shape_of(x)
-    rows, columns = height // blocksize, width // blocksize
-    order = chosen("mode", mode, {"DCR": (0, 3, 5, 1, 2, 4), "CRD": (0, 1, 3, 5, 2, 4)})
-    blocks = view(x, batch, channels, rows, blocksize, columns, blocksize).permute(order)
-    return view(blocks, batch, channels * blocksize * blocksize, rows, columns)
+    return pixels.pixel_unshuffle(x, blocksize, chosen("mode", mode, _CHANNELS_FIRST))

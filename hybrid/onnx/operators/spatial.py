@@ -2,24 +2,20 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from hybrid.core.dispatch import apply, scalar_tensor
+from hybrid.core.dispatch import apply
 from hybrid.ir.base.errors import FormatError, ShapeError, UnsupportedError
 from hybrid.ir.base.sizes import Size, ceildiv, maximum, product
 from hybrid.ir.base.types import require_at_least
-from hybrid.ir.ops.type_rules import window_count
 from hybrid.onnx.known import Fixed, fixed_size, integers_of, shape_of, sizes_of
 from hybrid.onnx.limits import MAX_LIST
 from hybrid.onnx.operators.normalization import per_channel
 from hybrid.onnx.operators.reductions import mean, total
 from hybrid.onnx.operators.registry import one_of, operator
-from hybrid.ops import spatial
+from hybrid.ops import pixels, spatial
 from hybrid.ops.indexing import as_index
-from hybrid.ops.pointwise import where
-from hybrid.ops.shapes import expand, movedim, view
 from hybrid.tensors import Tensor
 
 Integers = Sequence[int] | None
@@ -144,16 +140,13 @@ def max_pool(
     strides: Integers = None,
     outputs: int,
 ) -> tuple[Tensor, ...]:
-    shape, count = shape_of(x), x._type.numel
+    shape = shape_of(x)
     moves = sliding(shape[2:], kernel_shape, strides, pads, dilations, auto_pad)
     layout = (kernel_shape, *moves, _rounds_up(ceil_mode, auto_pad))
     y = spatial.max_pool(x, *layout)
     if outputs == 1:
         return (y,)
-    values = spatial.pooling_windows(x, *layout, x.dtype.limits[0])
-    offsets = spatial.pooling_windows(view(apply("iota", length=count), shape), *layout, -1)
-    best = (values == view(y, shape_of(y) + (1,) * len(kernel_shape))) | values.isnan()
-    first = where(best & (offsets >= 0), offsets, count).amin(range(x.ndim, values.ndim))
+    first = spatial.places_of_maxima(x, y, *layout)
     if not storage_order:
         return y, first
     by_columns = first - first % product(shape[2:])
@@ -198,8 +191,7 @@ def lp_pool(
     strides: Integers = None,
 ) -> Tensor:
     moves = sliding(shape_of(x)[2:], kernel_shape, strides, pads, dilations, auto_pad)
-    windows = spatial.pooling_windows(x.abs() ** p, kernel_shape, *moves, _rounds_up(ceil_mode, auto_pad), 0)
-    return windows.sum(range(x.ndim, windows.ndim)) ** (1 / p)
+    return spatial.lp_pool(x, kernel_shape, *moves, _rounds_up(ceil_mode, auto_pad), p)
 
 
 operator("GlobalAveragePool", widened=True)(lambda x: mean(x, tuple(range(2, x.ndim))))
@@ -228,8 +220,7 @@ def max_unpool(
         for count, step, length, margin in zip(counts, steps, kernel_shape, margins, strict=True)
     )
     shape = (*shape_of(x)[:2], *extents) if output_shape is None else sizes_of(output_shape)
-    zeros = expand(scalar_tensor(0, x.dtype), product(shape))
-    return view(apply("scatter", zeros, as_index(indices), x, axis=0, combine="set"), shape)
+    return spatial.max_unpool(x, as_index(indices), shape)
 
 
 @operator("Col2Im", widened=True)
@@ -242,14 +233,6 @@ def columns_to_image(
     pads: Integers = None,
     strides: Integers = None,
 ) -> Tensor:
-    (batch, rows, _), extents, kernel = shape_of(x), sizes_of(image_shape), integers_of(block_shape)
+    extents, kernel = sizes_of(image_shape), integers_of(block_shape)
     require_at_least(MAX_LIST, max(kernel), lambda: f"a block's side is past the limit of {MAX_LIST}")
-    steps, margins, gaps = sliding(extents, kernel, strides, pads, dilations, "NOTSET")
-    padded = [extent + sum(margin) for extent, margin in zip(extents, margins, strict=True)]
-    counts = list(map(window_count, padded, kernel, steps, gaps))
-    image = view(x, batch, rows // math.prod(kernel), *kernel, *counts)
-    for axis in reversed(range(len(kernel))):  # each turn joins the last kernel axis left to its positions
-        last = 2 + 2 * axis + 1
-        image = movedim(image, 2 + axis, last)
-        image = apply("overlap_add", image, axis=last - 1, extent=padded[axis], stride=steps[axis], dilation=gaps[axis])
-    return spatial.pad(image, [(0, 0), (0, 0), *((-before, -after) for before, after in margins)])
+    return pixels.fold(x, extents, kernel, *sliding(extents, kernel, strides, pads, dilations, "NOTSET"))
