@@ -1,6 +1,7 @@
 """`jit` and the step's Python: reads are never stale, changes happen, and it is skipped where that is right."""
 
 import collections
+import copy
 import dataclasses
 import gc
 import queue
@@ -214,16 +215,18 @@ def test_a_finished_trainer_is_not_kept_alive():
     assert first() is None
 
 
-def test_a_large_array_is_not_copied():
-    data = np.ones(10_000_000, np.float32)
+@pytest.mark.parametrize("count", [500_000, 10_000_000])
+def test_a_large_array_is_not_copied(count):
+    data = np.ones(count, np.float32)
     shared = hy.from_numpy(data)
     step = hy.jit(lambda index: shared[index].sum() / len(data))
-    step(hy.tensor([1, 2]))
+    for _ in range(3):
+        step(hy.tensor([1, 2]))
     tracemalloc.start()
     try:
         for value in range(8):
             data[5] = value
-            assert step(hy.tensor([5, 6])).item() == pytest.approx((value + 1) / 1e7)
+            assert step(hy.tensor([5, 6])).item() == pytest.approx((value + 1) / count)
         assert tracemalloc.get_traced_memory()[1] < data.nbytes / 4
     finally:
         tracemalloc.stop()
@@ -231,15 +234,32 @@ def test_a_large_array_is_not_copied():
 
 def test_a_large_shared_array_is_read_before_python_changes_it():
     data = np.ones(5_000_000, np.float32)
-    shared = hy.from_numpy(data)
+    shared, kept = hy.from_numpy(data), hy.zeros(2)
 
     @hy.jit
     def step():
         before = shared[:2] * 1
+        kept.copy_(shared[:2])
         data[0] += 1
-        return before, shared[:2] * 1
+        return before, kept, shared[:2] * 1
 
-    assert [[each[0].item() for each in step()] for _ in range(5)] == [[n, n + 1] for n in range(1, 6)]
+    assert [[each[0].item() for each in step()] for _ in range(5)] == [[n, n, n + 1] for n in range(1, 6)]
+
+
+def test_a_copy_of_a_trainer_trains_its_own_weights():
+    class Counter:
+        def __init__(self):
+            self.total, self.step = hy.zeros(()), hy.jit(self.add)
+
+        def add(self):
+            self.total.add_(1)
+
+    first = Counter()
+    for _ in range(5):
+        first.step()
+    second = copy.deepcopy(first)
+    second.step()
+    assert (first.total.item(), second.total.item()) == (5, 6)
 
 
 def test_another_thread_waits_for_a_tensor_that_it_was_handed():

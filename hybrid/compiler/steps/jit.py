@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 import functools
 import gc
 import threading
@@ -56,7 +57,7 @@ class CompiledStep:
         functools.update_wrapper(self, function, updated=())
         self.reasons: deque[str] = deque(maxlen=1000)
         self.traces = 0
-        self._function, self._limit = function, recompile_limit
+        self._function, self._limit, self._settings = function, recompile_limit, (recompile_limit, isa, threads)
         self._compiled = functools.partial(compiled, isa=isa, threads=threads)
         self._signatures: dict[object, _Signature] = {}
         self._lookout = Lookout(function)
@@ -70,6 +71,12 @@ class CompiledStep:
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> CompiledStep:
+        """What was learnt about this step's tensors says nothing of their copies, so the copy starts afresh."""
+        twin = memo[id(self)] = object.__new__(CompiledStep)
+        CompiledStep.__init__(twin, copy.deepcopy(self._function, memo), *self._settings)
+        return twin
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         if active_trace.get() is not None:  # it becomes part of the trace around it

@@ -31,7 +31,8 @@ from hybrid.runtime.gpu.transfers import placed
 from hybrid.tensors import Tensor
 
 _LARGEST_CONSTANT = 1 << 14  # in bytes; a larger one is an input from the start
-_LARGEST_SNAPSHOT = 1 << 24
+_LARGEST_SNAPSHOT = 1 << 18  # copying more would take longer than running a program of its own
+_LARGEST_OBSERVED_SNAPSHOT = 1 << 24  # an observed call is rare, and should compile what the fast path will run
 _PATIENCE = 5.0  # seconds that another thread waits for a step that makes no progress
 
 
@@ -233,8 +234,8 @@ class StepTrace(Trace):
         if step is not None:
             with outside_trace():
                 value = dispatch.value_of(self._given_views[step])
-        snapshot = None
-        if watched and value.nbytes > _LARGEST_SNAPSHOT and storage not in self._given:
+        snapshot, largest = None, _LARGEST_OBSERVED_SNAPSHOT if self.on_effect else _LARGEST_SNAPSHOT
+        if watched and value.nbytes > largest and storage not in self._given:
             self._urgent = True  # the operation that reads it runs before Python can change it
         elif watched:
             snapshot = value.tobytes()
@@ -267,7 +268,7 @@ class StepTrace(Trace):
             storage.before_write()
             self._written[storage] = self._read(storage, None), storage.data
         storage.data, storage.owner = node, self
-        if first and storage.lent and (self.careful or storage in self._given):
+        if self._urgent or (first and storage.lent and (self.careful or storage in self._given)):
             self.flush()
 
     def become_careful(self) -> None:
