@@ -9,14 +9,13 @@ from contextlib import contextmanager
 from types import FrameType
 from typing import Any
 
-import numpy as np
-
 from hybrid.compiler.snapshot import Change, Snapshot
 from hybrid.compiler.steps import nests
 from hybrid.core.capture import Trace
 from hybrid.core.storage import ViewStep
 from hybrid.ir.base.errors import Error, TraceError
 from hybrid.ir.graph.nodes import Graph, Node
+from hybrid.ir.graph.weights import Weight
 from hybrid.nn.module import Module
 from hybrid.tensors import Tensor
 
@@ -123,4 +122,4 @@ def _equivalent(first: Graph, second: Graph) -> bool:
 def _equal(a: Any, b: Any) -> bool:
     if isinstance(a, Graph):
         return _equivalent(a, b)
-    return a.tobytes() == b.tobytes() if isinstance(a, np.ndarray) else bool(a == b)
+    return a.read().tobytes() == b.read().tobytes() if isinstance(a, Weight) else bool(a == b)

@@ -9,11 +9,10 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NoReturn
 
-import numpy as np
-
 from hybrid.core.storage import Storage, ViewStep
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import TraceError
+from hybrid.ir.base.pages import paged_copy
 from hybrid.ir.base.sizes import Sym
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph import builder
@@ -146,7 +145,7 @@ class Trace:
         if storage.owner is self:
             return storage.data, None
         if storage not in self._captured:
-            self._captured[storage] = builder.constant(np.array(placed(settled(storage), False), order="C"))
+            self._captured[storage] = builder.constant(paged_copy(placed(settled(storage), False)))
         return self._captured[storage], None
 
     def moved(self, tensor: Tensor, to_gpu: bool) -> Node | None:

@@ -229,7 +229,7 @@ def apply_body(op: str, *operands: Tensor, **attrs: Any) -> Tensor:
     body = body_of(op, [operand._type for operand in operands], attrs)
 
     def step(node: Node, inputs: list[Tensor]) -> Tensor:
-        return from_array(node.attrs["value"]) if node.op == "constant" else apply(node.op, *inputs, **node.attrs)
+        return from_array(node.weight.read()) if node.op == "constant" else apply(node.op, *inputs, **node.attrs)
 
     return walk(body, operands, step)[0]
 

@@ -44,7 +44,7 @@ def expand_attend(node: Node, scores: Node, values: Node) -> Node:
     return emit("matmul", weights, values)
 
 
-_BOUND = LITERAL.such_that(lambda node: node.dtype is float32 and not node.shape and not np.isnan(node.attrs["value"]))
+_BOUND = LITERAL.such_that(lambda node: node.dtype is float32 and not node.shape and not np.isnan(node.weight.item()))
 _LOW, _HIGH, _BELOW = _BOUND.named("low"), _BOUND.named("high"), op("lt", "le")
 
 
@@ -60,7 +60,7 @@ def _at_least(node: Node, x: Node, low: Node) -> Node:
 
 @rule(op.where(_BELOW(X, _LOW), _LOW, op.minimum(X, _HIGH)))
 def _between(node: Node, x: Node, low: Node, high: Node) -> Node | None:
-    return emit("minimum", emit("maximum", x, low), high) if low.attrs["value"] <= high.attrs["value"] else None
+    return emit("minimum", emit("maximum", x, low), high) if low.weight.item() <= high.weight.item() else None
 
 
 # `clamp` and `relu6` select, for their gradients' sake. As `maximum` and `minimum` they become one Clip.

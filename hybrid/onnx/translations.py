@@ -97,7 +97,7 @@ def _from_the_start(w: Writer, index: Node, limit: Size) -> Name:
     source = index
     while source.kind == "view":
         source = source.inputs[0]
-    if source.op in ("bounded", "iota", "argsort") or (source.op == "constant" and (source.attrs["value"] >= 0).all()):
+    if source.op in ("bounded", "iota", "argsort") or (source.op == "constant" and (source.weight.read() >= 0).all()):
         return w[index]
     return w.op("Where", w.op("Less", w[index], w.size(0)), w.size(limit), w[index])
 
@@ -273,7 +273,7 @@ TRANSLATIONS: dict[str, Translation] = {
     **{op: _plain(op.title()) for op in _SAME_NAME.split()},
     **{op: _logical(op.title()) for op in ("not", "and", "or", "xor")},
     **dict.fromkeys(_REDUCE, _reduce),
-    "constant": lambda w, node: w.constant(node.attrs["value"]),
+    "constant": lambda w, node: w.constant(node.weight.read()),
     "size": lambda w, node: w.size(node.attrs["value"]),
     "iota": lambda w, node: w.count_to(node.attrs["length"]),
     "div": _div,

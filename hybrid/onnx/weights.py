@@ -14,6 +14,7 @@ import numpy as np
 from hybrid.ir.base import dtypes
 from hybrid.ir.base.dtypes import Array, DType
 from hybrid.ir.base.errors import FormatError
+from hybrid.ir.base.pages import paged_empty
 from hybrid.onnx.element_types import NARROW, dtype_of
 from hybrid.onnx.limits import check_shape
 from hybrid.onnx.wire import Message
@@ -93,7 +94,7 @@ class Weight:
     def _read(self, stream: BufferedIOBase, offset: int, length: int, dtype: DType, count: int) -> Array:
         if length != count * dtype.itemsize:
             raise FormatError(f"tensor {self.name!r} declares {count * dtype.itemsize:,} bytes, but holds {length:,}")
-        content = np.empty(length, np.uint8)
+        content = paged_empty((length,), np.dtype(np.uint8))
         stream.seek(offset)
         if stream.readinto(content.data) != length:
             raise FormatError(f"the file shrank while tensor {self.name!r} was read")

@@ -13,6 +13,7 @@ from hybrid.ir.base.text import without_folders
 from hybrid.ir.formats.folding import folded_values
 from hybrid.ir.formats.unread import blanked_values
 from hybrid.ir.graph.nodes import Graph, Node, ancestors
+from hybrid.ir.graph.weights import Weight, as_weight
 
 
 def stripped(graph: Graph) -> Graph:
@@ -34,13 +35,13 @@ def _unpickled(nodes: object, parts: Mapping[str, Any]) -> Graph:
 copyreg.pickle(Graph, _pickled)
 
 
-def _with_constants(graph: Graph, values: Mapping[Node, Array]) -> Graph:
+def _with_constants(graph: Graph, values: Mapping[Node, Array | Weight]) -> Graph:
     needed = set(ancestors(graph.results, stop=values.__contains__))
     copies = {node: node for node in graph.parameters}
     for node in filter(needed.__contains__, graph.nodes[len(copies) :]):
         origin = node.origin.without_folders()
         if node in values:
-            copies[node] = Node("constant", (), {"value": values[node]}, node.type, origin)
+            copies[node] = Node("constant", (), {"value": as_weight(values[node])}, node.type, origin)
         else:
             attrs = (
                 {**node.attrs, "body": _with_constants(node.attrs["body"], {})} if node.op == "recur" else node.attrs

@@ -10,6 +10,7 @@ import numpy as np
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.sizes import product
 from hybrid.ir.graph.nodes import Graph, Node
+from hybrid.ir.graph.weights import Weight
 
 # For each axis that is read only in part, which of its positions are.
 _Read: TypeAlias = Mapping[int, Array]
@@ -17,16 +18,17 @@ _Read: TypeAlias = Mapping[int, Array]
 _MAX_AXIS = 1 << 28  # a longer one is a view of something small, and not worth a mask
 
 
-def blanked_values(graph: Graph) -> dict[Node, Array]:
+def blanked_values(graph: Graph) -> dict[Node, Weight]:
     """The constants that are read in part, with zeros in the rest."""
     reads: dict[Node, _Read] = {node: {} for node in graph.results}
     values = {}
     for node in reversed(graph.nodes[len(graph.parameters) :]):
         read = {axis: mask for axis, mask in reads.pop(node, {}).items() if not mask.all()}
         if node.op == "constant" and read:
-            value = values[node] = node.attrs["value"].copy()
+            value = node.weight.read().copy()
             for axis, mask in read.items():
                 np.moveaxis(value, axis, 0)[~mask] = 0
+            values[node] = node.weight.with_elements(value)
         for position, operand in enumerate(node.inputs):
             own = _passed_on(node, position, read)
             others = reads.get(operand, own)
@@ -46,7 +48,7 @@ def _passed_on(node: Node, position: int, read: _Read) -> _Read:
         while index.op in ("reshape", "permute", "broadcast"):
             index = index.inputs[0]
         if index.op == "constant" and isinstance(size := x.shape[axis], int) and size <= _MAX_AXIS:
-            kept[axis] = np.isin(np.arange(size), index.attrs["value"])
+            kept[axis] = np.isin(np.arange(size), index.weight.read())
         return kept
     if node.op == "place" and position == 0:
         return _not_replaced(node, read)

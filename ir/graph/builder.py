@@ -16,6 +16,7 @@ from hybrid.ir.base.sizes import Sym
 from hybrid.ir.base.types import Condition, TensorType, condition_sink
 from hybrid.ir.graph.nodes import Graph, Node, Origin, State, ancestors
 from hybrid.ir.graph.provenance import Ledger
+from hybrid.ir.graph.weights import Weight, as_weight
 from hybrid.ir.ops.primitives import OPERATIONS
 
 # A rule looks at a new node, and gives a replacement of the same type or None. If it has `roots`, it sees
@@ -39,6 +40,7 @@ class Builder:
         self.recent: list[Node] = []  # the nodes made since `rewrite` last emptied it
         self._made: dict[object, Node] = {}
         self._order: dict[Node, int] = {}
+        self._values: list[object] = []  # of constants, alive so that their ids stay their own
 
     @contextmanager
     def active(self) -> Iterator[Builder]:
@@ -61,6 +63,9 @@ class Builder:
     def add(self, op: str, inputs: tuple[Node, ...], attrs: Mapping[str, Any], type: TensorType | None = None) -> Node:
         key = _constant_key(attrs["value"]) if op == "constant" else (op, inputs, attribute_key(attrs))
         if key not in self._made:
+            if op == "constant":
+                self._values.append(attrs["value"])
+                attrs = {"value": as_weight(attrs["value"])}
             node = Node(op, inputs, attrs, type or infer(op, [operand.type for operand in inputs], attrs), self.origin)
             self._order[node] = len(self._order)
             self.recent.append(node)
@@ -104,10 +109,10 @@ def _exact(value: Any) -> object:
     return repr(value) if isinstance(value, (bool, float, np.floating)) else value
 
 
-def _constant_key(value: Array) -> object:
+def _constant_key(value: Array | Weight) -> object:
     if value.nbytes <= _SHARED_CONSTANT_BYTES:
-        return value.dtype, value.shape, value.tobytes()
-    return id(value)  # the node made for it keeps the array alive
+        return value.dtype, value.shape, np.asarray(value).tobytes()
+    return id(value)
 
 
 def infer(op: str, types: Sequence[TensorType], attrs: Mapping[str, Any]) -> TensorType:
@@ -125,7 +130,7 @@ def emit(op: str, *operands: Node | Number | Sym, **attrs: Any) -> Node:
 
 
 def constant(value: Any) -> Node:
-    return emit("constant", value=np.asarray(value))
+    return emit("constant", value=value if isinstance(value, Weight) else np.asarray(value))
 
 
 def scalar(value: Number | Sym, dtype: DType) -> Node:

@@ -12,6 +12,7 @@ from hybrid.ir.base.errors import UnsupportedError
 from hybrid.ir.base.text import printable
 from hybrid.ir.graph import graphviz
 from hybrid.ir.graph.nodes import Graph, Node
+from hybrid.ir.graph.weights import Weight
 
 if TYPE_CHECKING:
     import networkx
@@ -49,8 +50,8 @@ def as_data(graph: Graph) -> dict[str, Any]:
 def _plain(value: Any) -> Any:
     if isinstance(value, Graph):
         return as_data(value)
-    if isinstance(value, np.ndarray | np.generic):
-        return _plain(value.tolist()) if value.size <= _MAX_LISTED_ELEMENTS else None
+    if isinstance(value, Weight | np.generic):
+        return _plain(np.asarray(value).tolist()) if value.size <= _MAX_LISTED_ELEMENTS else None
     if isinstance(value, tuple | list):
         return [_plain(item) for item in value]
     finite = isinstance(value, float) and math.isfinite(value)

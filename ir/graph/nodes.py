@@ -11,13 +11,12 @@ from functools import cached_property
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import numpy as np
-
 from hybrid.ir.base.dtypes import Array, DType
 from hybrid.ir.base.errors import ShapeError
 from hybrid.ir.base.sizes import Shape, Sym, as_atom
 from hybrid.ir.base.text import printable, without_folders
 from hybrid.ir.base.types import Condition, TensorType, check_conditions
+from hybrid.ir.graph.weights import Weight
 from hybrid.ir.ops.primitives import OPERATIONS, Kind
 
 if TYPE_CHECKING:
@@ -93,6 +92,12 @@ class Node:
     @property
     def shape(self) -> Shape:
         return self.type.shape
+
+    @property
+    def weight(self) -> Weight:
+        """Of a constant."""
+        weight: Weight = self.attrs["value"]
+        return weight
 
     @property
     def kind(self) -> Kind:
@@ -206,8 +211,8 @@ class Graph:
 
 
 def _show_attribute(value: Any) -> str:
-    if isinstance(value, np.ndarray):
-        return str(value.tolist()) if value.size <= 4 else "..."
+    if isinstance(value, Weight):
+        return str(value.read().tolist()) if value.size <= 4 else "..."
     return "{\n    " + repr(value).replace("\n", "\n    ") + "\n  }" if isinstance(value, Graph) else printable(value)
 
 

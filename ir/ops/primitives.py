@@ -38,7 +38,7 @@ def _pointwise(arity: int, kinds: tuple[str, ...], run: Callable[..., Any]) -> O
 
 
 PRIMITIVES: dict[str, Operation] = {
-    "constant": Operation("source", lambda value: type_of(value), lambda value: value),
+    "constant": Operation("source", lambda value: type_of(value), lambda value: np.asarray(value)),
     "size": Operation("source", rules.size, lambda value: np.int64(value)),
     "iota": Operation("source", rules.iota, lambda length: np.arange(length, dtype=np.int64)),
     "exp": _pointwise(1, FLOATS, np.exp),

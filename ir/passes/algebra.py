@@ -6,50 +6,15 @@ import math
 
 import numpy as np
 
-from hybrid.ir.base.dtypes import Array
-from hybrid.ir.base.sizes import Shape, Sym
-from hybrid.ir.graph.builder import constant, emit, scalar
-from hybrid.ir.graph.interpreter import run_operation
-from hybrid.ir.graph.nodes import Node, map_sizes
+from hybrid.ir.base.sizes import Shape
+from hybrid.ir.graph.builder import emit, scalar
+from hybrid.ir.graph.nodes import Node
 from hybrid.ir.ops.primitives import REDUCTIONS
 from hybrid.ir.passes.patterns import ANY, CONSTANT, LITERAL, X, first_of, literal, op, rule
-
-_FOLD_GROWTH_LIMIT = 1 << 12
 
 
 def stretched(node: Node, shape: Shape) -> Node:
     return node if node.shape == shape else emit("broadcast", node, shape=shape)
-
-
-def _is_static(node: Node) -> bool:
-    symbols: list[Sym] = []
-    map_sizes((node.shape, *node.attrs.values()), symbols.append)
-    return not symbols
-
-
-def _known(node: Node) -> tuple[Array, int] | None:
-    """A value that is known when compiling, and how many elements it holds in memory now."""
-    if node.op == "constant":
-        return node.attrs["value"], node.attrs["value"].size
-    if node.op in ("iota", "broadcast") and all(each.op == "constant" for each in node.inputs) and _is_static(node):
-        operands = [each.attrs["value"] for each in node.inputs]
-        if node.op == "broadcast" or node.attrs["length"] <= _FOLD_GROWTH_LIMIT:
-            return run_operation(node.op, operands, node.attrs), sum(each.size for each in operands)
-    return None
-
-
-def fold_constants(node: Node) -> Node | None:
-    """Computes what depends on constants alone, unless the result would be much larger than they are."""
-    if node.op in ("constant", "iota", "broadcast") or any(
-        x.op not in ("constant", "iota", "broadcast") for x in node.inputs
-    ):
-        return None
-    known = [each for operand in node.inputs if (each := _known(operand)) is not None]
-    if len(known) < len(node.inputs) or not _is_static(node):
-        return None
-    if math.prod(node.shape) > max(2 * sum(size for _, size in known), _FOLD_GROWTH_LIMIT):  # type: ignore[operator]
-        return None
-    return constant(run_operation(node.op, [value for value, _ in known], node.attrs))
 
 
 def _runs_forwards(node: Node) -> bool:
@@ -133,7 +98,7 @@ def _drop_double_negation(node: Node, x: Node) -> Node:
 
 @rule(op("add", "sub", "mul", "div", "pow", "and", "or")(X, LITERAL.named("operand")))
 def _drop_neutral_literal(node: Node, x: Node, operand: Node) -> Node | None:
-    value = operand.attrs["value"].item()
+    value = operand.weight.item()
     if node.op in ("add", "sub"):  # -0.0 + 0.0 is 0.0, so only one of the zeros is neutral
         neutral = value == 0 and (node.dtype.is_integer or np.signbit(value) == (node.op == "add"))
     else:
@@ -146,7 +111,7 @@ drop_neutral_operand = first_of(_choose_known_side, _drop_double_negation, _drop
 
 @rule(X ** LITERAL.named("power"))
 def multiply_out_power(node: Node, x: Node, power: Node) -> Node | None:
-    x, exponent = stretched(x, node.shape), power.attrs["value"].item()
+    x, exponent = stretched(x, node.shape), power.weight.item()
     if exponent in (2, 3, 4):
         square = emit("mul", x, x)
         return square if exponent == 2 else emit("mul", square, x if exponent == 3 else square)

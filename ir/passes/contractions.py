@@ -20,7 +20,7 @@ def _per_column(node: Node, layer: Node) -> Array | None:
     """The values of a constant, if they are finite and vary only along the layer's last axis."""
     if not node.dtype.is_floating_point or len(node.shape) > len(layer.shape):
         return None
-    value: Array = node.attrs["value"]
+    value = node.weight.read()
     fits = value.size == 1 or value.size == value.shape[-1] == layer.shape[-1]
     return value.reshape(-1) if fits and np.isfinite(value).all() else None
 
@@ -39,10 +39,9 @@ def fold_scale(
         return None
     x, weights = layer.inputs
     with np.errstate(all="ignore"):
-        folded = weights.attrs["value"] * factors
-        if not np.isfinite(folded).all():
+        if not np.isfinite(np.abs(factors).max(initial=0) * weights.weight.peak()):
             return None
-        scaled = emit(layer.op, x, constant(folded), **layer.attrs)
+        scaled = emit(layer.op, x, emit("mul", weights, constant(factors)), **layer.attrs)
         if biased is None or terms is None:
             return scaled
         return emit("add", scaled, constant(_added(biased, terms) * factors))

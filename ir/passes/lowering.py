@@ -7,14 +7,14 @@ from typing import TypeAlias
 
 from hybrid.ir.graph.builder import Rule, rewrite
 from hybrid.ir.graph.nodes import Graph
-from hybrid.ir.passes import algebra, attention, contractions, expansion, layout, spellings
+from hybrid.ir.passes import algebra, attention, constants, contractions, expansion, layout, spellings
 
 Pass: TypeAlias = Sequence[Rule] | Callable[[Graph], Graph]
 AfterPass: TypeAlias = Callable[[str, Graph], None]
 
 _CLEAN_UP: list[Rule] = [
     algebra.drop_identity,
-    algebra.fold_constants,
+    constants.fold_constants,
     algebra.drop_empty,
     algebra.merge_views,
     algebra.sink_broadcast,

@@ -40,6 +40,6 @@ def gpu_gains(graph: Graph, dims: Mapping[str, int], precision: str) -> bool:
 
 def _can_be_held(node: Node) -> bool:
     if node.op == "constant" and is_checked(node.dtype):
-        value = node.attrs["value"]
+        value = node.weight.read()
         return all(fits(int(each)) for each in (value.min(initial=0), value.max(initial=0)))
     return node.dtype is not float64

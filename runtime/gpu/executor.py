@@ -84,7 +84,7 @@ class Executor:
         keys = [(node, node in planner.halves) for node in planner.constants]
         for node, half in keys:
             if (node, half) not in self._uploaded:
-                value = node.attrs["value"]
+                value = node.weight.read()
                 self._uploaded[node, half] = upload(value.astype(np.float16) if half else value).block
         return [self._uploaded[key] for key in keys]
 

@@ -4,8 +4,6 @@ from __future__ import annotations
 
 from collections.abc import Container
 
-import numpy as np
-
 from hybrid.ir.base.dtypes import float32
 from hybrid.ir.base.errors import DeviceError
 from hybrid.ir.graph.nodes import Node
@@ -54,7 +52,7 @@ def half_buffers(plan: Plan) -> set[Node]:
 
 
 def _keeps_its_values(node: Node) -> bool:
-    return node.op != "constant" or _SMALLEST_HALF <= np.abs(node.attrs["value"]).max(initial=0) <= _LARGEST_HALF
+    return node.op != "constant" or _SMALLEST_HALF <= node.weight.peak() <= _LARGEST_HALF
 
 
 def _stays_in_range(expr: Expr, step: Step, halves: Container[Node]) -> bool:
@@ -68,7 +66,7 @@ def _stays_in_range(expr: Expr, step: Step, halves: Container[Node]) -> bool:
             return bool(abs(expr.tag) <= _LARGEST_HALF)
         case "load":
             node = step.buffers[expr.tag]
-            return np.abs(node.attrs["value"]).max(initial=0) <= _LARGEST_HALF if is_constant(expr) else node in halves
+            return node.weight.peak() <= _LARGEST_HALF if is_constant(expr) else node in halves
         case "mul":
             return any(map(is_constant, expr.args))
     return expr.op in ("product", "add", "sub", "maximum", "minimum")

@@ -25,7 +25,7 @@ def linear():
 
 
 def weights_of(graph):
-    return [node.attrs["value"] for node in graph.nodes if node.op == "constant"]
+    return [node.weight.read() for node in graph.nodes if node.op == "constant"]
 
 
 @pytest.mark.parametrize("raw", [False, True])
@@ -57,7 +57,7 @@ def test_weights_are_copied_once_and_outlive_the_file(tmp_path):
     graph = load(path)
     peak = tracemalloc.get_traced_memory()[1]
     tracemalloc.stop()
-    assert weight.nbytes < peak < 1.1 * weight.nbytes
+    assert peak < 0.1 * weight.nbytes  # its one copy is in pages of its own, which are not traced
     path.write_bytes(bytes(path.stat().st_size))
     assert_close(weights_of(graph), [weight])
 

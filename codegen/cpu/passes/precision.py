@@ -45,7 +45,7 @@ def _attend_in_bfloat16(node: Node) -> Node:
 @rule(op("matmul", "conv")(X, _WEIGHTS).such_that(lambda layer: _fills_words(layer, float32, 2)))
 def _layer_in_bfloat16(node: Node, x: Node, weights: Node) -> Node:
     if not is_depthwise(node):  # which has few weights, and no dot product to use
-        weights = constant(weights.attrs["value"].astype(bfloat16.numpy))
+        weights = constant(weights.weight.read().astype(bfloat16.numpy))
     return emit(node.op, _cast_under_views(x, bfloat16), weights, **node.attrs, dtype=float32)
 
 
@@ -63,7 +63,7 @@ def skip_in_bfloat16(node: Node, branch: Node, skip: Node) -> Node | None:
 @rule(op.matmul(X, _WEIGHTS).such_that(lambda layer: _fills_words(layer, float32, 4)))
 def multiply_in_int8(node: Node, x: Node, weights: Node) -> Node | None:
     """Weights get a scale for each column. Each row of activations is spread over 0 to 255 as it comes."""
-    matrix = weights.attrs["value"]
+    matrix = weights.weight.read()
     peaks = np.maximum(matrix.max(0), -matrix.min(0))
     if not _MIN_INT8_DEPTH <= len(matrix) <= _MAX_INT8_DEPTH or not np.isfinite(peaks).all():
         return None
@@ -86,7 +86,7 @@ def multiply_bytes_exactly(node: Node, x: Node, codes: Node, weights: Node, zero
     """A model that was quantised beforehand has `(int32(bytes) - zero) @ weights`, which bytes can compute."""
     if not _fills_words(node, int32, 4) or codes.shape != x.shape:
         return None
-    matrix, zero = weights.attrs["value"], zero or constant(np.int32(0))
+    matrix, zero = weights.weight.read(), zero or constant(np.int32(0))
     if matrix.min() < -128 or matrix.max() > 127:
         return None
     if codes.dtype is int8:

@@ -28,6 +28,7 @@ from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import UnsupportedError
 from hybrid.ir.base.sizes import evaluate
+from hybrid.ir.graph.weights import Weight
 from hybrid.ir.kernel.kernels import Contraction, Kernel, extent
 from hybrid.ir.ops.primitives import SLOW_OPS
 
@@ -99,7 +100,7 @@ class ContractionSchedule(Schedule):
     def layout(self, slot: int) -> object:
         return (self.weights.axes, self.taps, self.panels.width) if self.weights and slot == self.weights.slot else None
 
-    def arranged_length(self, slot: int, constant: Array) -> int:
+    def arranged_length(self, slot: int, constant: Weight) -> int:
         return (
             self.weights.packed_length(self.panels.width)
             if self.weights and slot == self.weights.slot
@@ -111,6 +112,11 @@ class ContractionSchedule(Schedule):
             self.weights.pack(constant, out, self.panels.width, self.panels.group)
         else:
             super().arrange(slot, constant, out)
+
+    def restored(self, slot: int, arranged: Array) -> Array:
+        if self.weights and slot == self.weights.slot:
+            return self.weights.unpack(arranged, self.panels.width, self.panels.group)
+        return arranged
 
     def launch(self, dims: Dims, threads: Number) -> Launch:
         anchor, panels, depth = self.anchor, self.panels, counted(self.depth, dims)

@@ -12,6 +12,7 @@ from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, ceildiv, modul
 from hybrid.codegen.cpu.llvm.points import Point
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base.dtypes import Array
+from hybrid.ir.graph.weights import Weight
 from hybrid.ir.kernel.kernels import Kernel
 
 CACHE_LINE = 64
@@ -108,8 +109,12 @@ class Schedule(ABC):
         """Writes a constant into `out`, which has `arranged_length` elements, as the kernel reads it."""
         out.reshape(constant.shape)[...] = constant
 
-    def arranged_length(self, slot: int, constant: Array) -> int:
+    def arranged_length(self, slot: int, constant: Weight) -> int:
         return constant.size
+
+    def restored(self, slot: int, arranged: Array) -> Array:
+        """The inverse of `arrange`, with the elements in one row."""
+        return arranged
 
 
 def two_level(f: Function, begin: Value, end: Value, width: Int) -> Iterator[tuple[Value, Int]]:

@@ -3,7 +3,10 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
+
+import numpy as np
 
 from hybrid.codegen.cpu.llvm.emitter import ceildiv
 from hybrid.ir.base import sizes
@@ -38,13 +41,24 @@ class Weights(NamedTuple):
 
     def pack(self, constant: Array, out: Array, width: int, group: int) -> None:
         """[batch, panel, tap, depth / group, column in the panel, group], padded with zeros."""
+        for panel, columns in self._panels(constant, out, width, group):
+            count = columns.shape[-2]
+            panel[..., :count, :], panel[..., count:, :] = columns, 0
+
+    def unpack(self, packed: Array, width: int, group: int) -> Array:
+        constant = np.empty(math.prod(length for length, _ in self.axes), packed.dtype)
+        for panel, columns in self._panels(constant, packed, width, group):
+            columns[...] = panel[..., : columns.shape[-2], :]
+        return constant
+
+    def _panels(self, constant: Array, packed: Array, width: int, group: int) -> Iterator[tuple[Array, Array]]:
+        """Views of each panel, and of its columns in the constant."""
         source = self.by_loop(constant)
         source = source.reshape(*source.shape[:-2], -1, group, self.columns).swapaxes(-1, -2)
         batch = source.shape[: len(self.batch)]
-        panels = out.reshape(*batch, -1, *source.shape[len(batch) : -2], width, group)
+        panels = packed.reshape(*batch, -1, *source.shape[len(batch) : -2], width, group)
         for number, start in enumerate(range(0, self.columns, width)):
-            panel, count = panels[(slice(None),) * len(batch) + (number,)], min(width, self.columns - start)
-            panel[..., :count, :], panel[..., count:, :] = source[..., start : start + width, :], 0
+            yield panels[(slice(None),) * len(batch) + (number,)], source[..., start : start + width, :]
 
 
 def constant_weights(kernel: Kernel) -> Weights | None:

@@ -32,6 +32,7 @@ from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import Array, float32
 from hybrid.ir.base.sizes import evaluate
+from hybrid.ir.graph.weights import Weight
 from hybrid.ir.kernel.kernels import Contraction, Kernel, extent
 
 # Where the polynomials are evaluated. Near-reciprocal pairs lose fewer bits than the usual 1 and 2.
@@ -148,7 +149,7 @@ class WinogradSchedule(ContractionSchedule):
     def layout(self, slot: int) -> object:
         return (self.side, direct) if (direct := super().layout(slot)) else None
 
-    def arranged_length(self, slot: int, constant: Array) -> int:
+    def arranged_length(self, slot: int, constant: Weight) -> int:
         return int(self.starts.panel_shares + self.panel_count) if self.layout(slot) else constant.size
 
     def arrange(self, slot: int, constant: Array, out: Array) -> None:
@@ -164,6 +165,10 @@ class WinogradSchedule(ContractionSchedule):
             np.maximum(gains.max(0), np.finfo(np.float32).tiny, out=packed.channel_gains)
             packed.panel_shares[:] = (gains / packed.channel_gains).max(1) * _LEAST_ENERGY
         return None
+
+    def restored(self, slot: int, arranged: Array) -> Array:
+        direct = _Packed(*np.split(arranged, self.starts[1:])).direct if self.layout(slot) else arranged
+        return super().restored(slot, direct)
 
     def launch(self, dims: Dims, threads: Number) -> Launch:
         squares, rows = counted(self.squares, dims), self.panels.rows

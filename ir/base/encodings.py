@@ -1,0 +1,51 @@
+"""Ways to hold elements in fewer bytes than their type has."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from hybrid.ir.base.dtypes import Array
+
+
+class Bits(NamedTuple):
+    """Integers of 2 or 4 bits, which are int8 or uint8 when decoded. The first of a byte's is in its lowest bits."""
+
+    bits: int
+
+    @property
+    def per_byte(self) -> int:
+        return 8 // self.bits
+
+    def nbytes(self, count: int) -> int:
+        return -(-count // self.per_byte)
+
+    def encode(self, elements: Array) -> Array:
+        return self.joined(elements.reshape(-1), 0)
+
+    def decode(self, content: Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
+        return self.parted(content, 0, math.prod(shape), dtype).reshape(shape)
+
+    def joined(self, elements: Array, axis: int) -> Array:
+        """Bytes that each hold neighbours along an axis."""
+        lines = np.moveaxis(elements.view(np.uint8), axis, 0)
+        content = lines[:: self.per_byte] & (1 << self.bits) - 1
+        for place in range(1, self.per_byte):
+            part = lines[place :: self.per_byte]
+            content[: len(part)] |= (part & (1 << self.bits) - 1) * (1 << place * self.bits)
+        return np.moveaxis(content, 0, axis)
+
+    def parted(self, content: Array, axis: int, length: int, dtype: np.dtype[Any]) -> Array:
+        """The inverse of `joined`, for an axis that had this length."""
+        elements = np.empty((*content.shape[:axis], length, *content.shape[axis + 1 :]), dtype)
+        lines, source = np.moveaxis(elements, axis, 0), np.moveaxis(content, axis, 0)
+        for place in range(self.per_byte):
+            part = lines[place :: self.per_byte]
+            raised = source[: len(part)] * (1 << 8 - (place + 1) * self.bits)
+            part[...] = raised.view(dtype) >> 8 - self.bits
+        return elements
+
+
+ENCODINGS = {"bits2": Bits(2), "bits4": Bits(4)}  # by their names in files

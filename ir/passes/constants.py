@@ -1,0 +1,57 @@
+"""Folds what depends on constants alone. A large result is only a recipe, so no weight is copied or widened."""
+
+from __future__ import annotations
+
+from typing import cast
+
+import numpy as np
+
+from hybrid.ir.base.sizes import Sym
+from hybrid.ir.graph.builder import constant
+from hybrid.ir.graph.interpreter import run_operation
+from hybrid.ir.graph.nodes import Node, map_sizes
+from hybrid.ir.graph.weights import SMALL, Derived, Stored, Weight
+
+_SOURCES = ("constant", "iota", "broadcast")
+_MAX_STEPS = 32  # of a recipe, which runs at each reading
+
+
+def is_static(node: Node) -> bool:
+    symbols: list[Sym] = []
+    map_sizes((node.shape, *node.attrs.values()), symbols.append)
+    return not symbols
+
+
+def recipe(node: Node, operands: list[Weight]) -> Derived | None:
+    """The node's value for these operands, if it takes one sweep to compute and cannot fail."""
+    simple = node.kind in ("view", "pointwise", "assemble") and node.op != "bounded" and is_static(node)
+    within = simple and sum(each.steps for each in operands) < _MAX_STEPS
+    return Derived(node.op, operands, node.attrs, node.type) if within else None
+
+
+def _known(node: Node) -> tuple[Weight, int] | None:
+    """A value that is known when compiling, and how many elements it has apart from repeats."""
+    if node.op == "constant":
+        return node.weight, node.weight.size
+    if not is_static(node):
+        return None
+    if node.op == "iota":
+        return (Stored(run_operation("iota", [], node.attrs)), 0) if node.attrs["length"] <= SMALL else None
+    (x,) = node.inputs
+    return (Derived(node.op, [x.weight], node.attrs, node.type), x.weight.size) if x.op == "constant" else None
+
+
+def fold_constants(node: Node) -> Node | None:
+    """Leaves alone what has many more elements than its operands."""
+    if node.op in _SOURCES or any(x.op not in _SOURCES for x in node.inputs):
+        return None
+    known = [each for operand in node.inputs if (each := _known(operand)) is not None]
+    if len(known) < len(node.inputs) or not is_static(node):
+        return None
+    count, operands = cast(int, node.type.numel), [weight for weight, _ in known]
+    if count > max(2 * sum(size for _, size in known), SMALL):
+        return None
+    if count > SMALL and (later := recipe(node, operands)):
+        return constant(later)
+    value = run_operation(node.op, [each.read() for each in operands], node.attrs)
+    return constant(np.array(value) if count <= SMALL else value)  # a view would keep its large base alive
