@@ -314,6 +314,33 @@ def types_of_collated_containers(lib):
     return list(map(type, batches)), batches[3]["absent"], lib.utils.data.default_collate([("a", "b"), ("c", "d")])
 
 
+@case
+def converting_a_module_spares_the_tensor_that_a_buffer_came_from(lib):
+    module, mean = lib.nn.Module(), lib.tensor([1e6])
+    module.register_buffer("mean", mean)
+    return module.float().mean is mean, module.half().mean.tolist(), mean.tolist()
+
+
+@case
+def a_module_that_extends_setstate(lib):
+    class Mine(lib.nn.Linear):
+        def __setstate__(self, state):
+            super().__setstate__(state)
+            self.copied = True
+
+    twin = copy.deepcopy(Mine(2, 1))
+    return twin.copied, list(twin.state_dict())
+
+
+@case
+def a_group_that_a_schedule_has_no_rate_for(lib):
+    optimizer = lib.optim.SGD([parameter(lib, 1)], lr=1.0)
+    schedule = lib.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: 0.5**epoch)
+    optimizer.add_param_group({"params": [parameter(lib, 1)]})
+    with pytest.raises(ValueError):
+        schedule.step()
+
+
 @pytest.mark.parametrize("run", CASES, ids=lambda run: run.__name__)
 def test_as_in_pytorch(run):
     assert run(hy) == run(torch)

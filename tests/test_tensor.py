@@ -19,6 +19,17 @@ def test_case(case):
     case.check(lambda function, *arrays: function(*map(hy.from_numpy, arrays)).numpy())
 
 
+def test_the_old_constructors_share_where_pytorchs_do():
+    def written(lib):
+        sources = np.ones(2, "f"), np.ones(2), lib.ones(2), np.ones(2, np.int64)
+        made = [*map(lib.Tensor, sources[:3]), lib.LongTensor(sources[3])]
+        for each in sources:
+            each[0] = 5
+        return [each.tolist() for each in made]
+
+    assert written(hy) == written(torch)
+
+
 def awkward_arrays(clean):
     unaligned = np.zeros(clean.nbytes + 1, np.uint8)[1:].view(clean.dtype).reshape(clean.shape)
     unaligned[:] = clean

@@ -119,6 +119,10 @@ class Module:
         vars(twin).update(vars(self) | tables)
         return twin
 
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """Takes what was copied or unpickled. A subclass may extend it."""
+        vars(self).update(state)
+
     def __call__(self, *args: Any, **options: Any) -> Any:
         if trace := active_trace.get():
             trace.modules.append(self)
@@ -364,10 +368,12 @@ class Module:
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for child in self.children() if recurse else ():
             child._apply(fn)
-        for _, tensor in _present(self._parameters | self._buffers):
+        for _, tensor in _present(self._parameters):
             for each in (tensor, tensor.grad):
                 if each is not None:
                     each.data = fn(each.detach())
+        for name, tensor in _present(self._buffers):  # whoever else holds one keeps it as it was
+            _enter(self, self._buffers, name, fn(tensor), Tensor)
         return self
 
     def cpu(self) -> Self:

@@ -81,7 +81,7 @@ def _typed(data: tuple[Any, ...], dtype: DType) -> Tensor:
         return zeros(*data or [0], dtype=dtype)
     if isinstance(data[0], tuple) and all(map(dtypes.is_integer, data[0])):
         raise ArgumentError(f"{data[0]} could be a shape or elements; use hybrid.zeros or hybrid.tensor")
-    return tensor(data[0], dtype=dtype)
+    return as_tensor(data[0], dtype)
 
 
 def FloatTensor(*data: Any) -> Tensor:

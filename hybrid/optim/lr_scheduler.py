@@ -40,8 +40,13 @@ def _scaled(schedule: LRScheduler, factor: float) -> list[float]:
 
 
 def _set(schedule: LRScheduler, rates: Iterable[float]) -> None:
-    # A group that was added later, and that the schedule has no rate for, keeps its own.
-    for group, rate in zip(schedule.optimizer.param_groups, rates, strict=False):
+    groups, rates = schedule.optimizer.param_groups, list(rates)
+    if len(rates) != len(groups):
+        raise ArgumentError(
+            f"{type(schedule).__name__} has {len(rates)} rates for {len(groups)} parameter groups; "
+            "make a new schedule after adding a group"
+        )
+    for group, rate in zip(groups, rates, strict=True):
         group["lr"] = rate
     schedule._last_lr = _rates(schedule)
 
