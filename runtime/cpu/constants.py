@@ -2,18 +2,20 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import partial
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from hybrid.codegen.cpu.schedules.schedule import Schedule
+from hybrid.codegen.cpu.schedules.schedule import Arrangement, Schedule
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.graph.handover import Handover
 from hybrid.ir.graph.weights import Weight
 from hybrid.ir.plan.steps import Step
 from hybrid.runtime.cpu.memory import aligned, aligned_empty
+
+Wanted: TypeAlias = tuple[Weight, Arrangement | None]
 
 _IN_PLACE_BYTES = 1 << 20
 
@@ -26,41 +28,45 @@ class Constants(NamedTuple):
 
 
 def pack_constants(schedules: Mapping[Step, Schedule]) -> Constants:
-    """One block, in the order of use, so that reading ahead runs on into the next layer's weights.
+    wanted = {
+        (step, slot): (node.weight, schedule.arrangement(slot))
+        for step, schedule in schedules.items()
+        for slot, node in enumerate(step.buffers)
+        if node.op == "constant"
+    }
+    blocks, arrays = pack(wanted.values())
+    return Constants(blocks, {at: arrays[each].__array_interface__["data"][0] for at, each in wanted.items()})
 
-    A large table that needs no rearranging, such as an embedding, stays where it is. Weights are read one at a time,
-    and each hands its memory back once it is packed.
+
+def pack(wanted: Iterable[Wanted]) -> tuple[list[Array], dict[Wanted, Array]]:
+    """The memory that it takes, and where each lies in that. Each weight gives its own bytes up once it is packed.
+
+    One block holds them in the order of use, so that reading ahead runs on into the next layer's weights.
+    A large table that needs no rearranging, such as an embedding, stays where it is.
     """
-    starts: dict[tuple[Weight, object], int] = {}
-    places: dict[tuple[Step, int], int] = {}
-    in_place: dict[tuple[Step, int], int] = {}
     tables: dict[Weight, Array] = {}
-    parts, size = [], 0
-    for step, schedule in schedules.items():
-        for slot, node in enumerate(step.buffers):
-            if node.op == "constant":
-                key = weight, layout = node.weight, schedule.layout(slot)
-                if layout is None and weight.nbytes >= _IN_PLACE_BYTES:
-                    if weight not in tables:
-                        tables[weight] = np.asarray(weight.read(), order="C")
-                    in_place[step, slot] = tables[weight].__array_interface__["data"][0]
-                    continue
-                if key not in starts:
-                    end = size + schedule.arranged_length(slot, weight) * weight.dtype.itemsize
-                    parts.append((schedule, slot, weight, slice(size, end)))
-                    starts[key], size = size, aligned(end)
-                places[step, slot] = starts[key]
-    block, handover = aligned_empty((size,), np.dtype(np.uint8)), Handover()
-    for weight, table in tables.items():
+    spans: dict[Wanted, slice] = {}
+    size, handover = 0, Handover()
+    for weight, arrangement in dict.fromkeys(wanted):
+        if arrangement is None and weight.nbytes >= _IN_PLACE_BYTES:
+            tables[weight] = np.asarray(weight.read(), order="C")
+            handover.offer(weight, tables[weight].view)
+        else:
+            end = size + (arrangement.length if arrangement else weight.size) * weight.dtype.itemsize
+            spans[weight, arrangement], size = slice(size, end), aligned(end)
+    block = aligned_empty((size,), np.dtype(np.uint8))
+    arrays: dict[Wanted, Array] = {(weight, None): table for weight, table in tables.items()}
+    for (weight, arrangement), span in spans.items():
+        packed = arrays[weight, arrangement] = block[span].view(weight.dtype)
+        if arrangement:
+            arrangement.pack(weight.read(), packed)
+        else:
+            packed.reshape(weight.shape)[...] = weight.read()
+        handover.offer(weight, partial(_unpacked, packed, arrangement, weight.shape))
+    for weight, table in tables.items():  # of a weight's copies, this one is the quickest to read
         handover.offer(weight, table.view)
-    for schedule, slot, weight, span in parts:
-        arranged = block[span].view(weight.dtype)
-        schedule.arrange(slot, weight.read(), arranged)
-        if weight not in tables:
-            handover.offer(weight, partial(_restored, schedule, slot, arranged, weight.shape))
-    base = block.__array_interface__["data"][0]
-    return Constants([block, *tables.values()], in_place | {at: base + start for at, start in places.items()})
+    return [block, *tables.values()], arrays
 
 
-def _restored(schedule: Schedule, slot: int, arranged: Array, shape: tuple[int, ...]) -> Array:
-    return schedule.restored(slot, arranged).reshape(shape)
+def _unpacked(packed: Array, arrangement: Arrangement | None, shape: tuple[int, ...]) -> Array:
+    return (arrangement.unpack(packed) if arrangement else packed).reshape(shape)

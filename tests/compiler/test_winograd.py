@@ -98,12 +98,12 @@ def test_a_mark_in_a_gradient_stays_in_its_place(isa):
 
 @pytest.mark.parametrize("x", [normal(*SHAPE), normal(*SHAPE).clip(0) * 1e-6, normal(*SHAPE) + 100, 0 * normal(*SHAPE)])
 def test_ordinary_data_is_seldom_summed_directly(x, isa, monkeypatch):
-    arrange, weight = winograd.WinogradSchedule.arrange, normal(64, 64, 3, 3)
+    pack, weight = winograd.Transformed.pack, normal(64, 64, 3, 3)
 
-    def without_direct_weights(self, slot, constant, out):
-        arrange(self, slot, constant, out)
+    def without_direct_weights(self, constant, out):
+        pack(self, constant, out)
         out[self.starts.direct : self.starts.channel_gains] = np.nan
 
-    monkeypatch.setattr(winograd.WinogradSchedule, "arrange", without_direct_weights)
+    monkeypatch.setattr(winograd.Transformed, "pack", without_direct_weights)
     # Scalar code judges by two outputs at a time, and both may be small by chance.
     assert np.isnan(compiled(weight, isa)(x)).mean() < (0.25 if isa == "generic" else 0.001)

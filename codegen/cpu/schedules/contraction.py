@@ -19,16 +19,14 @@ from hybrid.codegen.cpu.llvm.points import Point
 from hybrid.codegen.cpu.llvm.scalar_ops import memory_type
 from hybrid.codegen.cpu.schedules.denormals import may_flush
 from hybrid.codegen.cpu.schedules.epilogue import Epilogue
-from hybrid.codegen.cpu.schedules.schedule import Frame, Launch, Schedule, padded
+from hybrid.codegen.cpu.schedules.schedule import Arrangement, Frame, Launch, Schedule, padded
 from hybrid.codegen.cpu.schedules.strips import strips_for
 from hybrid.codegen.cpu.schedules.tiles import Panels, TileCall, row_tiles
-from hybrid.codegen.cpu.schedules.weights import constant_weights
+from hybrid.codegen.cpu.schedules.weights import Panelled, constant_weights
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base import sizes
-from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import UnsupportedError
 from hybrid.ir.base.sizes import evaluate
-from hybrid.ir.graph.weights import Weight
 from hybrid.ir.kernel.kernels import Contraction, Kernel, extent
 from hybrid.ir.ops.primitives import SLOW_OPS
 
@@ -97,26 +95,12 @@ class ContractionSchedule(Schedule):
             return padded(ceildiv(depth, ceildiv(depth, most)), 16), 1
         return depth, ceildiv(self.taps, ceildiv(self.taps, most // depth))
 
-    def layout(self, slot: int) -> object:
-        return (self.weights.axes, self.taps, self.panels.width) if self.weights and slot == self.weights.slot else None
+    def arrangement(self, slot: int) -> Arrangement | None:
+        return self._panelled() if self.weights and slot == self.weights.slot else None
 
-    def arranged_length(self, slot: int, constant: Weight) -> int:
-        return (
-            self.weights.packed_length(self.panels.width)
-            if self.weights and slot == self.weights.slot
-            else constant.size
-        )
-
-    def arrange(self, slot: int, constant: Array, out: Array) -> None:
-        if self.weights and slot == self.weights.slot:
-            self.weights.pack(constant, out, self.panels.width, self.panels.group)
-        else:
-            super().arrange(slot, constant, out)
-
-    def restored(self, slot: int, arranged: Array) -> Array:
-        if self.weights and slot == self.weights.slot:
-            return self.weights.unpack(arranged, self.panels.width, self.panels.group)
-        return arranged
+    def _panelled(self) -> Panelled:
+        assert self.weights is not None
+        return Panelled(self.weights.axes, len(self.weights.batch), self.panels.width, self.panels.group)
 
     def launch(self, dims: Dims, threads: Number) -> Launch:
         anchor, panels, depth = self.anchor, self.panels, counted(self.depth, dims)

@@ -12,7 +12,6 @@ from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, ceildiv, modul
 from hybrid.codegen.cpu.llvm.points import Point
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base.dtypes import Array
-from hybrid.ir.graph.weights import Weight
 from hybrid.ir.kernel.kernels import Kernel
 
 CACHE_LINE = 64
@@ -26,6 +25,19 @@ class Module(Protocol):
     def symbol(self) -> str: ...
 
     def text(self) -> str: ...
+
+
+class Arrangement(Protocol):
+    """An order for a constant's elements. It is plain data, and kernels with equal ones share a copy."""
+
+    @property
+    def length(self) -> int: ...
+
+    def pack(self, constant: Array, out: Array) -> None:
+        """Fills `out`, which has `length` elements."""
+
+    def unpack(self, packed: Array) -> Array:
+        """The constant again, in one row."""
 
 
 class Launch(NamedTuple):
@@ -101,20 +113,9 @@ class Schedule(ABC):
         moved = choose(flops > 0, minimum(touched, 8 * flops + 1), touched)
         return flops // max(self.target.vector_bytes // 2, 2) + moved // 64
 
-    def layout(self, slot: int) -> object:
-        """Names the arrangement that `arrange` gives a constant, so that kernels can share one copy."""
+    def arrangement(self, slot: int) -> Arrangement | None:
+        """How the kernel wants a constant laid out, if not in row-major order."""
         return None
-
-    def arrange(self, slot: int, constant: Array, out: Array) -> None:
-        """Writes a constant into `out`, which has `arranged_length` elements, as the kernel reads it."""
-        out.reshape(constant.shape)[...] = constant
-
-    def arranged_length(self, slot: int, constant: Weight) -> int:
-        return constant.size
-
-    def restored(self, slot: int, arranged: Array) -> Array:
-        """The inverse of `arrange`, with the elements in one row."""
-        return arranged
 
 
 def two_level(f: Function, begin: Value, end: Value, width: Int) -> Iterator[tuple[Value, Int]]:

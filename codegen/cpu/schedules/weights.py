@@ -8,11 +8,49 @@ from typing import NamedTuple
 
 import numpy as np
 
-from hybrid.codegen.cpu.llvm.emitter import ceildiv
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.sizes import Atom
+from hybrid.ir.base.types import inverse_order
 from hybrid.ir.kernel.kernels import Contraction, Kernel, extent
+
+
+class Panelled(NamedTuple):
+    """The arrangement [batch, panel, tap, depth / group, column in the panel, group], padded with zeros."""
+
+    axes: tuple[tuple[int, int], ...]  # the length and stride of each batch axis, each tap, the depth and the columns
+    batch_axes: int
+    width: int
+    group: int
+
+    @property
+    def rows(self) -> int:
+        return math.prod(length for length, _ in self.axes[:-1])
+
+    @property
+    def length(self) -> int:
+        return self.rows * (self.axes[-1][0] + -self.axes[-1][0] % self.width)
+
+    def pack(self, constant: Array, out: Array) -> None:
+        for panel, columns in self._panels(constant, out):
+            count = columns.shape[-2]
+            panel[..., :count, :], panel[..., count:, :] = columns, 0
+
+    def unpack(self, packed: Array) -> Array:
+        constant = np.empty(self.rows * self.axes[-1][0], packed.dtype)
+        for panel, columns in self._panels(constant, packed):
+            columns[...] = panel[..., : columns.shape[-2], :]
+        return constant
+
+    def _panels(self, constant: Array, packed: Array) -> Iterator[tuple[Array, Array]]:
+        """Views of each panel, and of its columns in the constant."""
+        axes, batch, width, group = self
+        in_memory = sorted(range(len(axes)), key=lambda axis: -axes[axis][1])
+        source = constant.reshape([axes[axis][0] for axis in in_memory]).transpose(inverse_order(in_memory))
+        source = source.reshape(*source.shape[:-2], -1, group, axes[-1][0]).swapaxes(-1, -2)
+        panels = packed.reshape(*source.shape[:batch], -1, *source.shape[batch:-2], width, group)
+        for number, start in enumerate(range(0, axes[-1][0], width)):
+            yield panels[(slice(None),) * batch + (number,)], source[..., start : start + width, :]
 
 
 class Weights(NamedTuple):
@@ -20,7 +58,7 @@ class Weights(NamedTuple):
 
     slot: int
     batch: tuple[Atom, ...]  # the batch loops that it depends on
-    axes: tuple[tuple[int, int], ...]  # the length and stride of those, then of each tap, the depth and the columns
+    axes: tuple[tuple[int, int], ...]  # as in `Panelled`
 
     @property
     def depth(self) -> int:
@@ -29,36 +67,6 @@ class Weights(NamedTuple):
     @property
     def columns(self) -> int:
         return self.axes[-1][0]
-
-    def by_loop(self, constant: Array) -> Array:
-        """A view with an axis for each loop."""
-        in_memory = sorted(range(len(self.axes)), key=lambda axis: -self.axes[axis][1])
-        shaped = constant.reshape([self.axes[axis][0] for axis in in_memory])
-        return shaped.transpose([in_memory.index(axis) for axis in range(len(self.axes))])
-
-    def packed_length(self, width: int) -> int:
-        return math.prod(length for length, _ in self.axes[:-1]) * ceildiv(self.columns, width) * width  # type: ignore[no-any-return]
-
-    def pack(self, constant: Array, out: Array, width: int, group: int) -> None:
-        """[batch, panel, tap, depth / group, column in the panel, group], padded with zeros."""
-        for panel, columns in self._panels(constant, out, width, group):
-            count = columns.shape[-2]
-            panel[..., :count, :], panel[..., count:, :] = columns, 0
-
-    def unpack(self, packed: Array, width: int, group: int) -> Array:
-        constant = np.empty(math.prod(length for length, _ in self.axes), packed.dtype)
-        for panel, columns in self._panels(constant, packed, width, group):
-            columns[...] = panel[..., : columns.shape[-2], :]
-        return constant
-
-    def _panels(self, constant: Array, packed: Array, width: int, group: int) -> Iterator[tuple[Array, Array]]:
-        """Views of each panel, and of its columns in the constant."""
-        source = self.by_loop(constant)
-        source = source.reshape(*source.shape[:-2], -1, group, self.columns).swapaxes(-1, -2)
-        batch = source.shape[: len(self.batch)]
-        panels = packed.reshape(*batch, -1, *source.shape[len(batch) : -2], width, group)
-        for number, start in enumerate(range(0, self.columns, width)):
-            yield panels[(slice(None),) * len(batch) + (number,)], source[..., start : start + width, :]
 
 
 def constant_weights(kernel: Kernel) -> Weights | None:

@@ -25,14 +25,13 @@ from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, Variable, ceil
 from hybrid.codegen.cpu.llvm.points import Point
 from hybrid.codegen.cpu.llvm.scalar_ops import across_lanes
 from hybrid.codegen.cpu.schedules.contraction import ContractionSchedule, shared_evenly
-from hybrid.codegen.cpu.schedules.schedule import CACHE_LINE, Frame, Launch, padded
+from hybrid.codegen.cpu.schedules.schedule import CACHE_LINE, Arrangement, Frame, Launch, padded
 from hybrid.codegen.cpu.schedules.tiles import Panels, TileCall, row_tiles
-from hybrid.codegen.cpu.schedules.weights import constant_weights
+from hybrid.codegen.cpu.schedules.weights import Panelled, constant_weights
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import Array, float32
 from hybrid.ir.base.sizes import evaluate
-from hybrid.ir.graph.weights import Weight
 from hybrid.ir.kernel.kernels import Contraction, Kernel, extent
 
 # Where the polynomials are evaluated. Near-reciprocal pairs lose fewer bits than the usual 1 and 2.
@@ -71,6 +70,36 @@ def _transforms(side: int) -> _Transforms:
     return _Transforms(
         inputs, weights, np.column_stack([*(point ** np.arange(side) for point in points), np.eye(side)[-1]])
     )
+
+
+class Transformed(NamedTuple):
+    """The arrangement of the parts in `_Packed`, one after the other."""
+
+    direct: Panelled
+    side: int
+
+    @property
+    def starts(self) -> _Packed:
+        pairs, channels = self.direct.length // 9, self.direct.axes[-2][0]
+        return _Packed(*accumulate(((self.side + 2) ** 2 * pairs, 9 * pairs, channels), initial=0))
+
+    @property
+    def length(self) -> int:
+        return int(self.starts.panel_shares + ceildiv(self.direct.axes[-1][0], self.direct.width))
+
+    @np.errstate(all="ignore")
+    def pack(self, constant: Array, out: Array) -> None:
+        packed, matrix = _Packed(*np.split(out, self.starts[1:])), _transforms(self.side).weights
+        panels, channels = len(packed.panel_shares), len(packed.channel_gains)
+        self.direct.pack(constant, packed.direct)
+        direct, both_axes = packed.direct.reshape(panels, 9, -1), np.kron(matrix, matrix).astype(np.float32)
+        np.matmul(both_axes, direct, packed.transformed.reshape(panels, len(both_axes), -1))
+        gains = np.einsum("ptn,ptn->pn", direct, direct).reshape(panels, channels, -1).max(2)
+        np.maximum(gains.max(0), np.finfo(np.float32).tiny, out=packed.channel_gains)
+        packed.panel_shares[:] = (gains / packed.channel_gains).max(1) * _LEAST_ENERGY
+
+    def unpack(self, packed: Array) -> Array:
+        return self.direct.unpack(packed[self.starts.direct : self.starts.channel_gains])
 
 
 def best_side(kernel: Kernel, target: Target, threads: int) -> int | None:
@@ -139,36 +168,14 @@ class WinogradSchedule(ContractionSchedule):
             self.positions * n + CACHE_LINE // 4 for n in (self.channels, self.panels.width)
         )
         self.panel_count = ceildiv(evaluate(extent(self.anchor.column), {}), self.panels.width)
-        pairs = self.panel_count * self.channels * self.panels.width
-        self.starts = _Packed(*accumulate((self.positions * pairs, 9 * pairs, self.channels), initial=0))
+        self.packing = Transformed(self._panelled(), side)
 
     @property
     def symbol(self) -> str:
         return f"{super().symbol}_winograd{self.side}"
 
-    def layout(self, slot: int) -> object:
-        return (self.side, direct) if (direct := super().layout(slot)) else None
-
-    def arranged_length(self, slot: int, constant: Weight) -> int:
-        return int(self.starts.panel_shares + self.panel_count) if self.layout(slot) else constant.size
-
-    def arrange(self, slot: int, constant: Array, out: Array) -> None:
-        if not self.layout(slot):
-            return super().arrange(slot, constant, out)
-        packed = _Packed(*np.split(out, self.starts[1:]))
-        super().arrange(slot, constant, packed.direct)
-        direct = packed.direct.reshape(self.panel_count, 9, -1)
-        both_axes = np.kron(self.transforms.weights, self.transforms.weights).astype(np.float32)
-        with np.errstate(all="ignore"):
-            np.matmul(both_axes, direct, packed.transformed.reshape(self.panel_count, self.positions, -1))
-            gains = np.einsum("ptn,ptn->pn", direct, direct).reshape(self.panel_count, self.channels, -1).max(2)
-            np.maximum(gains.max(0), np.finfo(np.float32).tiny, out=packed.channel_gains)
-            packed.panel_shares[:] = (gains / packed.channel_gains).max(1) * _LEAST_ENERGY
-        return None
-
-    def restored(self, slot: int, arranged: Array) -> Array:
-        direct = _Packed(*np.split(arranged, self.starts[1:])).direct if self.layout(slot) else arranged
-        return super().restored(slot, direct)
+    def arrangement(self, slot: int) -> Arrangement | None:
+        return self.packing if slot == self.anchor.right.tag else None
 
     def launch(self, dims: Dims, threads: Number) -> Launch:
         squares, rows = counted(self.squares, dims), self.panels.rows
@@ -190,7 +197,9 @@ class WinogradSchedule(ContractionSchedule):
         table, sums, inputs = (
             f.at(frame.scratch, offset, "i8") for offset in (0, table_bytes, table_bytes + sums_bytes)
         )
-        packed = _Packed(*(f.at(origin.buffers[self.anchor.right.tag], start, "float") for start in self.starts))
+        packed = _Packed(
+            *(f.at(origin.buffers[self.anchor.right.tag], start, "float") for start in self.packing.starts)
+        )
         for unit in f.loop(frame.begin, frame.end):
             block, panel = divmod(unit, self.panel_count)
             count = f.minimum(origin.size(self.squares) - block * size, size)
