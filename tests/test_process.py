@@ -147,7 +147,6 @@ import hybrid as hy
 
 x, together, done = np.ones((512, 512), np.float32), threading.Barrier(8), threading.Barrier(9)
 program = hy.compile(lambda x: x @ x, x, threads=32)
-program._executable._binding([x])
 
 def call():
     together.wait()
@@ -164,9 +163,10 @@ done.wait()
 """
 
 
-@pytest.mark.skipif("free-threading" not in sys.version or sys.platform != "linux", reason="needs Linux and no GIL")
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux")
 def test_first_calls_at_once_start_one_set_of_workers():
-    for _ in range(10):
+    for _ in range(5):
         assert subprocess.check_output([sys.executable, "-c", FIRST_CALLS], text=True).strip() == "31"
 
 

@@ -27,11 +27,14 @@ from hybrid.runtime.cpu.host import host_arch, host_target
 _PYTHON_FUNCTIONS = (
     "PyEval_RestoreThread",
     "PyEval_SaveThread",
+    "PyList_Append",
     "PyLong_FromLongLong",
-    "PyThread_acquire_lock",
-    "PyThread_allocate_lock",
-    "PyThread_release_lock",
-    "PyThread_start_new_thread",
+    "PyObject_Vectorcall",
+    "PyTuple_GetItem",
+    "PyTuple_New",
+    "PyTuple_SetItem",
+    "PyTuple_Size",
+    "Py_DecRef",
 )
 
 lock = threading.RLock()

@@ -21,10 +21,11 @@ from hybrid.ir.graph.nodes import Graph
 from hybrid.ir.passes.lowering import lower
 from hybrid.ir.plan.steps import Plan
 from hybrid.runtime.base.backend import Options
-from hybrid.runtime.cpu import jit, pool
+from hybrid.runtime.cpu import jit
 from hybrid.runtime.cpu.backend import CPU, plan_of
 from hybrid.runtime.cpu.executable import CpuExecutable, modules_of, schedules_of
 from hybrid.runtime.cpu.host import host_arch, host_target, host_targets
+from hybrid.runtime.cpu.native import driver_modules
 from hybrid.runtime.cpu.stored_plan import read_plan, write_plan
 
 _SMALL_PLAN_BYTES = 1 << 20
@@ -36,7 +37,7 @@ def _basic_targets() -> dict[str, Target]:
 
 def _runner(target: Target) -> tuple[Module, Target]:
     generic = generic_target(target.arch)
-    return pool.RUNNER._replace(target=generic), generic
+    return driver_modules(generic)[0], generic
 
 
 def _code_name(isa: str, module: Module, target: Target) -> str:
@@ -71,7 +72,7 @@ def native_tensors(graph: Graph, weights: Mapping[str, Array], precision: str, i
 
 def _modules(plan: Plan, basic: Target) -> Iterator[tuple[Module, Target]]:
     """Those of the basic target, and for each set of its extensions, those that come out differently."""
-    yield _runner(basic)
+    yield from ((module, generic_target(basic.arch)) for module in driver_modules(generic_target(basic.arch)))
     modules = modules_of(schedules_of(plan, basic))
     yield from ((module, basic) for module in modules)
     extensions = EXTENSIONS.get(basic.isa, ())

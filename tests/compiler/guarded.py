@@ -8,13 +8,16 @@ import ctypes
 import math
 import mmap
 import sys
+from itertools import accumulate
 from unittest import mock
 
 import numpy as np
 
 import hybrid as hy
-from hybrid.codegen.cpu.runner import Table
-from hybrid.runtime.cpu import executable, memory
+from hybrid.codegen.cpu.driver import translation
+from hybrid.codegen.cpu.driver.bytecode import Context, Status
+from hybrid.runtime.cpu import jit
+from hybrid.runtime.cpu.runner import Runner
 
 ISAS = hy.cpu.supported_isas()
 GUARD_BYTES = 64
@@ -31,32 +34,49 @@ def fenced(shape, dtype):
     return np.ndarray(shape, dtype, pages, mmap.PAGESIZE + room - size)
 
 
+class GuardedRunner(Runner):
+    def __init__(self, linked):
+        super().__init__(linked)
+        self._workspaces, self._allocators = [], (fenced, fenced)
+
+    def _new_workspace(self, size, grows):
+        return fenced((size,), np.uint8)
+
+    def _new_room(self, size, old_size):
+        return fenced((size,), np.uint8)
+
+
 def run_guarded(compiled, *arrays):
-    """The program's results, as a list."""
-    compiled = compiled._executable
+    """The program's results, as a list. It may also be an executable."""
+    compiled = getattr(compiled, "_executable", compiled)
     inputs = [fenced(np.shape(x), np.asarray(x).dtype) for x in arrays]
     for copy, array in zip(inputs, arrays, strict=True):
         copy[...] = array
-    ends = []
 
-    def apart(lifetimes, sizes):
-        whole = dict.fromkeys(lifetimes, (0, 0))
-        offsets, size = memory.plan_arena(whole, {node: sizes[node] + GUARD_BYTES for node in lifetimes})
-        ends.extend(offsets[node] + sizes[node] - size for node in lifetimes)
-        return offsets, size
+    def apart(lifetimes, typical, sizes):
+        starts = list(accumulate((sizes[node] + GUARD_BYTES for node in lifetimes), initial=0))
+        return dict(zip(lifetimes, starts, strict=False)), starts[-1]
 
-    compiled._bindings, compiled._workspaces = {}, []
-    with mock.patch.object(executable, "plan_arena", apart), mock.patch.object(executable, "aligned_empty", fenced):
-        binding = compiled._binding(inputs)
-        outputs = tuple((fenced, shape, dtype) for _, shape, dtype in binding.outputs)
-        results = compiled.run(inputs, binding._replace(outputs=outputs))
-    (workspace,), arena_end = compiled._workspaces, binding.table[Table.SCRATCH_OFFSET]
-    compiled._bindings, compiled._workspaces = {}, []
-    for end in ends:
-        assert (workspace[arena_end + end :][:GUARD_BYTES] == 0xFF).all(), "a kernel wrote past a temporary"
+    with mock.patch.object(translation, "plan_arena", apart):
+        runner = GuardedRunner(compiled.link(compiled.plan))
+        results = runner.run(inputs)
+        memory = compiled.memory(runner.dims(runner._idle[0]))
+    for offset, size in memory.places.values():
+        if offset < memory.arena:
+            after = runner._workspaces[0][offset + max(size, 0) :][:GUARD_BYTES]
+            assert (after == 0xFF).all(), "a kernel wrote past a temporary"
     for copy, array in zip(inputs, arrays, strict=True):
         assert copy.tobytes() == np.asarray(array).tobytes(), "a kernel wrote to an input"
     return [result.copy() for result in results]
+
+
+def workspace_bytes(program, *shapes):
+    """What a call with inputs of these shapes would need."""
+    call = program._executable.runner._new_call()
+    prepare = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(jit.address("hybrid_prepare"))
+    dims = np.array([extent for shape in shapes for extent in shape], np.int64)
+    assert prepare(call.address, dims.ctypes.data) == Status.DONE
+    return call.words[Context.WORKSPACE_BYTES]
 
 
 def assert_close(actual, expected, tolerance=2e-5, least_scale=0):

@@ -6,8 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from hybrid.codegen.cpu.runner import Record, Table
-from hybrid.runtime.cpu.memory import aligned_empty
+from hybrid.codegen.cpu.driver.bytecode import Context, Launch
+from hybrid.runtime.cpu.runner import Runner
 
 _KERNEL = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 6)
 _ROUNDS = 5
@@ -15,30 +15,27 @@ _ROUNDS = 5
 
 def timed_in_shares(program, arrays):
     """The first result, and the sum over the steps of the seconds that the slowest share takes."""
-    table, workspace_bytes, outputs, _ = program._executable._binding(arrays)
-    workspace = aligned_empty((workspace_bytes,), np.dtype(np.uint8))
-    results = [allocate(shape, dtype) for allocate, shape, dtype in outputs]
-    bases = [*(x.ctypes.data for x in (workspace, *arrays, *results)), 0]  # the last is base -1
-    scratch = workspace[table[Table.SCRATCH_OFFSET] :]
+    linked, timed = program._executable.runner.linked, []
 
-    def seconds_of_shares(record):
-        count, units, tasks = record[[Record.ADDRESSES, Record.UNITS, Record.TASKS]].tolist()
-        pairs, integers = np.split(record[Record.HEADER :], [2 * count])
-        addresses = np.array([bases[base] + offset for base, offset in pairs.reshape(-1, 2).tolist()])
-        kernel, threads = _KERNEL(int(record[Record.FUNCTION])), min(tasks, program.threads)
-        before, after = (addresses.ctypes.data, integers.ctypes.data), (scratch.ctypes.data, bases[0])
-        seconds = []
+    def run_shares(step, call):
+        """In the driver's place, which then goes on after the launch."""
+        registers, words = call.words, linked.image.code[call.words[Context.POSITION] :]
+        length = Launch.HEADER + 2 * words[Launch.ARGUMENTS]
+        units, tasks, base, offset = registers[words[Launch.UNITS : Launch.SCRATCH_BYTES]].tolist()
+        arguments = registers[words[Launch.HEADER : length]].reshape(-1, 2).sum(1)
+        before = arguments.ctypes.data, arguments.ctypes.data + 8 * words[Launch.ADDRESSES]
+        kernel, threads = _KERNEL(int(registers[words[2]])), min(tasks, program.threads)
+        timed.append([])
         for begin, end in [(0, 0), *pairwise(units * n // threads for n in range(threads + 1))]:
-            scratch[:8] = 0  # a thread starts with nothing prepared
+            ctypes.memset(base + offset, 0, 8)  # a thread starts with nothing prepared
             start = time.perf_counter()
-            kernel(*before, begin, end, *after)
-            seconds.append(time.perf_counter() - start)
-        return seconds
+            kernel(*before, begin, end, base + offset, call.address)
+            timed[-1].append(time.perf_counter() - start)
+        registers[Context.POSITION] += length
+        registers[Context.BUDGET] = 0
 
-    records, rest = [], table[Table.HEADER :]
-    while len(rest):
-        record, rest = np.split(rest, [rest[Record.LENGTH]])
-        records.append(record)
-    rounds = [[seconds_of_shares(record) for record in records] for _ in range(_ROUNDS)]
-    fastest = (np.min(step, axis=0) for step in zip(*rounds, strict=True))  # whatever else the machine was doing
+    runner = Runner(linked, watch=run_shares)
+    results = [runner.run(arrays)[0] for _ in range(_ROUNDS)]
+    steps = len(timed) // _ROUNDS
+    fastest = (np.min(timed[step::steps], axis=0) for step in range(steps))  # whatever else the machine was doing
     return results[0], sum(max(shares) - empty_call for empty_call, *shares in fastest)

@@ -17,7 +17,7 @@ from hybrid.ir.ops.primitives import SLOW_OPS
 from hybrid.ir.passes.lowering import lower
 from hybrid.ir.plan.fusion import fuse
 from hybrid.nn import functional as F
-from tests.compiler.guarded import assert_close, normal, run_guarded
+from tests.compiler.guarded import assert_close, normal, run_guarded, workspace_bytes
 
 
 def checked(function, *arrays, **options):
@@ -197,7 +197,7 @@ def test_attention_never_stores_the_scores():
 
     program = checked(attention, normal(1, 9, 16), np.ones((1, 9), bool), dynamic=[{1: "length"}] * 2)
     length = 20_000
-    assert program._executable.bind({"length": length}).workspace_bytes < length * length / 10
+    assert workspace_bytes(program, (1, length, 16), (1, length)) < length * length / 10
 
 
 def test_equal_layers_share_a_kernel_and_the_arena_is_reused():
@@ -205,7 +205,7 @@ def test_equal_layers_share_a_kernel_and_the_arena_is_reused():
     program = checked(model, normal(4096, 64), threads=1)
     assert len({step.kernel.digest for step in program.kernels}) == 1
     (one,) = {evaluate(node.type.nbytes, {}) for node in program._executable.plan.lifetimes}
-    assert program._executable.bind({}).workspace_bytes < 2.2 * one
+    assert workspace_bytes(program, (4096, 64)) < 2.2 * one
 
 
 def test_the_fuser_says_why_it_stopped():

@@ -10,9 +10,8 @@ from tokenizers import Tokenizer
 
 import hybrid as hy
 from benchmarks.workloads import files, prepare
-from hybrid.ir.graph.nodes import bind_dims
 from hybrid.ir.kernel.kernels import Contraction
-from tests.compiler.guarded import assert_close
+from tests.compiler.guarded import assert_close, workspace_bytes
 from tests.compiler.many_cores import timed_in_shares
 
 pytestmark = pytest.mark.slow
@@ -59,8 +58,8 @@ def test_work_divides_among_many_cores_and_memory_follows_the_batch(workload, tm
     program = hy.compile(graph := hy.onnx.load(model), threads=1)
     arrays = [np.load(inputs)[port.name] for port in program.inputs]
     shapes = [x.shape for x in arrays]
-    dims, tenfold = (bind_dims(program.inputs, {}, [(n, *shape[1:]) for shape in shapes]) for n in (1, 10))
-    assert program._executable.bind(tenfold).workspace_bytes <= 10 * program._executable.bind(dims).workspace_bytes
+    one, ten = (workspace_bytes(program, *[(n, *shape[1:]) for shape in shapes]) for n in (1, 10))
+    assert ten <= 10 * one
 
     _, alone = timed_in_shares(program, arrays)
     for threads, least in [(16, 6), (64, 10)]:

@@ -16,9 +16,9 @@ from hypothesis import strategies as st
 
 import hybrid as hy
 from hybrid import nn
+from hybrid.codegen.cpu.driver.arena import plan_arena
 from hybrid.runtime.cpu import host, recycling
-from hybrid.runtime.cpu.memory import plan_arena
-from tests.compiler.guarded import assert_close, normal
+from tests.compiler.guarded import assert_close, normal, workspace_bytes
 
 SETUP = """
 import os, time, numpy as np, hybrid as hy
@@ -150,11 +150,11 @@ def test_a_thousand_shapes_take_bounded_memory(model, monkeypatch):
     assert late < early
 
 
-@given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 6), st.integers(0, 500)), max_size=30))
+@given(st.lists(st.tuples(st.integers(0, 20), st.integers(0, 6), *[st.integers(1, 500)] * 2), max_size=30))
 def test_buffers_that_live_together_never_overlap(buffers):
     buffers = sorted(buffers)
-    lifetimes = {n: (first, first + span) for n, (first, span, _) in enumerate(buffers)}
-    offsets, total = plan_arena(lifetimes, {n: size for n, (_, _, size) in enumerate(buffers)})
+    lifetimes = {n: (first, first + span) for n, (first, span, _, _) in enumerate(buffers)}
+    offsets, total = plan_arena(lifetimes, *({n: each[at] for n, each in enumerate(buffers)} for at in (3, 2)))
     for moment in range(27):
         spans = sorted((offsets[n], offsets[n] + buffers[n][2]) for n, (a, b) in lifetimes.items() if a <= moment <= b)
         edges = [edge for span in spans for edge in span] + [total]
@@ -219,7 +219,7 @@ def test_a_cache_that_is_shared_damaged_or_foreign_gives_right_results(tmp_path)
     together = [compilations(tmp_path), compilations(tmp_path)]
     assert max(map(finish, together)) > "0"
     assert finish(compilations(tmp_path)) == "0"
-    first, second, third = sorted(tmp_path.iterdir())
+    first, second, third, _ = sorted(tmp_path.iterdir())
     first.write_bytes(second.read_bytes())
     second.write_bytes(second.read_bytes()[:-9])
     third.write_bytes(third.read_bytes()[:200] + b"\xff" + third.read_bytes()[201:])
@@ -227,12 +227,12 @@ def test_a_cache_that_is_shared_damaged_or_foreign_gives_right_results(tmp_path)
     another_cpu = (
         "from hybrid.runtime.cpu import host, recycling; host.host_targets = lambda all=host.host_targets(): all[1:]"
     )
-    assert finish(compilations(tmp_path, another_cpu)) == "2"  # all but the runner, which is generic
+    assert finish(compilations(tmp_path, another_cpu)) == "2"  # all but the driver, which is generic
 
 
 def test_a_cache_that_cannot_be_written_is_only_slower(tmp_path):
     (tmp_path / "file").touch()
-    assert finish(compilations(tmp_path / "file" / "cache")) == "3"
+    assert finish(compilations(tmp_path / "file" / "cache")) == "4"
 
 
 def test_programs_share_a_workspace_which_goes_with_them():
@@ -243,7 +243,7 @@ def test_programs_share_a_workspace_which_goes_with_them():
     for program, size in zip(programs, sizes, strict=True):
         program(normal(size, 2))
     shared = tracemalloc.get_traced_memory()[0]
-    largest = program._executable._binding([normal(size, 2)]).workspace_bytes
+    largest = workspace_bytes(program, (size, 2))
     del programs, program
     gc.collect()
     left = tracemalloc.get_traced_memory()[0]

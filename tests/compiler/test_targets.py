@@ -5,10 +5,11 @@ import pytest
 
 import hybrid as hy
 from hybrid import nn
+from hybrid.codegen.cpu.driver.interpreter import Driver
 from hybrid.codegen.cpu.targets import VECTOR_TARGETS, generic_target
 from hybrid.ir.passes.lowering import lower
 from hybrid.ir.plan.fusion import fuse
-from hybrid.runtime.cpu import host, jit, pool
+from hybrid.runtime.cpu import host, jit
 from hybrid.runtime.cpu.executable import modules_of, schedules_of
 from tests.compiler.guarded import ISAS, normal
 
@@ -47,9 +48,9 @@ def test_each_target_uses_its_own_registers_and_no_wider_ones(target, dtype):
 
 
 @pytest.mark.parametrize(("arch", "instruction"), [("x86_64", "ldmxcsr"), ("aarch64", "FPCR")])
-def test_the_runner_compiles_for_both_architectures(arch, instruction):
+def test_the_driver_compiles_for_both_architectures(arch, instruction):
     target = generic_target(arch)
-    assert instruction in jit.assembly(pool.RUNNER._replace(target=target), target)
+    assert instruction in jit.assembly(Driver(target), target)
 
 
 def test_the_default_is_the_best_that_the_host_has():

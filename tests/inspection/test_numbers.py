@@ -7,10 +7,10 @@ import pytest
 
 import hybrid as hy
 from hybrid import nn
+from hybrid.codegen.cpu.driver import translation
 from hybrid.inspect import compare, values
 from hybrid.ir.graph.builder import emit
 from hybrid.ir.passes import lowering as rewrites
-from hybrid.runtime.cpu import executable
 from tests.inspection.models import Net, images, net_graph, real_model, spelled_attention
 
 
@@ -90,12 +90,12 @@ def test_a_planted_fault_in_a_rewrite(device, monkeypatch):
 
 
 def test_a_planted_fault_in_the_sharing_of_memory(monkeypatch):
-    plan_arena = executable.plan_arena
+    plan_arena = translation.plan_arena
 
-    def overlapping(lifetimes, sizes):
-        return dict.fromkeys(lifetimes, 0), plan_arena(lifetimes, sizes)[1]
+    def overlapping(lifetimes, *sizes):
+        return dict.fromkeys(lifetimes, 0), plan_arena(lifetimes, *sizes)[1]
 
-    monkeypatch.setattr(executable, "plan_arena", overlapping)
+    monkeypatch.setattr(translation, "plan_arena", overlapping)
     assert compare(hy.compile(net_graph(), threads=1), images()).first.buffer == "output"
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import hybrid as hy
 from hybrid import nn
-from hybrid.codegen.cpu.runner import Table
+from hybrid.codegen.cpu.driver.bytecode import Context
 from hybrid.runtime.base.profile import KernelTime, Profile, Roofline
 from tests.inspection.models import images, net_graph, real_model
 
@@ -54,11 +54,8 @@ def test_the_times_of_real_models_add_up(workload, tmp_path_factory):
 
 def test_ordinary_calls_read_no_clock(program):
     program.profile(images())
-    assert (
-        [binding.table[Table.CLOCK] for binding in program._executable._bindings.values()]
-        == [0] * len(program._executable._bindings)
-        != []
-    )
+    program(images())
+    assert [call.words[Context.CLOCK] for call in program._executable.runner._idle] == [0]
 
 
 def test_flops_and_bytes(device):

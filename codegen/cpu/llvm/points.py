@@ -232,7 +232,7 @@ class Point:
             if fails.lanes > 1:
                 failing = f.select(fails, culprit, -(1 << 63))
                 culprit = f.call(f"llvm.vector.reduce.smax.v{fails.lanes}i64", failing, result="i64")
-            report: tuple[Int, ...] = (1, culprit, limit)  # the first words of runner.Workspace
+            report: tuple[Int, ...] = (1, culprit, limit)  # the first words of the driver's context
             for position, word in enumerate(report):
                 f.put(self.status, position, word)
         return f.select(valid, index, -1)

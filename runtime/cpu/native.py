@@ -1,4 +1,4 @@
-"""The process's one thread pool, and the builtin that enters native code."""
+"""The driver in this process: its one thread pool, and the builtin that enters it."""
 
 from __future__ import annotations
 
@@ -8,9 +8,13 @@ import sys
 import time
 from collections.abc import Callable
 from functools import cache
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-from hybrid.codegen.cpu.runner import Pool, Runner, Seat, Table
+from hybrid.codegen.cpu.driver.builtin import Builtin
+from hybrid.codegen.cpu.driver.interpreter import Driver
+from hybrid.codegen.cpu.driver.pool import Pool, Seat
+from hybrid.codegen.cpu.schedules.schedule import Module
+from hybrid.codegen.cpu.targets import Target
 from hybrid.runtime.cpu import jit
 from hybrid.runtime.cpu.host import MAX_THREADS, host_target
 
@@ -18,9 +22,7 @@ _SPIN_SECONDS = 300e-6  # how long an idle worker stays awake
 _TIMED_SPINS = 2048
 _POOL_WORDS = Pool.SEATS + MAX_THREADS * Seat.LENGTH
 _METH_FASTCALL = 0x80
-_FREE_THREADED = "free-threading" in sys.version
-
-RUNNER = Runner(host_target("generic"), object.__basicsize__)
+_BUILTIN = Builtin(object.__basicsize__)
 
 
 class _MethodDef(ctypes.Structure):
@@ -34,7 +36,12 @@ class _MethodDef(ctypes.Structure):
 
 class Native(NamedTuple):
     pool: int
-    run: Callable[..., int]  # a builtin, since a call through ctypes would take longer than a small model
+    enter: Callable[..., int]
+    resume: Callable[[int], int]  # without the GIL
+
+
+def driver_modules(generic: Target) -> list[Module]:
+    return [Driver(generic), _BUILTIN]
 
 
 def native() -> Native:
@@ -44,31 +51,31 @@ def native() -> Native:
 
 @cache
 def _start() -> Native:
-    jit.load([RUNNER], RUNNER.target)
+    jit.load(driver_modules(generic := host_target("generic")), generic)
     memory = (ctypes.c_int64 * (_POOL_WORDS + 16))()
     words = (ctypes.c_int64 * _POOL_WORDS).from_buffer(memory, -ctypes.addressof(memory) % 128)
     if sys.platform == "win32":
         give_way = ctypes.windll.kernel32.SwitchToThread
     else:
         give_way = ctypes.CDLL(None).sched_yield
-    words[Pool.YIELD] = ctypes.cast(give_way, ctypes.c_void_p).value or 0
+    system = {  # CPython's wrappers of the system's functions, which need no GIL
+        Pool.YIELD: give_way,
+        Pool.NEW_LOCK: ctypes.pythonapi.PyThread_allocate_lock,
+        Pool.ACQUIRE: ctypes.pythonapi.PyThread_acquire_lock,
+        Pool.RELEASE: ctypes.pythonapi.PyThread_release_lock,
+        Pool.START_THREAD: ctypes.pythonapi.PyThread_start_new_thread,
+    }
+    for position, function in system.items():
+        words[position] = ctypes.cast(function, ctypes.c_void_p).value or 0
     words[Pool.SPINS] = _spins_for(_SPIN_SECONDS, ctypes.addressof(words))
     if hasattr(os, "register_at_fork"):  # a child has no workers; the next call starts new ones
         fresh = bytes(words)
         os.register_at_fork(after_in_child=lambda: ctypes.memmove(words, fresh, len(fresh)))
-    definition = _MethodDef(b"run_plan", jit.address(RUNNER.symbol), _METH_FASTCALL, None)
+    definition = _MethodDef(b"enter_driver", jit.address(_BUILTIN.symbol), _METH_FASTCALL, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((words, definition)))  # workers outlive the interpreter
     make = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCFunction_NewEx", ctypes.pythonapi))
-    run = make(ctypes.addressof(definition), None, None)
-
-    def run_without_gil(table: Any, *arrays: Any) -> Any:
-        """A call starts the workers that it lacks, and counts on the GIL to keep other calls out meanwhile."""
-        if table.item(Table.THREADS) <= words[Pool.WORKERS] + 1:
-            return run(table, *arrays)
-        with jit.lock:
-            return run(table, *arrays)
-
-    return Native(ctypes.addressof(words), run_without_gil if _FREE_THREADED else run)
+    resume = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(jit.address("hybrid_resume"))
+    return Native(ctypes.addressof(words), make(ctypes.addressof(definition), None, None), resume)
 
 
 def _spins_for(seconds: float, pool: int) -> int:
