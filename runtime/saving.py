@@ -4,22 +4,24 @@ from __future__ import annotations
 
 import importlib
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 
+from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError, FormatError, UnsupportedError
 from hybrid.ir.formats import read_graph, stripped, write_graph
 from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.graph.state import initial_state
 from hybrid.runtime import hyb_file
 from hybrid.runtime.base.backend import Executable, Options
 from hybrid.runtime.base.files import PathLike, as_path
 from hybrid.runtime.pipeline import compile_graph, with_device
 
 
-def save(graph: Graph, options: Options, path: PathLike, targets: Sequence[str] | None) -> None:
+def save(graph: Graph, options: Options, path: PathLike, targets: Sequence[str] | None, state: Mapping[str, Array]) -> None:
     """Writes what `Program.save` describes."""
     destination = as_path(path)
-    if graph.states:
+    if len(graph.states) > len(state):
         raise UnsupportedError("a training step's program cannot be saved; hybrid.save stores its model and optimizer")
     document, tensors = write_graph(stripped(graph))
     try:
@@ -33,6 +35,9 @@ def save(graph: Graph, options: Options, path: PathLike, targets: Sequence[str] 
         tensors |= native_tensors(graph, tensors, options.precision, isas)
     elif targets:
         raise ArgumentError("targets are instruction sets of CPUs, so only a CPU program takes them")
+    for number, (name, initial) in enumerate(initial_state(graph).items()):
+        if state[name].tobytes() != initial.tobytes():
+            tensors[f"state.{number}"] = state[name]
     stored = {"device": options.device, "precision": options.precision, "graph": document}
     hyb_file.write(destination, hyb_file.Contents(stored, tensors))
 
@@ -44,7 +49,7 @@ def load(
     threads: int | None,
     precision: str | None,
     trust: bool,
-) -> tuple[Graph, Executable]:
+) -> tuple[Graph, Executable, dict[str, Array]]:
     """Reads what `Program.load` describes."""
     if not isinstance(trust, bool):  # the text "false", from a setting, must not count as consent
         raise ArgumentError(f"trust: expected True or False, got {trust!r}")
@@ -57,6 +62,7 @@ def load(
         match stored:
             case {"device": "cpu" | "gpu" as saved_device, "precision": str(saved_precision), "graph": document}:
                 graph = read_graph(document, tensors)
+                state = _present_state(graph, tensors)
             case _:
                 raise FormatError("its program lacks a device, a precision or a graph")
     except FormatError as error:
@@ -68,7 +74,18 @@ def load(
     elif precision is not None:
         options = options._replace(precision=precision)
     if not trust or options.device != "cpu":
-        return graph, compile_graph(graph, options)
+        return graph, compile_graph(graph, options), state
     from hybrid.runtime.cpu.stored_code import trusted_executable
 
-    return graph, trusted_executable(graph, tensors, options)
+    return graph, trusted_executable(graph, tensors, options), state
+
+
+def _present_state(graph: Graph, tensors: Mapping[str, Array]) -> dict[str, Array]:
+    """A value that is not stored is the initial one."""
+    state = {}
+    for number, (name, initial) in enumerate(initial_state(graph).items()):
+        value = tensors.get(f"state.{number}", initial)
+        if (value.dtype, value.shape) != (initial.dtype, initial.shape):
+            raise FormatError(f"the value of its state {name!r} has another type or shape than the initial one")
+        state[name] = value.view("uint8") != 0 if value.dtype == bool else value  # generated code relies on 0 and 1
+    return state

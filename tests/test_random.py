@@ -98,8 +98,8 @@ def test_threads_never_get_the_same_draw():
 
 
 def test_a_graph_for_inference_refuses_to_freeze_a_draw():
-    with pytest.raises(hy.TraceError, match=r"test_random\.py:\d+: a random draw"):
-        hy.trace(lambda x: x + hy.randn(2), hy.ones(2))
+    with pytest.raises(hy.TraceError, match=r"test_random\.py:\d+: a draw from a generator other than"):
+        hy.trace(lambda x: x + hy.randn(2, generator=hy.Generator()), hy.ones(2))
 
 
 @pytest.mark.parametrize(

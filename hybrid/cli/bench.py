@@ -1,7 +1,8 @@
 """Measure a model's latency percentiles and throughput.
 
 Calls follow one another, after a warm-up. Without input files, floats are random, integers are 1,
-booleans are true, and dynamic dimensions are 1 unless --size sets them.
+booleans are true, and dynamic dimensions are 1 unless --size sets them. A model with state
+starts again from its initial state whenever an index runs out of range, as when its cache is full.
 
 examples:
   hybrid bench model.hyb --size batch=8
@@ -23,6 +24,7 @@ from hybrid.cli.models import add_running, program_for
 from hybrid.cli.terminal import progress, report
 from hybrid.compiler.program import Program
 from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.errors import OutOfRangeError
 
 _MAX_SECONDS, _MAX_CALLS, _MIN_CALLS = 3600, 10_000_000, 3
 _WARM_UP_SHARE = 0.1
@@ -65,8 +67,17 @@ def run(options: argparse.Namespace) -> None:
 
 def _timed(program: Program, inputs: Sequence[Array], seconds: float) -> Array:
     """Each call's seconds."""
-    clock = array.array("d", [time.perf_counter()])
-    while len(clock) <= _MIN_CALLS or (clock[-1] - clock[0] < seconds and len(clock) <= _MAX_CALLS):
-        program(*inputs)
-        clock.append(time.perf_counter())
-    return np.diff(clock)
+    times, start = array.array("d"), time.perf_counter()
+    now = start
+    while len(times) < _MIN_CALLS or (now - start < seconds and len(times) < _MAX_CALLS):
+        before = now
+        try:
+            program(*inputs)
+        except OutOfRangeError:
+            if not program.state:
+                raise
+            program.reset()
+            before = time.perf_counter()
+            program(*inputs)
+        times.append((now := time.perf_counter()) - before)
+    return np.asarray(times)

@@ -54,3 +54,4 @@ def signature(program: Program) -> dict[str, Any]:
 def signature_rows(program: Program) -> Iterator[tuple[str, object]]:
     yield from (("input", port) for port in program.inputs)
     yield from (("output", port) for port in program.outputs)
+    yield from (("state", port) for port in program.state._ports.values())

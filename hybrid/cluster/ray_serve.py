@@ -9,7 +9,8 @@ from pathlib import Path
 from ray import serve
 from starlette.applications import Starlette
 
-from hybrid.ir.base.errors import ArgumentError
+from hybrid.ir.base.errors import ArgumentError, UnsupportedError
+from hybrid.ir.graph.state import RANDOM_KEY
 from hybrid.model_files import by_name, load_program
 from hybrid.serve import Limits, create_app
 from hybrid.serve.limits import as_limits
@@ -41,6 +42,12 @@ def application(
         programs = {
             name: load_program(path, device="cpu", threads=threads, trust=trust) for name, path in files.items()
         }
+        for name, program in programs.items():
+            if replicas > 1 and any(each != RANDOM_KEY for each in program.state):
+                raise UnsupportedError(
+                    f"the model {name!r} keeps state, which stays in one replica while Ray sends a sequence's "
+                    "requests to any; serve it with replicas=1"
+                )
         return create_app(programs, token=token, limits=chosen)
 
     # Ray's default hands a replica five requests at a time, which would leave little to batch.

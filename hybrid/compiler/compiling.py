@@ -43,5 +43,6 @@ def compile(
             "compile needs example inputs: hybrid.compile(model, x) makes a program for inference, with a copy of "
             "the weights. To speed up training, wrap the whole step instead: step = hybrid.jit(step)"
         )
-    dims = bind_dims(graph.inputs, {}, [np.shape(each) for each in examples]) if examples and device == "auto" else {}
+    shapes = [np.shape(each) for each in examples] if device == "auto" else []
+    dims = bind_dims(graph.inputs[: len(shapes)], {}, shapes)
     return compiled(graph, with_device(Options(str(device), isa, threads, precision), graph, dims))

@@ -7,7 +7,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
 from hybrid.core import dispatch
-from hybrid.core.capture import active_trace
+from hybrid.compiler.state import ProgramState
+from hybrid.core.capture import active_trace, note_effect
+from hybrid.core.generator import KEY_TYPE, new_key
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.types import type_of
+from hybrid.ir.graph.state import RANDOM_KEY, given_inputs, initial_state
+from hybrid.runtime.gpu.transfers import placed
 from hybrid.core.storage import Storage
 from hybrid.ir.base.dtypes import is_integer
 from hybrid.ir.base.errors import ArgumentError
@@ -26,15 +32,50 @@ class Program:
 
     Arrays in give arrays out, and tensors give tensors. One output comes back bare, several as a tuple.
     Results belong to the caller, and any number of threads may call at once.
+    The buffers that the model changes are the program's `state`; calls that share state take turns.
     A program can be copied, and pickled; unpickling compiles it again, through the kernel cache.
     """
 
-    def __init__(self, graph: Graph, executable: Executable) -> None:
-        self._graph, self._executable, self._run_directly = graph, executable, executable.run_directly
+    def __init__(self, graph: Graph, executable: Executable, state: Mapping[str, Array] | None = None) -> None:
+        self._graph, self._executable, self._initial = graph, executable, initial_state(graph)
         self.device, self.isa, self.threads, self.precision = executable.options
         states = {state.output for state in graph.states}
-        self.inputs: tuple[Port, ...] = graph.inputs
+        self.inputs: tuple[Port, ...] = given_inputs(graph)
         self.outputs: tuple[Port, ...] = tuple(port for n, port in enumerate(graph.outputs) if n not in states)
+        self._hold(state or self._initial)
+
+    def _hold(self, values: Mapping[str, Array]) -> None:
+        self._state = ProgramState(values, self.device == "gpu")
+        self._run_directly = None if values else self._executable.run_directly
+
+    @property
+    def state(self) -> ProgramState:
+        """The buffers that calls change, by name. Assign to one entry, or a mapping of all to `state` itself."""
+        return self._state
+
+    @state.setter
+    def state(self, values: Mapping[str, Any]) -> None:
+        if isinstance(values, Mapping) and (missing := [name for name in self._state if name not in values]):
+            raise ArgumentError(f"the state lacks {missing}; program.state.update sets only some")
+        self._state.update(values)
+
+    def reset(self) -> None:
+        """Puts the state back to what the model had when it was traced."""
+        self._state.update(self._initial)
+
+    def spawn(self) -> Self:
+        """A program for another stream: the same code and weights, the initial state, and other random numbers."""
+        values = dict(self._initial)
+        if RANDOM_KEY in values and type_of(values[RANDOM_KEY]) == KEY_TYPE:
+            values[RANDOM_KEY] = new_key()
+        return self._with(values)
+
+    def _with(self, values: Mapping[str, Array]) -> Self:
+        """Code and weights never change, so the two share them, and each keeps them alive."""
+        twin = object.__new__(type(self))
+        vars(twin).update(vars(self))
+        twin._hold(values)
+        return twin
 
     @property
     def kernels(self) -> tuple[Step, ...]:
@@ -51,24 +92,35 @@ class Program:
         return self._executable.source(language, [steps[kernel]])
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
-        if not named and (result := self._run_directly(*inputs)) is not None:
+        if (direct := self._run_directly) and not named and (result := direct(*inputs)) is not None:
             return result
         given = self._in_order(inputs, named)
-        results = self._executable.run(self._converted(given))
+        values = self._converted(given)
+        results = self._executable.run(values) if direct else self._run_with_state(values)
         if any(map(dispatch.is_tensor, given)):
             results = [_as_tensor(result) for result in results]
         return results[0] if len(results) == 1 else tuple(results)
 
+    def _run_with_state(self, values: list[Any]) -> list[Any]:
+        note_effect("calling a program with state")
+        with (state := self._state)._lock:
+            results = self._executable.run([*values, *state._values.values()])
+        if self.device == "gpu" and Resident not in map(type, values):
+            return [placed(result, False) for result in results]
+        return results
+
     def profile(self, /, *inputs: Any, **named: Any) -> Profile:
-        """Times each kernel inside real calls with these inputs."""
-        return self._executable.profile(self._converted(self._in_order(inputs, named)))
+        """Times each kernel inside real calls with these inputs. The state stays as it is."""
+        values = self._converted(self._in_order(inputs, named))
+        with (state := self._state)._lock:
+            return self._executable.profile([*values, *state._values.values()])
 
     def save(self, path: str | os.PathLike[str], *, targets: Sequence[str] | None = None) -> None:
-        """Writes the graph and its weights as one file, with machine code for the instruction sets in `targets`.
+        """Writes the graph, weights and state as one file, with machine code for the instruction sets in `targets`.
 
         By default a CPU program stores the code of its own `isa`. The file loads on any target either way.
         """
-        saving.save(self._graph, self._executable.options, path, targets)
+        saving.save(self._graph, self._executable.options, path, targets, self._state.copy())
 
     @staticmethod
     def load(
@@ -89,10 +141,7 @@ class Program:
         return Program(*saving.load(path, device, isa, threads, precision, trust))
 
     def __copy__(self) -> Self:
-        """Code and weights never change, so a copy shares them, and keeps them alive."""
-        copy = object.__new__(type(self))
-        vars(copy).update(vars(self))
-        return copy
+        return self._with(self._state.copy())
 
     def __deepcopy__(self, memo: object) -> Self:
         return self.__copy__()
@@ -105,7 +154,7 @@ class Program:
 
             isa = None if self.isa == host_target(None).isa else self.isa
             options = options._replace(isa=isa, threads=None if self.threads == default_threads() else self.threads)
-        return compiled, (self._graph, options)
+        return compiled, (self._graph, options, self._state.copy())
 
     def _in_order(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
         if not named and len(inputs) == len(self.inputs):
@@ -132,9 +181,9 @@ class Program:
         return Table((">#", "kernel", "writes", "where"), rows).html(repr(self)[1:-1])
 
 
-def compiled(graph: Graph, options: Options) -> Program:
+def compiled(graph: Graph, options: Options, state: Mapping[str, Array] | None = None) -> Program:
     """The program for a graph, on "cpu" or "gpu"."""
-    return Program(graph, compile_graph(graph, options))
+    return Program(graph, compile_graph(graph, options), state)
 
 
 def _value_of(tensor: Any) -> Any:

@@ -11,8 +11,8 @@ from typing import Any
 
 from hybrid.compiler.snapshot import Change, Snapshot
 from hybrid.compiler.steps import nests
-from hybrid.core.capture import Trace
-from hybrid.core.storage import ViewStep
+from hybrid.compiler.stateful import MoreState, StateTrace
+from hybrid.core import dispatch
 from hybrid.ir.base.errors import Error, TraceError
 from hybrid.ir.graph.nodes import Graph, Node
 from hybrid.ir.graph.weights import Weight
@@ -22,30 +22,17 @@ from hybrid.tensors import Tensor
 _ENTROPY = (random.SystemRandom.getrandbits.__code__, random.SystemRandom.random.__code__)
 
 
-class _Rerun(Trace):
-    """Shares the first trace's nodes, so it is quick. Of what that trace left behind, it can read only constants."""
-
-    def __init__(self, first: Trace) -> None:
-        super().__init__()
-        self._first, self.builder, self._captured = first, first.builder, first._captured
-
-    def root(self, tensor: Tensor) -> tuple[Node, ViewStep | None]:
-        storage = tensor._storage
-        if storage.owner is self._first and self._first.constant_value(storage.data) is not None:
-            return storage.data, None
-        return super().root(tensor)
-
-
-def repeatable_graph(function: Callable[..., Any], run: Callable[[Trace], Graph], trace: Trace) -> Graph:
+def repeatable_graph(
+    function: Callable[..., Any], before: Snapshot, run: Callable[[StateTrace], Graph], trace: StateTrace
+) -> Graph:
     """What `run` gives, if it gives that twice. Modules, and whatever kept a traced tensor, are put back."""
-    before = Snapshot([function])
     try:
         graph = run(trace)
         changes, drawn = before.changes(), set(before.drawn_from())
         between = Snapshot([function]) if changes or drawn else before
         try:
             with _noting_entropy() as seeded:
-                same = _equivalent(graph, run(_Rerun(trace)))
+                same = _equivalent(graph, run(trace.again()))
         except Error:
             same = False
         finally:
@@ -62,9 +49,13 @@ def repeatable_graph(function: Callable[..., Any], run: Callable[[Trace], Graph]
             state = counters or changes
             raise TraceError(
                 f"the function does not do the same at each call{f', as it changes {state[0].what}' if state else ''}"
-                ", and a graph for inference keeps no state; pass what changes in as an input, and return its new value"
+                "; only a buffer that has its full size from the start can be state, so keep what changes in one "
+                "(see register_buffer), or pass it in as an input"
             )
         return graph
+    except MoreState:
+        before.undo(before.changes())  # the run that counts is yet to come
+        raise
     finally:
         before.undo([each for each in before.changes() if _to_undo(each)])
 
@@ -72,7 +63,19 @@ def repeatable_graph(function: Callable[..., Any], run: Callable[[Trace], Graph]
 def _counts(change: Change) -> bool:
     """Whether a module's number moved on. Its effect may show only after many calls."""
     old = change.place.contents.get(change.key)
-    return isinstance(change.place.owner, Module) and isinstance(old, int | float) and old != change.new
+    if not isinstance(change.place.owner, Module):
+        return False
+    if isinstance(old, Tensor) and isinstance(change.new, Tensor):
+        values = [_known_elements(each) for each in (old, change.new)]
+        return None not in values and values[0] != values[1]
+    return isinstance(old, int | float) and old != change.new
+
+
+def _known_elements(tensor: Tensor) -> bytes | None:
+    storage = tensor._storage
+    if storage.owner and storage.owner.constant_value(storage.data) is None:
+        return None
+    return dispatch.array_of(tensor).tobytes()
 
 
 def _to_undo(change: Change) -> bool:

@@ -84,7 +84,7 @@ class Snapshot:
     """Follows attributes, containers, closures, and the globals that functions name. Tensors' elements are not kept."""
 
     def __init__(self, roots: Iterable[Any]) -> None:
-        self._places: list[Place] = []
+        self.places: list[Place] = []
         self._generators: list[tuple[str, Callable[[], object], object]] = []
         self._pending: deque[tuple[str, Any, Any]] = deque(("", None, each) for each in roots)
         self._pending.append(("Python's random state", None, random.random.__self__))  # type: ignore[attr-defined]
@@ -100,7 +100,7 @@ class Snapshot:
                 self._visit(path, owner, value)
 
     def _keep(self, path: str, owner: Any, identity: object, read: Callable[[], Any], write: Any) -> None:
-        self._places.append(place := Place(path, owner, identity, read, write, read()))
+        self.places.append(place := Place(path, owner, identity, read, write, read()))
         for key, item in place.contents.items():
             self._pending.append((Change(place, key, item).what, owner, item))
 
@@ -157,7 +157,7 @@ class Snapshot:
 
     def changes(self) -> list[Change]:
         found = []
-        for place in self._places:
+        for place in self.places:
             old, new = place.contents, place.read()
             if len(old) != len(new) or not all(map(operator.is_, old.values(), new.values())):
                 keys = (key for key in old | new if old.get(key, _MISSING) is not new.get(key, _MISSING))

@@ -8,7 +8,9 @@ from typing import Any, TypeAlias
 
 from hybrid.compiler.repeatable import repeatable_graph
 from hybrid.core import dispatch, tape
-from hybrid.core.capture import Trace
+from hybrid.compiler.snapshot import Snapshot
+from hybrid.compiler.stateful import Buffer, MoreState, StateTrace, Way, buffers_of
+from hybrid.ir.graph.state import NEW, keeping
 from hybrid.ir.base.errors import ArgumentError, ShapeError, TraceError
 from hybrid.ir.base.sizes import dim
 from hybrid.ir.base.types import TensorType
@@ -29,8 +31,8 @@ def trace(
 ) -> Graph:
     """The graph of a module or function, for inputs of the examples' types and shapes.
 
-    Modules run as in eval mode and are left as they were, and their weights are copied. A function that keeps state
-    or draws random numbers is refused. `dynamic` has one entry for each
+    Modules run as in eval mode and are left as they were, and their weights are copied. The buffers that a call
+    changes become the graph's state. `dynamic` has one entry for each
     example: None, or a mapping from the axes whose size may change to names, as in `{0: "batch"}`.
     """
     names = _parameter_names(function, len(examples))
@@ -40,20 +42,43 @@ def trace(
         names = list(input_names)
     example_types = [as_tensor(example)._type for example in examples]
     input_types = _with_dynamic_axes(example_types, dynamic)
-    first = Trace()
-    parameters = [first.builder.parameter(*pair) for pair in zip(names, input_types, strict=True)]
+    inputs = dict(zip(names, input_types, strict=True))
+    before = Snapshot([function])
+    buffers = buffers_of(function, before)
+    ports: dict[Buffer, Way] = {}
+    while True:
+        first = StateTrace(buffers, ports)
+        try:
+            graph = repeatable_graph(function, before, _runner(function, first, inputs, output_names), first)
+            break
+        except MoreState as more:
+            ports |= more.found
+        except TraceError as error:
+            if ports:
+                error.add_note(f"These buffers change, so their values are unknown: {[each.name for each in ports]}")
+            raise
+    verify(graph)
+    bind_dims(graph.inputs[: len(names)], graph.conditions, [each.shape for each in example_types])
+    return keeping(graph, first.initial_values())
 
-    def run(recorder: Trace) -> Graph:
-        with recorder.active(), tape.recording(False):
+
+def _runner(
+    function: Callable[..., Any], first: StateTrace, inputs: Mapping[str, TensorType], names: Sequence[str] | None
+) -> Callable[[StateTrace], Graph]:
+    """Makes the graph of one call, under `first` or under a trace that shares its nodes."""
+    parameters = [first.builder.parameter(*pair) for pair in inputs.items()]
+
+    def run(recorder: StateTrace) -> Graph:
+        with recorder.active(), tape.recording(False), recorder.standing_in():
             returned = function(*map(dispatch.from_node, parameters))
             results = [dispatch.value_of(each) for each in _returned_tensors(returned)]
-            recorder.write_back()
-        return recorder.builder.finish(results, output_names or getattr(returned, "_fields", None))
+            state = recorder.new_state()
+        graph = recorder.builder.finish(results, names or getattr(returned, "_fields", None))
+        if not state:
+            return graph
+        return recorder.builder.finish([*results, *state.values()], [*graph.output_names, *(NEW + x for x in state)])
 
-    graph = repeatable_graph(function, run, first)
-    verify(graph)
-    bind_dims(graph.inputs, graph.conditions, [each.shape for each in example_types])
-    return graph
+    return run
 
 
 def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:

@@ -23,6 +23,9 @@ from hybrid.ir.base.types import TensorType
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
 
+DRAW = "a random draw"
+KEY_TYPE = TensorType(uint32, (4,))
+
 _counting = threading.Lock()
 
 
@@ -101,13 +104,18 @@ def set_rng_state(new_state: Tensor) -> None:
     _current.get().set_state(new_state)
 
 
+def new_key() -> Array:
+    """What a program's own stream of draws starts from."""
+    return _current.get()._next_key()
+
+
 def next_key(generator: Generator | None) -> Tensor:
     """The key of one draw. A compiled step gets a new one in each run."""
     if generator is not None and not isinstance(generator, Generator):
         raise ArgumentError(f"generator: expected a hybrid.Generator, got {type(generator).__name__}")
     return dispatch.fed(
         lambda: (generator or _current.get())._next_key(),
-        TensorType(uint32, (4,)),
-        "a random draw",
+        KEY_TYPE,
+        DRAW if generator is None else "a draw from a generator other than the default one",
         lambda: (generator or _current.get())._take_back(),
     )

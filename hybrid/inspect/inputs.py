@@ -14,6 +14,7 @@ from hybrid.ir.base.dtypes import Array, is_integer
 from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.ir.base.sizes import as_atom, evaluate
 from hybrid.ir.graph.nodes import Graph, bind_dims
+from hybrid.ir.graph.state import given_inputs, initial_state
 from hybrid.runtime.base.inputs import host_input
 
 _MAX_EXAMPLE_ELEMENTS = 1 << 30
@@ -58,7 +59,7 @@ def example_inputs(model: Graph | Program, sizes: Mapping[str, int] | None = Non
     """
     graph = graph_of(model)
     dims, generator, inputs = dims_of(graph, sizes), np.random.default_rng(0), {}
-    for name, dtype, declared in graph.inputs:
+    for name, dtype, declared in given_inputs(graph):
         shape = concrete(declared, dims)
         if math.prod(shape) > _MAX_EXAMPLE_ELEMENTS:
             raise ShapeError(f"input {name!r}: {shape} is past the limit of {_MAX_EXAMPLE_ELEMENTS:,} elements")
@@ -67,13 +68,17 @@ def example_inputs(model: Graph | Program, sizes: Mapping[str, int] | None = Non
     return inputs
 
 
-def arrays_for(graph: Graph, inputs: Sequence[Any], named: Mapping[str, Any]) -> tuple[list[Array], dict[str, int]]:
-    """A call's arguments as arrays on the host, and its dimensions. Without arguments, the example inputs."""
-    names = [port.name for port in graph.inputs]
+def arrays_for(
+    model: Graph | Program, inputs: Sequence[Any], named: Mapping[str, Any]
+) -> tuple[list[Array], dict[str, int]]:
+    """A call's arguments and state as arrays on the host, and its dimensions. Without arguments, the example inputs."""
+    graph = graph_of(model)
+    ports, state = given_inputs(graph), initial_state(graph) if isinstance(model, Graph) else model.state
+    names = [port.name for port in ports]
     given = {**dict(zip(names, inputs, strict=False)), **named} or example_inputs(graph)
     if set(given) != set(names) or len(inputs) + len(named) not in (0, len(names)):
         got = [f"{len(inputs)} by position", *map(repr, named)]
-        raise ArgumentError(f"expected the inputs ({', '.join(map(repr, graph.inputs))}), got {', '.join(got)}")
+        raise ArgumentError(f"expected the inputs ({', '.join(map(repr, ports))}), got {', '.join(got)}")
     on_host = {name: x.detach().cpu().numpy() if dispatch.is_tensor(x) else x for name, x in given.items()}
-    arrays = [host_input(port, on_host[port.name]) for port in graph.inputs]
+    arrays = [host_input(port, on_host[port.name]) for port in ports] + list(state.values())
     return arrays, bind_dims(graph.inputs, graph.conditions, [x.shape for x in arrays])

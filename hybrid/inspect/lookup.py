@@ -32,7 +32,7 @@ def values(model: Graph | Program, names: str | Sequence[str], /, *inputs: Any, 
         if name not in known:
             close = difflib.get_close_matches(name, known)
             raise ArgumentError(f"no value is named {name!r}" + (f"; the nearest names are {close}" if close else ""))
-    arrays, dims = arrays_for(graph, inputs, named)
+    arrays, dims = arrays_for(model, inputs, named)
     results = tuple(known[name] for name in wanted)
     needed = {*graph.parameters, *ancestors(results)}
     nodes = tuple(node for node in graph.nodes if node in needed)

@@ -12,11 +12,12 @@ import onnx
 from onnx import helper, numpy_helper
 
 from hybrid.ir.base.dtypes import Array, as_dtype
-from hybrid.ir.base.errors import ArgumentError
+from hybrid.ir.base.errors import ArgumentError, UnsupportedError
 from hybrid.ir.base.version import __version__
 from hybrid.ir.formats import stripped
 from hybrid.ir.graph.builder import rewrite
 from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.graph.state import initial_state, without_state
 from hybrid.onnx import portable
 from hybrid.onnx.element_types import CODES
 from hybrid.onnx.translations import translate
@@ -34,7 +35,12 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
         raise ArgumentError(f"expected a graph, as hybrid.trace makes of a model, got {type(graph).__name__}")
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"expected a path to write to, got {type(path).__name__}")
-    model, weights = _model_without_weights(graph)
+    if (stateless := without_state(graph)) is None:
+        raise UnsupportedError(
+            f"an ONNX file keeps no state, and the outputs depend on some of {list(initial_state(graph))}; "
+            "save a .hyb file, or take those as inputs and return their new values"
+        )
+    model, weights = _model_without_weights(stateless)
     with ExitStack() as files:
         model_file = files.enter_context(replacing(path))
         data_path = Path(f"{path}.data")

@@ -78,6 +78,7 @@ class _Server:
 
     def __init__(self, models: Mapping[str, Program], token: str | None, limits: Limits) -> None:
         self.token, self.metrics, budget = token, Metrics(), Budget(BODIES_IN_MEMORY * limits.max_body_bytes)
+        self.limits = limits
         self.models = {name: Model(name, program, limits, budget, self.metrics) for name, program in models.items()}
 
     def _authorize(self, request: Request) -> None:
@@ -118,7 +119,7 @@ class _Server:
 
     async def configuration(self, request: Request) -> Response:
         """To Triton's clients, a batch size of 0 says that `dims` is the whole shape."""
-        model = self._model(request)
+        model, idle = self._model(request), self.limits.max_idle_seconds * 1_000_000
         return _json(
             {
                 "name": model.name,
@@ -127,6 +128,7 @@ class _Server:
                 "max_batch_size": 0,
                 "input": list(map(tensors.configured, model.program.inputs)),
                 "output": list(map(tensors.configured, model.program.outputs)),
+                **({"sequence_batching": {"max_sequence_idle_microseconds": idle}} if model.program.state else {}),
             }
         )
 

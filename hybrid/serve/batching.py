@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from itertools import accumulate, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -29,6 +29,7 @@ class _Job(NamedTuple):
     other_dims: Mapping[str, int]  # only requests that agree in these can be joined
     reply: asyncio.Future[list[Array]]
     queued_at: float
+    turn: Callable[..., Any] | None  # in a sequence, what to call in the place of the program
 
 
 class Batcher:
@@ -51,10 +52,10 @@ class Batcher:
         self._check_tensors(dims)
         return dims
 
-    def submit(self, inputs: Sequence[Array], dims: Mapping[str, int]) -> asyncio.Future[list[Array]]:
+    def submit(self, inputs: Sequence[Array], dims: Mapping[str, int], turn: Callable[..., Any] | None) -> asyncio.Future[list[Array]]:
         others = dict(dims)
         rows = max(map(others.pop, self.batch.names)) if self.batch else 1
-        job = _Job(inputs, rows, others, asyncio.get_running_loop().create_future(), time.perf_counter())
+        job = _Job(inputs, rows, others, asyncio.get_running_loop().create_future(), time.perf_counter(), turn)
         with self._lock:
             self._waiting.append(job)
             if len(self._waiting) == 1:
@@ -102,7 +103,8 @@ class Batcher:
 
     def _call(self, inputs: Sequence[Array], jobs: Sequence[_Job]) -> list[Array]:
         start = time.perf_counter()
-        results = self._program(*inputs)
+        program = jobs[0].turn or (self._program.spawn() if self._program.state else self._program)
+        results = program(*inputs)
         waited = sum(start - job.queued_at for job in jobs)
         self._on_run(len(jobs), sum(job.rows for job in jobs), waited, time.perf_counter() - start)
         return list(results) if isinstance(results, tuple) else [results]

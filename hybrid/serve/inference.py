@@ -6,6 +6,7 @@ import asyncio
 import re
 import time
 from collections.abc import Callable, Sequence
+from contextlib import nullcontext
 from functools import partial
 from typing import TypeVar
 
@@ -20,14 +21,14 @@ from hybrid.serve import protocol
 from hybrid.serve.batching import Batcher
 from hybrid.serve.bodies import header_count, read_body
 from hybrid.serve.budget import Budget, Share
-from hybrid.serve.limits import Limits, Refusal
+from hybrid.serve.limits import CLIENT_LEFT, Limits, Refusal
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.replies import PIECE_BYTES, Reply, reply_to
+from hybrid.serve.sequences import Sequences, Turn
 from hybrid.serve.statistics import Statistics
 
 Result = TypeVar("Result")
 
-_CLIENT_LEFT = 499  # as nginx logs it
 _UNWATCHED_SECONDS = 0.005  # watching for a client to leave costs a task, which a quick request would feel
 _QUICK_BYTES = 2 << 20  # about a millisecond of copying, which the event loop does itself
 _JSON_SLOWDOWN = 16  # of reading or writing a byte as JSON, against copying it
@@ -44,6 +45,9 @@ class Model:
         self._seconds, self._batches = metrics.seconds.labels(name), metrics.batches.labels(name)
         self._output_bytes = [node.type.nbytes for node in program._graph.results]
         metrics.in_flight.labels(name).set_function(lambda: self._in_flight)
+        self._sequences = Sequences(program, limits)
+        if program.state:
+            metrics.sequences.labels(name).set_function(self._sequences.__len__)
 
     def _note_run(self, requests: int, rows: int, waited: float, seconds: float) -> None:
         self._batches.observe(requests)
@@ -88,13 +92,14 @@ class Model:
                 work += nbytes if binary else nbytes * _JSON_SLOWDOWN
             if size > PIECE_BYTES:
                 share.claim(size)
-            results = await self._results(inference.inputs, dims, request.receive)
+            with self._sequences.turn(inference.mark) if inference.mark else nullcontext() as turn:
+                results = await self._results(inference.inputs, dims, turn, request.receive)
         except (ShapeError, OutOfRangeError) as error:
             raise Refusal(re.sub(r" \(at .*\)", "", str(error))) from None  # the server's source paths stay private
         except DeviceError:
             self._check_device()
             raise
-        return await _computed(partial(reply_to, self.name, self.program, inference, results), work)
+        return await _computed(partial(reply_to, self.name, self.program, inference, results, turn.id if turn else None), work)
 
     def _check_device(self) -> None:
         if fault := self.program._executable.fault():
@@ -109,14 +114,14 @@ class Model:
         parse = partial(protocol.parse_request, self.program, body, json_length, self._limits.max_body_bytes)
         return await _computed(parse, len(body) + (json_length or len(body)) * _JSON_SLOWDOWN)
 
-    async def _results(self, inputs: Sequence[Array], dims: dict[str, int], receive: Receive) -> list[Array]:
+    async def _results(self, inputs: Sequence[Array], dims: dict[str, int], turn: Turn | None, receive: Receive) -> list[Array]:
         """If the client leaves first, the request leaves the queue."""
-        loop, results = asyncio.get_running_loop(), self.batcher.submit(inputs, dims)
+        loop, results = asyncio.get_running_loop(), self.batcher.submit(inputs, dims, turn)
         watchers: list[asyncio.Task[None]] = []
 
         async def watch() -> None:
             if (await receive())["type"] == "http.disconnect" and not results.done():
-                results.set_exception(Refusal("the client left before its reply", _CLIENT_LEFT))
+                results.set_exception(Refusal("the client left before its reply", CLIENT_LEFT))
 
         timer = loop.call_later(_UNWATCHED_SECONDS, lambda: watchers.append(loop.create_task(watch())))
         try:

@@ -12,16 +12,20 @@ BODY_SECONDS = 60.0  # for a whole body to arrive
 STALL_SECONDS = 60.0  # for a client to take the next piece of its reply
 BODIES_IN_MEMORY = 16  # all bodies and replies together may take this many times `max_body_bytes`
 MAX_JSON_MARKS = 100_000  # brackets, commas, quotes and escapes outside the tensors' data
+CLIENT_LEFT = 499  # a status, as nginx logs it
 
 
 @dataclass(frozen=True, kw_only=True)
 class Limits:
-    """A request past a limit is refused at once: with 503 for `max_queue`, and with 413 for a size."""
+    """A request past a limit is refused at once: with 503 if others take up the room, and with 413 for its own size."""
 
     max_batch: int = 32  # rows that waiting requests are joined up to; 1 turns batching off
     max_queue: int = 256  # requests for one model that are arriving, waiting, running or being answered
     max_body_bytes: int = 64 << 20  # both before and after decompression
     max_tensor_bytes: int = 1 << 30  # of the largest tensor that a request makes the model compute
+    max_sequences: int = 1024  # that are open on one model with state
+    max_state_bytes: int = 1 << 30  # of the states of one model's open sequences, together
+    max_idle_seconds: int = 60  # after which a sequence without a request ends
 
     def __post_init__(self) -> None:
         for name, value in asdict(self).items():

@@ -36,3 +36,4 @@ class Metrics:
             ["model"],
             registry=registry,
         )
+        self.sequences = Gauge("hybrid_open_sequences", "Sequences whose state is kept.", ["model"], registry=registry)

@@ -13,6 +13,7 @@ from hybrid.ir.base.dtypes import Array
 from hybrid.ir.graph.nodes import Port
 from hybrid.serve import json_text, tensors
 from hybrid.serve.limits import Refusal
+from hybrid.serve.sequences import Mark
 
 JSON_LENGTH_HEADER = "inference-header-content-length"
 MODEL_VERSION = "1"
@@ -28,6 +29,7 @@ class Inference(NamedTuple):
     id: str | None
     inputs: list[Array]  # in the program's order
     outputs: dict[int, bool]  # which of the program's outputs to send, and whether as raw bytes
+    mark: Mark | None = None
 
 
 def _field(entry: Mapping[str, Any], name: str, kind: type[Field], default: Field | None = None) -> Field:
@@ -46,6 +48,17 @@ def _parameters(entry: Mapping[str, Any]) -> dict[str, Any]:
         if parameters.get(name):
             raise Refusal(f"the parameter {name} is not supported")
     return parameters
+
+
+def _mark(parameters: Mapping[str, Any]) -> Mark | None:
+    """As in Triton's sequence extension, an id of 0 or "" is none."""
+    id = parameters.get("sequence_id")
+    if id is not None and type(id) not in (int, str):
+        raise Refusal(f'expected "sequence_id" to be an integer or a string, got {reprlib.repr(id)}')
+    start, end = (_field(parameters, name, bool, False) for name in ("sequence_start", "sequence_end"))
+    if not id and (start or end):
+        raise Refusal('sequence_start and sequence_end need a sequence_id other than 0 and ""')
+    return Mark(id, start, end) if id else None
 
 
 def _by_position(entries: list[Any], ports: Sequence[Port], role: str) -> dict[int, dict[str, Any]]:
@@ -87,6 +100,7 @@ def parse_request(program: Program, body: bytearray, json_length: int | None, ma
         None if request.get("id") is None else _field(request, "id", str),
         [arrays[position] for position in range(len(arrays))],
         outputs or dict.fromkeys(range(len(program.outputs)), binary),
+        _mark(_parameters(request)) if program.state else None,
     )
 
 

@@ -47,8 +47,10 @@ class Reply(NamedTuple):
                 await send({"type": "http.response.body", "body": b""})
 
 
-def reply_to(name: str, program: Program, request: Inference, results: Sequence[Array]) -> Reply:
-    identity = {} if request.id is None else {"id": request.id}
+def reply_to(name: str, program: Program, request: Inference, results: Sequence[Array], sequence: str | None) -> Reply:
+    identity: dict[str, Any] = {} if request.id is None else {"id": request.id}
+    if sequence:
+        identity["parameters"] = {"sequence_id": sequence}
     head = _open({"model_name": name, "model_version": MODEL_VERSION, **identity})
     text: list[bytes | memoryview] = [head, b',"outputs":[']
     raw: list[memoryview] = []

@@ -17,6 +17,7 @@ from hybrid.ir.formats.operators import OPERATORS
 from hybrid.ir.graph.builder import Builder
 from hybrid.ir.graph.composites import body_of
 from hybrid.ir.graph.nodes import Graph, Node, Origin
+from hybrid.ir.graph.state import keeping
 from hybrid.ir.graph.verify import verify
 from hybrid.ir.ops.type_rules import MAX_RANK
 
@@ -27,7 +28,8 @@ MAX_NESTING = 32  # of sizes in sizes, and of loops in loops
 
 def read_graph(document: Any, tensors: Mapping[str, Array]) -> Graph:
     """Raises `FormatError` unless the graph is sound."""
-    fields = _object(document, "operators", "inputs", "nodes", "outputs", "conditions")
+    optional = ["states"] if isinstance(document, dict) and "states" in document else []
+    fields = _object(document, "operators", "inputs", "nodes", "outputs", "conditions", *optional)
     reader = _Reader(_known_operators(fields["operators"]), tensors)
     builder = Builder()
     with builder.active():
@@ -36,6 +38,8 @@ def read_graph(document: Any, tensors: Mapping[str, Array]) -> Graph:
             for entry in _list(fields["conditions"], MAX_NODES):
                 reader.condition(entry)
             graph = reader.rest(builder, fields)
+            if optional:
+                graph = keeping(graph, list(map(reader.tensor, _list(fields["states"], MAX_NODES))))
             builder.origin = Origin()
             reader.magnitudes.require()
         except Error as error:

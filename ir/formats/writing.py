@@ -11,6 +11,7 @@ from hybrid.ir.base.errors import UnsupportedError
 from hybrid.ir.base.sizes import Atom, Size, Sym, as_atom
 from hybrid.ir.formats.operators import OPERATORS
 from hybrid.ir.graph.nodes import Graph, Node
+from hybrid.ir.graph.state import initial_state
 
 
 def write_graph(graph: Graph) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -20,6 +21,8 @@ def write_graph(graph: Graph) -> tuple[dict[str, Any], dict[str, Array]]:
         {"size": _size(size), "relation": relation, "message": message}
         for (size, relation), message in graph.conditions.items()
     ]
+    if initial := initial_state(graph):
+        document["states"] = [writer._attribute("tensor", value) for value in initial.values()]
     return {"operators": writer.versions, **document, "conditions": conditions}, writer.tensors
 
 

@@ -27,24 +27,14 @@ class Stateful(nn.Module):
         return self.act(self, x)
 
 
-def smooth(self, x):
-    self.h = 0.9 * self.h + x
-    return self.h
-
-
-def delay(self, x):
-    old, self.h = self.h, x
-    return old + x
-
-
-def decay(self, x):
-    self.h = self.h + 1
-    return x * self.h
-
-
 def count(self, x):
     self.count += 1
     return x * (self.count > 100)
+
+
+def count_in_a_tensor(self, x):
+    self.cache = hy.zeros(()) if self.cache is None else self.cache + 1
+    return x * 2 if self.cache > 100 else x
 
 
 def remember(self, x):
@@ -66,11 +56,11 @@ def untouched(module, h):
     return module.h is h and h.tolist() == [0, 0] and (module.count, module.past, module.cache) == (0, [], None)
 
 
-@pytest.mark.parametrize("act", [smooth, delay, decay, count, remember, keep_the_first, accumulate])
-def test_a_module_that_keeps_state_is_refused_and_untouched(act):
+@pytest.mark.parametrize("act", [count, count_in_a_tensor, remember, keep_the_first, accumulate])
+def test_a_module_with_state_outside_its_buffers_is_refused_and_untouched(act):
     module = Stateful(act)
     h = module.h
-    with pytest.raises(hy.TraceError, match=r"changes Stateful\.(_buffers.h|count|past|cache)\b.*keeps no state"):
+    with pytest.raises(hy.TraceError, match=r"changes Stateful\.(count|past|cache)\b.*register_buffer"):
         hy.compile(module, X)
     assert untouched(module, h)
 

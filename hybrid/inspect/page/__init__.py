@@ -31,9 +31,9 @@ def report(program: Program, path: str | os.PathLike[str], /, *inputs: Any, titl
         raise ArgumentError(f"title: expected text, got {type(title).__name__}")
     if (count := len(program._graph.nodes)) > MAX_NODES:
         raise UnsupportedError(f"a report holds at most {MAX_NODES:,} nodes, and the graph has {count:,}")
-    arrays, dims = arrays_for(program._graph, inputs, named)
+    arrays, dims = arrays_for(program, inputs, named)
     with replacing(path) as stream:
-        content = content_of(program, arrays, dims, title or Path(path).stem)
+        content = content_of(program, arrays[: len(program.inputs)], dims, title or Path(path).stem)
         folder = files(__package__)
         script = "\n".join(folder.joinpath(name).read_text("utf-8") for name in _SCRIPTS)
         page = Template(folder.joinpath("page.html").read_text("utf-8")).substitute(

@@ -41,6 +41,8 @@ class _Dependent(Exception):
 
 def independent_batch(graph: Graph) -> Batch | str:
     """The first dimension of the first input whose rows are independent, or why there is none."""
+    if graph.states:
+        return "it keeps state"
     graph = rewrite(graph, [expand_composite, drop_wrapping])
     aliases = _equal_dims(graph)
     reasons = []
