@@ -18,7 +18,9 @@ from hybrid.runtime.base.files import PathLike, as_path
 from hybrid.runtime.pipeline import compile_graph, with_device
 
 
-def save(graph: Graph, options: Options, path: PathLike, targets: Sequence[str] | None, state: Mapping[str, Array]) -> None:
+def save(
+    graph: Graph, options: Options, path: PathLike, targets: Sequence[str] | None, state: Mapping[str, Array]
+) -> None:
     """Writes what `Program.save` describes."""
     destination = as_path(path)
     if len(graph.states) > len(state):

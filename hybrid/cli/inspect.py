@@ -126,7 +126,7 @@ def _sections(
     program: Program, inputs: Sequence[Array], views: Sequence[str], options: argparse.Namespace
 ) -> Iterator[_Section]:
     inspect, graph = hybrid.inspect, program._graph
-    sizes = bind_dims(graph.inputs, graph.conditions, [x.shape for x in inputs])
+    sizes = bind_dims(program.inputs, graph.conditions, [x.shape for x in inputs])
     if options.after is not None:
         graphs = inspect.passes(program)
         if options.after not in graphs:

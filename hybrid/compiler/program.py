@@ -6,24 +6,23 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any, Self
 
-from hybrid.core import dispatch
 from hybrid.compiler.state import ProgramState
+from hybrid.core import dispatch
 from hybrid.core.capture import active_trace, note_effect
 from hybrid.core.generator import KEY_TYPE, new_key
-from hybrid.ir.base.dtypes import Array
-from hybrid.ir.base.types import type_of
-from hybrid.ir.graph.state import RANDOM_KEY, given_inputs, initial_state
-from hybrid.runtime.gpu.transfers import placed
 from hybrid.core.storage import Storage
-from hybrid.ir.base.dtypes import is_integer
+from hybrid.ir.base.dtypes import Array, is_integer
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.base.text import Table
+from hybrid.ir.base.types import type_of
 from hybrid.ir.graph.nodes import Graph, Port
+from hybrid.ir.graph.state import RANDOM_KEY, given_inputs, initial_state
 from hybrid.ir.plan.steps import Step
 from hybrid.runtime import saving
 from hybrid.runtime.base.backend import Executable, Options
 from hybrid.runtime.base.profile import Profile
 from hybrid.runtime.gpu.resident import Resident
+from hybrid.runtime.gpu.transfers import placed
 from hybrid.runtime.pipeline import compile_graph
 
 

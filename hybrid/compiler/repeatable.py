@@ -10,8 +10,8 @@ from types import FrameType
 from typing import Any
 
 from hybrid.compiler.snapshot import Change, Snapshot
-from hybrid.compiler.steps import nests
 from hybrid.compiler.stateful import MoreState, StateTrace
+from hybrid.compiler.steps import nests
 from hybrid.core import dispatch
 from hybrid.ir.base.errors import Error, TraceError
 from hybrid.ir.graph.nodes import Graph, Node

@@ -195,8 +195,9 @@ class StateTrace(Trace):
                 seen = ends[buffer] is not own or any(each in self._ports for each in twins)
             else:
                 seen = ends[buffer].owner is not self or own in self._read or bool(twins)
-            others = (each.data for each in self._read if each is not own and each.shared and own.shared)
-            if seen or list(ends.values()).count(ends[buffer]) > 1 or any(np.shares_memory(own.data, x) for x in others):
+            arrays = (each.data for each in self._read if each is not own and each.shared and own.shared)
+            seen |= any(np.shares_memory(own.data, array) for array in arrays)
+            if seen or list(ends.values()).count(ends[buffer]) > 1:
                 _refuse_alias(buffer)
 
     def initial_values(self) -> list[Array]:

@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from hybrid.compiler.repeatable import repeatable_graph
-from hybrid.core import dispatch, tape
 from hybrid.compiler.snapshot import Snapshot
 from hybrid.compiler.stateful import Buffer, MoreState, StateTrace, Way, buffers_of
-from hybrid.ir.graph.state import NEW, keeping
+from hybrid.core import dispatch, tape
 from hybrid.ir.base.errors import ArgumentError, ShapeError, TraceError
 from hybrid.ir.base.sizes import dim
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.nodes import Graph, bind_dims
+from hybrid.ir.graph.state import NEW, keeping
 from hybrid.ir.graph.verify import verify
 from hybrid.ops.creation import as_tensor
 from hybrid.ops.shapes import axis_of
@@ -52,7 +52,7 @@ def trace(
             graph = repeatable_graph(function, before, _runner(function, first, inputs, output_names), first)
             break
         except MoreState as more:
-            ports |= more.found
+            ports = {each: way for each in buffers if (way := ports.get(each) or more.found.get(each))}
         except TraceError as error:
             if ports:
                 error.add_note(f"These buffers change, so their values are unknown: {[each.name for each in ports]}")

@@ -99,7 +99,7 @@ def compare(
         tolerance = max(_TOLERANCES[name] for name in (*halves, *(each.precision for each in programs)))
     if not isinstance(tolerance, int | float | np.floating) or not 0 <= tolerance < math.inf:
         raise ArgumentError(f"tolerance: expected a finite number of at least 0, got {tolerance!r}")
-    arrays, dims = arrays_for(program._graph, inputs, named)
+    arrays, dims = arrays_for(program, inputs, named)
     run = _Run(program, arrays, dims)
     found = _interpreted(run) if reference is None else _computed_by(reference, run)
     errors = {buffer: (against, error) for buffer, against, error in found}

@@ -41,7 +41,9 @@ class Index:
                     users[buffer].append(number)
         self.buffers = {node: f"t{number}" for number, node in enumerate(self.plan.lifetimes)}
         self.buffers.update({node: node.attrs["name"] for node in self.plan.inputs})
-        self.buffers.update(zip(self.plan.outputs, (port.name for port in program.outputs), strict=True))
+        # A plan that writes its state in place has no outputs for it.
+        names = dict.fromkeys([*(port.name for port in program.outputs), *program._graph.output_names])
+        self.buffers.update(zip(self.plan.outputs, names, strict=False))
 
     def buffer(self, node: Node) -> str:
         return self.buffers.get(node, "constant")

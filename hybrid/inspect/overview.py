@@ -13,7 +13,9 @@ from hybrid.inspect.inputs import dims_of, graph_of
 from hybrid.inspect.listings import each_pass
 from hybrid.ir.base.sizes import evaluate
 from hybrid.ir.base.text import Table, printable, quantity
+from hybrid.ir.base.types import type_of
 from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.graph.state import initial_state
 
 
 @dataclass(frozen=True, repr=False)
@@ -31,11 +33,13 @@ class Summary:
     target: dict[str, Any] = field(default_factory=dict)
     kernels: dict[str, int] = field(default_factory=dict)  # by name
     arena_bytes: int | None = None
+    state: dict[str, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         facts = [
             *(("input", f"{name}: {type}") for name, type in self.inputs.items()),
             *(("output", f"{name}: {type}") for name, type in self.outputs.items()),
+            *(("state", f"{name}: {type}") for name, type in self.state.items()),
             ("sizes", ", ".join(f"{name}={size}" for name, size in self.sizes.items())),
             ("target", ", ".join(f"{name}={value}" for name, value in self.target.items())),
             ("parameters", f"{self.parameters:,}"),
@@ -80,6 +84,7 @@ def summary(model: Graph | Program, sizes: Mapping[str, int] | None = None) -> S
         flops=evaluate(costs.total_flops(graph), dims),
         weight_bytes=sum(node.attrs["value"].nbytes for node in weights),
         passes=passes,
+        state={name: str(type_of(value)) for name, value in initial_state(graph).items()},
     )
     if isinstance(model, Graph):
         return traced

@@ -52,7 +52,9 @@ class Batcher:
         self._check_tensors(dims)
         return dims
 
-    def submit(self, inputs: Sequence[Array], dims: Mapping[str, int], turn: Callable[..., Any] | None) -> asyncio.Future[list[Array]]:
+    def submit(
+        self, inputs: Sequence[Array], dims: Mapping[str, int], turn: Callable[..., Any] | None
+    ) -> asyncio.Future[list[Array]]:
         others = dict(dims)
         rows = max(map(others.pop, self.batch.names)) if self.batch else 1
         job = _Job(inputs, rows, others, asyncio.get_running_loop().create_future(), time.perf_counter(), turn)

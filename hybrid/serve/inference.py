@@ -99,7 +99,9 @@ class Model:
         except DeviceError:
             self._check_device()
             raise
-        return await _computed(partial(reply_to, self.name, self.program, inference, results, turn.id if turn else None), work)
+        return await _computed(
+            partial(reply_to, self.name, self.program, inference, results, turn.id if turn else None), work
+        )
 
     def _check_device(self) -> None:
         if fault := self.program._executable.fault():
@@ -114,7 +116,9 @@ class Model:
         parse = partial(protocol.parse_request, self.program, body, json_length, self._limits.max_body_bytes)
         return await _computed(parse, len(body) + (json_length or len(body)) * _JSON_SLOWDOWN)
 
-    async def _results(self, inputs: Sequence[Array], dims: dict[str, int], turn: Turn | None, receive: Receive) -> list[Array]:
+    async def _results(
+        self, inputs: Sequence[Array], dims: dict[str, int], turn: Turn | None, receive: Receive
+    ) -> list[Array]:
         """If the client leaves first, the request leaves the queue."""
         loop, results = asyncio.get_running_loop(), self.batcher.submit(inputs, dims, turn)
         watchers: list[asyncio.Task[None]] = []
