@@ -91,14 +91,20 @@ class Program:
         return self._executable.source(language, [steps[kernel]])
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
-        if (direct := self._run_directly) and not named and (result := direct(*inputs)) is not None:
+        if not named and (result := (self._run_directly or self._run_directly_with_state)(*inputs)) is not None:
             return result
         given = self._in_order(inputs, named)
         values = self._converted(given)
-        results = self._executable.run(values) if direct else self._run_with_state(values)
+        results = self._executable.run(values) if self._run_directly else self._run_with_state(values)
         if any(map(dispatch.is_tensor, given)):
             results = [_as_tensor(result) for result in results]
         return results[0] if len(results) == 1 else tuple(results)
+
+    def _run_directly_with_state(self, *inputs: Any) -> Any:
+        if len(inputs) != len(self.inputs) or active_trace.get():
+            return None
+        with (state := self._state)._lock:
+            return self._executable.run_directly(*inputs, *state._values.values())
 
     def _run_with_state(self, values: list[Any]) -> list[Any]:
         note_effect("calling a program with state")
