@@ -152,7 +152,7 @@ SETTINGS = {
     "groups": (
         "p@, q@ = hy.ones(1).requires_grad_(), hy.ones(1).requires_grad_(); a@, b@ = {'params': [p@, q@]}, {'params': [], 'lr': 0.5}\n"
         "optimizer.add_param_group(a@); optimizer.add_param_group(b@)",
-        "p@ * q@",
+        "(p@ * q@).tanh()",
         "a@['params'][1:], b@['params'][:] = ([], [q@]) if v > 1 else ([q@], [])",
     ),
     "array argument": ("extra['a@'] = np.arange(3, dtype='f')", "float(extra['a@'].std())", "extra['a@'][0] = v"),

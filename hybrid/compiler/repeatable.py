@@ -2,16 +2,13 @@
 
 from __future__ import annotations
 
-import random
-import sys
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
-from types import FrameType
+from collections.abc import Callable
 from typing import Any
 
 from hybrid.compiler.snapshot import Change, Snapshot
 from hybrid.compiler.stateful import MoreState, StateTrace
 from hybrid.compiler.steps import nests
+from hybrid.compiler.witness import Witness
 from hybrid.core import dispatch
 from hybrid.ir.base.errors import Error, TraceError
 from hybrid.ir.graph.nodes import Graph, Node
@@ -19,19 +16,17 @@ from hybrid.ir.graph.weights import Weight
 from hybrid.nn.module import Module
 from hybrid.tensors import Tensor
 
-_ENTROPY = (random.SystemRandom.getrandbits.__code__, random.SystemRandom.random.__code__)
-
 
 def repeatable_graph(
     function: Callable[..., Any], before: Snapshot, run: Callable[[StateTrace], Graph], trace: StateTrace
-) -> Graph:
+) -> tuple[Graph, Witness]:
     """What `run` gives, if it gives that twice. Modules, and whatever kept a traced tensor, are put back."""
     try:
-        graph = run(trace)
+        graph, witness = run(trace), Witness()
         changes, drawn = before.changes(), set(before.drawn_from())
         between = Snapshot([function]) if changes or drawn else before
         try:
-            with _noting_entropy() as seeded:
+            with witness.watching():
                 same = _equivalent(graph, run(trace.again()))
         except Error:
             same = False
@@ -39,12 +34,12 @@ def repeatable_graph(
             changed = {each.place.identity for each in changes}
             again = [each for each in between.changes() if each.place.identity in changed]
             between.undo(again)
-        if sources := [*seeded, *drawn.intersection(between.drawn_from())]:
+        if sources := ["the operating system"] if witness.seeded else [*drawn.intersection(between.drawn_from())]:
             raise TraceError(
                 f"the function draws random numbers from {sources[0]}, which a graph for inference cannot hold; "
                 "pass them in as an input"
             )
-        counters = list(filter(_counts, again))
+        counters = [each for each in again if _counts(each) or (_advances(each) and witness.looks_at(each.what))]
         if counters or not same:
             state = counters or changes
             raise TraceError(
@@ -52,7 +47,11 @@ def repeatable_graph(
                 "; only a buffer that has its full size from the start can be state, so keep what changes in one "
                 "(see register_buffer), or pass it in as an input"
             )
-        return graph
+        if witness.refusal:
+            raise TraceError(
+                f"{witness.refusal}. The function catches this error, and so would go another way than in eager mode"
+            ) from witness.refusal
+        return graph, witness
     except MoreState:
         before.undo(before.changes())  # the run that counts is yet to come
         raise
@@ -71,6 +70,12 @@ def _counts(change: Change) -> bool:
     return isinstance(old, int | float) and old != change.new
 
 
+def _advances(change: Change) -> bool:
+    """Whether a number moved on or a container grew, as in a warm-up or a delay line."""
+    old = change.place.contents.get(change.key)
+    return change.key not in change.place.contents or (isinstance(old, int | float) and old != change.new)
+
+
 def _known_elements(tensor: Tensor) -> bytes | None:
     storage = tensor._storage
     if storage.owner and storage.owner.constant_value(storage.data) is None:
@@ -83,26 +88,6 @@ def _to_undo(change: Change) -> bool:
     return isinstance(change.place.owner, Module) or any(
         x.owner and x.owner.constant_value(x.data) is None for x in held
     )
-
-
-@contextmanager
-def _noting_entropy() -> Iterator[list[str]]:
-    """A generator that is made without a seed, as by `np.random.default_rng()`, takes one from the system."""
-    sources: list[str] = []
-
-    def on_call(frame: FrameType, event: str, argument: Any) -> None:
-        code = frame.f_code
-        unseeded = code is random.Random.seed.__code__ and frame.f_locals["a"] is None
-        if unseeded or code is _ENTROPY[0] or code is _ENTROPY[1]:
-            sources.append("the operating system")
-
-    before = sys.gettrace()
-    sys.settrace(on_call)
-    try:
-        yield sources
-    finally:
-        if sys.gettrace() is on_call:
-            sys.settrace(before)
 
 
 def _equivalent(first: Graph, second: Graph) -> bool:

@@ -89,7 +89,7 @@ class Snapshot:
         self._pending: deque[tuple[str, Any, Any]] = deque(("", None, each) for each in roots)
         self._pending.append(("Python's random state", None, random.random.__self__))  # type: ignore[attr-defined]
         if (draws := sys.modules.get("numpy.random")) is not None:
-            self._pending.append(("NumPy's random state", None, draws.get_bit_generator()))
+            self._pending.append(("NumPy's random state", None, draws.random.__self__))
         if (torch := sys.modules.get("torch")) is not None:
             self._pending.append(("PyTorch's random state", None, torch.default_generator))
         seen: dict[int, Any] = {}

@@ -9,11 +9,12 @@ from typing import Any, TypeAlias
 from hybrid.compiler.repeatable import repeatable_graph
 from hybrid.compiler.snapshot import Snapshot
 from hybrid.compiler.stateful import Buffer, MoreState, StateTrace, Way, buffers_of
+from hybrid.compiler.witness import Witness
 from hybrid.core import dispatch, tape
 from hybrid.ir.base.errors import ArgumentError, ShapeError, TraceError
 from hybrid.ir.base.sizes import dim
 from hybrid.ir.base.types import TensorType
-from hybrid.ir.graph.nodes import Graph, bind_dims
+from hybrid.ir.graph.nodes import Graph, Node, ancestors, bind_dims
 from hybrid.ir.graph.state import NEW, keeping
 from hybrid.ir.graph.verify import verify
 from hybrid.ops.creation import as_tensor
@@ -42,24 +43,35 @@ def trace(
         names = list(input_names)
     example_types = [as_tensor(example)._type for example in examples]
     input_types = _with_dynamic_axes(example_types, dynamic)
-    inputs = dict(zip(names, input_types, strict=True))
+    graph, first, witness = _recorded(function, dict(zip(names, input_types, strict=True)), output_names)
+    verify(graph)
+    bind_dims(graph.inputs[: len(names)], graph.conditions, [each.shape for each in example_types])
+    if witness.route and input_types != example_types:  # no object can pass for an int in `type(size) is int`
+        _, _, fixed = _recorded(function, dict(zip(names, example_types, strict=True)), output_names)
+        if fixed.route != witness.route:
+            raise TraceError(
+                "the function branches on the type of a dynamic size; ask isinstance(size, int) instead"
+            )
+    return keeping(graph, first.initial_values())
+
+
+def _recorded(
+    function: Callable[..., Any], inputs: Mapping[str, TensorType], output_names: Sequence[str] | None
+) -> tuple[Graph, StateTrace, Witness]:
     before = Snapshot([function])
     buffers = buffers_of(function, before)
     ports: dict[Buffer, Way] = {}
     while True:
         first = StateTrace(buffers, ports)
         try:
-            graph = repeatable_graph(function, before, _runner(function, first, inputs, output_names), first)
-            break
+            graph, witness = repeatable_graph(function, before, _runner(function, first, inputs, output_names), first)
+            return graph, first, witness
         except MoreState as more:
             ports = {each: way for each in buffers if (way := ports.get(each) or more.found.get(each))}
         except TraceError as error:
             if ports:
                 error.add_note(f"These buffers change, so their values are unknown: {[each.name for each in ports]}")
             raise
-    verify(graph)
-    bind_dims(graph.inputs[: len(names)], graph.conditions, [each.shape for each in example_types])
-    return keeping(graph, first.initial_values())
 
 
 def _runner(
@@ -70,15 +82,29 @@ def _runner(
 
     def run(recorder: StateTrace) -> Graph:
         with recorder.active(), tape.recording(False), recorder.standing_in():
-            returned = function(*map(dispatch.from_node, parameters))
+            given = list(map(dispatch.from_node, parameters))
+            returned = function(*given)
             results = [dispatch.value_of(each) for each in _returned_tensors(returned)]
             state = recorder.new_state()
+            _refuse_lost_writes(parameters, list(map(dispatch.value_of, given)), [*results, *state.values()])
         graph = recorder.builder.finish(results, names or getattr(returned, "_fields", None))
         if not state:
             return graph
         return recorder.builder.finish([*results, *state.values()], [*graph.output_names, *(NEW + x for x in state)])
 
     return run
+
+
+def _refuse_lost_writes(parameters: Sequence[Node], ends: Sequence[Node], results: Sequence[Node]) -> None:
+    """A program leaves its inputs alone. A function may rework one for itself, but not fill it for its caller."""
+    for start, end in zip(parameters, ends, strict=True):
+        if end is not start and end not in results:
+            gathers = any(each in parameters and each is not start for each in ancestors([end]))
+            if gathers or end not in ancestors(results):
+                raise TraceError(
+                    f"the function writes to its input {start.attrs['name']!r}, which the caller of a program would "
+                    "not see; return that input too, keep it in a module's buffer, or write to a clone"
+                )
 
 
 def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:

@@ -6,6 +6,7 @@ import math
 import numbers
 import random
 import time
+import types
 
 import numpy as np
 import pytest
@@ -79,10 +80,88 @@ def test_a_module_may_keep_what_does_not_affect_later_calls():
     assert untouched(module, h) and (calls, features) == ([1], [])
 
 
+def delay_line(self, x):
+    self.past.append(x)
+    return x if len(self.past) < 5 else x + self.past[-5]
+
+
+def warm_ups():
+    calls, counts, holder = 0, {"n": 0}, types.SimpleNamespace(n=0)
+
+    def variable(x):
+        nonlocal calls
+        calls += 1
+        return x * (calls > 100)
+
+    def entry(x):
+        counts["n"] += 1
+        return x * (counts["n"] % 100 == 0)
+
+    def attribute(x):
+        holder.n = holder.n + 1
+        return x * (holder.n > 100)
+
+    return {"calls": variable, "counts.n": entry, "holder.n": attribute, "Stateful.past": Stateful(delay_line)}
+
+
+@pytest.mark.parametrize("state", warm_ups())
+def test_state_that_shows_only_after_many_calls_is_refused(state):
+    with pytest.raises(hy.TraceError, match=f"as it changes {state};"):
+        hy.trace(warm_ups()[state], X)
+
+
+def test_a_count_that_the_function_never_looks_at_is_allowed():
+    calls, counts, cells = 0, {"n": 0}, [0]
+
+    def function(x):
+        nonlocal calls
+        calls += 1
+        counts["n"] += 1
+        cells[0] += 1
+        return x * 2
+
+    assert hy.compile(function, X)(X).tolist() == [2, 2]
+
+
+def test_a_refusal_that_the_function_catches_still_counts():
+    def function(x):
+        try:
+            return x / x.max().item()
+        except RuntimeError:
+            return x
+
+    with pytest.raises(hy.TraceError, match=r"not known while tracing.*catches this error"):
+        hy.trace(function, X)
+
+
+def test_the_type_of_a_dynamic_size_decides_nothing():
+    def is_int(size):
+        return type(size) is int
+
+    for function in (lambda x: x * (2 if type(x.shape[0]) in (int, float) else 3), lambda x: x * is_int(x.size(0))):
+        with pytest.raises(hy.TraceError, match="isinstance"):
+            hy.trace(function, X, dynamic=[{0: "n"}])
+    program = hy.compile(lambda x: x * (2 if type(x) is hy.Tensor else 3), X, dynamic=[{0: "n"}])
+    assert program(hy.ones(3)).tolist() == [2] * 3
+
+
+def test_a_write_that_is_meant_for_the_caller_is_refused():
+    def cached(cache, key):
+        cache[0] = key[0]
+        return cache.sum()
+
+    for function in (cached, lambda cache, key: (cache.add_(1), key * 2)[1]):
+        with pytest.raises(hy.TraceError, match="writes to its input 'cache'"):
+            hy.trace(function, X, X)
+    program = hy.compile(lambda cache, key: (cached(cache, key.mul_(3)), cache), X, X)
+    assert [each.tolist() for each in program(X, X)] == [4, [3, 1]] and X.tolist() == [1, 1]
+
+
 def draws():
     rng, python, generator = np.random.default_rng(0), random.Random(0), torch.Generator()
     return {
         "NumPy's random state": lambda x: x * (np.random.rand() < 2),
+        "NumPy's": lambda x: x * (np.random.randn() < 99),  # every second one is left over from the one before
         "Python's random state": lambda x: x * (random.random() < 2),
         "PyTorch's random state": lambda x: x * bool(torch.rand(1) < 2),
         "the operating system": lambda x: x * (np.random.default_rng().random() < 2),
