@@ -49,6 +49,7 @@ from hybrid.ir.base.errors import (
 )
 from hybrid.ir.base.version import __version__ as __version__
 from hybrid.ir.graph.nodes import Graph
+from hybrid.ops.control import cond, while_loop
 from hybrid.ops.creation import (
     FloatTensor,
     LongTensor,
@@ -69,7 +70,7 @@ from hybrid.ops.creation import (
     zeros_like,
 )
 from hybrid.ops.einsum import einsum
-from hybrid.ops.indexing import gather, index_select, nonzero, repeat_interleave, scatter, scatter_add
+from hybrid.ops.indexing import gather, index_select, repeat_interleave, scatter, scatter_add
 from hybrid.ops.matrices import diag, diagonal, tril, triu
 from hybrid.ops.pointwise import (
     abs,
@@ -174,6 +175,7 @@ from hybrid.ops.sampling import (
     randn_like,
     randperm,
 )
+from hybrid.ops.selection import masked_select, nonzero, unique
 from hybrid.ops.shapes import (
     broadcast_tensors,
     cat,
@@ -226,22 +228,23 @@ __all__ = [
     "UnsupportedError", "abs", "add", "addcdiv", "addcmul", "all", "allclose", "amax", "amin", "any", "arange",
     "argmax", "argmin", "argsort", "as_tensor", "atan", "autograd", "bernoulli", "bfloat16", "bitwise_and",
     "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bmm", "bool",
-    "broadcast_tensors", "cat", "ceil", "chunk", "clamp", "clip", "clone", "compile", "concat", "cos", "cpu", "cuda",
-    "cumsum", "device", "diag", "diagonal", "div", "dot", "double", "dtype", "einsum", "empty", "empty_like",
+    "broadcast_tensors", "cat", "ceil", "chunk", "clamp", "clip", "clone", "compile", "concat", "cond", "cos", "cpu",
+    "cuda", "cumsum", "device", "diag", "diagonal", "div", "dot", "double", "dtype", "einsum", "empty", "empty_like",
     "enable_grad", "eq", "equal", "erf", "exp", "expm1", "eye", "finfo", "fit", "flatten", "flip", "float", "float16",
     "float32", "float64", "floor", "floor_divide", "fmod", "from_dlpack", "from_numpy", "full", "full_like", "gather",
     "ge", "get_default_device", "get_rng_state", "gpu", "grx", "gt", "half", "index_select", "inf", "inference_mode",
     "initial_seed", "int", "int8", "int16", "int32", "int64", "is_grad_enabled", "is_tensor", "isclose", "isfinite",
     "isinf", "isnan", "jit", "le", "lerp", "linalg", "linspace", "load", "log", "log1p", "log2", "log10", "log_softmax",
-    "logical_and", "logical_not", "logical_or", "logsumexp", "long", "lt", "manual_seed", "masked_fill", "matmul",
-    "max", "maximum", "mean", "min", "minimum", "mm", "movedim", "mul", "multinomial", "mv", "nan", "nan_to_num",
-    "narrow", "ne", "neg", "nn", "no_grad", "nonzero", "norm", "normal", "ones", "ones_like", "optim", "outer",
-    "permute", "pi", "pow", "prod", "rand", "rand_like", "randint", "randint_like", "randn", "randn_like", "random",
-    "randperm", "reciprocal", "relu", "remainder", "repeat_interleave", "reshape", "roll", "round", "rsqrt", "save",
-    "scatter", "scatter_add", "set_default_device", "set_grad_enabled", "set_rng_state", "sigmoid", "sign", "sin",
-    "softmax", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "sub", "sum", "t", "tan", "tanh", "tensor",
-    "topk", "trace", "transpose", "tril", "triu", "trunc", "uint8", "uint16", "uint32", "uint64", "unbind", "unflatten",
-    "unsqueeze", "utils", "var", "where", "zeros", "zeros_like",
+    "logical_and", "logical_not", "logical_or", "logsumexp", "long", "lt", "manual_seed", "masked_fill",
+    "masked_select", "matmul", "max", "maximum", "mean", "min", "minimum", "mm", "movedim", "mul", "multinomial", "mv",
+    "nan", "nan_to_num", "narrow", "ne", "neg", "nn", "no_grad", "nonzero", "norm", "normal", "ones", "ones_like",
+    "optim", "outer", "permute", "pi", "pow", "prod", "rand", "rand_like", "randint", "randint_like", "randn",
+    "randn_like", "random", "randperm", "reciprocal", "relu", "remainder", "repeat_interleave", "reshape", "roll",
+    "round", "rsqrt", "save", "scatter", "scatter_add", "set_default_device", "set_grad_enabled", "set_rng_state",
+    "sigmoid", "sign", "sin", "softmax", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "sub", "sum",
+    "t", "tan", "tanh", "tensor", "topk", "trace", "transpose", "tril", "triu", "trunc", "uint8", "uint16", "uint32",
+    "uint64", "unbind", "unflatten", "unique", "unsqueeze", "utils", "var", "where", "while_loop", "zeros",
+    "zeros_like",
 ]  # fmt: skip
 
 _explain_misuse(globals())

@@ -20,7 +20,18 @@ from hybrid.ir.base import dtypes
 from hybrid.ir.base.dtypes import Array, DType, as_dtype
 from hybrid.ir.base.errors import ArgumentError, AutogradError, DTypeError, ShapeError
 from hybrid.ir.base.sizes import Sym
-from hybrid.ops import creation, indexing, matrices, pointwise, products, promotion, reductions, sampling, shapes
+from hybrid.ops import (
+    creation,
+    indexing,
+    matrices,
+    pointwise,
+    products,
+    promotion,
+    reductions,
+    sampling,
+    selection,
+    shapes,
+)
 
 _Binary = Callable[["Tensor", Any], "Tensor"]
 
@@ -426,7 +437,8 @@ class Tensor(TensorBase):
     cumsum, sort, argsort, topk = reductions.cumsum, reductions.sort, reductions.argsort, reductions.topk
     norm, multinomial = reductions.norm, sampling.multinomial
 
-    gather, index_select, nonzero = indexing.gather, indexing.index_select, indexing.nonzero
+    gather, index_select = indexing.gather, indexing.index_select
+    masked_select, nonzero, unique = selection.masked_select, selection.nonzero, selection.unique
     scatter, scatter_add, matmul = indexing.scatter, indexing.scatter_add, products.matmul
 
     type = _converted_to

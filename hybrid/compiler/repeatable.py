@@ -94,8 +94,11 @@ def _equivalent(first: Graph, second: Graph) -> bool:
     """Two runs of one trace share all their nodes, but for large constants and loops, and what is made from those."""
     if len(first.results) != len(second.results) or len(first.parameters) != len(second.parameters):
         return False
+    if first.defined.keys() != second.defined.keys():
+        return False
     matched: set[tuple[Node, Node]] = set(zip(first.parameters, second.parameters, strict=True))
-    pending = list(zip(first.results, second.results, strict=True))
+    pending = [*zip(first.results, second.results, strict=True)]
+    pending += [(node, second.defined[name]) for name, node in first.defined.items()]
     while pending:
         a, b = pair = pending.pop()
         if a is not b and pair not in matched:

@@ -13,12 +13,12 @@ from hybrid.core.storage import Storage, ViewStep
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import TraceError
 from hybrid.ir.base.pages import paged_copy
-from hybrid.ir.base.sizes import Sym
+from hybrid.ir.base.sizes import OWN_DIM_PREFIX
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph import builder
 from hybrid.ir.graph.builder import Builder
-from hybrid.ir.graph.interpreter import run_operation
-from hybrid.ir.graph.nodes import Node, Origin, ancestors, map_sizes
+from hybrid.ir.graph.interpreter import run_node
+from hybrid.ir.graph.nodes import Node, Origin, ancestors
 from hybrid.runtime.gpu.transfers import placed
 
 if TYPE_CHECKING:
@@ -42,7 +42,7 @@ def user_line() -> str:
 def unknown(what: str) -> str:
     return (
         f"{what} is not known while tracing, so Python cannot branch on it or make a number of it; "
-        "keep it in tensor operations, such as hybrid.where"
+        "keep it in tensor operations, such as hybrid.where and hybrid.cond"
     )
 
 
@@ -82,7 +82,13 @@ class Trace:
         self._captured: dict[Storage, Node] = {}
         self._constants: dict[Node, Array | None] = {}
         self._sent_to_gpu: set[Node] = set()
+        self.numbers = itertools.count()  # for the names of new dimensions
+        self.sizes_read: dict[Node, str] = {}  # the dimension that each of these scalars gave
         self.renew_epoch()
+
+    def new_dim(self, stem: str) -> str:
+        """A name that no other dimension of the graph has."""
+        return f"{OWN_DIM_PREFIX}{stem}{next(self.numbers)}"
 
     def renew_epoch(self) -> None:
         """A view notes its storage's version plus the epoch, so that it never reuses a node of another trace."""
@@ -125,8 +131,12 @@ class Trace:
             path = self._module_paths[id(module)]
         return path
 
+    def place(self) -> Origin:
+        """The origin of a node that is made now."""
+        return self.origin or Origin(user_line(), self.module_path)
+
     def emit(self, op: str, operands: tuple[Node, ...], attrs: Mapping[str, Any]) -> Node:
-        self.builder.origin = self.origin or Origin(user_line(), self.module_path)
+        self.builder.origin = self.place()
         return self.builder.add(op, operands, attrs)
 
     def pure_call(self, function: Callable[..., Sequence[Tensor]], arguments: Sequence[Any]) -> Sequence[Tensor]:
@@ -199,15 +209,14 @@ class Trace:
         known = self._constants
         for each in ancestors([node], stop=known.__contains__):
             if each not in known:
-                symbols: list[Sym] = []
-                map_sizes(tuple(each.attrs.values()), symbols.append)
                 operands = [value for operand in each.inputs if (value := known[operand]) is not None]
-                fixed = each.op != "input" and not symbols and len(operands) == len(each.inputs)
+                fixed = each.op != "input" and not (each.dims or each.defines) and len(operands) == len(each.inputs)
                 known[each] = self._evaluated(each, operands) if fixed else None
         return known[node]
 
     def _evaluated(self, node: Node, operands: list[Array]) -> Array:
-        return run_operation(node.op, operands, node.attrs)
+        value: Array = run_node(node, operands, {})
+        return value
 
 
 def settled(storage: Storage) -> Any:

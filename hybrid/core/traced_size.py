@@ -49,7 +49,9 @@ def _ratio(function: Callable[[Any, Any], Any], left: Any, right: Any) -> tuple[
     return (size.symbol * top, bottom) if function is operator.mul else (size.symbol * bottom, top)
 
 
-def _comparison(symbol: str, holds: Callable[[Size], bool], fails: Callable[[Size], bool]) -> Any:
+def _comparison(
+    symbol: str, test: Callable[[Any, Any], Any], holds: Callable[[Size], bool], fails: Callable[[Size], bool]
+) -> Any:
     def compare(size: TracedSize, other: Any) -> Any:
         if not (isinstance(other, TracedSize) or dtypes.is_number(other)):
             return NotImplemented
@@ -57,7 +59,9 @@ def _comparison(symbol: str, holds: Callable[[Size], bool], fails: Callable[[Siz
             difference = size.symbol - as_size(other)
             if holds(difference) or fails(difference):
                 return holds(difference)
-        refuse_python_value(f"`{size} {symbol} {other}`")
+        whole = all(type(each) in (TracedSize, TracedInt) or dtypes.is_integer(each) for each in (size, other))
+        dtype = dtypes.int64 if whole else dtypes.float64
+        return TracedTest(test(scalar_tensor(size, dtype), scalar_tensor(other, dtype)), f"`{size} {symbol} {other}`")
 
     return compare
 
@@ -103,12 +107,12 @@ class TracedSize:
     __truediv__, __rtruediv__ = _arithmetic(operator.truediv, exact=False)
     __pow__, __rpow__ = _arithmetic(operator.pow, exact=False)
 
-    __eq__ = _comparison("==", _zero, _not_zero)
-    __ne__ = _comparison("!=", _not_zero, _zero)
-    __lt__ = _comparison("<", _negative, nonnegative)
-    __ge__ = _comparison(">=", nonnegative, _negative)
-    __gt__ = _comparison(">", _positive, _not_positive)
-    __le__ = _comparison("<=", _not_positive, _positive)
+    __eq__ = _comparison("==", operator.eq, _zero, _not_zero)
+    __ne__ = _comparison("!=", operator.ne, _not_zero, _zero)
+    __lt__ = _comparison("<", operator.lt, _negative, nonnegative)
+    __ge__ = _comparison(">=", operator.ge, nonnegative, _negative)
+    __gt__ = _comparison(">", operator.gt, _positive, _not_positive)
+    __le__ = _comparison("<=", operator.le, _not_positive, _positive)
 
     def __neg__(self) -> Any:
         return self * -1
@@ -139,7 +143,7 @@ class TracedSize:
     def __class__(self) -> Any:
         """To a user's `isinstance` it is the number that it stands for, so that the branch is eager mode's."""
         ours = str(sys._getframe(1).f_globals.get("__name__")).partition(".")[0] == "hybrid"
-        return type(self) if ours else float if type(self) is TracedFloat else int
+        return type(self) if ours else {TracedFloat: float, TracedTest: bool}.get(type(self), int)
 
     def __repr__(self) -> str:
         return repr(self.symbol)
@@ -197,6 +201,21 @@ class TracedFloat(TracedNumber):
         top, bottom = self.ratio
         shifted = 2 * top + 3 * bottom  # a multiple of 4 * bottom just where a half would go up to an odd number
         return for_user(shifted // (2 * bottom) - 1 - shifted // (4 * bottom) + (shifted - 1) // (4 * bottom))
+
+
+class TracedTest(TracedSize):
+    """A comparison that the sizes of each call decide. Only `cond` and `while_loop` can go by it."""
+
+    __slots__ = ("outcome", "text")
+
+    def __init__(self, outcome: Any, text: str) -> None:
+        self.outcome, self.text = outcome, text
+
+    def __index__(self) -> NoReturn:
+        refuse_python_value(self.text)
+
+    __int__ = __float__ = __bool__ = __hash__ = __repr__ = __index__
+    symbol = property(__index__)  # type: ignore[assignment]
 
 
 SizeLike: TypeAlias = int | Sym | TracedSize

@@ -14,8 +14,8 @@ from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import bool_, int64, is_integer, uint8
 from hybrid.ir.base.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 from hybrid.ir.base.sizes import Shape, Size, Sym
-from hybrid.ir.base.types import broadcast_shapes, replaced, require_at_least
-from hybrid.ops import creation, shapes
+from hybrid.ir.base.types import broadcast_shapes, replaced, require_at_least, require_equal
+from hybrid.ops import creation, selection, shapes
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
 
@@ -64,10 +64,8 @@ def repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None) -> Te
     if not dispatch.is_tensor(repeats):
         copies = shapes.expand(x.unsqueeze(axis + 1), replaced(shape, axis, shape[axis], as_size(repeats)))
         return dispatch.unlinked(shapes.view(copies, replaced(shape, axis, shape[axis] * as_size(repeats))))
-    counts = dispatch.array_of(shapes.expand(as_index(repeats), shape[axis]))
-    if (counts < 0).any():
-        raise ArgumentError(f"repeat_interleave: expected counts >= 0, got {counts.min()}")
-    return index_select(x, axis, creation.tensor(np.repeat(np.arange(len(counts)), counts), device=x.device))
+    counts = shapes.expand(as_index(repeats), shape[axis])
+    return index_select(x, axis, selection.repeated_positions(counts).to(x.device))
 
 
 def _element_key(x: Tensor, dim: int, index: Tensor) -> tuple[Tensor, ...]:
@@ -145,17 +143,6 @@ def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return _scatter_in_place(input, dim, index, src, "add")
 
 
-def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
-    if as_tuple:
-        return shapes.unbind(nonzero(input if input.ndim else input.view(1)), 1)
-    array = dispatch.array_of(
-        input,
-        "the shape of this result depends on the data, which cannot be compiled; "
-        "hybrid.where and masked_fill keep the shape",
-    )
-    return creation.tensor(np.argwhere(array), dtype=int64, device=input.device)
-
-
 def slice_bounds(size: Size, start: Size | None, stop: Size | None, step: int) -> tuple[Size, Size]:
     """The first position and the count of a Python slice over `size` elements."""
     low, high = (0, size) if step > 0 else (-1, size - 1)
@@ -231,9 +218,10 @@ def _parsed(x: Tensor, key: Any) -> list[Any]:
             expanded, used = expanded + [slice(None)] * (x.ndim - used), x.ndim
         elif mask:
             axis = sum(map(_takes_an_axis, expanded))
-            if entry._type.shape != x._type.shape[axis : axis + entry.ndim]:
-                raise ShapeError(f"a mask of shape {list(entry.shape)} does not fit {list(x.shape)} at axis {axis}")
-            expanded += shapes.unbind(nonzero(entry), 1)
+            problem = f"a mask of shape {list(entry.shape)} does not fit {list(x.shape)} at axis {axis}"
+            for size, expected in zip(entry._type.shape, x._type.shape[axis:], strict=False):
+                require_equal(size, expected, problem.__str__)
+            expanded += selection.nonzero(entry, as_tuple=True)
         else:
             expanded.append(entry)
     return expanded
@@ -318,7 +306,7 @@ def setitem(x: Tensor, key: Any, value: Any) -> None:
         value = creation.tensor(value, dtype=x.dtype)
     value = converted(value, x.dtype)
     if dispatch.is_tensor(key) and key.dtype is bool_ and key._type.shape == x._type.shape and value.ndim == 0:
-        mutation.write(x, where(key, value, x))  # keeps the shape fixed, so it can be compiled
+        mutation.write(x, where(key, value, x))  # no size depends on the data
         return
     if key is False:  # as in PyTorch, the value need not fit
         return

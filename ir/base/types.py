@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextvars import ContextVar
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
-from hybrid.ir.base.dtypes import Array, DType, as_dtype
+from hybrid.ir.base.dtypes import Array, DType, as_dtype, bool_
 from hybrid.ir.base.errors import ShapeError
 from hybrid.ir.base.sizes import OWN_DIM_PREFIX, Shape, Size, evaluate, identity, nonnegative, product
 
@@ -25,6 +25,32 @@ class TensorType(NamedTuple):
 
     def __str__(self) -> str:
         return f"{self.dtype}{list(self.shape)}"
+
+
+class Several(TensorType):
+    """The type of a node that has any number of results, which `result` nodes pick out. It has no elements itself."""
+
+    parts: tuple[TensorType, ...]
+
+    def __new__(cls, parts: Iterable[TensorType]) -> Several:
+        several = super().__new__(cls, bool_, ())
+        several.parts = tuple(parts)
+        return several
+
+    def __getnewargs__(self) -> tuple[Any, ...]:
+        return (self.parts,)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Several) and self.parts == other.parts
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash(self.parts)
+
+    def __str__(self) -> str:
+        return f"({', '.join(map(str, self.parts))})"
 
 
 def type_of(array: Array) -> TensorType:

@@ -15,11 +15,11 @@ from typing import TypeAlias, cast
 import numpy as np
 
 from hybrid.ir.base.dtypes import Array
-from hybrid.ir.base.sizes import Sym
 from hybrid.ir.graph.interpreter import interpret
-from hybrid.ir.graph.nodes import Graph, Node, ancestors, map_sizes
+from hybrid.ir.graph.nodes import Graph, Node, ancestors
 
 _LOSSLESS = ("reshape", "permute", "broadcast", "copy")  # storing their results would hide nothing
+_SEVERAL = ("if", "while")  # only their results can be stored
 
 _Vertex: TypeAlias = tuple[Node, bool]  # a node's entry, or its exit; the edge between them costs its bytes
 
@@ -43,11 +43,9 @@ def _largest_constants(graph: Graph) -> dict[Node, Node | None]:
     """For each node that no input or named dimension sways, the largest constant behind it, unless that is a number."""
     data: dict[Node, Node | None] = {}
     for node in graph.nodes[len(graph.parameters) :]:
-        symbols: list[Sym] = []
-        map_sizes(tuple(node.attrs.values()), symbols.append)
         if node.op == "constant":
             data[node] = node if _count(node) > 1 else None
-        elif not symbols and all(operand in data for operand in node.inputs):
+        elif not (node.dims or node.defines) and all(operand in data for operand in node.inputs):
             data[node] = max(filter(None, map(data.get, node.inputs)), key=_count, default=None)
     return data
 
@@ -71,7 +69,9 @@ def _latest_cut(nodes: Collection[Node], starts: Collection[Node], ends: Iterabl
         room[tail][head], room[head][tail] = capacity, 0
 
     for node in nodes:
-        connect((node, False), (node, True), math.inf if node.op in _LOSSLESS else cast(int, node.type.nbytes))
+        connect(
+            (node, False), (node, True), math.inf if node.op in _LOSSLESS + _SEVERAL else cast(int, node.type.nbytes)
+        )
         for operand in () if node in starts else node.inputs:
             if (operand, True) in room:
                 connect((operand, True), (node, False), math.inf)

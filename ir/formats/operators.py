@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 
 class Operator(NamedTuple):
-    """`attributes` gives the kind of each: a method of the reader, `kind[]` for a list, or `one|other` for a word."""
+    """`attributes` gives the kind of each: a method of the reader, `kind[]`, an optional `kind?`, or `one|other`."""
 
     version: int
     attributes: dict[str, str]
@@ -39,7 +39,12 @@ OPERATORS = {
     **_operators("conv", 1, strides="count[]", pads="pair[]", dilations="count[]", groups="count"),
     **_operators("scatter", 1, axis="count", combine="set|add|mul|maximum|minimum"),
     **_operators("argsort", 1, axis="count", descending="flag"),
-    **_operators("recur", 1, body="body"),
+    **_operators("if", 1, then="region", otherwise="region", shapes="size[][]", dims="name[]"),
+    **_operators(
+        "while", 1, body="region", carried="count", count="size?", counter="name", turns="name?", dims="name[]"
+    ),
+    **_operators("size_of", 1, dims="name[]"),
+    **_operators("result", 1, index="count"),
     **_operators("relu sigmoid", 1),
     **_operators("gelu", 1, approximate="none|tanh"),
     **_operators("softmax log_softmax", 1, axis="count"),
@@ -50,3 +55,6 @@ OPERATORS = {
     **_operators("overlap_add", 1, axis="count", extent="size", stride="count", dilation="count"),
     **_operators("random_bits random_uniform random_normal", 1, count="size", dtype="dtype"),
 }
+
+# What only older files hold. `migrations` builds each out of today's operations.
+RETIRED = _operators("recur", 1, body="body")

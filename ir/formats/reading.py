@@ -11,9 +11,10 @@ from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import DTYPES, Array, DType
 from hybrid.ir.base.errors import Error, FormatError
 from hybrid.ir.base.sizes import Size
-from hybrid.ir.base.types import Condition, TensorType, require, require_at_least
+from hybrid.ir.base.types import Condition, Several, TensorType, require, require_at_least
+from hybrid.ir.formats import migrations
 from hybrid.ir.formats.magnitudes import MAX_TERMS, Magnitudes, multiplied
-from hybrid.ir.formats.operators import OPERATORS
+from hybrid.ir.formats.operators import OPERATORS, RETIRED
 from hybrid.ir.graph.builder import Builder
 from hybrid.ir.graph.composites import body_of
 from hybrid.ir.graph.nodes import Graph, Node, Origin
@@ -23,7 +24,8 @@ from hybrid.ir.ops.type_rules import MAX_RANK
 
 MAX_NODES = 1_000_000  # with composites written out
 MAX_INTEGER = 1 << 31  # of a stride, a step or any other attribute that is no size
-MAX_NESTING = 32  # of sizes in sizes, and of loops in loops
+MAX_NESTING = 32  # of sizes in sizes, and of regions in regions
+_READABLE = OPERATORS | RETIRED
 
 
 def read_graph(document: Any, tensors: Mapping[str, Array]) -> Graph:
@@ -34,14 +36,9 @@ def read_graph(document: Any, tensors: Mapping[str, Array]) -> Graph:
     builder = Builder()
     with builder.active():
         try:
-            reader.inputs(builder, fields["inputs"])
-            for entry in _list(fields["conditions"], MAX_NODES):
-                reader.condition(entry)
-            graph = reader.rest(builder, fields)
+            graph = reader.graph(builder, fields)
             if optional:
                 graph = keeping(graph, list(map(reader.tensor, _list(fields["states"], MAX_NODES))))
-            builder.origin = Origin()
-            reader.magnitudes.require()
         except Error as error:
             raise FormatError(str(error)) from None
     verify(graph)
@@ -80,7 +77,7 @@ def _known_operators(versions: Any) -> frozenset[str]:
     if not isinstance(versions, dict):
         _refuse("the versions of the operators", versions)
     for op, version in versions.items():
-        if op not in OPERATORS or version != OPERATORS[op].version:
+        if op not in _READABLE or version != _READABLE[op].version:
             named = f"version {reprlib.repr(version)} of the operator {reprlib.repr(op)}"
             raise FormatError(f"it uses {named}, which this release does not know; it needs a newer hybrid")
     return frozenset(versions)
@@ -91,12 +88,12 @@ class _Reader:
         self.operators, self.tensors = operators, tensors
         self.magnitudes = Magnitudes()
         self.dims: dict[str, Size] = {}
-        self.loops = self.nodes = 0
+        self.depth = self.nodes = 0
 
     def inputs(self, builder: Builder, entries: Any) -> None:
         for entry in _list(entries, MAX_NODES):
             fields = _object(entry, "name", "dtype", "shape")
-            if not self.loops:
+            if not self.depth:
                 names = (_text(size) for size in _list(fields["shape"], MAX_RANK) if isinstance(size, str))
                 self.dims.update({name: sizes.dim(name) for name in names})
             shape = self.attribute("size[]", fields["shape"])
@@ -108,7 +105,11 @@ class _Reader:
         condition = Condition(self._size(fields["size"], 0), self.attribute("==|>=", fields["relation"]))
         require(condition, lambda: _text(fields["message"]))
 
-    def rest(self, builder: Builder, fields: Mapping[str, Any]) -> Graph:
+    def graph(self, builder: Builder, fields: Mapping[str, Any]) -> Graph:
+        outer, self.magnitudes = self.magnitudes, Magnitudes()  # a region checks its own sizes, and only if it runs
+        self.inputs(builder, fields["inputs"])
+        for entry in _list(fields["conditions"], MAX_NODES):
+            self.condition(entry)
         values = list(builder.parameters)
         for entry in _list(fields["nodes"], MAX_NODES):
             try:
@@ -119,6 +120,9 @@ class _Reader:
         if not outputs:
             _refuse("an output", outputs)
         results = [values[_between(each["value"], 0, len(values))] for each in outputs]
+        builder.origin = Origin()
+        self.magnitudes.require()
+        self.magnitudes = outer
         return builder.finish(results, [_text(each["name"]) for each in outputs])
 
     def _node(self, builder: Builder, entry: Any, values: list[Node]) -> Node:
@@ -127,26 +131,26 @@ class _Reader:
             _refuse("an operator that the file lists", op)
         builder.origin = Origin(_text(fields["source"]), _text(fields["module"]))
         operands = tuple(values[_between(each, 0, len(values))] for each in _list(fields["operands"], MAX_NODES))
-        kinds = OPERATORS[op].attributes
+        kinds = _READABLE[op].attributes
         attrs = {
             name: self.attribute(kinds[name], value) for name, value in _object(fields["attributes"], *kinds).items()
         }
         if "shape" in attrs:
             self.magnitudes.note_shape(attrs["shape"])
-        if op == "recur":
-            attrs["dims"] = tuple(sorted(self.dims.items()))
-            builder.conditions.update(attrs["body"].conditions)
         try:
             if op == "overlap_add":  # its body has a few nodes for each element of a window
                 self._count(sizes.terms_of(operands[0].shape[attrs["axis"] + 1])[0][1] * 8)
-            node = builder.add(op, operands, attrs)
+            if op == "recur":
+                node = migrations.recur(*operands, **attrs, counter=f"#turn{self.nodes}", origin=builder.origin)
+            else:
+                node = builder.add(op, operands, attrs)
         except Error:
             raise
         except (TypeError, ValueError, LookupError, AssertionError):  # rules count on their callers for these
             raise FormatError(f"{op} does not take the operands {[str(each.type) for each in operands][:8]}") from None
         parts = body_of(op, [each.type for each in operands], attrs).nodes if node.kind == "composite" else [node]
         self._count(len(parts))
-        for part in parts:
+        for part in node.type.parts if isinstance(node.type, Several) else parts:
             self.magnitudes.note_shape(part.shape)
         return node
 
@@ -159,7 +163,10 @@ class _Reader:
 
     def attribute(self, kind: str, value: Any) -> Any:
         if kind.endswith("[]"):
-            return tuple(self.attribute(kind[:-2], each) for each in _list(value, MAX_RANK))
+            most = MAX_NODES if kind in ("size[][]", "name[]") else MAX_RANK
+            return tuple(self.attribute(kind[:-2], each) for each in _list(value, most))
+        if kind.endswith("?"):
+            return None if value is None else self.attribute(kind[:-1], value)
         if "|" in kind:
             return value if value in kind.split("|") else _refuse(" or ".join(kind.split("|")), value)
         return getattr(self, kind)(value)
@@ -187,18 +194,20 @@ class _Reader:
             raise FormatError(f"the booleans of {reprlib.repr(value)} hold a byte above 1")
         return array
 
-    def body(self, value: Any) -> Graph:
-        fields = _object(value, "inputs", "nodes", "outputs")
-        if self.loops == MAX_NESTING:
-            raise FormatError(f"loops nest more than {MAX_NESTING} deep")
-        self.loops += 1
+    def name(self, value: Any) -> str:
+        return _text(value) or _refuse("a name", value)
+
+    def region(self, value: Any) -> Graph:
+        if self.depth == MAX_NESTING:
+            raise FormatError(f"branches and loops nest more than {MAX_NESTING} deep")
+        self.depth += 1
         with Builder().active() as builder:
-            self.inputs(builder, fields["inputs"])
-            graph = self.rest(builder, fields)
-        self.loops -= 1
-        if len(graph.results) != 1:
-            _refuse("one output of a loop's body", graph.output_names)
+            graph = self.graph(builder, _object(value, "inputs", "nodes", "outputs", "conditions"))
+        self.depth -= 1
         return graph
+
+    def body(self, value: Any) -> Graph:
+        return self.region({**_object(value, "inputs", "nodes", "outputs"), "conditions": []})
 
     def pair(self, value: Any) -> tuple[Size, ...]:
         return tuple(map(self.size, value)) if len(_list(value, 2)) == 2 else _refuse("two sizes", value)
@@ -211,6 +220,8 @@ class _Reader:
     def _size(self, value: Any, depth: int) -> Size:
         if depth > MAX_NESTING:
             raise FormatError(f"a size nests more than {MAX_NESTING} deep")
+        if isinstance(value, str) and value.startswith(sizes.OWN_DIM_PREFIX):  # `verify` sees to it that it is defined
+            return sizes.dim(_text(value))
         if isinstance(value, str):
             return self.dims.get(_text(value)) or _refuse("a dimension that an input has", value)
         if not isinstance(value, dict) or len(value) != 1:

@@ -12,8 +12,9 @@ from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.text import without_folders
 from hybrid.ir.formats.folding import folded_values
 from hybrid.ir.formats.unread import blanked_values
-from hybrid.ir.graph.nodes import Graph, Node, ancestors
-from hybrid.ir.graph.weights import Weight, as_weight
+from hybrid.ir.graph.builder import Builder, clone
+from hybrid.ir.graph.nodes import Graph, Node
+from hybrid.ir.graph.weights import Weight
 
 
 def stripped(graph: Graph) -> Graph:
@@ -36,20 +37,17 @@ copyreg.pickle(Graph, _pickled)
 
 
 def _with_constants(graph: Graph, values: Mapping[Node, Array | Weight]) -> Graph:
-    needed = set(ancestors(graph.results, stop=values.__contains__))
-    copies = {node: node for node in graph.parameters}
-    for node in filter(needed.__contains__, graph.nodes[len(copies) :]):
-        origin = node.origin.without_folders()
+    builder = Builder()
+
+    def copy(node: Node, operands: tuple[Node, ...]) -> Node:
+        builder.origin = node.origin.without_folders()
         if node in values:
-            copies[node] = Node("constant", (), {"value": as_weight(values[node])}, node.type, origin)
-        else:
-            attrs = (
-                {**node.attrs, "body": _with_constants(node.attrs["body"], {})} if node.op == "recur" else node.attrs
-            )
-            copies[node] = Node(node.op, tuple(copies[operand] for operand in node.inputs), attrs, node.type, origin)
+            return builder.add("constant", (), {"value": values[node]})
+        regions = {name: _with_constants(region, {}) for name, region, _ in node.regions}
+        return builder.add(node.op, operands, {**node.attrs, **regions}, node.type)
+
     conditions = {
         condition: re.sub(r"(?<= \(at ).+?:\d+(?=[ )])", lambda place: without_folders(place[0]), message)
         for condition, message in graph.conditions.items()
     }
-    results = tuple(copies[node] for node in graph.results)
-    return replace(graph, results=results, nodes=tuple(copies.values()), conditions=conditions)
+    return replace(clone(graph, builder, copy), conditions=conditions)

@@ -17,13 +17,9 @@ from hybrid.ir.graph.state import initial_state
 def write_graph(graph: Graph) -> tuple[dict[str, Any], dict[str, Array]]:
     writer = _Writer()
     document = writer.graph(graph)
-    conditions = [
-        {"size": _size(size), "relation": relation, "message": message}
-        for (size, relation), message in graph.conditions.items()
-    ]
     if initial := initial_state(graph):
         document["states"] = [writer._attribute("tensor", value) for value in initial.values()]
-    return {"operators": writer.versions, **document, "conditions": conditions}, writer.tensors
+    return {"operators": writer.versions, **document}, writer.tensors
 
 
 class _Writer:
@@ -41,6 +37,10 @@ class _Writer:
             ],
             "nodes": [self._node(node, numbers) for node in graph.nodes[len(graph.parameters) :]],
             "outputs": [{"name": name, "value": numbers[node]} for name, node in outputs],
+            "conditions": [
+                {"size": _size(size), "relation": relation, "message": message}
+                for (size, relation), message in graph.conditions.items()
+            ],
         }
 
     def _node(self, node: Node, numbers: dict[Node, int]) -> dict[str, Any]:
@@ -57,11 +57,13 @@ class _Writer:
     def _attribute(self, kind: str, value: Any) -> Any:
         if kind.endswith("[]"):
             return [self._attribute(kind[:-2], each) for each in value]
+        if kind.endswith("?"):
+            return None if value is None else self._attribute(kind[:-1], value)
         match kind:
             case "tensor":
                 self.tensors[name := f"weight.{len(self.tensors)}"] = np.asarray(value, order="C")
                 return name
-            case "body":
+            case "region":
                 return self.graph(value)
             case "size" | "count" | "integer":
                 return _size(value)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any, TypeAlias
@@ -14,7 +14,8 @@ from hybrid.ir.base.dtypes import Array, DType, Number, int64, scalar_array
 from hybrid.ir.base.errors import ArgumentError, Error
 from hybrid.ir.base.sizes import Sym
 from hybrid.ir.base.types import Condition, TensorType, condition_sink
-from hybrid.ir.graph.nodes import Graph, Node, Origin, State, ancestors
+from hybrid.ir.graph.interpreter import walk
+from hybrid.ir.graph.nodes import Graph, Node, Origin, State, ancestors, dims_in, regions_of
 from hybrid.ir.graph.provenance import Ledger
 from hybrid.ir.graph.weights import Weight, as_weight
 from hybrid.ir.ops.primitives import OPERATIONS
@@ -41,6 +42,7 @@ class Builder:
         self._made: dict[object, Node] = {}
         self._order: dict[Node, int] = {}
         self._values: list[object] = []  # of constants, alive so that their ids stay their own
+        self._definers: dict[str, Node] = {}
 
     @contextmanager
     def active(self) -> Iterator[Builder]:
@@ -69,6 +71,8 @@ class Builder:
             node = Node(op, inputs, attrs, type or infer(op, [operand.type for operand in inputs], attrs), self.origin)
             self._order[node] = len(self._order)
             self.recent.append(node)
+            if "dims" in attrs:
+                self._definers.update(dict.fromkeys(node.defines, node))
             self._made[key] = next(filter(None, (rule(node) for rule in self._rules_for(op))), node)
         return self._made[key]
 
@@ -86,6 +90,18 @@ class Builder:
         """When a node was made; inputs come before all."""
         return self._order.get(node, -1)
 
+    def needed(self, results: Sequence[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:
+        """The results, their operands, and what defines the dimensions of these and of the conditions, as made."""
+        found: dict[Node, None] = {}
+        new, dims = ancestors(results, stop), set(dims_in(tuple(self.conditions)) if self._definers else ())
+        while True:
+            found.update(dict.fromkeys(new))
+            dims.update(*(node.dims for node in new if self._definers))
+            definers = [node for name, node in self._definers.items() if name in dims and node not in found]
+            if not definers:
+                return sorted(found, key=self.position)
+            new = ancestors(definers, lambda node: node in found or stop(node))
+
     def finish(
         self, results: Sequence[Node], names: Sequence[str] | None = None, states: Sequence[State] = ()
     ) -> Graph:
@@ -93,7 +109,7 @@ class Builder:
         names = names or ["output" if len(results) == 1 else f"output{n}" for n in range(len(results))]
         if len(names) != len(results) or len(set(names)) != len(names):
             raise ArgumentError(f"expected {len(results)} distinct output names, got {list(names)}")
-        needed = sorted((node for node in ancestors(results) if node.op != "input"), key=self.position)
+        needed = [node for node in self.needed(results) if node.op != "input"]
         parameters = tuple(self.parameters)
         return Graph(parameters, tuple(results), tuple(names), (*parameters, *needed), self.conditions, tuple(states))
 
@@ -151,29 +167,56 @@ def used_once(node: Node) -> bool:
 
 def inline(graph: Graph, operands: Sequence[Node]) -> list[Node]:
     """Copies a graph into the active builder, with `operands` for its parameters."""
-    builder, copies = _active.get(), dict(zip(graph.parameters, operands, strict=True))
-    for node in graph.nodes[len(operands) :]:
-        copies[node] = builder.add(node.op, tuple(copies[operand] for operand in node.inputs), node.attrs)
-    return [copies[node] for node in graph.results]
+    builder = _active.get()
+    return walk(graph, operands, lambda node, inputs: builder.add(node.op, tuple(inputs), node.attrs))
 
 
-def rewrite(graph: Graph, rules: Sequence[Rule]) -> Graph:
-    """Rebuilds a graph through `rules` in one sweep, which also drops repeated and dead nodes."""
-    builder, ledger = Builder(rules), Ledger()
-    builder.parameters, builder.conditions = list(graph.parameters), dict(graph.conditions)
-    copies = {node: node for node in graph.parameters}
+def clone(
+    graph: Graph, builder: Builder, copy: Callable[[Node, tuple[Node, ...]], Node], dropped: Container[Node] = ()
+) -> Graph:
+    """Builds a graph anew from `copy(node, operands)` of its nodes, and of the parameters that are `dropped`."""
+    builder.parameters = [node for node in graph.parameters if node not in dropped]
+    builder.conditions = dict(graph.conditions)
+    copies = {node: node for node in builder.parameters}
     with builder.active():
-        for node in graph.nodes[len(copies) :]:
-            builder.origin, attrs = node.origin, node.attrs
-            if "body" in attrs:
-                attrs = {**attrs, "body": rewrite(attrs["body"], rules)}
-                builder.conditions.update(attrs["body"].conditions)
-            inputs = tuple(copies[operand] for operand in node.inputs)
-            unchanged = all(new.type == old.type for new, old in zip(inputs, node.inputs, strict=True))
-            copy = copies[node] = builder.add(node.op, inputs, attrs, node.type if unchanged else None)
-            builder.use_counts[copy] += graph.use_counts[node] - (copy in inputs)
-            ledger.note(node, builder.recent, copy)
-            builder.recent.clear()
-    rewritten = builder.finish([copies[node] for node in graph.results], graph.output_names, graph.states)
+        for node in graph.nodes:
+            if node not in copies:
+                builder.origin = node.origin
+                copies[node] = copy(node, tuple(copies[operand] for operand in node.inputs))
+    return builder.finish([copies[node] for node in graph.results], graph.output_names, graph.states)
+
+
+def rewrite(graph: Graph, rules: Sequence[Rule], constants: Mapping[Node, Node] | None = None) -> Graph:
+    """Rebuilds a graph through `rules` in one sweep, which also drops repeated and dead nodes.
+
+    The parameters in `constants` give way to those.
+    """
+    builder, ledger, known = Builder(rules), Ledger(), constants or {}
+
+    def copy(old: Node, inputs: tuple[Node, ...]) -> Node:
+        node = known.get(old, old)
+        attrs, unchanged = node.attrs, all(a.type == b.type for a, b in zip(inputs, node.inputs, strict=True))
+        if node.op in ("if", "while"):
+            inputs, attrs = _rewrite_regions(inputs, attrs, rules)
+        new = builder.add(node.op, inputs, attrs, node.type if unchanged else None)
+        builder.use_counts[new] += graph.use_counts[old] - (new in inputs)
+        ledger.note(node, builder.recent, new)
+        builder.recent.clear()
+        return new
+
+    rewritten = clone(graph, builder, copy, known)
     ledger.settle(rewritten)
     return rewritten
+
+
+def _rewrite_regions(
+    operands: tuple[Node, ...], attrs: Mapping[str, Any], rules: Sequence[Rule]
+) -> tuple[tuple[Node, ...], Mapping[str, Any]]:
+    """Constants move into the regions that take them, where rules can see them for what they are."""
+    kept, regions = list(operands[:1] if "then" in attrs else ()), {}
+    for name, graph, given in regions_of(operands, attrs):
+        pairs = list(zip(graph.parameters, given, strict=True))
+        constants = {inside: x for inside, x in pairs[attrs.get("carried", 0) :] if x.op == "constant"}
+        regions[name] = rewrite(graph, rules, constants)
+        kept += [x for inside, x in pairs if inside not in constants]
+    return tuple(kept), {**attrs, **regions}

@@ -5,7 +5,7 @@ from __future__ import annotations
 import copyreg
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from importlib.util import find_spec
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hybrid.ir.base.dtypes import Array, DType
 from hybrid.ir.base.errors import ShapeError
-from hybrid.ir.base.sizes import Shape, Sym, as_atom
+from hybrid.ir.base.sizes import Shape, Sym, as_atom, leaves
 from hybrid.ir.base.text import printable, without_folders
 from hybrid.ir.base.types import Condition, TensorType, check_conditions
 from hybrid.ir.graph.weights import Weight
@@ -51,7 +51,7 @@ class Lineage(NamedTuple):
 
 @dataclass(frozen=True, eq=False, slots=True, repr=False)
 class Node:
-    """One operation and the one value that it gives. Nodes compare by identity."""
+    """One operation and the value that it gives. Nodes compare by identity."""
 
     op: str
     inputs: tuple[Node, ...]
@@ -104,8 +104,43 @@ class Node:
         """Inputs, and the buffers that a plan adds, are sources too."""
         return OPERATIONS[self.op].kind if self.op in OPERATIONS else "source"
 
+    @property
+    def regions(self) -> tuple[Region, ...]:
+        """The graphs inside a branch or a loop."""
+        return regions_of(self.inputs, self.attrs) if self.op in ("if", "while") else ()
+
+    @property
+    def defines(self) -> tuple[str, ...]:
+        """The dimensions that it sets for the nodes after it."""
+        if self.kind != "control":
+            return ()
+        return (*self.attrs.get("dims", ()), *filter(None, [self.attrs.get("turns")]))
+
+    @property
+    def dims(self) -> frozenset[str]:
+        """The dimensions that its attributes and regions take from outside."""
+        used = dims_in(tuple(self.attrs.values()))
+        if not (regions := self.regions):
+            return used
+        return used.union(*(each.graph.dims for each in regions)) - {*self.defines, self.attrs.get("counter")}
+
     def __repr__(self) -> str:
         return f"<{self.op} {self.type}>"
+
+
+class Region(NamedTuple):
+    """A graph inside a node: the attribute that holds it, and the node's operands for its parameters."""
+
+    name: str
+    graph: Graph
+    operands: tuple[Node, ...]
+
+
+def regions_of(operands: tuple[Node, ...], attrs: Mapping[str, Any]) -> tuple[Region, ...]:
+    if "body" in attrs:
+        return (Region("body", attrs["body"], operands),)
+    split = 1 + len(attrs["then"].parameters)
+    return Region("then", attrs["then"], operands[1:split]), Region("otherwise", attrs["otherwise"], operands[split:])
 
 
 class Port(NamedTuple):
@@ -162,6 +197,34 @@ class Graph:
     def use_counts(self) -> Counter[Node]:
         """How many nodes and outputs read each node."""
         return Counter([*self.results, *(operand for node in self.nodes for operand in set(node.inputs))])
+
+    @cached_property
+    def defined(self) -> dict[str, Node]:
+        """The dimensions that its own nodes define, in their order."""
+        return {name: node for node in self.nodes for name in node.defines}
+
+    @cached_property
+    def dims(self) -> frozenset[str]:
+        """The dimensions that it takes from its inputs' shapes or, as a region, from outside."""
+        sizes = (*(node.shape for node in self.parameters), *(condition.size for condition in self.conditions))
+        return dims_in(sizes).union(*(node.dims for node in self.nodes)).difference(self.defined)
+
+    @cached_property
+    def conditions_after(self) -> dict[Node | None, dict[Condition, str]]:
+        """The conditions by the node that defines the last of their dimensions. Those under None need none."""
+        order = {name: number for number, name in enumerate(self.defined)}
+        grouped: dict[Node | None, dict[Condition, str]] = {None: {}} | {node: {} for node in self.defined.values()}
+        for condition, message in self.conditions.items():
+            names = dims_in(condition.size).intersection(order) if order else ()
+            grouped[self.defined[max(names, key=order.__getitem__)] if names else None][condition] = message
+        return grouped
+
+    def all_nodes(self) -> Iterator[Node]:
+        """Its nodes, each followed by those in its regions."""
+        for node in self.nodes:
+            yield node
+            for region in node.regions:
+                yield from region.graph.all_nodes()
 
     def __copy__(self) -> Graph:
         return replace(self)
@@ -240,8 +303,15 @@ def map_sizes(value: Any, change: Callable[[Sym], Any]) -> Any:
     return tuple(map_sizes(item, change) for item in value) if isinstance(value, tuple) else value
 
 
+def dims_in(value: Any) -> frozenset[str]:
+    """The names of the dimensions in a size, or in tuples that hold sizes."""
+    sizes: list[Sym] = []
+    map_sizes(value, sizes.append)
+    return frozenset(atom.args[0] for size in sizes for atom in leaves(size))
+
+
 def bind_dims(ports: Sequence[Port], conditions: Mapping[Condition, str], shapes: Sequence[Any]) -> dict[str, int]:
-    """The value of each named dimension in a call, after checking the call's shapes."""
+    """The value of each named dimension in a call, after checking what the call's shapes alone decide."""
     dims: dict[str, int] = {}
     for port, shape in zip(ports, shapes, strict=True):
         problem = f"input {port.name!r}: expected shape {list(port.shape)}, got {list(shape)}"
@@ -252,5 +322,5 @@ def bind_dims(ports: Sequence[Port], conditions: Mapping[Condition, str], shapes
             expected = dims.setdefault(atom.args[0], given) if atom else declared
             if given != expected:
                 raise ShapeError(problem + (f", where {declared} is already {expected}" if atom else ""))
-    check_conditions(conditions, dims)
+    check_conditions({each: text for each, text in conditions.items() if dims_in(each.size) <= dims.keys()}, dims)
     return dims

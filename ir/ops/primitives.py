@@ -7,13 +7,16 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
-from hybrid.ir.base.dtypes import Array, bool_
+from hybrid.ir.base.dtypes import bool_
 from hybrid.ir.base.types import TensorType, type_of
+from hybrid.ir.ops import control
 from hybrid.ir.ops import numpy_ops as impl
 from hybrid.ir.ops import type_rules as rules
 from hybrid.ir.ops.type_rules import ANY, BITS, FLOATS, INTEGERS, NUMBERS, pointwise
 
-Kind = Literal["source", "pointwise", "view", "assemble", "reduce", "contraction", "indexed", "sequential", "composite"]
+Kind = Literal[
+    "source", "pointwise", "view", "assemble", "reduce", "contraction", "indexed", "sequential", "control", "composite"
+]
 
 
 class Operation(NamedTuple):
@@ -22,15 +25,6 @@ class Operation(NamedTuple):
     kind: Kind
     infer: Callable[..., TensorType]
     run: Callable[..., Any]
-
-
-def _recur(state: Array, items: Array, *captured: Array, body: Any, dims: tuple[tuple[str, int], ...]) -> Array:
-    from hybrid.ir.graph.interpreter import interpret
-
-    states = np.empty((len(items), *state.shape), state.dtype)
-    for step in range(len(items)):
-        states[step] = state = interpret(body, [state, items[step, ...], *captured], dict(dims))[0]
-    return states
 
 
 def _pointwise(arity: int, kinds: tuple[str, ...], run: Callable[..., Any]) -> Operation:
@@ -101,13 +95,19 @@ PRIMITIVES: dict[str, Operation] = {
     "scatter": Operation("indexed", rules.scatter, impl.scatter),
     "cumsum": Operation("sequential", rules.cumsum, impl.cumsum),
     "argsort": Operation("sequential", rules.argsort, impl.argsort),
-    # The states after `state = body(state, item, *captured)` for each item along the first axis, stacked.
-    # `dims` passes the named dimensions on to the body.
-    "recur": Operation("sequential", rules.recur, _recur),
+}
+
+# `control` describes these. The interpreter runs all but the last itself, since they give no array.
+CONTROL: dict[str, Operation] = {
+    "if": Operation("control", control.if_, NotImplemented),
+    "while": Operation("control", control.while_, NotImplemented),
+    "size_of": Operation("control", control.size_of, NotImplemented),
+    "host": Operation("control", control.host, NotImplemented),
+    "result": Operation("control", control.result, lambda values, index: values[index]),
 }
 
 # Primitives and composites by name; `composites` adds its own.
-OPERATIONS = dict(PRIMITIVES)
+OPERATIONS = PRIMITIVES | CONTROL
 
 # The pointwise operations that take many times as long as an addition.
 SLOW_OPS = frozenset({"exp", "log", "tanh", "erf", "sin", "cos", "atan", "pow", "fmod", "sqrt", "div"})

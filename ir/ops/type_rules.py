@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING
 
 from hybrid.ir.base.dtypes import DType, bfloat16, bool_, float32, int8, int32, int64, uint8
 from hybrid.ir.base.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
@@ -17,9 +16,6 @@ from hybrid.ir.base.types import (
     require_equal,
     with_rank,
 )
-
-if TYPE_CHECKING:
-    from hybrid.ir.graph.nodes import Graph
 
 FLOATS = ("float",)
 INTEGERS = ("int", "uint")
@@ -254,17 +250,3 @@ def scatter(base: TensorType, index: TensorType, updates: TensorType, axis: int,
     expected = take(base, index, axis).shape
     _same_shape(expected, updates.shape, lambda: f"expected updates of {list(expected)}, got {list(updates.shape)}")
     return base
-
-
-def recur(
-    state: TensorType, items: TensorType, *captured: TensorType, body: Graph, dims: tuple[tuple[str, Size], ...]
-) -> TensorType:
-    _check_axis(items, 0)
-    expected = [node.type for node in (*body.parameters, *body.results)]
-    given = [state, TensorType(items.dtype, items.shape[1:]), *captured, state]
-    message = f"a loop's body takes and gives {', '.join(map(str, expected))}, got {', '.join(map(str, given))}"
-    if [each.dtype for each in expected] != [each.dtype for each in given]:
-        raise DTypeError(message)
-    for inside, outside in zip(expected, given, strict=True):
-        _same_shape(inside.shape, outside.shape, lambda: message)
-    return TensorType(state.dtype, _checked((items.shape[0], *state.shape)))

@@ -6,10 +6,9 @@ from typing import cast
 
 import numpy as np
 
-from hybrid.ir.base.sizes import Sym
 from hybrid.ir.graph.builder import constant
 from hybrid.ir.graph.interpreter import run_operation
-from hybrid.ir.graph.nodes import Node, map_sizes
+from hybrid.ir.graph.nodes import Node, dims_in
 from hybrid.ir.graph.weights import SMALL, Derived, Stored, Weight
 
 _SOURCES = ("constant", "iota", "broadcast")
@@ -17,9 +16,7 @@ _MAX_STEPS = 32  # of a recipe, which runs at each reading
 
 
 def is_static(node: Node) -> bool:
-    symbols: list[Sym] = []
-    map_sizes((node.shape, *node.attrs.values()), symbols.append)
-    return not symbols
+    return not (node.dims or dims_in(node.shape))
 
 
 def recipe(node: Node, operands: list[Weight]) -> Derived | None:
@@ -43,7 +40,7 @@ def _known(node: Node) -> tuple[Weight, int] | None:
 
 def fold_constants(node: Node) -> Node | None:
     """Leaves alone what has many more elements than its operands."""
-    if node.op in _SOURCES or any(x.op not in _SOURCES for x in node.inputs):
+    if node.op in _SOURCES or node.kind == "control" or any(x.op not in _SOURCES for x in node.inputs):
         return None
     known = [each for operand in node.inputs if (each := _known(operand)) is not None]
     if len(known) < len(node.inputs) or not is_static(node):

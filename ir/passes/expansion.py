@@ -11,7 +11,7 @@ from hybrid.ir.graph.nodes import Node
 from hybrid.ir.kernel.expressions import fold_identity
 from hybrid.ir.ops.primitives import REDUCTIONS
 
-_MOVES_ONLY = frozenset({"cast", "bitcast", "copy", "where", "take", "place", "concat", "recur"})
+_MOVES_ONLY = frozenset({"cast", "bitcast", "copy", "where", "take", "place", "concat"})
 _PARTS = 32  # a split reduction gives threads this many pieces
 _COLUMNS_PER_TASK = 64
 _WORTH_SPLITTING = 1 << 16
@@ -25,7 +25,7 @@ def expand_composite(node: Node) -> Node | None:
 
 def widen_half(node: Node) -> Node | None:
     """Half-precision arithmetic is float32 arithmetic, rounded after each operation."""
-    if node.kind == "view" or node.op in _MOVES_ONLY or not any(x.dtype.is_half for x in node.inputs):
+    if node.kind in ("view", "control") or node.op in _MOVES_ONLY or not any(x.dtype.is_half for x in node.inputs):
         return None
     wide = emit(node.op, *(emit("cast", x, dtype=float32) if x.dtype.is_half else x for x in node.inputs), **node.attrs)
     return emit("cast", wide, dtype=node.dtype)

@@ -7,7 +7,7 @@ from typing import TypeAlias
 
 from hybrid.ir.graph.builder import Rule, rewrite
 from hybrid.ir.graph.nodes import Graph
-from hybrid.ir.passes import algebra, attention, constants, contractions, expansion, layout, spellings
+from hybrid.ir.passes import algebra, attention, constants, contractions, expansion, layout, spellings, writes
 
 Pass: TypeAlias = Sequence[Rule] | Callable[[Graph], Graph]
 AfterPass: TypeAlias = Callable[[str, Graph], None]
@@ -36,6 +36,7 @@ PASSES: dict[str, Pass] = {
         contractions.fold_shift,
         contractions.widen_thin_convolution,
         expansion.split_long_reduction,
+        writes.patch_the_base,
     ],
 }
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Sequence
 
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import int64
@@ -10,46 +10,42 @@ from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.nodes import Node
 from hybrid.ir.kernel.expressions import Expr, Substitution, subexpressions
 from hybrid.ir.kernel.kernels import Buffer, Kernel, Loops, Sort, Store, extent
-from hybrid.ir.plan.steps import Loop, Step, flattened
-
-_Entry = Step | Loop
+from hybrid.ir.plan.steps import Entry, Step, used_within
 
 
-def checks_first(schedule: Sequence[_Entry], updated: Container[Node]) -> tuple[list[_Entry], list[_Entry]]:
+def checks_first(schedule: Sequence[Entry], updated: Container[Node]) -> tuple[list[Entry], list[Entry]]:
     """The schedule in two parts, of which the second cannot fail if the first did not.
 
     The first has all that comes before any of `updated` is written, then the later checks and what they need.
     Where it can, a check gets a small kernel of its own, so that the work around it stays in the second part.
     """
     start = next((time for time, entry in enumerate(schedule) if any(n in updated for n in _written(entry))), 0)
-    entries: list[tuple[_Entry, bool]] = []  # each with whether it must go first
+    entries: list[tuple[Entry, bool]] = []  # each with whether it must go first
     known: set[tuple[str, tuple[Node, ...]]] = set()
     for time, entry in enumerate(schedule):
-        for step in flattened((entry,)):
-            separable = step is entry and all(_is_separable(check, step) for check in _checks(step))
-            if _checks(step) and not separable:
-                entries.append((entry, True))
-                break
-            for alone in (_alone(check, step) for check in _checks(step)):
-                if (key := (alone.kernel.digest, alone.buffers[:-1])) not in known and time >= start:
-                    entries.append((alone, True))
-                known.add(key)
-        else:
-            entries.append((entry, time < start))
-    first: list[_Entry] = []
-    second: list[_Entry] = []
+        if not isinstance(entry, Step) or not all(_is_separable(check, entry) for check in _checks(entry)):
+            entries.append((entry, True))
+            continue
+        for alone in (_alone(check, entry) for check in _checks(entry)):
+            if (key := (alone.kernel.digest, alone.buffers[:-1])) not in known and time >= start:
+                entries.append((alone, True))
+            known.add(key)
+        entries.append((entry, time < start))
+    first: list[Entry] = []
+    second: list[Entry] = []
     needed: set[Node] = set()
     for entry, is_first in reversed(entries):
         if is_first or not needed.isdisjoint(_written(entry)):
-            needed.update(buffer for step in flattened((entry,)) for buffer in step.buffers)
+            needed.update(used_within(entry))
             first.append(entry)
         else:
             second.append(entry)
     return first[::-1], second[::-1]
 
 
-def _written(entry: _Entry) -> Iterator[Node]:
-    return (step.buffers[store.slot] for step in flattened((entry,)) for store in step.kernel.stores)
+def _written(entry: Entry) -> list[Node]:
+    """Of an entry that is no step, all that it might write."""
+    return entry.written if isinstance(entry, Step) else used_within(entry)
 
 
 def _checks(step: Step) -> list[Expr]:

@@ -4,52 +4,84 @@ from __future__ import annotations
 
 import itertools
 from collections import defaultdict
-from collections.abc import Collection, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Iterator, Sequence
 
-from hybrid.ir.base.sizes import Shape, Size, dim
-from hybrid.ir.base.types import TensorType, replaced
+from hybrid.ir.base.sizes import OWN_DIM_PREFIX, Shape
+from hybrid.ir.base.types import replaced
 from hybrid.ir.graph.nodes import Graph, Node
 from hybrid.ir.kernel.indexing import NotLocal, is_literal
+from hybrid.ir.plan.buffers import patches, read_before_patching, without_copies
+from hybrid.ir.plan.control import Control, Row, feed_of, stored_operands
 from hybrid.ir.plan.groups import Group, Job, build, lower
 from hybrid.ir.plan.placement import Placement
-from hybrid.ir.plan.steps import Loop, Plan, Step
+from hybrid.ir.plan.steps import Branch, Check, Entry, Plan, Step
 
 _MAX_GROUP_OPS = 96
 _MAX_GROUP_JOBS = 24
 
 
-def fuse(graph: Graph, max_buffers: int = 32) -> Plan:
-    """Plans a graph that `rewrites.lower` has prepared. No kernel uses more than `max_buffers` buffers."""
-    outputs: list[Node] = []
-    copies = []
-    seen: set[Node] = set()
-    for node in graph.results:
-        borrowed = node.op in ("input", "constant", "recur") or node in seen
-        outputs.append(Node("output", (), {}, node.type, node.origin) if borrowed else node)
-        copies += [(node, outputs[-1], (0,) * len(node.shape))] * borrowed
-        seen.add(node)
-    fuser = _Fuser(graph.nodes, graph.parameters, outputs, copies, max_buffers)
-    return Plan(graph.parameters, tuple(outputs), fuser.schedule(), graph.conditions)
+def fuse(graph: Graph, max_buffers: int = 32, share: bool = False) -> Plan:
+    """Plans a graph that `lower` has prepared.
+
+    No kernel uses more than `max_buffers` buffers, and only with `share` may one read and write the same buffer.
+    """
+    tests = (f"{OWN_DIM_PREFIX}?{number}" for number in itertools.count())  # no graph can define these names
+
+    def plan(region: Graph, rows: Sequence[Row]) -> Plan:
+        fuser = _Fuser(region, rows, max_buffers)
+        schedule: list[Entry] = []
+        for group in sorted(fuser.groups, key=lambda group: group.time):
+            if not (first := group.jobs[0]).controls:
+                schedule.append(fuser.step(group))
+                continue
+            node = first.node
+            for entry in Control(node, fuser.feeds.get(node), fuser.picked[node], plan, share).entries(next(tests)):
+                if isinstance(entry, Branch):
+                    outer = {*node.inputs, *fuser.picked[node].values()}
+                    sides = (without_copies(side, outer) for side in (entry.then, entry.otherwise))
+                    entry = Branch(entry.test, *sides)
+                schedule.append(entry)
+            if conditions := region.conditions_after.get(node):
+                schedule.append(Check(conditions))
+        kept = {*region.parameters, *fuser.outputs}
+        return Plan(region.parameters, fuser.outputs, without_copies(schedule, kept), region.conditions_after[None])
+
+    return plan(graph, ())
 
 
 class _Fuser:
-    def __init__(
-        self,
-        nodes: Sequence[Node],
-        given: Collection[Node],
-        outputs: Sequence[Node],
-        copies: Sequence[tuple[Node, Node, Shape]],
-        max_buffers: int,
-        histories: dict[Node, Node] | None = None,
-    ) -> None:
-        """Computes the outputs, then each of `copies`: a node, the buffer that it goes into, and where."""
-        self.placement = Placement(nodes, given, [node for node in outputs if node.op != "output"], max_buffers)
-        self.outputs, self.max_buffers = set(outputs), max_buffers
+    def __init__(self, graph: Graph, rows: Sequence[Row], max_buffers: int) -> None:
+        """Computes the graph's results, and writes the rows into their stacks."""
+        self.max_buffers = max_buffers
+        self.picked: defaultdict[Node, dict[int, Node]] = defaultdict(dict)  # the results that are read
+        self.feeds: dict[Node, Node] = {}
+        nodes: list[Node] = []
+        stored = set(graph.results)
+        for node in graph.nodes:
+            if node.op == "result":
+                self.picked[node.inputs[0]][node.attrs["index"]] = node
+            elif node.kind == "control":
+                stored.update(stored_operands(node))
+                if feed := feed_of(node):
+                    self.feeds[node] = feed
+                    nodes.append(feed)
+            nodes.append(node)
+        self.patches = patches([graph.results[state.output] for state in graph.states])
+        stored.update(self.feeds.values(), self.patches, read_before_patching(self.patches, nodes))
+        self.placement = Placement(nodes, stored, max_buffers)
         self.positions = {node: position for position, node in enumerate(nodes)}
-        self.histories = {} if histories is None else histories  # the buffer that holds each loop's states
         jobs = [job for node in nodes if node in self.placement.roots for job in self._jobs_of(node)]
-        jobs += [self._copy(*each) for each in copies]
+        outputs: dict[Node, None] = {}
+        for node in graph.results:
+            output = node
+            if node.op in ("input", "constant") or node in outputs or (node.inputs and node.inputs[0].op == "host"):
+                output = Node("output", (), {}, node.type, node.origin)
+                jobs.append(self._copy(node, output, (0,) * len(node.shape)))
+            outputs[output] = None
+        jobs += [self._copy(value, stack, (position, *(0,) * len(value.shape))) for value, stack, position in rows]
+        self.outputs, self.stacks = tuple(outputs), {row.stack for row in rows}
+        self.is_output = outputs.__contains__
+        self.barrier = -1  # when a dimension was last defined
         self.consumers: defaultdict[Node, set[Job]] = defaultdict(set)
         for job in jobs:
             for node in job.loads:
@@ -77,14 +109,13 @@ class _Fuser:
             yield self._copy(node.inputs[0], node, origin)
             loads = frozenset([node]).union(*(self._copy(each, node, origin).loads for each in node.inputs[1:]))
             yield Job(node, node, loads, 1)
-        elif node.op == "recur":
-            # The first state goes after all the others, so that the buffer starts with the node's own elements.
-            steps = node.shape[0]
-            states = TensorType(node.dtype, (steps + 1, *node.shape[1:]))
-            history = Node("history", (), {}, states, node.origin, node.lineage)
-            self.histories[node] = history
-            yield self._copy(node.inputs[0], node, replaced(origin, 0, steps))
-            yield Job(node, node, frozenset([node, *(each for each in node.inputs[1:] if not is_literal(each))]), 1)
+        elif node in self.patches:
+            yield self._copy(node.inputs[0], node, origin)
+            part = self._copy(node.inputs[1], node, node.attrs["starts"])
+            yield part._replace(loads=part.loads | {node})
+        elif node.kind == "control":
+            read = (*stored_operands(node), *filter(None, [self.feeds.get(node)]))
+            yield Job(node, node, frozenset(read), 1)
         else:
             yield Job(node, node, *self.placement.loads_of(node))
 
@@ -98,7 +129,10 @@ class _Fuser:
             if home not in self.writers.get(node, (home,)):
                 joined = f"its reader joined the {home.jobs[0].node.label} that gives its other operand"
                 self.refusals.setdefault(node, joined)
-        self.writers[job.target][home] = None
+        for target in self.picked[job.node].values() if job.controls else [job.target]:
+            self.writers[target][home] = None
+        if job.controls and job.node.defines:
+            self.barrier = home.time
         for source in self._sources([job]):
             if source is not home:
                 source.readers.add(home)
@@ -143,10 +177,12 @@ class _Fuser:
     def _refusal(self, group: Group, jobs: Sequence[Job], sources: Sequence[Group]) -> str | None:
         """Why `jobs`, the group's own and new ones, cannot be one kernel."""
         reader = jobs[-1].node
-        if jobs[-1].anchors or (reader.op == "recur" and jobs[-1].starts is None):
+        if jobs[-1].anchors or jobs[-1].controls:
             return f"its reader ({reader.label}) needs all of it first, and so starts a kernel of its own"
-        if jobs[0].starts is None and jobs[0].node.op in ("recur", "scatter"):
-            return f"a {jobs[0].node.op} writes it in several steps"
+        if jobs[0].controls or (jobs[0].anchors and jobs[0].node.op == "scatter"):
+            return f"the {jobs[0].node.op} that gives it takes several steps"
+        if group.readers and group.time < self.barrier:
+            return f"its reader ({reader.label}) comes after a size that is read from data"
         if group.readers and group is not sources[0]:
             return f"its reader ({reader.label}) also needs the result of a later kernel"
         local = {job.node for job in jobs if job.starts is None}
@@ -160,7 +196,7 @@ class _Fuser:
         if len(loads) + len(self._written(jobs)) + twice > self.max_buffers:
             return f"with its reader ({reader.label}), its kernel would use more than {self.max_buffers} buffers"
         try:
-            lower(self._retargeted(jobs), self.placement)
+            lower(jobs, self.placement)
         except NotLocal:
             return f"its reader ({reader.label}) {_loop_mismatch(jobs[0], jobs[-1])}"
         return None
@@ -169,48 +205,26 @@ class _Fuser:
         return [
             job
             for job in jobs
-            if job.starts is not None or job.target in self.outputs or not self.consumers[job.target].issubset(jobs)
+            if job.starts is not None or self.is_output(job.target) or not self.consumers[job.target].issubset(jobs)
         ]
 
-    def _retargeted(self, jobs: Sequence[Job]) -> list[Job]:
-        return [job._replace(target=self.histories.get(job.target, job.target)) for job in jobs]
-
-    def schedule(self) -> tuple[Step | Loop, ...]:
-        steps: list[Step | Loop] = []
-        for group in sorted(self.groups, key=lambda group: group.time):
-            first = group.jobs[0]
-            if first.node.op == "recur" and first.starts is None:
-                steps.append(self._loop(first.node))
-                continue
-            # A scatter is its own consumer, and works in place.
-            written = group.jobs if first.anchors and first.node.op == "scatter" else self._written(group.jobs)
-            kernel, reader = build(self._retargeted(group.jobs), self.placement, self._retargeted(written))
-            buffers = tuple(self.histories.get(node, node) for node, _ in reader.slots)
-            reasons = {job.target: self._reason(job) for job in written}
-            nodes = tuple(sorted(reader.computed, key=self.positions.__getitem__))
-            steps.append(Step(kernel, buffers, nodes, reasons))
-        return tuple(steps)
+    def step(self, group: Group) -> Step:
+        """The launch of a group that is no control flow."""
+        first = group.jobs[0]
+        # A scatter is its own consumer, and works in place.
+        written = group.jobs if first.anchors and first.node.op == "scatter" else self._written(group.jobs)
+        kernel, reader = build(group.jobs, self.placement, written)
+        nodes = tuple(sorted(reader.computed, key=self.positions.__getitem__))
+        return Step(
+            kernel, tuple(node for node, _ in reader.slots), nodes, {x.target: self._reason(x) for x in written}
+        )
 
     def _reason(self, job: Job) -> str:
-        if job.target in self.outputs:
+        if self.is_output(job.target):
             return "it is an output"
-        if job.target.op == "history":
-            return "it is the state of a loop, which the next turn reads"
+        if job.target in self.stacks:
+            return "a loop stacks it"
         return self.refusals.get(job.target, "it is put together from parts")
-
-    def _loop(self, node: Node) -> Loop:
-        """Each turn reads the state before it from the history, and adds its own."""
-        body, history, steps = node.attrs["body"], self.histories[node], node.shape[0]
-        counter = f"#turn{len(self.histories)}_{next(self.clock)}"
-        turn = dim(counter)
-        state, item = _entry(history, (turn + steps) % (steps + 1)), _entry(node.inputs[1], turn)
-        copies = dict(zip(body.parameters, (state[-1], item[-1], *node.inputs[2:]), strict=True))
-        for each in body.nodes[len(copies) :]:
-            copies[each] = replace(each, inputs=tuple(copies[x] for x in each.inputs))
-        nodes = [*state, *item, *(copies[each] for each in body.nodes[len(body.parameters) :])]
-        result = (copies[body.results[0]], history, replaced((0,) * len(node.shape), 0, turn))
-        inner = _Fuser(nodes, [history, *node.inputs[1:]], [], [result], self.max_buffers, self.histories)
-        return Loop(counter, steps, inner.schedule())
 
 
 def _loop_mismatch(first: Job, reader: Job) -> str:
@@ -222,11 +236,3 @@ def _loop_mismatch(first: Job, reader: Job) -> str:
     if reader.node.type.numel != first.node.type.numel:
         return "has another number of elements, so the two cannot share their loops"
     return "visits its elements in another order"
-
-
-def _entry(sequence: Node, position: Size) -> list[Node]:
-    """The two views that pick one entry along the first axis."""
-    shape, rank = sequence.shape[1:], len(sequence.shape)
-    attrs = {"starts": replaced((0,) * rank, 0, position), "steps": (1,) * rank, "shape": (1, *shape)}
-    picked = Node("slice", (sequence,), attrs, TensorType(sequence.dtype, (1, *shape)))
-    return [picked, Node("reshape", (picked,), {"shape": shape}, TensorType(sequence.dtype, shape))]

@@ -29,6 +29,10 @@ class Job(NamedTuple):
         return self.starts is None and self.node.op in ANCHORS
 
     @property
+    def controls(self) -> bool:
+        return self.starts is None and self.node.kind == "control"
+
+    @property
     def reduces(self) -> bool:
         return self.starts is None and self.node.kind == "reduce"
 
@@ -48,7 +52,7 @@ class Group:
 
     @property
     def is_plain(self) -> bool:
-        return not any(job.anchors or job.node.op == "recur" for job in self.jobs)
+        return not any(job.anchors or job.controls for job in self.jobs)
 
 
 class Lowered(NamedTuple):

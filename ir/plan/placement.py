@@ -44,18 +44,16 @@ def _has_many_parts(node: Node) -> bool:
 
 
 class Placement:
-    """`roots` have a computation of their own. `node in placement` also holds for inputs and constants."""
+    """`roots` have a computation of their own. `node in placement` also holds for what is `given` in memory."""
 
-    def __init__(
-        self, nodes: Sequence[Node], given: Collection[Node], results: Sequence[Node], max_buffers: int
-    ) -> None:
-        self.given = set(given) | {node for node in nodes if node.op == "constant"}
-        self.roots = {node for node in results if node not in self.given}
+    def __init__(self, nodes: Sequence[Node], stored: Collection[Node], max_buffers: int) -> None:
+        self.given = {node for node in nodes if node.op in ("input", "constant", "result")}
+        self.roots = {node for node in (*stored, *(x for x in nodes if x.kind == "control")) if node not in self.given}
         self._reads: dict[Node, frozenset[Node]] = {}
         self._costs: dict[Node, int] = {}
         self._max_reads = max_buffers - 1
         self._inside_attention: set[Node] = set()
-        computed = [node for node in nodes if node not in self.given]
+        computed = [node for node in nodes if node not in self.given and node.kind != "control"]
         self._place_anchors(computed)
         self._place_epilogues(computed)
         self._place_shared(computed)
@@ -95,10 +93,7 @@ class Placement:
                     while weight.op == "reshape" and weight not in self.given:
                         weight = weight.inputs[0]
                     self._store(weight)
-            elif node.op == "recur":
-                for operand in node.inputs[1:]:
-                    self._store(operand)
-            anchors = node.op in ANCHORS or node.op == "recur" or node.kind == "reduce"
+            anchors = node.op in ANCHORS or node.kind == "reduce"
             if _has_many_parts(node) or (anchors and node not in self._inside_attention):
                 self._store(node)
 

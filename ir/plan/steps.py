@@ -147,6 +147,11 @@ def buffers_of(entry: Entry) -> tuple[Node, ...]:
     return entry.buffers if isinstance(entry, Step) else (entry.buffer,) if isinstance(entry, ReadSize) else ()
 
 
+def used_within(entry: Entry) -> list[Node]:
+    """The buffers that the entry or anything in it uses."""
+    return list(dict.fromkeys(buffer for each in entries((entry,)) for buffer in buffers_of(each)))
+
+
 def mapped(schedule: Sequence[Entry], change: Callable[[Entry], Sequence[Entry]]) -> Schedule:
     """With each entry that holds no others swapped for any number of entries."""
     changed: list[Entry] = []

@@ -7,9 +7,9 @@ from hybrid.codegen.cpu.passes.precision import PRECISIONS
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.graph.nodes import Graph
 from hybrid.ir.passes.lowering import Pass
+from hybrid.ir.plan.buffers import write_back
 from hybrid.ir.plan.fusion import fuse
 from hybrid.ir.plan.steps import Plan
-from hybrid.ir.plan.updates import write_back
 from hybrid.runtime.base.backend import Backend, Options
 from hybrid.runtime.cpu.executable import CpuExecutable
 from hybrid.runtime.cpu.host import MAX_THREADS, default_threads, host_target
@@ -30,7 +30,7 @@ def _passes(options: Options) -> dict[str, Pass]:
 
 def plan_of(lowered: Graph) -> Plan:
     """The plan, which is the same for every instruction set."""
-    return write_back(fuse(lowered), {state.output: state.input for state in lowered.states})
+    return write_back(fuse(lowered, share=True), {state.output: state.input for state in lowered.states})
 
 
 CPU = Backend(_settle, _passes, lambda lowered, options: CpuExecutable(plan_of(lowered), options))

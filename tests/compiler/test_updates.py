@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 
 import hybrid as hy
+from hybrid.ir.kernel.kernels import extent
 from hybrid.nn import functional as F
 from tests.compiler.guarded import assert_close, normal
 
@@ -59,3 +60,31 @@ def test_a_check_of_labels_costs_no_copy_of_the_state():
     arrays = normal(6, 6), normal(6, 6), normal(6, 6), np.array([1, 4])
     program = hy.compile(hy.trace(labels, *arrays).updating({0: 0, 1: 1}))
     assert [step for step in program.kernels if "it is state" in step.reasons.values()] == []
+
+
+WRITES = {
+    "one position": "cache[0, :, at] = key",
+    "a slice": "cache[:, :, at : at + 1] = key[:, None]",
+    "a tensor": "cache[:, :, lib.tensor(at)] = key",
+    "each layer": "cache[0][:, at] = key; cache[1][:, lib.tensor(at)] = key * 2",
+    "each row": "cache[1, lib.arange(2), lib.tensor([at, at + 2])] = key",
+    "from itself": "cache[:, :, at] += cache[:, :, at + 1]",
+}
+
+
+@pytest.mark.parametrize("line", WRITES.values(), ids=WRITES)
+def test_a_write_to_a_cache_touches_only_its_own_elements(line):
+    cache, expected = hy.tensor(normal(2, 2, 512, 4)), hy.tensor(normal(2, 2, 512, 4))
+
+    def write(cache, key, at):
+        exec(line, {"lib": hy, "cache": cache, "key": key, "at": at})
+
+    step = hy.jit(write)
+    for at in (3, 0, 7):
+        key = hy.tensor(normal(2, 4, seed=at))
+        step(cache, key, at), write(expected, key, at)
+        np.testing.assert_array_equal(cache, expected)
+    for program in step.programs:
+        for each in program.kernels:
+            loops = [part for part in vars(each.kernel.anchor).values() if isinstance(part, tuple)]
+            assert extent(*(variable for part in loops for variable in part)) <= 16

@@ -23,6 +23,12 @@ def test_it_gives_the_results_that_it_gave_then(device):
         assert_close(result, then[port.name])
 
 
+def test_a_file_with_regions_gives_the_results_that_it_gave_then():
+    program, then = hy.Program.load(DATA / "program-v2-regions.hyb"), np.load(DATA / "program-v2-regions.npz")
+    for port, result in zip(program.outputs, program(then["x"]), strict=True):
+        assert_close(result, then[port.name])
+
+
 def test_a_kept_file_has_each_version_in_use():
     """A new operator or version needs a file of its own beside the old ones, so that later releases read it too."""
     assert (DATA / f"program-v{hyb_file.VERSION}.hyb").exists()

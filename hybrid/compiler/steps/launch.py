@@ -9,7 +9,6 @@ import numpy as np
 
 from hybrid.compiler.program import Program
 from hybrid.compiler.steps.sketch import Outline, Work
-from hybrid.compiler.steps.stages import Staged
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.runtime.base.backend import Options
 from hybrid.runtime.base.profile import Profile
@@ -22,7 +21,7 @@ def compiled(work: Work, isa: str | None, threads: int | None) -> Program:
     if work.on_gpu and (isa, threads) != (None, None):
         raise ArgumentError("isa and threads are settings of the CPU, but this step's tensors are on the GPU")
     graph, options = work.graph, Options("gpu" if work.on_gpu else "cpu", isa, threads)
-    return Program(graph, Staged(graph, work.calls, options) if work.calls else compile_graph(graph, options))
+    return Program(graph, compile_graph(graph, options))
 
 
 class Launch:

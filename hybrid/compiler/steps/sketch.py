@@ -8,13 +8,13 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from hybrid.compiler.program import Program
-from hybrid.compiler.steps.stages import HostCall
 from hybrid.ir.base.dtypes import int64
 from hybrid.ir.base.types import TensorType, replaced
 from hybrid.ir.graph.builder import Builder, constant, emit
@@ -46,7 +46,6 @@ class Work(NamedTuple):
     """A graph to compile."""
 
     graph: Graph
-    calls: list[HostCall]
     on_gpu: bool
 
 
@@ -111,8 +110,7 @@ class Outline:
         return constant_of(self.owner(position), (number,)) if type(number) is bytes else np.array(number, np.int64)
 
     def work(self, values: Mapping[Stroke, Any], varying: Sequence[int]) -> Work:
-        """The graph. Its inputs are `inputs`, the varying numbers, and the result of each call of Python."""
-        calls: list[HostCall] = []
+        """The graph. Its inputs are `inputs`, and then the varying numbers."""
         with Builder().active() as builder:
             copies: dict[Node, Node] = {x: builder.parameter(f"input{n}", x.type) for n, x in enumerate(self.inputs)}
             given: dict[Stroke, dict[int, Node]] = {}
@@ -123,13 +121,13 @@ class Outline:
             for stroke in self.strokes:
                 builder.origin, operands = stroke.origin, tuple(copies[each] for each in stroke.inputs)
                 if stroke.op == "host":
-                    calls.append(HostCall(values[stroke], operands[0], builder.parameter("host", stroke.type)))
-                    copies[stroke] = calls[-1].result
+                    call = partial(values[stroke])  # equal to no other, so that no two calls are merged
+                    copies[stroke] = emit("result", emit("host", *operands, function=call), index=0)
                 elif stroke.op != "input":
                     copies[stroke] = _copy(builder, stroke, operands, values.get(stroke, ()), given.get(stroke, {}))
         graph = builder.finish([copies[x] for x in (*self.results, *(new for _, new in self.updates))])
         updates = {number: self.inputs.index(old) for number, (old, _) in enumerate(self.updates, len(self.results))}
-        return Work(graph.updating(updates), calls, self.on_gpu)
+        return Work(graph.updating(updates), self.on_gpu)
 
 
 def _copy(builder: Builder, stroke: Stroke, operands: tuple[Node, ...], numbers: Any, given: dict[int, Node]) -> Node:

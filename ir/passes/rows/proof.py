@@ -81,6 +81,7 @@ class _Proof:
     def __init__(self, rows: Atom, aliases: Mapping[Atom, Size]) -> None:
         self.rows, self.count, self.aliases = rows, of_atom(rows), aliases
         self.indices = Indices(rows, self._plain)
+        self.several: dict[Node, list[_Layout]] = {}  # for the results of branches and loops
 
     def batch(self, graph: Graph) -> Batch:
         inputs = []
@@ -122,7 +123,7 @@ class _Proof:
     def _check_attributes(self, node: Node) -> None:
         """The count of rows may shape a result, but never enter a value or an offset."""
         used: list[Sym] = []
-        map_sizes(tuple(value for name, value in node.attrs.items() if name not in ("shape", "dims")), used.append)
+        map_sizes(tuple(value for name, value in node.attrs.items() if name not in ("shape", "shapes")), used.append)
         _need(all(self.rows not in leaves(self._plain(size)) for size in used))
 
     def _check_shape(self, node: Node, layout: _Layout) -> None:
@@ -134,12 +135,17 @@ class _Proof:
     def _layout(self, node: Node, operands: Sequence[_Layout]) -> _Layout:
         """`_check_shape` follows, and refuses a result whose shape has the rows elsewhere or has lost them."""
         attrs, first = node.attrs, operands[0] if operands else None
+        if node.op == "result":
+            return self.several[node.inputs[0]][attrs["index"]]
         if not self.indices.is_numbered(node):
             self._check_attributes(node)
             if any(map(self.indices.is_numbered, node.inputs)):
                 return self._own_row(node, operands)
         elif node.op == "iota":
             return _Rows(0)
+        if node.op in ("if", "while"):
+            self.several[node] = self._branch(node, operands) if node.op == "if" else self._loop(node, operands)
+            return None
         if not any(operands):
             if node.op == "broadcast" and (axes := self._axes(node)):  # all rows are alike, so any order will do
                 return _Rows(axes[0], _exact_quotient(self._shape(node)[axes[0]], self.count))
@@ -150,8 +156,6 @@ class _Proof:
             return self._matmul(node, operands)
         if node.op == "take" and not first and operands[1]:
             return operands[1]._replace(axis=attrs["axis"] + operands[1].axis)
-        if node.op == "recur":
-            return self._recur(node, operands)
         if first is None:
             raise _Dependent
         match node.op:
@@ -220,13 +224,18 @@ class _Proof:
             return right._replace(axis=rank - 1)
         return self._aligned(node, operands)
 
-    def _recur(self, node: Node, operands: Sequence[_Layout]) -> _Rows:
-        state, items, *captured = operands
-        if state is None or (items and items.axis == 0):
-            raise _Dependent
-        item = items and items._replace(axis=items.axis - 1)
-        _need(self._results(node.attrs["body"], [state, item, *captured]) == [state])
-        return state._replace(axis=state.axis + 1)
+    def _branch(self, node: Node, operands: Sequence[_Layout]) -> list[_Layout]:
+        """All rows go the same way, so none of them may have a say in it."""
+        given = dict(zip(node.inputs, operands, strict=True))
+        then, otherwise = (self._results(graph, [given[x] for x in inputs]) for _, graph, inputs in node.regions)
+        _need(operands[0] is None and then == otherwise)
+        return then
+
+    def _loop(self, node: Node, operands: Sequence[_Layout]) -> list[_Layout]:
+        """A test has no axis for rows, so the proof of the body refuses one that depends on them."""
+        carried, results = node.attrs["carried"], self._results(node.attrs["body"], operands)
+        _need(results[:carried] == list(operands[:carried]))
+        return [*results[:carried], *(row and row._replace(axis=row.axis + 1) for row in results[carried:])]
 
 
 def _beside(rows: _Rows, axis: int, added: int) -> _Rows:
