@@ -34,7 +34,7 @@ def save(
         from hybrid.runtime.cpu.stored_code import native_tensors  # loads LLVM
 
         isas = [str(options.isa)] if targets is None else targets
-        tensors |= native_tensors(graph, tensors, options.precision, isas)
+        tensors |= native_tensors(graph, options, isas)
     elif targets:
         raise ArgumentError("targets are instruction sets of CPUs, so only a CPU program takes them")
     for number, (name, initial) in enumerate(initial_state(graph).items()):

@@ -2,17 +2,16 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Sequence
 from functools import partial
-from typing import NamedTuple, TypeAlias
+from typing import TypeAlias
 
 import numpy as np
 
-from hybrid.codegen.cpu.schedules.schedule import Arrangement, Schedule
+from hybrid.codegen.cpu.schedules.schedule import Arrangement
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.graph.handover import Handover
 from hybrid.ir.graph.weights import Weight
-from hybrid.ir.plan.steps import Step
 from hybrid.runtime.cpu.memory import aligned, aligned_empty
 
 Wanted: TypeAlias = tuple[Weight, Arrangement | None]
@@ -20,26 +19,8 @@ Wanted: TypeAlias = tuple[Weight, Arrangement | None]
 _IN_PLACE_BYTES = 1 << 20
 
 
-class Constants(NamedTuple):
-    """`addresses` is by step and slot, and points into `blocks`."""
-
-    blocks: list[Array]
-    addresses: dict[tuple[Step, int], int]
-
-
-def pack_constants(schedules: Mapping[Step, Schedule]) -> Constants:
-    wanted = {
-        (step, slot): (node.weight, schedule.arrangement(slot))
-        for step, schedule in schedules.items()
-        for slot, node in enumerate(step.buffers)
-        if node.op == "constant"
-    }
-    blocks, arrays = pack(wanted.values())
-    return Constants(blocks, {at: arrays[each].__array_interface__["data"][0] for at, each in wanted.items()})
-
-
-def pack(wanted: Iterable[Wanted]) -> tuple[list[Array], dict[Wanted, Array]]:
-    """The memory that it takes, and where each lies in that. Each weight gives its own bytes up once it is packed.
+def pack(wanted: Sequence[Wanted]) -> tuple[list[Array], list[int]]:
+    """The memory that it takes, and the address of each in that. Each weight gives its own bytes up once it is packed.
 
     One block holds them in the order of use, so that reading ahead runs on into the next layer's weights.
     A large table that needs no rearranging, such as an embedding, stays where it is.
@@ -65,7 +46,7 @@ def pack(wanted: Iterable[Wanted]) -> tuple[list[Array], dict[Wanted, Array]]:
         handover.offer(weight, partial(_unpacked, packed, arrangement, weight.shape))
     for weight, table in tables.items():  # of a weight's copies, this one is the quickest to read
         handover.offer(weight, table.view)
-    return [block, *tables.values()], arrays
+    return [block, *tables.values()], [arrays[each].__array_interface__["data"][0] for each in wanted]
 
 
 def _unpacked(packed: Array, arrangement: Arrangement | None, shape: tuple[int, ...]) -> Array:

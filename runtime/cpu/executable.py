@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
 import numpy as np
-from numpy import ndarray
 
+from hybrid.codegen.cpu.driver.bytecode import Image
 from hybrid.codegen.cpu.driver.translation import arena_of, translate
 from hybrid.codegen.cpu.schedules.choice import schedule_for
 from hybrid.codegen.cpu.schedules.schedule import Module, Schedule
@@ -23,7 +23,7 @@ from hybrid.runtime.base.backend import Executable, Memory, Options
 from hybrid.runtime.base.inputs import host_input
 from hybrid.runtime.base.profile import KernelTime, Profile, launch_time, profile_of
 from hybrid.runtime.cpu import jit, roofline
-from hybrid.runtime.cpu.constants import pack_constants
+from hybrid.runtime.cpu.constants import Wanted, pack
 from hybrid.runtime.cpu.host import host_target
 from hybrid.runtime.cpu.runner import Call, Linked, Runner
 from hybrid.runtime.gpu.resident import Resident
@@ -42,26 +42,26 @@ def modules_of(schedules: Mapping[Step, Schedule]) -> list[Module]:
     return list({each.symbol: each for main in schedules.values() for each in (main, *main.helpers)}.values())
 
 
+def wanted_by(image: Image, plan: Plan, schedules: Mapping[Step, Schedule]) -> list[Wanted]:
+    """The weight for each of the image's constants, and the order in which its kernel reads it."""
+    places = ((plan.steps[number], slot) for _, number, slot in image.constants)
+    return [(step.buffers[slot].weight, schedules[step].arrangement(slot)) for step, slot in places]
+
+
 class CpuExecutable(Executable):
     def __init__(self, plan: Plan, options: Options) -> None:
         self.plan, self.options, self.threads = plan, options, options.threads or 1
         self.target = target = host_target(options.isa)
         self.schedules = schedules_of(plan, target, self.threads)
         jit.load(modules_of(self.schedules), target)
-        self._constants = pack_constants(self.schedules)
-        self.runner = Runner(self.link(plan))
+        image = translate(plan, self.schedules)
+        ports = [Port(node.attrs["name"], *node.type) for node in plan.inputs]
+        hosts = [entry.function for entry in entries(plan.schedule) if isinstance(entry, HostCall)]
+        self.runner = Runner(Linked(image, ports, self.threads, *pack(wanted_by(image, plan, self.schedules)), hosts))
 
     def link(self, plan: Plan) -> Linked:
-        """The plan has this executable's steps."""
-        image = translate(plan, self.schedules)
-        return Linked(
-            image,
-            [Port(node.attrs["name"], *node.type) for node in plan.inputs],
-            self.threads,
-            [self._constants.addresses[plan.steps[number], slot] for _, number, slot in image.constants],
-            self._constants.blocks,
-            [entry.function for entry in entries(plan.schedule) if isinstance(entry, HostCall)],
-        )
+        """The plan has this executable's entries."""
+        return self.runner.linked._replace(image=translate(plan, self.schedules))
 
     def source(self, language: str, steps: Sequence[Step]) -> str:
         if language not in ("llvm", "asm"):
@@ -90,10 +90,9 @@ class CpuExecutable(Executable):
             raise DeviceError(f"input {port.name!r} is on the GPU, but the program is on the CPU; move it with .cpu()")
         return host_input(port, value)
 
-    def run_directly(self, *inputs: Any) -> Any:
-        if not inputs or type(inputs[0]) is not ndarray or (results := self.runner.attempt(inputs)) is None:
-            return None
-        return results[0] if len(results) == 1 else tuple(results)
+    @property
+    def run_directly(self) -> Callable[..., Any]:
+        return self.runner.attempt  # with no method in between, which a small model would notice
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         return self.runner.run(inputs)

@@ -5,11 +5,12 @@ from __future__ import annotations
 import ctypes
 import os
 import threading
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
-from contextvars import ContextVar
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager, suppress
 from functools import cache
 from hashlib import sha256
+from itertools import zip_longest
 from pathlib import Path
 from typing import Any
 
@@ -39,7 +40,6 @@ _PYTHON_FUNCTIONS = (
 
 lock = threading.RLock()
 _addresses: dict[str, int] = {}
-stored: ContextVar[Callable[[Module, Target], bytes | None]] = ContextVar("code of a trusted file")
 
 if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a call
     os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
@@ -81,8 +81,8 @@ def generator_digest() -> str:
 
 
 @contextmanager
-def _parsed(module: Module, target: Target) -> Iterator[Any]:
-    with lock, llvm.create_context() as context, llvm.parse_assembly(module.text(), context) as parsed:
+def _parsed(text: str, target: Target) -> Iterator[Any]:
+    with lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
         parsed.triple, parsed.data_layout = _triple(target), _data_layout(target)
         parsed.verify()
         yield parsed
@@ -95,29 +95,46 @@ def _data_layout(target: Target) -> str:
 
 def assembly(module: Module, target: Target) -> str:
     """Works for any target, whether or not this machine can run it."""
-    with _parsed(module, target) as parsed:
+    with _parsed(module.text(), target) as parsed:
         return _machine(target).emit_assembly(parsed)  # type: ignore[no-any-return]
 
 
-def cache_key(module: Module, target: Target) -> str:
-    return f"{module.symbol} {target} {_triple(target)} {llvm.llvm_version_info} {generator_digest()}"
+def cache_key(name: str, target: Target) -> str:
+    return f"{name} {target} {_triple(target)} {llvm.llvm_version_info} {generator_digest()}"
 
 
-def object_code(module: Module, target: Target) -> bytes:
-    key = cache_key(module, target)
-    code = stored.get(lambda *_: None)(module, target) or disk.read(key)
-    if code is None:
-        with _parsed(module, target) as parsed:
-            code = _machine(target).emit_object(parsed)
-        disk.write(key, code)
-    return code
+def objects_of(modules: Iterable[Module], target: Target) -> dict[str, bytes]:
+    """By symbol. While LLVM compiles one module, for which it needs no GIL, another thread writes the next."""
+    objects: dict[str, bytes] = {}
+    missing = []
+    for module in modules:
+        if code := disk.read(cache_key(module.symbol, target)):
+            objects[module.symbol] = code
+        else:
+            missing.append(module)
+    with ThreadPoolExecutor(1) as writer:
+        ahead: Callable[[], str] | None = None
+        for module, following in zip_longest(missing, missing[1:]):
+            with _parsed((ahead or module.text)(), target) as parsed:
+                machine, ahead = _machine(target), None
+                with suppress(RuntimeError):  # Python starts no thread once it has begun to exit
+                    ahead = following and writer.submit(following.text).result
+                objects[module.symbol] = machine.emit_object(parsed)
+            disk.write(cache_key(module.symbol, target), objects[module.symbol])
+    return objects
 
 
 def load(modules: Iterable[Module], target: Target) -> None:
     with lock:
-        missing = {module.symbol: module for module in modules if module.symbol not in _addresses}
-        for code in [object_code(module, target) for module in missing.values()]:
-            _engine().add_object_file(llvm.ObjectFileRef.from_data(code))
+        load_objects(objects_of((each for each in modules if each.symbol not in _addresses), target))
+
+
+def load_objects(objects: Mapping[str, bytes]) -> None:
+    """By the symbol of its module."""
+    with lock:
+        missing = [symbol for symbol in objects if symbol not in _addresses]
+        for symbol in missing:
+            _engine().add_object_file(llvm.ObjectFileRef.from_data(objects[symbol]))
         if missing:
             _engine().finalize_object()
         for symbol in missing:

@@ -38,8 +38,8 @@ class Linked(NamedTuple):
     image: Image
     inputs: Sequence[Port]
     threads: int
-    constants: Sequence[int]  # the address for each of the image's
-    blocks: Sequence[Array]  # which hold those
+    blocks: Sequence[Array]  # of packed weights
+    constants: Sequence[int]  # the address in those for each of the image's
     host_functions: Sequence[Callable[[Array], Array]] = ()
 
 
@@ -101,8 +101,10 @@ class Runner:
             frame += (id(as_dtype(place.dtype).numpy), place.rank, 0, place.shape, nbytes)
         return Call(self._registers, frame)
 
-    def attempt(self, inputs: tuple[Any, ...]) -> list[Array] | None:
-        """The outputs, if the inputs are arrays that need no conversion. Otherwise None, and nothing ran."""
+    def attempt(self, *inputs: Any) -> Any:
+        """One output or a tuple, if the inputs are arrays that need no conversion. Otherwise None, and nothing ran."""
+        if inputs and type(inputs[0]) is not ndarray:
+            return None
         try:
             call = self._idle.pop()
         except IndexError:
@@ -121,15 +123,18 @@ class Runner:
                     workspace = self._new_workspace(call.words.item(Context.WORKSPACE_BYTES), grows)
                     status = self._enter(call.frame, workspace, results, inputs)
                 self._finish(call, status, inputs, results)
-            return results
+            return results[0] if len(results) == 1 else tuple(results)
         finally:
             self._workspaces.append(workspace)
             self._idle.append(call)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """The inputs have the right types, and any shapes and strides."""
-        if (results := self.attempt(tuple(inputs))) is not None:
-            return results
+        if (results := self.attempt(*inputs)) is None:
+            results = self._run_on_copies(inputs)
+        return list(results) if type(results) is tuple else [results]
+
+    def _run_on_copies(self, inputs: Sequence[Array]) -> Any:
         ports = self.linked.inputs
         bind_dims(ports, {}, [x.shape for x in inputs])
         for position in self.image.state:
@@ -139,7 +144,7 @@ class Runner:
         copies = [
             np.asarray(x, port.dtype.numpy, "C").view(port.dtype.numpy) for x, port in zip(inputs, ports, strict=True)
         ]
-        results = self.attempt(tuple(copies))
+        results = self.attempt(*copies)
         assert results is not None
         for position in self.image.state:
             inputs[position][...] = copies[position]

@@ -1,116 +1,135 @@
-"""The machine code that a saved program carries, and the plan that goes with it.
+"""What a saved program carries to start without being lowered or compiled: objects, bytecode and recipes for weights.
 
-Each module is stored under its key in the kernel cache, which covers the kernel, the target, LLVM and the
-generator. So code is only ever found for exactly what this release would have compiled.
+A manifest in JSON describes one target. Its name covers the target, the precision, LLVM and the generator, so code is
+only ever found for exactly what this release would have compiled.
 """
 
 from __future__ import annotations
 
+import json
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from hashlib import sha256
 from itertools import combinations
+from typing import Any
 
 import numpy as np
 
-from hybrid.codegen.cpu.schedules.schedule import Module
+from hybrid.codegen.cpu.driver.bytecode import Image, Output, Place
+from hybrid.codegen.cpu.driver.translation import translate
+from hybrid.codegen.cpu.schedules.schedule import Schedule
 from hybrid.codegen.cpu.targets import EXTENSIONS, ISAS, VECTOR_TARGETS, Target, generic_target
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.graph.nodes import Graph
 from hybrid.ir.passes.lowering import lower
-from hybrid.ir.plan.steps import Plan
+from hybrid.ir.plan.steps import Plan, Step
 from hybrid.runtime.base.backend import Options
 from hybrid.runtime.cpu import jit
 from hybrid.runtime.cpu.backend import CPU, plan_of
-from hybrid.runtime.cpu.executable import CpuExecutable, modules_of, schedules_of
+from hybrid.runtime.cpu.constants import pack
+from hybrid.runtime.cpu.executable import CpuExecutable, modules_of, schedules_of, wanted_by
 from hybrid.runtime.cpu.host import host_arch, host_target, host_targets
 from hybrid.runtime.cpu.native import driver_modules
-from hybrid.runtime.cpu.stored_plan import read_plan, write_plan
+from hybrid.runtime.cpu.runner import Linked, Runner
+from hybrid.runtime.cpu.stored_weights import Recipes, followed
 
-_SMALL_PLAN_BYTES = 1 << 20
+_SMALL_BYTES = 1 << 20
 
 
 def _basic_targets() -> dict[str, Target]:
     return {target.isa: target for target in (*VECTOR_TARGETS, generic_target(host_arch()))}
 
 
-def _runner(target: Target) -> tuple[Module, Target]:
-    generic = generic_target(target.arch)
-    return driver_modules(generic)[0], generic
-
-
-def _code_name(isa: str, module: Module, target: Target) -> str:
-    return f"code.{isa}.{sha256(jit.cache_key(module, target).encode()).hexdigest()}"
-
-
-def _plan_name(precision: str) -> str:
-    return f"plan.{precision}.{jit.generator_digest()}"
+def _manifest_name(target: Target, precision: str) -> str:
+    return f"plan.{target.isa}.{sha256(jit.cache_key(precision, target).encode()).hexdigest()}"
 
 
 def _planned(graph: Graph, options: Options) -> Plan:
     return plan_of(lower(graph, own=CPU.passes(options)))
 
 
-def native_tensors(graph: Graph, weights: Mapping[str, Array], precision: str, isas: Sequence[str]) -> dict[str, Array]:
+def native_tensors(graph: Graph, options: Options, isas: Sequence[str]) -> dict[str, Array]:
     """All that a new process needs to start on each target. This machine need not be able to run them."""
     if not (isinstance(isas, list | tuple) and all(isa in ISAS for isa in isas)):
         raise ArgumentError(f"targets: expected a list out of {', '.join(ISAS)}, got {isas!r}")
     if not isas:
         return {}
-    planned = _planned(graph, Options(precision=precision))
-    code = {
-        _code_name(isa, *each): np.frombuffer(jit.object_code(*each), np.uint8)
-        for isa in isas
-        for each in _modules(planned, _basic_targets()[isa])
-    }
-    plan = write_plan(planned, weights, _plan_name(precision))
-    # Where rewrites change most weights, as folding batch norms does, the plan would double the file.
-    plan_bytes, weight_bytes = (sum(x.nbytes for x in each.values()) for each in (plan, weights))
-    return code | plan if plan_bytes < _SMALL_PLAN_BYTES + 0.6 * weight_bytes else code
+    plan, threads, recipes = _planned(graph, options), options.threads or 1, Recipes(graph, "plan.constant")
+    tensors: dict[str, Array] = {}
+    manifests: dict[Target, dict[str, Any]] = {}
+    for isa in isas:
+        for target, schedules, objects in _variants(plan, _basic_targets()[isa], threads):
+            names = {symbol: f"code.{isa}.{sha256(code).hexdigest()}" for symbol, code in objects.items()}
+            tensors |= {names[symbol]: np.frombuffer(code, np.uint8) for symbol, code in objects.items()}
+            image = translate(plan, schedules)
+            start = {"image": image, "wanted": recipes.refer(wanted_by(image, plan, schedules))}
+            manifests[target] = {"objects": names, "threads": threads, "start": start | {"recipes": recipes.entries}}
+    # Where rewrites compute most weights anew, those would double the file. Loading then lowers the graph.
+    weight_bytes = sum(node.weight.stored_bytes for node in graph.nodes if node.op == "constant")
+    small = sum(each.nbytes for each in recipes.tensors.values()) < _SMALL_BYTES + 0.6 * weight_bytes
+    for target, manifest in manifests.items():
+        text = json.dumps(manifest if small else manifest | {"start": None}, separators=(",", ":"))
+        tensors[_manifest_name(target, options.precision)] = np.frombuffer(text.encode(), np.uint8)
+    return tensors | recipes.tensors if small else tensors
 
 
-def _modules(plan: Plan, basic: Target) -> Iterator[tuple[Module, Target]]:
-    """Those of the basic target, and for each set of its extensions, those that come out differently."""
-    yield from ((module, generic_target(basic.arch)) for module in driver_modules(generic_target(basic.arch)))
-    modules = modules_of(schedules_of(plan, basic))
-    yield from ((module, basic) for module in modules)
-    extensions = EXTENSIONS.get(basic.isa, ())
+def _variants(
+    plan: Plan, basic: Target, threads: int
+) -> Iterator[tuple[Target, dict[Step, Schedule], dict[str, bytes]]]:
+    """The basic target, and each set of its extensions for which a kernel comes out differently, with their objects."""
+    generic, extensions = generic_target(basic.arch), EXTENSIONS.get(basic.isa, ())
+    modules = modules_of(schedules := schedules_of(plan, basic, threads))
+    driver, objects = jit.objects_of(driver_modules(generic), generic), jit.objects_of(modules, basic)
+    yield basic, schedules, driver | objects
     texts = {module.text() for module in modules} if extensions else set()
-    for count in range(len(extensions), 0, -1):
-        variants = [basic._replace(features=(*basic.features, *chosen)) for chosen in combinations(extensions, count)]
-        changed = [(m, x) for x in variants for m in modules_of(schedules_of(plan, x)) if m.text() not in texts]
-        if not changed:
+    for chosen in (each for count in range(len(extensions), 0, -1) for each in combinations(extensions, count)):
+        target = basic._replace(features=(*basic.features, *chosen))
+        modules = modules_of(schedules := schedules_of(plan, target, threads))
+        if changed := jit.objects_of([each for each in modules if each.text() not in texts], target):
+            yield target, schedules, driver | {x.symbol: changed.get(x.symbol) or objects[x.symbol] for x in modules}
+        elif chosen == extensions:
             return
-        yield from changed
 
 
 def trusted_executable(graph: Graph, tensors: Mapping[str, Array], options: Options) -> CpuExecutable:
     """Unless `isa` is given, it is the best one that the file has code for and this CPU can run."""
-    isa, precision = options.isa, options.precision
-    candidates = host_targets() if isa is None else [host_target(isa)]
-    chosen = next((x for x in candidates if _code_name(x.isa, *_runner(x)) in tensors), candidates[0]).isa
-    missing = []
-
-    def find(module: Module, target: Target) -> bytes | None:
-        for name in (_code_name(chosen, module, each) for each in (target, _basic_targets()[target.isa])):
+    for target in host_targets() if options.isa is None else [host_target(options.isa)]:
+        for name in (_manifest_name(each, options.precision) for each in (target, _basic_targets()[target.isa])):
             if name in tensors:
-                return tensors[name].tobytes()
-        missing.append(module)
-        return None
+                manifest = json.loads(tensors[name].tobytes())
+                jit.load_objects({symbol: tensors[each].tobytes() for symbol, each in manifest["objects"].items()})
+                return _StoredExecutable(graph, CPU.settle(options._replace(isa=target.isa)), manifest, tensors)
+    options = CPU.settle(options)
+    held = ", ".join(each for each in ISAS if any(name.startswith(f"code.{each}.") for name in tensors))
+    warnings.warn(
+        f"the file has no machine code from this release of hybrid for {options.isa} and {options.precision} on this "
+        f"system (it has code for {held or 'no target'}), so its graph was compiled",
+        stacklevel=4,
+    )
+    return CpuExecutable(_planned(graph, options), options)
 
-    options = CPU.settle(options._replace(isa=chosen))
-    plan = read_plan(tensors, name) if (name := _plan_name(precision)) in tensors else _planned(graph, options)
-    token = jit.stored.set(find)
-    try:
-        executable = CpuExecutable(plan, options)
-    finally:
-        jit.stored.reset(token)
-    if missing or _code_name(chosen, *_runner(host_target(chosen))) not in tensors:
-        held = ", ".join(each for each in ISAS if any(name.startswith(f"code.{each}.") for name in tensors))
-        warnings.warn(
-            f"the file has no machine code from this release of hybrid for {chosen} and {precision} on this system "
-            f"(it has code for {held or 'no target'}), so its graph was compiled",
-            stacklevel=4,
-        )
-    return executable
+
+class _StoredExecutable(CpuExecutable):
+    """It lowers its graph only when something asks for the plan."""
+
+    def __init__(self, graph: Graph, options: Options, manifest: Any, tensors: Mapping[str, Array]) -> None:
+        self.options, self.threads, self.target = options, options.threads or 1, host_target(options.isa)
+        self._graph, self._scheduled_threads = graph, manifest["threads"]
+        if start := manifest["start"]:
+            image = Image(*start["image"])
+            image = image._replace(outputs=[Output(Place(*place), nbytes) for place, nbytes in image.outputs])
+            wanted = followed(graph, start["recipes"], tensors, start["wanted"])
+        else:
+            image = translate(self.plan, self.schedules)
+            wanted = wanted_by(image, self.plan, self.schedules)
+        self.runner = Runner(Linked(image, graph.inputs, self.threads, *pack(wanted)))
+
+    @cached_property
+    def plan(self) -> Plan:  # type: ignore[override]
+        return _planned(self._graph, self.options)
+
+    @cached_property
+    def schedules(self) -> dict[Step, Schedule]:  # type: ignore[override]
+        return schedules_of(self.plan, self.target, self._scheduled_threads)

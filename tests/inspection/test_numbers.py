@@ -55,10 +55,10 @@ def test_a_sound_program_has_every_kernel_checked(device):
 
 def packed_weights(program, number):
     """The first floats of a kernel's first constant, as its machine code reads them."""
-    step, inside = program.kernels[number], program._executable
-    slot = next(slot for slot, buffer in enumerate(step.kernel.buffers) if buffer.constant)
-    block = inside._constants.blocks[0]
-    start = inside._constants.addresses[step, slot] - block.ctypes.data
+    linked = program._executable.runner.linked
+    first = [step for _, step, _ in linked.image.constants].index(number)
+    block = linked.blocks[0]
+    start = linked.constants[first] - block.ctypes.data
     return block[start : start + 16].view(np.float32)
 
 

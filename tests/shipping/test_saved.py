@@ -155,12 +155,26 @@ def test_a_stored_plan_gives_what_planning_gives(tmp_path, monkeypatch, seed):
     function, arrays = random_function(seed)
     program = hy.compile(function, *arrays, dynamic=[{0: "rows"}])
     program.save(tmp_path / "model.hyb")
-    monkeypatch.delattr("hybrid.runtime.cpu.stored_code._planned")
-    loaded = hy.Program.load(tmp_path / "model.hyb", trust=True)
-    assert loaded.source("llvm") == program.source("llvm")
     arrays = random_function(seed, 5)[1]
-    for actual, expected in zip(loaded(*arrays), program(*arrays), strict=True):
-        np.testing.assert_array_equal(actual, expected)
+    with monkeypatch.context() as patch:
+        patch.delattr("hybrid.runtime.cpu.stored_code._planned")
+        loaded = hy.Program.load(tmp_path / "model.hyb", trust=True)
+        for actual, expected in zip(loaded(*arrays), program(*arrays), strict=True):
+            np.testing.assert_array_equal(actual, expected)
+    assert loaded.source("llvm") == program.source("llvm")
+
+
+def test_stored_code_takes_any_thread_count_explains_its_errors_and_can_be_profiled(tmp_path):
+    table, x, ids = hy.randn(9, 256), normal(600, 256), np.arange(600) % 9
+    program = hy.compile(lambda x, ids: x.exp() + table[ids], x, ids, dynamic=[{0: "a"}, {0: "b"}], threads=1)
+    program.save(tmp_path / "model.hyb")
+    loaded = hy.Program.load(tmp_path / "model.hyb", trust=True, threads=3)
+    np.testing.assert_array_equal(loaded(x, ids), program(x, ids))
+    with pytest.raises(hy.ShapeError, match="a=600, b=5"):
+        loaded(x, ids[:5])
+    with pytest.raises(hy.OutOfRangeError, match=r"index 9 is out of range for a size of 9 \(at test_saved.py"):
+        loaded(x, ids + 1)
+    assert all(each.launches == 1 and each.seconds > 0 for each in loaded.profile(x, ids).kernels)
 
 
 def test_a_deep_graph_is_saved(tmp_path):

@@ -61,7 +61,7 @@ class Builtin(NamedTuple):
         return f"enter_driver_{self.object_header_bytes}"
 
     def text(self) -> str:
-        f = Function(self.symbol, ["ptr", "ptr", "i64"], "ptr")
+        f = Function(self.symbol, ["ptr", "ptr", "i64"], "ptr", optimised=False)
         frame, workspace, results, inputs = (f.get(f.parameters[1], position, "ptr") for position in range(4))
         frame = self._field(frame, _Array.DATA)
         context, dims, buffers = (f.get(frame, each, "ptr") for each in (Frame.CONTEXT, Frame.DIMS, Frame.BUFFERS))

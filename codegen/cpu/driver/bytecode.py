@@ -21,9 +21,17 @@ class Op(IntEnum):
 
     READ = 16  # sets the register `target` to the int64 at the address a + b
     JUMP = 17  # goes on at the position `target`, if a is 0
-    TURN = 18  # the same, but pauses if the call has run for long
+    TURN = 18  # if a is below b, counts a up and goes on at the position `target`; the rest of a `Turn` follows
     LAUNCH = 19  # runs step number `target` by the function a, for about b cycles; the rest of a `Launch` follows
     STOP = 32  # plus a status: unless a is 0, returns that, with `target` as the subject and b as the detail
+
+
+class Turn(IntEnum):
+    """The words of a loop's end after the first four."""
+
+    COUNTER = 4  # the register that gets the number of the turn
+    MAY_PAUSE = 5
+    LENGTH = 6
 
 
 class Launch(IntEnum):
@@ -144,8 +152,8 @@ class Assembler:
     def emit(self, op: int, target: int, a: Number = 0, b: Number = 0, *, early: bool = False) -> None:
         (self.prelude if early else self.body).extend((int(op), target, self.register(a), self.register(b)))
 
-    def move(self, register: int, value: Number, plus: int = 0, *, early: bool = False) -> None:
-        self.emit(ARITHMETIC["add"], register, value, plus, early=early)
+    def move(self, register: int, value: Number, *, early: bool = False) -> None:
+        self.emit(ARITHMETIC["add"], register, value, early=early)
         self.forget()
 
     def row(self, values: Iterable[Number], *, early: bool = False) -> int:

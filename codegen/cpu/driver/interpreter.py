@@ -17,7 +17,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hybrid.codegen.cpu.driver.bytecode import ARITHMETIC, LARGEST, MAX_ARGUMENTS, Context, Launch, Op, Status
+from hybrid.codegen.cpu.driver.bytecode import ARITHMETIC, LARGEST, MAX_ARGUMENTS, Context, Launch, Op, Status, Turn
 from hybrid.codegen.cpu.driver.float_mode import FloatMode
 from hybrid.codegen.cpu.driver.pool import Job, Pool, pool_functions, release, try_to_take
 from hybrid.codegen.cpu.llvm.emitter import Function, Int, Operand, Value, Variable, module
@@ -98,11 +98,10 @@ class _Resume:
                 f.put(self.context, target, self._computed(op))
             with f.when(op.eq(Op.LAUNCH), changing):
                 self._launch(target)
-            with f.when(op.eq(Op.JUMP) | op.eq(Op.TURN), [position, status, self.spent]):
+            with f.when(op.eq(Op.JUMP), [position]):
                 position.value = f.select(self.operand(2).eq(0), target, position.value)
-                self.spent.value += _LEAST_CYCLES
-                pauses = op.eq(Op.TURN) & (self.spent.value > _CYCLES_PER_PAUSE)
-                status.value = f.select(pauses, Status.TURNING, status.value)
+            with f.when(op.eq(Op.TURN), changing):
+                self._turn(target)
             with f.when(op >= Op.STOP, [status]), f.when(self.operand(2).ne(0), [status]):
                 self._stop(op - Op.STOP, target, self.operand(3))
             again.value = status.value.eq(_RUNNING)
@@ -149,6 +148,16 @@ class _Resume:
         a, b = self.operand(2), self.operand(3)
         return self.f.maximum(a, -a), self.f.maximum(b, -b)
 
+    def _turn(self, head: Value) -> None:
+        f, turn = self.f, self.operand(2)
+        self.position.value += Turn.LENGTH - 4
+        with f.when(turn < self.operand(3), [self.position, self.status, self.spent]):
+            f.put(self.context, f.get(self.words, Turn.COUNTER), turn)
+            f.put(self.context, f.get(self.words, 2), turn + 1)
+            self.position.value, self.spent.value = head, self.spent.value + _LEAST_CYCLES
+            pauses = f.get(self.words, Turn.MAY_PAUSE).ne(0) & (self.spent.value > _CYCLES_PER_PAUSE)
+            self.status.value = f.select(pauses, Status.TURNING, self.status.value)
+
     def _launch(self, step: Value) -> None:
         f, status, start = self.f, self.status, self.position.value - 4
         count, units = f.get(self.words, Launch.ARGUMENTS), self.operand(Launch.UNITS)
@@ -162,7 +171,6 @@ class _Resume:
         with f.when((units > 0) & (left >= 0), [status, self.spent, self.mode.current]):
             f.put(self.context, Context.BUDGET, left)
             self.spent.value += cycles
-            self.mode.flush(f.get(self.words, Launch.FLUSHES_DENORMALS))
             self._run_kernel(count, units)
             with f.when(self.clock.ne(0)):
                 now = f.call("llvm.readcyclecounter", result="i64")
@@ -182,6 +190,8 @@ class _Resume:
             f.put(addresses, slot, self.operand(word) + self.operand(word + 1))
         function, integers = self.operand(2, "ptr"), f.at(addresses, f.get(self.words, Launch.ADDRESSES), "i64")
         scratch = f.at(self.operand(Launch.SCRATCH_BASE, "ptr"), self.operand(Launch.SCRATCH_OFFSET), "i8")
+        # Last, since nothing overlaps with a change of mode.
+        self.mode.flush(flushes := f.get(self.words, Launch.FLUSHES_DENORMALS))
         with f.when(shares.value):
             Job(
                 function=function,
@@ -189,7 +199,7 @@ class _Resume:
                 units=units,
                 tasks=tasks,
                 threads=f.minimum(self.get(Context.THREADS), tasks),
-                flushes_denormals=f.get(self.words, Launch.FLUSHES_DENORMALS),
+                flushes_denormals=flushes,
                 scratch=scratch,
                 scratch_bytes=self.operand(Launch.SCRATCH_BYTES),
                 status=self.context,

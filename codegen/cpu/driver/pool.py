@@ -79,7 +79,7 @@ def release(f: Function, pool: Value) -> None:
 
 
 def pool_functions(target: Target) -> list[tuple[Function, None]]:
-    return [(write(target), None) for write in (_share, _take_tasks, _worker, _spin)]
+    return [(write(target), None) for write in (_grow, _share, _take_tasks, _worker, _spin)]
 
 
 def _atomic_load(f: Function, words: Value, position: Int) -> Value:
@@ -108,17 +108,26 @@ def _acquire(f: Function, pool: Value, lock: Value) -> None:
     f.call(f.get(pool, Pool.ACQUIRE, "ptr"), lock, f.constant(1, "i32"), result="i32")
 
 
-def _share(target: Target) -> Function:
-    f = Function("pool_share", ["ptr"])
-    (pool,) = f.parameters
-    job = _job(f, pool)
-    for number in f.loop(f.get(pool, Pool.WORKERS) + 1, job.threads):  # if one cannot start, the others take its tasks
+def _grow(target: Target) -> Function:
+    """If a thread cannot start, the others take its tasks."""
+    f = Function("pool_grow", ["ptr", "i64"], optimised=False)
+    pool, threads = f.parameters
+    for number in f.loop(f.get(pool, Pool.WORKERS) + 1, threads):
         seat, lock = _seat(f, pool, number), f.call(f.get(pool, Pool.NEW_LOCK, "ptr"), result="ptr")
         _acquire(f, pool, lock)
         for position, word in ((Seat.LOCK, lock), (Seat.POOL, pool), (Seat.NUMBER, number)):
             f.put(seat, position, word)
         f.call(f.get(pool, Pool.START_THREAD, "ptr"), Value(f, "@pool_worker", "ptr"), seat)
         f.put(pool, Pool.WORKERS, number)
+    return f
+
+
+def _share(target: Target) -> Function:
+    f = Function("pool_share", ["ptr"])
+    (pool,) = f.parameters
+    job = _job(f, pool)
+    with f.when(f.get(pool, Pool.WORKERS) + 1 < job.threads):
+        f.call("pool_grow", pool, job.threads)
     f.put(pool, Pool.UNFINISHED, job.tasks)
     for number in f.loop(0, job.threads):
         share = job.tasks * number // job.threads | job.tasks * (number + 1) // job.threads << 32
@@ -168,7 +177,7 @@ def _take_tasks(target: Target) -> Function:
 
 
 def _worker(target: Target) -> Function:
-    f = Function("pool_worker", ["ptr"])
+    f = Function("pool_worker", ["ptr"], optimised=False)
     (seat,) = f.parameters
     pool, me, spins = f.get(seat, Seat.POOL, "ptr"), f.get(seat, Seat.NUMBER), f.variable(0)
     FloatMode(f, target).keep_denormals()  # a new thread inherits its parent's mode
@@ -192,7 +201,7 @@ def _worker(target: Target) -> Function:
 
 def _spin(target: Target) -> Function:
     """Waits as a worker does, so that the runtime can time it."""
-    f = Function("pool_spin", ["ptr", "i64"])
+    f = Function("pool_spin", ["ptr", "i64"], optimised=False)
     pool, count = f.parameters
     spins = f.variable(0)
     for _ in f.loop(0, count, carry=[spins]):

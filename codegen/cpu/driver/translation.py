@@ -206,15 +206,14 @@ class _Translator:
     def _loop(self, loop: Loop) -> None:
         code, turn = self.code, self.code.variable()
         code.move(turn.register, 0)
-        head = code.land()
-        exits = [] if loop.count is None else [code.jump_unless(turn < self._value(loop.count))]
-        exits += [] if loop.going == 1 else [code.jump_unless(self._value(loop.going))]
-        code.move(self.dims[loop.counter].register, turn)
-        code.move(turn.register, turn, plus=1)
+        to_test, head = code.jump_unless(0), code.land()
         self._entries(loop.body)
+        code.land(to_test)
+        exits = [] if loop.going == 1 else [code.jump_unless(self._value(loop.going))]
         # A Ctrl-C must not leave state half updated, so a loop that is sure to end then runs on.
         finishes = loop.count is not None and loop.going == 1 and not self.written.isdisjoint(self.plan.inputs)
-        code.emit(Op.JUMP if finishes else Op.TURN, head)
+        code.emit(Op.TURN, head, turn, LARGEST if loop.count is None else self._value(loop.count))
+        code.body += (self.dims[loop.counter].register, int(not finishes))
         code.land(*exits)
 
     def _work(self, schedule: Schedule) -> _Work:

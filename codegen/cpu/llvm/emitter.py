@@ -166,8 +166,10 @@ class _Block:
 
 
 class Function:
-    def __init__(self, name: str, parameters: Sequence[str], result: str = "void") -> None:
+    def __init__(self, name: str, parameters: Sequence[str], result: str = "void", optimised: bool = True) -> None:
+        """Unless it is `optimised`, it compiles several times as fast."""
         self.name, self._result = name, result
+        self._attributes = "#0" if optimised else "#0 noinline optnone"
         self.parameters = [Value(self, f"%p{number}", element) for number, element in enumerate(parameters)]
         self.declarations: dict[str, str] = {}
         self._blocks = [_Block("entry")]
@@ -177,7 +179,8 @@ class Function:
         """The definition, which returns `result`."""
         returned = "void" if result is None else self.like(result, self._result)
         body = "\n  ".join([*self._blocks[0].lines, f"ret {returned}"])
-        return f"define {self._result} @{self.name}({', '.join(map(str, self.parameters))}) #0 {{\nentry:\n  {body}\n}}"
+        parameters = ", ".join(map(str, self.parameters))
+        return f"define {self._result} @{self.name}({parameters}) {self._attributes} {{\nentry:\n  {body}\n}}"
 
     # Values
 
