@@ -38,6 +38,14 @@ def test_results_have_pytorchs_strides(op):
                 assert strides(hy, arrays, seed) == strides(torch, arrays, seed)
 
 
+@pytest.mark.parametrize("equation", ["ai,bi->ba", "ai,bi->ab", "aij,bi->ba", "abi,aci->cab", "d,ecd->de", "eca,a->ac"])
+def test_a_product_by_einsum_has_pytorchs_strides(equation):
+    shapes = [[3] * len(term) for term in equation.partition("->")[0].split(",")]
+    assert (
+        hy.einsum(equation, *map(hy.ones, shapes)).stride() == torch.einsum(equation, *map(torch.ones, shapes)).stride()
+    )
+
+
 def writing(make, through):
     def function(lib, x):
         y = make(lib, x)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hybrid.core import dispatch, layout
-from hybrid.core.storage import Order
+from hybrid.core.storage import Order, dense_strides
 from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.ir.base.sizes import Shape, Size, product
 from hybrid.ir.base.types import listed, require_equal
@@ -31,10 +31,11 @@ class _Labelled(NamedTuple):
         return shapes.view(ordered, [product(extent[label] for label in group) for group in groups])
 
     def spread_over(self, labels: Sequence[str]) -> tuple[Shape, Shape]:
-        """The size and the stride along each label."""
+        """The size and the stride along each label, once the others are summed over."""
         sizes, strides = self.tensor._type.shape, layout.strides_of(self.tensor)
         axes = [self.labels.index(label) if label in self.labels else -1 for label in labels]
-        return tuple((*sizes, 1)[axis] for axis in axes), tuple((*strides, 0)[axis] for axis in axes)
+        shape, summed = tuple((*sizes, 1)[axis] for axis in axes), not set(self.labels) <= set(labels)
+        return shape, dense_strides(shape) if summed else tuple((*strides, 0)[axis] for axis in axes)
 
     def summed_to(self, kept: Collection[str]) -> _Labelled:
         axes = [axis for axis, label in enumerate(self.labels) if label not in kept]
@@ -64,15 +65,17 @@ def einsum(equation: str, *operands: Any) -> Tensor:
         before, result = result, _contracted(result, factor, needed, extents)
     total = result.summed_to(wanted).arranged(*([label] if label in extents else [] for label in wanted))
     if len(factors) > 1:
-        return dispatch.laid_out(total, _product_order(before, factors[-1], wanted))
+        return dispatch.laid_out(total, _product_order(before, factors[-1], wanted, set().union(*terms)))
     return total if set(terms[0]) <= set(wanted) else dispatch.unlinked(total)
 
 
-def _product_order(a: _Labelled, b: _Labelled, wanted: list[str]) -> Order:
+def _product_order(a: _Labelled, b: _Labelled, wanted: list[str], labels: set[str]) -> Order:
     """PyTorch's layout for the last product: [batch, rows, columns] if it sums, and otherwise that of its factors."""
-    if set(a.labels) & set(b.labels) <= set(wanted):
+    if not (inner := set(a.labels) & set(b.labels) - set(wanted)):
         return layout.order_among((a.spread_over(wanted), b.spread_over(wanted)))
-    groups = [(label not in a.labels, label not in b.labels) for label in wanted]
+    groups = [2 if label not in a.labels else int(label not in b.labels) for label in wanted]
+    if 1 in groups and 2 not in groups[groups.index(1) :] and labels == {*wanted, *inner}:
+        groups = [-group % 3 for group in groups]  # it swaps the factors where all columns come before the rows
     return tuple(sorted(range(len(wanted)), key=groups.__getitem__)) if groups != sorted(groups) else None
 
 

@@ -119,10 +119,12 @@ def _compare_layouts(program, results, expected):
         assert _spread(ours) == _spread(theirs), f"{name} has strides {ours.stride()}, not {theirs.stride()}"
 
 
-def _is_fair(error, path, rows):
+def _is_fair(error, program, path, rows):
     """Whether this is a refusal that the manual describes."""
     if isinstance(error, hy.AutogradError):  # the tape saves other tensors than PyTorch's does
         return "changed in place" in str(error)
+    if isinstance(error, hy.ArgumentError):  # PyTorch lets a write through to one row of an expanded tensor
+        return "cannot write" in str(error) and ".expand(" in program
     if isinstance(error, hy.TraceError):  # as for `unbind` of `x[:2]`, which seemed to have a fixed size
         return "dynamic size" in str(error)
     if isinstance(error, hy.OutOfRangeError):  # PyTorch checks no index where it picks nothing
@@ -146,7 +148,7 @@ def check(program, path, expectations):
             _compare(program, results, expectations[rows])
             outcome = "right"
         except Exception as error:
-            if not _is_fair(error, path, rows):
+            if not _is_fair(error, str(program), path, rows):
                 error.add_note(f"on the path {path} with n = {rows}, seed {program.seed}:\n{program}")
                 raise
             if run is None:
