@@ -85,7 +85,8 @@ class Tensor(TensorBase):
     __array_ufunc__, __array_function__ = numpy_protocols.array_ufunc, numpy_protocols.array_function
 
     def __init__(self, *data: Any) -> None:
-        self._adopt(creation.FloatTensor(*data))
+        self._adopt(source := creation.FloatTensor(*data))
+        self._record = dispatch.record_of(source.view_as(source)) if source.requires_grad else None
 
     def _adopt(self, other: Tensor) -> None:
         """Starts this object off with the elements of `other`, and no history."""
@@ -371,6 +372,7 @@ class Tensor(TensorBase):
     bitwise_and_ = __iand__ = _in_place(pointwise.bitwise_and)
     bitwise_or_ = __ior__ = _in_place(pointwise.bitwise_or)
     bitwise_xor_ = __ixor__ = _in_place(pointwise.bitwise_xor)
+    __ilshift__, __irshift__ = _in_place(pointwise.bitwise_left_shift), _in_place(pointwise.bitwise_right_shift)
     clamp_ = _in_place(pointwise.clamp)
     masked_fill_ = _in_place(pointwise.masked_fill)
     addcmul_, addcdiv_, lerp_ = _in_place(pointwise.addcmul), _in_place(pointwise.addcdiv), _in_place(pointwise.lerp)

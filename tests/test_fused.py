@@ -10,6 +10,7 @@ import torch
 
 import hybrid as hy
 from hybrid import nn
+from hybrid.autograd import fused_gradients
 from hybrid.core import fused
 from hybrid.nn import functional as F
 from tests.op_table import BY_NAME, OPS
@@ -111,7 +112,7 @@ def test_new_sizes_compile_nothing(layers, shape):
         with fused.fusing_from(0):
             for size in sizes:
                 model(hy.ones(shape(size))).sum().backward()
-        return fused._forward.cache_info().misses + fused._backward.cache_info().misses
+        return fused._forward.cache_info().misses + fused_gradients._backward.cache_info().misses
 
     assert programs_after([17]) == programs_after(range(18, 24))
 

@@ -8,6 +8,7 @@ import pytest
 import torch
 
 import hybrid as hy
+from hybrid.autograd import fused_gradients
 from hybrid.core import fused
 from hybrid.ir.passes.lowering import lower
 from hybrid.ir.plan.fusion import fuse
@@ -151,6 +152,6 @@ def test_new_numbers_compile_nothing(name):
                 ours = results(hy, F, number)
             for pair in zip(ours, results(torch, torch.nn.functional, number), strict=True):
                 assert_close(*pair, 1e-5)
-        return fused._forward.cache_info().misses + fused._backward.cache_info().misses
+        return fused._forward.cache_info().misses + fused_gradients._backward.cache_info().misses
 
     assert programs_after([0.05]) == programs_after([0.15, 0.25, 0.9])

@@ -66,6 +66,7 @@ WRITES = {
     "convolution": writing(convolved, lambda lib, y: y.flatten(1)[:, 0]),
     "after a convolution": writing(lambda lib, x: convolved(lib, x).relu() + 1, lambda lib, y: y.reshape(-1)[::2]),
     "pooling": writing(lambda lib, x: F(lib).max_pool2d(convolved(lib, x), 2), lambda lib, y: y.contiguous()[0]),
+    "whole slice": writing(lambda lib, x: F(lib).max_pool1d(x.T, 2, 1)[...], lambda lib, y: y.reshape(-1)[0]),
     "turned result": writing(lambda lib, x: x.t() * 2, lambda lib, y: y.flatten()[0]),
     "turned clone": writing(lambda lib, x: x.t().clone(), lambda lib, y: y.contiguous()),
     "turned back": writing(lambda lib, x: x.t().exp(), lambda lib, y: y.t().flatten()[1]),

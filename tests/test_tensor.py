@@ -1,6 +1,7 @@
 """The tensor: making it, views and writes, types, NumPy and DLPack, and the cases that others got wrong."""
 
 import itertools
+import operator
 import subprocess
 import sys
 from functools import partial
@@ -28,6 +29,20 @@ def test_the_old_constructors_share_where_pytorchs_do():
         return [each.tolist() for each in made]
 
     assert written(hy) == written(torch)
+
+
+def test_the_old_constructor_keeps_the_history():
+    x = hy.ones(2, requires_grad=True)
+    (hy.Tensor(x * 2) + hy.Tensor(x)).sum().backward()
+    assert x.grad.tolist() == [3, 3]
+
+
+@pytest.mark.parametrize(
+    "name", ["add", "sub", "mul", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"]
+)
+def test_an_augmented_assignment_writes_in_place(name):
+    x, apply = hy.tensor([13]), getattr(operator, f"i{name}")
+    assert apply(x, 2) is x and x.item() == apply(13, 2)
 
 
 def awkward_arrays(clean):

@@ -145,6 +145,8 @@ def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
 
 def slice_bounds(size: Size, start: Size | None, stop: Size | None, step: int) -> tuple[Size, Size]:
     """The first position and the count of a Python slice over `size` elements."""
+    if step == 1 and start in (None, 0) and stop in (None, size):  # clamping would hide that the size is the same
+        return 0, size
     low, high = (0, size) if step > 0 else (-1, size - 1)
 
     def position(bound: Size | None, default: Size) -> Size:

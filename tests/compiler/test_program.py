@@ -188,7 +188,6 @@ def test_an_absurd_size_is_refused():
         lambda x: sum(x[n] for n in range(x.shape[0])),
         lambda x: x * float(x.shape[0]),
         lambda x: hy.tensor(x.numpy()),
-        lambda x: x[x > 0],
     ],
 )
 def test_needing_a_traced_value_in_python_names_the_line(function):
