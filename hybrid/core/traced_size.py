@@ -215,7 +215,7 @@ class TracedTest(TracedSize):
         refuse_python_value(self.text)
 
     __int__ = __float__ = __bool__ = __hash__ = __repr__ = __index__
-    symbol = property(__index__)  # type: ignore[assignment]
+    symbol = property(__index__)
 
 
 SizeLike: TypeAlias = int | Sym | TracedSize

@@ -83,8 +83,9 @@ def _times(schedule: Sequence[Entry]) -> defaultdict[Node, list[int]]:
 
 
 def without_copies(schedule: Sequence[Entry], kept: Container[Node]) -> Schedule:
-    """A temporary that ends by being copied whole is made in its copy's buffer. Those in `kept` are none."""
-    times, names = _times(schedule), {}
+    """A temporary that ends by being copied whole is made in its copy's buffer. Those in `kept` are no temporaries."""
+    times = _times(schedule)
+    names: dict[Node, Node] = {}
     exchanged = {entry.result for entry in schedule if isinstance(entry, HostCall)}
     for time, entry in reversed(list(enumerate(schedule))):
         if isinstance(entry, Step) and _is_copy(entry):

@@ -11,8 +11,8 @@ from hybrid.ir.base.sizes import Size, dim, leaves, nonnegative, of_atom, substi
 from hybrid.ir.base.types import Condition, Several, TensorType
 from hybrid.ir.graph.nodes import Graph, Lineage, Node, Region, State, ancestors
 from hybrid.ir.ops.control import SIZE_LIMIT, Binding, binding, types_of
-from hybrid.ir.plan.buffers import copy_step, renamed, write_back
-from hybrid.ir.plan.steps import Assign, Branch, Check, Entry, HostCall, Loop, Plan, ReadSize
+from hybrid.ir.plan.buffers import copy_step, renamed, without_copies, write_back
+from hybrid.ir.plan.steps import Assign, Branch, Check, Entry, HostCall, Loop, Plan, ReadSize, Schedule
 
 
 class Row(NamedTuple):
@@ -68,24 +68,25 @@ class Control:
         if node.op == "host":
             return [HostCall(node.attrs["function"], self.feed, self.buffers[0])]
         if node.op == "if":
-            return [ReadSize(test, self.feed), Branch(dim(test), *(tuple(self._branch(x)) for x in node.regions))]
+            return [ReadSize(test, self.feed), Branch(dim(test), *map(self._branch, node.regions))]
         return self._loop(test)
 
     def _bind(self, bound: Binding) -> list[Entry]:
         conditions = {each: f"{text} (at {self.node.origin})" for each, text in bound.conditions.items()}
         return [*_checked(conditions), *([Assign(bound.sizes)] if bound.sizes else [])]
 
-    def _branch(self, region: Region) -> list[Entry]:
+    def _branch(self, region: Region) -> Schedule:
         graph = region.graph
         leaving = binding(self.types, types_of(graph.results), self.node.attrs["dims"])
         plan = self.plan(_giving(graph, [graph.results[index] for index in self.picked]), ())
-        return [
+        schedule = [
             *self._bind(binding(types_of(graph.parameters), types_of(region.operands))),
             *_checked(plan.conditions),
             *renamed(plan.schedule, dict(zip(plan.inputs, region.operands, strict=True))),
             *self._bind(leaving),
             *map(copy_step, plan.outputs, self.picked.values()),
         ]
+        return without_copies(schedule, region.operands)
 
     def _loop(self, test: str) -> list[Entry]:
         """The carried values live in the results' buffers, and each turn writes its rows into the stacks."""
@@ -111,10 +112,11 @@ class Control:
             *moves,
             *reads,
         )
+        first_test: list[Entry] = [Assign({turns: 0}), ReadSize(test, self.feed)] if turns else []
         return [
             *self._bind(binding(types_of(body.parameters), types_of(node.inputs), attrs["dims"])),
             *map(copy_step, node.inputs, homes),
-            *([Assign({turns: 0}), ReadSize(test, self.feed)] if turns else []),
+            *first_test,
             Loop(attrs["counter"], attrs["count"], each_turn, dim(test) if turns else 1),
         ]
 

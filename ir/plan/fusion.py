@@ -14,7 +14,7 @@ from hybrid.ir.plan.buffers import patches, read_before_patching, without_copies
 from hybrid.ir.plan.control import Control, Row, feed_of, stored_operands
 from hybrid.ir.plan.groups import Group, Job, build, lower
 from hybrid.ir.plan.placement import Placement
-from hybrid.ir.plan.steps import Branch, Check, Entry, Plan, Step
+from hybrid.ir.plan.steps import Check, Entry, Plan, Step
 
 _MAX_GROUP_OPS = 96
 _MAX_GROUP_JOBS = 24
@@ -35,12 +35,7 @@ def fuse(graph: Graph, max_buffers: int = 32, share: bool = False) -> Plan:
                 schedule.append(fuser.step(group))
                 continue
             node = first.node
-            for entry in Control(node, fuser.feeds.get(node), fuser.picked[node], plan, share).entries(next(tests)):
-                if isinstance(entry, Branch):
-                    outer = {*node.inputs, *fuser.picked[node].values()}
-                    sides = (without_copies(side, outer) for side in (entry.then, entry.otherwise))
-                    entry = Branch(entry.test, *sides)
-                schedule.append(entry)
+            schedule += Control(node, fuser.feeds.get(node), fuser.picked[node], plan, share).entries(next(tests))
             if conditions := region.conditions_after.get(node):
                 schedule.append(Check(conditions))
         kept = {*region.parameters, *fuser.outputs}
@@ -111,8 +106,8 @@ class _Fuser:
             yield Job(node, node, loads, 1)
         elif node in self.patches:
             yield self._copy(node.inputs[0], node, origin)
-            part = self._copy(node.inputs[1], node, node.attrs["starts"])
-            yield part._replace(loads=part.loads | {node})
+            patch = self._copy(node.inputs[1], node, node.attrs["starts"])
+            yield patch._replace(loads=patch.loads | {node})
         elif node.kind == "control":
             read = (*stored_operands(node), *filter(None, [self.feeds.get(node)]))
             yield Job(node, node, frozenset(read), 1)

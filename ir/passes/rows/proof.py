@@ -136,7 +136,7 @@ class _Proof:
         """`_check_shape` follows, and refuses a result whose shape has the rows elsewhere or has lost them."""
         attrs, first = node.attrs, operands[0] if operands else None
         if node.op == "result":
-            return self.several[node.inputs[0]][attrs["index"]]
+            return self.several[node.inputs[0]][int(attrs["index"])]
         if not self.indices.is_numbered(node):
             self._check_attributes(node)
             if any(map(self.indices.is_numbered, node.inputs)):
