@@ -39,6 +39,12 @@ def repeatable_graph(
                 f"the function draws random numbers from {sources[0]}, which a graph for inference cannot hold; "
                 "pass them in as an input"
             )
+        for what in trace.region_changes:
+            if "._buffers." in what or witness.looks_at(what):
+                raise TraceError(
+                    f"a branch or a loop changes {what}, which would happen just once, while tracing; "
+                    "return the new value from it instead"
+                )
         counters = [each for each in again if _counts(each) or (_advances(each) and witness.looks_at(each.what))]
         if counters or not same:
             state = counters or changes

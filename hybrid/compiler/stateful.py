@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any, Literal, NoReturn, TypeAlias
@@ -76,6 +76,7 @@ class StateTrace(Trace):
         self._key: Tensor | None = None
         self._entries: dict[Buffer, Any] = {}  # as the run found them
         self._starts: dict[Buffer, Storage] = {}
+        self.region_changes: list[str] = []  # the Python values that branches and loops changed
 
     def again(self) -> StateTrace:
         """A trace that shares this one's nodes, so it is quick. Of what this left behind, it reads only constants."""
@@ -109,6 +110,12 @@ class StateTrace(Trace):
         following[1] += 1
         following[3] += (following[1] == 0).to(uint32)
         return dispatch.value_of(low ^ high)  # type: ignore[no-any-return]
+
+    def call_in_region(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        before = Snapshot([function, arguments])
+        returned = function(*arguments)
+        self.region_changes += [each.what for each in before.changes()]
+        return returned
 
     def _input(self, name: str, type: TensorType) -> Tensor:
         if name not in self._inputs:

@@ -15,6 +15,7 @@ from hybrid.ir.base.errors import TraceError
 
 _ENTROPY = (random.SystemRandom.getrandbits.__code__, random.SystemRandom.random.__code__)
 _ADDING = ("append", "appendleft", "extend", "add")
+_ITEM_UPDATES = ("COPY", "STORE_SUBSCR")
 _VARIABLE_LOADS = ("LOAD_GLOBAL", "LOAD_DEREF")
 _MEMBER_LOADS = ("LOAD_ATTR", "LOAD_METHOD", "LOAD_CONST")  # an attribute, or a dictionary's key
 
@@ -64,12 +65,13 @@ class Witness:
         loads = _MEMBER_LOADS if owner else _VARIABLE_LOADS
         for code in self._codes:
             steps = list(dis.get_instructions(code))
-            storing = {_line(each) for each in steps if each.opname.startswith("STORE") and each.argval == name}
+            stores = {_line(x): at for at, x in enumerate(steps) if x.opname.startswith("STORE") and x.argval == name}
             for at, each in enumerate(steps):
                 if each.opname in loads and type(each.argval) is str and each.argval == name:
                     after = steps[at + 1 : at + 3]
                     adds = after[0].opname in _MEMBER_LOADS[:2] and after[0].argval in _ADDING
-                    if not (adds or _line(each) in storing or any(x.opname in ("COPY", "STORE_SUBSCR") for x in after)):
+                    updates = stores.get(_line(each), 0) > at or any(x.opname in _ITEM_UPDATES for x in after)
+                    if not (adds or updates):
                         return True
         return False
 

@@ -38,7 +38,7 @@ def cond(pred: Any, then: Callable[..., Any], otherwise: Callable[..., Any], ope
     sides = []
     for function in (then, otherwise):
         with (region := RegionTrace(trace)).active():
-            returned = function(*operands)
+            returned = _called(function, operands)
             tensors = _tensors("cond", returned)
             results, records = list(map(dispatch.value_of, tensors)), list(map(dispatch.record_of, tensors))
         sides.append((*region.close((), results), _filled(returned, iter(range(len(tensors)))), records))
@@ -68,12 +68,12 @@ def while_loop(cond: Callable[..., Any], body: Callable[..., Any], carried: Sequ
     form = _filled(carried, iter(range(len(start := _tensors("while_loop", carried)))))
 
     def turn(_: Any, *values: Tensor) -> tuple[Any, Tensors, Tensors]:
-        returned = body(*_filled(carried, iter(values)))
+        returned = _called(body, _filled(carried, iter(values)))
         returned = tuple(returned) if isinstance(returned, tuple | list) else (returned,)
         values = tuple(_tensors("while_loop", returned))
         if (new_form := _filled(returned, iter(range(len(values))))) != form:
             raise ArgumentError(f"while_loop: the body takes its tensors as {form}, and returns them as {new_form}")
-        return cond(*_filled(carried, iter(values))), values, ()
+        return _called(cond, _filled(carried, iter(values))), values, ()
 
     last, _ = loop(turn, start, going=cond(*_filled(carried, iter(start))))
     return _filled(carried, map(_own_copy, last))
@@ -148,6 +148,13 @@ def _traced_loop(trace: Trace, body: Body, carried: Tensors, count: Size | None,
     node = trace.emit("while", (*map(dispatch.value_of, carried), *captured), attrs)
     outputs = _results(trace, node, "a loop", [*records, *map(dispatch.record_of, carried)])
     return outputs[tested : len(carried)], outputs[len(carried) :]
+
+
+def _called(function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+    trace = active_trace.get()
+    while isinstance(trace, RegionTrace):
+        trace = trace.outer
+    return trace.call_in_region(function, arguments) if trace else function(*arguments)
 
 
 def _inference_trace() -> Trace | None:

@@ -123,6 +123,58 @@ def test_a_count_that_the_function_never_looks_at_is_allowed():
     assert hy.compile(function, X)(X).tolist() == [2, 2]
 
 
+def thrice(act):
+    return hy.while_loop(lambda turn, y: turn < 3, lambda turn, y: (turn + 1, act(y)), (0, X))[1]
+
+
+def untaken(act, x):
+    return hy.cond(x.sum() < 0, lambda y: act(y) or y, lambda y: y, (x,))
+
+
+def counting_turns(self, x):
+    turns = 0
+
+    def act(y):
+        nonlocal turns
+        turns += 1
+        return y * turns + x
+
+    return thrice(act)
+
+
+def listing_turns(self, x):
+    seen = []
+    return thrice(lambda y: seen.append(1) or y + x) * len(seen)
+
+
+def flagging(self, x):
+    return untaken(lambda y: setattr(self, "count", 5), x) * self.count
+
+
+def assigning(self, x):
+    return untaken(lambda y: setattr(self, "h", hy.ones(2)), x)
+
+
+@pytest.mark.parametrize("act", [counting_turns, listing_turns, flagging, assigning])
+def test_python_state_that_a_branch_or_a_loop_changes_is_refused(act):
+    module = Stateful(act)
+    h = module.h
+    with pytest.raises(hy.TraceError, match=r"a branch or a loop changes \S*(turns|seen|count|h),"):
+        hy.trace(module, X)
+    assert untouched(module, h)
+
+
+def test_a_loop_may_fill_a_list_that_it_never_looks_at():
+    def act(self, x):
+        def turn(y):
+            self.past.append(y)
+            return y + x
+
+        return thrice(turn)
+
+    assert hy.compile(Stateful(act), X)(X).tolist() == [4, 4]
+
+
 def test_a_refusal_that_the_function_catches_still_counts():
     def function(x):
         try:
