@@ -118,7 +118,7 @@ def objects_of(modules: Iterable[Module], target: Target) -> dict[str, bytes]:
             with _parsed((ahead or module.text)(), target) as parsed:
                 machine, ahead = _machine(target), None
                 with suppress(RuntimeError):  # Python starts no thread once it has begun to exit
-                    ahead = following and writer.submit(following.text).result
+                    ahead = writer.submit(following.text).result if following else None
                 objects[module.symbol] = machine.emit_object(parsed)
             disk.write(cache_key(module.symbol, target), objects[module.symbol])
     return objects

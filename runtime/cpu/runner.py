@@ -25,6 +25,7 @@ from hybrid.runtime.cpu.recycling import recycled_empty
 
 _CYCLES_WITH_GIL = 40_000
 _LEAST_ROOM_BYTES = 1 << 12
+_COPIED_BYTES = 1 << 17  # a smaller result is copied out of its room sooner than a new room is made
 _BYTE = np.dtype(np.uint8)
 _NOTHING = np.empty(0, _BYTE)
 
@@ -115,7 +116,7 @@ class Runner:
             workspace = _NOTHING
         results: list[Array] = []
         try:
-            if status := self._enter(call.frame, workspace, results, inputs):
+            if (status := self._enter(call.frame, workspace, results, inputs)) or self._late:
                 if status == UNFIT:
                     return None
                 if status == NEEDS_WORKSPACE:
@@ -162,28 +163,29 @@ class Runner:
 
     def _finish(self, call: Call, status: int, inputs: Sequence[Array], results: list[Array]) -> None:
         """Python runs at each pause, so a Ctrl-C arrives here."""
-        try:
-            while status:
-                subject, detail = call.words.item(Context.SUBJECT), call.words.item(Context.DETAIL)
-                if status == Status.NEEDS_ROOM and detail <= MAX_BUFFER_BYTES:
-                    self._enlarge(call, subject, detail)
-                elif status == Status.CALLS_HOST:
-                    operand, result = map(call.view, self.image.host_calls[subject])
-                    result[...] = np.reshape(self.linked.host_functions[subject](operand.copy()), result.shape)
-                elif status == Status.OVER_BUDGET and self._watch:
-                    self._watch(subject, call)
-                elif status == Status.OVER_BUDGET:
-                    call.words[Context.BUDGET] = self._registers[Context.BUDGET]
-                elif status != Status.TURNING:
-                    raise self._error(call, status, inputs)
-                status = self._resume(call.address)
-            for number, place in self._late:
-                room = call.rooms[place.base]
-                result = ndarray(call.shape(place), as_dtype(place.dtype).numpy, room)
-                results.insert(number, result if 2 * result.nbytes >= len(room) else result.copy())
-        finally:
-            for _, place in self._late:
-                call.rooms.pop(place.base, None)
+        while status:
+            subject, detail = call.words.item(Context.SUBJECT), call.words.item(Context.DETAIL)
+            if status == Status.NEEDS_ROOM and detail <= MAX_BUFFER_BYTES:
+                self._enlarge(call, subject, detail)
+            elif status == Status.CALLS_HOST:
+                operand, result = map(call.view, self.image.host_calls[subject])
+                result[...] = np.reshape(self.linked.host_functions[subject](operand.copy()), result.shape)
+            elif status == Status.OVER_BUDGET and self._watch:
+                self._watch(subject, call)
+            elif status == Status.OVER_BUDGET:
+                call.words[Context.BUDGET] = self._registers[Context.BUDGET]
+            elif status != Status.TURNING:
+                raise self._error(call, status, inputs)
+            status = self._resume(call.address)
+        for number, place in self._late:
+            room = call.rooms[place.base]
+            result = ndarray(call.shape(place), as_dtype(place.dtype).numpy, room)
+            if result.nbytes < max(len(room) // 2, _COPIED_BYTES):
+                result = result.copy()
+            else:  # the room goes to the caller
+                call.words[place.base + 1] = 0
+                del call.rooms[place.base]
+            results.insert(number, result)
 
     def _enlarge(self, call: Call, register: int, size: int) -> None:
         old = call.rooms.get(register, _NOTHING)

@@ -67,7 +67,7 @@ def native_tensors(graph: Graph, options: Options, isas: Sequence[str]) -> dict[
             start = {"image": image, "wanted": recipes.refer(wanted_by(image, plan, schedules))}
             manifests[target] = {"objects": names, "threads": threads, "start": start | {"recipes": recipes.entries}}
     # Where rewrites compute most weights anew, those would double the file. Loading then lowers the graph.
-    weight_bytes = sum(node.weight.stored_bytes for node in graph.nodes if node.op == "constant")
+    weight_bytes = sum(node.weight.stored_bytes for node in graph.all_nodes() if node.op == "constant")
     small = sum(each.nbytes for each in recipes.tensors.values()) < _SMALL_BYTES + 0.6 * weight_bytes
     for target, manifest in manifests.items():
         text = json.dumps(manifest if small else manifest | {"start": None}, separators=(",", ":"))

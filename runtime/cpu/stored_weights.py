@@ -57,7 +57,7 @@ def followed(graph: Graph, entries: Sequence[Any], tensors: Mapping[str, Array],
 
 
 def _weights_of(graph: Graph) -> list[Weight]:
-    return list({node.weight: None for node in graph.nodes if node.op == "constant"})
+    return list({node.weight: None for node in graph.all_nodes() if node.op == "constant"})
 
 
 def _plain(value: Any) -> Any:

@@ -81,7 +81,7 @@ def countdown():
 
 
 def test_a_loop_stacks_rows_until_its_data_ends_it(countdown):
-    cases = [(0, 9), (1, 9), (700, 999), (70, 33), (5, 0)]
+    cases = [(0, 9), (1, 9), (1500, 9999), (1400, 9999), (70, 33), (5, 0)]
     results = [run(countdown, ROW + first, most) for first, most in cases]
     for result, (first, most) in zip(results, cases, strict=True):
         np.testing.assert_array_equal(result, ROW + first - np.arange(min(first, most))[:, None])
@@ -106,6 +106,7 @@ def test_memory_that_cannot_be_had_is_an_error_and_the_next_call_works(countdown
     def scarce(shape, dtype):
         return np.empty(shape if shape[0] < 20_000 else 1 << 60, dtype)
 
+    countdown = CpuExecutable(countdown.plan, countdown.options)  # which has no room yet
     monkeypatch.setattr(runner, "recycled_empty", scarce)
     with pytest.raises(MemoryError, match="out of memory for a tensor of 16,480 bytes"):
         run(countdown, ROW + 500, 500)

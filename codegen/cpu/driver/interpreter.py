@@ -7,7 +7,8 @@
 Each returns a `Status`. A context serves one call at a time; `Image` and `Context` say how to make one. `dims` holds
 the inputs' shapes, end to end. `hybrid_prepare` checks them, and leaves the outputs' shapes and the workspace's size in
 the context. `hybrid_run` does that too, unless the shapes are those of last time, and then runs the body. `buffers`
-holds the workspace, the inputs, and those outputs whose sizes do not come from data.
+holds the workspace, the inputs, and those outputs whose sizes do not come from data. The others end up in rooms, which
+the context keeps from call to call; to take one away, set its size to 0.
 
 The driver never allocates and never calls back. It pauses when it needs memory or a host function, and now and then in
 a loop. The caller then resumes it, or gives the call up; either way the context can be used again.

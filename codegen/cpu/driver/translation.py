@@ -121,10 +121,7 @@ class _Translator:
         late = {node: span for node, span in plan.lifetimes.items() if node not in self.offsets}
         registers: dict[int, int] = defaultdict(lambda: code.new(2))
         self.rooms = {node: registers[room] for node, room in share_rooms(late).items()}
-        for node in plan.outputs:
-            if node not in self.bases:
-                self.rooms[node] = code.new(2)
-                code.move(self.rooms[node] + 1, 0)  # the last call's went to its caller
+        self.rooms |= {node: code.new(2) for node in plan.outputs if node not in self.bases}
         for name in sorted(plan.late_dims):
             code.move(self.dims[name].register, 0)
         sizes = {node.type.nbytes: None for node in (*plan.lifetimes, *plan.outputs) if node not in self.rooms}
