@@ -22,7 +22,6 @@ from hybrid.runtime import saving
 from hybrid.runtime.base.backend import Executable, Options
 from hybrid.runtime.base.profile import Profile
 from hybrid.runtime.gpu.resident import Resident
-from hybrid.runtime.gpu.transfers import placed
 from hybrid.runtime.pipeline import compile_graph
 
 
@@ -109,10 +108,7 @@ class Program:
     def _run_with_state(self, values: list[Any]) -> list[Any]:
         note_effect("calling a program with state")
         with (state := self._state)._lock:
-            results = self._executable.run([*values, *state._values.values()])
-        if self.device == "gpu" and Resident not in map(type, values):
-            return [placed(result, False) for result in results]
-        return results
+            return self._executable.run([*values, *state._values.values()])
 
     def profile(self, /, *inputs: Any, **named: Any) -> Profile:
         """Times each kernel inside real calls with these inputs. The state stays as it is."""
@@ -184,6 +180,11 @@ class Program:
             for number, step in enumerate(self.kernels)
         )
         return Table((">#", "kernel", "writes", "where"), rows).html(repr(self)[1:-1])
+
+
+def parts_of(program: Program) -> tuple[Graph, Executable]:
+    """For the tools that look inside a program: the graph as traced, and what the compiler made of it."""
+    return program._graph, program._executable
 
 
 def compiled(graph: Graph, options: Options, state: Mapping[str, Array] | None = None) -> Program:

@@ -14,6 +14,7 @@ from hybrid.codegen.wgsl.passes.preparation import PASSES
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError, DeviceError, DTypeError
 from hybrid.ir.graph.nodes import Graph, Port, bind_dims
+from hybrid.ir.graph.state import given_inputs
 from hybrid.ir.plan.steps import Plan, Step
 from hybrid.runtime.base.backend import Backend, Executable, Memory, Options
 from hybrid.runtime.base.inputs import host_input
@@ -31,6 +32,7 @@ class GpuExecutable(Executable):
     def __init__(self, lowered: Graph, options: Options) -> None:
         self.options, self._ports = options, lowered.inputs
         self._updates = {state.output: state.input for state in lowered.states}
+        self._given = len(given_inputs(lowered))  # the others are state that the program keeps
         self._executor = Executor(lowered, half=options.precision == "float16")
         self.plan = self._executor.planner.plan
         lowered_inputs, conditions = self._ports, self._executor.conditions
@@ -81,13 +83,16 @@ class GpuExecutable(Executable):
         for position in self._updates.values():
             if not isinstance(inputs[position], Resident):
                 raise DeviceError(f"input {self._ports[position].name!r} is updated on the GPU, but is on the CPU")
+        on_host = not any(isinstance(x, Resident) for x in inputs[: self._given])
         with shared_device().lock:  # so that no other thread's work splits this submission
-            if not any(isinstance(x, Resident) for x in inputs):
-                return self._executor.run_to_host(*self._on_device(inputs))
-            outputs = self._executor.run(*self._on_device(inputs))
+            arrays, dims = self._on_device(inputs)
+            outputs = (
+                self._executor.run_to_host(arrays, dims, self._updates) if on_host else self._executor.run(arrays, dims)
+            )
         for output, position in self._updates.items():
             inputs[position].replace(outputs[output])
-        return [Resident(array) for number, array in enumerate(outputs) if number not in self._updates]
+        results = (array for number, array in enumerate(outputs) if number not in self._updates)
+        return list(results if on_host else map(Resident, results))
 
     def fault(self) -> str | None:
         try:

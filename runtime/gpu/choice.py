@@ -6,7 +6,8 @@ from collections import defaultdict
 from collections.abc import Mapping
 
 from hybrid.codegen.wgsl.language.scalars import fits, is_checked
-from hybrid.codegen.wgsl.passes.preparation import PASSES, lift_size_arithmetic
+from hybrid.codegen.wgsl.passes.preparation import PASSES
+from hybrid.codegen.wgsl.passes.size_arithmetic import lift_size_arithmetic
 from hybrid.ir.base.dtypes import float64
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.base.sizes import evaluate
@@ -30,7 +31,7 @@ def gpu_gains(graph: Graph, dims: Mapping[str, int], precision: str) -> bool:
     if not find_adapters() or not chosen_adapter().is_hardware:
         return False
     prepared, _ = lift_size_arithmetic(lower(graph, own=PASSES))
-    if not all(map(_can_be_held, prepared.nodes)):
+    if not all(map(_can_be_held, prepared.all_nodes())):
         return False
     plan, known = fuse(prepared), defaultdict(lambda: _UNKNOWN_DIM, dims)
     gain = sum(evaluate(step.kernel.flops, known) - _DISPATCH_FLOPS for step in plan.steps)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from contextlib import suppress
 from statistics import median
 from typing import Any, NamedTuple, TypeVar
@@ -10,8 +10,8 @@ from typing import Any, NamedTuple, TypeVar
 import numpy as np
 
 from hybrid.codegen.wgsl.language.storage import register_type
-from hybrid.codegen.wgsl.passes.preparation import lift_size_arithmetic
 from hybrid.codegen.wgsl.passes.scratch import with_scratch
+from hybrid.codegen.wgsl.passes.size_arithmetic import lift_size_arithmetic
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.graph.interpreter import interpret
 from hybrid.ir.graph.nodes import Graph, Node
@@ -53,7 +53,7 @@ class Executor:
 
     def __init__(self, graph: Graph, half: bool = False) -> None:
         self.device, self._half = shared_device(), half
-        self._graph, self._on_host = lift_size_arithmetic(graph)
+        self._graph, self._recipes = lift_size_arithmetic(graph)
         self.conditions = self._graph.conditions
         for node in (*self._graph.parameters, *self._graph.results):
             register_type(node.dtype)
@@ -74,7 +74,7 @@ class Executor:
     def _planner(self, max_buffers: int) -> Planner:
         if max_buffers not in self._planners:
             plan = with_scratch(fuse(self._graph, max_buffers))
-            planner = Planner(self.device, plan, half_buffers(plan) if self._half else ())
+            planner = Planner(self.device, plan, half_buffers(plan) if self._half else (), self._recipes)
             planner.build_pipelines()
             self._constants(planner)
             self._planners[max_buffers] = planner
@@ -95,22 +95,19 @@ class Executor:
 
     def _make_ready(self, dims: Mapping[str, int]) -> _Ready:
         planner, layout = self._within_bindings(lambda planner: (planner, planner.layout(dims)))
-        from_sizes = [upload(array).block for array in interpret(self._on_host, [], dims)]
+        from_sizes = [upload(interpret(recipe, [], dims)[0]).block for recipe in self._recipes.values()]
         return _Ready(layout, from_sizes + self._constants(planner), {})
 
-    def _given(self, planner: Planner, inputs: Sequence[DeviceArray], dims: Mapping[str, int]) -> dict[Node, Block]:
-        from_sizes = [upload(array).block for array in interpret(self._on_host, [], dims)]
-        blocks = (*(array.block for array in inputs), *from_sizes, *self._constants(planner))
-        return dict(zip((*planner.plan.inputs, *planner.constants), blocks, strict=True))
+    def _given(self, planner: Planner, inputs: Sequence[DeviceArray]) -> dict[Node, Block]:
+        given = {node: array.block for node, array in zip(planner.plan.inputs, inputs, strict=False)}
+        return given | dict(zip(planner.constants, self._constants(planner), strict=True))
 
     def _enqueue(
         self, inputs: Sequence[DeviceArray], dims: Mapping[str, int], cannot_fail: bool = False
     ) -> tuple[list[DeviceArray], list[Verdict]]:
         """Under the device's lock. The outputs are sound only if the verdicts are, once the queue has been read."""
         if not self.planner.has_only_steps:
-            return self._within_bindings(
-                lambda planner: Walker(planner, self._given(planner, inputs, dims), dims).run()
-            )
+            return self._within_bindings(lambda planner: Walker(planner, self._given(planner, inputs), dims).run())
         layout, constants, known = self._ready(dims)
         outputs = list(map(self.device.memory.take, layout.output_classes))
         temporaries = self.device.memory.workspace(layout.temporary_classes)
@@ -142,26 +139,28 @@ class Executor:
             verdict.raise_fault()
         return outputs
 
-    def run_to_host(self, inputs: Sequence[DeviceArray], dims: Mapping[str, int]) -> list[Array]:
-        """Like `run`, with the outputs and the verdict in one readback."""
+    def run_to_host(
+        self, inputs: Sequence[DeviceArray], dims: Mapping[str, int], staying: Container[int] = ()
+    ) -> list[Any]:
+        """Like `run`, with the verdict and all outputs but those that are `staying` in one readback."""
         with shared_device().lock:
             outputs, verdicts = self._enqueue(inputs, dims)
-            arrays = download(outputs)
+            arrays = iter(download([array for number, array in enumerate(outputs) if number not in staying]))
         for verdict in verdicts:
             verdict.raise_fault()
-        return arrays
+        return [array if number in staying else next(arrays) for number, array in enumerate(outputs)]
 
     def run_plan(self, plan: Plan, inputs: Sequence[DeviceArray], dims: Mapping[str, int]) -> list[Array]:
         """Runs another plan of the same steps. A value beyond float16 is no fault, so that it can be looked at."""
-        planner = Planner(self.device, plan, self.planner.halves)
+        planner = Planner(self.device, plan, self.planner.halves, self._recipes)
         with shared_device().lock:
-            return download(Walker(planner, self._given(planner, inputs, dims), dims, (HalfOverflow,)).run_to_end())
+            return download(Walker(planner, self._given(planner, inputs), dims, (HalfOverflow,)).run_to_end())
 
     def times(self, inputs: Sequence[DeviceArray], dims: Mapping[str, int]) -> list[KernelTime]:
         """Each step's figures, with its time as the median over calls."""
 
         def timed(planner: Planner) -> dict[Step, KernelTime]:
-            walker = TimingWalker(planner, self._given(planner, inputs, dims), dims)
+            walker = TimingWalker(planner, self._given(planner, inputs), dims)
             walker.run()
             return walker.totals
 

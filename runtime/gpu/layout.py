@@ -15,7 +15,7 @@ from hybrid.codegen.wgsl.language.storage import stored_bytes
 from hybrid.ir.base.dtypes import DType, float16
 from hybrid.ir.base.errors import DeviceError
 from hybrid.ir.base.sizes import Size, evaluate, leaves
-from hybrid.ir.graph.nodes import Node
+from hybrid.ir.graph.nodes import Graph, Node
 from hybrid.ir.kernel.kernels import Kernel
 from hybrid.ir.plan.steps import Plan, Step
 from hybrid.runtime.gpu.device import Device
@@ -59,8 +59,9 @@ class Layout(NamedTuple):
 
 
 class Planner:
-    def __init__(self, device: Device, plan: Plan, halves: Collection[Node]) -> None:
-        self.device, self.plan, self.halves = device, plan, halves
+    def __init__(self, device: Device, plan: Plan, halves: Collection[Node], recipes: Mapping[Node, Graph]) -> None:
+        """`recipes` are for the plan's last inputs, which the host makes from the dimensions."""
+        self.device, self.plan, self.halves, self.recipes = device, plan, halves, recipes
         self.constants = list(dict.fromkeys(n for step in plan.steps for n in step.buffers if n.op == "constant"))
         self._kernels = {step: self.as_stored(step) for step in plan.steps}
         self._pipelines: dict[tuple[Step, tuple[int, ...]], list[tuple[Size, Pipeline]]] = {}

@@ -11,7 +11,8 @@ import numpy as np
 
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import DeviceError, ShapeError
-from hybrid.ir.graph.nodes import Node
+from hybrid.ir.graph.interpreter import interpret
+from hybrid.ir.graph.nodes import Graph, Node
 from hybrid.ir.plan.steps import ReadSize, Step, walk
 from hybrid.runtime.base.profile import KernelTime, launch_time
 from hybrid.runtime.gpu.arrays import DeviceArray, download, upload
@@ -49,6 +50,7 @@ class Walker:
         self._words = self._batches = 0
         self._verdicts: list[Verdict] = []
         self._has_called_host = False
+        self._made_for: dict[Node, list[int]] = {}  # the dimensions that each recipe was last run with
 
     def run(self) -> tuple[list[DeviceArray], list[Verdict]]:
         """The outputs, which are sound only if the verdicts are, once the queue has been read."""
@@ -84,6 +86,9 @@ class Walker:
             geometry = self._planner.geometry(step, self._dims)
         if not geometry.rounds:
             return
+        if recipes := self._planner.recipes:
+            for node in filter(recipes.__contains__, step.buffers):
+                self._refresh(node, recipes[node])
         if (bound := self._bound.get(step)) is None or bound[0] is not geometry:
             bound = self._bound[step] = geometry, self._bind(step, geometry)
         handle, shader = geometry.pipeline.handle, geometry.pipeline.shader
@@ -94,6 +99,13 @@ class Walker:
                 if self._batches >= _BATCHES_AHEAD:
                     self._read()
             self._add(step, geometry, Launch(handle, bound[1], geometry.grid, shader.can_fail, self._place(sizes)))
+
+    def _refresh(self, node: Node, recipe: Graph) -> None:
+        values = [self._dims[name] for name in recipe.dims]
+        if self._made_for.get(node) != values:
+            self._send()  # what reads the old value goes first
+            self._write(node, interpret(recipe, [], self._dims)[0])
+            self._made_for[node] = values
 
     def _add(self, step: Step, geometry: Geometry, launch: Launch) -> None:
         self._launches.append(launch)

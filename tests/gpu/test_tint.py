@@ -9,8 +9,9 @@ import pytest
 import hybrid as hy
 from hybrid.codegen.wgsl.language import library
 from hybrid.codegen.wgsl.language.module import Target
-from hybrid.codegen.wgsl.passes.preparation import PASSES, lift_size_arithmetic
+from hybrid.codegen.wgsl.passes.preparation import PASSES
 from hybrid.codegen.wgsl.passes.scratch import with_scratch
+from hybrid.codegen.wgsl.passes.size_arithmetic import lift_size_arithmetic
 from hybrid.codegen.wgsl.schedules.choice import generate
 from hybrid.ir.passes.lowering import lower
 from hybrid.ir.plan.fusion import fuse
@@ -68,7 +69,7 @@ def errors_of(tmp_path_factory):
 
 def shaders_of(graph, half=False, pages=1):
     plan = with_scratch(fuse(lift_size_arithmetic(lower(graph, own=PASSES))[0], 7))
-    planner = Planner(None, plan, half_buffers(plan) if half else ())
+    planner = Planner(None, plan, half_buffers(plan) if half else (), {})
     return {
         shader.source
         for kernel in {planner.as_stored(step) for step in plan.steps}

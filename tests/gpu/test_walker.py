@@ -44,7 +44,7 @@ def copy(source, target, start=0):
 
 
 def runner(source, result, *schedule):
-    planner = Planner(device := shared_device(), Plan((source,), (result,), schedule), ())
+    planner = Planner(device := shared_device(), Plan((source,), (result,), schedule), (), {})
 
     def run(array, **dims):
         spoil_idle_memory()

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from dataclasses import replace
-
 import numpy as np
 
 from hybrid.codegen.wgsl.language.scalars import identity
 from hybrid.codegen.wgsl.passes.projections import merge_projections
-from hybrid.ir.base.dtypes import float64
 from hybrid.ir.base.sizes import ceildiv, product
 from hybrid.ir.base.types import replaced
 from hybrid.ir.graph.builder import constant, emit, rewrite, scalar
-from hybrid.ir.graph.nodes import Graph, Node, ancestors
+from hybrid.ir.graph.nodes import Graph, Node
 from hybrid.ir.kernel.anchors import is_depthwise
 from hybrid.ir.ops.primitives import REDUCTIONS
 from hybrid.ir.passes.lowering import Pass
@@ -74,26 +71,3 @@ def _part_count(node: Node) -> int:
     if not isinstance(length, int):
         return wanted
     return max(min(wanted, length * 16 // long) if length >= long else 1, 64 * (length >= _TOO_LONG))
-
-
-def lift_size_arithmetic(graph: Graph) -> tuple[Graph, Graph]:
-    """Arithmetic such as `size ** -0.5` is traced in float64, as Python would do it, so it is left to the host.
-
-    Gives the graph with those results as further inputs, and the graph that computes them from the dimensions.
-    """
-    known: set[Node] = set()  # without the inputs' elements
-    copies: dict[Node, Node] = {}
-    lifted: dict[Node, Node] = {}
-    for node in graph.nodes:
-        if node.op != "input" and known.issuperset(node.inputs):
-            known.add(node)
-        operands = tuple(copies[each] for each in node.inputs)
-        if node in known and node.dtype is not float64 and any(each.dtype is float64 for each in node.inputs):
-            copies[node] = lifted[node] = Node("input", (), {"name": f"size {len(lifted)}"}, node.type)
-        else:
-            copies[node] = node if operands == node.inputs else replace(node, inputs=operands)
-    parameters, results = (*graph.parameters, *lifted.values()), tuple(copies[node] for node in graph.results)
-    needed = set(ancestors(results))
-    nodes = (*parameters, *(node for node in copies.values() if node in needed and node.op != "input"))
-    on_host = Graph((), tuple(lifted), tuple(map(str, range(len(lifted)))), tuple(ancestors(lifted)))
-    return replace(graph, parameters=parameters, results=results, nodes=nodes), on_host
