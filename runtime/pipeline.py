@@ -6,7 +6,7 @@ from collections.abc import Mapping
 
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.graph.nodes import Graph
-from hybrid.ir.passes.lowering import AfterPass, lower
+from hybrid.ir.passes.lowering import AfterPass, NodeCounts, lower
 from hybrid.runtime.base.backend import Backend, Executable, Options
 
 
@@ -14,7 +14,10 @@ def compile_graph(graph: Graph, options: Options) -> Executable:
     """The device is "cpu" or "gpu"."""
     backend = _backend(options.device)
     options = backend.settle(options)
-    return backend.build(lowered(graph, options), options)
+    counts = NodeCounts(graph)
+    executable = backend.build(lowered(graph, options, counts.note), options)
+    executable.passes = counts.passes
+    return executable
 
 
 def lowered(graph: Graph, options: Options, after_pass: AfterPass | None = None) -> Graph:

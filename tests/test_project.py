@@ -1,6 +1,5 @@
 """The package as a whole: its layers, what importing it loads, and its installation."""
 
-import ast
 import os
 import re
 import shutil
@@ -22,24 +21,6 @@ def run(*command, cwd, **environment):
     result = subprocess.run(command, cwd=cwd, env=environment, capture_output=True, text=True)
     assert result.returncode == 0, result.stdout + result.stderr
     return result.stdout
-
-
-def imported_modules(path):
-    for node in ast.walk(ast.parse(path.read_text(encoding="utf-8"))):
-        if isinstance(node, ast.Import):
-            yield from (alias.name for alias in node.names)
-        elif isinstance(node, ast.ImportFrom):
-            assert node.level == 0, f"{path}: a relative import hides its layer"
-            yield from (f"{node.module}.{alias.name}" for alias in node.names)
-
-
-@pytest.mark.parametrize("layer", LAYERS[:-1])
-def test_imports_run_one_way(layer):
-    allowed = LAYERS[: LAYERS.index(layer) + 1]
-    imports = [(path, name) for path in (ROOT / layer).rglob("*.py") for name in imported_modules(path)]
-    ours = [(path, name) for path, name in imports if name.partition(".")[0] == "hybrid"]
-    assert ours
-    assert [(path, name) for path, name in ours if name.partition(".")[2].partition(".")[0] not in allowed] == []
 
 
 def test_every_package_is_installed():

@@ -25,7 +25,7 @@ from hybrid.cli import arrays
 from hybrid.cli.arguments import check_destination, check_nothing_is_lost
 from hybrid.cli.models import add_running, program_for
 from hybrid.cli.terminal import json_number, progress
-from hybrid.compiler.program import Program
+from hybrid.compiler.program import Program, parts_of
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError, Error, FormatError
 from hybrid.ir.base.text import Table, printable
@@ -33,7 +33,7 @@ from hybrid.ir.graph.nodes import Graph, bind_dims
 from hybrid.runtime.base.files import replacing
 
 _LANGUAGES = ("llvm", "asm", "wgsl")
-_VIEWS = ("summary", "graph", "kernels", "fusion", "memory", *_LANGUAGES, "profile", "compare")
+_VIEWS = ("summary", "graph", "plan", "kernels", "fusion", "memory", *_LANGUAGES, "profile", "compare")
 _SETTINGS = ("device", "isa", "precision")
 _EXPORTS = {".dot": Graph.to_dot, ".svg": Graph.to_svg, ".json": Graph.to_json}
 
@@ -125,7 +125,7 @@ def _views(options: argparse.Namespace) -> list[str]:
 def _sections(
     program: Program, inputs: Sequence[Array], views: Sequence[str], options: argparse.Namespace
 ) -> Iterator[_Section]:
-    inspect, graph = hybrid.inspect, program._graph
+    inspect, graph = hybrid.inspect, parts_of(program)[0]
     sizes = bind_dims(program.inputs, graph.conditions, [x.shape for x in inputs])
     if options.after is not None:
         graphs = inspect.passes(program)
@@ -134,6 +134,7 @@ def _sections(
         graph = graphs[options.after]
     profile = program.profile(*inputs) if options.trace or "profile" in views else None
     listings = {
+        "plan": lambda: inspect.plan(program),
         "kernels": lambda: inspect.kernels(program, options.kernel),
         "fusion": lambda: inspect.why_not_fused(program),
         "memory": lambda: inspect.memory_plan(program, sizes),
@@ -165,7 +166,7 @@ def _sections(
 
 
 def _comparison(program: Program, inputs: Sequence[Array], options: argparse.Namespace) -> _Section:
-    reference = hybrid.compile(program._graph, **dict(options.against)) if options.against else None
+    reference = hybrid.compile(parts_of(program)[0], **dict(options.against)) if options.against else None
     result = hybrid.inspect.compare(program, *inputs, reference=reference, tolerance=options.tolerance)
     checks = [
         {**each._asdict(), "kernel": each.kernel.name, "error": json_number(each.error)} for each in result.checks

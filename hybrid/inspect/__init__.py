@@ -2,7 +2,7 @@
 
 from hybrid.inspect.comparison import Check, Comparison, compare
 from hybrid.inspect.inputs import example_inputs
-from hybrid.inspect.listings import kernels, memory_plan, passes, why_not_fused
+from hybrid.inspect.listings import kernels, memory_plan, passes, plan, why_not_fused
 from hybrid.inspect.lookup import values
 from hybrid.inspect.modules import layers
 from hybrid.inspect.overview import Summary, summary
@@ -19,6 +19,7 @@ __all__ = [
     "layers",
     "memory_plan",
     "passes",
+    "plan",
     "report",
     "summary",
     "tape",

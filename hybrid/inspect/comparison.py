@@ -11,21 +11,22 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid.compiler.compiling import compile
 from hybrid.compiler.program import Program
 from hybrid.inspect.index import Index, read, written
-from hybrid.inspect.inputs import arrays_for, check_is_program, concrete
+from hybrid.inspect.inputs import arrays_for, executable_of, graph_of
 from hybrid.ir.base.dtypes import Array, as_dtype
 from hybrid.ir.base.errors import ArgumentError
-from hybrid.ir.base.sizes import evaluate
+from hybrid.ir.base.sizes import Shape, evaluate
 from hybrid.ir.base.text import Table, printable
-from hybrid.ir.base.types import inverse_order
-from hybrid.ir.graph.interpreter import interpret, run_operation, walk
-from hybrid.ir.graph.nodes import Graph, Node, ancestors, map_sizes
+from hybrid.ir.base.types import Several, inverse_order
+from hybrid.ir.graph.export import names_in
+from hybrid.ir.graph.interpreter import interpret
+from hybrid.ir.graph.nodes import Graph, Node, ancestors, dims_in
 from hybrid.ir.graph.provenance import REORDERINGS
-from hybrid.ir.ops.primitives import OPERATIONS
-from hybrid.ir.plan.steps import Step, flattened
+from hybrid.ir.ops.primitives import PRIMITIVES
+from hybrid.ir.plan.steps import Loop, Step, entries, flattened
 from hybrid.runtime.gpu.precision import HalfOverflow
+from hybrid.runtime.gpu.transfers import placed
 
 _TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2, "int8": 1e-1}
 
@@ -91,73 +92,113 @@ def compare(
     `tolerance` defaults to what suits the coarsest precision involved, and is 1e-4 for float32.
     Integers and booleans must be equal, and so must the places of NaNs and infinities.
     """
-    programs = [program] if reference is None else [program, reference]
-    for each in programs:
-        check_is_program(each)
+    precisions = [executable_of(each).options.precision for each in (program, reference) if each is not None]
     if tolerance is None:
-        halves = {node.dtype.name for node in program._graph.nodes if node.dtype.is_half}
-        tolerance = max(_TOLERANCES[name] for name in (*halves, *(each.precision for each in programs)))
+        halves = {node.dtype.name for node in graph_of(program).all_nodes() if node.dtype.is_half}
+        tolerance = max(_TOLERANCES[name] for name in (*halves, *precisions))
     if not isinstance(tolerance, int | float | np.floating) or not 0 <= tolerance < math.inf:
         raise ArgumentError(f"tolerance: expected a finite number of at least 0, got {tolerance!r}")
     arrays, dims = arrays_for(program, inputs, named)
     run = _Run(program, arrays, dims)
     found = _interpreted(run) if reference is None else _computed_by(reference, run)
     errors = {buffer: (against, error) for buffer, against, error in found}
-    has_nan = {node for node, value in run.buffers.items() if node.dtype.is_floating_point and np.isnan(value).any()}
+    given_nan, has_nan = _with_nan(run.given), _with_nan(run.buffers)
     steps, checks = run.index.plan.steps, []
     for buffer, writers in run.index.writers.items():
+        if buffer not in run.buffers:
+            continue
         against, error = errors.get(buffer, ("", 0.0))
         diverges = error > (float(tolerance) if buffer.dtype.is_floating_point else 0)
-        makes_nan = buffer in has_nan and has_nan.isdisjoint(_operands(run.index, buffer))
+        makes_nan = buffer in has_nan - given_nan and (has_nan | given_nan).isdisjoint(_operands(run.index, buffer))
         name, last = run.index.buffer(buffer), writers[-1]
         checks.append(Check(last, steps[last], name, tuple(writers), against, error, diverges, makes_nan))
     return Comparison(tuple(sorted(checks, key=lambda check: check.number)), float(tolerance))
 
 
+def _with_nan(buffers: Mapping[Node, Array]) -> set[Node]:
+    return {node for node, value in buffers.items() if node.dtype.is_floating_point and np.isnan(value).any()}
+
+
 def _operands(index: Index, buffer: Node) -> set[Node]:
     """What the buffer is computed from. A loop feeds on its own results, so it counts as one kernel."""
-    makers = [index.plan.steps[number] for number in index.writers[buffer]]
-    if buffer.op == "history":
-        loops = (flattened((entry,)) for entry in index.plan.schedule)
-        makers = [step for steps in loops if not set(steps).isdisjoint(makers) for step in steps]
+    makers = {index.plan.steps[number] for number in index.writers[buffer]}
+    for loop in (entry for entry in entries(index.plan.schedule) if isinstance(entry, Loop)):
+        if not makers.isdisjoint(steps := flattened(loop.body)):
+            makers.update(steps)
     return {each for step in makers for each in read(step)} - {each for step in makers for each in written(step)}
 
 
 class _Run:
-    """One call in which no buffer is overwritten."""
+    """One call in which no buffer is overwritten, but by a loop's next turn."""
 
     def __init__(self, program: Program, arrays: Sequence[Array], dims: Mapping[str, int]) -> None:
-        self.graph, self.arrays, self.dims = program._graph, arrays, dims
-        if self.graph.states:  # state that is updated in place would be lost to the reference
-            program = compile(replace(self.graph, states=()), **program._executable.options.given())
-        self.index, plan = Index(program), program._executable.plan
-        kept = replace(plan, outputs=(*plan.outputs, *plan.lifetimes))
-        self.buffers = dict(zip(kept.outputs, program._executable.run_plan(kept, arrays, dims), strict=True))
+        self.index, self.arrays, self.dims = Index(program), arrays, dims
+        self.graph, executable, plan = self.index.graph, self.index.executable, self.index.plan
+        states = {state.output: state.input for state in self.graph.states}
+        returned = [number for number in range(len(self.graph.results)) if number not in states]
+        # The buffer of each result. A plan that writes its state in place has no outputs for it.
+        self.results = {output: plan.inputs[position] for output, position in states.items()}
+        self.results.update(zip(returned, plan.outputs, strict=False))
+        if len(plan.outputs) > len(returned):
+            self.results = dict(enumerate(plan.outputs))
+
+        def inputs(on_gpu: bool) -> list[Any]:
+            return [placed(x.copy(), on_gpu) if n in states.values() else x for n, x in enumerate(arrays)]
+
+        self.temporaries = self._with_values()
+        kept, updated = replace(plan, outputs=(*plan.outputs, *self.temporaries)), inputs(False)
+        self.given = dict(zip(plan.inputs, arrays, strict=False))
+        self.buffers = dict(zip(kept.outputs, executable.run_plan(kept, updated, dims), strict=True))
+        self.buffers.update(
+            (node, x) for node, x in zip(plan.inputs, updated, strict=False) if node in self.index.writers
+        )
         # From an ordinary call, so that a fault in the sharing of memory shows too.
         with suppress(HalfOverflow):
-            self.buffers.update(zip(plan.outputs, program._executable.run(arrays), strict=True))
-        self.buffers.update(zip(plan.inputs, arrays, strict=False))
+            results = executable.run(inputs(program.device == "gpu"))
+            self.buffers.update((self.results[n], placed(x, False)) for n, x in zip(returned, results, strict=True))
 
-    def traced_values(self) -> dict[int, list[tuple[Node, Array]]]:
-        """By a traced node's number, the buffers that hold its value, each laid out as that node is."""
-        plan, found = self.index.plan, defaultdict(list)
-        numbers = {node: number for number, node in enumerate(self.graph.nodes)}
-        for buffer, result in zip(plan.outputs, self.graph.results, strict=True):
-            found[numbers[result]].append((buffer, self.buffers[buffer]))
-        for buffer in plan.lifetimes:
-            node, value = buffer, self.buffers[buffer]
-            if node.op == "history":  # its last entry is the state before the loop
-                value = value[:-1]
-            while node.op in REORDERINGS or (node.op == "cast" and _only_rounds(node)):
-                if node.op == "permute":
-                    value = value.transpose(inverse_order(node.attrs["order"]))
-                node = node.inputs[0]
-                value = value.reshape(concrete(node.shape, self.dims))
-            if node.lineage and node.lineage.equals in numbers:
-                for view in node.lineage.after:
-                    value = _apply(view, [value], self.dims)
-                found[numbers[node.lineage.equals]].append((buffer, value))
+    def _with_values(self) -> list[Node]:
+        """The temporaries that a kernel writes in this call, and whose shapes are still known at its end."""
+        index, steps = self.index, self.index.plan.steps
+        outside = {step for step in steps if not index.around[step]}
+        ran = set(outside)
+        if len(ran) < len(steps):
+            with suppress(HalfOverflow):
+                ran.update(each.kernel for each in index.executable.profile(self.arrays).kernels if each.launches)
+        final = {*self.dims, *self.graph.defined}
+        steady = final.difference(*(node.attrs["dims"] for node in self.graph.nodes if node.op == "while"))
+        writers = {node: {steps[number] for number in index.writers.get(node, ())} for node in index.plan.lifetimes}
+        return [
+            node
+            for node, by in writers.items()
+            if by & ran and dims_in(node.shape) <= (final if by & outside else steady)
+        ]
+
+    def traced_values(self) -> dict[Node, list[tuple[Node, Array]]]:
+        """By traced node, the buffers that hold its value, each laid out as that node is."""
+        found, tensors = defaultdict(list), {node for node in self.index.names if not isinstance(node.type, Several)}
+        for number, buffer in self.results.items():
+            if buffer in self.buffers:
+                found[self.graph.results[number]].append((buffer, self.buffers[buffer]))
+        for buffer in self.temporaries:
+            with suppress(ValueError):  # several sizes from data leave a shape open
+                node, value = buffer, self.buffers[buffer]
+                while node.op in REORDERINGS or (node.op == "cast" and _only_rounds(node)):
+                    if node.op == "permute":
+                        value = value.transpose(inverse_order(node.attrs["order"]))
+                    node = node.inputs[0]
+                    value = self._reshaped(value, node.shape)
+                if node.lineage and node.lineage.equals in tensors:
+                    for view in node.lineage.after:
+                        is_permute = view.op == "permute"
+                        value = (
+                            value.transpose(view.attrs["order"]) if is_permute else self._reshaped(value, view.shape)
+                        )
+                    found[node.lineage.equals].append((buffer, value))
         return found
+
+    def _reshaped(self, value: Array, shape: Shape) -> Array:
+        return value.reshape([evaluate(size, self.dims) if dims_in(size) <= self.dims.keys() else -1 for size in shape])
 
 
 def _only_rounds(cast: Node) -> bool:
@@ -166,54 +207,48 @@ def _only_rounds(cast: Node) -> bool:
     return between_floats and (cast.lineage is None or cast.lineage.equals is None)
 
 
-def _apply(node: Node, operands: Sequence[Array], dims: Mapping[str, int]) -> Array:
-    attrs = {key: map_sizes(value, lambda size: evaluate(size, dims)) for key, value in node.attrs.items()}
-    return run_operation(node.op, operands, attrs)
-
-
 def _interpreted(run: _Run) -> list[tuple[Node, str, float]]:
-    """Compares as the interpreter goes, so that it need not keep its values."""
-    actual, numbers = run.traced_values(), {node: number for number, node in enumerate(run.graph.nodes)}
-    errors: list[tuple[Node, str, float]] = []
+    """Compares as the interpreter goes, so that it need not keep its values. In a loop, the last turn counts."""
+    actual, index = run.traced_values(), run.index
+    errors: dict[Node, tuple[str, float]] = {}
 
-    def check(node: Node, value: Array) -> Array:
-        number = numbers[node]
-        errors.extend((buffer, f"%{number} {node.op}", _error(got, value)) for buffer, got in actual.get(number, ()))
-        return value
+    def check(node: Node, value: Array) -> None:
+        errors.update({buffer: (index.operation(node), _error(got, value)) for buffer, got in actual.get(node, ())})
 
-    inputs = [check(*pair) for pair in zip(run.graph.parameters, run.arrays, strict=True)]
-    walk(run.graph, inputs, lambda node, operands: check(node, _apply(node, operands, run.dims)))
+    interpret(run.graph, run.arrays, run.dims, check)
     # What only the rewrites made, such as a padded copy, is checked against its own kernel's operations.
-    checked, plan = {buffer for buffer, *_ in errors}, run.index.plan
-    outside_loops = {entry for entry in plan.schedule if isinstance(entry, Step)}
-    for buffer in plan.lifetimes:
-        if buffer not in checked and outside_loops.issuperset(plan.steps[n] for n in run.index.writers[buffer]):
-            operands = ancestors(buffer.inputs, stop=run.buffers.__contains__)
-            loaded = tuple(node for node in operands if node in run.buffers)
-            computed = [*(node for node in operands if node not in run.buffers), buffer]
-            if all(node.op in OPERATIONS for node in computed):
+    known = run.buffers | run.given
+    for buffer in run.temporaries:
+        if buffer not in errors and not any(index.around[index.plan.steps[n]] for n in index.writers[buffer]):
+            operands = ancestors(buffer.inputs, stop=known.__contains__)
+            loaded = tuple(node for node in operands if node in known)
+            computed = [*(node for node in operands if node not in known), buffer]
+            if all(node.op in PRIMITIVES and node.dims <= run.dims.keys() for node in computed):
                 own = Graph(loaded, (buffer,), ("",), (*loaded, *computed))
-                (value,) = interpret(own, [run.buffers[node] for node in loaded], run.dims)
-                errors.append((buffer, "its own operations", _error(run.buffers[buffer], value)))
-    return errors
+                (value,) = interpret(own, [known[node] for node in loaded], run.dims)
+                errors[buffer] = "its own operations", _error(run.buffers[buffer], value)
+    return [(buffer, *found) for buffer, found in errors.items()]
 
 
 def _computed_by(reference: Program, run: _Run) -> Iterator[tuple[Node, str, float]]:
-    if _structure(reference._graph) != _structure(run.graph):
+    if _structure(graph_of(reference)) != _structure(run.graph):
         raise ArgumentError("reference: expected a program of the same model, but the two traced graphs differ")
-    expected = _Run(reference, run.arrays, run.dims).traced_values()
-    for number, pairs in run.traced_values().items():
-        for buffer, got in pairs if number in expected else ():
-            yield buffer, f"%{number} {run.graph.nodes[number].op}", _error(got, expected[number][0][1])
+    other = _Run(reference, run.arrays, run.dims)
+    expected = {other.index.names[node]: pairs[0][1] for node, pairs in other.traced_values().items()}
+    for node, pairs in run.traced_values().items():
+        for buffer, got in pairs if (name := run.index.names[node]) in expected else ():
+            yield buffer, run.index.operation(node), _error(got, expected[name])
 
 
 def _structure(graph: Graph) -> list[object]:
-    numbers = {node: number for number, node in enumerate(graph.nodes)}
-    return [(node.op, node.type, [numbers[operand] for operand in node.inputs]) for node in graph.nodes]
+    names = names_in(graph)
+    return [(node.op, node.type, [names[operand] for operand in node.inputs]) for node in names]
 
 
 @np.errstate(all="ignore")
 def _error(actual: Array, expected: Array) -> float:
+    if actual.shape != expected.shape:
+        return math.inf
     differs = actual != expected
     if not differs.any():
         return 0.0

@@ -2,28 +2,34 @@
 
 from __future__ import annotations
 
-from hybrid.ir.base.sizes import Size, product
+from collections import Counter, defaultdict
+from collections.abc import Mapping
+
+from hybrid.ir.base.sizes import evaluate, product
 from hybrid.ir.graph.composites import body_of
 from hybrid.ir.graph.nodes import Graph, Node
+from hybrid.ir.graph.weights import Weight
 
 
-def flops(node: Node) -> Size:
-    """Two for each multiply-add of a matrix product or a convolution, as papers count them."""
-    if node.op == "matmul":
-        return 2 * node.type.numel * node.inputs[0].shape[-1]
-    if node.op == "conv":
-        return 2 * node.type.numel * product(node.inputs[1].shape[:-1])
-    if node.op == "recur":
-        return node.shape[0] * total_flops(node.attrs["body"])
-    if node.kind == "composite":
-        return total_flops(body_of(node.op, [operand.type for operand in node.inputs], node.attrs))
-    return 0
+def flops(graph: Graph, dims: Mapping[str, int]) -> Counter[Node]:
+    """Two for each multiply-add of a matrix product or a convolution, as papers count them.
+
+    The costlier side of a branch counts. A size from data is 1, and a loop that its data ends makes one turn.
+    """
+    known, work = defaultdict(lambda: 1, dims), Counter[Node]()
+    for node in graph.nodes:
+        if node.op in ("matmul", "conv"):
+            depth = node.inputs[0].shape[-1] if node.op == "matmul" else product(node.inputs[1].shape[:-1])
+            work[node] = 2 * evaluate(node.type.numel * depth, known)
+        elif node.kind == "composite":
+            work[node] = flops(body_of(node.op, [operand.type for operand in node.inputs], node.attrs), known).total()
+        elif node.regions:
+            turns = evaluate(node.attrs["count"], known) if node.op == "while" and not node.attrs["turns"] else 1
+            inside = max((flops(region.graph, known) for region in node.regions), key=Counter.total)
+            work.update({each: turns * count for each, count in inside.items()})
+    return +work
 
 
-def total_flops(graph: Graph) -> Size:
-    return sum(map(flops, graph.nodes), start=0)
-
-
-def weights(graph: Graph) -> list[Node]:
+def weights(graph: Graph) -> list[Weight]:
     """The constants that are more than a single number."""
-    return [node for node in graph.nodes if node.op == "constant" and node.shape]
+    return list(dict.fromkeys(node.weight for node in graph.all_nodes() if node.op == "constant" and node.shape))

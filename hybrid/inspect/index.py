@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections import defaultdict
 
 from hybrid.compiler.program import Program
-from hybrid.inspect.inputs import check_is_program
-from hybrid.ir.graph.nodes import Graph, Node
+from hybrid.inspect.flow import surroundings
+from hybrid.inspect.inputs import executable_of, graph_of
+from hybrid.ir.graph.export import names_in
+from hybrid.ir.graph.nodes import Node
 from hybrid.ir.plan.steps import Step
 
 
@@ -22,7 +24,7 @@ def read(step: Step) -> list[Node]:
 
 
 def reasons(step: Step) -> dict[Node, str]:
-    """By the buffers as they are named in the plan, where a loop's history or an updated input stands in."""
+    """By the buffers as they are named in the plan, where a loop's result or an updated input stands in."""
     return dict(zip(written(step), step.reasons.values(), strict=True))
 
 
@@ -30,9 +32,10 @@ class Index:
     """A traced node is `%n`, as in the printed graph. A temporary is `t` and a number, in the order of writing."""
 
     def __init__(self, program: Program) -> None:
-        check_is_program(program)
-        self.program, self.plan = program, program._executable.plan
-        self.numbers = _numbers(program._graph)
+        self.executable, self.graph = executable_of(program), graph_of(program)
+        self.plan, self.names = self.executable.plan, names_in(self.graph)
+        self.around = dict(surroundings(self.plan.schedule))
+        self._order = {node: number for number, node in enumerate(self.names)}
         self.writers: defaultdict[Node, list[int]] = defaultdict(list)
         self.readers: defaultdict[Node, list[int]] = defaultdict(list)
         for number, step in enumerate(self.plan.steps):
@@ -42,27 +45,19 @@ class Index:
         self.buffers = {node: f"t{number}" for number, node in enumerate(self.plan.lifetimes)}
         self.buffers.update({node: node.attrs["name"] for node in self.plan.inputs})
         # A plan that writes its state in place has no outputs for it.
-        names = dict.fromkeys([*(port.name for port in program.outputs), *program._graph.output_names])
+        names = dict.fromkeys([*(port.name for port in program.outputs), *self.graph.output_names])
         self.buffers.update(zip(self.plan.outputs, names, strict=False))
 
     def buffer(self, node: Node) -> str:
+        if node.op == "constant" and node.weight.held_as != node.dtype.name:
+            return f"constant as {node.weight.held_as}"
         return self.buffers.get(node, "constant")
 
     def operation(self, source: Node) -> str:
         """A node that only the rewrites made has no number."""
-        return f"%{self.numbers[source]} {source.op}" if source in self.numbers else source.op
+        return f"{self.names[source]} {source.op}" if source in self.names else source.op
 
     def sources(self, step: Step) -> list[Node]:
         """In the traced order. Views cost nothing, so they are left out unless the kernel does nothing else."""
         sources = [node for node in step.sources if node.kind != "view"] or step.sources
-        return sorted(sources, key=lambda node: self.numbers.get(node, 0))
-
-
-def _numbers(graph: Graph) -> dict[Node, int]:
-    """The nodes of a loop's body have the loop's number."""
-    numbers = {}
-    for number, node in enumerate(graph.nodes):
-        numbers[node] = number
-        if "body" in node.attrs:
-            numbers.update(dict.fromkeys(_numbers(node.attrs["body"]), number))
-    return numbers
+        return sorted(sources, key=lambda node: self._order.get(node, 0))

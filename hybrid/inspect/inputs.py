@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.compiler.program import Program
+from hybrid.compiler.program import Program, parts_of
 from hybrid.core import dispatch
 from hybrid.ir.base.dtypes import Array, is_integer
 from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.ir.base.sizes import as_atom, evaluate
 from hybrid.ir.graph.nodes import Graph, bind_dims
 from hybrid.ir.graph.state import given_inputs, initial_state
+from hybrid.runtime.base.backend import Executable
 from hybrid.runtime.base.inputs import host_input
 
 _MAX_EXAMPLE_ELEMENTS = 1 << 30
@@ -23,12 +24,13 @@ _MAX_EXAMPLE_ELEMENTS = 1 << 30
 def graph_of(model: Graph | Program) -> Graph:
     if not isinstance(model, Graph | Program):
         raise ArgumentError(f"expected a graph or a program, got {type(model).__name__}; hybrid.trace makes a graph")
-    return model if isinstance(model, Graph) else model._graph
+    return model if isinstance(model, Graph) else parts_of(model)[0]
 
 
-def check_is_program(program: Program) -> None:
+def executable_of(program: Program) -> Executable:
     if not isinstance(program, Program):
         raise ArgumentError(f"expected a program, got {type(program).__name__}; hybrid.compile makes one")
+    return parts_of(program)[1]
 
 
 def dims_of(graph: Graph, sizes: Mapping[str, int] | None) -> dict[str, int]:

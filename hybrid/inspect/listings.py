@@ -3,31 +3,58 @@
 from __future__ import annotations
 
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 
 from hybrid.compiler.program import Program
-from hybrid.inspect.index import Index, reasons
-from hybrid.inspect.inputs import dims_of, graph_of
+from hybrid.inspect.flow import assignment_text, blocks_of, size_text
+from hybrid.inspect.index import Index, read, reasons, written
+from hybrid.inspect.inputs import dims_of, executable_of, graph_of
 from hybrid.ir.base.dtypes import is_integer
 from hybrid.ir.base.errors import ArgumentError
+from hybrid.ir.base.sizes import dim
 from hybrid.ir.base.text import Table, Text, printable, quantity
-from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.graph.nodes import Graph, Node
 from hybrid.ir.passes.lowering import lower
+from hybrid.ir.plan.steps import Assign, Check, HostCall, ReadSize, Schedule, Step
 from hybrid.runtime.pipeline import lowered
 
 
-def each_pass(model: Graph | Program, after_pass: Callable[[str, Graph], None]) -> None:
-    if isinstance(model, Program):
-        lowered(model._graph, model._executable.options, after_pass)
-    else:
-        lower(model, after_pass)
-
-
 def passes(model: Graph | Program) -> dict[str, Graph]:
-    """The graph as "traced", and then after each pass by the pass's name."""
+    """The graph as "traced", and then after each pass by the pass's name. No program keeps these, so the passes run."""
     graphs = {"traced": graph_of(model)}
-    each_pass(model, graphs.__setitem__)
+    if isinstance(model, Program):
+        lowered(graphs["traced"], executable_of(model).options, graphs.__setitem__)
+    else:
+        lower(model, graphs.__setitem__)
     return graphs
+
+
+def plan(program: Program) -> Text:
+    """What a call does, in order: its kernels, and the branches, loops, checks and sizes from data around them."""
+    index = Index(program)
+    numbers = {step: number for number, step in enumerate(index.plan.steps)}
+
+    def listed(nodes: list[Node]) -> str:
+        return ", ".join(index.buffer(node) for node in nodes if node.op != "constant")
+
+    def lines(schedule: Schedule) -> Iterator[str]:
+        for entry in schedule:
+            match entry:
+                case Step():
+                    yield f"{listed(written(entry))} = kernel {numbers[entry]} {entry.name}({listed(read(entry))})"
+                case Assign(values):
+                    yield assignment_text(values)
+                case ReadSize(name, buffer):
+                    yield f"{size_text(dim(name))} = read {index.buffer(buffer)}"
+                case Check(conditions):
+                    yield from (f"require {size_text(each.size)} {each.relation} 0" for each in conditions)
+                case HostCall(_, operand, result):
+                    yield f"{index.buffer(result)} = Python({index.buffer(operand)})"
+            for block in blocks_of(entry):
+                yield f"{block.heading}:"
+                yield from (f"  {line}" for line in lines(block.schedule))
+
+    return Text("\n".join(map(printable, lines((Check(index.plan.conditions), *index.plan.schedule)))))
 
 
 def kernels(program: Program, kernel: int | None = None) -> Text:
@@ -51,9 +78,8 @@ def _kernel(index: Index, number: int) -> str:
         Table(("slot", "buffer", "type", "written because"), buffers),
         step.kernel,
     )
-    return "\n".join(
-        [f"kernel {number}: {printable(step.name)}", *(textwrap.indent(str(part), "  ") for part in parts)]
-    )
+    heading = f"kernel {number}: {step.name}" + "".join(f", inside `{each}`" for each in reversed(index.around[step]))
+    return "\n".join([printable(heading), *(textwrap.indent(str(part), "  ") for part in parts)])
 
 
 def why_not_fused(program: Program) -> Text:
@@ -70,20 +96,20 @@ def why_not_fused(program: Program) -> Text:
 def memory_plan(program: Program, sizes: Mapping[str, int] | None = None) -> Text:
     """Where each temporary lies in the arena, and which kernels use it. Sizes are as for `summary`."""
     index = Index(program)
-    memory = program._executable.memory(dims_of(program._graph, sizes))
-    rows = [
-        (
-            index.buffer(node),
-            node.type,
-            f"{offset:,}",
-            f"{size:,}",
-            *map(_listed, (index.writers[node], index.readers[node])),
-        )
-        for node, (offset, size) in memory.places.items()
-    ]
-    apart = quantity(sum(size for _, size in memory.places.values()), "B")
+    memory = index.executable.memory(dims_of(index.graph, sizes))
+    rows, apart = [], []
+    for node in index.plan.lifetimes:
+        place = ["", "late"]
+        if not index.plan.is_late(node.type.numel):
+            place = [f"{each:,}" for each in memory.places[node]]
+            apart.append(memory.places[node][1])
+        rows.append((index.buffer(node), node.type, *place, _listed(index.writers[node]), _listed(index.readers[node])))
     table = Table(("buffer", "type", ">offset", ">bytes", "written by", "read by"), rows)
-    return Text(f"{table}\n{len(rows)} temporaries of {apart} in all share an arena of {quantity(memory.arena, 'B')}")
+    own, shared = quantity(sum(apart), "B"), quantity(memory.arena, "B")
+    total = f"{len(apart)} temporaries of {own} in all share an arena of {shared}"
+    if late := len(rows) - len(apart):
+        total += f"; {late} late ones get their memory as the call goes"
+    return Text(f"{table}\n{total}")
 
 
 def _listed(numbers: list[int]) -> str:

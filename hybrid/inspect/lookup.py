@@ -6,13 +6,14 @@ import difflib
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from hybrid.compiler.compiling import compile
 from hybrid.compiler.program import Program
-from hybrid.inspect.inputs import arrays_for, graph_of
+from hybrid.inspect.inputs import arrays_for, executable_of, graph_of
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError
+from hybrid.ir.base.types import Several
 from hybrid.ir.graph.interpreter import interpret
 from hybrid.ir.graph.nodes import Graph, Node, ancestors
+from hybrid.runtime.pipeline import compile_graph
 
 
 def values(model: Graph | Program, names: str | Sequence[str], /, *inputs: Any, **named: Any) -> dict[str, Array]:
@@ -34,19 +35,20 @@ def values(model: Graph | Program, names: str | Sequence[str], /, *inputs: Any, 
             raise ArgumentError(f"no value is named {name!r}" + (f"; the nearest names are {close}" if close else ""))
     arrays, dims = arrays_for(model, inputs, named)
     results = tuple(known[name] for name in wanted)
-    needed = {*graph.parameters, *ancestors(results)}
+    needed = {*graph.parameters, *ancestors([*results, *graph.defined.values()])}
     nodes = tuple(node for node in graph.nodes if node in needed)
     part = Graph(graph.parameters, results, tuple(wanted), nodes, graph.conditions)
     if isinstance(model, Graph):
         found = [value.copy() for value in interpret(part, arrays, dims)]  # or a view of the weights could get out
     else:
-        found = compile(part, **model._executable.options.given())._executable.run(arrays)
+        found = compile_graph(part, executable_of(model).options).run(arrays)
     return dict(zip(wanted, found, strict=True))
 
 
 def _names(graph: Graph) -> dict[str, Node]:
     """Where a name could mean several things, the later kinds win."""
-    made = [node for node in graph.nodes if node.op not in ("input", "constant")]
+    tensors = {f"%{number}": node for number, node in enumerate(graph.nodes) if not isinstance(node.type, Several)}
+    made = [node for node in tensors.values() if node.op not in ("input", "constant")]
     names = {}
     for node in made:
         parts = node.origin.module.split(".")
@@ -58,6 +60,6 @@ def _names(graph: Graph) -> dict[str, Node]:
         names[node.origin.source] = node
     names.update({node.attrs["name"]: node for node in graph.parameters})
     names.update(zip(graph.output_names, graph.results, strict=True))
-    names.update({f"%{number}": node for number, node in enumerate(graph.nodes)})
+    names.update(tensors)
     names.pop("", None)
     return names

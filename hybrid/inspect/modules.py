@@ -8,10 +8,10 @@ from typing import Any
 
 from hybrid.compiler.tracing import trace
 from hybrid.core import dispatch
-from hybrid.core.capture import active_trace
+from hybrid.core.capture import Trace, active_trace
+from hybrid.core.regions import RegionTrace
 from hybrid.inspect import costs
 from hybrid.ir.base.errors import ArgumentError
-from hybrid.ir.base.sizes import evaluate
 from hybrid.ir.base.text import Table, Text, quantity
 from hybrid.nn.module import Module
 
@@ -23,7 +23,7 @@ def layers(module: Module, *examples: Any) -> Text:
     runs: defaultdict[object, defaultdict[int, list[str]]] = defaultdict(lambda: defaultdict(list))
 
     def note(layer: Module, _: Any, output: Any) -> None:
-        runs[active_trace.get()][id(layer)].append(_types(output))
+        runs[_outermost(active_trace.get())][id(layer)].append(_types(output))
 
     with ExitStack() as hooks:
         for _, layer in module.named_modules():
@@ -32,10 +32,9 @@ def layers(module: Module, *examples: Any) -> Text:
         graph = trace(module, *examples)
     outputs = next(iter(runs.values()))  # tracing runs a model twice
     work: Counter[str] = Counter()
-    for node in graph.nodes:
-        if flops := evaluate(costs.flops(node), {}):
-            parts = node.origin.module.split(".")
-            work.update({".".join(parts[:depth]): flops for depth in range(len(parts) + 1)})
+    for node, flops in costs.flops(graph, {}).items():
+        parts = node.origin.module.split(".")
+        work.update({".".join(parts[:depth]): flops for depth in range(len(parts) + 1)})
     rows = [
         (
             path or "(all)",
@@ -48,6 +47,12 @@ def layers(module: Module, *examples: Any) -> Text:
         for path, layer in module.named_modules()
     ]
     return Text(Table(("layer", "class", "output", ">calls", ">parameters", ">FLOPs"), [*rows[1:], rows[0]]))
+
+
+def _outermost(trace: Trace | None) -> Trace | None:
+    while isinstance(trace, RegionTrace):
+        trace = trace.outer
+    return trace
 
 
 def _types(output: Any) -> str:

@@ -9,13 +9,14 @@ from typing import Any
 
 from hybrid.compiler.program import Program
 from hybrid.inspect import costs
-from hybrid.inspect.inputs import dims_of, graph_of
-from hybrid.inspect.listings import each_pass
-from hybrid.ir.base.sizes import evaluate
+from hybrid.inspect.inputs import dims_of, executable_of, graph_of
+from hybrid.ir.base.sizes import dim
 from hybrid.ir.base.text import Table, printable, quantity
 from hybrid.ir.base.types import type_of
-from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.graph.export import names_in
+from hybrid.ir.graph.nodes import Graph, Node
 from hybrid.ir.graph.state import initial_state
+from hybrid.ir.passes.lowering import NodeCounts, lower
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,6 +35,8 @@ class Summary:
     kernels: dict[str, int] = field(default_factory=dict)  # by name
     arena_bytes: int | None = None
     state: dict[str, str] = field(default_factory=dict)
+    encodings: dict[str, int] = field(default_factory=dict)  # the bytes of the traced graph's weights, by what they are
+    control: dict[str, str] = field(default_factory=dict)  # each branch, loop and size from data, by its node's name
 
     def __repr__(self) -> str:
         facts = [
@@ -45,14 +48,18 @@ class Summary:
             ("parameters", f"{self.parameters:,}"),
             ("FLOPs", quantity(self.flops)),
             ("weights", quantity(self.weight_bytes, "B")),
+            ("held as", ", ".join(f"{quantity(size, 'B')} of {name}" for name, size in self.encodings.items())),
             ("arena", "" if self.arena_bytes is None else quantity(self.arena_bytes, "B")),
         ]
         kinds = [(kind, sum(counts.values()), _counted(counts)) for kind, counts in self.operations.items()]
         parts = [
             "\n".join(f"{label:10}  {printable(value)}" for label, value in facts if value),
             Table(("kind", ">nodes", "operations"), kinds),
-            Table(("pass", ">nodes before", ">after"), self.passes),
         ]
+        if self.control:
+            parts.append(Table(("node", "control flow"), self.control.items()))
+        if self.passes:
+            parts.append(Table(("pass", ">nodes before", ">after"), self.passes))
         if self.kernels:
             parts.append(Table((">kernels", "name"), [*((n, name) for name, n in self.kernels.items())]))
         return "\n\n".join(map(str, parts))
@@ -67,29 +74,54 @@ def summary(model: Graph | Program, sizes: Mapping[str, int] | None = None) -> S
     graph = graph_of(model)
     dims, weights = dims_of(graph, sizes), costs.weights(graph)
     operations: dict[str, dict[str, int]] = {}
-    for (kind, op), count in Counter((node.kind, node.op) for node in graph.nodes).most_common():
+    for (kind, op), count in Counter((node.kind, node.op) for node in graph.all_nodes()).most_common():
         operations.setdefault(kind, {})[op] = count
-    passes: list[tuple[str, int, int]] = []
-
-    def count_nodes(name: str, after: Graph) -> None:
-        passes.append((name, passes[-1][2] if passes else len(graph.nodes), len(after.nodes)))
-
-    each_pass(model, count_nodes)
+    encodings = Counter[str]()
+    for weight in weights:
+        encodings[weight.held_as] += weight.stored_bytes
+    names = names_in(graph)
     traced = Summary(
         inputs={name: f"{dtype}{list(shape)}" for name, dtype, shape in model.inputs},
         outputs={name: f"{dtype}{list(shape)}" for name, dtype, shape in model.outputs},
         sizes=dims,
         operations=operations,
-        parameters=sum(node.attrs["value"].size for node in weights),
-        flops=evaluate(costs.total_flops(graph), dims),
-        weight_bytes=sum(node.attrs["value"].nbytes for node in weights),
-        passes=passes,
+        parameters=sum(weight.size for weight in weights),
+        flops=costs.flops(graph, dims).total(),
+        weight_bytes=encodings.total(),
+        passes=[],
+        encodings=dict(encodings.most_common()),
+        control={name: text for node, name in names.items() if (text := _control_text(node, names))},
         state={name: str(type_of(value)) for name, value in initial_state(graph).items()},
     )
     if isinstance(model, Graph):
-        return traced
-    backend, kernels = model._executable, dict(Counter(step.name for step in model.kernels).most_common())
-    memory = backend.memory(dims)
+        lower(model, (counts := NodeCounts(model)).note)
+        return replace(traced, passes=counts.passes)
+    executable = executable_of(model)
+    memory = executable.memory(dims)
     return replace(
-        traced, target=backend.options.given(), kernels=kernels, weight_bytes=memory.weights, arena_bytes=memory.arena
+        traced,
+        passes=list(executable.passes),
+        target=executable.options.given(),
+        kernels=dict(Counter(step.name for step in model.kernels).most_common()),
+        weight_bytes=memory.weights,
+        arena_bytes=memory.arena,
     )
+
+
+def _control_text(node: Node, names: Mapping[Node, str]) -> str:
+    if node.kind != "control" or node.op == "result":
+        return ""
+    if node.op == "size_of":
+        text = f"{dim(node.defines[0])} is the value of {names[node.inputs[0]]}"
+    elif node.op == "host":
+        text = f"Python is called with {names[node.inputs[0]]}"
+    elif node.op == "if":
+        text = f"a branch on {names[node.inputs[0]]}"
+    else:
+        count, turns = node.attrs["count"], node.attrs["turns"]
+        text = "a loop" if count is None else f"a loop of {'at most ' if turns else ''}{count} turns"
+        if turns:
+            text += f" while {names[node.attrs['body'].parameters[0]]}"
+    if node.regions and node.defines:
+        text += f", which defines {', '.join(str(dim(name)) for name in node.defines)}"
+    return f"{text} ({node.origin.without_folders()})" if any(node.origin) else text

@@ -25,7 +25,9 @@ def census_of(path: Path) -> Census:
     """Of an ONNX file it counts the nodes as written, those of subgraphs and functions once each."""
     if path.suffix.lower() != ".onnx":
         stored, tensors = hyb_file.read(path)
-        return Census(dict(Counter(node.op for node in read_graph(stored["graph"], tensors).nodes).most_common()), {})
+        return Census(
+            dict(Counter(node.op for node in read_graph(stored["graph"], tensors).all_nodes()).most_common()), {}
+        )
     with opened(path) as model:
         blocks = [model.graph, *(function.body for function in model.functions.values())]
         for block in blocks:  # grows as it goes

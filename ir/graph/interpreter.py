@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar, cast
+from typing import Any, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -18,6 +18,7 @@ from hybrid.ir.ops.control import SIZE_LIMIT, binding, types_of
 from hybrid.ir.ops.primitives import OPERATIONS
 
 Value = TypeVar("Value")
+Watch: TypeAlias = Callable[[Node, Any], None]
 
 
 @np.errstate(all="ignore")  # NaN and infinity are results, not warnings
@@ -41,21 +42,26 @@ def walk(graph: Graph, inputs: Sequence[Value], step: Callable[[Node, list[Value
     return [values[node] for node in graph.results]
 
 
-def interpret(graph: Graph, inputs: Sequence[Array], dims: Mapping[str, int] | None = None) -> list[Array]:
-    """The graph's outputs. Named dimensions come from the inputs' shapes unless `dims` gives them."""
+def interpret(
+    graph: Graph, inputs: Sequence[Array], dims: Mapping[str, int] | None = None, watch: Watch | None = None
+) -> list[Array]:
+    """The graph's outputs. Named dimensions come from the inputs' shapes unless `dims` gives them.
+
+    `watch` sees each node with its value, in regions too.
+    """
     known = bind_dims(graph.inputs, graph.conditions, [x.shape for x in inputs]) if dims is None else dict(dims)
-    return _run(graph, inputs, known)
+    return _run(graph, inputs, known, watch)
 
 
-def run_node(node: Node, operands: Sequence[Any], dims: dict[str, int]) -> Any:
+def run_node(node: Node, operands: Sequence[Any], dims: dict[str, int], watch: Watch | None = None) -> Any:
     """An array, or a list of them if the node has several results. What it defines goes into `dims`."""
     if node.op == "if":
         region = node.regions[0 if operands[0] else 1]
         start = 1 if operands[0] else len(operands) - len(region.operands)
-        results = _run_region(region.graph, operands[start:][: len(region.operands)], dims)
+        results = _run_region(region.graph, operands[start:][: len(region.operands)], dims, watch)
         return _bound(cast(Several, node.type).parts, results, node.attrs["dims"], dims)
     if node.op == "while":
-        return _run_loop(node, operands, dims)
+        return _run_loop(node, operands, dims, watch)
     if node.op == "size_of":
         dims[node.defines[0]] = int(run_operation("bounded", operands, {"limit": SIZE_LIMIT}))
         return []
@@ -65,18 +71,23 @@ def run_node(node: Node, operands: Sequence[Any], dims: dict[str, int]) -> Any:
     return run_operation(node.op, operands, attrs)
 
 
-def _run(graph: Graph, inputs: Sequence[Array], dims: dict[str, int]) -> list[Array]:
+def _run(graph: Graph, inputs: Sequence[Array], dims: dict[str, int], watch: Watch | None) -> list[Array]:
     def step(node: Node, operands: list[Any]) -> Any:
-        value = run_node(node, operands, dims)
+        value = run_node(node, operands, dims, watch)
+        if watch:
+            watch(node, value)
         check_conditions(graph.conditions_after.get(node, {}), dims)
         return value
 
+    if watch:
+        for parameter, value in zip(graph.parameters, inputs, strict=True):
+            watch(parameter, value)
     return walk(graph, inputs, step)
 
 
-def _run_region(graph: Graph, operands: Sequence[Array], dims: dict[str, int]) -> list[Array]:
+def _run_region(graph: Graph, operands: Sequence[Array], dims: dict[str, int], watch: Watch | None) -> list[Array]:
     check_conditions(graph.conditions_after[None], dims)
-    return _run(graph, _bound(types_of(graph.parameters), operands, (), dims), dims)
+    return _run(graph, _bound(types_of(graph.parameters), operands, (), dims), dims, watch)
 
 
 def _bound(types: Sequence[TensorType], arrays: Sequence[Array], names: Any, dims: dict[str, int]) -> list[Array]:
@@ -87,14 +98,14 @@ def _bound(types: Sequence[TensorType], arrays: Sequence[Array], names: Any, dim
     return list(arrays)
 
 
-def _run_loop(node: Node, operands: Sequence[Array], dims: dict[str, int]) -> list[Array]:
+def _run_loop(node: Node, operands: Sequence[Array], dims: dict[str, int], watch: Watch | None) -> list[Array]:
     attrs, carried, types = node.attrs, node.attrs["carried"], cast(Several, node.type).parts
     values = _bound(types[:carried], operands[:carried], attrs["dims"], dims)
     count = math.inf if attrs["count"] is None else evaluate(attrs["count"], dims)
     rows: list[list[Array]] = []
     while len(rows) < count and (not attrs["turns"] or values[0]):
         dims[attrs["counter"]] = len(rows)
-        results = _run_region(attrs["body"], [*values, *operands[carried:]], dims)
+        results = _run_region(attrs["body"], [*values, *operands[carried:]], dims, watch)
         values = _bound(types[:carried], results[:carried], attrs["dims"], dims)
         rows.append(results[carried:])
     if attrs["turns"]:

@@ -16,6 +16,7 @@ from hybrid.ir.base.errors import ShapeError
 from hybrid.ir.base.sizes import Shape, Sym, as_atom, leaves
 from hybrid.ir.base.text import printable, without_folders
 from hybrid.ir.base.types import Condition, TensorType, check_conditions
+from hybrid.ir.graph import export
 from hybrid.ir.graph.weights import Weight
 from hybrid.ir.ops.primitives import OPERATIONS, Kind
 
@@ -234,49 +235,24 @@ class Graph:
 
     def to_networkx(self) -> networkx.MultiDiGraph[int]:
         """Nodes are numbered as when printed, and an edge's key is the operand's position."""
-        from hybrid.ir.graph import export
-
         return export.to_networkx(self)
 
     def to_json(self) -> str:
         """The structure, types and origins, without the weights."""
-        from hybrid.ir.graph import export
-
         return json.dumps(export.as_data(self), allow_nan=False)
 
     def to_dot(self) -> str:
-        from hybrid.ir.graph import export
-
         return export.to_dot(self)
 
     def to_svg(self) -> str:
-        from hybrid.ir.graph import export
-
         return export.to_svg(self)
 
     def _repr_svg_(self) -> str | None:
         """A notebook draws a small graph if Graphviz is installed, and otherwise prints it."""
-        return self.to_svg() if len(self.nodes) <= _MAX_NOTEBOOK_NODES and find_spec("pygraphviz") else None
+        return self.to_svg() if len(list(self.all_nodes())) <= _MAX_NOTEBOOK_NODES and find_spec("pygraphviz") else None
 
     def __repr__(self) -> str:
-        names = {node: f"%{number}" for number, node in enumerate(self.nodes)}
-        lines = [f"graph({', '.join(map(repr, self.inputs))})"]
-        lines += [f"  require {condition.size} {condition.relation} 0" for condition in self.conditions]
-        for node in self.nodes:
-            arguments = [names[operand] for operand in node.inputs]
-            arguments += [f"{key}={_show_attribute(value)}" for key, value in node.attrs.items()]
-            note = f"  # {node.origin}" if any(node.origin) else ""
-            lines.append(f"  {names[node]}: {node.type} = {node.op}({', '.join(arguments)}){note}")
-        returned = (
-            printable(f"{name}={names[node]}") for name, node in zip(self.output_names, self.results, strict=True)
-        )
-        return "\n".join([*lines, f"  return {', '.join(returned)}"])
-
-
-def _show_attribute(value: Any) -> str:
-    if isinstance(value, Weight):
-        return str(value.read().tolist()) if value.size <= 4 else "..."
-    return "{\n    " + repr(value).replace("\n", "\n    ") + "\n  }" if isinstance(value, Graph) else printable(value)
+        return export.to_text(self)
 
 
 def ancestors(results: Iterable[Node], stop: Callable[[Node], bool] = lambda _: False) -> list[Node]:

@@ -57,6 +57,12 @@ class Weight(ABC):
         """Whether it is large, and held in clearly fewer bytes than its elements have."""
         return self.size > SMALL and self.stored_bytes < 0.7 * self.nbytes
 
+    @property
+    def held_as(self) -> str:
+        """What its bytes are, for people: "float16" or "int4"."""
+        name = self.type.dtype.name
+        return name.replace("8", str(self.encoding.bits)) if self.encoding else name
+
     def item(self) -> Any:
         return self.read().item()
 
@@ -108,6 +114,10 @@ class Derived(Weight):
         self.stored_bytes = sum(each.stored_bytes for each in set(operands))
         if op == "slice":
             self.stored_bytes = self.stored_bytes * self.size // max(operands[0].size, 1)
+
+    @property
+    def held_as(self) -> str:
+        return max(self.operands, key=lambda each: each.stored_bytes).held_as if self.operands else super().held_as
 
     @np.errstate(all="ignore")
     def read(self) -> Array:

@@ -6,7 +6,23 @@ from hybrid.ir.graph.builder import emit, used_once, uses
 from hybrid.ir.graph.nodes import Node
 from hybrid.ir.passes.patterns import ANY, op, rule
 from hybrid.ir.passes.spellings import reciprocal_of_literal
-from hybrid.ir.plan.placement import score_path
+
+_LONGEST_PATH = 32  # as many operations as the planner computes inside one reader
+
+
+def score_path(scores: Node, longest: float = _LONGEST_PATH) -> list[Node] | None:
+    """The nodes from attention's scores down to their matmul, if only pointwise work and regrouping lies between."""
+    paths, seen = [[scores]], {scores}
+    for path in paths:  # grows as it goes: breadth first
+        node = path[-1]
+        if node.op == "matmul":
+            return path
+        if (node.kind == "pointwise" or node.op == "reshape") and len(path) < longest:
+            for operand in node.inputs:
+                if operand not in seen and operand.shape[-2:] == scores.shape[-2:]:
+                    seen.add(operand)
+                    paths.append([*path, operand])
+    return None
 
 
 def _along_rows(fold: Node) -> bool:

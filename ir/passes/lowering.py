@@ -41,6 +41,18 @@ PASSES: dict[str, Pass] = {
 }
 
 
+class NodeCounts:
+    """Its `note` is an `AfterPass` that lists each pass's name, and the nodes before and after it."""
+
+    def __init__(self, graph: Graph) -> None:
+        self.passes: list[tuple[str, int, int]] = []
+        self._count = len(list(graph.all_nodes()))
+
+    def note(self, name: str, after: Graph) -> None:
+        before, self._count = self._count, len(list(after.all_nodes()))
+        self.passes.append((name, before, self._count))
+
+
 def lower(graph: Graph, after_pass: AfterPass | None = None, own: Mapping[str, Pass] | None = None) -> Graph:
     """An equal graph of primitives alone, in which half-precision values are only moved and cast.
 

@@ -10,24 +10,10 @@ from hybrid.ir.graph.nodes import Node
 from hybrid.ir.kernel.anchors import ANCHORS, needs_own_copy
 from hybrid.ir.kernel.indexing import Reader, is_literal
 from hybrid.ir.ops.primitives import SLOW_OPS
+from hybrid.ir.passes.attention import score_path
 
 _MAX_INLINED_OPS = 32
 _MAX_INLINED_PARTS = 4
-
-
-def score_path(scores: Node, longest: float = _MAX_INLINED_OPS) -> list[Node] | None:
-    """The nodes from attention's scores down to their matmul, if only pointwise work and regrouping lies between."""
-    paths, seen = [[scores]], {scores}
-    for path in paths:  # grows as it goes: breadth first
-        node = path[-1]
-        if node.op == "matmul":
-            return path
-        if (node.kind == "pointwise" or node.op == "reshape") and len(path) < longest:
-            for operand in node.inputs:
-                if operand not in seen and operand.shape[-2:] == scores.shape[-2:]:
-                    seen.add(operand)
-                    paths.append([*path, operand])
-    return None
 
 
 def _repeats(reader: Node, operand: Node) -> bool:

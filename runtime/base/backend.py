@@ -39,6 +39,7 @@ class Executable(ABC):
 
     options: Options
     plan: Plan
+    passes: Sequence[tuple[str, int, int]] = ()  # each one that ran for it, with the nodes before and after
 
     @abstractmethod
     def run(self, inputs: Sequence[Any]) -> list[Any]:

@@ -114,6 +114,7 @@ class Profile:
         cells = (
             (
                 row["kernel"],
+                row["launches"],
                 f"{row['seconds'] * 1e6:.1f}",
                 f"{row['share']:.1%}",
                 f"{row['flops_per_second'] / 1e9:.1f}",
@@ -131,7 +132,7 @@ class Profile:
             f"the roofline: {quantity(peak, 'FLOP/s')} in float32, and {quantity(bandwidth, 'B/s')} from memory"
         )
         return Table(
-            (">#", ">us", ">share", ">GFLOP/s", ">GB/s", ">roofline", "bound", "kernel", "where"), cells
+            (">#", ">launches", ">us", ">share", ">GFLOP/s", ">GB/s", ">roofline", "bound", "kernel", "where"), cells
         ), footer
 
     def __repr__(self) -> str:

@@ -32,7 +32,7 @@ def test_json_is_strict_and_holds_loops_and_symbolic_sizes():
     nodes = json.loads(graph.to_json(), parse_constant=pytest.fail)["nodes"]
     assert [node["op"] for node in nodes] == [node.op for node in graph.nodes]
     assert nodes[0]["shape"] == ["steps", 1, 4] and nodes[nodes[-1]["inputs"][1]]["attributes"] == {"value": "nan"}
-    (loop,) = (node for node in nodes if node["op"] == "recur")
+    (loop,) = (node for node in nodes if node["op"] == "while")
     assert "matmul" in [node["op"] for node in loop["attributes"]["body"]["nodes"]]
 
 

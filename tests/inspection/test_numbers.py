@@ -130,7 +130,7 @@ def test_loops_parts_integers_and_empty_batches(device):
     ids = np.arange(6).reshape(3, 2)
     program = hy.compile(model, ids, dynamic=[{0: "steps", 1: "batch"}], device=device)
     result = compare(program, ids)
-    assert result.first is None and any(check.against.endswith("recur") for check in result.checks)
+    assert result.first is None and any(re.match(r"%\d+\.\d+ ", check.against) for check in result.checks)
     assert compare(program, ids[:, :0]).first is None
 
 

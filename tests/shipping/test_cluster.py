@@ -86,7 +86,7 @@ def test_a_compiled_step_can_call_the_host_in_its_middle():
     def on_host(function, x):
         trace = active_trace.get()
         return (
-            dispatch.from_node(trace.on_host(function, dispatch.value_of(x)))
+            dispatch.from_node(trace.on_host(function, function.__name__, dispatch.value_of(x)))
             if trace
             else hy.tensor(function(x.numpy()))
         )

@@ -138,10 +138,11 @@ def test_a_lost_device_is_reported_and_the_server_is_not_ready(monkeypatch):
     app = create_app({"m": lost, "other": program_of(embed)})
 
     def run(inputs):
-        monkeypatch.setattr(lost, "_fault", lambda: "the GPU was lost")
+        monkeypatch.setattr(lost._executable, "fault", lambda: "the GPU was lost")
         raise hy.DeviceError("the GPU was lost")
 
-    monkeypatch.setattr(lost, "_run", run)
+    monkeypatch.setattr(lost._executable, "run", run)
+    monkeypatch.setattr(lost, "_run_directly", lambda *inputs: None)
     assert ask(app, "/v2/health/ready").status == 200
     for path, body in ((INFER, GOOD), (INFER, GOOD), ("/v2/health/ready", None), ("/v2/models/m/ready", None)):
         reply = ask(app, path, body)

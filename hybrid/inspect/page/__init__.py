@@ -12,7 +12,7 @@ from string import Template
 from typing import Any
 
 from hybrid.compiler.program import Program
-from hybrid.inspect.inputs import arrays_for, check_is_program
+from hybrid.inspect.inputs import arrays_for, executable_of, graph_of
 from hybrid.inspect.page.content import content_of
 from hybrid.ir.base.errors import ArgumentError, UnsupportedError
 from hybrid.runtime.base.files import replacing
@@ -26,10 +26,10 @@ def report(program: Program, path: str | os.PathLike[str], /, *inputs: Any, titl
 
     Without inputs it uses `example_inputs`. The title defaults to the file's stem.
     """
-    check_is_program(program)
+    executable_of(program)
     if not isinstance(title, str):
         raise ArgumentError(f"title: expected text, got {type(title).__name__}")
-    if (count := len(program._graph.nodes)) > MAX_NODES:
+    if (count := len(list(graph_of(program).all_nodes()))) > MAX_NODES:
         raise UnsupportedError(f"a report holds at most {MAX_NODES:,} nodes, and the graph has {count:,}")
     arrays, dims = arrays_for(program, inputs, named)
     with replacing(path) as stream:

@@ -56,6 +56,12 @@ const typeText = (value) => `${value.dtype} ${shapeText(value)}`;
 const lastParts = (path, count) => path.split(/\.(?!\d+(?:\.|$))/).slice(-count).join(".");
 const figures = (pairs) => pairs.map(([name, value]) => html("div", {}, html("dd", {}, value), html("dt", {}, name)));
 
+// State comes in as "state.name" and leaves as "next.name".
+function roleOf({ kind, label }) {
+  const prefix = { input: "state.", output: "next." }[kind];
+  return prefix && label.startsWith(prefix) && Object.hasOwn(summary.state, label.slice(prefix.length)) ? "state" : kind;
+}
+
 function ancestors(box) {
   return box.parent ? [box.parent, ...ancestors(box.parent)] : [];
 }

@@ -6,22 +6,24 @@ import linecache
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
+from itertools import accumulate
 from typing import Any
 
 from hybrid.compiler.program import Program
 from hybrid.inspect.index import Index, reasons
-from hybrid.inspect.inputs import concrete
 from hybrid.inspect.overview import summary
 from hybrid.inspect.page.diagram import Box, diagram_of
 from hybrid.inspect.page.layout import layouts_of
 from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.sizes import evaluate
 from hybrid.ir.base.text import without_folders
-from hybrid.ir.graph.nodes import Node
+from hybrid.ir.graph.nodes import Node, dims_in
+from hybrid.ir.plan.steps import Step, buffers_of
 
 
 def content_of(program: Program, inputs: Sequence[Array], dims: Mapping[str, int], title: str) -> dict[str, Any]:
-    index, backend = Index(program), program._executable
-    root = diagram_of(index)
+    index = Index(program)
+    root, backend = diagram_of(index), index.executable
     numbers = {box: number for number, box in enumerate(root.walk())}
     layouts, memory, profile = layouts_of(root, numbers), backend.memory(dims), program.profile(*inputs)
     sources = _Sources(index)
@@ -36,6 +38,7 @@ def content_of(program: Program, inputs: Sequence[Array], dims: Mapping[str, int
     kernels = [
         {
             **row,
+            "around": index.around[step],
             "sources": sources.of(index.sources(step)),
             "writes": [
                 {"buffer": index.buffer(node), **_type(node, dims), "reason": why, "readers": index.readers[node]}
@@ -52,15 +55,20 @@ def content_of(program: Program, inputs: Sequence[Array], dims: Mapping[str, int
         | (_leaf(box, sources, dims) if box.nodes else {})
         for box in numbers
     ]
+    # A lifetime also counts the entries that read a size or call Python, which here go with the kernel before them.
+    timed = (isinstance(entry, Step) for entry in index.around if buffers_of(entry))
+    kernel_at = [max(count - 1, 0) for count in accumulate(map(int, timed))]
     buffers = [
         {
             "buffer": index.buffer(node),
             "offset": offset,
             "bytes": size,
-            "first": index.writers[node][0],
-            "last": max(*index.writers[node], *index.readers[node], 0),
+            "first": kernel_at[first],
+            "last": kernel_at[last],
         }
-        for node, (offset, size) in memory.places.items()
+        for node, (first, last) in index.plan.lifetimes.items()
+        if not index.plan.is_late(node.type.numel)
+        for offset, size in [memory.places[node]]
     ]
     return {
         "title": title,
@@ -75,7 +83,9 @@ def content_of(program: Program, inputs: Sequence[Array], dims: Mapping[str, int
 
 
 def _type(node: Node, dims: Mapping[str, int]) -> dict[str, Any]:
-    return {"dtype": node.dtype.name, "shape": concrete(node.shape, dims)}
+    """A size that the inputs' shapes do not give stays a formula."""
+    shape = [evaluate(size, dims) if dims_in(size) <= dims.keys() else str(size) for size in node.shape]
+    return {"dtype": node.weight.held_as if node.op == "constant" else node.dtype.name, "shape": shape}
 
 
 def _leaf(box: Box, sources: _Sources, dims: Mapping[str, int]) -> dict[str, Any]:

@@ -4,6 +4,7 @@ const LANGUAGES = { loops: "Loops", llvm: "LLVM IR", asm: "Assembly", wgsl: "WGS
 let language = "loops";
 
 const heading = (text) => html("h3", {}, text);
+const section = (title, parts) => (parts.length ? [heading(title), ...parts] : []);
 const muted = (text) => html("div", { class: "muted" }, text);
 const rowsOf = (rows) => html("table", {}, rows.map((cells) => html("tr", {}, cells.map((cell) => html("td", {}, cell)))));
 const kernelLink = (kernel) =>
@@ -18,20 +19,23 @@ function showDetails(box) {
 function aboutModel() {
   const ports = (types) => Object.entries(types).map(([name, type]) => html("div", { class: "entry" }, name, html("code", {}, type)));
   const counts = (operations) => Object.entries(operations).map(([name, count]) => `${count} ${name}`).join(", ");
+  const passes = summary.passes.map(([name, before, after]) => [muted(name), `${before} → ${after}`]);
   return [
     html("h2", {}, "The model"),
     muted("Click an operation, a row or a mark to see its source, its kernel and its code."),
     heading("Inputs"), ...ports(summary.inputs),
     heading("Outputs"), ...ports(summary.outputs),
+    ...section("State", ports(summary.state)),
+    ...section("Control flow", ports(summary.control)),
+    ...section("Weights", Object.entries(summary.encodings).map(([name, bytes]) => html("div", {}, `${quantity(bytes, "B")} of ${name}`))),
     heading("Operations as traced"),
     rowsOf(Object.entries(summary.operations).map(([kind, operations]) => [muted(kind), counts(operations)])),
-    heading("Nodes before and after each pass"),
-    rowsOf(summary.passes.map(([name, before, after]) => [muted(name), `${before} → ${after}`])),
+    ...section("Nodes before and after each pass", passes.length ? [rowsOf(passes)] : []),
   ];
 }
 
 function aboutPort(box) {
-  return [html("h2", {}, box.label), muted(`${box.kind}, ${typeText(box)}`)];
+  return [html("h2", {}, box.label), muted(`${roleOf(box)}, ${typeText(box)}`)];
 }
 
 function aboutGroup(box) {
@@ -68,6 +72,7 @@ function aboutKernel(box) {
       ["roofline", percent(kernel.roofline)],
     ])),
     muted(`${quantity(kernel.flops, "FLOP")} on ${quantity(kernel.bytes, "B")}, bound by ${kernel.bound}`),
+    kernel.around.length ? muted(`${kernel.launches.toLocaleString("en")} launched in this call, inside: ${kernel.around.join(" › ")}`) : null,
     heading("Source"),
     ...sourceEntries(kernel.sources, new Set(box.sources)),
     heading("Why the kernel ends here"),

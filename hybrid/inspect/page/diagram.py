@@ -7,10 +7,13 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import groupby
+from typing import TypeAlias
 
+from hybrid.inspect.flow import Block, blocks_of, size_text
 from hybrid.inspect.index import Index, read, written
-from hybrid.ir.graph.nodes import Node
-from hybrid.ir.plan.steps import Step
+from hybrid.ir.base.sizes import Size, dim
+from hybrid.ir.graph.nodes import Node, Origin, dims_in
+from hybrid.ir.plan.steps import Assign, HostCall, ReadSize, Schedule, Step
 
 _MAX_DEPTH = 12
 _MAX_CHILDREN, _RANGE_LENGTH = 48, 24  # a group with more children than the first is cut into ranges
@@ -18,7 +21,7 @@ _MAX_CHILDREN, _RANGE_LENGTH = 48, 24  # a group with more children than the fir
 
 @dataclass(eq=False, repr=False)
 class Box:
-    """`kind` is "input", "output" or "op" for a leaf, and "kernel", "module" or "range" for a group.
+    """A leaf is an "input", "output", "op", "size" or "host", and a group a "kernel", "module", "region" or "range".
 
     Children come in an order in which wires only run forwards.
     """
@@ -37,13 +40,75 @@ class Box:
             yield from child.walk()
 
 
+_Placed: TypeAlias = tuple[list[str], Box]  # a box, after the path of its module
+
+
 def diagram_of(index: Index) -> Box:
-    plan = index.plan
+    plan, graph, drawing = index.plan, index.graph, _Drawing(index)
     inputs = [Box("input", index.buffer(node), nodes=[node]) for node in plan.inputs]
-    makers: defaultdict[Node, list[Box]] = defaultdict(list, {box.nodes[0]: [box] for box in inputs})
-    kernels = [(_path(step), _kernel(number, step, makers)) for number, step in enumerate(plan.steps)]
-    outputs = [Box("output", index.buffer(n), nodes=[n], operands=dict.fromkeys(makers[n])) for n in plan.outputs]
-    return Box("module", "", _in_ranges([*inputs, *_nested(kernels, 0), *outputs]))
+    drawing.makers.update({box.nodes[0]: [box] for box in inputs})
+    boxes = _nested(drawing.boxes_of(plan.schedule), 0)
+    # State that is written in place is an output only in the graph.
+    results = {graph.output_names[each.output]: plan.inputs[each.input] for each in graph.states}
+    results = {index.buffer(node): node for node in plan.outputs} | {
+        name: node for name, node in results.items() if node in index.writers
+    }
+    outputs = [
+        Box("output", name, nodes=[node], operands={box: None for box in drawing.makers[node] if box.kind != "input"})
+        for name, node in results.items()
+    ]
+    return Box("module", "", _in_ranges([*inputs, *boxes, *outputs]))
+
+
+class _Drawing:
+    """Follows a plan once. Wires run only forwards, so none shows what a loop's turn takes from the one before."""
+
+    def __init__(self, index: Index) -> None:
+        self._index = index
+        self._numbers = {step: number for number, step in enumerate(index.plan.steps)}
+        self.makers: defaultdict[Node, list[Box]] = defaultdict(list)
+        self._readings: dict[str, dict[Box, None]] = {}  # by dimension, the boxes that read what it comes from
+
+    def _sources(self, sizes: tuple[Size, ...]) -> dict[Box, None]:
+        return {box: None for name in sorted(dims_in(sizes)) for box in self._readings.get(name, ())}
+
+    def _leaf(self, kind: str, label: str, operand: Node) -> _Placed:
+        return _path(operand.origin), Box(kind, label, nodes=[operand], operands=dict.fromkeys(self.makers[operand]))
+
+    def boxes_of(self, schedule: Schedule) -> list[_Placed]:
+        placed: list[_Placed] = []
+        for entry in schedule:
+            match entry:
+                case Step():
+                    given = self._sources(tuple(size for node in read(entry) for size in node.shape))
+                    sizes = self._sources(tuple(size for node in written(entry) for size in node.shape))
+                    placed.append((_path(entry.origin), box := _kernel(self._numbers[entry], entry, self.makers)))
+                    box.children[0].operands.update({each: None for each in sizes if each not in given})
+                case Assign(values):
+                    self._readings.update({name: self._sources((size,)) for name, size in values.items()})
+                case ReadSize(name, buffer):
+                    placed.append(self._leaf("size", f"read {size_text(dim(name))}", buffer))
+                    self._readings[name] = {placed[-1][1]: None}
+                case HostCall(_, operand, result):
+                    placed.append(self._leaf("host", "Python", operand))
+                    self.makers[result] = [placed[-1][1]]
+            placed += self._regions(blocks_of(entry))
+        return placed
+
+    def _regions(self, blocks: list[Block]) -> Iterator[_Placed]:
+        """The sides of a branch know nothing of each other, and what follows may read from both."""
+        before, after = self.makers, defaultdict(list, self.makers) if blocks else self.makers
+        for heading, schedule, sizes in blocks:
+            self.makers, tests = defaultdict(list, before), self._sources(sizes)
+            if inside := self.boxes_of(schedule):
+                path = min((each for each, _ in inside if each), default=[])
+                while not all(each[: len(path)] == path for each, _ in inside if each):
+                    path = path[:-1]
+                region = Box("region", heading, _in_ranges(_nested(inside, len(path))))
+                next(box for box in region.walk() if not box.children).operands.update(tests)
+                yield path, region
+            after.update({node: list(dict.fromkeys([*after[node], *boxes])) for node, boxes in self.makers.items()})
+        self.makers = after
 
 
 def _kernel(number: int, step: Step, makers: defaultdict[Node, list[Box]]) -> Box:
@@ -70,12 +135,12 @@ def _kernel(number: int, step: Step, makers: defaultdict[Node, list[Box]]) -> Bo
     return Box("kernel", step.name, ops, number)
 
 
-def _path(step: Step) -> list[str]:
+def _path(origin: Origin) -> list[str]:
     """A number stays with its list's name, as in `layers.3`."""
-    return [part for part in re.split(r"\.(?!\d+(?:\.|$))", step.origin.module, maxsplit=_MAX_DEPTH) if part]
+    return [part for part in re.split(r"\.(?!\d+(?:\.|$))", origin.module, maxsplit=_MAX_DEPTH) if part]
 
 
-def _nested(kernels: Sequence[tuple[list[str], Box]], depth: int) -> list[Box]:
+def _nested(kernels: Sequence[_Placed], depth: int) -> list[Box]:
     """A module is a run of kernels, so one that is called twice shows twice, and no wire leads back into it."""
     boxes = []
     for name, run in groupby(kernels, key=lambda pair: pair[0][depth : depth + 1]):

@@ -109,7 +109,7 @@ function routeWires(group, centres, rows) {
     });
     // A shape is written where the value meets a reader, and only once for values that leave side by side.
     const crowded = source && !isOpen(source) && route !== siblings.at(-1);
-    const labelled = Boolean(source) && !crowded && targets.some((slot) => group.children[slot]);
+    const labelled = Boolean(source) && boxes[value].kind !== "size" && !crowded && targets.some((slot) => group.children[slot]);
     const shapes = labelled ? (isOpen(source) ? [route] : siblings).map(([each]) => shapeText(boxes[each])) : [];
     return { value: boxes[value], origin, trunk, branches, shapes: [...new Set(shapes)] };
   });

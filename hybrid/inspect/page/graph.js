@@ -27,10 +27,10 @@ function drawGraph() {
 
 function drawInside(group) {
   const wires = group.wires.flatMap(({ value, trunk, branches }) => [
-    svg("path", { class: "wire", d: trunk, "data-id": value.id }),
+    svg("path", { class: `wire from-${value.kind}`, d: trunk, "data-id": value.id }),
     ...branches.map(({ path, ends, far }) => {
       const marker = ends ? "url(#arrow)" : "none";
-      return svg("path", { class: far ? "wire far" : "wire", d: path, "data-id": value.id, "marker-end": marker });
+      return svg("path", { class: `wire from-${value.kind} ${far ? "far" : ""}`, d: path, "data-id": value.id, "marker-end": marker });
     }),
   ]);
   const shapes = group.wires
@@ -57,7 +57,7 @@ function drawBox(box) {
 function leafFace(box) {
   const y = LEAF_HEIGHT / 2;
   const label = shortened(box.label, LABEL_FONT, BOX_WIDTH - 62);
-  const note = box.kind === "op" ? lastParts(content.sources[box.sources[0]].module, 1) : box.kind;
+  const note = box.kind === "op" ? lastParts(content.sources[box.sources[0]].module, 1) : roleOf(box);
   const room = BOX_WIDTH - 30 - textWidth(label, LABEL_FONT);
   return [
     svg("text", { class: "label", x: 10, y }, label),

@@ -29,7 +29,7 @@ function drawHeader() {
     ["one call", quantity(totalSeconds, "s")],
     ["of the roofline", percent(sum(kernels.map((kernel) => kernel.roofline * kernel.share)))],
     ["kernels", `${kernels.length}`],
-    ["traced nodes", `${summary.passes[0][1]}`],
+    ["traced nodes", `${sum(Object.values(summary.operations).flatMap(Object.values))}`],
     ["FLOPs", quantity(summary.flops)],
     ["parameters", quantity(summary.parameters)],
     ["weights", quantity(summary.weight_bytes, "B")],
