@@ -12,10 +12,11 @@ import ml_dtypes
 import numpy as np
 import torch
 
-from tests.random_programs import lines
+from tests.random_programs import control, lines
 
 # The values of the dynamic size. A program must be valid at the first two, which no fixed size equals.
 ROWS = (5, 7, 1, 0)
+FIRST_WITH_CONTROL = 1_000_000  # from this seed on, programs have branches, loops and sizes from data
 REFUSALS = (RuntimeError, IndexError, ValueError, TypeError, NotImplementedError)
 _MAX_ELEMENTS, _MAX_VALUE = 600, 60
 _WEIGHTS = np.arange(_MAX_ELEMENTS + 50, dtype=np.float32) % 3 + 1
@@ -65,7 +66,7 @@ class Program:
 
     def start(self, lib, tensors):
         """The names that the first line sees, and the leaves behind the inputs."""
-        names, leaves = {"lib": lib, "F": lib.nn.functional}, []
+        names, leaves = {"lib": lib, "F": lib.nn.functional, **control.names_for(lib, _is_exact)}, []
         for number, x in enumerate(tensors):
             if self.tracked and x.is_floating_point():
                 leaves.append(x.detach().requires_grad_())
@@ -128,7 +129,13 @@ class _Draft:
                 exec(_code(line), names)
 
     def variable(self, name):
-        first, last = self.worlds[0][name], self.worlds[-1][name]
+        """The name may be an expression. None if PyTorch refuses that, or it is not exact."""
+        try:
+            first, last = (eval(name, self.worlds[at]) for at in (0, -1))
+        except REFUSALS:
+            return None
+        if not name.isidentifier() and not (first.ndim == last.ndim and _is_exact(first) and _is_exact(last)):
+            return None
         shape = tuple(a if a == b else None for a, b in zip(first.shape, last.shape, strict=True))
         dtype = str(first.dtype).removeprefix("torch.")
         return lines.Variable(name, shape, dtype, first.untyped_storage().data_ptr(), name not in self.frozen)
@@ -167,13 +174,17 @@ def random_program(seed):
     shape = _shape(rng, dynamic)
     other = rng.choice([shape, shape[1:], shape[::-1], _shape(rng, dynamic)]), rng.choice([dtype, *lines.DTYPES[::3]])
     program = Program(seed, [(shape, dtype), other], rng.random() < 0.5, results=["v0", "v1"])
+    kinds = lines.KINDS
+    if seed >= FIRST_WITH_CONTROL:
+        kinds, program.tracked = kinds + control.KINDS, rng.random() < 0.15
     draft, length = _Draft(program), rng.randrange(4, 14)
     with warnings.catch_warnings(action="ignore"):
         for _ in range(4 * length):
             usable = [name for name in program.results if name[0] == "v"]
             x, y = draft.variable(rng.choice(usable[-2:] * 2 + usable)), draft.variable(rng.choice(usable))
-            kind = rng.choice(lines.KINDS)
-            name, text = f"{'r' if kind is lines.inexact else 'v'}{len(program.results)}", kind(rng, x, y)
+            kind = rng.choice(kinds)
+            name = f"{'r' if kind is lines.inexact else 'v'}{len(program.results)}"
+            text = kind(rng, x, y, draft.variable) if kind in control.KINDS else kind(rng, x, y)
             if kind is lines.write:
                 if x.writable:
                     draft.accepts(text, x.name, writes=True)

@@ -68,6 +68,29 @@ def saved(program):
         return _on_arrays(program, hy.Program.load(path))
 
 
+class _Keeper(hy.nn.Module):
+    def __init__(self, program):
+        super().__init__()
+        self.program = program
+        self.register_buffer("kept", hy.zeros_like(program.tensors(hy, ROWS[0])[1]))
+
+    def forward(self, x):
+        x = x.clone()
+        return *self.program.run(hy, x, self.kept.copy_(self.kept)), x
+
+
+def state(program):
+    """The second input is a buffer, which the program's writes change in place."""
+    x, kept = program.arrays(ROWS[0])
+    streaming = hy.compile(_Keeper(program), x)
+
+    def run(rows):
+        streaming.state = dict.fromkeys(streaming.state, kept)
+        return *streaming(x), streaming.state.get("kept", kept)
+
+    return run
+
+
 def onnx(program):
     with tempfile.TemporaryDirectory() as folder:
         hy.onnx.save(_traced(program), path := Path(folder, "program.onnx"))
@@ -91,8 +114,8 @@ def gpu_eager(program):
 
 
 CHEAP = {each.__name__: each for each in (eager, graph)}
-PATHS = CHEAP | {each.__name__: each for each in (large, compiled, jit, saved, onnx, gpu, gpu_eager)}
-_FOR_EACH_SIZE = ("large", "jit", "gpu_eager")  # a new size costs them new code, so they run at one
+PATHS = CHEAP | {each.__name__: each for each in (large, compiled, jit, saved, onnx, gpu, gpu_eager, state)}
+_FOR_EACH_SIZE = ("large", "jit", "gpu_eager", "state")  # a new size costs them new code, so they run at one
 
 
 def _spread(x):
@@ -122,7 +145,7 @@ def _compare_layouts(program, results, expected):
 def _is_fair(error, program, path, rows):
     """Whether this is a refusal that the manual describes."""
     if isinstance(error, hy.AutogradError):  # the tape saves other tensors than PyTorch's does
-        return "changed in place" in str(error)
+        return "changed in place" in str(error) or "no gradient in a graph for inference" in str(error)
     if isinstance(error, hy.ArgumentError):  # PyTorch lets a write through to one row of an expanded tensor
         return "cannot write" in str(error) and ".expand(" in program
     if isinstance(error, hy.TraceError):  # as for `unbind` of `x[:2]`, which seemed to have a fixed size
