@@ -70,7 +70,7 @@ from hybrid.ops.creation import (
     zeros_like,
 )
 from hybrid.ops.einsum import einsum
-from hybrid.ops.indexing import gather, index_select, repeat_interleave, scatter, scatter_add
+from hybrid.ops.indexing import gather, index_select, repeat_interleave, scatter, scatter_add, where
 from hybrid.ops.matrices import diag, diagonal, tril, triu
 from hybrid.ops.pointwise import (
     abs,
@@ -134,7 +134,6 @@ from hybrid.ops.pointwise import (
     tan,
     tanh,
     trunc,
-    where,
 )
 from hybrid.ops.products import bmm, dot, matmul, mm, mv, outer
 from hybrid.ops.promotion import finfo

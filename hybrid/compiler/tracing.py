@@ -49,9 +49,7 @@ def trace(
     if witness.route and input_types != example_types:  # no object can pass for an int in `type(size) is int`
         _, _, fixed = _recorded(function, dict(zip(names, example_types, strict=True)), output_names)
         if fixed.route != witness.route:
-            raise TraceError(
-                "the function branches on the type of a dynamic size; ask isinstance(size, int) instead"
-            )
+            raise TraceError("the function branches on the type of a dynamic size; ask isinstance(size, int) instead")
     return keeping(graph, first.initial_values())
 
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
@@ -15,9 +15,8 @@ from hybrid.ir.base.dtypes import bool_, int64, is_integer, uint8
 from hybrid.ir.base.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
 from hybrid.ir.base.sizes import Shape, Size, Sym
 from hybrid.ir.base.types import broadcast_shapes, replaced, require_at_least, require_equal
-from hybrid.ops import creation, selection, shapes
-from hybrid.ops.pointwise import where
-from hybrid.ops.promotion import converted
+from hybrid.ops import creation, pointwise, selection, shapes
+from hybrid.ops.promotion import Operand, converted
 
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
@@ -35,6 +34,17 @@ def wrapped(index: Tensor, size: Size) -> Tensor:
     """Negative indices count from the end. One that is still out of range stays as it came, for the message."""
     index = as_index(index)
     return where((index < 0) & (index >= -size), index + size, index)
+
+
+@overload
+def where(condition: Tensor) -> tuple[Tensor, ...]: ...
+@overload
+def where(condition: Tensor, input: Operand, other: Operand) -> Tensor: ...
+def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
+    """`input` where the condition is true, and else `other`. Without those two, `nonzero(condition, as_tuple=True)`."""
+    if input is None and other is None and dispatch.is_tensor(condition):
+        return selection.nonzero(condition, as_tuple=True)
+    return pointwise.where(condition, input, other)
 
 
 def flat_index(indices: Sequence[Tensor], shape: Sequence[Size]) -> Tensor:
@@ -177,6 +187,12 @@ def _single_position(index: Size, size: Size) -> Size:
     return position
 
 
+class _Flag(NamedTuple):
+    """In a key, a True or False that only the compiled program will know."""
+
+    mask: Tensor
+
+
 def _entry(entry: Any) -> Any:
     """One part of a key. A 0-d tensor counts as the integer that it holds, so it picks a view."""
     if entry is None or entry is ... or isinstance(entry, slice):
@@ -193,12 +209,12 @@ def _entry(entry: Any) -> Any:
     if entry.dtype is uint8:
         raise DTypeError("PyTorch takes a uint8 index for a mask, and NumPy for positions; use bool() or long()")
     if entry.ndim == 0 and entry.dtype is bool_:
-        return bool(entry)
+        return _Flag(entry) if dispatch.known_array(entry) is None else bool(entry)
     return entry if entry.ndim or (known := dispatch.known_array(as_index(entry))) is None else int(known)
 
 
 def _takes_an_axis(entry: Any) -> bool:
-    return entry is not None and entry is not ... and not isinstance(entry, bool)
+    return entry is not None and entry is not ... and not isinstance(entry, bool | _Flag)
 
 
 def _parsed(x: Tensor, key: Any) -> list[Any]:
@@ -238,6 +254,8 @@ def _basic_view(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
     for entry in _parsed(x, key):
         if isinstance(entry, bool):  # a mask over a new axis
             indices[len(shape)] = dispatch.apply("iota", length=int(entry))
+        elif isinstance(entry, _Flag):
+            indices[len(shape)] = selection.true_positions(entry.mask)
         if not _takes_an_axis(entry):
             shape.append(1)
             continue

@@ -11,7 +11,7 @@ from hybrid.core import dispatch, layout
 from hybrid.core.storage import reshaped_strides
 from hybrid.core.traced_size import SizeLike, as_shape, as_size, for_user
 from hybrid.ir.base.errors import ArgumentError, OutOfRangeError, ShapeError
-from hybrid.ir.base.sizes import Shape, Size, ceildiv, minimum, product
+from hybrid.ir.base.sizes import Shape, Size, ceildiv, maximum, minimum, product
 from hybrid.ir.base.types import broadcast_shapes, listed, replaced, require_equal, with_rank
 from hybrid.ops.promotion import converted, promote_types
 
@@ -278,6 +278,6 @@ def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] |
     for shift, dim in zip(moves, axes, strict=True):
         axis = axis_of(dim, input.ndim)  # type: ignore[arg-type]
         size = input._type.shape[axis]
-        tail = shift % size if size != 0 else 0
+        tail = minimum(shift % maximum(size, 1), size)
         input = cat([strided(input, axis, size - tail, tail), strided(input, axis, 0, size - tail)], axis)
     return input

@@ -8,7 +8,8 @@ from dataclasses import replace
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import FormatError
 from hybrid.ir.base.types import type_of
-from hybrid.ir.graph.nodes import Graph, Port, State, ancestors
+from hybrid.ir.graph.builder import rewrite
+from hybrid.ir.graph.nodes import Graph, Port, State
 
 # What comes before a state's name in its input's and in its output's.
 OLD, NEW = "state.", "next."
@@ -44,9 +45,10 @@ def without_state(graph: Graph) -> Graph | None:
     """A graph with the same other outputs, unless they depend on the state."""
     if not (count := len(initial_state(graph))):
         return graph
-    parameters, results = graph.parameters[:-count], graph.results[:-count]
-    needed = {*parameters, *ancestors(results)}
-    if not needed.isdisjoint(graph.parameters[-count:]):
+    rest = rewrite(
+        replace(graph, results=graph.results[:-count], output_names=graph.output_names[:-count], states=()), []
+    )
+    given = len(rest.parameters) - count
+    if any(rest.use_counts[node] for node in rest.parameters[given:]):
         return None
-    nodes = tuple(node for node in graph.nodes if node in needed)
-    return Graph(parameters, results, graph.output_names[:-count], nodes, graph.conditions)
+    return replace(rest, parameters=rest.parameters[:given], nodes=rest.nodes[:given] + rest.nodes[given + count :])

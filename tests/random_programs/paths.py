@@ -1,5 +1,6 @@
 """The ways to run a program. Each gives a function from the dynamic size to the results."""
 
+import re
 import tempfile
 from collections import Counter
 from functools import partial
@@ -152,6 +153,8 @@ def _is_fair(error, program, path, rows):
         return "dynamic size" in str(error)
     if isinstance(error, hy.OutOfRangeError):  # PyTorch checks no index where it picks nothing
         return rows < 2
+    if isinstance(error, hy.ShapeError) and re.search(r"#n\d+=[01]\b", str(error)):  # as below, for a size from data
+        return rows < 2 or bool(re.search("cannot broadcast|squeeze|a slice of one element|cannot expand", str(error)))
     if isinstance(error, hy.ShapeError):  # a dynamic size never counts as a literal 0 or 1
         return (rows < 2 or "min(" in str(error)) and path not in ("eager", *_FOR_EACH_SIZE)
     return isinstance(error, hy.DeviceError) and "gpu" in path and ("float64" in str(error) or "32 bits" in str(error))
