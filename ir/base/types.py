@@ -78,7 +78,8 @@ def check_conditions(conditions: Mapping[Condition, str], dims: Mapping[str, int
 def condition_error(message: str, dims: Mapping[str, int]) -> ShapeError:
     """Of the dimensions that hybrid named itself, it lists those that the message has."""
     shown = {name: size for name, size in dims.items() if not name.startswith(OWN_DIM_PREFIX) or name in message}
-    return ShapeError(f"{message}, with {', '.join(f'{name}={size}' for name, size in shown.items())}")
+    values = ", ".join(f"{name}={size}" for name, size in shown.items())
+    return ShapeError(f"{message}, with {values}" if values else message)
 
 
 # Where unproved conditions go, each with its error message: the graph that is being built.
