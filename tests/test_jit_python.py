@@ -246,6 +246,32 @@ def test_a_large_shared_array_is_read_before_python_changes_it():
     assert [[each[0].item() for each in step()] for _ in range(5)] == [[n, n, n + 1] for n in range(1, 6)]
 
 
+def test_images_cross_a_pause_in_a_step_as_they_lie():
+    def scenario(wrap):
+        layers = nn.Conv2d(2, 8, 3), nn.BatchNorm2d(8), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(8, 8, 1)
+        model, seen = nn.Sequential(*layers), []
+        optimizer = hy.optim.SGD(model.parameters(), 0.1)
+
+        def step(x):
+            optimizer.zero_grad()
+            loss = (out := model(x)).square().mean()
+            written, lent = out.detach() * 2, out.detach() * 3
+            loss.item()
+            loss.backward()
+            optimizer.step()
+            seen.extend([written + lent, written.mul_(2)[:, 1:] + 1, written])
+            lent.numpy().reshape(-1)[1] = 5
+            seen.append(lent * 1)
+
+        step = wrap(step)
+        for _ in range(2):
+            step(hy.randn(2, 2, 8, 8))
+        assert wrap is not hy.jit or (2, 6, 6, 8) in [port.shape for port in step.programs[1].inputs]
+        return [*seen, *model.parameters()]
+
+    both(scenario)
+
+
 def test_a_copy_of_a_trainer_trains_its_own_weights():
     class Counter:
         def __init__(self):

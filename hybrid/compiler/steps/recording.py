@@ -19,10 +19,11 @@ from hybrid.compiler.steps.launch import Launch, Launcher
 from hybrid.compiler.steps.sketch import OFFSET_OPS, Outline, Sketchbook, Stroke, Work, constant_of
 from hybrid.core import dispatch, gpu_tensors
 from hybrid.core.capture import Trace, active_trace, outside_trace, settled, user_line
+from hybrid.core.layout import CHANNELS_LAST
 from hybrid.core.storage import Storage, ViewStep
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import Error, TraceError
-from hybrid.ir.base.types import TensorType, type_of
+from hybrid.ir.base.types import TensorType, inverse_order, type_of
 from hybrid.ir.graph.builder import infer
 from hybrid.ir.graph.interpreter import run_operation
 from hybrid.ir.graph.nodes import Node, Origin
@@ -33,6 +34,7 @@ from hybrid.tensors import Tensor
 _LARGEST_CONSTANT = 1 << 14  # in bytes; a larger one is an input from the start
 _LARGEST_SNAPSHOT = 1 << 18  # copying more would take longer than running a program of its own
 _LARGEST_OBSERVED_SNAPSHOT = 1 << 24  # an observed call is rare, and should compile what the fast path will run
+_CHANNELS_FIRST = inverse_order(CHANNELS_LAST)
 _PATIENCE = 5.0  # seconds that another thread waits for a step that makes no progress
 
 
@@ -65,6 +67,11 @@ def _undo_feeds(sources: dict[Stroke, Any]) -> None:
             source.undo()
 
 
+def _lies_channels_last(value: Any) -> bool:
+    image = type(value) is np.ndarray and value.ndim == 4 and not value.flags.c_contiguous
+    return image and value.transpose(CHANNELS_LAST).flags.c_contiguous
+
+
 class _Abandoned(Trace):
     """The owner of the tensors that a failed program should have computed."""
 
@@ -91,7 +98,7 @@ class StepTrace(Trace):
         self._given = {each._storage for each in arguments}
         self._given_views = {each._step: each for each in arguments if each._step is not None}
         self._thread: int | None = threading.get_ident()
-        self._flushing = False
+        self._flushing = self._ending = False
         self._begin()
 
     def _begin(self) -> None:
@@ -101,6 +108,7 @@ class StepTrace(Trace):
         self._sources: dict[Stroke, Any] = {}
         self._inputs: dict[Storage | ViewStep, Stroke] = {}
         self._snapshots: dict[Stroke, bytes] = {}
+        self._turned: set[Stroke] = set()  # images that go in as they lie, with their channels last
         self._watched: list[Storage] = []
         self._made: list[weakref.ref[Storage]] = []
         self._written: dict[Storage, tuple[Stroke, Any]] = {}  # with its input, and where its elements are
@@ -137,8 +145,12 @@ class StepTrace(Trace):
     ) -> Stroke:
         known = op not in ("input", "host") and all(each.known for each in operands)
         origin = Origin(user_line(), self.module_path)
+        if op == "permute":
+            turned = attrs["order"] == _CHANNELS_FIRST and not on_gpu
+        else:
+            turned = not on_gpu and any(each.channels_last and each.shape == type.shape for each in operands)
         stroke = Stroke(
-            op, operands, attrs, type, origin, None, self._end.position + 1, on_gpu, known, self._end.checks
+            op, operands, attrs, type, origin, None, self._end.position + 1, on_gpu, known, self._end.checks, turned
         )
         self._end.following[key] = stroke
         self._sketchbook.strokes += 1
@@ -224,9 +236,10 @@ class StepTrace(Trace):
                 step = step.previous
             if step is not None:
                 return self._read(storage, step), step
-        return self._read(storage, None), None
+        stroke = self._read(storage, None, may_turn=self.effect is not None)
+        return self.emit("permute", (stroke,), {"order": _CHANNELS_FIRST}) if stroke in self._turned else stroke, None
 
-    def _read(self, storage: Storage, step: ViewStep | None) -> Stroke:
+    def _read(self, storage: Storage, step: ViewStep | None, may_turn: bool = False) -> Stroke:
         stroke, watched = self._inputs.get(step or storage), self.careful and storage.lent
         if stroke is not None and not watched:
             return stroke
@@ -246,7 +259,11 @@ class StepTrace(Trace):
             value_type = storage.type if step is None else self._given_views[step]._type
             if snapshot is not None:
                 value = np.frombuffer(snapshot, value.dtype).reshape(value.shape)
+            if turning := may_turn and not storage.lent and _lies_channels_last(value):
+                value_type = type_of(value := value.transpose(CHANNELS_LAST))
             stroke = self._inputs[step or storage] = self._input(step or storage, value, value_type, on_gpu)
+            if turning:
+                self._turned.add(stroke)
             if snapshot is not None:
                 self._snapshots[stroke] = snapshot
             else:
@@ -266,6 +283,8 @@ class StepTrace(Trace):
         first = storage.owner is not self
         if first:
             storage.before_write()
+            if self._inputs.get(storage) in self._turned:
+                del self._inputs[storage]
             self._written[storage] = self._read(storage, None), storage.data
         storage.data, storage.owner = node, self
         if self._urgent or (first and storage.lent and (self.careful or storage in self._given)):
@@ -359,6 +378,7 @@ class StepTrace(Trace):
     def finish(self) -> None:
         """Runs what is left, as the step ends."""
         try:
+            self._ending = True
             self.flush()
         finally:
             self._thread = None
@@ -380,7 +400,10 @@ class StepTrace(Trace):
             self._begin()
 
     def _run(self, made: list[Storage]) -> None:
-        results = (*[storage.data for storage in made], *self._calls)
+        strokes = [storage.data for storage in made]
+        if self.effect and not self._ending:  # the step's next program wants images as they lie
+            strokes = [self.emit("permute", (x,), {"order": CHANNELS_LAST}) if x.channels_last else x for x in strokes]
+        results = (*strokes, *self._calls)
         changes = tuple([(old, storage.data) for storage, (old, _) in self._written.items()])
         outline, numbers = self._sketchbook.prepared(self._end, results, changes, self._values, self._compile)
         for storage, (stroke, home) in self._written.items():
@@ -396,8 +419,8 @@ class StepTrace(Trace):
         except BaseException:  # an interrupt arrives once the program has run, so its feeds count
             self._sources = {}
             raise
-        for storage, array in zip(made, arrays, strict=False):
-            storage.data, storage.owner = array, None
+        for storage, stroke, array in zip(made, strokes, arrays, strict=False):
+            storage.data, storage.owner = array if stroke is storage.data else array.transpose(_CHANNELS_FIRST), None
         self._return_written()
         self.runs.append(Run(outline, numbers, self._sources, made, list(self._written)))
 

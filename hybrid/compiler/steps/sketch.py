@@ -32,6 +32,7 @@ class Stroke(Node):
     on_gpu: bool | None = None  # None if it is made from numbers alone, and so follows the tensors that it meets
     known: bool = False  # it depends on no input
     earlier_checks: tuple[Stroke, ...] = ()
+    channels_last: bool = False  # it is an image on the CPU that a convolution or a pooling leaves so
     following: dict[object, Stroke] = field(default_factory=dict)
     leaps: dict[object, tuple[Stroke, dict[Stroke, Any], list[Stroke]]] = field(default_factory=dict)
     outlines: dict[object, Outline] = field(default_factory=dict)  # of the traces that ended here
