@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.compiler.dynamic_axes import Dynamic
 from hybrid.compiler.program import Program, compiled
-from hybrid.compiler.tracing import Dynamic, trace
+from hybrid.compiler.tracing import trace
 from hybrid.core.devices import Device
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.graph.nodes import Graph, bind_dims

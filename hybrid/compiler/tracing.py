@@ -4,23 +4,20 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias
+from typing import Any
 
+from hybrid.compiler.dynamic_axes import Dynamic, stand_ins, with_dynamic_axes
 from hybrid.compiler.repeatable import repeatable_graph
 from hybrid.compiler.snapshot import Snapshot
 from hybrid.compiler.stateful import Buffer, MoreState, StateTrace, Way, buffers_of
 from hybrid.compiler.witness import Witness
 from hybrid.core import dispatch, tape
-from hybrid.ir.base.errors import ArgumentError, ShapeError, TraceError
-from hybrid.ir.base.sizes import dim
+from hybrid.ir.base.errors import ArgumentError, TraceError
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.nodes import Graph, Node, ancestors, bind_dims
 from hybrid.ir.graph.state import NEW, keeping
 from hybrid.ir.graph.verify import verify
 from hybrid.ops.creation import as_tensor
-from hybrid.ops.shapes import axis_of
-
-Dynamic: TypeAlias = Sequence[Mapping[int, str] | None]
 
 
 def trace(
@@ -34,7 +31,8 @@ def trace(
 
     Modules run as in eval mode and are left as they were, and their weights are copied. The buffers that a call
     changes become the graph's state. `dynamic` has one entry for each
-    example: None, or a mapping from the axes whose size may change to names, as in `{0: "batch"}`.
+    example: None, or a mapping from the axes whose size may change to names, as in `{0: "batch"}`. A name may be a
+    formula of others, as in `{0: "2*batch + 1"}`.
     """
     names = _parameter_names(function, len(examples))
     if input_names is not None:
@@ -42,7 +40,7 @@ def trace(
             raise ArgumentError(f"input_names: expected {len(examples)} distinct names, got {input_names!r}")
         names = list(input_names)
     example_types = [as_tensor(example)._type for example in examples]
-    input_types = _with_dynamic_axes(example_types, dynamic)
+    input_types = with_dynamic_axes(example_types, dynamic)
     graph, first, witness = _recorded(function, dict(zip(names, input_types, strict=True)), output_names)
     verify(graph)
     bind_dims(graph.inputs[: len(names)], graph.conditions, [each.shape for each in example_types])
@@ -80,11 +78,13 @@ def _runner(
 
     def run(recorder: StateTrace) -> Graph:
         with recorder.active(), tape.recording(False), recorder.standing_in():
-            given = list(map(dispatch.from_node, parameters))
+            given = stand_ins(parameters)
+            untouched = dict(zip(map(dispatch.value_of, given), parameters, strict=True))
             returned = function(*given)
             results = [dispatch.value_of(each) for each in _returned_tensors(returned)]
             state = recorder.new_state()
-            _refuse_lost_writes(parameters, list(map(dispatch.value_of, given)), [*results, *state.values()])
+            ends = [untouched.get(node, node) for node in map(dispatch.value_of, given)]
+            _refuse_lost_writes(parameters, ends, [*results, *state.values()])
         graph = recorder.builder.finish(results, names or getattr(returned, "_fields", None))
         if not state:
             return graph
@@ -117,27 +117,6 @@ def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
     for name, taken in bound.arguments.items():
         names += [f"{name}{number}" for number in range(len(taken))] if isinstance(taken, tuple) else [name]
     return names
-
-
-def _with_dynamic_axes(types: Sequence[TensorType], dynamic: Dynamic | None) -> list[TensorType]:
-    if dynamic is None:
-        return list(types)
-    if not isinstance(dynamic, list | tuple) or len(dynamic) != len(types):
-        raise ArgumentError(
-            f"dynamic: expected a list of {len(types)} entries, one for each input, "
-            f"such as [{{0: 'batch'}}]; got {dynamic!r}"
-        )
-    declared = []
-    for number, ((dtype, shape), axes) in enumerate(zip(types, dynamic, strict=True)):
-        if axes is not None and not (
-            isinstance(axes, Mapping) and all(isinstance(n, str) and n for n in axes.values())
-        ):
-            raise ArgumentError(f"dynamic: expected None or a mapping from axes to names, got {axes!r}")
-        if any(not isinstance(axis, int) or not -len(shape) <= axis < len(shape) for axis in axes or ()):
-            raise ShapeError(f"dynamic: input {number} has shape {list(shape)}, which lacks an axis of {axes}")
-        named = {axis_of(axis, len(shape)): dim(name) for axis, name in (axes or {}).items()}
-        declared.append(TensorType(dtype, tuple(named.get(axis, size) for axis, size in enumerate(shape))))
-    return declared
 
 
 def _returned_tensors(returned: Any) -> list[Any]:

@@ -13,7 +13,8 @@ from hybrid.core.storage import Storage, ViewStep
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import TraceError
 from hybrid.ir.base.pages import paged_copy
-from hybrid.ir.base.sizes import OWN_DIM_PREFIX
+from hybrid.ir.base.ranges import Ranges
+from hybrid.ir.base.sizes import OWN_DIM_PREFIX, Size, Sym, dim, is_unwieldy, nonnegative
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph import builder
 from hybrid.ir.graph.builder import Builder
@@ -84,11 +85,34 @@ class Trace:
         self._sent_to_gpu: set[Node] = set()
         self.numbers = itertools.count()  # for the names of new dimensions
         self.sizes_read: dict[Node, str] = {}  # the dimension that each of these scalars gave
+        self._ranges = Ranges()
         self.renew_epoch()
+
+    @property
+    def ranges(self) -> Ranges:
+        """What the conditions so far say about the dimensions."""
+        return self._ranges.follow(self.builder.conditions)
 
     def new_dim(self, stem: str) -> str:
         """A name that no other dimension of the graph has."""
         return f"{OWN_DIM_PREFIX}{stem}{next(self.numbers)}"
+
+    def size_of(self, scalar: Node) -> Size:
+        """The dimension that the program reads from an int64 without axes."""
+        if scalar not in self.sizes_read:
+            self.sizes_read[scalar] = self.new_dim("n")
+            self.emit("size_of", (scalar,), {"dims": (self.sizes_read[scalar],)})
+        return dim(self.sizes_read[scalar])
+
+    def wieldy(self, size: Size) -> Size:
+        """The size itself or, if its expression has grown too long, dimensions that the program computes from it."""
+        if isinstance(size, int) or not is_unwieldy(size):
+            return size
+        value = self.emit("size", (), {"value": size})
+        if nonnegative(size):
+            return self.size_of(value)
+        above, below = (self.size_of(builder.emit("maximum", x, 0)) for x in (value, builder.emit("neg", value)))
+        return above - below
 
     def renew_epoch(self) -> None:
         """A view notes its storage's version plus the epoch, so that it never reuses a node of another trace."""
@@ -136,8 +160,14 @@ class Trace:
         return self.origin or Origin(user_line(), self.module_path)
 
     def emit(self, op: str, operands: tuple[Node, ...], attrs: Mapping[str, Any]) -> Node:
+        if "shape" in attrs and Sym in map(type, attrs["shape"]):
+            attrs = {**attrs, "shape": tuple(map(self.wieldy, attrs["shape"]))}
+        self.check_request(attrs)
         self.builder.origin = self.place()
         return self.builder.add(op, operands, attrs)
+
+    def check_request(self, attrs: Mapping[str, Any]) -> None:
+        """An importer may refuse an operation here, before its type rule works on it."""
 
     def pure_call(self, function: Callable[..., Sequence[Tensor]], arguments: Sequence[Any]) -> Sequence[Tensor]:
         """Calls, off the tape, a function that depends on nothing but its tensors and hashable values."""

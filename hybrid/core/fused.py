@@ -49,6 +49,11 @@ def fusing_from(work: float) -> Iterator[None]:
         _threshold.reset(token)
 
 
+def pays_off(work: float) -> bool:
+    """Whether a fused function with this much work runs as a program."""
+    return not active_trace.get() and work >= _threshold.get()
+
+
 def all_axes(position: int, rank: int) -> Sequence[int]:
     return range(rank)
 

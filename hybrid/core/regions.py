@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any
 
 from hybrid.core.capture import Trace, active_trace, user_line
 from hybrid.core.storage import Storage, ViewStep
+from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import TraceError
+from hybrid.ir.base.ranges import Ranges
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.builder import Builder, infer
 from hybrid.ir.graph.nodes import Graph, Node, Origin, ancestors
@@ -24,7 +26,8 @@ class RegionTrace(Trace):
         super().__init__()
         self.outer, self.modules, self._module_paths = outer, outer.modules, outer._module_paths
         self.numbers, self.sizes_read = outer.numbers, dict(outer.sizes_read)
-        self._constants, self._sent_to_gpu = outer._constants, outer._sent_to_gpu
+        self._sent_to_gpu = outer._sent_to_gpu
+        self.builder.rules, self._ranges = outer.builder.rules, Ranges(outer.ranges)
         self._fixed: dict[Node, bool] = {}
 
     @contextmanager
@@ -36,6 +39,12 @@ class RegionTrace(Trace):
 
     def place(self) -> Origin:
         return self.origin or self.outer.place()
+
+    def check_request(self, attrs: Mapping[str, Any]) -> None:
+        self.outer.check_request(attrs)
+
+    def constant_value(self, node: Node) -> Array | None:
+        return self.outer.constant_value(node)
 
     def root(self, tensor: Tensor) -> tuple[Node, ViewStep | None]:
         if tensor._storage.owner is self:

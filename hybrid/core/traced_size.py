@@ -2,16 +2,17 @@
 
 from __future__ import annotations
 
+import math
 import operator
 import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
 
-from hybrid.core.capture import refuse_python_value
+from hybrid.core.capture import active_trace, refuse_python_value
 from hybrid.core.dispatch import scalar_tensor
 from hybrid.ir.base import dtypes
 from hybrid.ir.base.errors import ArgumentError
-from hybrid.ir.base.sizes import Size, Sym, maximum, nonnegative, product
+from hybrid.ir.base.sizes import Size, Sym, maximum, nonnegative
 from hybrid.ir.base.types import require_at_least
 
 _SMALL = 1 << 10
@@ -22,12 +23,13 @@ def _arithmetic(function: Callable[[Any, Any], Any], exact: bool = True) -> tupl
 
     def compute(*pair: Any) -> Any:
         if function is operator.pow and type(pair[0]) is TracedSize and type(pair[1]) is int and 0 <= pair[1] <= 8:
-            return for_user(product([pair[0].symbol] * pair[1]))
+            return math.prod([pair[0]] * pair[1])
         if exact and all(type(each) is TracedSize or dtypes.is_integer(each) for each in pair):
             left, right = map(as_size, pair)
             if function in (operator.floordiv, operator.mod) and not (isinstance(right, int) and right):
                 require_at_least(right, 1, lambda: f"the divisor {right} of a size must be positive")
-            return for_user(function(left, right))
+            size, trace = function(left, right), active_trace.get()
+            return for_user(trace.wieldy(size) if trace else size)
         if not all(isinstance(each, TracedSize) or dtypes.is_number(each) for each in pair):
             return NotImplemented
         whole = all(type(each) in (TracedSize, TracedInt) or dtypes.is_integer(each) for each in pair)

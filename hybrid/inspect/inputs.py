@@ -3,17 +3,19 @@
 from __future__ import annotations
 
 import math
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
+from hybrid.compiler.dynamic_axes import formula_in
 from hybrid.compiler.program import Program, parts_of
 from hybrid.core import dispatch
 from hybrid.ir.base.dtypes import Array, is_integer
 from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.ir.base.sizes import as_atom, evaluate
-from hybrid.ir.graph.nodes import Graph, bind_dims
+from hybrid.ir.graph.nodes import Graph, bind_dims, dims_in
 from hybrid.ir.graph.state import given_inputs, initial_state
 from hybrid.runtime.base.backend import Executable
 from hybrid.runtime.base.inputs import host_input
@@ -34,7 +36,7 @@ def executable_of(program: Program) -> Executable:
 
 
 def dims_of(graph: Graph, sizes: Mapping[str, int] | None) -> dict[str, int]:
-    """Every named dimension, with 1 for those that `sizes` leaves out."""
+    """Every named dimension, with 1 or the value of its formula for those that `sizes` leaves out."""
     dims = {atom.args[0]: 1 for port in graph.inputs for size in port.shape if (atom := as_atom(size))}
     if not isinstance(sizes, Mapping | None):
         raise ArgumentError(f"sizes: expected a mapping from names to counts, got {sizes!r}")
@@ -44,6 +46,9 @@ def dims_of(graph: Graph, sizes: Mapping[str, int] | None) -> dict[str, int]:
         if not is_integer(size) or size < 0:
             raise ArgumentError(f"sizes: expected a count for {name!r}, got {size!r}")
         dims[name] = int(size)
+    for name in dims_in(tuple(size for size, relation in graph.conditions if relation == "==")):
+        if name not in (sizes or {}) and (formula := formula_in(name)) is not None:
+            dims[name] = evaluate(formula, defaultdict(lambda: 1, dims))
     try:
         return bind_dims(graph.inputs, graph.conditions, [concrete(port.shape, dims) for port in graph.inputs])
     except ShapeError as error:

@@ -36,4 +36,4 @@ def census_of(path: Path) -> Census:
         survey = _Survey(model)
         with suppress(Error):  # what stops the survey also stopped the loading, whose error is shown
             survey.count(model.graph, model.opset, ())
-        return Census(dict(operators.most_common()), dict((survey.unsupported + survey.doubtful).most_common()))
+        return Census(dict(operators.most_common()), dict(survey.unsupported.most_common()))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from hybrid.core import fused
@@ -17,24 +17,33 @@ from hybrid.nn import init
 from hybrid.nn.module import Module, Parameter
 from hybrid.ops import cells
 from hybrid.ops.creation import zeros
-from hybrid.ops.recurrence import recur
 from hybrid.ops.shapes import cat, require_shape, stack
 from hybrid.tensors import Tensor
 
-_fused_cell = fused.fused(
-    lambda position, rank: (0,) if position >= 2 else (), lambda weight, bias, state, item: 16 * item.numel()
-)
+
+def _lstm_cell(weight: Tensor, bias: Tensor | None, item: Tensor, hidden: Tensor, memory: Tensor) -> Sequence[Tensor]:
+    return cells.lstm_cell((item + F.linear(hidden, weight, bias)).chunk(4, 1), memory)
 
 
-@_fused_cell
-def _lstm_cell(weight: Tensor, bias: Tensor | None, state: Tensor, item: Tensor) -> Tensor:
-    hidden, memory = state.chunk(2, 1)
-    return cat(cells.lstm_cell((item + F.linear(hidden, weight, bias)).chunk(4, 1), memory), 1)
+def _gru_cell(weight: Tensor, bias: Tensor | None, item: Tensor, hidden: Tensor) -> Sequence[Tensor]:
+    return [cells.gru_cell(item.chunk(3, 1), F.linear(hidden, weight, bias).chunk(3, 1), hidden)]
 
 
-@_fused_cell
-def _gru_cell(weight: Tensor, bias: Tensor | None, state: Tensor, item: Tensor) -> Tensor:
-    return cells.gru_cell(item.chunk(3, 1), F.linear(state, weight, bias).chunk(3, 1), state)
+def _work(cell: Any, weight: Tensor, bias: Tensor | None, item: Tensor, *states: Tensor) -> Any:
+    return 16 * item.numel()
+
+
+@fused.fused(lambda position, rank: (0,) if position >= 3 else (), _work)
+def _joined_states(cell: Callable[..., Sequence[Tensor]], *operands: Tensor | None) -> Tensor:
+    """Only the first result of a fused function has a gradient."""
+    return cat(cell(*operands), 1)
+
+
+def _step(cell: Callable[..., Sequence[Tensor]], *operands: Any) -> Sequence[Tensor]:
+    if not fused.pays_off(_work(cell, *operands)):
+        return cell(*operands)
+    joined, count = _joined_states(cell, *operands), len(operands) - 3
+    return joined.chunk(count, 1) if count > 1 else [joined]
 
 
 def _directions(layer: _Recurrent) -> tuple[str, ...]:
@@ -79,15 +88,15 @@ class _Recurrent(Module):
 
 
 def _run(
-    module: _Recurrent, cell: Callable[..., Tensor], parts: int, input: Tensor, given: tuple[Tensor, ...] | None
+    module: _Recurrent, cell: Callable[..., Any], parts: int, input: Tensor, given: tuple[Tensor, ...] | None
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
-    """The loop's state is [batch, hidden_size * parts]."""
+    """The cell has `parts` states."""
     if input.ndim == 2:
         axis = 0 if module.batch_first else 1
-        output, last = _run(
+        output, states = _run(
             module, cell, parts, input.unsqueeze(axis), given and tuple(each.unsqueeze(1) for each in given)
         )
-        return output.squeeze(axis), tuple(each.squeeze(1) for each in last)
+        return output.squeeze(axis), tuple(each.squeeze(1) for each in states)
     if input.ndim != 3:
         raise ShapeError(f"{type(module).__name__}: expected 2 or 3 axes, got shape {list(input.shape)}")
     x = input.transpose(0, 1) if module.batch_first else input
@@ -95,7 +104,7 @@ def _run(
     shape = (module.num_layers * len(_directions(module)), x.shape[1], module.hidden_size)
     for each in given or ():
         require_shape("the hidden state", each, shape)
-    starts = iter(cat(given or [x.new_zeros(shape)] * parts, 2).unbind())
+    starts = zip(*(each.unbind() for each in given or [x.new_zeros(shape)] * parts), strict=True)
     ends = []
     for layer in range(module.num_layers):
         x = F.dropout(x, module.dropout, module.training) if layer else x
@@ -106,13 +115,12 @@ def _run(
                 for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
             )
             assert weight_ih is not None and weight_hh is not None
-            items = F.linear(x.flip(0) if direction else x, weight_ih, bias_ih)
-            states = recur(functools.partial(cell, weight_hh, bias_hh), next(starts), items)
-            ends.append(states[-1])
-            hidden = states[..., : module.hidden_size]
-            outputs.append(hidden.flip(0) if direction else hidden)
+            step = functools.partial(_step, cell, weight_hh, bias_hh)
+            hidden, last = cells.run_cell(step, next(starts), F.linear(x, weight_ih, bias_ih), bool(direction))
+            outputs.append(hidden)
+            ends.append(last)
         x = cat(outputs, 2)
-    return x.transpose(0, 1) if module.batch_first else x, stack(ends).chunk(parts, 2)
+    return x.transpose(0, 1) if module.batch_first else x, tuple(map(stack, zip(*ends, strict=True)))
 
 
 class LSTM(_Recurrent):

@@ -13,7 +13,9 @@ from onnx.backend import base
 
 from hybrid.compiler.compiling import compile
 from hybrid.compiler.program import Program
-from hybrid.ir.base.errors import ArgumentError, DeviceError
+from hybrid.ir.base.errors import ArgumentError, DeviceError, UnsupportedError
+from hybrid.ir.base.types import TensorType, type_of
+from hybrid.ir.graph.nodes import ancestors
 from hybrid.onnx import standard
 from hybrid.onnx.known import NotKnownError
 from hybrid.onnx.loading import as_declared, input_dtype, specialised
@@ -22,6 +24,7 @@ from hybrid.onnx.survey import check_supported
 from hybrid.ops.creation import to_array
 
 _KEPT_PROGRAMS = 16
+_SETTING_ELEMENTS = 64
 
 
 class Backend(base.Backend):
@@ -78,10 +81,11 @@ class PreparedModel(base.BackendRep):
             try:
                 program = self._program(key)
                 break
-            except NotKnownError as error:
-                if error.inputs <= deciding:
+            except UnsupportedError as error:  # such as a loop that must be unrolled, whose count is an input
+                settings = {name for name, x in arrays.items() if _is_setting(type_of(x))}
+                if (wanted := error.inputs if isinstance(error, NotKnownError) else settings) <= deciding:
                     raise
-                self._deciding = deciding | error.inputs
+                self._deciding = deciding | wanted
         results = program(*(x for name, x in arrays.items() if name not in deciding))
         outputs = base.namedtupledict("Outputs", [port.name for port in program.outputs])
         return outputs(*results) if isinstance(results, tuple) else outputs(results)
@@ -92,7 +96,18 @@ class PreparedModel(base.BackendRep):
             for declared, (name, shape, content) in zip(self._model.inputs, key, strict=True)
             if content is not None
         }
-        return compile(specialised(self._model, {}, {name: shape for name, shape, _ in key}, values))
+        graph = specialised(self._model, {}, {name: shape for name, shape, _ in key}, values)
+        for node in graph.defined.values():  # a size that is fixed is faster, and broadcasts if it is 1
+            inputs = [each for each in ancestors(node.inputs[:1]) if each.op == "input"]
+            if node.op != "while" and inputs and all(_is_setting(each.type) for each in inputs):
+                error = NotKnownError("a shape depends on a setting")
+                error.inputs = frozenset(each.attrs["name"] for each in inputs)
+                raise error
+        return compile(graph)
+
+
+def _is_setting(given: TensorType) -> bool:
+    return not given.dtype.is_floating_point and isinstance(given.numel, int) and given.numel <= _SETTING_ELEMENTS
 
 
 def _in_order(inputs: Any, names: Sequence[str]) -> Sequence[Any]:

@@ -13,13 +13,13 @@ from hybrid.ir.graph.nodes import Node
 from hybrid.ops.promotion import converted
 from hybrid.tensors import Tensor
 
-_READS_BITS = ("bitcast", "copy", "recur")
+_READS_BITS = ("bitcast", "copy")
 _MOVES = ("where", "take", "place", "concat")
 
 
 def postpone_rounding(node: Node) -> Node | None:
     """A rule for the builder: an operation takes its operands as they were before they were rounded."""
-    if node.op in _READS_BITS or not any(x.dtype.is_half for x in node.inputs):
+    if node.op in _READS_BITS or node.kind == "control" or not any(x.dtype.is_half for x in node.inputs):
         return None
     moves = node.kind == "view" or node.op in _MOVES
     if (moves or node.op == "cast") and not any(map(_is_rounded, node.inputs)):

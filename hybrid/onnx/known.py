@@ -5,27 +5,18 @@ from __future__ import annotations
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from enum import IntEnum
-from itertools import islice
 from typing import Any, NoReturn, TypeAlias, cast
 
 from hybrid.core import dispatch
 from hybrid.core.capture import Trace, active_trace
+from hybrid.core.regions import RegionTrace
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import DTypeError, ShapeError, UnsupportedError
 from hybrid.ir.base.sizes import (
-    Atom,
     Shape,
     Size,
-    Sym,
-    floordiv,
-    maximum,
-    minimum,
-    nonnegative,
-    of_atom,
-    product,
-    terms_of,
 )
-from hybrid.ir.graph.nodes import Node, ancestors, map_sizes
+from hybrid.ir.graph.nodes import Node, ancestors
 from hybrid.onnx import shape_arithmetic
 from hybrid.onnx.half_precision import postpone_rounding
 from hybrid.onnx.limits import MAX_COMPUTED, MAX_LIST, check_shape
@@ -34,8 +25,6 @@ from hybrid.tensors import Tensor
 
 # An operand that must be known at import. Many are attributes in old opsets, and inputs in newer ones.
 Fixed: TypeAlias = Tensor | Sequence[Any] | int | float
-
-_RECENT_CHECKS = 64  # looking at no more keeps the time to import linear
 
 
 class NotKnownError(UnsupportedError):
@@ -50,28 +39,28 @@ class Source(IntEnum):
     DATA = 2
 
 
+def _check_limits(node: Node) -> None:
+    check_shape(node.shape, "its result")
+
+
 class ImportTrace(Trace):
     def __init__(self) -> None:
         super().__init__()
-        self.builder.rules = [postpone_rounding]
+        self.builder.rules = [_check_limits, postpone_rounding]
         self._sources: dict[Node, Source] = {}
         self._formulas: dict[Node, Array | None] = {}
         self._computed = 0
         self.unrolled = 1  # how many times the loops around the present node repeat it
 
-    def emit(self, op: str, operands: tuple[Node, ...], attrs: Mapping[str, Any]) -> Node:
+    def check_request(self, attrs: Mapping[str, Any]) -> None:
         check_shape(attrs.get("shape", ()), "its result")  # before a type rule multiplies the sizes out
-        node = super().emit(op, operands, attrs)
-        check_shape(node.shape, "its result")
-        return node
 
     def source(self, node: Node) -> Source:
         sources = self._sources
         for each in ancestors([node], stop=sources.__contains__):
             if each not in sources:
-                symbols: list[Sym] = []
-                map_sizes(tuple(each.attrs.values()), symbols.append)
-                own = Source.DATA if each.op == "input" else Source.SIZES if symbols else Source.CONSTANTS
+                from_data = each.op == "input" or each.kind == "control"
+                own = Source.DATA if from_data else Source.SIZES if each.dims else Source.CONSTANTS
                 sources[each] = max([own, *(sources[operand] for operand in each.inputs)])
         return sources[node]
 
@@ -110,7 +99,10 @@ class ImportTrace(Trace):
 
 
 def import_trace() -> ImportTrace:
-    return cast(ImportTrace, active_trace.get())
+    trace = active_trace.get()
+    while isinstance(trace, RegionTrace):
+        trace = trace.outer
+    return cast(ImportTrace, trace)
 
 
 def shape_of(x: Tensor) -> Shape:
@@ -148,48 +140,23 @@ def resolved(x: Tensor) -> Tensor:
 
 
 def simplified(size: Size) -> Size:
-    """Drops the sides of a min or max that the checks so far rule out, so that equal sizes are spelled alike."""
-    return sum(factor * product(map(_simplified_atom, atoms)) for atoms, factor in terms_of(size))
+    """The size in its shortest spelling, for the calls that pass the checks so far."""
+    return size if isinstance(size, int) else cast(Trace, active_trace.get()).ranges.simplified(size)
 
 
-def _simplified_atom(atom: Atom) -> Size:
-    if atom.kind == "dim":
-        return of_atom(atom)
-    sides = [simplified(side) for side in atom.args]
-    if atom.kind == "//":
-        return floordiv(*sides)
-    sign = 1 if atom.kind == "max" else -1
-    kept: list[Size] = []
-    while sides:
-        side = sides.pop()
-        if not any(_checked_nonnegative(sign * (other - side)) for other in (*sides, *kept)):
-            kept.append(side)
-    return maximum(*kept) if atom.kind == "max" else minimum(*kept)
-
-
-def _checked_nonnegative(size: Size) -> bool:
-    recent = islice(reversed(import_trace().builder.conditions), _RECENT_CHECKS)
-    return nonnegative(size) or any(nonnegative(size - condition.size) for condition in recent)
-
-
-def constant_of(x: Tensor) -> Array:
-    trace, node = import_trace(), dispatch.value_of(x)
-    return trace.constant(node) if trace.source(node) is Source.CONSTANTS else refuse_unknown(x)
-
-
-def refuse_unknown(x: Tensor) -> NoReturn:
+def check_length(x: Tensor) -> None:
     if fixed_size(x._type.numel, "the length of an operand that decides a shape") > MAX_LIST:
         raise UnsupportedError(f"an operand that decides a shape is past the limit of {MAX_LIST} elements")
-    inputs = [node for node in ancestors([dispatch.value_of(x)]) if node.op == "input"]
-    if not inputs:
-        raise UnsupportedError(
-            "an operand depends on a named dimension in a way that is not known at import; `sizes` fixes one"
-        )
+
+
+def refuse_unknown(x: Tensor, what: str = "an axis or a setting") -> NoReturn:
+    check_length(x)
+    if not (inputs := [node for node in ancestors([dispatch.value_of(x)]) if node.op == "input"]):
+        raise UnsupportedError(f"{what} depends on a dynamic size in a way that is not known at import")
     names = sorted(node.attrs["name"] for node in inputs if node in import_trace().builder.parameters)
     if len(names) < len(inputs):
-        raise UnsupportedError("a shape, an axis or a setting changes from one turn of a long loop to the next")
-    listed = ", ".join(map(repr, names))
-    error = NotKnownError(f"a shape, an axis or a setting depends on the values in {listed}; `values` fixes an input")
+        raise UnsupportedError(f"{what} changes from one turn of a loop to the next")
+    error = NotKnownError(f"{what} depends on the values in {', '.join(map(repr, names))}; `values` fixes an input")
     error.inputs = frozenset(names)
     raise error
 
@@ -207,7 +174,7 @@ def sizes_of(operand: Fixed) -> Shape:
     return refuse_unknown(operand) if formula is None else tuple(map(simplified, formula.ravel()))
 
 
-def size_of(operand: Fixed) -> Size:
+def one_size_of(operand: Fixed) -> Size:
     sizes = sizes_of(operand)
     if len(sizes) != 1:
         raise ShapeError(f"expected one integer, got {len(sizes)}")
@@ -219,7 +186,7 @@ def integers_of(operand: Fixed) -> tuple[int, ...]:
 
 
 def integer_of(operand: Fixed) -> int:
-    return fixed_size(size_of(operand), "an axis, a step or a setting")
+    return fixed_size(one_size_of(operand), "an axis, a step or a setting")
 
 
 def floats_of(operand: Fixed) -> list[float]:

@@ -1,4 +1,4 @@
-"""PyTorch exports `x[mask] = number` through NonZero, whose shape depends on the data. Where says the same."""
+"""PyTorch exports `x[mask] = number` through NonZero, whose shape depends on the data. Where does it in one pass."""
 
 from __future__ import annotations
 
@@ -8,12 +8,13 @@ from typing import Any
 from hybrid.ir.base.dtypes import bool_
 from hybrid.onnx.element_types import CODES
 from hybrid.onnx.model import Call
+from hybrid.onnx.weights import Weight
 
 
-def without_masked_fills(calls: Sequence[Call]) -> list[Call]:
+def without_masked_fills(calls: Sequence[Call], weights: Mapping[str, Weight]) -> list[Call]:
     """The nodes that only the replaced scatters read stay behind, unused."""
     makers = {name: call for call in calls for name in call.outputs}
-    return [new for call in calls for new in _as_selection(call, makers) or [call]]
+    return [new for call in calls for new in _as_selection(call, makers, weights) or [call]]
 
 
 def _under(name: str, makers: Mapping[str, Call], *operators: str) -> str | None:
@@ -26,14 +27,21 @@ def _under(name: str, makers: Mapping[str, Call], *operators: str) -> str | None
     return name
 
 
-def _as_selection(call: Call, makers: Mapping[str, Call]) -> list[Call]:
+def _is_number(name: str, makers: Mapping[str, Call], weights: Mapping[str, Weight]) -> bool:
+    name = _under(name, makers, "Cast") or name
+    stored = makers[name].attributes.get("value") if name in makers and makers[name].operator == "Constant" else None
+    stored = weights.get(name, stored)
+    return isinstance(stored, Weight) and stored.array.size == 1
+
+
+def _as_selection(call: Call, makers: Mapping[str, Call], weights: Mapping[str, Weight]) -> list[Call]:
     plain = call.attributes.get("reduction", "none") == "none"
     if call.operator != "ScatterND" or not plain or (len(call.inputs), len(call.outputs)) != (3, 1):
         return []
     (x, indices, updates), (result,) = call.inputs, call.outputs
     mask = _under(indices, makers, "Transpose", "NonZero")
     number = _under(updates, makers, "Reshape", "Expand") or _under(updates, makers, "Expand")
-    if not mask or not number:
+    if not mask or not number or not _is_number(number, makers, weights):
         return []
     calls: list[Call] = []
 

@@ -11,7 +11,7 @@ from hybrid.onnx.model import Block, Call
 
 def needed_calls(block: Block) -> list[Call]:
     needed, kept = {each.name for each in block.outputs}, []
-    for call in reversed(without_masked_fills(_in_order(block))):
+    for call in reversed(without_masked_fills(_in_order(block), block.weights)):
         if not needed.isdisjoint(call.outputs):
             kept.append(call)
             needed |= call.reads

@@ -12,7 +12,7 @@ from hybrid.ir.graph.nodes import Node
 from hybrid.ir.passes import algebra, expansion
 from hybrid.ir.passes.patterns import ANY, LITERAL, X, first_of, literal, op, rule
 
-_ANY_TYPE = frozenset({"cast", "bitcast", "copy", "take", "concat", "recur", "not", "and", "or", "xor"})
+_ANY_TYPE = frozenset({"cast", "bitcast", "copy", "take", "concat", "not", "and", "or", "xor"})
 _ORDERED = frozenset({"lt", "le", "maximum", "minimum", "max", "min", "argsort"})
 _SIGN_BIT = -(1 << 63)
 
@@ -80,7 +80,7 @@ def _working_type(node: Node, dtype: DType) -> DType:
 
 def widen(node: Node) -> Node | None:
     """Computes in float32, int32 or int64. Narrowing an integer result wraps it, as the narrow operation would."""
-    if node.kind in ("source", "view") or node.op in _ANY_TYPE:
+    if node.kind in ("source", "view", "control") or node.op in _ANY_TYPE:
         return None
     is_data = [(node.op, place) not in (("where", 0), ("scatter", 1)) for place in range(len(node.inputs))]
     dtype = node.inputs[-1].dtype

@@ -20,7 +20,7 @@ from hybrid.ir.graph.nodes import Graph
 from hybrid.ir.graph.state import initial_state, without_state
 from hybrid.onnx import portable
 from hybrid.onnx.element_types import CODES
-from hybrid.onnx.translations import translate
+from hybrid.onnx.regions import translate
 from hybrid.onnx.writer import Name, Shared, Writer, value_info
 from hybrid.runtime.base.files import replacing
 
@@ -61,7 +61,7 @@ def _model_without_weights(graph: Graph) -> tuple[onnx.ModelProto, Mapping[Name,
         raise ArgumentError("ONNX needs a name for each input and output")
     results = translate(writer, rewrite(graph, portable.RULES), names)
     writer.label = ""
-    results = _checked(writer, results, graph)
+    results = writer.checked(results, graph.conditions)
     for result, name in zip(results, graph.output_names, strict=True):
         if result != name:
             if name in names:
@@ -76,20 +76,6 @@ def _model_without_weights(graph: Graph) -> tuple[onnx.ModelProto, Mapping[Name,
         producer_version=__version__,
     )
     return model, {name: array for name, array in writer.shared.weights.items() if name in needed}
-
-
-def _checked(writer: Writer, results: list[Name], graph: Graph) -> list[Name]:
-    """ONNX has no assertion, so a condition that fails is an index out of range, in a Gather that the results need."""
-    one = unchecked = writer.sizes([1])
-    for (size, relation), message in graph.conditions.items():
-        value = writer.sizes([size])
-        excess = writer.op("Abs", value if relation == "==" else writer.op("Min", value, writer.sizes([0])))
-        writer.label = message.replace("/", " ")  # a runtime's error names the node
-        one, writer.label = writer.op("Gather", one, excess), ""
-    if one == unchecked:
-        return results
-    shapes = (writer.op("Mul", writer.op("Shape", result), one) for result in results)
-    return [writer.op("Reshape", *pair, allowzero=1) for pair in zip(results, shapes, strict=True)]
 
 
 def _stored_beside(name: Name, array: Array, data_file: BinaryIO, location: str) -> onnx.TensorProto:

@@ -48,7 +48,7 @@ def lifted(array: Array) -> Array:
         return (array.astype(np.int64) if array.dtype == bool else array).astype(object)
     if not np.isfinite(array).all():
         raise NoFormula
-    return _each(lambda value: Ratio(*float(value).as_integer_ratio()), array)
+    return each(lambda value: Ratio(*float(value).as_integer_ratio()), array)
 
 
 def run(node: Node, operands: Sequence[Array]) -> Array:
@@ -72,14 +72,14 @@ def _computed(node: Node, operands: Sequence[Array]) -> Array:
         return np.array(attrs["value"], object)
     map_sizes(tuple(attrs.values()), _refuse)
     if op == "take" or (op == "scatter" and attrs["combine"] == "set"):
-        index = _each(lambda size: size if isinstance(size, int) else _refuse(size), operands[1]).astype(np.int64)
+        index = each(lambda size: size if isinstance(size, int) else _refuse(size), operands[1]).astype(np.int64)
         return run_operation(op, [operands[0], index, *operands[2:]], attrs).astype(object)
     if node.kind in ("view", "assemble"):
         return run_operation(op, operands, attrs).astype(object)
     if op == "copy":
         return operands[0]
     if op == "cast":
-        return _each(lambda value: _cast(value, attrs["dtype"]), operands[0])
+        return each(lambda value: _cast(value, attrs["dtype"]), operands[0])
     table = _ON_RATIOS if node.inputs and node.inputs[-1].dtype.is_floating_point else _ON_SIZES
     if op in _ON_BOOLS and node.dtype is dtypes.bool_:
         table = _ON_BOOLS
@@ -88,14 +88,14 @@ def _computed(node: Node, operands: Sequence[Array]) -> Array:
         return reduce(lambda x, axis: np.asarray(fold.reduce(x, axis, keepdims=True)), attrs["axes"], operands[0])
     if op not in table:
         raise NoFormula
-    return _each(table[op], *operands)
+    return each(table[op], *operands)
 
 
 def _refuse(size: Sym) -> Size:
     raise NoFormula
 
 
-def _each(function: Callable[..., Any], *operands: Array) -> Array:
+def each(function: Callable[..., Any], *operands: Array) -> Array:
     return np.array(np.frompyfunc(function, len(operands), 1)(*operands), object)
 
 

@@ -15,7 +15,6 @@ def check_supported(model: Model) -> None:
     survey = _Survey(model)
     count = survey.count(model.graph, model.opset, ())
     if survey.unsupported:
-        survey.unsupported += survey.doubtful
         listed = (f"{what} ({n} node{'s' if n > 1 else ''})" for what, n in sorted(survey.unsupported.items()))
         raise UnsupportedError(f"the model uses operators that are not supported: {', '.join(listed)}")
     if count > MAX_NODES:
@@ -26,7 +25,6 @@ class _Survey:
     def __init__(self, model: Model) -> None:
         self.model = model
         self.unsupported: Counter[str] = Counter()
-        self.doubtful: Counter[str] = Counter()  # what would most likely be the next error
         self._function_sizes: dict[str, int] = {}
 
     def count(self, block: Block, opset: int, callers: tuple[str, ...]) -> int:
@@ -42,8 +40,6 @@ class _Survey:
                 total += self._function_size(call.operator, callers)
             elif problem := _problem(call, opset):
                 self.unsupported[problem] += 1
-            elif call.operator == "NonZero":
-                self.doubtful["NonZero, unless of a constant"] += 1
         return total
 
     def _function_size(self, name: str, callers: tuple[str, ...]) -> int:

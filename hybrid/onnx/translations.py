@@ -7,15 +7,14 @@ from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
 import numpy as np
-from onnx import helper
 
 from hybrid.ir.base.dtypes import DType, bfloat16, bool_, float32, int32, int64, uint64
 from hybrid.ir.base.sizes import Shape, Size, maximum
 from hybrid.ir.base.types import replaced
-from hybrid.ir.graph.nodes import Graph, Node
+from hybrid.ir.graph.nodes import Node
 from hybrid.ir.passes.patterns import literal
 from hybrid.onnx.element_types import CODES
-from hybrid.onnx.writer import Name, Writer, value_info
+from hybrid.onnx.writer import Name, Writer
 
 # From the writer, the node and the names of its operands, to the name of its value.
 Translation: TypeAlias = Callable[..., Name]
@@ -23,14 +22,6 @@ Translation: TypeAlias = Callable[..., Name]
 _BITCAST_OPSET = 26
 _REDUCE = {"sum": "ReduceSum", "prod": "ReduceProd", "max": "ReduceMax", "min": "ReduceMin"}
 _COMBINE = {"set": "none", "add": "add", "mul": "mul", "maximum": "max", "minimum": "min"}
-
-
-def translate(writer: Writer, graph: Graph, inputs: Sequence[Name]) -> list[Name]:
-    writer.values.update(zip(graph.parameters, inputs, strict=True))
-    for node in graph.nodes[len(inputs) :]:
-        writer.label = "".join(f"/{part}" for part in node.origin.module.split(".") if part)
-        writer.values[node] = TRANSLATIONS[node.op](writer, node, *(writer[operand] for operand in node.inputs))
-    return [writer[node] for node in graph.results]
 
 
 def _plain(operator: str, *attributes: str) -> Translation:
@@ -255,18 +246,6 @@ def _standardize(w: Writer, node: Node, x: Name) -> Name:
     return w.op("LayerNormalization", x, ones, axis=first, epsilon=float(node.attrs["eps"]))
 
 
-def _recur(w: Writer, node: Node, state: Name, items: Name, *captured: Name) -> Name:
-    body, inner = node.attrs["body"], Writer(w.shared)
-    inputs, outputs = w.names(2), w.names(2)
-    (result,) = translate(inner, body, [*inputs, *captured])
-    for output in outputs:
-        inner.node("Identity", [result], [output], {})
-    declared = [value_info(name, *each.type) for name, each in zip(inputs, body.parameters, strict=False)]
-    given = [value_info(name, *body.results[0].type) for name in outputs]
-    graph = helper.make_graph(inner.needed_nodes(outputs)[0], "step", declared, given)
-    return w.node("Scan", [state, items], w.names(2), {"body": graph, "num_scan_inputs": 1})[1]
-
-
 _SAME_NAME = "abs add atan cos erf exp floor log mul neg pow relu round sigmoid sin sqrt sub tanh where"
 
 TRANSLATIONS: dict[str, Translation] = {
@@ -302,7 +281,6 @@ TRANSLATIONS: dict[str, Translation] = {
     "scatter": _scatter,
     "cumsum": lambda w, node, x: w.op("CumSum", x, w.size(node.attrs["axis"])),
     "argsort": _argsort,
-    "recur": _recur,
     "gelu": _plain("Gelu", "approximate"),
     "softmax": _plain("Softmax", "axis"),
     "log_softmax": _plain("LogSoftmax", "axis"),

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import itertools
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import reduce
 from typing import Any, TypeAlias
@@ -14,6 +14,7 @@ from onnx import helper
 
 from hybrid.ir.base.dtypes import Array, DType, Number, scalar_array
 from hybrid.ir.base.sizes import Atom, Shape, Size, as_atom, nonnegative, terms_of
+from hybrid.ir.base.types import Condition
 from hybrid.ir.graph.nodes import Graph, Node
 from hybrid.onnx.element_types import CODES
 
@@ -24,10 +25,10 @@ OPSET = 20
 
 @dataclass
 class Shared:
-    """What the main graph and the bodies of its loops have in common."""
+    """What the main graph and the regions in it have in common."""
 
     fresh_names: Iterator[Name]
-    dims: dict[str, tuple[Name, int]]  # the input and the axis that give each named dimension
+    dims: dict[str, tuple[Name, int | None]]  # the tensor and the axis that give each dimension, or its scalar
     weights: dict[Name, Array] = field(default_factory=dict)
     weight_names: dict[object, Name] = field(default_factory=dict)
     opset: int = OPSET
@@ -35,7 +36,7 @@ class Shared:
     @classmethod
     def of(cls, graph: Graph) -> Shared:
         taken = {port.name for port in (*graph.inputs, *graph.outputs)}
-        dims = {
+        dims: dict[str, tuple[Name, int | None]] = {
             atom.args[0]: (port.name, axis)
             for port in reversed(graph.inputs)
             for axis, size in enumerate(port.shape)
@@ -48,6 +49,7 @@ class Writer:
     def __init__(self, shared: Shared) -> None:
         self.shared = shared
         self.values: dict[Node, Name] = {}
+        self.results: dict[Node, list[Name]] = {}  # of the nodes that have several
         self.label = ""  # what the nodes now being written are called
         self._nodes: list[tuple[onnx.NodeProto, set[Name]]] = []
         self._made: dict[object, Name] = {}
@@ -137,12 +139,27 @@ class Writer:
     def count_to(self, size: Size) -> Name:
         return self.op("Range", self.size(0), self.size(size), self.size(1))
 
+    def checked(self, results: Sequence[Name], conditions: Mapping[Condition, str]) -> list[Name]:
+        """ONNX has no assertion, so a condition that fails is an index out of range, in a Gather that results need."""
+        one, label = self.sizes([1]), self.label
+        for (size, relation), message in conditions.items():
+            self.label, value = "", self.sizes([size])
+            excess = self.op("Abs", value if relation == "==" else self.op("Min", value, self.sizes([0])))
+            self.label = message.replace("/", " ")  # a runtime's error names the node
+            one = self.op("Gather", one, excess)
+        self.label = label
+        if not conditions:
+            return list(results)
+        return [self.op("Reshape", x, self.op("Mul", self.op("Shape", x), one), allowzero=1) for x in results]
+
     def _coefficient(self, factor: int, atoms: Sequence[Atom]) -> list[Name]:
         return [] if factor == 1 and atoms else [self.sizes([factor])]
 
     def _atom(self, atom: Atom) -> Name:
         if atom.kind == "dim":
             name, axis = self.shared.dims[atom.args[0]]
+            if axis is None:
+                return self.op("Unsqueeze", name, self.sizes([0]))
             return self.op("Shape", name, start=axis, end=axis + 1)
         operands = [self.sizes([each]) for each in atom.args]
         if atom.kind != "//":

@@ -1,11 +1,16 @@
-"""One step of each recurrent layer. Callers do the products, since each library orders the gates' weights its way."""
+"""Recurrent cells, and their run along a sequence.
+
+Callers do the products, since each library orders the gates' weights its own way.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
-from hybrid.ops.pointwise import sigmoid, tanh
+from hybrid.ops.control import scan
+from hybrid.ops.pointwise import sigmoid, tanh, where
+from hybrid.ops.shapes import reversed_along
 
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
@@ -57,3 +62,26 @@ def gru_cell(
     reset, keep = functions.gate(given[0] + recalled[0]), functions.gate(given[1] + recalled[1])
     candidate = functions.candidate(given[2] + (recall(reset * hidden) if recall else reset * recalled[2]))
     return candidate + keep * (hidden - candidate)
+
+
+def run_cell(
+    cell: Callable[..., Sequence[Tensor]],
+    starts: Sequence[Tensor],
+    items: Tensor,
+    backward: bool,
+    active: Tensor | None = None,
+) -> tuple[Tensor, Sequence[Tensor]]:
+    """Runs `states = cell(item, *states)` along the first axis. Gives the first state at each step, and the last ones.
+
+    Where `active` is false, the states stand still.
+    """
+    sequences = [reversed_along(x, 0) if backward else x for x in ([items] if active is None else [items, active])]
+
+    def step(*values: Tensor) -> tuple[Sequence[Tensor], Sequence[Tensor]]:
+        old, (item, *moving) = values[: len(starts)], values[len(starts) :]
+        new = cell(item, *old)
+        new = [where(moving[0], *pair) for pair in zip(new, old, strict=True)] if moving else new
+        return new, new[:1]
+
+    last, (hidden,) = scan(step, starts, sequences)
+    return reversed_along(hidden, 0) if backward else hidden, last

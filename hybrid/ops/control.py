@@ -124,6 +124,8 @@ def _traced_loop(trace: Trace, body: Body, carried: Tensors, count: Size | None,
     dims: tuple[str, ...] = ()
     while True:
         with (region := RegionTrace(trace)).active():
+            if count is not None:
+                region.ranges.note(Condition(count - 1 - dim(counter), ">="))
             parameters = [region.builder.parameter(f"carried{n}", each) for n, each in enumerate(types)]
             going, values, rows = body(for_user(dim(counter)), *map(dispatch.from_node, parameters))
             tested = (going := _test(going)) is not True or test is not True or count is None

@@ -171,7 +171,7 @@ def slice_bounds(size: Size, start: Size | None, stop: Size | None, step: int) -
 
     first, end = position(start, low if step > 0 else high), position(stop, high if step > 0 else low)
     lowest = 0 if start is None else start
-    if isinstance(size, Sym) and step == 1 and stop in ((None, size) if lowest == -1 else (lowest + 1,)):
+    if Sym in (type(size), type(lowest)) and step == 1 and stop in ((None, size) if lowest == -1 else (lowest + 1,)):
         # Only a literal 1 broadcasts, so x[i : i + 1] and x[-1:] must be known to hold an element.
         first = lowest + size if sizes.nonnegative(-lowest - 1) else lowest
         for room in (first, size - 1 - first):

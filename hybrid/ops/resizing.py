@@ -94,7 +94,7 @@ def _lanczos_weight(distance: Tensor) -> Tensor:
     return pointwise.where(distance < 1e-6, 1, pointwise.where(distance < 3, windowed_sinc, 0))
 
 
-LINEAR = Filter(1, lambda distance: pointwise.maximum(1 - distance, 0))
+LINEAR = Filter(1, lambda distance: pointwise.maximum(pointwise.sub(1, distance), 0))
 LANCZOS = Filter(3, _lanczos_weight)
 
 

@@ -12,7 +12,7 @@ from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import bool_, int64
 from hybrid.ir.base.errors import DTypeError
 from hybrid.ir.base.sizes import Size
-from hybrid.ops import control, creation, reductions, shapes
+from hybrid.ops import control, creation, shapes
 from hybrid.ops.pointwise import where
 
 if TYPE_CHECKING:
@@ -30,12 +30,9 @@ def size_of(scalar: Tensor) -> Size:
     scalar = shapes.view(scalar.long(), ())
     if not _is_traced(scalar):
         return int(scalar)
-    trace, node = active_trace.get(), dispatch.value_of(scalar)
+    trace = active_trace.get()
     assert trace is not None
-    if node not in trace.sizes_read:
-        trace.sizes_read[node] = trace.new_dim("n")
-        trace.emit("size_of", (node,), {"dims": (trace.sizes_read[node],)})
-    return sizes.dim(trace.sizes_read[node])
+    return trace.size_of(dispatch.value_of(scalar))
 
 
 def _scattered(length: Size, index: Tensor, values: Tensor, combine: str) -> Tensor:
@@ -93,10 +90,10 @@ def _row_order(rows: Tensor) -> Tensor:
     """The stable order of a matrix's rows, as in a dictionary: by the last column first, and then each before it."""
     count, width = rows._type.shape
     if width == 1:
-        return reductions.argsort(shapes.view(rows, count))
+        return shapes.view(rows, count).argsort()
 
     def by_column(order: Tensor, column: Tensor) -> tuple[list[Tensor], list[Tensor]]:
-        return [_take(order, reductions.argsort(_take(column, order)))], []
+        return [_take(order, _take(column, order).argsort())], []
 
     return control.scan(by_column, [_positions(count, rows)], [shapes.reversed_along(rows.t(), 0)])[0][0]
 

@@ -177,7 +177,16 @@ def _compound(kind: AtomKind, *args: Size) -> Sym:
     return of_atom(make_atom(kind, text, spell(str), *args))
 
 
-MAX_SIZE_TEXT = 100_000
+def is_unwieldy(size: Size) -> bool:
+    """Whether more arithmetic on it would be slow to reason about, or could overflow in terms that cancel."""
+    terms = terms_of(size)
+    if sum(len(atom) for monomial, _ in terms for atom in monomial) > _WIELDY_TEXT or len(terms) > _WIELDY_TERMS:
+        return True
+    return len(terms) > 1 and any(len(monomial) - len(set(monomial)) > 1 for monomial, _ in terms)
+
+
+_WIELDY_TEXT, _WIELDY_TERMS = 1000, 32
+MAX_SIZE_TEXT = 100_000  # only a file can hold such a size: a trace has the program compute those that are unwieldy
 
 
 def _divide(size: Size, divisor: Size) -> tuple[Size, Size]:
@@ -280,9 +289,28 @@ def maximum(*sizes: Size) -> Size:
 _OPERATORS: dict[str, Callable[..., Size]] = {"//": floordiv, "min": minimum, "max": maximum}
 
 
+_PROOF_STEPS = 1000  # real models need about ten
+
+
 def nonnegative(size: Size) -> bool:
-    """Whether `size >= 0` can be proved. False means unknown."""
-    return size >= 0 if isinstance(size, int) else _prove(size, 10)
+    """Whether `size >= 0` can be proved in a few steps. False means unknown."""
+    return size >= 0 if isinstance(size, int) else _proved(size)
+
+
+@lru_cache(maxsize=1 << 14)
+def _proved(size: Sym) -> bool:
+    """Each proof starts afresh, so that what a graph's types say never depends on what was proved before."""
+    tried: dict[tuple[Size, int], bool] = {}
+
+    def prove(size: Size, depth: int) -> bool:
+        if isinstance(size, int):
+            return size >= 0
+        if (size, depth) not in tried and len(tried) < _PROOF_STEPS:
+            tried[size, depth] = False
+            tried[size, depth] = _proof_step(size, depth, prove)
+        return tried.get((size, depth), False)
+
+    return prove(size, 10)
 
 
 def _atom_nonnegative(atom: Atom) -> bool:
@@ -291,8 +319,7 @@ def _atom_nonnegative(atom: Atom) -> bool:
     return atom.kind != "lookup" and (any if atom.kind == "max" else all)(map(nonnegative, atom.args))
 
 
-@lru_cache(maxsize=1 << 14)
-def _prove(size: Size, depth: int) -> bool:
+def _proof_step(size: Sym, depth: int, prove: Callable[[Size, int], bool]) -> bool:
     """Replaces the most nested atom by its bound on the unfavourable side, until only dimensions remain."""
     if all(c >= 0 and all(map(_atom_nonnegative, m)) for m, c in terms_of(size)):
         return True
@@ -306,15 +333,15 @@ def _prove(size: Size, depth: int) -> bool:
     weight = _polynomial([(cofactors, coefficient)])
     rest, upper = size - weight * of_atom(atom), coefficient < 0
     if atom.kind == "var":
-        return _prove(rest + weight * (atom.args[0] - 1) if upper else rest, depth - (len(choices) > 8))
-    if not upper and _atom_nonnegative(atom) and _prove(rest, depth - 1):
+        return prove(rest + weight * (atom.args[0] - 1) if upper else rest, depth - (len(choices) > 8))
+    if not upper and _atom_nonnegative(atom) and prove(rest, depth - 1):
         return True
     if atom.kind == "//":
         numerator, divisor = atom.args
         bound = numerator if upper else numerator - divisor + 1
-        return _prove(rest * divisor + weight * bound + divisor - 1, depth - 1)
+        return prove(rest * divisor + weight * bound + divisor - 1, depth - 1)
     enough = any if (atom.kind == "min") == upper else all
-    return enough(_prove(rest + weight * arg, depth - 1) for arg in atom.args)
+    return enough(prove(rest + weight * arg, depth - 1) for arg in atom.args)
 
 
 def substitute(size: Size, values: Mapping[Atom, Size]) -> Size:

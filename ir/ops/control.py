@@ -21,7 +21,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hybrid.ir.base.dtypes import bool_, int64
 from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
-from hybrid.ir.base.sizes import Atom, Shape, Size, as_atom, dim, leaves, substitute
+from hybrid.ir.base.sizes import Atom, Shape, Size, as_atom, dim, leaves, nonnegative, of_atom, substitute, var
 from hybrid.ir.base.types import Condition, Several, TensorType, require_at_least
 from hybrid.ir.ops.type_rules import MAX_RANK
 
@@ -55,6 +55,13 @@ def binding(declared: Sequence[TensorType], given: Sequence[TensorType], dims: C
         raise ShapeError(problem)
     conditions = {Condition(each, "=="): problem for each in differences}
     return Binding(conditions, {atom.args[0]: size for atom, size in values.items()})
+
+
+def holds_in_all_turns(condition: Condition, counter: str, count: Size | None) -> bool:
+    """As does that the counter lies inside a sequence that has `count` entries."""
+    if count is None or condition.relation != ">=":
+        return False
+    return nonnegative(substitute(condition.size, dict.fromkeys(leaves(dim(counter)), of_atom(var("turn", count)))))
 
 
 def types_of(nodes: Sequence[Node]) -> list[TensorType]:

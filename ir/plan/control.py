@@ -7,10 +7,10 @@ from dataclasses import replace
 from typing import Any, NamedTuple, TypeAlias, cast
 
 from hybrid.ir.base.dtypes import int64
-from hybrid.ir.base.sizes import Size, dim, leaves, nonnegative, of_atom, substitute, var
+from hybrid.ir.base.sizes import Size, dim
 from hybrid.ir.base.types import Condition, Several, TensorType
 from hybrid.ir.graph.nodes import Graph, Lineage, Node, Region, State, ancestors
-from hybrid.ir.ops.control import SIZE_LIMIT, Binding, binding, types_of
+from hybrid.ir.ops.control import SIZE_LIMIT, Binding, binding, holds_in_all_turns, types_of
 from hybrid.ir.plan.buffers import copy_step, renamed, without_copies, write_back
 from hybrid.ir.plan.steps import Assign, Branch, Check, Entry, HostCall, Loop, Plan, ReadSize, Schedule
 
@@ -104,9 +104,10 @@ class Control:
         moves = [copy_step(plan.outputs[index], homes[index]) for index in resized]
         reads = [ReadSize(test, plan.outputs[-1])] if turns else []
         plan = write_back(plan, {index: index for index in steady}, self.share, atomic=False)
+        turning = attrs["counter"], attrs["count"]
         each_turn = (
             *([Assign({turns: turn + 1})] if turns else []),
-            *_checked({each: text for each, text in plan.conditions.items() if not self._holds_in_all_turns(each)}),
+            *_checked({each: text for each, text in plan.conditions.items() if not holds_in_all_turns(each, *turning)}),
             *renamed(plan.schedule, dict(zip(plan.inputs, (*homes, *captured), strict=True))),
             *self._bind(leaving),
             *moves,
@@ -119,13 +120,6 @@ class Control:
             *first_test,
             Loop(attrs["counter"], attrs["count"], each_turn, dim(test) if turns else 1),
         ]
-
-    def _holds_in_all_turns(self, condition: Condition) -> bool:
-        """As does that the counter lies inside a sequence that has `count` entries."""
-        (counter,), count = leaves(dim(self.node.attrs["counter"])), self.node.attrs["count"]
-        if count is None or condition.relation != ">=":
-            return False
-        return nonnegative(substitute(condition.size, {counter: of_atom(var("turn", count))}))
 
 
 def _checked(conditions: Mapping[Condition, str]) -> list[Entry]:

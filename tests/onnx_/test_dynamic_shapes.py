@@ -80,8 +80,7 @@ def test_arange_as_exporters_wrote_it_before_opset_11(tmp_path):
         y = NonZero(ones) }"""
     run = compiled(loaded(model_from(text % 1, opset=9), tmp_path))
     assert_close(run({"x": np.zeros(3, "f")}), [np.array([[0, 1, 2]])])
-    with pytest.raises(hy.UnsupportedError, match="NonZero"):
-        loaded(model_from(text % 0, opset=9), tmp_path)
+    assert_close(compiled(loaded(model_from(text % 0, opset=9), tmp_path))({"x": np.ones(3)}), [np.zeros((1, 0), int)])
 
 
 def test_an_affine_grid_for_a_batch_of_any_size(tmp_path):
@@ -131,23 +130,22 @@ def test_a_fixed_size_of_a_dynamic_tensor_is_a_constant(tmp_path):
     assert [node.op for node in graph.nodes] == ["input", "constant", "cast", "sqrt", "div"]
 
 
-def test_rounding_that_no_formula_gives_is_refused_until_the_size_is_fixed(tmp_path):
+def test_rounding_that_no_formula_gives_is_done_at_run_time(tmp_path):
     model = on_a_matrix("""f = Cast<to = 1>(b)
         h = Constant<value_float = 0.7>()
         m = Mul(f, h)
         e = Cast<to = 7>(m)
         y = Slice(x, zero, e, one)""")
-    with pytest.raises(hy.UnsupportedError, match=r"Slice.*named dimension.*`sizes` fixes"):
-        loaded(model, tmp_path)
+    assert compiled(loaded(model, tmp_path))({"x": np.ones((1, 10))})[0].shape == (1, 7)
     assert loaded(model, tmp_path, sizes={"b": 10}).outputs[0].shape[1] == 7  # in float32; exactly, it is 6.99999988
 
 
-def test_a_shape_that_depends_on_data_is_refused(tmp_path):
-    model = model_from("(float[6] x, int64[2] shape) => (y) { [fold] y = Reshape(x, shape) }")
-    with pytest.raises(hy.UnsupportedError, match=r"node 'fold' \(Reshape\).*the values in 'shape'; `values`"):
+def test_an_axis_that_depends_on_data_is_refused(tmp_path):
+    model = model_from("(float[6] x, int64[1] axes) => (y) { [fold] y = Unsqueeze(x, axes) }")
+    with pytest.raises(hy.UnsupportedError, match=r"node 'fold' \(Unsqueeze\).*the values in 'axes'; `values`"):
         loaded(model, tmp_path)
-    graph = loaded(model, tmp_path, values={"shape": [3, -1]})
-    assert ([port.name for port in graph.inputs], graph.outputs[0].shape) == (["x"], (3, 2))
+    graph = loaded(model, tmp_path, values={"axes": [-1]})
+    assert ([port.name for port in graph.inputs], graph.outputs[0].shape) == (["x"], (6, 1))
 
 
 def test_a_length_past_a_table_is_refused_at_the_call(tmp_path):

@@ -180,10 +180,9 @@ def test_damage_anywhere_gives_a_graph_or_our_error(tmp_path):
 
 def test_one_error_lists_all_that_is_unsupported(tmp_path):
     text = f"""(float[2] x, bool c) => (y) {{
-        a = Unique(x)
+        a = Bernoulli(x)
         b = com.microsoft.FusedGemm(x)
-        d = Unique(a)
-        g = NonZero(x)
+        d = Bernoulli(a)
         e = Relu<mystery = 1>(d)
         f = local.f(e)
         y = If(c) <then_branch = t () => (r) {{ r = Multinomial(x) }}, else_branch = u () => (r) {{ r = Neg(x) }}>
@@ -191,9 +190,8 @@ def test_one_error_lists_all_that_is_unsupported(tmp_path):
     with pytest.raises(hy.UnsupportedError) as caught:
         loaded(model_from(text), tmp_path)
     assert str(caught.value) == (
-        "the model uses operators that are not supported: Multinomial (1 node), "
-        "NonZero, unless of a constant (1 node), RandomNormalLike (1 node), "
-        "Relu with the attribute 'mystery' (1 node), Unique (2 nodes), com.microsoft.FusedGemm (1 node)"
+        "the model uses operators that are not supported: Bernoulli (2 nodes), Multinomial (1 node), "
+        "RandomNormalLike (1 node), Relu with the attribute 'mystery' (1 node), com.microsoft.FusedGemm (1 node)"
     )
 
 
@@ -247,7 +245,7 @@ BAD_MODELS = {
     "absurd window": ("(float[1, 1, 2] x) => (y) {"
                       "y = MaxPool<kernel_shape = [99999999999], pads = [99999999998, 0]>(x) }",
                       hy.FormatError, "past the limit"),
-    "sizes squared again and again": (repeated("Shape(x)", "{new} = Mul({old}, {old})", "Reshape(x, v60)"),
+    "sizes squared again and again": (repeated("Shape(x)", "{new} = Mul({old}, {old})", "Squeeze(x, v60)"),
                                       hy.UnsupportedError, "not known at import"),
     "shapes squared again and again": (repeated("ArgMax<axis = 1, keepdims = 0>(x)",
                                                 "s{old} = Shape({old})\n {new} = Tile({old}, s{old})", "Neg(v60)"),

@@ -30,7 +30,7 @@ NEAR_MISSES = {
     "test_attention_4d_causal_fp16_expanded": 5e-4,
 }
 REFUSED = (
-    "bernoulli|dequantizepacked|image_decoder|nonmaxsuppression|nonzero|tfidfvectorizer|training_dropout|unique"
+    "bernoulli|dequantizepacked|image_decoder|tfidfvectorizer|training_dropout"
     "|averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 )
 
@@ -103,7 +103,7 @@ def interpreted(proto, arrays, shape_of=lambda array: array.shape):
 def check_coverage(results):
     refused = [name for name, result in results.items() if result == "refused"]
     assert [name for name in refused if not re.match(f"test_({REFUSED})", name)] == []
-    assert Counter(results.values())["passed"] >= 1912
+    assert Counter(results.values())["passed"] >= 1934
 
 
 def test_interpreted(node_tests):

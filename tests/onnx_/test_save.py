@@ -18,7 +18,7 @@ from hybrid.nn import functional as F
 from hybrid.onnx import saving
 from hybrid.onnx.translations import TRANSLATIONS
 from hybrid.ops import spatial
-from hybrid.ops.recurrence import recur
+from hybrid.ops.control import scan
 from tests.onnx_.support import assert_close, loaded, model_from, onnx_runtime, random_feed
 from tests.op_table import OPS
 
@@ -109,7 +109,7 @@ def every_primitive(x):
         "take": x[index],
         "ascending": x.argsort(),
         "descending": x.argsort(descending=True),
-        "recur": recur(lambda state, item: apply("minimum", state, item), x, pairs),
+        "loop": scan(lambda *pair: ([apply("minimum", *pair)],) * 2, [x], [pairs])[1][0],
     }
     return results
 
@@ -290,7 +290,7 @@ def test_sizes_that_need_the_other_branch_are_an_error_in_the_file_too(tmp_path)
     text = """(float[n] x) => (float[m] y) {
         size = Size(x)  three = Constant<value_int = 3>()  long = Greater(size, three)
         y = If(long) <then_branch = a () => (float[m] r) { r = Concat<axis = 0>(x, x) },
-                      else_branch = b () => (float[m] r) { r = Neg(x) }>
+                      else_branch = b () => (r) { r = ReduceSum<keepdims = 0>(x) }>
     }"""
     for run in readers(saved(loaded(model_from(text), tmp_path), tmp_path)):
         assert run(np.arange(4, dtype="f")).tolist() == [0, 1, 2, 3] * 2

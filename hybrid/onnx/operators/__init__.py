@@ -13,6 +13,7 @@ from hybrid.onnx.operators import (  # noqa: F401
     reductions,
     resize,
     sampling,
+    selection,
     sequences,
     shapes,
     signal,

@@ -4,31 +4,31 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from hybrid.core import dispatch
-from hybrid.core.dispatch import apply, scalar_tensor
-from hybrid.ir.base import dtypes
-from hybrid.ir.base.dtypes import DType, bool_, int64
-from hybrid.ir.base.errors import ShapeError, UnsupportedError
-from hybrid.ir.base.sizes import Size, evaluate, maximum
-from hybrid.ir.base.types import TensorType, require_equal
-from hybrid.ir.graph.nodes import Node
-from hybrid.onnx.known import formula_of, import_trace, integer_of, refuse_unknown, shape_of, size_of, small_constant
-from hybrid.onnx.operators.registry import Subgraph, Value, operator
-from hybrid.onnx.operators.shapes import concat, sections
-from hybrid.onnx.rehearsal import Rehearsal
+from hybrid.core.dispatch import scalar_tensor
+from hybrid.ir.base.dtypes import Array, bool_, int64
+from hybrid.ir.base.errors import Error, FormatError, OutOfRangeError, ShapeError, UnsupportedError
+from hybrid.ir.base.sizes import OWN_DIM_PREFIX, Size, evaluate, maximum
+from hybrid.ir.base.types import require_equal
+from hybrid.ir.graph.nodes import dims_in
+from hybrid.ir.ops.control import SIZE_LIMIT
+from hybrid.onnx.known import formula_of, import_trace, refuse_unknown, shape_of, small_constant
+from hybrid.onnx.operators.creation import vector
+from hybrid.onnx.operators.registry import Growing, Stacked, Subgraph, Value, operator
+from hybrid.onnx.operators.sequences import extended
+from hybrid.onnx.run_time_sizes import Unknown, as_scalar, entry_of
+from hybrid.ops import control
 from hybrid.ops.promotion import converted
-from hybrid.ops.recurrence import recur
-from hybrid.ops.shapes import axis_of, expand, movedim, reversed_along, stack, strided, view
+from hybrid.ops.selection import size_of
+from hybrid.ops.shapes import axis_of, movedim, reversed_along, stack, strided, view
 from hybrid.tensors import Tensor
 
 MAX_UNROLLED = 32
-_USUAL_SIZE = 64  # of every named dimension, when a branch must be chosen
-_SAME_WIDTH_INTEGER = {2: dtypes.int16, 4: dtypes.int32, 8: int64}
+_USUAL_SIZE = 64  # of every dimension, when the branches' ranks differ and one must be chosen
 
-# From the iteration's number and the states, to the next states and then the iteration's own outputs.
-Step: TypeAlias = Callable[[Tensor, Sequence[Value]], list[Value]]
+# From the turn's number and the states, to whether to go on, and the next states followed by the turn's own outputs.
+Step: TypeAlias = Callable[[Tensor, Sequence[Value]], tuple[Tensor | bool, list[Value]]]
 
 
 def _tensors(values: Sequence[Value], what: str) -> list[Tensor]:
@@ -40,45 +40,77 @@ def _tensors(values: Sequence[Value], what: str) -> list[Tensor]:
 
 @operator("If", limits="see [control flow](#control-flow)")
 def if_(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> tuple[Value, ...]:
-    condition = view(condition, ())
-    formula = formula_of(condition)
-    truth: Size | None = None if formula is None else formula.item()
+    condition, branches = view(condition, ()), (else_branch, then_branch)
+    truth: Size | None = None if (formula := formula_of(condition)) is None else formula.item()
     if isinstance(truth, int):
-        return tuple(then_branch() if truth else else_branch())
-    then, otherwise = Rehearsal(then_branch), Rehearsal(else_branch)
-    if _interchangeable(then, otherwise):
-        pairs = zip(_tensors(then.performed(), "results"), _tensors(otherwise.performed(), "results"), strict=True)
-        return tuple(apply("where", condition, *pair) for pair in pairs)
-    if truth is None:
-        refuse_unknown(condition)
-    usual = evaluate(truth, defaultdict(lambda: _USUAL_SIZE))
-    require_equal(truth, usual, lambda: "these sizes need the other branch of an If; load the model with `sizes` fixed")
-    return tuple((then if usual else otherwise).performed())
+        return tuple(branches[bool(truth)]())
+    formulas: list[list[Array | None]] = []  # of the results of each branch that has been imported
+
+    def imported(branch: Subgraph) -> list[Value]:
+        results = branch()
+        formulas.append(list(map(_formula_in_sizes, results)))
+        return results
+
+    try:
+        results = control.cond(condition, lambda: imported(then_branch), lambda: imported(else_branch))
+    except FormatError:
+        raise
+    except Error as error:
+        if len(formulas) < 2 and isinstance(error, ShapeError | OutOfRangeError):  # it would fail in every call
+            taken = len(formulas)
+        elif truth is not None:
+            taken = evaluate(truth, defaultdict(lambda: _USUAL_SIZE))
+        elif len(formulas) < 2:
+            raise
+        else:
+            refuse_unknown(condition, "the choice between branches of different ranks")
+        message = f"this call needs the other branch of an If, which cannot be compiled with this one: {error}"
+        require_equal(size_of(condition) if truth is None else truth, taken, lambda: message)
+        return tuple(branches[taken]())
+    return tuple(_chosen(truth, *each) for each in zip(results, *formulas, strict=True))
 
 
-def _interchangeable(a: Rehearsal, b: Rehearsal) -> bool:
-    """Whether both can always be computed, and give the same types."""
-    if a.tensors is None or b.tensors is None or a.can_fail or b.can_fail:
-        return False
-    return [node.type for node in a.tensors] == [node.type for node in b.tensors]
+def _formula_in_sizes(value: Value) -> Array | None:
+    """The elements of a list of integers, if they mean the same outside the branch."""
+    formula = formula_of(value) if isinstance(value, Tensor) and not value.dtype.is_floating_point else None
+    inner = formula is None or any(name.startswith(OWN_DIM_PREFIX) for name in dims_in(tuple(formula.flat)))
+    return None if inner else formula
+
+
+def _chosen(truth: Size | None, result: Any, then: Array | None, otherwise: Array | None) -> Any:
+    """A shape that an If picks by sizes stays known at import."""
+    if truth is None or then is None or otherwise is None or then.shape != otherwise.shape:
+        return result
+    if result.dtype.kind == "uint":
+        return result
+    sizes = tuple(truth * (a - b) + b for a, b in zip(then.flat, otherwise.flat, strict=True))
+    return converted(view(vector(sizes), then.shape), result.dtype)
 
 
 @operator("Loop", any_values=True, limits="see [control flow](#control-flow)")
 def loop(trips: Tensor | None, condition: Tensor | None, *states: Value, body: Subgraph) -> tuple[Value, ...]:
-    if trips is None:
-        raise UnsupportedError("a loop without a trip count may never end, and cannot be compiled")
-    if condition is not None and not integer_of(condition):
-        trips = scalar_tensor(0, int64)
+    if trips is None and condition is None:
+        raise FormatError("a loop without a trip count or a condition never ends")
 
-    def step(number: Tensor, carried: Sequence[Value]) -> list[Value]:
-        going_on, *results = body(number, scalar_tensor(True, bool_), *carried)
-        if condition is not None:
-            known = small_constant(*_tensors([going_on], "conditions"))
-            if known is None or not known.all():
-                raise UnsupportedError("a loop that may end before its trip count cannot be compiled")
-        return results
+    def step(number: Tensor, carried: Sequence[Value]) -> tuple[Tensor | bool, list[Value]]:
+        going, *results = body(number, scalar_tensor(True, bool_), *carried)
+        return True if condition is None else _test(*_tensors([going], "conditions")), results
 
-    return tuple(_iterated(step, maximum(size_of(trips), 0), states))
+    going = True if condition is None else _test(condition)
+    return tuple(_iterated(step, None if trips is None else _trip_count(trips), states, going))
+
+
+def _test(condition: Tensor) -> Tensor | bool:
+    known = small_constant(condition)
+    return condition if known is None else bool(known.item())
+
+
+def _trip_count(trips: Tensor) -> Size | None:
+    """Exporters write the largest integer for a loop that only its condition ends."""
+    count = entry_of(trips)
+    if isinstance(count, Unknown):
+        return size_of(as_scalar(count).clamp(0, SIZE_LIMIT - 1))
+    return None if isinstance(count, int) and count >= SIZE_LIMIT else maximum(count, 0)
 
 
 @operator("Scan", limits="in opset 8, no `sequence_lens`")
@@ -98,90 +130,86 @@ def scan(
         if lengths is not None:
             raise UnsupportedError("sequence_lens is not supported")
 
-        def row(number: Tensor, _: Sequence[Value]) -> list[Value]:
-            rows = (apply("take", x, number, axis=0) for x in batched)
-            return [*scan(*rows, body=body, num_scan_inputs=num_scan_inputs, scan_input_directions=directions, opset=9)]
+        def row(*rows: Value) -> list[Value]:
+            options: Any = {"num_scan_inputs": num_scan_inputs, "scan_input_directions": directions}
+            return list(scan(*_tensors(rows, "rows"), body=body, opset=9, **options))
 
-        return tuple(_iterated(row, shape_of(batched[0])[0], ()))
+        return tuple(_scanned(row, (), batched))
     carried = len(operands) - num_scan_inputs
     sequences = []
     for number, x in enumerate(operands[carried:]):
         x = movedim(x, scan_input_axes[number] if scan_input_axes else 0, 0)
         sequences.append(reversed_along(x, 0) if scan_input_directions and scan_input_directions[number] else x)
-    count = shape_of(sequences[0])[0]
-    for x in sequences:
-        require_equal(shape_of(x)[0], count, lambda: "the scanned inputs differ in length")
-
-    def step(number: Tensor, states: Sequence[Value]) -> list[Value]:
-        return body(*states, *(apply("take", x, number, axis=0) for x in sequences))
-
-    results = _iterated(step, count, operands[:carried])
+    results = _scanned(body, operands[:carried], sequences)
     for number, y in enumerate(_tensors(results[carried:], "results")):
         y = reversed_along(y, 0) if scan_output_directions and scan_output_directions[number] else y
         results[carried + number] = movedim(y, 0, axis_of(scan_output_axes[number], y.ndim) if scan_output_axes else 0)
     return tuple(results)
 
 
-def _iterated(step: Step, count: Size, states: Sequence[Value]) -> list[Value]:
-    """The last states, and then each of the iterations' outputs, stacked."""
-    trace = import_trace()
-    if not isinstance(count, int) or not 0 < count * trace.unrolled <= MAX_UNROLLED:
-        return list(_as_recurrence(step, count, _tensors(states, "the states of a long loop")))
-    outputs = []
+def _scanned(body: Subgraph, states: Sequence[Tensor], sequences: Sequence[Tensor]) -> list[Value]:
+    count = shape_of(sequences[0])[0]
+    for x in sequences:
+        require_equal(shape_of(x)[0], count, lambda: "the scanned inputs differ in length")
+
+    def step(number: Tensor, states: Sequence[Value]) -> tuple[bool, list[Value]]:
+        turn: Any = entry_of(number)
+        return True, body(*states, *(view(strided(x, 0, turn, 1), shape_of(x)[1:]) for x in sequences))
+
+    return _iterated(step, count, states, True)
+
+
+def _iterated(step: Step, count: Size | None, states: Sequence[Value], going: Tensor | bool) -> list[Value]:
+    """The last states, and then each of the turns' outputs, stacked."""
+    short = isinstance(count, int) and 0 < count * import_trace().unrolled <= MAX_UNROLLED
+    if short and going is True and isinstance(count, int) and (results := _unrolled(step, count, states)):
+        return results
+    return _looped(step, count, states, going)
+
+
+def _unrolled(step: Step, count: int, states: Sequence[Value]) -> list[Value] | None:
+    """Turn by turn, so that ranks, axes and sequences may change. It gives up if only a call knows when to stop."""
+    trace, outputs = import_trace(), []
     trace.unrolled *= count
     try:
         for number in range(count):
-            results = step(scalar_tensor(number, int64), states)
+            going, results = step(scalar_tensor(number, int64), states)
             states = results[: len(states)]
-            outputs.append(_tensors(results[len(states) :], "the outputs of a loop's iterations"))
+            outputs.append(_tensors(results[len(states) :], "the outputs of a loop's turns"))
+            if going is False or number == count - 1:
+                return [*states, *(stack(each) for each in zip(*outputs, strict=True))]
+            if going is not True:
+                break
     finally:
         trace.unrolled //= count
-    return [*states, *(stack(each) for each in zip(*outputs, strict=True))]
+    return None
 
 
-def _as_recurrence(step: Step, count: Size, states: Sequence[Tensor]) -> list[Tensor]:
-    """`recur` carries one tensor, so the states and an iteration's outputs travel flattened and joined."""
-    carried = [each._type for each in states]
-    stand_ins = [Node("input", (), {"name": "state"}, each) for each in (TensorType(int64, ()), *carried)]
-    number, *inputs = map(dispatch.from_node, stand_ins)
-    body = Rehearsal(lambda: step(number, inputs))
-    if body.tensors is None:
-        raise body.error or UnsupportedError("the results of a long loop must be tensors")
-    types = [node.type for node in body.tensors]
-    for before, after in zip(carried, types, strict=False):
-        _require_same(before, after)
-    types[: len(states)] = carried
-    carrier = types[0].dtype if len({each.dtype for each in types}) == 1 else int64
+def _looped(step: Step, count: Size | None, states: Sequence[Value], going: Tensor | bool) -> list[Value]:
+    """What a turn appends to a sequence is stacked, like its outputs."""
+    sequences = [place for place, state in enumerate(states) if isinstance(state, list | Stacked)]
+    added: list[int] = []  # how many tensors a turn appends to each
 
-    def joined(values: Sequence[Tensor]) -> Tensor:
-        return concat(*(view(_recoded(each, carrier), each._type.numel) for each in values), axis=0)
+    def with_sequences(tensors: Sequence[Tensor], others: Sequence[Value]) -> list[Value]:
+        sources = iter(tensors), iter(others)
+        return [next(sources[place in sequences]) for place in range(len(states))]
 
-    def parted(rows: Tensor) -> list[Tensor]:
-        parts = zip(sections(rows, rows.ndim - 1, [each.numel for each in types]), types, strict=True)
-        return [_recoded(view(part, (*shape_of(rows)[:-1], *shape)), dtype) for part, (dtype, shape) in parts]
+    def without_sequences(values: Sequence[Value]) -> list[Tensor]:
+        return _tensors([x for place, x in enumerate(values) if place not in sequences], "a loop's states and outputs")
 
-    def advance(state: Tensor, number: Tensor) -> Tensor:
-        given = dict(zip(stand_ins, [number, *parted(state)], strict=False))
-        return joined(_tensors(body.performed(given), "results"))
+    def turn(number: Any, *carried: Tensor) -> tuple[Any, list[Tensor], list[Tensor]]:
+        ends = [Growing(object()) for _ in sequences]
+        going, results = step(scalar_tensor(number, int64), with_sequences(carried, ends))
+        if going is True and count is None:
+            raise FormatError("nothing ends this loop")
+        appended = [end.appended_in(results[place]) for end, place in zip(ends, sequences, strict=True)]
+        added[:] = map(len, appended)
+        tensors = without_sequences(results)
+        return going, tensors[: len(carried)], [*(stack(each) for each in appended if each), *tensors[len(carried) :]]
 
-    start = joined([*states, *(expand(scalar_tensor(0, dtype), shape) for dtype, shape in types[len(states) :])])
-    history = recur(advance, start, apply("iota", length=count))
-    last = strided(concat(start.unsqueeze(0), history, axis=0), 0, count, 1)
-    return [*parted(view(last, shape_of(start)))[: len(states)], *parted(history)[len(states) :]]
-
-
-def _require_same(before: TensorType, after: TensorType) -> None:
-    problem = f"a state goes from {before} to {after}, which needs a fixed trip count of up to {MAX_UNROLLED}"
-    if (before.dtype, len(before.shape)) != (after.dtype, len(after.shape)):
-        raise ShapeError(problem)
-    for sizes in zip(before.shape, after.shape, strict=True):
-        require_equal(*sizes, lambda: problem)
-
-
-def _recoded(x: Tensor, dtype: DType) -> Tensor:
-    """To or from the int64 that carries mixed types, with every bit kept."""
-    if x.dtype is dtype or not (x.dtype.is_floating_point or dtype.is_floating_point):
-        return converted(x, dtype)
-    if x.dtype.is_floating_point:
-        return converted(apply("bitcast", x, dtype=_SAME_WIDTH_INTEGER[x.dtype.itemsize]), dtype)
-    return apply("bitcast", converted(x, _SAME_WIDTH_INTEGER[dtype.itemsize]), dtype=dtype)
+    last, stacks = control.loop(turn, without_sequences(states), count, going)
+    rows = iter(stacks)
+    grown = [
+        extended(states[at], next(rows)) if some else states[at] for at, some in zip(sequences, added, strict=True)
+    ]
+    return [*with_sequences(last, grown), *rows]

@@ -12,10 +12,12 @@ from hybrid.ir.base.dtypes import float32, float64, int64
 from hybrid.ir.base.errors import FormatError, ShapeError, UnsupportedError
 from hybrid.ir.base.sizes import Shape, Size, ceildiv, maximum
 from hybrid.onnx.element_types import dtype_of
-from hybrid.onnx.known import Fixed, float_of, formula_of, integer_of, shape_of, size_of, sizes_of, small_constant
+from hybrid.onnx.known import float_of, shape_of, small_constant
 from hybrid.onnx.operators.registry import Value, operator
+from hybrid.onnx.run_time_sizes import Counts, Unknown, as_scalar, counts_of, entry_of
 from hybrid.ops.indexing import positions
 from hybrid.ops.promotion import converted
+from hybrid.ops.selection import size_of
 from hybrid.ops.shapes import expand, view
 from hybrid.tensors import Tensor
 
@@ -37,7 +39,7 @@ def constant(
     return given[0]  # type: ignore[no-any-return]
 
 
-def _vector(sizes: Shape) -> Tensor:
+def vector(sizes: Shape) -> Tensor:
     if all(isinstance(size, int) for size in sizes):
         return from_array(np.array(sizes, np.int64))
     parts = [view(scalar_tensor(size, int64), 1) for size in sizes]
@@ -46,7 +48,7 @@ def _vector(sizes: Shape) -> Tensor:
 
 @operator("Shape")
 def shape(x: Tensor, *, start: int = 0, end: int | None = None) -> Tensor:
-    return _vector(shape_of(x)[start:end])
+    return vector(shape_of(x)[start:end])
 
 
 @operator("Size")
@@ -55,21 +57,22 @@ def size(x: Tensor) -> Tensor:
 
 
 @operator("ConstantOfShape")
-def constant_of_shape(shape: Fixed, *, value: Tensor | None = None) -> Tensor:
+def constant_of_shape(shape: Counts, *, value: Tensor | None = None) -> Tensor:
     if not isinstance(value, Tensor | None):
         raise UnsupportedError("its value must be a tensor of a supported type")
     fill = scalar_tensor(0, float32) if value is None else view(value, ())
-    return apply("broadcast", fill, shape=sizes_of(shape))
+    return apply("broadcast", fill, shape=counts_of(shape))
 
 
-@operator("Range", limits="`limit - start` and `delta` are known at import")
+@operator("Range")
 def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) -> Tensor:
     dtype = dtype_of(stash_type) if start.dtype.is_half else start.dtype
     first, end, step = (converted(view(each, ()), dtype) for each in (start, limit, delta))
-    if float_of(step) == 0:
+    known_step = small_constant(step)
+    if known_step is not None and known_step == 0:
         raise FormatError("delta cannot be 0")
     values = converted(apply("iota", length=_count(first, end, step)), dtype)
-    if float_of(step) != 1:
+    if known_step is None or known_step != 1:
         values = values * step
     known_first = small_constant(first)
     return converted(values if known_first is not None and known_first == 0 else values + first, start.dtype)
@@ -77,12 +80,15 @@ def range_(start: Tensor, limit: Tensor, delta: Tensor, *, stash_type: int = 1) 
 
 def _count(start: Tensor, limit: Tensor, delta: Tensor) -> Size:
     if delta.dtype.is_integer:
-        span, step = size_of(limit) - size_of(start), integer_of(delta)
-        return maximum(ceildiv(span, step) if step > 0 else ceildiv(-span, -step), 0)
+        first, end, step = map(entry_of, (start, limit, delta))
+        if isinstance(step, int) and not isinstance(first, Unknown) and not isinstance(end, Unknown):
+            return maximum(ceildiv(end - first, step) if step > 0 else ceildiv(first - end, -step), 0)
+        return size_of((-((as_scalar(first) - as_scalar(end)) // as_scalar(step))).maximum(0))
     steps = (converted(limit, float64) - converted(start, float64)) / converted(delta, float64)
-    if small_constant(steps) is None and formula_of(steps) is not None:
-        return maximum(size_of(converted(steps.ceil(), int64)), 0)
-    return max(math.ceil(float_of(steps)), 0)
+    if small_constant(steps) is not None:
+        return max(math.ceil(float_of(steps)), 0)
+    count = entry_of(converted(steps.ceil(), int64))
+    return size_of(converted(steps.ceil().clamp(0, 2**62), int64)) if isinstance(count, Unknown) else maximum(count, 0)
 
 
 @operator("EyeLike")

@@ -4,24 +4,19 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-import numpy as np
-
-from hybrid.core.dispatch import apply, from_array, from_node, scalar_tensor, value_of
+from hybrid.core.dispatch import apply, from_node, scalar_tensor, value_of
 from hybrid.ir.base.dtypes import bool_, float64, int64
-from hybrid.ir.base.errors import OutOfRangeError, ShapeError, UnsupportedError
+from hybrid.ir.base.errors import OutOfRangeError, ShapeError
 from hybrid.ir.base.sizes import Size, Sym, nonnegative, product
 from hybrid.ir.base.types import replaced, require_at_least, require_equal
 from hybrid.onnx.known import (
-    Fixed,
-    constant_of,
     fixed_size,
     formula_of,
     shape_of,
-    size_of,
-    sizes_of,
     small_constant,
 )
 from hybrid.onnx.operators.registry import chosen, operator
+from hybrid.onnx.run_time_sizes import Counts, as_count, entry_of
 from hybrid.ops import indexing
 from hybrid.ops.indexing import as_index, flat_index, positions
 from hybrid.ops.pointwise import where
@@ -132,8 +127,8 @@ def tensor_scatter(
 
 
 @operator("OneHot")
-def one_hot(indices: Tensor, depth: Fixed, values: Tensor, *, axis: int = -1) -> Tensor:
-    count = size_of(converted(depth, int64) if isinstance(depth, Tensor) else depth)
+def one_hot(indices: Tensor, depth: Counts, values: Tensor, *, axis: int = -1) -> Tensor:
+    count = as_count(entry_of(converted(depth, int64) if isinstance(depth, Tensor) else depth))
     index = _wrapped(converted(indices, int64), count).unsqueeze(axis)
     axis = axis_of(axis, index.ndim)
     off, on = unbind(view(values, 2))
@@ -153,22 +148,3 @@ def reverse_sequence(x: Tensor, sequence_lens: Tensor, *, batch_axis: int = 1, t
     lengths = view(as_index(sequence_lens), replaced((1,) * x.ndim, batch_axis, shape[batch_axis]))
     time = positions(shape, time_axis)
     return indexing.gather(x, time_axis, expand(where(time < lengths, lengths - 1 - time, time), shape))
-
-
-@operator("Compress")
-def compress(x: Tensor, condition: Fixed, *, axis: int | None = None) -> Tensor:
-    kept = from_array(np.flatnonzero([fixed_size(each, "a condition") for each in sizes_of(condition)]))
-    return indexing.index_select(view(x, x._type.numel) if axis is None else x, axis or 0, kept)
-
-
-@operator("NonZero", limits="of a constant, or as PyTorch writes `x[mask] = number` and, before opset 11, `arange`")
-def non_zero(x: Tensor) -> Tensor:
-    node = value_of(x)
-    fill = small_constant(from_node(node.inputs[0])) if node.op == "broadcast" and x.ndim == 1 else None
-    if fill is not None and fill.all():
-        return positions((1, *shape_of(x)), 1)
-    try:
-        array = constant_of(x)
-    except UnsupportedError:
-        raise UnsupportedError("the shape of its result depends on the data, which cannot be compiled") from None
-    return from_array(np.argwhere(array).T.astype(np.int64, order="C"))

@@ -14,10 +14,9 @@ from hybrid.onnx.operators import pointwise
 from hybrid.onnx.operators.registry import chosen, operator
 from hybrid.onnx.operators.shapes import concat, sections
 from hybrid.ops.activations import softsign
-from hybrid.ops.cells import Activation, Activations, gru_cell, lstm_cell
+from hybrid.ops.cells import Activation, Activations, gru_cell, lstm_cell, run_cell
 from hybrid.ops.pointwise import where
-from hybrid.ops.recurrence import recur
-from hybrid.ops.shapes import expand, reversed_along, strided, view
+from hybrid.ops.shapes import expand, view
 from hybrid.tensors import Tensor
 
 # Each function, and the defaults of the parameters that it takes from activation_alpha and activation_beta.
@@ -46,7 +45,7 @@ class Direction(NamedTuple):
 
 
 # From a direction, the input's share of the gates and the states, to the next states.
-Cell: TypeAlias = Callable[[Direction, Tensor, Sequence[Tensor]], list[Tensor]]
+Cell: TypeAlias = Callable[..., list[Tensor]]
 
 
 def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> Iterator[Activation]:
@@ -107,27 +106,17 @@ def _layer(
 
 
 def _run(
-    cell: Callable[[Tensor, Sequence[Tensor]], list[Tensor]],
+    cell: Callable[..., list[Tensor]],
     projected: Tensor,
     starts: Sequence[Tensor],
     lengths: Tensor | None,
     backward: bool,
 ) -> list[Tensor]:
     """Every hidden state, then the last of each state. Outside a row's length its states stand still."""
-    steps, batch, gates = shape_of(projected)
+    steps, batch, _ = shape_of(projected)
     require_at_least(steps, 1, lambda: "a recurrent layer needs a sequence of one step or more")
-    items, active = projected, None
-    if lengths is not None:
-        active = view(apply("iota", length=steps), steps, 1, 1) < view(lengths, batch, 1)
-        items = concat(projected, active.to(projected.dtype), axis=2)
-
-    def step(state: Tensor, item: Tensor) -> Tensor:
-        following = concat(*cell(strided(item, 1, 0, gates), _parts(state, len(starts))), axis=1)
-        return following if active is None else where(strided(item, 1, gates, 1) != 0, following, state)
-
-    states = recur(step, concat(*starts, axis=1), reversed_along(items, 0) if backward else items)
-    finals = _parts(view(strided(states, 0, steps - 1, 1), shape_of(states)[1:]), len(starts))
-    y = _parts(reversed_along(states, 0) if backward else states, len(starts))[0]
+    active = None if lengths is None else view(apply("iota", length=steps), steps, 1, 1) < view(lengths, batch, 1)
+    y, finals = run_cell(cell, starts, projected, backward, active)
     if active is None:
         return [y, *finals]
     return [where(active, y, 0), *(where(active[0], final, 0) for final in finals)]
@@ -143,8 +132,8 @@ def rnn(
     initial_h: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, ...]:
-    def cell(own: Direction, projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        return [own.functions.gate(states[0] @ own.recurrence + own.recurrent_bias + projected)]
+    def cell(own: Direction, projected: Tensor, h: Tensor) -> list[Tensor]:
+        return [own.functions.gate(h @ own.recurrence + own.recurrent_bias + projected)]
 
     return _layer(cell, ["Tanh"], x, weight, recurrence, bias, lengths, [initial_h], **options)
 
@@ -161,8 +150,8 @@ def gru(
     linear_before_reset: int = 0,
     **options: Any,
 ) -> tuple[Tensor, ...]:
-    def cell(own: Direction, projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        (h,), (update, reset, candidate), size = states, _parts(projected, 3), shape_of(recurrence)[2]
+    def cell(own: Direction, projected: Tensor, h: Tensor) -> list[Tensor]:
+        (update, reset, candidate), size = _parts(projected, 3), shape_of(recurrence)[2]
         given = (reset, update, candidate)
         if linear_before_reset:
             update, reset, candidate = _parts(h @ own.recurrence + own.recurrent_bias, 3)
@@ -188,10 +177,10 @@ def lstm(
     input_forget: int = 0,
     **options: Any,
 ) -> tuple[Tensor, ...]:
-    def cell(own: Direction, projected: Tensor, states: Sequence[Tensor]) -> list[Tensor]:
-        admit, emit, keep, candidate = _parts(states[0] @ own.recurrence + own.recurrent_bias + projected, 4)
+    def cell(own: Direction, projected: Tensor, h: Tensor, c: Tensor) -> list[Tensor]:
+        admit, emit, keep, candidate = _parts(h @ own.recurrence + own.recurrent_bias + projected, 4)
         seen = [] if peepholes is None else [_parts(peepholes[own.number], 3)[gate] for gate in (0, 2, 1)]
-        return list(lstm_cell((admit, keep, candidate, emit), states[1], own.functions, seen, bool(input_forget)))
+        return list(lstm_cell((admit, keep, candidate, emit), c, own.functions, seen, bool(input_forget)))
 
     usual = ["Sigmoid", "Tanh", "Tanh"]
     return _layer(cell, usual, x, weight, recurrence, bias, lengths, [initial_h, initial_c], **options)

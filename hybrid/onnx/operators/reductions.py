@@ -7,16 +7,16 @@ from collections.abc import Callable
 from hybrid.core.dispatch import apply, scalar_tensor
 from hybrid.ir.base.dtypes import float64
 from hybrid.ir.base.sizes import product
-from hybrid.ir.base.types import replaced, require_at_least
-from hybrid.onnx.known import Fixed, integer_of, shape_of, size_of
+from hybrid.ir.base.types import require_at_least
+from hybrid.onnx.known import Fixed, integer_of, shape_of
 from hybrid.onnx.operators.registry import operator
 from hybrid.onnx.operators.shapes import axes_of
-from hybrid.ops import reductions, spatial
+from hybrid.onnx.run_time_sizes import Counts, as_count, entry_of
+from hybrid.ops import reductions, sequential, spatial
 from hybrid.ops.indexing import positions
 from hybrid.ops.pointwise import sub, where
 from hybrid.ops.promotion import converted
-from hybrid.ops.recurrence import recur
-from hybrid.ops.shapes import axis_of, expand, movedim, reversed_along, strided, view
+from hybrid.ops.shapes import axis_of, reversed_along, strided, view
 from hybrid.tensors import Tensor
 
 Axes = tuple[int, ...]
@@ -110,19 +110,14 @@ def _running(accumulate: Callable[[Tensor, int], Tensor], neutral: int) -> Calla
     return build
 
 
-def _cumulative_product(x: Tensor, axis: int) -> Tensor:
-    ones = expand(scalar_tensor(1, x.dtype), replaced(shape_of(x), axis))
-    return movedim(recur(lambda state, item: state * item, ones, movedim(x, axis, 0)), 0, axis)
-
-
 operator("CumSum")(_running(lambda x, axis: apply("cumsum", x, axis=axis), 0))
-operator("CumProd", widened=True)(_running(_cumulative_product, 1))
+operator("CumProd", widened=True)(_running(sequential.cumprod, 1))
 
 
 @operator("TopK")
-def top_k(x: Tensor, k: Fixed, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
+def top_k(x: Tensor, k: Counts, *, axis: int = -1, largest: int = 1, sorted: int = 1) -> tuple[Tensor, Tensor]:
     """Always sorted, which satisfies either value of `sorted`."""
-    count = size_of(k)
+    count = as_count(entry_of(k))
     require_at_least(count, 0, lambda: f"k cannot be negative, got {count}")
     values, indices = reductions.topk(x, count, axis, bool(largest))
     return values, indices

@@ -27,8 +27,30 @@ class Narrow:
     tensor: Tensor
 
 
-# A sequence is a list, unpacked at import. None is an absent input, or an optional without a value.
-Value: TypeAlias = Tensor | list[Tensor] | Narrow | None
+@dataclass(frozen=True)
+class Stacked:
+    """A sequence whose length is dynamic, along the first axis of one tensor."""
+
+    rows: Tensor
+
+
+@dataclass(frozen=True)
+class Growing:
+    """A sequence that a loop carries, as one turn sees it: all that it can do is to append."""
+
+    start: object
+    added: tuple[Tensor, ...] = ()
+
+    def appended_in(self, later: object) -> tuple[Tensor, ...]:
+        if not isinstance(later, Growing) or later.start is not self.start:
+            raise UnsupportedError(ONLY_APPENDS)
+        return later.added
+
+
+ONLY_APPENDS = "a loop that is not unrolled can only append to a sequence that it carries"
+
+# A sequence of fixed length is a list, unpacked at import. None is an absent input, or an optional without a value.
+Value: TypeAlias = Tensor | list[Tensor] | Stacked | Growing | Narrow | None
 Build = TypeVar("Build", bound=Callable[..., Any])
 Choice = TypeVar("Choice")
 

@@ -9,12 +9,13 @@ import numpy as np
 
 from hybrid.ir.base.dtypes import float32
 from hybrid.ir.base.errors import FormatError
-from hybrid.ir.base.sizes import Size
+from hybrid.ir.base.sizes import Shape, Size
 from hybrid.ir.base.types import replaced
 from hybrid.onnx.known import Fixed, fixed_size, floats_of, shape_of, sizes_of
 from hybrid.onnx.limits import MAX_ELEMENTS
 from hybrid.onnx.operators.registry import chosen, one_of, operator
 from hybrid.onnx.operators.shapes import axes_of
+from hybrid.onnx.run_time_sizes import Counts, counts_of
 from hybrid.ops import pointwise
 from hybrid.ops.promotion import converted
 from hybrid.ops.resizing import LINEAR, Stretch, cubic, folded, interpolated, picked, scaled_size
@@ -45,9 +46,9 @@ def _scaled_size(size: Size, scale: float) -> Size:
     return math.floor(np.float32(size) * np.float32(scale)) if isinstance(size, int) else scaled_size(size, scale)
 
 
-def _stretches(x: Tensor, axes: list[int], scales: Fixed | None, sizes: Fixed | None, policy: str) -> list[Stretch]:
+def _stretches(x: Tensor, axes: list[int], scales: Fixed | None, targets: Shape, policy: str) -> list[Stretch]:
     old = [shape_of(x)[axis] for axis in axes]
-    factors, targets = [] if scales is None else floats_of(scales), () if sizes is None else sizes_of(sizes)
+    factors = [] if scales is None else floats_of(scales)
     if sorted((len(factors), len(targets))) != [0, len(axes)]:
         raise FormatError(f"expected either scales or sizes for {len(axes)} axes, got {factors} and {list(targets)}")
     if factors:
@@ -67,7 +68,7 @@ def resize(
     x: Tensor,
     roi: Fixed | None = None,
     scales: Fixed | None = None,
-    sizes: Fixed | None = None,
+    sizes: Counts | None = None,
     *,
     antialias: int = 0,
     axes: list[int] | None = None,
@@ -88,8 +89,10 @@ def resize(
     cropping = transformation == "tf_crop_and_resize"
     region = floats_of(roi) if cropping and roi is not None else [0.0] * len(along) + [1.0] * len(along)
     y = converted(x, float32) if x.dtype.is_integer and mode != "nearest" else x
+    read = counts_of if keep_aspect_ratio_policy == "stretch" and not antialias else sizes_of
+    targets = () if sizes is None else read(sizes)
     beyond: list[Tensor] = []
-    for number, stretch in enumerate(_stretches(x, along, scales, sizes, keep_aspect_ratio_policy)):
+    for number, stretch in enumerate(_stretches(x, along, scales, targets, keep_aspect_ratio_policy)):
         axis, factor, crop = stretch.axis, stretch.whole_factor, (region[number], region[number + len(along)])
         rounding = nearest_mode if opset >= 11 else "ceil" if (stretch.scale or 1) < 1 else "floor"
         if factor == 1 and crop == (0, 1):

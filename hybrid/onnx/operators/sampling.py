@@ -8,10 +8,11 @@ from functools import reduce
 from hybrid.core.dispatch import apply
 from hybrid.ir.base.errors import UnsupportedError
 from hybrid.ir.base.sizes import product
-from hybrid.onnx.known import Fixed, shape_of, sizes_of
+from hybrid.onnx.known import shape_of
 from hybrid.onnx.operators.normalization import per_channel
 from hybrid.onnx.operators.registry import chosen, one_of, operator
 from hybrid.onnx.operators.spatial import Integers, kernel_of, sliding
+from hybrid.onnx.run_time_sizes import Counts, counts_of
 from hybrid.ops import grids, pointwise
 from hybrid.ops.indexing import as_index, positions
 from hybrid.ops.pointwise import where
@@ -21,9 +22,9 @@ from hybrid.tensors import Tensor
 
 
 @operator("AffineGrid", widened=True)
-def affine_grid(theta: Tensor, size: Fixed, *, align_corners: int = 0) -> Tensor:
+def affine_grid(theta: Tensor, size: Counts, *, align_corners: int = 0) -> Tensor:
     """The standard's own body squeezes all axes of size 1, so it cannot serve a dynamic batch."""
-    return grids.affine_grid(theta, sizes_of(size), bool(align_corners))
+    return grids.affine_grid(theta, counts_of(size), bool(align_corners))
 
 
 @operator("GridSample", widened=True)

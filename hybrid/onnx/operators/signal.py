@@ -7,7 +7,7 @@ import numpy as np
 from hybrid.core.dispatch import from_array
 from hybrid.ir.base.errors import FormatError, UnsupportedError
 from hybrid.onnx.element_types import dtype_of
-from hybrid.onnx.known import Fixed, fixed_size, float_of, integer_of, shape_of, size_of
+from hybrid.onnx.known import Fixed, fixed_size, float_of, integer_of, one_size_of, shape_of
 from hybrid.onnx.limits import MAX_LIST
 from hybrid.onnx.operators.registry import one_of, operator
 from hybrid.ops import spatial
@@ -55,7 +55,7 @@ def dft(
     if along == x.ndim - 1:
         raise FormatError("the last axis holds the parts of complex numbers, and cannot be transformed")
     given = shape_of(x)[along]
-    length = size_of(dft_length) if dft_length is not None else 2 * (given - 1) if inverse and onesided else given
+    length = one_size_of(dft_length) if dft_length is not None else 2 * (given - 1) if inverse and onesided else given
     y = _transformed(movedim(x, along, -2), fixed_size(length, "a transform's length"), bool(inverse), bool(onesided))
     return movedim(y, -2, along)
 
@@ -66,7 +66,11 @@ def stft(
 ) -> Tensor:
     x = x.unsqueeze(-1) if x.ndim == 2 else x  # PyTorch leaves out the last axis of a real signal
     size = (
-        size_of(frame_length) if frame_length is not None else shape_of(x)[1] if window is None else shape_of(window)[0]
+        one_size_of(frame_length)
+        if frame_length is not None
+        else shape_of(x)[1]
+        if window is None
+        else shape_of(window)[0]
     )
     length = fixed_size(size, "a frame's length")
     frames = spatial.patches(x, 1, [length], [integer_of(frame_step)], [1])

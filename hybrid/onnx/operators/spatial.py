@@ -9,11 +9,12 @@ from hybrid.core.dispatch import apply
 from hybrid.ir.base.errors import FormatError, ShapeError, UnsupportedError
 from hybrid.ir.base.sizes import Size, ceildiv, maximum, product
 from hybrid.ir.base.types import require_at_least
-from hybrid.onnx.known import Fixed, fixed_size, integers_of, shape_of, sizes_of
+from hybrid.onnx.known import Fixed, fixed_size, integers_of, shape_of
 from hybrid.onnx.limits import MAX_LIST
 from hybrid.onnx.operators.normalization import per_channel
 from hybrid.onnx.operators.reductions import mean, total
 from hybrid.onnx.operators.registry import one_of, operator
+from hybrid.onnx.run_time_sizes import Counts, counts_of
 from hybrid.ops import pixels, spatial
 from hybrid.ops.indexing import as_index
 from hybrid.tensors import Tensor
@@ -207,7 +208,7 @@ def global_lp_pool(x: Tensor, *, p: int = 2) -> Tensor:
 def max_unpool(
     x: Tensor,
     indices: Tensor,
-    output_shape: Fixed | None = None,
+    output_shape: Counts | None = None,
     *,
     kernel_shape: Sequence[int],
     pads: Integers = None,
@@ -219,20 +220,20 @@ def max_unpool(
         (count - 1) * step + length - sum(margin)
         for count, step, length, margin in zip(counts, steps, kernel_shape, margins, strict=True)
     )
-    shape = (*shape_of(x)[:2], *extents) if output_shape is None else sizes_of(output_shape)
+    shape = (*shape_of(x)[:2], *extents) if output_shape is None else counts_of(output_shape)
     return spatial.max_unpool(x, as_index(indices), shape)
 
 
 @operator("Col2Im", widened=True)
 def columns_to_image(
     x: Tensor,
-    image_shape: Fixed,
+    image_shape: Counts,
     block_shape: Fixed,
     *,
     dilations: Integers = None,
     pads: Integers = None,
     strides: Integers = None,
 ) -> Tensor:
-    extents, kernel = sizes_of(image_shape), integers_of(block_shape)
+    extents, kernel = counts_of(image_shape), integers_of(block_shape)
     require_at_least(MAX_LIST, max(kernel), lambda: f"a block's side is past the limit of {MAX_LIST}")
     return pixels.fold(x, extents, kernel, *sliding(extents, kernel, strides, pads, dilations, "NOTSET"))
