@@ -16,6 +16,11 @@ _LOST = (
 )
 
 
+def raise_if_lost(handle: Any) -> None:
+    """wgpu has no query for it, but refuses to make anything."""
+    handle.create_buffer(size=0, usage=wgpu.BufferUsage.COPY_DST)
+
+
 class DeviceLock:
     """A reentrant lock on the device. Once that is lost, whatever takes the lock or fails under it says so."""
 
@@ -26,7 +31,7 @@ class DeviceLock:
         """What to tell the user if the device is lost. This waits neither for the lock nor for the GPU."""
         if not self._is_lost:
             try:
-                self._handle.create_command_encoder().finish()
+                raise_if_lost(self._handle)
             except wgpu.GPUError as error:
                 self._is_lost = "lost" in str(error)
         return _LOST if self._is_lost else None

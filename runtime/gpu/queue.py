@@ -11,6 +11,7 @@ import wgpu
 
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import DeviceError, OutOfRangeError
+from hybrid.runtime.gpu.loss import raise_if_lost
 from hybrid.runtime.gpu.precision import HalfOverflow
 
 STATUS_BYTES = 16
@@ -19,6 +20,8 @@ _STATUS_SLOTS = 16  # a run whose wait was interrupted keeps its own, so that no
 SPARE_STATUS = _STATUS_SLOTS * _STATUS_SPACING  # the offset of one more, which nobody reads
 _LAUNCHES_PER_SUBMISSION = 512  # beyond this many, the device starts on eager work without waiting for a read
 _STAGING_BYTES_KEPT = 64 << 20
+# wgpu never frees commands that are finished and not submitted. After so many of those, none is finished ahead.
+_MAX_UNSUBMITTED = 16
 
 
 class Launch(NamedTuple):
@@ -82,7 +85,8 @@ class Queue:
         self._staging: Any = None
         self._awaited: _Readback | None = None
         self._last_work: object = None
-        self._encoded_ahead: Any = None
+        self._encoded_ahead: Any = None  # an encoder, or its finished commands
+        self._unsubmitted = 0
 
     def add(self, launches: Sequence[Launch], can_fail: bool) -> Verdict | None:
         """Queues one run of a plan."""
@@ -113,9 +117,14 @@ class Queue:
         self.flush()
         encoder = self._handle.create_command_encoder()
         encoder.copy_buffer_to_buffer(source, 0, target, 0, source.size)
-        self._submit(encoder.finish())
+        self._submit(encoder)
 
     def _submit(self, commands: Any) -> None:
+        if isinstance(commands, wgpu.GPUCommandEncoder):
+            commands = commands.finish()
+        else:
+            raise_if_lost(self._handle)  # as finishing does; submitting would abort
+            self._unsubmitted -= 1
         self._runs, self._waiting = [], 0
         self.submissions += 1
         self._handle.queue.submit([commands])
@@ -131,7 +140,7 @@ class Queue:
             encoder.copy_buffer_to_buffer(buffer, 0, self._staging, start, nbytes)
             if buffer is self.status:
                 encoder.clear_buffer(buffer, 0, nbytes)
-        return encoder.finish()
+        return encoder
 
     def read(self, regions: Sequence[Region]) -> list[Array]:
         """Runs all that is queued, and gives the regions' bytes: one submission and one readback."""
@@ -153,14 +162,14 @@ class Queue:
         runs, work = self._runs, (self._runs, copies, self._staging)
         repeated, ahead = work == self._last_work, self._encoded_ahead
         self._last_work, self._encoded_ahead = work, None
-        if repeated and ahead:
-            self._handle.create_command_encoder().finish()  # raises if the device is lost, where submitting would abort
         self._submit(ahead if repeated and ahead else self._encode(runs, copies))
         # NOSYNC spares the empty submission that wgpu otherwise makes first; its own read_buffer does the same.
         mapping = self._staging.map_async("READ_NOSYNC", 0, end)
         self._awaited, self._verdicts = _Readback(mapping, spans, self._verdicts), []
         if repeated:
             self._encoded_ahead = self._encode(runs, copies)
+            if self._unsubmitted < _MAX_UNSUBMITTED:
+                self._encoded_ahead, self._unsubmitted = self._encoded_ahead.finish(), self._unsubmitted + 1
         return self._collect(self._awaited)
 
     def _collect(self, readback: _Readback) -> list[Array]:

@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import wgpu
 
 import hybrid as hy
 from hybrid import nn
@@ -40,6 +41,17 @@ def test_a_call_is_one_submission_and_one_readback(program, model):
     assert (grown["submissions"], grown["readbacks"], grown["dispatches"]) == (1, 1, 3)
     assert grown["pipelines"] == grown["bind_groups"] == grown["bytes_cached"] == 0
     assert program.device == "gpu"
+
+
+def test_calls_leave_no_commands_in_the_driver(program, model):
+    def held():
+        return wgpu.diagnostics.wgpu_native_counts.get_dict()["CommandBuffer"]["count"]
+
+    before = held()
+    for rows in [1, 1, 1, 2, 2] * 30:  # each change drops the commands that were encoded ahead
+        assert_close(program(floats(rows, 8)), model(hy.tensor(floats(rows, 8))))
+        assert program._executable.fault() is None
+    assert held() - before <= 16
 
 
 def test_dynamic_sizes_build_no_shaders(program, model):
