@@ -95,14 +95,6 @@ def test_the_graph_and_its_program_give_eager_results(function, tmp_path):
     check(hy.Program.load(tmp_path / "model.hyb"), function)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("function", FUNCTIONS)
-def test_so_does_the_gpu(function):
-    if not hy.gpu.is_available():
-        pytest.skip("no GPU adapter")
-    check(hy.compile(function, INPUTS[0], dynamic=[{0: "rows"}], device="gpu"), function)
-
-
 def test_selections_are_those_of_pytorch():
     x = np.array([[2, 0, np.nan], [2, 0, -0.0], [np.nan, 5, 1], [2, 0, -0.0]], np.float32)
     for call in (

@@ -5,6 +5,7 @@ import pytest
 
 import hybrid as hy
 from hybrid import nn
+from tests.compiler import test_control as on_cpu
 from tests.gpu.support import assert_close, counting, floats, spoil_idle_memory
 
 WEIGHTS = hy.tensor(floats(6, 6) / 3)
@@ -39,10 +40,8 @@ def masked(x):
     return kept, kept * (kept.shape[0] + 1) ** -0.5, kept.sum()
 
 
-FUNCTIONS = [branches, shrinking, masked]
-SLOW_FUNCTIONS = [halving, growing, captured_size, lambda x: hy.nonzero(x > 0.5)]
-SLOW_FUNCTIONS += [lambda x: hy.unique((x * 2).round(), return_inverse=True, return_counts=True)]
-SLOW_FUNCTIONS += [lambda x: hy.unique(x.sign()[:, :3], dim=0, return_counts=True)]
+FUNCTIONS = [shrinking]
+SLOW_FUNCTIONS = [branches, masked, halving, growing, captured_size]
 
 
 @pytest.mark.parametrize("function", [*FUNCTIONS, *(pytest.param(f, marks=pytest.mark.slow) for f in SLOW_FUNCTIONS)])
@@ -52,6 +51,29 @@ def test_results_are_those_of_eager_mode(function):
         spoil_idle_memory()
         assert_close(program(x), function(hy.tensor(x)))
     assert_close(program(hy.tensor(floats(7, 6), device="gpu")), function(hy.tensor(floats(7, 6))))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("function", on_cpu.FUNCTIONS)
+def test_so_are_those_of_the_functions_that_test_the_cpu(function):
+    on_cpu.check(hy.compile(function, on_cpu.INPUTS[0], dynamic=[{0: "rows"}], device="gpu"), function)
+
+
+@pytest.mark.slow
+def test_the_gpus_own_rules_apply_inside_regions():
+    layers = [nn.Linear(6, 6).requires_grad_(False) for _ in range(3)]
+
+    def inside(x):
+        a, b, c = (layer(x).view(-1, 2, 3) for layer in layers)
+        return (a * b + c)[a > 0].sum()
+
+    def function(x):
+        return hy.cond(x[0, 0] < 99, inside, hy.sum, (x,))
+
+    program = hy.compile(function, x := floats(4, 6), device="gpu")
+    assert_close(program(x), function(hy.tensor(x)))
+    assert sum("matmul" in step.name for step in program.kernels) == 1
+    assert "scatter by atomics" in program.source("wgsl")
 
 
 def test_a_condition_counts_only_in_the_branch_that_runs():

@@ -6,6 +6,7 @@ import pytest
 import hybrid as hy
 from hybrid.codegen import wgsl
 from hybrid.codegen.wgsl.schedules.contraction import Tile
+from hybrid.core import dispatch
 from hybrid.ir.graph.interpreter import interpret
 from hybrid.nn import functional as F
 from hybrid.runtime.gpu.device import shared_device
@@ -187,3 +188,21 @@ def test_a_long_sort_takes_one_dispatch_for_each_doubling():
         order = hy.compile(hy.argsort, x, device="gpu")(x)
     np.testing.assert_array_equal(order, np.argsort(x, kind="stable"))
     assert grown["dispatches"] == 13
+
+
+@pytest.mark.parametrize(("combine", "counts"), [("maximum", False), ("minimum", False), ("add", True)])
+def test_integer_scatters_whose_order_cannot_show_use_atomics(combine, counts):
+    def function(base, index, values):
+        return dispatch.apply(
+            "scatter", base, index, hy.ones_like(values) if counts else values, axis=1, combine=combine
+        )
+
+    generator = np.random.default_rng(0)
+    base, values = generator.integers(-50, 50, (2, 700, 3)), generator.integers(-99, 99, (2, 1000, 3))
+    program = check(function, base, index := generator.integers(0, 700, 1000), values)
+    assert "scatter by atomics" in program.source("wgsl")
+    with pytest.raises(IndexError):
+        program(base, index + 700, values)
+    if counts:
+        with pytest.raises(hy.DeviceError, match="does not fit"):
+            program(np.full_like(base, 2**31 - 2), index, values)

@@ -17,6 +17,7 @@ from hybrid.ir.passes.lowering import lower
 from hybrid.ir.plan.fusion import fuse
 from hybrid.runtime.gpu.layout import Planner
 from hybrid.runtime.gpu.precision import half_buffers
+from tests.compiler.test_control import FUNCTIONS, INPUTS
 from tests.gpu.support import floats
 from tests.gpu.test_models import model_file
 from tests.inspection.conftest import missing
@@ -106,6 +107,13 @@ def test_random_graphs(errors_of):
         graph = hy.trace(function, *arrays, dynamic=[{0: "rows"}] if seed % 2 else None)
         sources |= shaders_of(graph, half=seed % 3 == 0, pages=1 + (seed % 5 == 0))
     assert errors_of(sources) == []
+
+
+def test_control_flow_and_selections(errors_of):
+    graphs = [hy.trace(function, INPUTS[0], dynamic=[{0: "rows"}]) for function in FUNCTIONS]
+    assert (
+        errors_of({source for graph in graphs for pages in (1, 2) for source in shaders_of(graph, pages=pages)}) == []
+    )
 
 
 def test_constants_at_the_ends_of_their_types(errors_of):

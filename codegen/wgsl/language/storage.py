@@ -12,6 +12,8 @@ from hybrid.ir.base.dtypes import DType, float16, float64, uint64
 from hybrid.ir.base.errors import DeviceError
 from hybrid.ir.kernel.kernels import Buffer
 
+ATOMICS = {"add": "atomicAdd", "maximum": "atomicMax", "minimum": "atomicMin"}
+
 
 def register_type(dtype: DType) -> str:
     """The WGSL type that holds a value while it is computed with."""
@@ -44,6 +46,10 @@ class Slot:
             value = f"within_f16_x4({value})" if wide else f"within_f16({value})"
         return self._call("store4" if wide else "store", offset, value) + ";"
 
+    def exchange(self, combine: str, offset: str, value: str) -> str:
+        """Combines an integer with an element in one indivisible step, and gives what was there. No other use may."""
+        return self._call(combine, offset, value)
+
     def _call(self, access: str, *arguments: str) -> str:
         self._used.add(access)
         return f"{access}_{self.name}({', '.join(arguments)})"
@@ -51,11 +57,13 @@ class Slot:
     @property
     def _in_quads(self) -> bool:
         # A store to one component may rewrite the whole vector, and so race with its neighbours.
-        return "store" not in self._used and (self.buffer.dtype.is_half or bool(self._used - {"load"}))
+        return self._used.isdisjoint({"store", *ATOMICS}) and (self.buffer.dtype.is_half or bool(self._used - {"load"}))
 
     def declarations(self, first_binding: int) -> list[str]:
         if self.buffer.dtype.is_half:
             element = "vec2<u32>" if self._in_quads else "atomic<u32>"
+        elif not self._used.isdisjoint(ATOMICS):
+            element = f"atomic<{self._word}>"
         else:
             element = f"vec4<{self._word}>" if self._in_quads else self._word
         mode = "read_write" if self.buffer.written else "read"
@@ -74,6 +82,8 @@ class Slot:
     def _function(self, access: str) -> str:
         value = f"vec4<{self._type}>" if access.endswith("4") else self._type
         signature = f"(i: i32) -> {value}" if access.startswith("load") else f"(i: i32, x: {value})"
+        if access in ATOMICS:
+            signature += f" -> {value}"
         if access == "load4" and not self._in_quads:
             body = f"return vec4({', '.join(f'load_{self.name}(i + {lane})' for lane in range(4))});"
         elif access == "store4" and not self._in_quads:
@@ -89,6 +99,8 @@ class Slot:
     def _statement(self, access: str, array: str, i: str) -> str:
         if self.buffer.dtype.is_half:
             return self._half_statement(access, array, i)
+        if access in ATOMICS:
+            return f"return {ATOMICS[access]}(&{array}[{i}], x);"
         wide = access.endswith("4")
         place = f"{array}[{i} >> 2]" + ("" if wide else f"[{i} & 3]") if self._in_quads else f"{array}[{i}]"
         if self._type != "bool":

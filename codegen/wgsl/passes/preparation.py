@@ -13,7 +13,7 @@ from hybrid.ir.graph.nodes import Graph, Node
 from hybrid.ir.kernel.anchors import is_depthwise
 from hybrid.ir.ops.primitives import REDUCTIONS
 from hybrid.ir.passes.lowering import Pass
-from hybrid.ir.passes.patterns import CONSTANT, X, op, rule
+from hybrid.ir.passes.patterns import ANY, CONSTANT, X, op, rule
 
 # A reduction with fewer results than this leaves a GPU idle. Neighbouring columns share a workgroup, so need more.
 _ENOUGH_ROWS, _ENOUGH_COLUMNS = 256, 4096
@@ -22,7 +22,7 @@ _TOO_LONG = 1 << 20  # for one workgroup, however many results there are
 
 
 def _merge_align_and_split(graph: Graph) -> Graph:
-    return rewrite(merge_projections(graph), [align_weight_rows, reduce_in_parts])
+    return rewrite(merge_projections(graph), [align_weight_rows, reduce_in_parts, scatter_positions_at_once])
 
 
 PASSES: dict[str, Pass] = {"gpu": _merge_align_and_split}
@@ -37,6 +37,15 @@ def align_weight_rows(node: Node, x: Node, weights: Node) -> Node | None:
     padded = constant(np.pad(value, [(0, 0)] * (rank - 1) + [(0, -value.shape[-1] % 4)]))
     view = emit("slice", padded, starts=(0,) * rank, steps=(1,) * rank, shape=weights.shape)
     return emit(node.op, x, view, **node.attrs)
+
+
+_ZEROS = op.broadcast(0)
+
+
+@rule(op.scatter(_ZEROS | op.copy(_ZEROS), ANY, op.iota).such_that(lambda node: node.attrs["combine"] == "set"))
+def scatter_positions_at_once(node: Node) -> Node:
+    """Of the positions that are written over one zero, as by `nonzero`, the last is the largest, in any order."""
+    return emit("scatter", *node.inputs, axis=node.attrs["axis"], combine="maximum")
 
 
 @rule(op(*REDUCTIONS)(X))

@@ -36,10 +36,11 @@ def _layer(graph: Graph, node: Node) -> tuple[Node, _Layer] | None:
 def merge_projections(graph: Graph) -> Graph:
     """Only layers that are split into heads next are merged: others would lose the epilogue that follows them."""
     siblings: defaultdict[tuple[Node, bool], list[_Layer]] = defaultdict(list)
-    for node in graph.nodes:
-        splits = node.op == "reshape" and len(node.shape) > len(node.inputs[0].shape)
-        if splits and graph.use_counts[node.inputs[0]] == 1 and (found := _layer(graph, node.inputs[0])):
-            siblings[found[0], found[1].bias is None].append(found[1])
+    for scope in (graph, *(region.graph for node in graph.all_nodes() for region in node.regions)):
+        for node in scope.nodes:
+            splits = node.op == "reshape" and len(node.shape) > len(node.inputs[0].shape)
+            if splits and scope.use_counts[node.inputs[0]] == 1 and (found := _layer(scope, node.inputs[0])):
+                siblings[found[0], found[1].bias is None].append(found[1])
     # A rewrite makes new nodes but keeps their arrays, so a layer is known by its constants.
     places: dict[tuple[int, int], tuple[_Layer, int]] = {}
     for layers in (each for each in siblings.values() if len(each) > 1):
