@@ -1,7 +1,8 @@
 """The `.hyb` container: a safetensors file with a version and a checksum. See docs/hyb-format.md.
 
-It is read in one piece, and tensors are views of that. The library would copy them one by one, which takes
-several times as long. A mapping would let whoever overwrites the file change a loaded program.
+It is read in one piece, and tensors are parts of that, each of which frees its memory when it dies. The library would
+copy them one by one, which takes several times as long. A mapping of the file would let whoever overwrites it change
+a loaded program.
 """
 
 from __future__ import annotations
@@ -11,15 +12,15 @@ import math
 import os
 import reprlib
 import zlib
-from collections.abc import Mapping
+from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import numpy as np
 import safetensors.numpy
 
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import FormatError
+from hybrid.ir.base.pages import Pages
 from hybrid.runtime.base.files import SAFETENSORS_TYPES, replacing
 
 FORMAT, VERSION = "hybrid-program", "2"
@@ -31,14 +32,14 @@ _CHECKSUM_KEY, _NO_CHECKSUM = b'"crc32":"', "00000000"
 
 class Contents(NamedTuple):
     program: Any  # JSON values
-    tensors: Mapping[str, Array]
+    tensors: dict[str, Array]
 
 
 def write(path: Path, contents: Contents) -> None:
     program = json.dumps(contents.program, separators=(",", ":"))
     metadata = {"format": FORMAT, "version": VERSION, "crc32": _NO_CHECKSUM, "program": program}
     try:
-        content = safetensors.numpy.save(dict(contents.tensors), metadata)
+        content = safetensors.numpy.save(contents.tensors, metadata)
     except safetensors.SafetensorError as error:
         raise FormatError(f"cannot write {path}: {error}") from None
     start = content.index(_CHECKSUM_KEY) + len(_CHECKSUM_KEY)
@@ -54,13 +55,15 @@ def read(path: Path) -> Contents:
         start = stream.read(8)
         text = stream.read(_header_bytes(start + stream.peek(16), size))
         entries, metadata = _header(text)
-        data = np.empty(size - stream.tell(), np.uint8)
-        stream.readinto(data.data)
-    data.flags.writeable = False
-    tensors = {name: _tensor(name, entry, data) for name, entry in entries.items()}
+        pages = Pages(size - 8 - len(text))
+        stream.readinto(pages.whole)
+    tensors = {name: _tensor(name, entry, pages) for name, entry in entries.items()}
+    spans = sorted(entry["data_offsets"] for entry in entries.values())
+    if any(first[1] > second[0] for first, second in pairwise(spans)):
+        raise FormatError("its header is damaged: two tensors overlap")
     claimed = _CHECKSUM_KEY + str(metadata.get("crc32")).encode(errors="replace")
     blank = text.replace(claimed, _CHECKSUM_KEY + _NO_CHECKSUM.encode(), 1)
-    if metadata.get("crc32") != f"{zlib.crc32(data.data, zlib.crc32(start + blank)):08x}":
+    if metadata.get("crc32") != f"{zlib.crc32(pages.whole, zlib.crc32(start + blank)):08x}":
         raise FormatError("it was altered or damaged: its contents do not match its checksum")
     return Contents(_parsed(metadata.get("program")), tensors)
 
@@ -93,16 +96,16 @@ def _header(text: bytes) -> tuple[dict[Any, Any], dict[str, Any]]:
     raise FormatError("it is a safetensors file without a program; hybrid.load reads weights and checkpoints")
 
 
-def _tensor(name: str, entry: Any, data: Array) -> Array:
+def _tensor(name: str, entry: Any, pages: Pages) -> Array:
     match entry:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), int(end)]} if (
             code in SAFETENSORS_TYPES
         ):
-            if end > len(data):
+            if end > len(pages.whole):
                 raise FormatError(f"it is truncated: it ends before its tensor {reprlib.repr(name)} does")
             dtype = SAFETENSORS_TYPES[code]
             if len(shape) <= 32 and all(type(size) is int and size >= 0 for size in (*shape, start)):
                 fits = math.prod(size or 1 for size in shape) < 1 << 56
                 if fits and end - start == math.prod(shape) * dtype.itemsize and start % dtype.itemsize == 0:
-                    return data[start:end].view(dtype.numpy).reshape(shape)
+                    return pages.part(start, end).view(dtype.numpy).reshape(shape)
     raise FormatError(f"its header is damaged at the tensor {reprlib.repr(name)}")

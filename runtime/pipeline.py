@@ -20,6 +20,11 @@ def compile_graph(graph: Graph, options: Options) -> Executable:
     return executable
 
 
+def held_graph(graph: Graph, options: Options) -> Graph:
+    """The graph for a program to compile and keep: the same nodes, without the bits that its precision drops."""
+    return _backend(options.device).hold(graph, options)
+
+
 def lowered(graph: Graph, options: Options, after_pass: AfterPass | None = None) -> Graph:
     """The graph after the shared passes and the device's own."""
     return lower(graph, after_pass, _backend(options.device).passes(options))

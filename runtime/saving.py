@@ -15,7 +15,7 @@ from hybrid.ir.graph.state import initial_state
 from hybrid.runtime import hyb_file
 from hybrid.runtime.base.backend import Executable, Options
 from hybrid.runtime.base.files import PathLike, as_path
-from hybrid.runtime.pipeline import compile_graph, with_device
+from hybrid.runtime.pipeline import compile_graph, held_graph, with_device
 
 
 def save(
@@ -75,7 +75,10 @@ def load(
         options = options._replace(precision=saved_precision)
     elif precision is not None:
         options = options._replace(precision=precision)
+    for name in [name for name in tensors if name.startswith("weight.")]:
+        del tensors[name]  # the graph has them, and lets each go once it is packed
     if not trust or options.device != "cpu":
+        graph = held_graph(graph, options)
         return graph, compile_graph(graph, options), state
     from hybrid.runtime.cpu.stored_code import trusted_executable
 

@@ -30,6 +30,7 @@ from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError, Error, FormatError
 from hybrid.ir.base.text import Table, printable
 from hybrid.ir.graph.nodes import Graph, bind_dims
+from hybrid.model_files import load_program
 from hybrid.runtime.base.files import replacing
 
 _LANGUAGES = ("llvm", "asm", "wgsl")
@@ -166,7 +167,9 @@ def _sections(
 
 
 def _comparison(program: Program, inputs: Sequence[Array], options: argparse.Namespace) -> _Section:
-    reference = hybrid.compile(parts_of(program)[0], **dict(options.against)) if options.against else None
+    reference = None
+    if options.against:  # from the file, since an int8 program holds rounded weights
+        reference = load_program(options.model, **{"device": "cpu", "precision": "float32", **dict(options.against)})
     result = hybrid.inspect.compare(program, *inputs, reference=reference, tolerance=options.tolerance)
     checks = [
         {**each._asdict(), "kernel": each.kernel.name, "error": json_number(each.error)} for each in result.checks

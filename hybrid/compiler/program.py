@@ -22,7 +22,7 @@ from hybrid.runtime import saving
 from hybrid.runtime.base.backend import Executable, Options
 from hybrid.runtime.base.profile import Profile
 from hybrid.runtime.gpu.resident import Resident
-from hybrid.runtime.pipeline import compile_graph
+from hybrid.runtime.pipeline import compile_graph, held_graph
 
 
 class Program:
@@ -189,6 +189,7 @@ def parts_of(program: Program) -> tuple[Graph, Executable]:
 
 def compiled(graph: Graph, options: Options, state: Mapping[str, Array] | None = None) -> Program:
     """The program for a graph, on "cpu" or "gpu"."""
+    graph = held_graph(graph, options)
     return Program(graph, compile_graph(graph, options), state)
 
 

@@ -16,13 +16,13 @@ from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.nodes import Graph, Origin
 from hybrid.onnx import standard
 from hybrid.onnx.element_types import CODES
-from hybrid.onnx.known import ImportTrace, resolved
+from hybrid.onnx.known import ImportTrace, import_trace, resolved
 from hybrid.onnx.limits import MAX_NESTING, MAX_NODES
 from hybrid.onnx.model import Block, Call, Declared, Function, Model, Reference
 from hybrid.onnx.operators import OPERATORS
 from hybrid.onnx.operators.registry import Narrow, Subgraph, Value
 from hybrid.onnx.ordering import needed_calls
-from hybrid.onnx.weights import Weight
+from hybrid.onnx.weights import TensorProto
 from hybrid.tensors import Tensor
 
 
@@ -32,7 +32,7 @@ def import_model(model: Model, inputs: Mapping[str, TensorType | Array]) -> Grap
     builder = importer.trace.builder
     with importer.trace.active(), tape.recording(False), np.errstate(all="ignore"):
         importer.trace.origin = Origin()
-        values: dict[str, Value | Weight] = dict(model.graph.weights)
+        values: dict[str, Value | TensorProto] = dict(model.graph.weights)
         for name, given in inputs.items():
             if isinstance(given, TensorType):
                 values[name] = dispatch.from_node(builder.parameter(name, given))
@@ -61,7 +61,7 @@ class _Scope:
     The nodes in one of the standard's functions are not the model's own, so they take the origin `caller`.
     """
 
-    values: ChainMap[str, Value | Weight]
+    values: ChainMap[str, Value | TensorProto]
     opset: int
     arguments: Mapping[str, Any]
     caller: Origin
@@ -73,11 +73,12 @@ class _Scope:
         return _loaded(self.values[name]) if name else None
 
 
-def _loaded(value: Value | Weight) -> Value:
-    if not isinstance(value, Weight):
+def _loaded(value: Value | TensorProto) -> Value:
+    if not isinstance(value, TensorProto):
         return value
-    tensor = dispatch.from_array(value.array)
-    return Narrow(tensor) if value.is_narrow else tensor
+    if value.value.encoding:
+        return Narrow(dispatch.from_node(import_trace().emit("constant", (), {"value": value.value})))
+    return dispatch.from_array(value.value.read())
 
 
 class _Importer:
@@ -151,7 +152,7 @@ class _Importer:
         names = [each.name for each in function.body.inputs]
         if len(inputs) > len(names):
             raise FormatError(f"it takes {len(names)} inputs, not {len(inputs)}")
-        values: dict[str, Value | Weight] = {**dict.fromkeys(names), **dict(zip(names, inputs, strict=False))}
+        values: dict[str, Value | TensorProto] = {**dict.fromkeys(names), **dict(zip(names, inputs, strict=False))}
         arguments = {**{name: _loaded(value) for name, value in function.defaults.items()}, **attributes}
         inside = _Scope(ChainMap(values), function.opset or scope.opset, arguments, scope.caller, scope.depth + 1)
         return self.run(function.body, inside)

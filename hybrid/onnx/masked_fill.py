@@ -8,10 +8,10 @@ from typing import Any
 from hybrid.ir.base.dtypes import bool_
 from hybrid.onnx.element_types import CODES
 from hybrid.onnx.model import Call
-from hybrid.onnx.weights import Weight
+from hybrid.onnx.weights import TensorProto
 
 
-def without_masked_fills(calls: Sequence[Call], weights: Mapping[str, Weight]) -> list[Call]:
+def without_masked_fills(calls: Sequence[Call], weights: Mapping[str, TensorProto]) -> list[Call]:
     """The nodes that only the replaced scatters read stay behind, unused."""
     makers = {name: call for call in calls for name in call.outputs}
     return [new for call in calls for new in _as_selection(call, makers, weights) or [call]]
@@ -27,14 +27,14 @@ def _under(name: str, makers: Mapping[str, Call], *operators: str) -> str | None
     return name
 
 
-def _is_number(name: str, makers: Mapping[str, Call], weights: Mapping[str, Weight]) -> bool:
+def _is_number(name: str, makers: Mapping[str, Call], weights: Mapping[str, TensorProto]) -> bool:
     name = _under(name, makers, "Cast") or name
     stored = makers[name].attributes.get("value") if name in makers and makers[name].operator == "Constant" else None
     stored = weights.get(name, stored)
-    return isinstance(stored, Weight) and stored.array.size == 1
+    return isinstance(stored, TensorProto) and stored.value.size == 1
 
 
-def _as_selection(call: Call, makers: Mapping[str, Call], weights: Mapping[str, Weight]) -> list[Call]:
+def _as_selection(call: Call, makers: Mapping[str, Call], weights: Mapping[str, TensorProto]) -> list[Call]:
     plain = call.attributes.get("reduction", "none") == "none"
     if call.operator != "ScatterND" or not plain or (len(call.inputs), len(call.outputs)) != (3, 1):
         return []

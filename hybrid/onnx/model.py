@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 
 from hybrid.ir.base.errors import ArgumentError, FormatError, UnsupportedError
 from hybrid.onnx.limits import MAX_NESTING
-from hybrid.onnx.weights import Source, Weight, refuse_lfs_pointer
+from hybrid.onnx.weights import Source, TensorProto, refuse_lfs_pointer
 from hybrid.onnx.wire import Buffer, Message, TruncatedError
 
 _IR_VERSION_KEY = b"\x08"  # how every writer's ModelProto starts
@@ -65,7 +65,7 @@ class Block:
     inputs: list[Declared]
     outputs: list[Declared]
     calls: list[Call]
-    weights: dict[str, Weight]
+    weights: dict[str, TensorProto]
 
     @cached_property
     def free_names(self) -> set[str]:
@@ -102,7 +102,7 @@ class Model(NamedTuple):
         while pending:
             if isinstance(each := pending.pop(), Block):
                 pending += [*each.weights.values(), *(x for call in each.calls for x in call.attributes.values())]
-            elif isinstance(each, Weight) and each.source.path and each.location:
+            elif isinstance(each, TensorProto) and each.source.path and each.location:
                 files.add(each.source.path.parent / each.location)
         return files
 
@@ -169,7 +169,7 @@ def _graph(message: Message, source: Source, depth: int) -> Block:
         raise UnsupportedError(f"subgraphs are nested deeper than the limit of {MAX_NESTING}")
     if message.has(15):
         raise UnsupportedError("sparse initialisers are not supported")
-    weights = [Weight(each, source) for each in message.messages(5)]
+    weights = [TensorProto(each, source) for each in message.messages(5)]
     inputs, outputs = ([_declared(each) for each in message.messages(number)] for number in (11, 12))
     calls = [_call(each, source, depth) for each in message.messages(1)]
     return Block(inputs, outputs, calls, {weight.name: weight for weight in weights})
@@ -217,7 +217,7 @@ def _attribute(message: Message, source: Source, depth: int) -> Any:
         case 3:
             return message.text(4)
         case 4:
-            return Weight(message.message(5), source)
+            return TensorProto(message.message(5), source)
         case 5:
             return _graph(message.message(6), source, depth + 1)
         case 6:

@@ -13,8 +13,11 @@ import numpy as np
 
 from hybrid.ir.base import dtypes
 from hybrid.ir.base.dtypes import Array, DType
+from hybrid.ir.base.encodings import Bits
 from hybrid.ir.base.errors import FormatError
 from hybrid.ir.base.pages import paged_empty
+from hybrid.ir.base.types import TensorType
+from hybrid.ir.graph.weights import Stored
 from hybrid.onnx.element_types import NARROW, dtype_of
 from hybrid.onnx.limits import check_shape
 from hybrid.onnx.wire import Message
@@ -33,8 +36,8 @@ class Source(NamedTuple):
 
 
 @dataclass(eq=False)
-class Weight:
-    """A TensorProto. Its elements are copied, not mapped, so that rewriting the file cannot change a loaded graph."""
+class TensorProto:
+    """Its elements are copied, not mapped, so that rewriting the file cannot change a loaded graph."""
 
     message: Message
     source: Source
@@ -42,10 +45,6 @@ class Weight:
     @property
     def name(self) -> str:
         return self.message.text(_NAME)
-
-    @property
-    def is_narrow(self) -> bool:
-        return self.message.code(_DATA_TYPE) in NARROW
 
     @property
     def location(self) -> str:
@@ -56,18 +55,16 @@ class Weight:
         return {entry.text(1): entry.text(2) for entry in self.message.messages(_EXTERNAL_DATA)}
 
     @cached_property
-    def array(self) -> Array:
+    def value(self) -> Stored:
         shape, code = tuple(self.message.integers(_DIMS)), self.message.code(_DATA_TYPE)
         check_shape(shape, f"tensor {self.name!r}")
         count = math.prod(shape)
         if code not in NARROW:
             elements = self._elements(dtype_of(code), count)
             # A byte above 1 would be no valid bool in generated code.
-            return (elements.view(np.uint8) != 0 if elements.dtype == bool else elements).reshape(shape)
+            return Stored((elements.view(np.uint8) != 0 if elements.dtype == bool else elements).reshape(shape))
         bits, dtype = NARROW[code]
-        packed = self._elements(dtypes.uint8, -(-count * bits // 8))
-        raised = packed[:, None] << np.arange(8 - bits, -1, -bits, dtype=np.uint8)
-        return np.reshape((raised.view(dtype.numpy) >> 8 - bits).ravel()[:count], shape)
+        return Stored(self._elements(dtypes.uint8, Bits(bits).nbytes(count)), Bits(bits), TensorType(dtype, shape))
 
     def _elements(self, dtype: DType, count: int) -> Array:
         if self.message.code(_DATA_LOCATION, _LOCATIONS):

@@ -16,6 +16,10 @@ class Bits(NamedTuple):
     bits: int
 
     @property
+    def name(self) -> str:
+        return f"bits{self.bits}"
+
+    @property
     def per_byte(self) -> int:
         return 8 // self.bits
 
@@ -48,4 +52,4 @@ class Bits(NamedTuple):
         return elements
 
 
-ENCODINGS = {"bits2": Bits(2), "bits4": Bits(4)}  # by their names in files
+ENCODINGS = {each.name: each for each in (Bits(2), Bits(4))}

@@ -61,6 +61,12 @@ def _summarises(node: Node, data: Mapping[Node, Node | None]) -> bool:
     return node.kind == "reduce" and _count(node) < _count(data[node] or node)
 
 
+def _cost(node: Node) -> float:
+    if node.op in _LOSSLESS + _SEVERAL:
+        return math.inf
+    return node.weight.stored_bytes if node.op == "constant" else cast(int, node.type.nbytes)
+
+
 def _latest_cut(nodes: Collection[Node], starts: Collection[Node], ends: Iterable[Node]) -> list[Node]:
     """By maximum flow: the cut lies at the edge of what can still reach an end."""
     room: defaultdict[_Vertex, dict[_Vertex, float]] = defaultdict(dict)
@@ -69,9 +75,7 @@ def _latest_cut(nodes: Collection[Node], starts: Collection[Node], ends: Iterabl
         room[tail][head], room[head][tail] = capacity, 0
 
     for node in nodes:
-        connect(
-            (node, False), (node, True), math.inf if node.op in _LOSSLESS + _SEVERAL else cast(int, node.type.nbytes)
-        )
+        connect((node, False), (node, True), _cost(node))
         for operand in () if node in starts else node.inputs:
             if (operand, True) in room:
                 connect((operand, True), (node, False), math.inf)

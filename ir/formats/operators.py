@@ -21,7 +21,7 @@ def _operators(names: str, version: int, **attributes: str) -> dict[str, Operato
 
 
 OPERATORS = {
-    **_operators("constant", 1, value="tensor"),
+    **_operators("constant", 1, value="weight"),
     **_operators("size", 1, value="size"),
     **_operators("iota", 1, length="size"),
     **_operators("exp log tanh erf sqrt sin cos atan floor round neg abs not copy", 1),

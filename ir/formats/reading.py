@@ -9,6 +9,7 @@ from typing import Any, NoReturn
 
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import DTYPES, Array, DType
+from hybrid.ir.base.encodings import ENCODINGS
 from hybrid.ir.base.errors import Error, FormatError
 from hybrid.ir.base.sizes import Size
 from hybrid.ir.base.types import Condition, Several, TensorType, require, require_at_least
@@ -20,6 +21,7 @@ from hybrid.ir.graph.composites import body_of
 from hybrid.ir.graph.nodes import Graph, Node, Origin
 from hybrid.ir.graph.state import keeping
 from hybrid.ir.graph.verify import verify
+from hybrid.ir.graph.weights import Stored
 from hybrid.ir.ops.type_rules import MAX_RANK
 
 MAX_NODES = 1_000_000  # with composites written out
@@ -193,6 +195,20 @@ class _Reader:
         if array.dtype == bool and array.view("uint8").max(initial=0) > 1:  # generated code relies on 0 and 1
             raise FormatError(f"the booleans of {reprlib.repr(value)} hold a byte above 1")
         return array
+
+    def weight(self, value: Any) -> Array | Stored:
+        if not isinstance(value, dict):
+            return self.tensor(value)
+        fields = _object(value, "tensor", "encoding", "dtype", "shape")
+        content, encoding = (
+            self.tensor(fields["tensor"]),
+            ENCODINGS[self.attribute("|".join(ENCODINGS), fields["encoding"])],
+        )
+        dtype, shape = DTYPES[self.attribute("int8|uint8", fields["dtype"])], self.attribute("count[]", fields["shape"])
+        self.magnitudes.note_shape(shape)
+        if content.shape != (size := encoding.nbytes(math.prod(shape)),) or content.dtype.name != "uint8":
+            raise FormatError(f"the tensor {reprlib.repr(fields['tensor'])} must be uint8[{size}] for its encoding")
+        return Stored(content, encoding, TensorType(dtype, shape))
 
     def name(self, value: Any) -> str:
         return _text(value) or _refuse("a name", value)

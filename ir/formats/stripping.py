@@ -12,13 +12,16 @@ from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.text import without_folders
 from hybrid.ir.formats.folding import folded_values
 from hybrid.ir.formats.unread import blanked_values
-from hybrid.ir.graph.builder import Builder, clone
+from hybrid.ir.graph.builder import Builder, clone, constant, emit
 from hybrid.ir.graph.nodes import Graph, Node
-from hybrid.ir.graph.weights import Weight
+from hybrid.ir.graph.weights import Derived, Weight
+from hybrid.ir.ops.primitives import OPERATIONS
 
 
 def stripped(graph: Graph) -> Graph:
     """An equal graph for a file or a pickle to hold."""
+    if any(node.op == "constant" and isinstance(node.weight, Derived) for node in graph.nodes):
+        graph = _with_constants(graph, {})
     graph = _with_constants(graph, folded_values(graph))
     return _with_constants(graph, blanked_values(graph))
 
@@ -36,6 +39,13 @@ def _unpickled(nodes: object, parts: Mapping[str, Any]) -> Graph:
 copyreg.pickle(Graph, _pickled)
 
 
+def _spelled(weight: Weight) -> Node:
+    """A narrow weight's recipe as operations, so that only its codes are stored."""
+    if isinstance(weight, Derived) and weight.is_narrow and weight.op in OPERATIONS:
+        return emit(weight.op, *map(_spelled, weight.operands), **weight.attrs)
+    return constant(weight.read() if isinstance(weight, Derived) else weight)
+
+
 def _with_constants(graph: Graph, values: Mapping[Node, Array | Weight]) -> Graph:
     builder = Builder()
 
@@ -43,6 +53,8 @@ def _with_constants(graph: Graph, values: Mapping[Node, Array | Weight]) -> Grap
         builder.origin = node.origin.without_folders()
         if node in values:
             return builder.add("constant", (), {"value": values[node]})
+        if node.op == "constant":
+            return _spelled(node.weight)
         regions = {name: _with_constants(region, {}) for name, region, _ in node.regions}
         return builder.add(node.op, operands, {**node.attrs, **regions}, node.type)
 

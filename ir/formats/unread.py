@@ -21,7 +21,7 @@ _MAX_AXIS = 1 << 28  # a longer one is a view of something small, and not worth 
 def blanked_values(graph: Graph) -> dict[Node, Weight]:
     """The constants that are read in part, with zeros in the rest."""
     reads: dict[Node, _Read] = {node: {} for node in graph.results}
-    values = {}
+    values: dict[Node, Weight] = {}
     for node in reversed(graph.nodes[len(graph.parameters) :]):
         read = {axis: mask for axis, mask in reads.pop(node, {}).items() if not mask.all()}
         if node.op == "constant" and read:

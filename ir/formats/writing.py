@@ -60,6 +60,16 @@ class _Writer:
         if kind.endswith("?"):
             return None if value is None else self._attribute(kind[:-1], value)
         match kind:
+            case "weight":
+                name = self._attribute("tensor", value.content())
+                if not value.encoding:
+                    return name
+                return {
+                    "tensor": name,
+                    "encoding": value.encoding.name,
+                    "dtype": value.dtype.name,
+                    "shape": [*value.shape],
+                }
             case "tensor":
                 self.tensors[name := f"weight.{len(self.tensors)}"] = np.asarray(value, order="C")
                 return name

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Callable
+from functools import partial
 
 import numpy as np
 
@@ -24,6 +25,11 @@ class Handover:
             weight.rest_on(recover)
         elif isinstance(weight, Derived) and weight.op == "slice":
             self._offer_part(weight, recover)
+        elif isinstance(weight, Derived) and weight.op == "concat":
+            axis, start = weight.attrs["axis"], 0
+            for part in weight.operands:
+                span = (slice(None),) * axis + (slice(start, start := start + part.shape[axis]),)
+                self.offer(part, partial(_piece, recover, span))
         elif isinstance(weight, Derived) and (undo := _inverse(weight)):
             self.offer(weight.operands[0], lambda: undo(recover()))
 
@@ -41,6 +47,10 @@ class Handover:
             pieces.append(piece)
         if reached == whole.shape[axis]:
             self.offer(whole, lambda: np.concatenate([piece() for piece in pieces], axis))
+
+
+def _piece(recover: Recover, span: tuple[slice, ...]) -> Array:
+    return recover()[span]
 
 
 def _inverse(weight: Derived) -> Callable[[Array], Array] | None:

@@ -126,9 +126,6 @@ class Derived(Weight):
             return cast(Bits, self.attrs["encoding"]).joined(operands[0], self.attrs["axis"])
         return np.asarray(OPERATIONS["cast" if self.op == "shrink" else self.op].run(*operands, **self.attrs))
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Derived, (self.op, self.operands, self.attrs, self.type)
-
 
 def as_weight(value: Weight | Array) -> Weight:
     return value if isinstance(value, Weight) else Stored(value)

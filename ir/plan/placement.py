@@ -11,6 +11,7 @@ from hybrid.ir.kernel.anchors import ANCHORS, needs_own_copy
 from hybrid.ir.kernel.indexing import Reader, is_literal
 from hybrid.ir.ops.primitives import SLOW_OPS
 from hybrid.ir.passes.attention import score_path
+from hybrid.ir.passes.narrow import decoders
 
 _MAX_INLINED_OPS = 32
 _MAX_INLINED_PARTS = 4
@@ -40,6 +41,7 @@ class Placement:
         self._max_reads = max_buffers - 1
         self._inside_attention: set[Node] = set()
         computed = [node for node in nodes if node not in self.given and node.kind != "control"]
+        self._decoders = decoders(computed)
         self._place_anchors(computed)
         self._place_epilogues(computed)
         self._place_shared(computed)
@@ -72,16 +74,20 @@ class Placement:
                     scaled = operand.op == "mul" and is_literal(operand.inputs[1]) and operand not in self.given
                     self._store(self._under_views(operand.inputs[0]) if scaled else operand)
             elif node.op in ("matmul", "conv") and node not in self._inside_attention:
-                for operand in node.inputs:
-                    self._store(self._under_views(operand))
-                if node.op == "conv":  # a live weight is read many times, so it is first put in the kernel's order
-                    weight = node.inputs[1]
-                    while weight.op == "reshape" and weight not in self.given:
-                        weight = weight.inputs[0]
-                    self._store(weight)
+                self._store(self._under_views(node.inputs[0]))
+                if node.inputs[1] not in self._decoders:
+                    self._store_right(node)
             anchors = node.op in ANCHORS or node.kind == "reduce"
             if _has_many_parts(node) or (anchors and node not in self._inside_attention):
                 self._store(node)
+
+    def _store_right(self, layer: Node) -> None:
+        weight = layer.inputs[1]
+        self._store(self._under_views(weight))
+        if layer.op == "conv":  # a live weight is read many times, so it is first put in the kernel's order
+            while weight.op == "reshape" and weight not in self.given:
+                weight = weight.inputs[0]
+            self._store(weight)
 
     def _place_epilogues(self, nodes: Sequence[Node]) -> None:
         """A contraction's result goes to memory anyway, so the pointwise work after it is best done before that."""
@@ -99,7 +105,7 @@ class Placement:
 
     def _place_shared(self, nodes: Sequence[Node]) -> None:
         """Stores what would otherwise be computed more than once, unless that is cheaper than loading it."""
-        light: set[Node] = set()
+        light = set(self._decoders)
         for node in nodes:
             cheap = node.kind in ("view", "source") or (node.kind == "pointwise" and node.op not in SLOW_OPS)
             if cheap and all(each in light or is_literal(each) or _repeats(node, each) for each in node.inputs):

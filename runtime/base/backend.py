@@ -84,3 +84,4 @@ class Backend(NamedTuple):
     settle: Callable[[Options], Options]  # checks the options, and fills in the defaults
     passes: Callable[[Options], Mapping[str, Pass]]  # they run after the shared ones
     build: Callable[[Graph, Options], Executable]  # plans a lowered graph within the device's limits, and compiles it
+    hold: Callable[[Graph, Options], Graph] = lambda graph, options: graph  # see `pipeline.held_graph`

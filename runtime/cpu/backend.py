@@ -2,11 +2,16 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 from hybrid.codegen.cpu.passes import selection
 from hybrid.codegen.cpu.passes.precision import PRECISIONS
+from hybrid.codegen.cpu.passes.quantising import with_int8_weights
+from hybrid.codegen.cpu.schedules.winograd import may_transform
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.graph.nodes import Graph
 from hybrid.ir.passes.lowering import Pass
+from hybrid.ir.passes.narrow import decode_in_kernels
 from hybrid.ir.plan.buffers import write_back
 from hybrid.ir.plan.fusion import fuse
 from hybrid.ir.plan.steps import Plan
@@ -25,7 +30,14 @@ def _settle(options: Options) -> Options:
 
 
 def _passes(options: Options) -> dict[str, Pass]:
-    return {"precision": [*PRECISIONS[options.precision], selection.sort_only_the_first]}
+    return {
+        "precision": [*PRECISIONS[options.precision], selection.sort_only_the_first],
+        "decode": partial(decode_in_kernels, expands=may_transform),
+    }
+
+
+def _hold(graph: Graph, options: Options) -> Graph:
+    return with_int8_weights(graph) if options.precision == "int8" else graph
 
 
 def plan_of(lowered: Graph) -> Plan:
@@ -33,4 +45,4 @@ def plan_of(lowered: Graph) -> Plan:
     return write_back(fuse(lowered, share=True), {state.output: state.input for state in lowered.states})
 
 
-CPU = Backend(_settle, _passes, lambda lowered, options: CpuExecutable(plan_of(lowered), options))
+CPU = Backend(_settle, _passes, lambda lowered, options: CpuExecutable(plan_of(lowered), options), _hold)

@@ -146,6 +146,9 @@ def test_the_precision_is_stored_with_its_code(tmp_path, precision):
     np.testing.assert_array_equal(result, program(x))
     np.testing.assert_array_equal(hy.Program.load(tmp_path / "model.hyb")(x), program(x))
     exact = hy.Program.load(tmp_path / "model.hyb", precision="float32")(x)
+    if precision == "int8":  # the file holds only the codes
+        step = layer[1].weight.detach().abs().amax(1, keepdim=True) / 127
+        layer[1].weight.data = (layer[1].weight.detach() / step).round() * step
     assert_close(exact, layer(hy.tensor(x)))
     assert (exact != result).any()
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from hybrid.codegen.cpu.llvm import functions
 from hybrid.codegen.cpu.llvm.emitter import BITS, Value
 from hybrid.codegen.cpu.targets import Target
-from hybrid.ir.base.dtypes import DType, bfloat16, bool_, float32, float64
+from hybrid.ir.base.dtypes import DType, bfloat16, bool_, float16, float32, float64
 
 
 def element_type(dtype: DType) -> str:
@@ -60,6 +60,8 @@ def _power(base: Value, exponent: Value, dtype: DType) -> Value:
 def _shift(op: str, a: Value, count: Value, dtype: DType) -> Value:
     """As in NumPy, a count past the width shifts everything out."""
     f, width = a.function, BITS[a.element]
+    if count.name.isdigit() and int(count.name) < width:  # LLVM would not see through the selects below
+        return f.binary("shl" if op == "shl" else "ashr" if dtype.kind == "int" else "lshr", a, count)
     fits = f.compare("ult", count, width)
     if op == "shr" and dtype.kind == "int":
         return a >> f.select(fits, count, width - 1)
@@ -166,6 +168,8 @@ def pointwise(op: str, args: Sequence[Value], source: DType, dtype: DType, targe
         case "bitcast":
             return a.convert("bitcast", element_type(dtype))
     assert op == "cast", op
+    if source is float16 and dtype is not float16 and not {"f16c", "neon"}.isdisjoint(target.features):
+        return cast(a.convert("bitcast", "half").convert("fpext", "float"), float32, dtype)
     return cast(a, source, dtype)
 
 

@@ -7,14 +7,14 @@ from __future__ import annotations
 
 import numpy as np
 
+from hybrid.codegen.cpu.passes.quantising import as_int8, int8_columns
 from hybrid.ir.base.dtypes import DType, bfloat16, float32, int8, int32, uint8
 from hybrid.ir.graph.builder import Rule, constant, emit, uses
 from hybrid.ir.graph.nodes import Node
+from hybrid.ir.graph.weights import Derived, Weight, derived
 from hybrid.ir.kernel.anchors import is_depthwise
+from hybrid.ir.passes.narrow import normalised
 from hybrid.ir.passes.patterns import ANY, CONSTANT, X, first_of, op, rule
-
-_MIN_INT8_DEPTH = 32  # below it, quantising costs more than it saves
-_MAX_INT8_DEPTH = 2**31 // (255 * 127)  # above it, a sum may overflow
 
 _WEIGHTS = CONSTANT.named("weights")
 _BYTES = ANY.such_that(lambda node: node.dtype in (uint8, int8)).named("codes")
@@ -37,6 +37,13 @@ def _cast_under_views(x: Node, dtype: DType) -> Node:
     return x.inputs[0] if x.op == "cast" and x.inputs[0].dtype is dtype else emit("cast", x, dtype=dtype, flush=True)
 
 
+def _as_bfloat16(weight: Weight) -> Weight:
+    match normalised(weight):
+        case Derived(op="cast", operands=[narrow]) if narrow.type.dtype is bfloat16:
+            return narrow
+    return derived("cast", weight, dtype=bfloat16)
+
+
 @rule(op.attend.such_that(lambda node: node.dtype is float32 and "narrow" not in node.attrs))
 def _attend_in_bfloat16(node: Node) -> Node:
     return emit("attend", *node.inputs, **node.attrs, narrow=True)
@@ -45,7 +52,7 @@ def _attend_in_bfloat16(node: Node) -> Node:
 @rule(op("matmul", "conv")(X, _WEIGHTS).such_that(lambda layer: _fills_words(layer, float32, 2)))
 def _layer_in_bfloat16(node: Node, x: Node, weights: Node) -> Node:
     if not is_depthwise(node):  # which has few weights, and no dot product to use
-        weights = constant(weights.weight.read().astype(bfloat16.numpy))
+        weights = constant(_as_bfloat16(weights.weight))
     return emit(node.op, _cast_under_views(x, bfloat16), weights, **node.attrs, dtype=float32)
 
 
@@ -63,20 +70,16 @@ def skip_in_bfloat16(node: Node, branch: Node, skip: Node) -> Node | None:
 @rule(op.matmul(X, _WEIGHTS).such_that(lambda layer: _fills_words(layer, float32, 4)))
 def multiply_in_int8(node: Node, x: Node, weights: Node) -> Node | None:
     """Weights get a scale for each column. Each row of activations is spread over 0 to 255 as it comes."""
-    matrix = weights.weight.read()
-    peaks = np.maximum(matrix.max(0), -matrix.min(0))
-    if not _MIN_INT8_DEPTH <= len(matrix) <= _MAX_INT8_DEPTH or not np.isfinite(peaks).all():
+    if not (found := int8_columns(weights.weight)):
         return None
-    scales = np.maximum(peaks / 127, np.finfo(np.float32).tiny)
-    codes = matrix / scales
-    codes = np.rint(codes, out=codes).astype(np.int8)
+    codes, scales = found
     axes = (len(x.shape) - 1,)
     low = emit("min", x, axes=axes)
     step = emit("maximum", emit("div", emit("sub", emit("max", x, axes=axes), low), 255), 1e-30)
     levels = emit("add", emit("mul", emit("sub", x, low), emit("div", 1, step)), 0.5)
     sums = emit("matmul", emit("cast", levels, dtype=uint8), constant(codes), dtype=int32)
     # x = low + step * level, so the product is low times each column's total, and step times the sums.
-    totals = constant(codes.sum(0, dtype=np.int32).astype(np.float32))
+    totals = constant(codes.read().sum(0, dtype=np.int32).astype(np.float32))
     unscaled = emit("add", emit("mul", emit("cast", sums, dtype=float32), step), emit("mul", low, totals))
     return emit("mul", unscaled, constant(scales))
 
@@ -84,15 +87,13 @@ def multiply_in_int8(node: Node, x: Node, weights: Node) -> Node | None:
 @rule(op.matmul((op.cast(_BYTES) | op.cast(_BYTES) - _PER_ROW.named("zero")).named("x"), _WEIGHTS))
 def multiply_bytes_exactly(node: Node, x: Node, codes: Node, weights: Node, zero: Node | None = None) -> Node | None:
     """A model that was quantised beforehand has `(int32(bytes) - zero) @ weights`, which bytes can compute."""
-    if not _fills_words(node, int32, 4) or codes.shape != x.shape:
+    if not _fills_words(node, int32, 4) or codes.shape != x.shape or not (matrix := as_int8(weights.weight)):
         return None
-    matrix, zero = weights.weight.read(), zero or constant(np.int32(0))
-    if matrix.min() < -128 or matrix.max() > 127:
-        return None
+    zero = zero or constant(np.int32(0))
     if codes.dtype is int8:
         codes, zero = emit("xor", emit("bitcast", codes, dtype=uint8), 128), emit("add", zero, 128)
-    sums = emit("matmul", codes, constant(matrix.astype(np.int8)), dtype=int32)
-    return emit("sub", sums, emit("mul", zero, constant(matrix.sum(0, dtype=np.int32))))
+    sums = emit("matmul", codes, constant(matrix), dtype=int32)
+    return emit("sub", sums, emit("mul", zero, constant(matrix.read().sum(0, dtype=np.int32))))
 
 
 PRECISIONS: dict[str, list[Rule]] = {

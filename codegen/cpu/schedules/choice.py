@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hybrid.codegen.cpu.schedules.attention import AttentionSchedule
 from hybrid.codegen.cpu.schedules.contraction import ContractionSchedule
+from hybrid.codegen.cpu.schedules.decoding import DecodingSchedule, coded_loads
 from hybrid.codegen.cpu.schedules.loops import LoopsSchedule
 from hybrid.codegen.cpu.schedules.schedule import Schedule
 from hybrid.codegen.cpu.schedules.sequential import ScanSchedule, ScatterSchedule, SortSchedule
@@ -25,6 +26,8 @@ _SCHEDULES: dict[type, type[Schedule]] = {
 def schedule_for(kernel: k.Kernel, target: Target, threads: int) -> Schedule:
     if side := best_side(kernel, target, threads):
         return WinogradSchedule(kernel, target, side)
+    if loads := coded_loads(kernel):
+        return DecodingSchedule(kernel, target, loads)
     if axes := crossed_axes(kernel, target):
         return TransposeSchedule(kernel, target, *axes)
     return _SCHEDULES[type(kernel.anchor)](kernel, target)

@@ -40,7 +40,7 @@ _UNROLLED_TAPS = 9
 _SHALLOW_WORDS = 128
 
 
-class _Unit(NamedTuple):
+class Unit(NamedTuple):
     point: Point  # with the batch bound
     first_row: Value
     rows: Value
@@ -51,7 +51,7 @@ class _Unit(NamedTuple):
     left_stride: Int
 
 
-class _Pass(NamedTuple):
+class Pass(NamedTuple):
     """The part of the taps and the depth that one sweep over a block covers."""
 
     first_tap: Int
@@ -144,7 +144,7 @@ class ContractionSchedule(Schedule):
             block, panel = f.select(by_panel.ne(0), fast, slow), f.select(by_panel.ne(0), slow, fast)
             rows = f.minimum(total_rows - block * block_rows, block_rows)
             point = origin.at_offset(anchor.batch, batch)
-            unit = _Unit(point, block * block_rows, rows, panel, table, sums, workspace, left_stride)
+            unit = Unit(point, block * block_rows, rows, panel, table, sums, workspace, left_stride)
             with frame.unless_prepared(blocks * batch + block):
                 self._list_rows(f, unit)
                 if self.strips:
@@ -154,10 +154,10 @@ class ContractionSchedule(Schedule):
             for first_tap in f.loop(0, self.taps, self.tap_block):
                 for first_k in f.loop(0, f.maximum(depth, 1), self.depth_block):
                     taps = f.minimum(self.taps - first_tap, self.tap_block)
-                    part = _Pass(first_tap, taps, first_k, f.minimum(depth - first_k, self.depth_block))
-                    self._sweep(f, unit, part, frame.helpers)
+                    part = Pass(first_tap, taps, first_k, f.minimum(depth - first_k, self.depth_block))
+                    self.sweep(f, unit, part, frame.helpers)
 
-    def _list_rows(self, f: Function, unit: _Unit) -> None:
+    def _list_rows(self, f: Function, unit: Unit) -> None:
         """The address at which each row starts, for each tap."""
         anchor = self.anchor
         for row in f.loop(0, unit.rows):
@@ -175,13 +175,14 @@ class ContractionSchedule(Schedule):
             )
         return address
 
-    def _sweep(self, f: Function, unit: _Unit, part: _Pass, tile_functions: Sequence[Value]) -> None:
+    def sweep(self, f: Function, unit: Unit, part: Pass, tile_functions: Sequence[Value]) -> None:
         anchor, panels, point = self.anchor, self.panels, unit.point
         tile_function = panels.tile_for(tile_functions, panels.columns_of(point, anchor.column, unit.panel)[1])
-        right, right_stride = self._packed_panel(f, unit, part) if self.weights else self._live_panel(f, unit, part)
+        right, right_stride = self.right_panel(f, unit, part)
         one_pass = (self.depth, self.taps) == (self.depth_block, self.tap_block)
         # Between them, the tiles prefetch as many bytes as this pass reads, from where it ends.
-        step = panels.row_bytes // ceildiv(unit.rows, panels.rows) if self.weights else 0
+        source, row_bytes = self.source_of(f, unit, part, right)
+        step = row_bytes // ceildiv(unit.rows, panels.rows) if row_bytes else 0
 
         def call(tile: Int, row: Int, height: Int) -> TileCall:
             return TileCall(
@@ -197,9 +198,9 @@ class ContractionSchedule(Schedule):
                 out=unit.sums if one_pass else f.at(unit.sums, row * panels.width, panels.element),
                 out_stride=panels.width,
                 accumulate=part.first_tap + part.first_k,
-                prefetch=f.at(right, (tile * step + panels.row_bytes) * part.taps * part.depth, "i8")
-                if self.weights
-                else right,
+                prefetch=f.at(source, (tile * step + row_bytes) * part.taps * part.depth, "i8")
+                if row_bytes
+                else source,
                 prefetch_step=step,
             )
 
@@ -210,8 +211,7 @@ class ContractionSchedule(Schedule):
                 self.epilogue.prefetch(point, unit.first_row + row, panels.rows, unit.panel)
                 sums = panels.tiles[-1].multiply(f, call(row // panels.rows, row, panels.rows), panels.rows)
                 self.epilogue.from_registers(point, unit.first_row + row, unit.panel, sums)
-        last_taps = f.compare("sge", part.first_tap + part.taps, self.taps)
-        last_pass = last_taps & f.compare("sge", part.first_k + part.depth, point.size(self.depth))
+        last_pass = self.is_last(f, unit, part)
         for tile, row, height in row_tiles(f, unit.rows - done, panels.rows):
             place = point, unit.first_row + done + row, height, unit.panel
             with f.when(last_pass):
@@ -219,6 +219,18 @@ class ContractionSchedule(Schedule):
             f.call(tile_function, *(arguments := call(tile, done + row, height)))
             with f.when(last_pass):
                 self.epilogue.from_memory(*place, arguments.out)
+
+    def is_last(self, f: Function, unit: Unit, part: Pass) -> Value:
+        last_taps = f.compare("sge", part.first_tap + part.taps, self.taps)
+        return last_taps & f.compare("sge", part.first_k + part.depth, unit.point.size(self.depth))
+
+    def right_panel(self, f: Function, unit: Unit, part: Pass) -> tuple[Value, Int]:
+        """The address and row stride of a pass's part of the panel."""
+        return self._packed_panel(f, unit, part) if self.weights else self._live_panel(f, unit, part)
+
+    def source_of(self, f: Function, unit: Unit, part: Pass, right: Value) -> tuple[Value, int]:
+        """Where the pass's weights lie in memory, and the bytes of each row there; 0 if none are to be prefetched."""
+        return right, self.panels.row_bytes if self.weights else 0
 
     def _is_shallow(self) -> bool:
         """Whether a call and a trip through memory would cost a good part of a tile, so that it is best inlined."""
@@ -231,8 +243,7 @@ class ContractionSchedule(Schedule):
             and len(self.kernel.expressions) < 24
         )
 
-    def _packed_panel(self, f: Function, unit: _Unit, part: _Pass) -> tuple[Value, Int]:
-        """The address and row stride of a pass's part of the panel."""
+    def _packed_panel(self, f: Function, unit: Unit, part: Pass) -> tuple[Value, Int]:
         weights, panels, point = self.weights, self.panels, unit.point
         assert weights is not None
         matrix = point.size(sizes.flatten(list(map(sizes.of_atom, weights.batch)), list(map(extent, weights.batch))))
@@ -240,8 +251,8 @@ class ContractionSchedule(Schedule):
         row = (panel * self.taps + part.first_tap) * point.size(self.depth) + part.first_k
         return f.at(point.buffers[weights.slot], row * panels.width, panels.element), panels.width
 
-    def _live_panel(self, f: Function, unit: _Unit, part: _Pass) -> tuple[Value, Int]:
-        """The same for a run-time operand, which is packed now. With few rows that would not pay."""
+    def _live_panel(self, f: Function, unit: Unit, part: Pass) -> tuple[Value, Int]:
+        """A run-time operand is packed now. With few rows that would not pay."""
         anchor, panels, point, right = self.anchor, self.panels, unit.point, self.anchor.right
         address, stride, in_place = unit.workspace, f.constant(panels.width, "i64"), f.constant(0, "i1")
         plain = right.op == "load" and not (anchor.taps or right.guard)

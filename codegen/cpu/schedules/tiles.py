@@ -20,7 +20,7 @@ from hybrid.ir.base.sizes import Atom, Size
 from hybrid.ir.kernel.expressions import Expr, subexpressions
 from hybrid.ir.kernel.kernels import extent
 
-_UNROLL = 4
+UNROLL = 4
 _PREFETCH_BYTES = 256  # of the right operand, for each prefetch
 _MAX_ROWS = 8  # each row's address takes a general register
 _FMAS_IN_FLIGHT = 8  # two units, four cycles each
@@ -51,6 +51,11 @@ _POINTER_FIELDS = ("table", "right", "out", "prefetch")
 def tile_rows(target: Target, vectors: int) -> int:
     """Registers hold the accumulators, one row of the right operand, a left element and, without FMA, a product."""
     return min(_MAX_ROWS, (target.registers - vectors - 1 - (not target.fma)) // vectors)
+
+
+def ways_for(cells: int) -> int:
+    """Few sums would leave the multipliers waiting, so neighbouring steps get accumulators of their own."""
+    return min(ceildiv(_FMAS_IN_FLIGHT, cells), 4) if 2 * cells <= _FMAS_IN_FLIGHT else 1
 
 
 def _words(left: DType, right: DType) -> tuple[DType, int]:
@@ -84,8 +89,7 @@ class Tiles(NamedTuple):
         element, lanes = element_type(dtype), self.target.lanes(dtype)
         word, width = element if group == 1 else "i32", self.vectors * lanes
         cells = [(row, vector) for row in range(rows) for vector in range(self.vectors)]
-        # Few rows would leave the multipliers waiting, so neighbouring k get accumulators of their own.
-        ways = min(ceildiv(_FMAS_IN_FLIGHT, len(cells)), 4) if 2 * len(cells) <= _FMAS_IN_FLIGHT else 1
+        ways = ways_for(len(cells))
         sums = [{cell: f.variable(0, element, lanes) for cell in cells} for _ in range(ways)]
         right, ahead = Variable(call.right), Variable(call.prefetch)
         carry = [right, ahead, *(each for way in sums for each in way.values())]
@@ -122,14 +126,14 @@ class Tiles(NamedTuple):
         grouped: Int = 0
         if unrolled:
             dense = f.compare("eq", call.left_stride, 1) & f.compare("eq", call.right_stride, width)
-            grouped = f.select(dense, call.depth // _UNROLL * _UNROLL, 0)
+            grouped = f.select(dense, call.depth // UNROLL * UNROLL, 0)
         for tap in f.loop(0, call.taps, carry=carry):
             lefts = [f.get(call.table, call.table_stride * row + tap, "ptr") for row in range(rows)]
             start = right.value, ahead.value
             for sweep in sweeps:
                 (right.value, ahead.value), offset = start, f.variable(call.left_offset)
-                for _ in f.loop(0, grouped, _UNROLL, [offset, *carry]):
-                    steps(sweep, lefts, offset, _UNROLL, (1, width))
+                for _ in f.loop(0, grouped, UNROLL, [offset, *carry]):
+                    steps(sweep, lefts, offset, UNROLL, (1, width))
                 for _ in f.loop(grouped, call.depth, 1, [offset, *carry]):
                     steps(sweep, lefts, offset, 1, (call.left_stride, call.right_stride))
         return {cell: sum((way[cell].value for way in sums[1:]), sums[0][cell].value) for cell in cells}

@@ -32,6 +32,7 @@ from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import Array, float32
 from hybrid.ir.base.sizes import evaluate
+from hybrid.ir.graph.nodes import Node
 from hybrid.ir.kernel.kernels import Contraction, Kernel, extent
 
 # Where the polynomials are evaluated. Near-reciprocal pairs lose fewer bits than the usual 1 and 2.
@@ -100,6 +101,13 @@ class Transformed(NamedTuple):
 
     def unpack(self, packed: Array) -> Array:
         return self.direct.unpack(packed[self.starts.direct : self.starts.channel_gains])
+
+
+def may_transform(layer: Node) -> bool:
+    """Whether it is a convolution that this schedule may take, and so needs its weights in float32."""
+    if layer.op != "conv" or layer.dtype is not float32 or layer.inputs[1].shape[:-2] != (3, 3):
+        return False
+    return layer.attrs["groups"] == 1 and {*layer.attrs["strides"], *layer.attrs["dilations"]} == {1}
 
 
 def best_side(kernel: Kernel, target: Target, threads: int) -> int | None:
