@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeAlias
 
 from hybrid.core import fused
 from hybrid.core.devices import DeviceLike
@@ -29,21 +29,24 @@ def _gru_cell(weight: Tensor, bias: Tensor | None, item: Tensor, hidden: Tensor)
     return [cells.gru_cell(item.chunk(3, 1), F.linear(hidden, weight, bias).chunk(3, 1), hidden)]
 
 
-def _work(cell: Any, weight: Tensor, bias: Tensor | None, item: Tensor, *states: Tensor) -> Any:
-    return 16 * item.numel()
+_Cell: TypeAlias = Callable[..., Sequence[Tensor]]
+_WORK = 16  # for each element of a step's input
 
 
-@fused.fused(lambda position, rank: (0,) if position >= 3 else (), _work)
-def _joined_states(cell: Callable[..., Sequence[Tensor]], *operands: Tensor | None) -> Tensor:
-    """Only the first result of a fused function has a gradient."""
-    return cat(cell(*operands), 1)
+@fused.fused(lambda position, rank: (0,) if position >= 3 else (), lambda *arguments: _WORK * arguments[3].numel())
+def _joined_step(cell: _Cell, weight: Tensor, bias: Tensor | None, item: Tensor, states: Tensor) -> Tensor:
+    return cat(cell(weight, bias, item, *states.split(weight.shape[1], 1)), 1)
 
 
-def _step(cell: Callable[..., Sequence[Tensor]], *operands: Any) -> Sequence[Tensor]:
-    if not fused.pays_off(_work(cell, *operands)):
-        return cell(*operands)
-    joined, count = _joined_states(cell, *operands), len(operands) - 3
-    return joined.chunk(count, 1) if count > 1 else [joined]
+def _along(
+    cell: _Cell, weight: Tensor, bias: Tensor | None, starts: Sequence[Tensor], items: Tensor, backward: bool
+) -> tuple[Tensor, Sequence[Tensor]]:
+    """Large eager steps run as a program. Only one result of that has a gradient, so there the states are joined."""
+    if not fused.pays_off(_WORK * items.shape[1] * items.shape[2]):
+        return cells.run_cell(functools.partial(cell, weight, bias), starts, items, backward)
+    size, joined = weight.shape[1], [cat(starts, 1)]
+    states, (last,) = cells.run_cell(lambda *pair: [_joined_step(cell, weight, bias, *pair)], joined, items, backward)
+    return states[..., :size], last.split(size, 1)
 
 
 def _directions(layer: _Recurrent) -> tuple[str, ...]:
@@ -88,7 +91,7 @@ class _Recurrent(Module):
 
 
 def _run(
-    module: _Recurrent, cell: Callable[..., Any], parts: int, input: Tensor, given: tuple[Tensor, ...] | None
+    module: _Recurrent, cell: _Cell, parts: int, input: Tensor, given: tuple[Tensor, ...] | None
 ) -> tuple[Tensor, tuple[Tensor, ...]]:
     """The cell has `parts` states."""
     if input.ndim == 2:
@@ -115,8 +118,8 @@ def _run(
                 for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
             )
             assert weight_ih is not None and weight_hh is not None
-            step = functools.partial(_step, cell, weight_hh, bias_hh)
-            hidden, last = cells.run_cell(step, next(starts), F.linear(x, weight_ih, bias_ih), bool(direction))
+            items = F.linear(x, weight_ih, bias_ih)
+            hidden, last = _along(cell, weight_hh, bias_hh, next(starts), items, bool(direction))
             outputs.append(hidden)
             ends.append(last)
         x = cat(outputs, 2)

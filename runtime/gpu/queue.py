@@ -149,7 +149,8 @@ class Queue:
         copies, spans, end = [], [], 0
         for buffer, nbytes in (*regions, Region(self.status, len(self._verdicts) * _STATUS_SPACING)):
             spans.append(slice(end, end + nbytes))
-            copies += [(Region(buffer, -(-nbytes // 4) * 4), end)] * (nbytes > 0)
+            if nbytes:
+                copies.append((Region(buffer, -(-nbytes // 4) * 4), end))
             end += -(-nbytes // 16) * 16
         if not end:  # only to have something to wait for
             copies, end = [(Region(self.status, STATUS_BYTES), 0)], STATUS_BYTES

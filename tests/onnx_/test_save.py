@@ -177,11 +177,20 @@ def causal_attention(x, mask):
     return F.scaled_dot_product_attention(x, x, x, is_causal=True), F.scaled_dot_product_attention(x, x, x, mask)
 
 
+def control_flow(x):
+    def halved(y, count):
+        return hy.cond(y.shape[0] > 3, lambda: y[1:] / 2, lambda: y / 3), count + 1
+
+    y, count = hy.while_loop(lambda y, _: y.abs().sum() > 2, halved, (x, 0))
+    return y, count, x[x > 0], *hy.unique(x.sign(), return_inverse=True, return_counts=True, dim=0)
+
+
 IMAGE = [{0: "a", 2: "b", 3: "c"}]
 DYNAMIC = {
     "convolutional": (Convolutional, [hy.zeros(2, 3, 16, 16)], IMAGE),
     "recurrent": (Recurrent, [hy.zeros(5, 2, 3)], [{0: "b", 1: "a"}]),
     "transformer": (lambda: nn.TransformerEncoderLayer(8, 2, 16), [hy.zeros(5, 2, 8)], [{0: "b", 1: "a"}]),
+    "control flow": (lambda: control_flow, [hy.zeros(4, 6)], [{0: "a", 1: "b"}]),
     "size arithmetic": (lambda: size_arithmetic, [hy.zeros(4, 6)], [{0: "a", 1: "b"}]),
     "resampling": (lambda: resampling, [hy.zeros(2, 2, 6, 6)], IMAGE),
     "attention": (

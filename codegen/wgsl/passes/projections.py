@@ -30,7 +30,9 @@ def _layer(graph: Graph, node: Node) -> tuple[Node, _Layer] | None:
     weights, bias = found["weights"], found.get("bias")
     fits = len(weights.shape) == 2 and (bias is None or bias.shape == weights.shape[1:])
     alone = graph.use_counts[found["product"]] == graph.use_counts[weights] == 1
-    return (found["x"], _Layer(weights.attrs["value"], bias and bias.attrs["value"])) if fits and alone else None
+    return (
+        (found["x"], _Layer(weights.attrs["value"], bias.attrs["value"] if bias else None)) if fits and alone else None
+    )
 
 
 def merge_projections(graph: Graph) -> Graph:
