@@ -96,7 +96,7 @@ class Sort:
     along: Atom
     key: Expr
     descending: bool
-    keep: int | None = None  # if set, only that many of the first positions are stored
+    keep: Size | None = None  # if set, only that many of the first positions are stored
 
 
 @dataclass(frozen=True)
@@ -142,6 +142,7 @@ class Kernel:
         """The named dimensions that a launch must pass in."""
         loops = [each for part in self._parts().values() for each in (part if isinstance(part, tuple) else [part])]
         used = [extent(each) for each in loops if isinstance(each, Atom)] + [store.offset for store in self.stores]
+        used += [each for each in loops if isinstance(each, sizes.Sym)]
         used += [size for expr in self.expressions for size in expr.sizes]
         return tuple(sorted({atom for size in used for atom in sizes.leaves(size) if atom.kind == "dim"}))
 

@@ -173,7 +173,7 @@ def cumsum(x: TensorType, axis: int) -> TensorType:
     return TensorType(_common_dtype([x], NUMBERS), x.shape)
 
 
-def argsort(x: TensorType, axis: int, descending: bool, keep: int | None = None) -> TensorType:
+def argsort(x: TensorType, axis: int, descending: bool, keep: Size | None = None) -> TensorType:
     _check_axis(x, axis)
     if keep is None:
         return TensorType(int64, x.shape)

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.codegen.cpu.schedules.small_groups import Crossed
 from hybrid.codegen.cpu.schedules.weights import Panelled
 from hybrid.codegen.cpu.schedules.winograd import Transformed
 from hybrid.ir.base.dtypes import DTYPES, Array, DType
@@ -16,7 +17,7 @@ from hybrid.ir.graph.nodes import Graph
 from hybrid.ir.graph.weights import Derived, Stored, Weight
 from hybrid.runtime.cpu.constants import Wanted
 
-_RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (Bits, Panelled, TensorType, Transformed)}
+_RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (Bits, Crossed, Panelled, TensorType, Transformed)}
 
 
 class Recipes:

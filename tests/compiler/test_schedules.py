@@ -181,13 +181,13 @@ def test_winograd_is_chosen_by_cost_and_stays_accurate(channels, outputs, size, 
 
 
 @pytest.mark.parametrize("largest", [True, False])
-@pytest.mark.parametrize("count", [1, 2, 40])
+@pytest.mark.parametrize("count", [1, 2, 40, 300])
 def test_top_k_selects_what_a_stable_sort_would(count, largest):
     def top(x):
         values, positions = x.topk(count, 1, largest)
         return values, positions + 1
 
-    program = hy.compile(top, normal(2, 50, 3), dynamic=[{0: "rows", 1: "length"}])
+    program = hy.compile(top, normal(2, 300, 3), dynamic=[{0: "rows", 1: "length"}])
     assert program.kernels[0].kernel.anchor.keep == count
     for length in (count, count + 1, 1000):
         x = (normal(3, length, 3) * 2).round()  # many ties
@@ -197,3 +197,32 @@ def test_top_k_selects_what_a_stable_sort_would(count, largest):
             np.testing.assert_array_equal(actual, expected[:, :count])
     with pytest.raises(hy.ShapeError):
         program(normal(3, count - 1, 3))
+
+
+@pytest.mark.parametrize("dtype", ["float32", "float64", "int8", "uint32", "int64"])
+def test_top_k_of_a_count_that_changes_with_the_length(dtype):
+    def top(x):
+        return x.topk(x.shape[1] // 9, 1)[1], x[:, :99].topk(3, 1, False)[1]
+
+    program = hy.compile(top, np.zeros((2, 200), dtype), dynamic=[{1: "length"}])
+    for length in (3, 8, 9, 100, 2501):
+        x = np.stack([np.abs(normal(length)) * 30, np.arange(length) % 2 * 127]).astype(dtype)
+        if dtype != "int8":
+            x[0, ::7] = np.inf if x.dtype.kind == "f" else np.iinfo(dtype).max
+        largest, least = run_guarded(program, x)
+        np.testing.assert_array_equal(largest, np.argsort(-x.astype(float), 1, stable=True)[:, : length // 9])
+        np.testing.assert_array_equal(least, np.argsort(x[:, :99], 1, stable=True)[:, :3])
+
+
+@pytest.mark.parametrize(("width", "taps", "stride"), [(4, 3, 1), (2, 5, 2), (8, 1, 1)])
+def test_groups_that_are_narrower_than_a_vector_keep_to_themselves(width, taps, stride):
+    weight, bias, settings = normal(32, width, taps, taps), normal(32), (stride, taps // 2, 1, 32 // width)
+
+    def layer(x, lib=hy):
+        return lib.nn.functional.conv2d(x, lib.tensor(weight), lib.tensor(bias), *settings).relu()
+
+    program = hy.compile(layer, normal(1, 32, 5, 5), dynamic=[{0: "batch", 2: "height", 3: "width"}])
+    for shape in ((1, 32, 1, 1), (2, 32, 7, 5)):
+        x = normal(*shape)
+        x[0, 5, 0, 0] = np.nan
+        assert_close(run_guarded(program, x)[0], layer(torch.tensor(x), torch))

@@ -7,7 +7,9 @@ from hybrid.codegen.cpu.schedules.contraction import ContractionSchedule
 from hybrid.codegen.cpu.schedules.decoding import DecodingSchedule, coded_loads
 from hybrid.codegen.cpu.schedules.loops import LoopsSchedule
 from hybrid.codegen.cpu.schedules.schedule import Schedule
-from hybrid.codegen.cpu.schedules.sequential import ScanSchedule, ScatterSchedule, SortSchedule
+from hybrid.codegen.cpu.schedules.sequential import ScanSchedule, ScatterSchedule
+from hybrid.codegen.cpu.schedules.small_groups import SmallGroupsSchedule, crossed_weights
+from hybrid.codegen.cpu.schedules.sorting import SortSchedule
 from hybrid.codegen.cpu.schedules.transposes import TransposeSchedule, crossed_axes
 from hybrid.codegen.cpu.schedules.winograd import WinogradSchedule, best_side
 from hybrid.codegen.cpu.targets import Target
@@ -24,6 +26,8 @@ _SCHEDULES: dict[type, type[Schedule]] = {
 
 
 def schedule_for(kernel: k.Kernel, target: Target, threads: int) -> Schedule:
+    if crossed := crossed_weights(kernel, target):
+        return SmallGroupsSchedule(kernel, target, crossed)
     if side := best_side(kernel, target, threads):
         return WinogradSchedule(kernel, target, side)
     if loads := coded_loads(kernel):
