@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING as _TYPE_CHECKING
 if not _os.path.isdir(_os.path.join(__path__[0], "ir")):
     __path__.append(_os.path.dirname(__path__[0]))
 
-from hybrid import autograd, cpu, cuda, gpu, grx, linalg, nn, optim, random, utils
+from hybrid import autograd, cpu, cuda, gpu, linalg, random
 from hybrid.autograd.modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from hybrid.compiler.compiling import compile
 from hybrid.compiler.program import Program
-from hybrid.compiler.steps.jit import jit
-from hybrid.compiler.tracing import trace
 from hybrid.core.devices import Device as device
 from hybrid.core.devices import get_default_device, set_default_device
 from hybrid.core.dispatch import is_tensor
@@ -197,8 +195,6 @@ from hybrid.ops.shapes import (
 )
 from hybrid.random import Generator, get_rng_state, initial_seed, manual_seed, set_rng_state
 from hybrid.tensors import Tensor
-from hybrid.training.checkpoints import load, save
-from hybrid.training.fitting import History, fit
 
 inf, nan, pi = _math.inf, _math.nan, _math.pi
 Size: type = tuple
@@ -206,15 +202,32 @@ clip, concat = clamp, cat
 half, float, double, int, long = float16, float32, float64, int32, int64
 
 if _TYPE_CHECKING:
+    from hybrid import grx, nn, optim, utils
     from hybrid import inspect as inspect
     from hybrid import onnx as onnx
+    from hybrid.compiler.steps.jit import jit
+    from hybrid.compiler.tracing import trace
+    from hybrid.training.checkpoints import load, save
+    from hybrid.training.fitting import History, fit
 else:
+    _LATE_MODULES = ("grx", "inspect", "nn", "onnx", "optim", "utils")
+    _LATE_NAMES = {
+        "jit": "compiler.steps.jit",
+        "trace": "compiler.tracing",
+        "load": "training.checkpoints",
+        "save": "training.checkpoints",
+        "History": "training.fitting",
+        "fit": "training.fitting",
+    }
 
     def __getattr__(name: str) -> object:
-        """`hybrid.onnx` and `hybrid.inspect` are imported on first use."""
-        if name not in ("inspect", "onnx"):
+        """What running a stored model does not need is imported on first use, so that a process starts sooner."""
+        if name in _LATE_MODULES:
+            return _importlib.import_module(f"hybrid.{name}")
+        if name not in _LATE_NAMES:
             raise AttributeError(f"module 'hybrid' has no attribute {name!r}")
-        return _importlib.import_module(f"hybrid.{name}")
+        globals()[name] = getattr(_importlib.import_module(f"hybrid.{_LATE_NAMES[name]}"), name)
+        return globals()[name]
 
     def __dir__() -> list[str]:
         """Leaves out the internal packages, which importing made attributes."""

@@ -9,7 +9,6 @@ import numpy as np
 
 from hybrid.compiler.dynamic_axes import Dynamic
 from hybrid.compiler.program import Program, compiled
-from hybrid.compiler.tracing import trace
 from hybrid.core.devices import Device
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.graph.nodes import Graph, bind_dims
@@ -38,6 +37,8 @@ def compile(
             raise ArgumentError("a graph already has its input types, so compile takes no examples or dynamic with it")
         graph = model
     elif examples:
+        from hybrid.compiler.tracing import trace  # with `nn`, which compiling a graph does not need
+
         graph = trace(model, *examples, dynamic=dynamic)
     else:
         raise ArgumentError(

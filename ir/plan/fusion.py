@@ -28,7 +28,7 @@ def fuse(graph: Graph, max_buffers: int = 32, share: bool = False) -> Plan:
     tests = (f"{OWN_DIM_PREFIX}?{number}" for number in itertools.count())  # no graph can define these names
 
     def plan(region: Graph, rows: Sequence[Row]) -> Plan:
-        fuser = _Fuser(region, rows, max_buffers)
+        fuser = _Fuser(region, rows, max_buffers, "an output" if region is graph else "a result of a branch or a turn")
         schedule: list[Entry] = []
         for group in sorted(fuser.groups, key=lambda group: group.time):
             if not (first := group.jobs[0]).controls:
@@ -45,9 +45,9 @@ def fuse(graph: Graph, max_buffers: int = 32, share: bool = False) -> Plan:
 
 
 class _Fuser:
-    def __init__(self, graph: Graph, rows: Sequence[Row], max_buffers: int) -> None:
-        """Computes the graph's results, and writes the rows into their stacks."""
-        self.max_buffers = max_buffers
+    def __init__(self, graph: Graph, rows: Sequence[Row], max_buffers: int, role: str) -> None:
+        """Computes the graph's results, whose `role` is the reason to store them, and writes the rows."""
+        self.max_buffers, self.role = max_buffers, role
         self.picked: defaultdict[Node, dict[int, Node]] = defaultdict(dict)  # the results that are read
         self.feeds: dict[Node, Node] = {}
         nodes: list[Node] = []
@@ -216,7 +216,7 @@ class _Fuser:
 
     def _reason(self, job: Job) -> str:
         if self.is_output(job.target):
-            return "it is an output"
+            return f"it is {self.role}"
         if job.target in self.stacks:
             return "a loop stacks it"
         return self.refusals.get(job.target, "it is put together from parts")
