@@ -22,6 +22,7 @@ DTYPES = {
     16: dtypes.bfloat16,
 }
 CODES = {dtype: code for code, dtype in DTYPES.items()}
+STRING = 8
 
 # Integers narrower than a byte: their bits, and the type that holds them here.
 NARROW = {21: (4, dtypes.uint8), 22: (4, dtypes.int8), 25: (2, dtypes.uint8), 26: (2, dtypes.int8)}
@@ -44,6 +45,16 @@ _OTHER_NAMES = {
     27: "float6e2m3",
     28: "float6e3m2",
 }
+
+
+def type_name(code: int) -> str:
+    """As the standard spells it."""
+    name = DTYPES[code].name if code in DTYPES else _OTHER_NAMES.get(code, str(code))
+    return {"float32": "float", "float64": "double"}.get(name, name)
+
+
+def tensor_type_name(code: int) -> str:
+    return f"tensor({type_name(code)})"
 
 
 def dtype_of(code: int) -> DType:

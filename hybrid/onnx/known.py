@@ -50,6 +50,7 @@ class ImportTrace(Trace):
         self._sources: dict[Node, Source] = {}
         self._formulas: dict[Node, Array | None] = {}
         self._computed = 0
+        self.strings: dict[str, int] = {}  # each with the number that stands for it
         self.unrolled = 1  # how many times the loops around the present node repeat it
 
     def check_request(self, attrs: Mapping[str, Any]) -> None:

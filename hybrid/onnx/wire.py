@@ -19,6 +19,8 @@ from hybrid.ir.base.errors import FormatError
 Buffer: TypeAlias = bytes | mmap.mmap
 
 _VARINT, _FIXED64, _DELIMITED, _GROUP_START, _GROUP_END, _FIXED32 = range(6)
+_RUN = 8  # added to an encoding, for many values that are read at once
+_LONG_RUN = 64
 _FIXED_ENCODINGS = {4: _FIXED32, 8: _FIXED64}
 _MAX_UINT32 = (1 << 32) - 1
 
@@ -46,9 +48,15 @@ class Message:
     def _read(self, position: int, end: int) -> None:
         buffer = self.buffer
         groups: list[int] = []
+        last = repeats = 0
         while position < end:
+            if repeats >= _LONG_RUN and last < 128 and last & 7 in (_VARINT, _FIXED32) and not groups:
+                values, position = _run(buffer, position, min(position + 16 * repeats, end), last)
+                self._fields[last >> 3].append((_RUN + (last & 7), values))
+                repeats += len(values)
             key, position = _varint(buffer, position, end)
             number, encoding = key >> 3, key & 7
+            last, repeats = key, repeats + 1 if key == last else 0
             if number == 0 or key > _MAX_UINT32 or encoding > _FIXED32:
                 raise FormatError(f"byte {position - 1} starts no Protocol Buffers field")
             value: int | slice
@@ -105,8 +113,11 @@ class Message:
 
     def integers(self, number: int) -> list[int]:
         values: list[int] = []
-        for value in self._values(number, _VARINT, _DELIMITED):
-            values += _packed_varints(self.buffer[value]).tolist() if isinstance(value, slice) else [_signed(value)]
+        for value in self._values(number, _VARINT, _DELIMITED, _RUN + _VARINT):
+            if isinstance(value, int):
+                values.append(_signed(value))
+            else:
+                values += (_packed_varints(self.buffer[value]) if isinstance(value, slice) else value).tolist()
         return values
 
     def integer(self, number: int) -> int:
@@ -129,10 +140,11 @@ class Message:
 
     def fixed_array(self, number: int, dtype: str) -> Array:
         width = np.dtype(dtype).itemsize
-        spans = self._values(number, _FIXED_ENCODINGS[width], _DELIMITED)
-        if any((span.stop - span.start) % width for span in spans):
+        values = self._values(number, _FIXED_ENCODINGS[width], _DELIMITED, _RUN + _FIXED_ENCODINGS[width])
+        parts = [self.buffer[each] if isinstance(each, slice) else each.tobytes() for each in values]
+        if any(len(part) % width for part in parts):
             raise FormatError(f"field {number} ends in the middle of a number")
-        return np.frombuffer(b"".join(self.buffer[span] for span in spans), dtype)
+        return np.frombuffer(b"".join(parts), dtype)
 
 
 def _signed(value: int) -> int:
@@ -149,6 +161,21 @@ def _varint(buffer: Buffer, position: int, end: int) -> tuple[int, int]:
         if shift > 63:
             raise FormatError(f"the integer before byte {position} is longer than 64 bits")
     raise TruncatedError(f"the integer before byte {position} is cut short")
+
+
+def _run(buffer: Buffer, position: int, end: int, key: int) -> tuple[Array, int]:
+    """The values of the next fields with this one-byte key, and where they end. A forest lists millions so.
+
+    The last is left out, for those who want only the last to find.
+    """
+    octets = np.frombuffer(buffer[position:end], np.uint8)
+    if key & 7 == _FIXED32:
+        fields = octets[: len(octets) // 5 * 5].reshape(-1, 5)
+        count = max(int(np.append(fields[:, 0] == key, False).argmin()) - 1, 0)
+        return fields[:count, 1:], position + 5 * count
+    starts = np.append(0, np.flatnonzero(octets < 128)[1::2] + 1)
+    count = max(int(np.append(octets[starts[:-1]] == key, False).argmin()) - 1, 0)
+    return _packed_varints(octets[: starts[count]].tobytes())[1::2], position + int(starts[count])
 
 
 def _packed_varints(content: bytes) -> Array:

@@ -20,14 +20,14 @@ class DType:
     """An element type. There is one instance of each, so compare with `is` or `==`."""
 
     name: str
-    kind: Literal["bool", "uint", "int", "float"]
+    kind: Literal["bool", "uint", "int", "float", "string"]
     itemsize: int
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:
         if self.name == "bfloat16":
             importlib.import_module("ml_dtypes")  # teaches NumPy the name; slow, and no other type needs it
-        return np.dtype(self.name)
+        return np.dtype(object if self.kind == "string" else self.name)
 
     @property
     def is_floating_point(self) -> bool:
@@ -56,8 +56,8 @@ class DType:
     def __repr__(self) -> str:
         return f"hybrid.{self.name}"
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return as_dtype, (self.name,)
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        return "string" if self.kind == "string" else (as_dtype, (self.name,))
 
 
 bool_ = DType("bool", "bool", 1)
@@ -65,6 +65,7 @@ uint8, uint16, uint32, uint64 = (DType(f"uint{8 * size}", "uint", size) for size
 int8, int16, int32, int64 = (DType(f"int{8 * size}", "int", size) for size in (1, 2, 4, 8))
 float16, float32, float64 = (DType(f"float{8 * size}", "float", size) for size in (2, 4, 8))
 bfloat16 = DType("bfloat16", "float", 2)
+string = DType("string", "string", 8)  # of a program's ports only: no tensor has it
 
 DTYPES = {
     dtype.name: dtype

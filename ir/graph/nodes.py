@@ -17,6 +17,7 @@ from hybrid.ir.base.sizes import Shape, Sym, as_atom, leaves
 from hybrid.ir.base.text import printable, without_folders
 from hybrid.ir.base.types import Condition, TensorType, check_conditions
 from hybrid.ir.graph import export
+from hybrid.ir.graph.interface import Interface
 from hybrid.ir.graph.weights import Weight
 from hybrid.ir.ops.primitives import OPERATIONS, Kind
 
@@ -176,6 +177,7 @@ class Graph:
     nodes: tuple[Node, ...]
     conditions: Mapping[Condition, str] = field(default_factory=dict)
     states: tuple[State, ...] = ()
+    interface: Interface = field(default_factory=Interface)
 
     def __post_init__(self) -> None:
         for state in self.states:

@@ -6,13 +6,15 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.ir.base.dtypes import Array, as_dtype
+from hybrid.ir.base.dtypes import Array, as_dtype, string
 from hybrid.ir.base.errors import DTypeError, ShapeError
 from hybrid.ir.graph.nodes import Port
 
 
 def host_input(port: Port, value: Any) -> Array:
     """The value as an array of the port's type. Floats may be rounded; integers must stay what they are."""
+    if port.dtype is string:
+        return _strings(port, value)
     try:
         array = np.asarray(value)
     except ValueError as error:
@@ -33,3 +35,14 @@ def host_input(port: Port, value: Any) -> Array:
             raise DTypeError(f"input {port.name!r}: values from {array.min()} to {array.max()} do not fit in {wanted}")
     with np.errstate(over="ignore"):
         return array.astype(wanted.numpy, order="C")
+
+
+def _strings(port: Port, value: Any) -> Array:
+    """An array of `str` objects. Bytes are taken for UTF-8."""
+    array = np.asarray(value, object)
+    if {str}.issuperset(map(type, items := array.ravel().tolist())):
+        return array
+    if strangers := [type(each).__name__ for each in items if not isinstance(each, str | bytes)]:
+        raise DTypeError(f"input {port.name!r}: expected strings, got {strangers[0]}")
+    texts = [each.decode(errors="backslashreplace") if isinstance(each, bytes) else str(each) for each in items]
+    return np.array(texts, object).reshape(array.shape)

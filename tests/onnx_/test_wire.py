@@ -6,6 +6,7 @@ import pytest
 
 import hybrid as hy
 from hybrid.ir.graph.interpreter import interpret
+from hybrid.onnx.wire import Message
 from tests.fuzzing.onnx_files import DELIMITED, GROUP, VARINT, Field, decoded, encoded
 from tests.onnx_.support import model_from
 
@@ -67,3 +68,13 @@ def test_groups_that_do_not_match(ending, cause, tmp_path):
     (tmp_path / "model.onnx").write_bytes(MODEL.SerializeToString() + ending)
     with pytest.raises(hy.FormatError, match=cause):
         hy.onnx.load(tmp_path / "model.onnx")
+
+
+@pytest.mark.parametrize("count", [64, 65, 66, 67, 5000])
+def test_long_lists_are_read_in_runs(count):
+    integers = [(-1) ** n * 7 ** (n % 22) for n in range(count)]
+    for number, values in ((8, integers), (7, [n / 4 for n in range(count)])):
+        content = onnx.helper.make_attribute("list", values).SerializeToString()
+        message = Message(content * 2, slice(0, 2 * len(content)))
+        assert (message.integers(8) if number == 8 else message.fixed_array(7, "<f4").tolist()) == values * 2
+        assert (message.integer(8) if number == 8 else message.real(7)) == values[-1]

@@ -16,6 +16,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 from hybrid.ir.base.dtypes import float32
 from hybrid.ir.base.errors import FormatError, UnsupportedError
 from hybrid.onnx.half_precision import unrounded
+from hybrid.onnx.labels import Maps, Strings
 from hybrid.ops.promotion import converted
 from hybrid.tensors import Tensor
 
@@ -50,7 +51,7 @@ class Growing:
 ONLY_APPENDS = "a loop that is not unrolled can only append to a sequence that it carries"
 
 # A sequence of fixed length is a list, unpacked at import. None is an absent input, or an optional without a value.
-Value: TypeAlias = Tensor | list[Tensor] | Stacked | Growing | Narrow | None
+Value: TypeAlias = Tensor | list[Tensor] | Stacked | Growing | Narrow | Strings | Maps | None
 Build = TypeVar("Build", bound=Callable[..., Any])
 Choice = TypeVar("Choice")
 
@@ -85,7 +86,9 @@ class Operator:
         while given and given[-1] is None and not self.any_values:
             given.pop()
         if not self.any_values and not all(isinstance(each, Tensor | None) for each in given):
-            raise UnsupportedError("it is not supported for sequences, nor for integers of under 8 bits")
+            raise UnsupportedError(
+                "it is not supported for sequences, maps, strings or integers of under 8 bits"
+            )
         half = given[0].dtype if self.widened and given and given[0].dtype.is_half else None
         if half:
             given = [None if x is None else unrounded(x) for x in given]
