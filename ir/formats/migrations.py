@@ -9,6 +9,9 @@ from hybrid.ir.graph.builder import Builder, emit, inline
 from hybrid.ir.graph.nodes import Graph, Node, Origin
 from hybrid.ir.ops.control import binding, types_of
 
+# The version and the attributes of each, as `Operation` has them.
+RETIRED = {"recur": (1, {"body": "body"})}
+
 
 def recur(state: Node, items: Node, *captured: Node, body: Graph, counter: str, origin: Origin) -> Node:
     """The states after `state = body(state, item, *captured)` for each item along the first axis, stacked."""

@@ -15,19 +15,19 @@ from hybrid.ir.base.sizes import Size
 from hybrid.ir.base.types import Condition, Several, TensorType, require, require_at_least
 from hybrid.ir.formats import migrations
 from hybrid.ir.formats.magnitudes import MAX_TERMS, Magnitudes, multiplied
-from hybrid.ir.formats.operators import OPERATORS, RETIRED
 from hybrid.ir.graph.builder import Builder
 from hybrid.ir.graph.composites import body_of
 from hybrid.ir.graph.nodes import Graph, Node, Origin
 from hybrid.ir.graph.state import keeping
 from hybrid.ir.graph.verify import verify
 from hybrid.ir.graph.weights import Stored
+from hybrid.ir.ops.primitives import OPERATIONS
 from hybrid.ir.ops.type_rules import MAX_RANK
 
 MAX_NODES = 1_000_000  # with composites written out
 MAX_INTEGER = 1 << 31  # of a stride, a step or any other attribute that is no size
 MAX_NESTING = 32  # of sizes in sizes, and of regions in regions
-_READABLE = OPERATORS | RETIRED
+_READABLE = {name: (op.version, op.attributes) for name, op in OPERATIONS.items() if op.version} | migrations.RETIRED
 
 
 def read_graph(document: Any, tensors: Mapping[str, Array]) -> Graph:
@@ -79,7 +79,7 @@ def _known_operators(versions: Any) -> frozenset[str]:
     if not isinstance(versions, dict):
         _refuse("the versions of the operators", versions)
     for op, version in versions.items():
-        if op not in _READABLE or version != _READABLE[op].version:
+        if op not in _READABLE or version != _READABLE[op][0]:
             named = f"version {reprlib.repr(version)} of the operator {reprlib.repr(op)}"
             raise FormatError(f"it uses {named}, which this release does not know; it needs a newer hybrid")
     return frozenset(versions)
@@ -133,7 +133,7 @@ class _Reader:
             _refuse("an operator that the file lists", op)
         builder.origin = Origin(_text(fields["source"]), _text(fields["module"]))
         operands = tuple(values[_between(each, 0, len(values))] for each in _list(fields["operands"], MAX_NODES))
-        kinds = _READABLE[op].attributes
+        _, kinds = _READABLE[op]
         attrs = {
             name: self.attribute(kinds[name], value) for name, value in _object(fields["attributes"], *kinds).items()
         }

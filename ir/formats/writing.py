@@ -9,9 +9,9 @@ import numpy as np
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import UnsupportedError
 from hybrid.ir.base.sizes import Atom, Size, Sym, as_atom
-from hybrid.ir.formats.operators import OPERATORS
 from hybrid.ir.graph.nodes import Graph, Node
 from hybrid.ir.graph.state import initial_state
+from hybrid.ir.ops.primitives import OPERATIONS
 
 
 def write_graph(graph: Graph) -> tuple[dict[str, Any], dict[str, Array]]:
@@ -44,9 +44,10 @@ class _Writer:
         }
 
     def _node(self, node: Node, numbers: dict[Node, int]) -> dict[str, Any]:
-        if node.op not in OPERATORS:
+        *_, kinds, version = OPERATIONS[node.op]
+        if version is None:
             raise UnsupportedError(f"the operation {node.op} cannot be saved; save a program made from a traced graph")
-        self.versions[node.op], kinds = OPERATORS[node.op]
+        self.versions[node.op] = version
         return {
             "op": node.op,
             "operands": [numbers[operand] for operand in node.inputs],

@@ -24,10 +24,15 @@ def formula(body: Callable[..., Node]) -> Callable[..., Node]:
     return body
 
 
-def composite(body: Callable[..., Node]) -> Callable[..., Node]:
-    name = body.__name__
-    OPERATIONS[name] = Operation("composite", partial(_infer, name), partial(_run, name))
-    return formula(body)
+def composite(**attributes: str) -> Callable[[Callable[..., Node]], Callable[..., Node]]:
+    """Makes an operation of a body, with the kinds of its attributes."""
+
+    def register(body: Callable[..., Node]) -> Callable[..., Node]:
+        name = body.__name__
+        OPERATIONS[name] = Operation("composite", partial(_infer, name), partial(_run, name), attributes)
+        return formula(body)
+
+    return register
 
 
 def body_of(op: str, types: Sequence[TensorType], attrs: Mapping[str, Any]) -> Graph:
@@ -73,17 +78,17 @@ def _along(x: Node, axis: int) -> Node:
     return emit("reshape", emit("iota", length=x.shape[axis]), shape=replaced((1,) * len(x.shape), axis, x.shape[axis]))
 
 
-@composite
+@composite()
 def relu(x: Node) -> Node:
     return emit("maximum", x, 0)
 
 
-@composite
+@composite()
 def sigmoid(x: Node) -> Node:
     return emit("div", 1, emit("add", emit("exp", emit("neg", x)), 1))
 
 
-@composite
+@composite(approximate="none|tanh")
 def gelu(x: Node, approximate: str) -> Node:
     if approximate == "tanh":  # (1 + tanh(u)) / 2 is sigmoid(2u)
         scale = 2 * math.sqrt(2 / math.pi)
@@ -93,26 +98,26 @@ def gelu(x: Node, approximate: str) -> Node:
     return emit("mul", x, emit("add", emit("mul", emit("erf", emit("mul", x, math.sqrt(0.5))), 0.5), 0.5))
 
 
-@composite
+@composite(axis="count")
 def softmax(x: Node, axis: int) -> Node:
     weights = emit("exp", emit("sub", x, emit("max", x, axes=(axis,))))
     return emit("mul", weights, emit("div", 1, emit("sum", weights, axes=(axis,))))
 
 
-@composite
+@composite(axis="count")
 def log_softmax(x: Node, axis: int) -> Node:
     shifted = emit("sub", x, emit("max", x, axes=(axis,)))
     return emit("sub", shifted, emit("log", emit("sum", emit("exp", shifted), axes=(axis,))))
 
 
-@composite
+@composite(axes="count[]", eps="number")
 def standardize(x: Node, more_eps: Node | None = None, *, axes: tuple[int, ...], eps: float) -> Node:
     """The core of layer, group and batch norm. Centring first keeps the variance exact around a large mean."""
     centred = emit("sub", x, _mean(x, axes))
     return _over_root(centred, _mean(emit("mul", centred, centred), axes), eps, more_eps)
 
 
-@composite
+@composite(axes="count[]", eps="number")
 def rms_normalize(x: Node, more_eps: Node | None = None, *, axes: tuple[int, ...], eps: float) -> Node:
     return _over_root(x, _mean(emit("mul", x, x), axes), eps, more_eps)
 
@@ -153,27 +158,27 @@ def attention_weights(scores: Node, mask: Node | None = None, *, causal: bool) -
     return _attended(scores, mask, causal, lambda weights: weights)
 
 
-@composite
+@composite(scale="number", causal="flag")
 def attention(query: Node, key: Node, value: Node, mask: Node | None = None, *, scale: float, causal: bool) -> Node:
     rank = len(key.shape)
     products = emit("matmul", query, emit("permute", key, order=(*range(rank - 2), rank - 1, rank - 2)))
     return _attended(emit("mul", products, scale), mask, causal, lambda weights: emit("matmul", weights, value))
 
 
-@composite
+@composite(axis="count", smallest="flag")
 def argmax(x: Node, axis: int, smallest: bool) -> Node:
     """The first position of the largest, or smallest, value. NaN wins, as it does in `max`."""
     best = emit("or", emit("eq", x, emit("min" if smallest else "max", x, axes=(axis,))), emit("not", emit("eq", x, x)))
     return emit("min", emit("where", best, _along(x, axis), x.shape[axis]), axes=(axis,))
 
 
-@composite
+@composite(axes="count[]")
 def pooled_max(x: Node, axes: tuple[int, ...]) -> Node:
     """`max`, but of equal values the first takes the whole gradient."""
     return emit("max", x, axes=axes)
 
 
-@composite
+@composite(axis="count", extent="size", stride="count", dilation="count")
 def overlap_add(windows: Node, axis: int, extent: Size, stride: int, dilation: int) -> Node:
     """The transpose of `window`: adds each window back onto an axis of `extent`."""
     rank, length = len(windows.shape), windows.shape[axis + 1]
@@ -218,7 +223,7 @@ def _fraction(bits: Node, digits: int, dtype: DType) -> Node:
     return emit("mul", emit("cast", emit("shr", bits, 8 * bits.dtype.itemsize - digits), dtype=dtype), 2.0**-digits)
 
 
-@composite
+@composite(count="size", dtype="dtype")
 def random_bits(key: Node, count: Size, dtype: DType) -> Node:
     a, b = _random_words(key, count)
     if dtype is uint32:
@@ -226,7 +231,7 @@ def random_bits(key: Node, count: Size, dtype: DType) -> Node:
     return emit("or", emit("shl", emit("cast", a, dtype=uint64), 32), emit("cast", b, dtype=uint64))
 
 
-@composite
+@composite(count="size", dtype="dtype")
 def random_uniform(key: Node, count: Size, dtype: DType) -> Node:
     if dtype is float64:
         return _fraction(random_bits(key, count, uint64), 53, float64)
@@ -234,7 +239,7 @@ def random_uniform(key: Node, count: Size, dtype: DType) -> Node:
     return emit("cast", _fraction(random_bits(key, count, uint32), digits, float32), dtype=dtype)
 
 
-@composite
+@composite(count="size", dtype="dtype")
 def random_normal(key: Node, count: Size, dtype: DType) -> Node:
     """The Box-Muller transform."""
     digits, wide = (32, float64) if dtype is float64 else (24, float32)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -20,11 +20,21 @@ Kind = Literal[
 
 
 class Operation(NamedTuple):
-    """`infer` takes the operands' types and `run` their arrays; both take attributes by keyword."""
+    """`infer` takes the operands' types and `run` their arrays; both take attributes by keyword.
+
+    `attributes` gives the kind of each that a traced graph has: a method of the reader in `ir/formats`, `kind[]`, an
+    optional `kind?`, or `one|other`. Files outlive releases, so a change to those or to the meaning raises `version`,
+    and the reader translates the old one. An operation without a version is never stored.
+    """
 
     kind: Kind
     infer: Callable[..., TensorType]
     run: Callable[..., Any]
+    attributes: Mapping[str, str] = {}
+    version: int | None = 1
+
+    def taking(self, **attributes: str) -> Operation:
+        return self._replace(attributes=attributes)
 
 
 def _pointwise(arity: int, kinds: tuple[str, ...], run: Callable[..., Any]) -> Operation:
@@ -32,9 +42,11 @@ def _pointwise(arity: int, kinds: tuple[str, ...], run: Callable[..., Any]) -> O
 
 
 PRIMITIVES: dict[str, Operation] = {
-    "constant": Operation("source", lambda value: type_of(value), lambda value: np.asarray(value)),
-    "size": Operation("source", rules.size, lambda value: np.int64(value)),
-    "iota": Operation("source", rules.iota, lambda length: np.arange(length, dtype=np.int64)),
+    "constant": Operation("source", lambda value: type_of(value), lambda value: np.asarray(value)).taking(
+        value="weight"
+    ),
+    "size": Operation("source", rules.size, lambda value: np.int64(value)).taking(value="size"),
+    "iota": Operation("source", rules.iota, lambda length: np.arange(length, dtype=np.int64)).taking(length="size"),
     "exp": _pointwise(1, FLOATS, np.exp),
     "log": _pointwise(1, FLOATS, np.log),
     "tanh": _pointwise(1, FLOATS, np.tanh),
@@ -67,43 +79,61 @@ PRIMITIVES: dict[str, Operation] = {
     "where": Operation("pointwise", rules.where, np.where),
     "copy": _pointwise(1, ANY, lambda x: x.copy()),
     # With flush, which only the CPU's rewrites set, denormals may become 0, as in hardware.
-    "cast": Operation("pointwise", rules.cast, lambda x, dtype, flush=False: x.astype(dtype.numpy)),
-    "bitcast": Operation("pointwise", rules.bitcast, lambda x, dtype: x.view(dtype.numpy).copy()),
+    "cast": Operation("pointwise", rules.cast, lambda x, dtype, flush=False: x.astype(dtype.numpy)).taking(
+        dtype="dtype"
+    ),
+    "bitcast": Operation("pointwise", rules.bitcast, lambda x, dtype: x.view(dtype.numpy).copy()).taking(dtype="dtype"),
     # The index itself, or an IndexError unless 0 <= index < limit.
-    "bounded": Operation("pointwise", rules.bounded, lambda index, limit: impl.bounded(index, limit).copy()),
-    "reshape": Operation("view", rules.reshape, lambda x, shape: x.reshape(shape)),
-    "permute": Operation("view", rules.permute, lambda x, order: x.transpose(order)),
-    "broadcast": Operation("view", rules.broadcast, lambda x, shape: np.broadcast_to(x, shape)),
-    "slice": Operation("view", rules.slice_, impl.slice_),
+    "bounded": Operation("pointwise", rules.bounded, lambda index, limit: impl.bounded(index, limit).copy()).taking(
+        limit="size"
+    ),
+    "reshape": Operation("view", rules.reshape, lambda x, shape: x.reshape(shape)).taking(shape="size[]"),
+    "permute": Operation("view", rules.permute, lambda x, order: x.transpose(order)).taking(order="count[]"),
+    "broadcast": Operation("view", rules.broadcast, lambda x, shape: np.broadcast_to(x, shape)).taking(shape="size[]"),
+    "slice": Operation("view", rules.slice_, impl.slice_).taking(starts="size[]", steps="integer[]", shape="size[]"),
     # One axis becomes two: the sliding windows along it, and the positions inside a window.
-    "window": Operation("view", rules.window, impl.window),
+    "window": Operation("view", rules.window, impl.window).taking(
+        axis="count", length="count", stride="count", dilation="count"
+    ),
     # The first operand with a slice of it replaced by the second: padding, and writes through views.
-    "place": Operation("assemble", rules.place, impl.place),
-    "concat": Operation("assemble", rules.concat, lambda *parts, axis: np.concatenate(parts, axis)),
+    "place": Operation("assemble", rules.place, impl.place).taking(starts="size[]", steps="integer[]"),
+    "concat": Operation("assemble", rules.concat, lambda *parts, axis: np.concatenate(parts, axis)).taking(
+        axis="count"
+    ),
     # Reduced axes stay, with size 1.
-    "sum": Operation("reduce", rules.reduction(NUMBERS), impl.sum_),
-    "prod": Operation("reduce", rules.reduction(NUMBERS), lambda x, axes: x.prod(axes, x.dtype, keepdims=True)),
-    "max": Operation("reduce", rules.reduction(ANY), impl.extreme(np.maximum, 0)),
-    "min": Operation("reduce", rules.reduction(ANY), impl.extreme(np.minimum, 1)),
+    "sum": Operation("reduce", rules.reduction(NUMBERS), impl.sum_).taking(axes="count[]"),
+    "prod": Operation("reduce", rules.reduction(NUMBERS), lambda x, axes: x.prod(axes, x.dtype, keepdims=True)).taking(
+        axes="count[]"
+    ),
+    "max": Operation("reduce", rules.reduction(ANY), impl.extreme(np.maximum, 0)).taking(axes="count[]"),
+    "min": Operation("reduce", rules.reduction(ANY), impl.extreme(np.minimum, 1)).taking(axes="count[]"),
     "matmul": Operation("contraction", rules.matmul, impl.matmul),
     # Channels last: [batch, *spatial, channels] with a weight of [*kernel, channels / groups, outputs].
-    "conv": Operation("contraction", rules.conv, impl.conv),
+    "conv": Operation("contraction", rules.conv, impl.conv).taking(
+        strides="count[]", pads="pair[]", dilations="count[]", groups="count"
+    ),
     # softmax(scores) @ values. Rewrites make it; with zero_nan_rows, weights that are NaN count as 0.
-    "attend": Operation("contraction", rules.attend, impl.attend),
-    "take": Operation("indexed", rules.take, impl.take),
+    "attend": Operation("contraction", rules.attend, impl.attend, version=None),
+    "take": Operation("indexed", rules.take, impl.take).taking(axis="count"),
     # The inverse of take. Updates apply in order, so with "set" the last of equal indices wins.
-    "scatter": Operation("indexed", rules.scatter, impl.scatter),
-    "cumsum": Operation("sequential", rules.cumsum, impl.cumsum),
-    "argsort": Operation("sequential", rules.argsort, impl.argsort),
+    "scatter": Operation("indexed", rules.scatter, impl.scatter).taking(
+        axis="count", combine="set|add|mul|maximum|minimum"
+    ),
+    "cumsum": Operation("sequential", rules.cumsum, impl.cumsum).taking(axis="count"),
+    "argsort": Operation("sequential", rules.argsort, impl.argsort).taking(axis="count", descending="flag"),
 }
 
 # `control` describes these. The interpreter runs all but the last itself, since they give no array.
 CONTROL: dict[str, Operation] = {
-    "if": Operation("control", control.if_, NotImplemented),
-    "while": Operation("control", control.while_, NotImplemented),
-    "size_of": Operation("control", control.size_of, NotImplemented),
-    "host": Operation("control", control.host, NotImplemented),
-    "result": Operation("control", control.result, lambda values, index: values[index]),
+    "if": Operation("control", control.if_, NotImplemented).taking(
+        then="region", otherwise="region", shapes="size[][]", dims="name[]"
+    ),
+    "while": Operation("control", control.while_, NotImplemented).taking(
+        body="region", carried="count", count="size?", counter="name", turns="name?", dims="name[]"
+    ),
+    "size_of": Operation("control", control.size_of, NotImplemented).taking(dims="name[]"),
+    "host": Operation("control", control.host, NotImplemented, version=None),
+    "result": Operation("control", control.result, lambda values, index: values[index]).taking(index="count"),
 }
 
 # Primitives and composites by name; `composites` adds its own.

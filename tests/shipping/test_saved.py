@@ -1,5 +1,6 @@
 """Saved programs: what goes in comes out, and machine code runs only when trusted."""
 
+import inspect
 import json
 import os
 import subprocess
@@ -13,7 +14,7 @@ import safetensors
 import hybrid as hy
 from hybrid.codegen.cpu.targets import ISAS as ALL_ISAS
 from hybrid.ir.formats import read_graph, write_graph
-from hybrid.ir.formats.operators import OPERATORS
+from hybrid.ir.graph.composites import BODIES
 from hybrid.ir.graph.interpreter import interpret
 from hybrid.ir.ops.primitives import OPERATIONS
 from hybrid.runtime import hyb_file
@@ -70,8 +71,12 @@ def test_every_operation_of_the_table_is_stored_as_traced():
             assert listing(through_json(graph)) == listing(graph), op.name
 
 
-def test_every_composite_has_a_stored_form():
-    assert {op for op, each in OPERATIONS.items() if each.kind == "composite"} <= set(OPERATORS) <= set(OPERATIONS)
+def test_a_composite_declares_each_attribute_of_its_body():
+    for name in (name for name, each in OPERATIONS.items() if each.kind == "composite"):
+        parameters = inspect.signature(BODIES[name]).parameters
+        assert {key for key, each in parameters.items() if "Node" not in each.annotation} == set(
+            OPERATIONS[name].attributes
+        )
 
 
 def test_random_graphs_with_a_dynamic_size_are_stored_as_traced():

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import hybrid as hy
-from hybrid.ir.formats.operators import OPERATORS
+from hybrid.ir.ops.primitives import OPERATIONS
 from hybrid.runtime import hyb_file
 from tests.compiler.guarded import assert_close
 
@@ -34,4 +34,4 @@ def test_a_kept_file_has_each_version_in_use():
     assert (DATA / f"program-v{hyb_file.VERSION}.hyb").exists()
     graphs = [hyb_file.read(path).program["graph"] for path in DATA.glob("program-*.hyb")]
     kept = {pair for graph in graphs for pair in graph["operators"].items()}
-    assert {(name, operator.version) for name, operator in OPERATORS.items()} <= kept
+    assert {(name, operator.version) for name, operator in OPERATIONS.items() if operator.version} <= kept
