@@ -275,8 +275,9 @@ class StepTrace(Trace):
         """Code outside the trace, as in a thread that the step waits for, is about to overwrite an input."""
         if active_trace.get() is not self and not self._flushing:
             inputs, values = self._inputs, self._values  # its own thread may replace them meanwhile
-            for source in (storage, *(step for step, view in self._given_views.items() if view._storage is storage)):
-                if (stroke := inputs.pop(source, None)) in values:
+            sources: list[Storage | ViewStep] = [x for x, view in self._given_views.items() if view._storage is storage]
+            for source in (storage, *sources):
+                if (stroke := inputs.pop(source, None)) is not None and stroke in values:
                     values[stroke] = copy.copy(values[stroke])
 
     def write(self, storage: Storage, node: Node) -> None:
