@@ -159,6 +159,38 @@ def test_a_long_loop_may_append_to_a_sequence_but_not_read_it(tmp_path):
         loaded(model_from(APPENDING.replace("At(items, i)", "At(old, i)"), **CONSTANTS), tmp_path)
 
 
+UNEVEN = f"""(float[n, 3] x) => (y, count) {{ {LENGTH}
+    first = Gather(x, zero)
+    start = SequenceConstruct(first)
+    all = Loop(n, true, start) <body = step (int64 i, bool go, seq(float[?]) old) => (bool on, seq(float[?]) new) {{
+        on = Identity(go)
+        item = Gather(x, i)
+        positive = Greater(item, least)
+        kept = Compress(item, positive)
+        new = SequenceInsert(old, kept)
+    }}>
+    y = ConcatFromSequence<axis = 0>(all)
+    count = SequenceLength(all)
+}}"""
+
+
+def test_tensors_of_different_sizes_can_be_appended_and_joined_but_not_stacked(tmp_path):
+    check(UNEVEN, tmp_path, least=np.float32(0))
+    stacking = UNEVEN.replace("<axis = 0>(all)", "<axis = 1, new_axis = 1>(all)")
+    graph = check(stacking, tmp_path, run=interpreted, least=np.float32(-9))
+    with pytest.raises(hy.OutOfRangeError):
+        interpreted(graph)({"x": np.float32([[1, 1, 1], [-10, -10, -10]])})
+
+
+def test_each_turn_checks_that_its_outputs_keep_their_sizes(tmp_path):
+    text = """(float[n, 3] x, int64 k) => (y) {
+        y = Loop(k, true) <body = step (int64 i, bool go) => (bool on, float[3, 3] window) {
+            on = Identity(go)\n first = Add(i, axes)\n end = Add(first, three)\n window = Slice(x, first, end) }> }"""
+    graph = check(text, tmp_path, (6, 9), [{"k": 4}])
+    with pytest.raises(hy.ShapeError, match="output of a loop's turn"):
+        interpreted(graph)({"x": np.ones((5, 3), "f"), "k": np.array(4)})
+
+
 def test_scan_with_axes_and_directions(tmp_path):
     text = """(float[3, n] x) => (float[3] final, float[3, n] sums) {
         final, sums = Scan(start, x) <num_scan_inputs = 1, scan_input_axes = [1], scan_input_directions = [1],

@@ -3,25 +3,27 @@
 from __future__ import annotations
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeAlias
 
 from hybrid.core.dispatch import scalar_tensor
+from hybrid.core.traced_size import TracedSize
 from hybrid.ir.base.dtypes import Array, bool_, int64
 from hybrid.ir.base.errors import Error, FormatError, OutOfRangeError, ShapeError, UnsupportedError
-from hybrid.ir.base.sizes import OWN_DIM_PREFIX, Size, evaluate, maximum
-from hybrid.ir.base.types import require_equal
+from hybrid.ir.base.sizes import OWN_DIM_PREFIX, Size, evaluate, leaves, maximum, substitute
+from hybrid.ir.base.types import TensorType, require_equal
 from hybrid.ir.graph.nodes import dims_in
 from hybrid.ir.ops.control import SIZE_LIMIT
 from hybrid.onnx.known import formula_of, import_trace, refuse_unknown, shape_of, small_constant
 from hybrid.onnx.operators.creation import vector
-from hybrid.onnx.operators.registry import Growing, Stacked, Subgraph, Value, operator
-from hybrid.onnx.operators.sequences import extended
+from hybrid.onnx.operators.registry import Growing, Joined, Stacked, Subgraph, Value, operator
+from hybrid.onnx.operators.sequences import extended, joined
+from hybrid.onnx.operators.shapes import concat
 from hybrid.onnx.run_time_sizes import Unknown, as_scalar, entry_of
 from hybrid.ops import control
 from hybrid.ops.promotion import converted
 from hybrid.ops.selection import size_of
-from hybrid.ops.shapes import axis_of, movedim, reversed_along, stack, strided, view
+from hybrid.ops.shapes import axis_of, expand, movedim, require_shape, reversed_along, stack, strided, view
 from hybrid.tensors import Tensor
 
 MAX_UNROLLED = 32
@@ -188,28 +190,58 @@ def _unrolled(step: Step, count: int, states: Sequence[Value]) -> list[Value] | 
 def _looped(step: Step, count: Size | None, states: Sequence[Value], going: Tensor | bool) -> list[Value]:
     """What a turn appends to a sequence is stacked, like its outputs."""
     sequences = [place for place, state in enumerate(states) if isinstance(state, list | Stacked)]
-    added: list[int] = []  # how many tensors a turn appends to each
+    pieces: dict[int, TensorType] = {}  # for the sequences that grow, by their places
 
-    def with_sequences(tensors: Sequence[Tensor], others: Sequence[Value]) -> list[Value]:
-        sources = iter(tensors), iter(others)
-        return [next(sources[place in sequences]) for place in range(len(states))]
-
-    def without_sequences(values: Sequence[Value]) -> list[Tensor]:
-        return _tensors([x for place, x in enumerate(values) if place not in sequences], "a loop's states and outputs")
-
-    def turn(number: Any, *carried: Tensor) -> tuple[Any, list[Tensor], list[Tensor]]:
-        ends = [Growing(object()) for _ in sequences]
-        going, results = step(scalar_tensor(number, int64), with_sequences(carried, ends))
+    def turn(number: TracedSize, *carried: Tensor) -> tuple[Any, list[Tensor], list[Tensor]]:
+        ends, given = {place: Growing(object()) for place in sequences}, iter(carried)
+        going, results = step(scalar_tensor(number, int64), [ends.get(at) or next(given) for at in range(len(states))])
         if going is True and count is None:
             raise FormatError("nothing ends this loop")
-        appended = [end.appended_in(results[place]) for end, place in zip(ends, sequences, strict=True)]
-        added[:] = map(len, appended)
-        tensors = without_sequences(results)
-        return going, tensors[: len(carried)], [*(stack(each) for each in appended if each), *tensors[len(carried) :]]
+        added = {place: new for place, end in ends.items() if (new := end.appended_in(results[place]))}
+        pieces.update({place: new[0]._type for place, new in added.items()})
+        tensors = _tensors([x for place, x in enumerate(results) if place not in ends], "a loop's states and outputs")
+        outputs = (_as_in_first_turn(x, number.symbol) for x in tensors[len(carried) :])
+        return going, tensors[: len(carried)], [*map(stack, added.values()), *outputs]
 
-    last, stacks = control.loop(turn, without_sequences(states), count, going)
-    rows = iter(stacks)
-    grown = [
-        extended(states[at], next(rows)) if some else states[at] for at, some in zip(sequences, added, strict=True)
-    ]
-    return [*with_sequences(last, grown), *rows]
+    starts = _tensors([state for place, state in enumerate(states) if place not in sequences], "a loop's states")
+    try:
+        last, stacks = map(iter, control.loop(turn, starts, count, going))
+    except ShapeError:
+        uneven = {place: piece for place, piece in pieces.items() if piece.shape and isinstance(states[place], list)}
+        if not uneven:
+            raise
+        return _looped_end_to_end(step, count, states, going, uneven)
+    finals = [state if place in sequences else next(last) for place, state in enumerate(states)]
+    return [*(extended(x, next(stacks)) if place in pieces else x for place, x in enumerate(finals)), *stacks]
+
+
+def _as_in_first_turn(x: Tensor, counter: Size) -> Tensor:
+    """Each turn checks that a size such as that of `x[i : i + 3]` has not changed."""
+    first = tuple(substitute(size, dict.fromkeys(leaves(counter), 0)) for size in shape_of(x))
+    require_shape("the output of a loop's turn", x, first)
+    return x if first == shape_of(x) else view(x, first)
+
+
+def _looped_end_to_end(
+    step: Step, count: Size | None, states: Sequence[Value], going: Tensor | bool, pieces: Mapping[int, TensorType]
+) -> list[Value]:
+    """Sequences of tensors that cannot be stacked become states that grow, and their sizes further outputs."""
+
+    def appending(number: Tensor, values: Sequence[Any]) -> tuple[Tensor | bool, list[Value]]:
+        ends = {place: Growing(object()) for place in pieces}
+        going, results = step(number, [ends.get(place, value) for place, value in enumerate(values)])
+        for place, end in ends.items():
+            new = joined(end.appended_in(results[place]))
+            results[place] = concat(values[place], new.whole, axis=0)
+            results.append(new.lengths)
+        return going, results
+
+    starts: list[Any] = list(states)
+    before = {}
+    for place, (dtype, shape) in pieces.items():
+        before[place] = joined([expand(scalar_tensor(0, dtype), 0, *shape[1:]), *starts[place]])
+        starts[place] = before[place].whole
+    results: list[Any] = _looped(appending, count, starts, going)
+    for place in reversed(before):
+        results[place] = Joined(results[place], concat(before[place].lengths[1:], results.pop().flatten(), axis=0))
+    return results

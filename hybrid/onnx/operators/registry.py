@@ -36,6 +36,14 @@ class Stacked:
 
 
 @dataclass(frozen=True)
+class Joined:
+    """A sequence whose length is dynamic, of tensors that may differ in their first size, end to end."""
+
+    whole: Tensor
+    lengths: Tensor
+
+
+@dataclass(frozen=True)
 class Growing:
     """A sequence that a loop carries, as one turn sees it: all that it can do is to append."""
 
@@ -51,7 +59,7 @@ class Growing:
 ONLY_APPENDS = "a loop that is not unrolled can only append to a sequence that it carries"
 
 # A sequence of fixed length is a list, unpacked at import. None is an absent input, or an optional without a value.
-Value: TypeAlias = Tensor | list[Tensor] | Stacked | Growing | Narrow | Strings | Maps | None
+Value: TypeAlias = Tensor | list[Tensor] | Stacked | Joined | Growing | Narrow | Strings | Maps | None
 Build = TypeVar("Build", bound=Callable[..., Any])
 Choice = TypeVar("Choice")
 
@@ -86,9 +94,7 @@ class Operator:
         while given and given[-1] is None and not self.any_values:
             given.pop()
         if not self.any_values and not all(isinstance(each, Tensor | None) for each in given):
-            raise UnsupportedError(
-                "it is not supported for sequences, maps, strings or integers of under 8 bits"
-            )
+            raise UnsupportedError("it is not supported for sequences, maps, strings or integers of under 8 bits")
         half = given[0].dtype if self.widened and given and given[0].dtype.is_half else None
         if half:
             given = [None if x is None else unrounded(x) for x in given]

@@ -2,15 +2,18 @@
 
 from __future__ import annotations
 
-from hybrid.core.dispatch import scalar_tensor
+from collections.abc import Sequence
+
+from hybrid.core.dispatch import checked, scalar_tensor
 from hybrid.ir.base.dtypes import bool_, int64
 from hybrid.ir.base.errors import FormatError, OutOfRangeError, UnsupportedError
 from hybrid.ir.base.sizes import ceildiv, minimum
 from hybrid.ir.base.types import replaced
 from hybrid.onnx.known import Fixed, fixed_size, integer_of, one_size_of, shape_of, small_constant
 from hybrid.onnx.limits import MAX_LIST
+from hybrid.onnx.operators.creation import vector
 from hybrid.onnx.operators.indexing import gather
-from hybrid.onnx.operators.registry import ONLY_APPENDS, Growing, Stacked, Value, operator
+from hybrid.onnx.operators.registry import ONLY_APPENDS, Growing, Joined, Stacked, Value, operator
 from hybrid.onnx.operators.shapes import concat, sections
 from hybrid.onnx.run_time_sizes import counts_of
 from hybrid.ops.shapes import axis_of, movedim, stack, view
@@ -18,7 +21,7 @@ from hybrid.tensors import Tensor
 
 
 def _items(sequence: Value) -> list[Tensor]:
-    if isinstance(sequence, Stacked | Growing):
+    if isinstance(sequence, Stacked | Joined | Growing):
         raise UnsupportedError(ONLY_APPENDS if isinstance(sequence, Growing) else "the sequence's length must be fixed")
     if not isinstance(sequence, list):
         raise FormatError("expected a sequence")
@@ -32,6 +35,19 @@ def extended(sequence: Value, turns: Tensor) -> Stacked:
     if isinstance(sequence, Stacked):
         return Stacked(concat(sequence.rows, rows, axis=0))
     return Stacked(concat(stack(_items(sequence)), rows, axis=0) if sequence else rows)
+
+
+def joined(tensors: Sequence[Tensor]) -> Joined:
+    return Joined(concat(*tensors, axis=0), vector(tuple(shape_of(each)[0] for each in tensors)))
+
+
+def _alike(sequence: Value) -> Value:
+    """Tensors that lie end to end as a stack, for the calls in which they have one shape."""
+    if not isinstance(sequence, Joined):
+        return sequence
+    (count,), (total, *rest) = shape_of(sequence.lengths), shape_of(sequence.whole)
+    whole = checked(sequence.whole, sequence.lengths * count == total, "the sequence's tensors differ in size")
+    return Stacked(view(whole, count, total // count, *rest))
 
 
 def _place(position: Fixed, length: int, highest: int) -> int:
@@ -56,12 +72,13 @@ def optional_get_element(value: Value) -> Value:
 
 @operator("SequenceLength", any_values=True)
 def sequence_length(sequence: Value) -> Tensor:
+    sequence = Stacked(sequence.lengths) if isinstance(sequence, Joined) else sequence
     return scalar_tensor(shape_of(sequence.rows)[0] if isinstance(sequence, Stacked) else len(_items(sequence)), int64)
 
 
 @operator("SequenceAt", any_values=True)
 def sequence_at(sequence: Value, position: Fixed) -> Tensor:
-    if isinstance(position, Tensor) and isinstance(sequence, Stacked):
+    if isinstance(position, Tensor) and isinstance(sequence := _alike(sequence), Stacked):
         return gather(sequence.rows, view(position, ()))
     alike = len({item._type for item in _items(sequence)}) == 1
     if isinstance(position, Tensor) and alike and small_constant(position) is None:
@@ -90,7 +107,9 @@ def sequence_erase(sequence: Value, position: Fixed | None = None) -> list[Tenso
 
 @operator("ConcatFromSequence", any_values=True)
 def concat_from_sequence(sequence: Value, *, axis: int, new_axis: int = 0) -> Tensor:
-    if isinstance(sequence, Stacked):
+    if isinstance(sequence, Joined) and not new_axis and axis_of(axis, sequence.whole.ndim) == 0:
+        return sequence.whole
+    if isinstance(sequence := _alike(sequence), Stacked):
         rows = sequence.rows
         axis = axis_of(axis, rows.ndim if new_axis else rows.ndim - 1)
         return movedim(rows, 0, axis) if new_axis else movedim(rows, 0, axis).flatten(axis, axis + 1)
