@@ -9,9 +9,11 @@ import numpy as np
 
 from hybrid.ir.base.dtypes import Array
 
+_BYTE = np.dtype(np.uint8)
+
 
 class Bits(NamedTuple):
-    """Integers of 2 or 4 bits, which are int8 or uint8 when decoded. The first of a byte's is in its lowest bits."""
+    """Integers of 2, 4 or 8 bits, which are int8 or uint8 when decoded. The first of a byte's is in its lowest bits."""
 
     bits: int
 
@@ -32,23 +34,25 @@ class Bits(NamedTuple):
     def decode(self, content: Array, dtype: np.dtype[Any], shape: tuple[int, ...]) -> Array:
         return self.parted(content, 0, math.prod(shape), dtype).reshape(shape)
 
-    def joined(self, elements: Array, axis: int) -> Array:
-        """Bytes that each hold neighbours along an axis."""
-        lines = np.moveaxis(elements.view(np.uint8), axis, 0)
-        content = lines[:: self.per_byte] & (1 << self.bits) - 1
-        for place in range(1, self.per_byte):
-            part = lines[place :: self.per_byte]
-            content[: len(part)] |= (part & (1 << self.bits) - 1) * (1 << place * self.bits)
+    def joined(self, elements: Array, axis: int, word: np.dtype[Any] = _BYTE) -> Array:
+        """Unsigned words that each hold neighbours along an axis."""
+        lines, count = np.moveaxis(elements.view(np.uint8), axis, 0), word.itemsize * self.per_byte
+        mask = word.type((1 << self.bits) - 1)
+        content = lines[::count] & mask
+        for place in range(1, count):
+            part = lines[place::count]
+            content[: len(part)] |= (part & mask) * word.type(1 << place * self.bits)
         return np.moveaxis(content, 0, axis)
 
     def parted(self, content: Array, axis: int, length: int, dtype: np.dtype[Any]) -> Array:
         """The inverse of `joined`, for an axis that had this length."""
         elements = np.empty((*content.shape[:axis], length, *content.shape[axis + 1 :]), dtype)
         lines, source = np.moveaxis(elements, axis, 0), np.moveaxis(content, axis, 0)
-        for place in range(self.per_byte):
-            part = lines[place :: self.per_byte]
-            raised = source[: len(part)] * (1 << 8 - (place + 1) * self.bits)
-            part[...] = raised.view(dtype) >> 8 - self.bits
+        count = content.itemsize * self.per_byte
+        for place in range(count):
+            part = lines[place::count]
+            lowest = (source[: len(part)] >> place * self.bits).astype(np.uint8, copy=False)
+            part[...] = (lowest * (1 << 8 - self.bits)).view(dtype) >> 8 - self.bits
         return elements
 
 

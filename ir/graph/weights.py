@@ -104,7 +104,7 @@ class Derived(Weight):
     """An operation on other weights: a primitive, or one of two that only weights have.
 
     "shrink" is a cast to a `dtype` that holds each element, and "join" puts several elements of an `encoding`
-    into each byte, along an `axis`.
+    into each word, along an `axis`.
     """
 
     def __init__(self, op: str, operands: Sequence[Weight], attrs: Mapping[str, Any], type: TensorType) -> None:
@@ -123,7 +123,7 @@ class Derived(Weight):
     def read(self) -> Array:
         operands = [each.read() for each in self.operands]
         if self.op == "join":
-            return cast(Bits, self.attrs["encoding"]).joined(operands[0], self.attrs["axis"])
+            return cast(Bits, self.attrs["encoding"]).joined(operands[0], self.attrs["axis"], self.dtype)
         return np.asarray(OPERATIONS["cast" if self.op == "shrink" else self.op].run(*operands, **self.attrs))
 
 

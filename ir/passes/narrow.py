@@ -10,8 +10,9 @@ import math
 from collections.abc import Callable, Iterable
 from functools import cache
 
-from hybrid.ir.base.dtypes import DType, int32, uint8
+from hybrid.ir.base.dtypes import DType, int8, int32, uint8
 from hybrid.ir.base.encodings import Bits
+from hybrid.ir.base.sizes import Shape, ceildiv
 from hybrid.ir.base.types import TensorType, replaced, with_rank
 from hybrid.ir.graph.builder import constant, emit, rewrite
 from hybrid.ir.graph.nodes import Graph, Node, ancestors
@@ -24,11 +25,16 @@ _SELECTIONS = frozenset({"reshape", "permute", "slice"})
 _DECODING = _ARITHMETIC | _SELECTIONS | {"broadcast"}
 
 
-def decode_in_kernels(graph: Graph, expands: Callable[[Node], bool] = lambda layer: False) -> Graph:
-    """The weights of the layers that `expands` accepts are decoded once, when compiling."""
+def decode_in_kernels(
+    graph: Graph, word: DType = uint8, expands: Callable[[Node], bool] = lambda layer: False
+) -> Graph:
+    """Codes share a `word`, the smallest that the device loads.
+
+    The weights of the layers that `expands` accepts are decoded once, when compiling.
+    """
     if not any(node.op == "constant" and _holds_narrow(node.weight) for node in graph.all_nodes()):
         return graph
-    return rewrite(graph, [_Decoder(expands)])
+    return rewrite(graph, [_Decoder(word, expands)])
 
 
 def _holds_narrow(weight: Weight) -> bool:
@@ -67,10 +73,27 @@ def normalised(weight: Weight, again: Callable[[Weight], Weight] | None = None) 
         return weight
     operands = list(map(again or normalised, weight.operands))
     if weight.op == "concat":
-        casts = [each.operands[0] for each in operands if isinstance(each, Derived) and each.op == "cast"]
-        if len(casts) == len(operands) and len({each.dtype for each in casts}) == 1:
-            return derived("cast", derived("concat", *casts, **weight.attrs), dtype=weight.type.dtype)
+        return _concatenated(weight, operands)
     return _selected(weight, operands[0]) if weight.op in _SELECTIONS else _with_operands(weight, operands)
+
+
+def _concatenated(whole: Derived, parts: list[Weight]) -> Weight:
+    """Parts that are all computed alike, as that arithmetic on their concatenated operands."""
+    alike = [x for x in parts if isinstance(x, Derived) and x.op in _ARITHMETIC and x.is_narrow]
+    axis, rank = whole.attrs["axis"], len(whole.shape)
+
+    def across(operand: Weight) -> Shape:
+        return replaced(with_rank(operand.shape, rank), axis, 1)
+
+    def stretched(operand: Weight, part: Weight) -> Weight:
+        shape = replaced(across(operand), axis, part.shape[axis])
+        return operand if operand.shape == shape else derived("broadcast", operand, shape=shape)
+
+    if alike != parts or len({(x.op, *((each.dtype, across(each)) for each in x.operands)) for x in alike}) != 1:
+        return _with_operands(whole, parts)
+    columns = [[stretched(x.operands[n], x) for x in alike] for n in range(len(alike[0].operands))]
+    operands = [_concatenated(derived("concat", *each, axis=axis), each) for each in columns]
+    return Derived(alike[0].op, operands, alike[0].attrs, whole.type)
 
 
 def _with_operands(weight: Derived, operands: list[Weight]) -> Derived:
@@ -101,8 +124,8 @@ def _selected(view: Derived, source: Weight) -> Weight:
 class _Decoder:
     """A rule. It gives equal weights the same constants, so that a shared weight is packed once."""
 
-    def __init__(self, expands: Callable[[Node], bool]) -> None:
-        self._expands, self._recipes = expands, _Recipes()
+    def __init__(self, word: DType, expands: Callable[[Node], bool]) -> None:
+        self._word, self._expands, self._recipes = word, expands, _Recipes()
         self._normalised: Callable[[Weight], Weight] = cache(lambda weight: normalised(weight, self._normalised))
         self._joined = cache(_joined)
         self._busy = False
@@ -113,7 +136,7 @@ class _Decoder:
         self._busy = True
         operands = list(node.inputs)
         for position in positions:
-            if (weight := self._recipes.of(operands[position])) and weight.is_narrow:
+            if (weight := self._recipes.of(operands[position])) and (weight.is_narrow or _bits(weight)):
                 operands[position] = self._spelled(self._normalised(weight), len(weight.shape) - 1)
         decoded = None if tuple(operands) == node.inputs else emit(node.op, *operands, **node.attrs)
         self._busy = False
@@ -125,7 +148,7 @@ class _Decoder:
         return (0,) if node.op in ("take", "slice") else range(len(node.inputs) * (node.kind == "pointwise"))
 
     def _spelled(self, weight: Weight, along: int | None) -> Node:
-        """Kernels read vectors `along` one axis, so no byte may hold neighbours on it. None asks for whole bytes."""
+        """Kernels read vectors `along` one axis, so no word may hold neighbours on it. None leaves codes apart."""
         if codes := self._codes(weight, along, weight.type.dtype):
             return codes
         if not (isinstance(weight, Derived) and weight.op in _DECODING and weight.is_narrow):
@@ -136,32 +159,38 @@ class _Decoder:
         return emit(weight.op, *operands, **weight.attrs)
 
     def _codes(self, weight: Weight, along: int | None, dtype: DType) -> Node | None:
-        """Integers of a few bits as `dtype`, shifted out of their bytes."""
-        source, shape = weight, weight.shape
-        while isinstance(source, Derived) and source.op in _SELECTIONS:
-            source = source.operands[0]
+        """Integers of fewer bits than a word as `dtype`, shifted out of their words."""
+        shape, bits = weight.shape, _bits(weight)
         others = [axis for axis, length in enumerate(shape) if length > 1 and axis != along]
-        if not (encoding := source.encoding) or along is None or weight.size <= SMALL or not others:
+        if not bits or bits >= 8 * self._word.itemsize or along is None or weight.size <= SMALL or not others:
             return None
-        axis, (bits, per_byte) = others[-1], (encoding.bits, encoding.per_byte)
-        content = self._joined(weight, encoding, axis)
+        axis, per_word = others[-1], 8 * self._word.itemsize // bits
+        content = self._joined(weight, Bits(bits), axis, self._word)
         count, ones = content.shape[axis], (1,) * (len(shape) - 1 - axis)
         words = emit("cast", emit("reshape", constant(content), shape=replaced(shape, axis, count, 1)), dtype=int32)
-        place = emit("reshape", emit("iota", length=per_byte), shape=(per_byte, *ones))
+        place = emit("reshape", emit("iota", length=per_word), shape=(per_word, *ones))
         shift = emit("mul", emit("cast", place, dtype=int32), bits)
         if weight.type.dtype is uint8:
             codes = emit("and", emit("shr", words, shift), (1 << bits) - 1)
         else:
             codes = emit("shr", emit("shl", words, emit("sub", 32 - bits, shift)), 32 - bits)
-        codes = emit("reshape", codes, shape=replaced(shape, axis, count * per_byte))
+        codes = emit("reshape", codes, shape=replaced(shape, axis, count * per_word))
         if codes.shape != shape:
             codes = emit("slice", codes, starts=(0,) * len(shape), steps=(1,) * len(shape), shape=shape)
         return codes if dtype is int32 else emit("cast", codes, dtype=dtype)
 
 
-def _joined(weight: Weight, encoding: Bits, axis: int) -> Weight:
-    shape = replaced(weight.shape, axis, encoding.nbytes(weight.shape[axis]))
-    return Derived("join", [weight], {"encoding": encoding, "axis": axis}, TensorType(uint8, shape))
+def _bits(weight: Weight) -> int | None:
+    """Of each element, if they are stored codes."""
+    if not isinstance(weight, Derived):
+        return weight.encoding.bits if weight.encoding else 8 if weight.type.dtype in (int8, uint8) else None
+    found = set(map(_bits, weight.operands)) if weight.op in (*_SELECTIONS, "concat") else set()
+    return found.pop() if len(found) == 1 else None
+
+
+def _joined(weight: Weight, encoding: Bits, axis: int, word: DType) -> Weight:
+    shape = replaced(weight.shape, axis, ceildiv(weight.shape[axis], encoding.per_byte * word.itemsize))
+    return Derived("join", [weight], {"encoding": encoding, "axis": axis}, TensorType(word, shape))
 
 
 def _axis_in(weight: Derived, operand: Weight, axis: int | None) -> int | None:

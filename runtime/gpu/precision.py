@@ -21,7 +21,8 @@ class HalfOverflow(DeviceError):
 def _multiplied(kernel: Kernel) -> list[Expr]:
     match kernel.anchor:
         case Contraction(left=left, right=right):
-            return [left, right]
+            decoded = any(expr.op == "load" and expr.dtype is not right.dtype for expr in subexpressions([right]))
+            return [left] if decoded else [left, right]  # the scales of narrow weights are few, and may be tiny
         case Attention(query=query, key=key, value=value):
             return [query, key, value]
     return []

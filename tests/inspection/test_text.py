@@ -95,7 +95,7 @@ def test_each_pass_has_its_graph(device):
     program = hy.compile(net_graph(), device=device)
     graphs = passes(program)
     assert "softmax(" in repr(graphs["traced"]) and "softmax(" not in repr(graphs["expand"])
-    assert list(graphs)[-1] == {"cpu": "decode", "gpu": "gpu"}[device]
+    assert list(graphs)[-2:] == [{"cpu": "precision", "gpu": "gpu"}[device], "decode"]
 
 
 def test_a_kernel_names_its_operations_modules_and_lines(program):

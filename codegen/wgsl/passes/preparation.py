@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from functools import partial
+
 import numpy as np
 
 from hybrid.codegen.wgsl.language.scalars import identity
 from hybrid.codegen.wgsl.passes.projections import merge_projections
+from hybrid.ir.base.dtypes import uint32
 from hybrid.ir.base.sizes import ceildiv, product
 from hybrid.ir.base.types import replaced
 from hybrid.ir.graph.builder import constant, emit, rewrite, scalar
@@ -13,6 +16,7 @@ from hybrid.ir.graph.nodes import Graph, Node
 from hybrid.ir.kernel.anchors import is_depthwise
 from hybrid.ir.ops.primitives import REDUCTIONS
 from hybrid.ir.passes.lowering import Pass
+from hybrid.ir.passes.narrow import decode_in_kernels
 from hybrid.ir.passes.patterns import ANY, CONSTANT, X, op, rule
 
 # A reduction with fewer results than this leaves a GPU idle. Neighbouring columns share a workgroup, so need more.
@@ -25,16 +29,16 @@ def _merge_align_and_split(graph: Graph) -> Graph:
     return rewrite(merge_projections(graph), [align_weight_rows, reduce_in_parts, scatter_positions_at_once])
 
 
-PASSES: dict[str, Pass] = {"gpu": _merge_align_and_split}
+PASSES: dict[str, Pass] = {"gpu": _merge_align_and_split, "decode": partial(decode_in_kernels, word=uint32)}
 
 
 @rule(op("matmul", "conv")(X, CONSTANT.named("weights")).such_that(lambda layer: not is_depthwise(layer)))
 def align_weight_rows(node: Node, x: Node, weights: Node) -> Node | None:
     """Pads the rows of constant weights to whole vectors, so that they load four columns at a time."""
-    value, rank = weights.attrs["value"], len(weights.shape)
+    value, rank = weights.weight, len(weights.shape)
     if value.shape[-1] % 4 == 0 or value.shape[-1] == 1:
         return None
-    padded = constant(np.pad(value, [(0, 0)] * (rank - 1) + [(0, -value.shape[-1] % 4)]))
+    padded = constant(np.pad(value.read(), [(0, 0)] * (rank - 1) + [(0, -value.shape[-1] % 4)]))
     view = emit("slice", padded, starts=(0,) * rank, steps=(1,) * rank, shape=weights.shape)
     return emit(node.op, x, view, **node.attrs)
 

@@ -6,12 +6,10 @@ from collections import defaultdict
 from itertools import accumulate
 from typing import NamedTuple
 
-import numpy as np
-
-from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.types import replaced
 from hybrid.ir.graph.builder import constant, emit, rewrite
 from hybrid.ir.graph.nodes import Graph, Node
+from hybrid.ir.graph.weights import Weight, derived
 from hybrid.ir.passes.patterns import CONSTANT, X, op, rule
 
 _PRODUCT = op.matmul(X, CONSTANT.named("weights")).named("product")
@@ -19,8 +17,8 @@ _LAYER = _PRODUCT | _PRODUCT + CONSTANT.named("bias")
 
 
 class _Layer(NamedTuple):
-    weights: Array
-    bias: Array | None
+    weights: Weight
+    bias: Weight | None
 
 
 def _layer(graph: Graph, node: Node) -> tuple[Node, _Layer] | None:
@@ -30,9 +28,7 @@ def _layer(graph: Graph, node: Node) -> tuple[Node, _Layer] | None:
     weights, bias = found["weights"], found.get("bias")
     fits = len(weights.shape) == 2 and (bias is None or bias.shape == weights.shape[1:])
     alone = graph.use_counts[found["product"]] == graph.use_counts[weights] == 1
-    return (
-        (found["x"], _Layer(weights.attrs["value"], bias.attrs["value"] if bias else None)) if fits and alone else None
-    )
+    return (found["x"], _Layer(weights.weight, bias.weight if bias else None)) if fits and alone else None
 
 
 def merge_projections(graph: Graph) -> Graph:
@@ -43,19 +39,18 @@ def merge_projections(graph: Graph) -> Graph:
             splits = node.op == "reshape" and len(node.shape) > len(node.inputs[0].shape)
             if splits and scope.use_counts[node.inputs[0]] == 1 and (found := _layer(scope, node.inputs[0])):
                 siblings[found[0], found[1].bias is None].append(found[1])
-    # A rewrite makes new nodes but keeps their arrays, so a layer is known by its constants.
-    places: dict[tuple[int, int], tuple[_Layer, int]] = {}
+    # A rewrite makes new nodes but keeps their weights, so a layer is known by those.
+    places: dict[_Layer, tuple[_Layer, int]] = {}
     for layers in (each for each in siblings.values() if len(each) > 1):
         biases = [layer.bias for layer in layers if layer.bias is not None]
-        merged = _Layer(
-            np.concatenate([layer.weights for layer in layers], 1), np.concatenate(biases) if biases else None
-        )
+        weights = derived("concat", *(layer.weights for layer in layers), axis=1)
+        merged = _Layer(weights, derived("concat", *biases, axis=0) if biases else None)
         starts = accumulate((layer.weights.shape[1] for layer in layers), initial=0)
-        places.update({(id(w), id(b)): (merged, start) for (w, b), start in zip(layers, starts, strict=False)})
+        places.update({layer: (merged, start) for layer, start in zip(layers, starts, strict=False)})
 
     @rule(_LAYER)
     def slice_of_merged(node: Node, product: Node, x: Node, weights: Node, bias: Node | None = None) -> Node | None:
-        if not (place := places.get((id(weights.attrs["value"]), id(bias and bias.attrs["value"])))):
+        if not (place := places.get(_Layer(weights.weight, bias.weight if bias else None))):
             return None
         merged, start = place
         whole, rank = emit("matmul", x, constant(merged.weights)), len(node.shape)
