@@ -22,6 +22,7 @@ from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError
 
 _SHOWN_VALUES = 6
+_IN_FILES: dict[str, Any] = {"bfloat16": np.float32, "string": str}  # NumPy's files lack these, but for pickles
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -46,11 +47,12 @@ def run(options: argparse.Namespace) -> None:
     with progress("running"):
         results = program(*inputs)
     outputs = {
-        port.name: x.astype(np.float32) if port.dtype.name == "bfloat16" else x  # NumPy's files lack the type
+        port.name: x.astype(_IN_FILES.get(port.dtype.name, x.dtype), copy=False)
         for port, x in zip(program.outputs, results if isinstance(results, tuple) else [results], strict=True)
     }
-    entries: list[dict[str, Any]] = [{"name": n, "dtype": x.dtype.name, "shape": x.shape} for n, x in outputs.items()]
-    rows = [(name, f"{x.dtype}{list(x.shape)}  {_preview(x)}") for name, x in outputs.items()]
+    types = {name: "string" if x.dtype.kind == "U" else x.dtype.name for name, x in outputs.items()}
+    entries: list[dict[str, Any]] = [{"name": n, "dtype": types[n], "shape": x.shape} for n, x in outputs.items()]
+    rows = [(name, f"{types[name]}{list(x.shape)}  {_preview(x)}") for name, x in outputs.items()]
     if options.output:
         arrays.write_outputs(options.output, outputs)
         rows.append(("written to", options.output))
@@ -64,4 +66,6 @@ def _preview(array: Array) -> str:
 
 
 def _listed(array: Array) -> Any:
+    if array.dtype.kind == "U":
+        return array.tolist()
     return np.array([json_number(each) for each in array.ravel().tolist()], object).reshape(array.shape).tolist()

@@ -3,10 +3,12 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self
 
 from hybrid.compiler.state import ProgramState
+from hybrid.compiler.strings import Vocabulary, as_called
 from hybrid.core import dispatch
 from hybrid.core.capture import active_trace, note_effect
 from hybrid.core.generator import KEY_TYPE, new_key
@@ -15,7 +17,8 @@ from hybrid.ir.base.dtypes import Array, is_integer
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.base.text import Table
 from hybrid.ir.base.types import type_of
-from hybrid.ir.graph.nodes import Graph, Port
+from hybrid.ir.graph.interface import Labels
+from hybrid.ir.graph.nodes import Graph
 from hybrid.ir.graph.state import RANDOM_KEY, given_inputs, initial_state
 from hybrid.ir.plan.steps import Step
 from hybrid.runtime import saving
@@ -38,13 +41,31 @@ class Program:
         self._graph, self._executable, self._initial = graph, executable, initial_state(graph)
         self.device, self.isa, self.threads, self.precision = executable.options
         states = {state.output for state in graph.states}
-        self.inputs: tuple[Port, ...] = given_inputs(graph)
-        self.outputs: tuple[Port, ...] = tuple(port for n, port in enumerate(graph.outputs) if n not in states)
+        interface, self._ports = graph.interface, given_inputs(graph)
+        outputs = [port for n, port in enumerate(graph.outputs) if n not in states]
+        self.inputs, self.outputs = as_called(self._ports, interface), as_called(outputs, interface)
+        self._vocabulary = Vocabulary(interface, self._ports, outputs) if interface.string_ports else None
         self._hold(state or self._initial)
 
     def _hold(self, values: Mapping[str, Array]) -> None:
         self._state = ProgramState(values, self.device == "gpu")
         self._run_directly = None if values else self._executable.run_directly
+        if self._vocabulary and self._run_directly:
+            self._run_directly = partial(self._vocabulary.attempt, self._run_directly)
+
+    def _attempt(self) -> Callable[..., Any]:
+        """What a call tries first. It gives None, and nothing ran, unless the inputs need no conversion."""
+        return self._run_directly or self._run_directly_with_state
+
+    @property
+    def metadata(self) -> dict[str, str]:
+        """The keys and values that the model's ONNX file came with."""
+        return dict(self._graph.interface.metadata)
+
+    @property
+    def labels(self) -> dict[str, Labels]:
+        """For each input or output that is a map in the model's ONNX file, the key of each column."""
+        return dict(self._graph.interface.labels)
 
     @property
     def state(self) -> ProgramState:
@@ -93,14 +114,17 @@ class Program:
         if not named and (result := (self._run_directly or self._run_directly_with_state)(*inputs)) is not None:
             return result
         given = self._in_order(inputs, named)
-        values = self._converted(given)
+        values, new_strings = self._converted(given)
         results = self._executable.run(values) if self._run_directly else self._run_with_state(values)
-        if any(map(dispatch.is_tensor, given)):
+        if self._vocabulary:
+            on_host = [_as_tensor(x).cpu().numpy() if type(x) is Resident else x for x in results]
+            results = self._vocabulary.spelled(on_host, new_strings)
+        elif any(map(dispatch.is_tensor, given)):
             results = [_as_tensor(result) for result in results]
         return results[0] if len(results) == 1 else tuple(results)
 
     def _run_directly_with_state(self, *inputs: Any) -> Any:
-        if len(inputs) != len(self.inputs) or active_trace.get():
+        if len(inputs) != len(self.inputs) or active_trace.get() or self._vocabulary:
             return None
         with (state := self._state)._lock:
             return self._executable.run_directly(*inputs, *state._values.values())
@@ -112,7 +136,7 @@ class Program:
 
     def profile(self, /, *inputs: Any, **named: Any) -> Profile:
         """Times each kernel inside real calls with these inputs. The state stays as it is."""
-        values = self._converted(self._in_order(inputs, named))
+        values, _ = self._converted(self._in_order(inputs, named))
         with (state := self._state)._lock:
             return self._executable.profile([*values, *state._values.values()])
 
@@ -166,9 +190,11 @@ class Program:
             raise ArgumentError(f"expected the inputs ({', '.join(map(repr, self.inputs))}), got {', '.join(got)}")
         return [*inputs, *(named[name] for name in rest)]
 
-    def _converted(self, given: Sequence[Any]) -> list[Any]:
-        values = (_value_of(x) if dispatch.is_tensor(x) else x for x in given)
-        return list(map(self._executable.accept, self.inputs, values))
+    def _converted(self, given: Sequence[Any]) -> tuple[list[Any], list[str]]:
+        """The inputs of the executable, and the strings among them that the model does not know."""
+        values = [_value_of(x) if dispatch.is_tensor(x) else x for x in given]
+        values, new_strings = self._vocabulary.numbered(values) if self._vocabulary else (values, [])
+        return list(map(self._executable.accept, self._ports, values)), new_strings
 
     def __repr__(self) -> str:
         signature = f"({', '.join(map(repr, self.inputs))}) -> ({', '.join(map(repr, self.outputs))})"

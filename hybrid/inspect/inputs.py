@@ -11,6 +11,7 @@ import numpy as np
 
 from hybrid.compiler.dynamic_axes import formula_in
 from hybrid.compiler.program import Program, parts_of
+from hybrid.compiler.strings import Vocabulary
 from hybrid.core import dispatch
 from hybrid.ir.base.dtypes import Array, is_integer
 from hybrid.ir.base.errors import ArgumentError, ShapeError
@@ -72,6 +73,8 @@ def example_inputs(model: Graph | Program, sizes: Mapping[str, int] | None = Non
             raise ShapeError(f"input {name!r}: {shape} is past the limit of {_MAX_EXAMPLE_ELEMENTS:,} elements")
         drawn = generator.standard_normal(shape, np.float32) if dtype.is_floating_point else np.ones(shape, bool)
         inputs[name] = np.asarray(drawn, dtype.numpy)
+        if name in graph.interface.string_ports:
+            inputs[name] = np.full(shape, "".join(graph.interface.strings[:1]), object)
     return inputs
 
 
@@ -87,5 +90,6 @@ def arrays_for(
         got = [f"{len(inputs)} by position", *map(repr, named)]
         raise ArgumentError(f"expected the inputs ({', '.join(map(repr, ports))}), got {', '.join(got)}")
     on_host = {name: x.detach().cpu().numpy() if dispatch.is_tensor(x) else x for name, x in given.items()}
-    arrays = [host_input(port, on_host[port.name]) for port in ports] + list(state.values())
+    values, _ = Vocabulary(graph.interface, ports, ()).numbered([on_host[name] for name in names])
+    arrays = [*map(host_input, ports, values), *state.values()]
     return arrays, bind_dims(graph.inputs, graph.conditions, [x.shape for x in arrays])

@@ -14,17 +14,16 @@ from onnx.backend import base
 from hybrid.compiler.compiling import compile
 from hybrid.compiler.program import Program
 from hybrid.ir.base.errors import ArgumentError, DeviceError, UnsupportedError
-from hybrid.ir.base.types import TensorType, type_of
 from hybrid.ir.graph.nodes import ancestors
 from hybrid.onnx import standard
+from hybrid.onnx.edges import is_setting, port_dtype
 from hybrid.onnx.known import NotKnownError
-from hybrid.onnx.loading import as_declared, input_dtype, specialised
+from hybrid.onnx.loading import as_declared, specialised
 from hybrid.onnx.model import Model, parse_model
 from hybrid.onnx.survey import check_supported
 from hybrid.ops.creation import to_array
 
 _KEPT_PROGRAMS = 16
-_SETTING_ELEMENTS = 64
 
 
 class Backend(base.Backend):
@@ -64,8 +63,9 @@ class PreparedModel(base.BackendRep):
 
     def __init__(self, model: Model) -> None:
         check_supported(model)
-        for declared in model.inputs:
-            input_dtype(declared)
+        for declared in (*model.inputs, *model.graph.outputs):
+            if declared.kind not in ("tensor", ""):
+                raise UnsupportedError(f"{declared.name!r} is of the kind {declared.kind}; the back end takes tensors")
         self._model = model
         self._deciding: frozenset[str] = frozenset()
         self._program = lru_cache(_KEPT_PROGRAMS)(self._compiled)
@@ -82,7 +82,7 @@ class PreparedModel(base.BackendRep):
                 program = self._program(key)
                 break
             except UnsupportedError as error:  # such as a loop that must be unrolled, whose count is an input
-                settings = {name for name, x in arrays.items() if _is_setting(type_of(x))}
+                settings = {name for name, x in arrays.items() if is_setting(x)}
                 if (wanted := error.inputs if isinstance(error, NotKnownError) else settings) <= deciding:
                     raise
                 self._deciding = deciding | wanted
@@ -92,22 +92,18 @@ class PreparedModel(base.BackendRep):
 
     def _compiled(self, key: tuple[tuple[str, tuple[int, ...], bytes | None], ...]) -> Program:
         values = {
-            name: np.frombuffer(content, input_dtype(declared).numpy).reshape(shape)
+            name: np.frombuffer(content, port_dtype(declared).numpy).reshape(shape)
             for declared, (name, shape, content) in zip(self._model.inputs, key, strict=True)
             if content is not None
         }
         graph = specialised(self._model, {}, {name: shape for name, shape, _ in key}, values)
         for node in graph.defined.values():  # a size that is fixed is faster, and broadcasts if it is 1
             inputs = [each for each in ancestors(node.inputs[:1]) if each.op == "input"]
-            if node.op != "while" and inputs and all(_is_setting(each.type) for each in inputs):
+            if node.op != "while" and inputs and all(is_setting(each.type) for each in inputs):
                 error = NotKnownError("a shape depends on a setting")
                 error.inputs = frozenset(each.attrs["name"] for each in inputs)
                 raise error
         return compile(graph)
-
-
-def _is_setting(given: TensorType) -> bool:
-    return not given.dtype.is_floating_point and isinstance(given.numel, int) and given.numel <= _SETTING_ELEMENTS
 
 
 def _in_order(inputs: Any, names: Sequence[str]) -> Sequence[Any]:

@@ -10,48 +10,34 @@ from typing import Any
 import numpy as np
 
 from hybrid.core import dispatch, tape
-from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import Error, FormatError, UnsupportedError
-from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.nodes import Graph, Origin
 from hybrid.onnx import standard
-from hybrid.onnx.element_types import CODES
+from hybrid.onnx.edges import Edges, Given
 from hybrid.onnx.known import ImportTrace, import_trace, resolved
+from hybrid.onnx.labels import Strings, strings
 from hybrid.onnx.limits import MAX_NESTING, MAX_NODES
-from hybrid.onnx.model import Block, Call, Declared, Function, Model, Reference
+from hybrid.onnx.model import Block, Call, Function, Model, Reference
 from hybrid.onnx.operators import OPERATORS
 from hybrid.onnx.operators.registry import Narrow, Subgraph, Value
+from hybrid.onnx.operators.strings import on_strings
 from hybrid.onnx.ordering import needed_calls
 from hybrid.onnx.weights import TensorProto
 from hybrid.tensors import Tensor
 
 
-def import_model(model: Model, inputs: Mapping[str, TensorType | Array]) -> Graph:
+def import_model(model: Model, inputs: Mapping[str, Given]) -> Graph:
     """The graph of a model that has passed the survey. An input given as an array becomes a constant."""
     importer = _Importer(model)
-    builder = importer.trace.builder
+    builder, edges = importer.trace.builder, Edges(model)
     with importer.trace.active(), tape.recording(False), np.errstate(all="ignore"):
         importer.trace.origin = Origin()
         values: dict[str, Value | TensorProto] = dict(model.graph.weights)
-        for name, given in inputs.items():
-            if isinstance(given, TensorType):
-                values[name] = dispatch.from_node(builder.parameter(name, given))
-            else:
-                values[name] = dispatch.from_array(given)
+        values |= {name: edges.input(name, given) for name, given in inputs.items()}
         results = importer.run(model.graph, _Scope(ChainMap(values), model.opset, {}, Origin(), 0))
-        nodes = [dispatch.value_of(_checked_output(*pair)) for pair in zip(model.graph.outputs, results, strict=True)]
-    names = [each.name for each in model.graph.outputs]
-    if not names or len(set(names)) != len(names):
-        raise FormatError(f"expected one or more outputs with distinct names, got {names}")
-    return builder.finish(nodes, names)
-
-
-def _checked_output(declared: Declared, value: Value) -> Tensor:
-    if not isinstance(value, Tensor):
-        raise UnsupportedError(f"the output {declared.name!r} is not a tensor of a supported type")
-    if declared.element_type not in (0, CODES[value.dtype]):
-        raise FormatError(f"the output {declared.name!r} is {value.dtype}, but is declared with another type")
-    return value
+        ports = edges.outputs(results)
+    graph = builder.finish(list(ports.values()), list(ports))
+    return replace(graph, interface=edges.interface(list(importer.trace.strings)))
 
 
 @dataclass(frozen=True)
@@ -76,6 +62,8 @@ class _Scope:
 def _loaded(value: Value | TensorProto) -> Value:
     if not isinstance(value, TensorProto):
         return value
+    if (texts := value.texts) is not None:
+        return strings(texts)
     if value.value.encoding:
         return Narrow(dispatch.from_node(import_trace().emit("constant", (), {"value": value.value})))
     return dispatch.from_array(value.value.read())
@@ -108,6 +96,8 @@ class _Importer:
         inputs, attributes = [scope[name] for name in call.inputs], self._attributes(call, scope)
         if call.operator in self.model.functions:
             results = self._inlined(self.model.functions[call.operator], inputs, attributes, scope)
+        elif Strings in map(type, inputs):
+            results = on_strings(call.operator, inputs, attributes, opset=scope.opset, outputs=len(call.outputs))
         elif call.operator in OPERATORS:
             results = OPERATORS[call.operator](inputs, attributes, opset=scope.opset, outputs=len(call.outputs))
         elif call.operator in standard.FUNCTIONS:

@@ -4,34 +4,38 @@ from __future__ import annotations
 
 import os
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from hybrid.ir.base.dtypes import Array, DType, is_integer
+from hybrid.ir.base.dtypes import Array, is_integer
 from hybrid.ir.base.errors import ArgumentError, FormatError, ShapeError, UnsupportedError
 from hybrid.ir.base.sizes import dim
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.nodes import Graph, Port
-from hybrid.onnx.element_types import dtype_of
+from hybrid.onnx.edges import Given, item_name, keys_read, port_dtype
 from hybrid.onnx.importer import import_model
-from hybrid.onnx.limits import check_shape
+from hybrid.onnx.limits import MAX_LIST, check_shape
 from hybrid.onnx.model import Declared, Model, opened
 from hybrid.onnx.survey import check_supported
+from hybrid.onnx.weights import TensorProto
 from hybrid.runtime.base.inputs import host_input
 
-_NAMELESS = ("?", "*", "None", "-1")  # what some converters write for a dimension without a name
+if TYPE_CHECKING:
+    from onnx import ModelProto
 
 
 def load(
-    path: str | os.PathLike[str],
+    path: str | os.PathLike[str] | bytes | ModelProto,
     *,
     sizes: Mapping[str, int] | None = None,
-    shapes: Mapping[str, Sequence[int | str]] | None = None,
+    shapes: Mapping[str, Sequence[Any]] | None = None,
     values: Mapping[str, Any] | None = None,
 ) -> Graph:
-    """The graph of an ONNX file. Named dimensions stay dynamic; an unnamed one is called `<input>_<axis>`.
+    """The graph of an ONNX model: a file, its bytes or a ModelProto.
 
+    Named dimensions stay dynamic; an unnamed one is called `<input>_<axis>`.
     `sizes` fixes dimensions by name, as in `{"batch": 1}`. `shapes` gives an input's whole shape, of counts
     and names, where the file has none or names its dimensions badly, as in `{"image": ("batch", 3, 224, 224)}`.
+    For a sequence it gives a shape for each item, and an input with an initializer stays one only if it is named.
     `values` makes constants of inputs, such as one that decides a shape or a branch.
     """
     for option, value in (("sizes", sizes), ("shapes", shapes), ("values", values)):
@@ -43,27 +47,59 @@ def load(
 
 
 def specialised(
-    model: Model, sizes: Mapping[str, int], shapes: Mapping[str, Sequence[int | str]], values: Mapping[str, Any]
+    model: Model, sizes: Mapping[str, int], shapes: Mapping[str, Sequence[Any]], values: Mapping[str, Any]
 ) -> Graph:
     """The graph of a model that has passed the survey."""
-    names = [each.name for each in model.inputs]
-    if len(set(names)) != len(names):
-        raise FormatError(f"expected inputs with distinct names, got {names}")
-    if unknown := [name for name in (*shapes, *values) if name not in names]:
+    weights = model.graph.weights
+    inputs = [x for x in model.graph.inputs if x.name not in weights or x.name in shapes or x.name in values]
+    names = [each.name for each in inputs]
+    inputs += [_declared_as(weights[name]) for name in values if name in weights and name not in names]
+    if unknown := [name for name in (*shapes, *values) if name not in names and name not in weights.keys() & values]:
         raise ArgumentError(f"the model has no input {unknown[0]!r}; its inputs are {names}")
-    constants = {each.name: as_declared(values[each.name], each).copy() for each in model.inputs if each.name in values}
-    types = _input_types(model.inputs, sizes, {**shapes, **{name: x.shape for name, x in constants.items()}})
-    return import_model(model, {**types, **constants})
+    given: dict[str, Given] = {}
+    tensors: list[Declared] = []
+    spelled, items = dict(shapes), {}
+    for each in inputs:
+        if each.kind == "optional" and each.name in values and values[each.name] is None:
+            given[each.name] = None
+        elif each.is_sequence:
+            items[each.name] = dict(_items(each, None if each.name in values else shapes.get(each.name)))
+            tensors += [each._replace(name=name, shape=None) for name in items[each.name]]
+            spelled |= items[each.name]
+        elif each.kind == "map":
+            tensors.append(each._replace(shape=(1, len(keys_read(model, each.name)))))
+        else:
+            tensors.append(each)
+            if each.name in values:
+                constant = given[each.name] = as_declared(values[each.name], each).copy()
+                spelled[each.name] = constant.shape
+    if any(len(set(each)) != len(each) for each in (names, [x.name for x in tensors])):
+        raise FormatError(f"expected inputs with distinct names, got {names}")
+    types = _input_types(tensors, sizes, spelled)
+    given |= {name: [types[item] for item in parts] for name, parts in items.items()}
+    return import_model(model, {x.name: given[x.name] if x.name in given else types[x.name] for x in inputs})
+
+
+def _declared_as(weight: TensorProto) -> Declared:
+    return Declared(weight.name, "tensor", weight.element_type, weight.shape)
+
+
+def _items(sequence: Declared, shapes: Sequence[Any] | None) -> list[tuple[str, Any]]:
+    if shapes is None:
+        raise UnsupportedError(f"the input {sequence.name!r} is a sequence; `shapes` gives a shape for each item")
+    if not isinstance(shapes, tuple | list) or len(shapes) > MAX_LIST:
+        raise ArgumentError(f"shapes: expected a list of at most {MAX_LIST} shapes for {sequence.name!r}")
+    return [(item_name(sequence.name, number), shape) for number, shape in enumerate(shapes)]
 
 
 def as_declared(value: Any, declared: Declared) -> Array:
-    return host_input(Port(declared.name, input_dtype(declared), ()), value)
+    return host_input(Port(declared.name, port_dtype(declared), ()), value)
 
 
 def _input_types(
     inputs: Sequence[Declared], sizes: Mapping[str, int], shapes: Mapping[str, Sequence[int | str]]
 ) -> dict[str, TensorType]:
-    dtypes = {each.name: input_dtype(each) for each in inputs}
+    dtypes = {each.name: port_dtype(each) for each in inputs}
     spelled = _with_fresh_names({each.name: _shape(each, shapes.get(each.name)) for each in inputs})
     dims = list(dict.fromkeys(size for shape in spelled.values() for size in shape if isinstance(size, str)))
     for name, size in sizes.items():
@@ -80,13 +116,6 @@ def _input_types(
     return types
 
 
-def input_dtype(declared: Declared) -> DType:
-    if declared.kind != "tensor":
-        kind = declared.kind or "value without a type"
-        raise UnsupportedError(f"the input {declared.name!r} is of the kind {kind}, but only tensors are supported")
-    return dtype_of(declared.element_type)
-
-
 def _is_count(size: Any) -> bool:
     return is_integer(size) and size >= 0
 
@@ -95,7 +124,7 @@ def _shape(declared: Declared, given: Sequence[int | str] | None) -> Sequence[in
     if given is None:
         if declared.shape is None:
             raise UnsupportedError(f"the input {declared.name!r} has no declared shape; `shapes` gives it one")
-        return [None if size in _NAMELESS or size == -1 else size for size in declared.shape]
+        return declared.sizes
     if not isinstance(given, tuple | list) or not all(_is_count(n) or (isinstance(n, str) and n) for n in given):
         raise ArgumentError(f"shapes: expected counts and names for {declared.name!r}, got {given!r}")
     # A fixed size stays: the model's constants may depend on it.

@@ -14,6 +14,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hybrid.ir.base.errors import ArgumentError, FormatError, UnsupportedError
+from hybrid.onnx.element_types import tensor_type_name, type_name
 from hybrid.onnx.limits import MAX_NESTING
 from hybrid.onnx.weights import Source, TensorProto, refuse_lfs_pointer
 from hybrid.onnx.wire import Buffer, Message, TruncatedError
@@ -21,15 +22,41 @@ from hybrid.onnx.wire import Buffer, Message, TruncatedError
 _IR_VERSION_KEY = b"\x08"  # how every writer's ModelProto starts
 _ATTRIBUTE_TYPES = 15
 _TYPE_KINDS = {1: "tensor", 4: "sequence", 5: "map", 7: "opaque value", 8: "sparse tensor", 9: "optional"}
+_CONTAINERS = {"sequence": "seq(", "map": "map({},", "optional": "optional("}
 
 
 class Declared(NamedTuple):
-    """A graph's input or output. A size is a count, a name or None; so is a shape of unknown rank None."""
+    """A graph's input or output. A size is a count, a name or None; so is a shape of unknown rank None.
+
+    The element type and the shape are those of the innermost tensors, and `spelling` reads "seq(tensor(float))".
+    """
 
     name: str
     kind: str
     element_type: int
     shape: tuple[int | str | None, ...] | None
+    spelling: str = ""
+
+    @property
+    def is_sequence(self) -> bool:
+        return self.spelling.removeprefix("optional(").startswith("seq(")
+
+    @property
+    def sizes(self) -> list[int | str | None]:
+        """With None for all that converters write for a dimension without a name."""
+        return [None if size in (-1, "?", "*", "None", "-1") else size for size in self.shape or ()]
+
+
+class About(NamedTuple):
+    """What a model says about itself."""
+
+    producer: str
+    domain: str
+    version: int
+    description: str
+    graph_name: str
+    graph_description: str
+    metadata: dict[str, str]
 
 
 class Reference(NamedTuple):
@@ -87,6 +114,8 @@ class Model(NamedTuple):
     graph: Block
     functions: Mapping[str, Function]
     opset: int
+    ir_version: int
+    about: About
 
     @property
     def inputs(self) -> list[Declared]:
@@ -108,15 +137,25 @@ class Model(NamedTuple):
 
 
 @contextmanager
-def opened(path: str | os.PathLike[str]) -> Iterator[Model]:
-    """The model in a file. Its weights can be read until the block ends."""
+def opened(path: object) -> Iterator[Model]:
+    """The model in a file, in bytes or in a ModelProto. Its weights can be read until the block ends."""
+    if getattr(getattr(path, "DESCRIPTOR", None), "name", None) == "ModelProto":
+        path = path.SerializeToString()  # type: ignore[attr-defined]
+    if isinstance(path, bytes | bytearray | memoryview):
+        yield parse_model(bytes(path))
+        return
     if not isinstance(path, str | os.PathLike):
-        raise ArgumentError(f"expected the path of an ONNX file, got {type(path).__name__}")
-    with open(path, "rb") as stream:
-        if os.fstat(stream.fileno()).st_size == 0:
-            raise FormatError(f"{path} is not an ONNX model: it is empty")
-        with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
-            yield _model(buffer, Source(stream, Path(path)), str(path))
+        raise ArgumentError(f"expected the path of an ONNX file, its bytes or a ModelProto, got {type(path).__name__}")
+    with open(path, "rb") as stream, in_file(stream, path) as model:
+        yield model
+
+
+@contextmanager
+def in_file(stream: io.BufferedReader, path: str | os.PathLike[str]) -> Iterator[Model]:
+    if os.fstat(stream.fileno()).st_size == 0:
+        raise FormatError(f"{path} is not an ONNX model: it is empty")
+    with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
+        yield _model(buffer, Source(stream, Path(path)), str(path))
 
 
 def parse_model(content: bytes) -> Model:
@@ -139,7 +178,10 @@ def _model(buffer: Buffer, source: Source, label: str) -> Model:
             _qualified(each.text(10), each.text(1), each.text(13)): _function(each, source)
             for each in message.messages(25)
         }
-        return Model(_graph(message.message(7), source, 0), functions, _opset(message.messages(8)))
+        graph, metadata = message.message(7), {each.text(1): each.text(2) for each in message.messages(14)}
+        texts = message.text(6), graph.text(2), graph.text(10)
+        about = About(message.text(2), message.text(4), message.integer(5), *texts, metadata)
+        return Model(_graph(graph, source, 0), functions, _opset(message.messages(8)), message.integer(1), about)
     except FormatError as error:
         truncated = isinstance(error, TruncatedError) and buffer[:1] == _IR_VERSION_KEY
         verdict = "is truncated" if truncated else "is not an ONNX model, or is damaged"
@@ -176,12 +218,20 @@ def _graph(message: Message, source: Source, depth: int) -> Block:
 
 
 def _declared(message: Message) -> Declared:
-    type_ = message.message(2)
-    kind, parts = type_.one_of(_TYPE_KINDS)
-    tensor = Message(type_.buffer, *parts) if kind == 1 else Message(type_.buffer)
+    kinds, type_, outer = [], message.message(2), ""
+    while True:
+        kind, parts = type_.one_of(_TYPE_KINDS)
+        kinds.append(_TYPE_KINDS.get(kind, ""))
+        inner = Message(type_.buffer, *parts)
+        if kinds[-1] not in _CONTAINERS or len(kinds) > MAX_NESTING:
+            break
+        outer += _CONTAINERS[kinds[-1]].format(kinds[-1] == "map" and type_name(inner.code(1)))
+        type_ = inner.message(2 if kinds[-1] == "map" else 1)
+    tensor = inner if kinds[-1] == "tensor" else Message(type_.buffer)
+    spelling = outer + tensor_type_name(tensor.code(1)) + ")" * (len(kinds) - 1)
     dims = tensor.message(2).messages(1)
     sizes = tuple(each.integer(1) if each.one_of([2], [1])[0] == 1 else each.text(2) or None for each in dims)
-    return Declared(message.text(1), _TYPE_KINDS.get(kind, ""), tensor.code(1), sizes if tensor.has(2) else None)
+    return Declared(message.text(1), kinds[0], tensor.code(1), sizes if tensor.has(2) else None, spelling)
 
 
 def _call(message: Message, source: Source, depth: int) -> Call:

@@ -35,12 +35,15 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
         raise ArgumentError(f"expected a graph, as hybrid.trace makes of a model, got {type(graph).__name__}")
     if not isinstance(path, str | os.PathLike):
         raise ArgumentError(f"expected a path to write to, got {type(path).__name__}")
+    if graph.interface.string_ports:
+        raise UnsupportedError("a graph that takes or gives strings can be saved only as a program, in a .hyb file")
     if (stateless := without_state(graph)) is None:
         raise UnsupportedError(
             f"an ONNX file keeps no state, and the outputs depend on some of {list(initial_state(graph))}; "
             "save a .hyb file, or take those as inputs and return their new values"
         )
     model, weights = _model_without_weights(stateless)
+    helper.set_model_props(model, dict(graph.interface.metadata))
     with ExitStack() as files:
         model_file = files.enter_context(replacing(path))
         data_path = Path(f"{path}.data")

@@ -18,13 +18,13 @@ from hybrid.ir.base.errors import FormatError
 from hybrid.ir.base.pages import paged_empty
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.weights import Stored
-from hybrid.onnx.element_types import NARROW, dtype_of
+from hybrid.onnx.element_types import NARROW, STRING, dtype_of
 from hybrid.onnx.limits import check_shape
 from hybrid.onnx.wire import Message
 
 # The fields of TensorProto.
 _DIMS, _DATA_TYPE, _FLOAT_DATA, _INT32_DATA, _INT64_DATA, _NAME, _RAW_DATA = 1, 2, 4, 5, 7, 8, 9
-_DOUBLE_DATA, _UINT64_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 10, 11, 13, 14
+_STRING_DATA, _DOUBLE_DATA, _UINT64_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 6, 10, 11, 13, 14
 _LOCATIONS = 2  # in the model, or external
 
 
@@ -47,6 +47,25 @@ class TensorProto:
         return self.message.text(_NAME)
 
     @property
+    def element_type(self) -> int:
+        return self.message.code(_DATA_TYPE)
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        check_shape(shape := tuple(self.message.integers(_DIMS)), f"tensor {self.name!r}")
+        return shape
+
+    @property
+    def texts(self) -> Array | None:
+        """The elements, if they are strings."""
+        if self.element_type != STRING:
+            return None
+        shape, texts = self.shape, self.message.texts(_STRING_DATA)
+        if len(texts) != math.prod(shape):
+            raise FormatError(f"tensor {self.name!r} declares {math.prod(shape):,} elements, but holds {len(texts):,}")
+        return np.array(texts, object).reshape(shape)
+
+    @property
     def location(self) -> str:
         """The file of its external data, relative to the model's folder."""
         return self._external_entries().get("location", "")
@@ -56,8 +75,7 @@ class TensorProto:
 
     @cached_property
     def value(self) -> Stored:
-        shape, code = tuple(self.message.integers(_DIMS)), self.message.code(_DATA_TYPE)
-        check_shape(shape, f"tensor {self.name!r}")
+        shape, code = self.shape, self.element_type
         count = math.prod(shape)
         if code not in NARROW:
             elements = self._elements(dtype_of(code), count)

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from hybrid.compiler.program import Program
-from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.dtypes import Array, string
 from hybrid.ir.graph.nodes import Port
 from hybrid.serve import json_text, tensors
 from hybrid.serve.limits import Refusal
@@ -20,6 +20,7 @@ MODEL_VERSION = "1"
 
 # Extensions that would change a request's meaning. The protocol lets a server ignore other parameters.
 _UNSUPPORTED = ("classification", "shared_memory_region")
+_MAX_JSON_WITH_STRINGS = 2 << 20
 _TYPE_NAMES = {str: "a string", list: "a list", dict: "an object", bool: "true or false", int: "an integer"}
 
 Field = TypeVar("Field")
@@ -79,6 +80,10 @@ def parse_request(program: Program, body: bytearray, json_length: int | None, ma
         raise Refusal(f"{JSON_LENGTH_HEADER} is {json_length:,}, but the body has {len(body):,} bytes")
     start, end = len(BOM_UTF8) if body.startswith(BOM_UTF8) else 0, json_length or len(body)
     raw, is_short = memoryview(body)[end:], end <= 2 * json_text.PIECE_BYTES
+    if not is_short and any(port.dtype is string for port in program.inputs):  # pieces cannot be cut among strings
+        if end > _MAX_JSON_WITH_STRINGS:
+            raise Refusal(f"JSON with strings is limited to {_MAX_JSON_WITH_STRINGS:,} bytes; send binary data", 413)
+        is_short = True
     request = json_text.parsed(body[start:end]) if is_short else json_text.parsed_without_data(body, start, end)
     if not isinstance(request, dict):
         raise Refusal(f"expected the body to be an object, got {reprlib.repr(request)}")
@@ -109,6 +114,8 @@ def parse_raw_request(program: Program, body: bytearray, batch_axis: int | None)
     if len(program.inputs) != 1:
         raise Refusal(f"a raw binary request needs a model with one input, and this one has {len(program.inputs)}")
     (port,) = program.inputs
+    if port.dtype is string:
+        raise Refusal("a raw binary request cannot hold strings; it needs the JSON")
     unknown = [axis for axis, size in enumerate(port.shape) if not isinstance(size, int)]
     if len(unknown) > 1 and batch_axis in unknown:  # as in Triton, the request is then one row
         unknown.remove(batch_axis)

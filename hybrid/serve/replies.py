@@ -59,8 +59,8 @@ def reply_to(name: str, program: Program, request: Inference, results: Sequence[
         entry = {"name": port.name, "datatype": tensors.DATATYPES[port.dtype], "shape": array.shape}
         text.append((b"," if number else b"") + _open(entry))
         if binary:
-            text.append(b',"parameters":{"binary_data_size":%d}}' % array.nbytes)
             raw.append(tensors.to_bytes(array))
+            text.append(b',"parameters":{"binary_data_size":%d}}' % len(raw[-1]))
         else:
             text += [b',"data":[', *_elements(array), b"]}"]
     text.append(b"]}")

@@ -10,16 +10,19 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.ir.base.dtypes import DTYPES, Array, DType, as_dtype, bool_
+from hybrid.ir.base.dtypes import DTYPES, Array, DType, as_dtype, bool_, string
 from hybrid.ir.graph.nodes import Port
 from hybrid.serve.json_text import ListText
 from hybrid.serve.limits import Refusal
 
 DATATYPES = {dtype: name.upper().replace("BFLOAT", "BF").replace("FLOAT", "FP") for name, dtype in DTYPES.items()}
+DATATYPES[string] = "BYTES"
 
 # JSON has no number for these. Protobuf's JSON mapping spells them so, and NumPy and JavaScript read them.
 _NOT_FINITE = {"NaN": math.nan, "Infinity": math.inf, "-Infinity": -math.inf}
 _ELEMENTS: dict[str, set[type]] = {"bool": {bool}, "int": {int}, "uint": {int}, "float": {int, float}}
+_ELEMENTS["string"] = {str}
+_LENGTH_BYTES = 4  # before each string among raw bytes
 
 
 def described(port: Port) -> dict[str, Any]:
@@ -29,7 +32,8 @@ def described(port: Port) -> dict[str, Any]:
 
 def configured(port: Port) -> dict[str, Any]:
     """As Triton's model configuration spells it."""
-    return {"name": port.name, "data_type": f"TYPE_{DATATYPES[port.dtype]}", "dims": described(port)["shape"]}
+    datatype = "STRING" if port.dtype is string else DATATYPES[port.dtype]
+    return {"name": port.name, "data_type": f"TYPE_{datatype}", "dims": described(port)["shape"]}
 
 
 def from_json(data: Any, dtype: DType, shape: Sequence[int]) -> Array:
@@ -99,6 +103,8 @@ def _special(value: Any, dtype: DType) -> float:
 
 
 def from_bytes(content: memoryview, dtype: DType, shape: Sequence[int]) -> Array:
+    if dtype is string:
+        return _strings_from_bytes(content, shape)
     if len(content) != (expected := math.prod(shape) * dtype.itemsize):
         raise Refusal(f"{DATATYPES[dtype]} data of shape {list(shape)} has {expected:,} bytes, got {len(content):,}")
     raw = np.frombuffer(content, np.uint8)
@@ -106,8 +112,22 @@ def from_bytes(content: memoryview, dtype: DType, shape: Sequence[int]) -> Array
     return elements.reshape(shape)
 
 
+def _strings_from_bytes(content: memoryview, shape: Sequence[int]) -> Array:
+    texts: list[str] = []
+    end, count = 0, math.prod(shape)
+    while end < len(content) and len(texts) < count:
+        start = end + _LENGTH_BYTES
+        end = start + int.from_bytes(content[end:start], "little")
+        texts.append(str(content[start:end], "utf-8", "backslashreplace"))
+    if (end, len(texts)) != (len(content), count):
+        raise Refusal(f"its {len(content):,} bytes are not {count:,} strings, each after its length in 4 bytes")
+    return np.array(texts, object).reshape(shape)
+
+
 def to_json(array: Array) -> Array | list[Any]:
     """The elements in row-major order, as orjson writes them."""
+    if array.dtype == object:
+        return list(array.flat)
     dtype, flat = as_dtype(array.dtype), array.ravel()
     flat = flat.astype(np.float32) if dtype.is_half else flat
     if not dtype.is_floating_point or np.isfinite(flat).all():
@@ -116,4 +136,7 @@ def to_json(array: Array) -> Array | list[Any]:
 
 
 def to_bytes(array: Array) -> memoryview:
+    if array.dtype == object:
+        parts = (text.encode() for text in array.flat)
+        return memoryview(b"".join(len(part).to_bytes(_LENGTH_BYTES, "little") + part for part in parts))
     return array.ravel().view(np.uint8).data

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 import reprlib
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NoReturn
 
 from hybrid.ir.base import sizes
@@ -17,6 +18,7 @@ from hybrid.ir.formats import migrations
 from hybrid.ir.formats.magnitudes import MAX_TERMS, Magnitudes, multiplied
 from hybrid.ir.graph.builder import Builder
 from hybrid.ir.graph.composites import body_of
+from hybrid.ir.graph.interface import Interface
 from hybrid.ir.graph.nodes import Graph, Node, Origin
 from hybrid.ir.graph.state import keeping
 from hybrid.ir.graph.verify import verify
@@ -26,20 +28,23 @@ from hybrid.ir.ops.type_rules import MAX_RANK
 
 MAX_NODES = 1_000_000  # with composites written out
 MAX_INTEGER = 1 << 31  # of a stride, a step or any other attribute that is no size
+_MAX_STRINGS = 1 << 26
 MAX_NESTING = 32  # of sizes in sizes, and of regions in regions
 _READABLE = {name: (op.version, op.attributes) for name, op in OPERATIONS.items() if op.version} | migrations.RETIRED
 
 
 def read_graph(document: Any, tensors: Mapping[str, Array]) -> Graph:
     """Raises `FormatError` unless the graph is sound."""
-    optional = ["states"] if isinstance(document, dict) and "states" in document else []
+    optional = [key for key in ("states", "interface") if isinstance(document, dict) and key in document]
     fields = _object(document, "operators", "inputs", "nodes", "outputs", "conditions", *optional)
     reader = _Reader(_known_operators(fields["operators"]), tensors)
     builder = Builder()
     with builder.active():
         try:
             graph = reader.graph(builder, fields)
-            if optional:
+            if "interface" in optional:
+                graph = replace(graph, interface=_interface(fields["interface"], graph))
+            if "states" in optional:
                 graph = keeping(graph, list(map(reader.tensor, _list(fields["states"], MAX_NODES))))
         except Error as error:
             raise FormatError(str(error)) from None
@@ -73,6 +78,22 @@ def _between(value: Any, low: int, end: int) -> int:
     if type(value) is not int or not low <= value < end:
         _refuse(f"an integer from {low:,} to {end - 1:,}", value)
     return value
+
+
+def _interface(entry: Any, graph: Graph) -> Interface:
+    fields, ports = _object(entry, *Interface._fields), (*graph.inputs, *graph.outputs)
+    if not (isinstance(metadata := fields["metadata"], dict) and isinstance(columns := fields["labels"], dict)):
+        _refuse("objects of metadata and of labels", entry)
+    strings, string_ports, empty = (
+        tuple(map(_text, _list(fields[key], _MAX_STRINGS))) for key in ("strings", "string_ports", "empty_sequences")
+    )
+    labels: dict[str, Any] = {
+        _text(name): tuple(key if type(key) is int else _text(key) for key in _list(keys, _MAX_STRINGS))
+        for name, keys in columns.items()
+    }
+    if any(port.name in string_ports and port.dtype.name != "int64" for port in ports):
+        _refuse("the names of int64 ports as those of strings", string_ports)
+    return Interface({_text(key): _text(text) for key, text in metadata.items()}, strings, string_ports, labels, empty)
 
 
 def _known_operators(versions: Any) -> frozenset[str]:

@@ -62,4 +62,4 @@ def _with_constants(graph: Graph, values: Mapping[Node, Array | Weight]) -> Grap
         condition: re.sub(r"(?<= \(at ).+?:\d+(?=[ )])", lambda place: without_folders(place[0]), message)
         for condition, message in graph.conditions.items()
     }
-    return replace(clone(graph, builder, copy), conditions=conditions)
+    return replace(clone(graph, builder, copy), conditions=conditions, interface=graph.interface)

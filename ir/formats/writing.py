@@ -19,6 +19,8 @@ def write_graph(graph: Graph) -> tuple[dict[str, Any], dict[str, Array]]:
     document = writer.graph(graph)
     if initial := initial_state(graph):
         document["states"] = [writer._attribute("tensor", value) for value in initial.values()]
+    if any(graph.interface):
+        document["interface"] = graph.interface._asdict()
     return {"operators": writer.versions, **document}, writer.tensors
 
 

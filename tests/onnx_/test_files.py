@@ -140,8 +140,8 @@ def test_a_file_that_is_no_model(content, message, tmp_path):
 def test_paths_that_are_no_file(tmp_path):
     with pytest.raises(FileNotFoundError):
         hy.onnx.load(tmp_path / "model.onnx")
-    with pytest.raises(hy.ArgumentError, match="expected the path of an ONNX file, got ModelProto"):
-        hy.onnx.load(linear())
+    with pytest.raises(hy.ArgumentError, match="its bytes or a ModelProto, got GraphProto"):
+        hy.onnx.load(linear().graph)
 
 
 def test_a_file_cut_anywhere_is_called_truncated(tmp_path):
@@ -231,8 +231,8 @@ BAD_MODELS = {
     "mixed types": ("(float[1] x, int64[1] i) => (y) { y = Add(x, i) }", hy.DTypeError, "float32 and int64"),
     "mixed shapes": ("(float[2, 3] a, float[3, 2] b) => (y) { y = Add(a, b) }", hy.ShapeError, r"\[2, 3\].*\[3, 2\]"),
     "wrong output type": ("(float[1] x) => (int64[1] y) { y = Neg(x) }", hy.FormatError, "declared with another"),
-    "strings": ("(string[1] x) => (y) { y = Identity(x) }", hy.UnsupportedError, "type string"),
-    "sequence input": ("(seq(float[1]) x) => (y) { y = Identity(x) }", hy.UnsupportedError, "kind sequence"),
+    "strings": ("(string[1] x) => (y) { y = Neg(x) }", hy.UnsupportedError, "not supported for strings"),
+    "sequence input": ("(seq(float[1]) x) => (y) { y = Identity(x) }", hy.UnsupportedError, "is a sequence"),
     "absurd input": ("(float[9999999, 9999999] x) => (y) { y = Neg(x) }", hy.FormatError, "'x' .* past the limit"),
     "absurd result": ("() => (y) { s = Constant<value_ints = [9999999, 9999999]>()\n y = ConstantOfShape(s) }",
                       hy.FormatError, "ConstantOfShape.*past the limit"),

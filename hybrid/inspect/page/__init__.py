@@ -33,7 +33,7 @@ def report(program: Program, path: str | os.PathLike[str], /, *inputs: Any, titl
         raise UnsupportedError(f"a report holds at most {MAX_NODES:,} nodes, and the graph has {count:,}")
     arrays, dims = arrays_for(program, inputs, named)
     with replacing(path) as stream:
-        content = content_of(program, arrays[: len(program.inputs)], dims, title or Path(path).stem)
+        content = content_of(program, arrays, dims, title or Path(path).stem)
         folder = files(__package__)
         script = "\n".join(folder.joinpath(name).read_text("utf-8") for name in _SCRIPTS)
         page = Template(folder.joinpath("page.html").read_text("utf-8")).substitute(

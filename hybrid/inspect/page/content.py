@@ -25,7 +25,7 @@ def content_of(program: Program, inputs: Sequence[Array], dims: Mapping[str, int
     index = Index(program)
     root, backend = diagram_of(index), index.executable
     numbers = {box: number for number, box in enumerate(root.walk())}
-    layouts, memory, profile = layouts_of(root, numbers), backend.memory(dims), program.profile(*inputs)
+    layouts, memory, profile = layouts_of(root, numbers), backend.memory(dims), backend.profile(inputs)
     sources = _Sources(index)
     texts: dict[str, int] = {}  # equal layers have equal code
 

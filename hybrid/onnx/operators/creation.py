@@ -13,6 +13,7 @@ from hybrid.ir.base.errors import FormatError, ShapeError, UnsupportedError
 from hybrid.ir.base.sizes import Shape, Size, ceildiv, maximum
 from hybrid.onnx.element_types import dtype_of
 from hybrid.onnx.known import float_of, shape_of, small_constant
+from hybrid.onnx.labels import strings
 from hybrid.onnx.operators.registry import Value, operator
 from hybrid.onnx.run_time_sizes import Counts, Unknown, as_scalar, counts_of, entry_of
 from hybrid.ops.indexing import positions
@@ -30,10 +31,13 @@ def constant(
     value_ints: list[int] | None = None,
     value_float: float | None = None,
     value_floats: list[float] | None = None,
+    value_string: str | None = None,
+    value_strings: list[str] | None = None,
 ) -> Value:
     given: list[Any] = [value] if value is not None else []
     given += [from_array(np.array(each, np.int64)) for each in (value_int, value_ints) if each is not None]
     given += [from_array(np.array(each, np.float32)) for each in (value_float, value_floats) if each is not None]
+    given += [strings(each) for each in (value_string, value_strings) if each is not None]
     if len(given) != 1 or isinstance(value, int | float | str | list):
         raise FormatError("expected one attribute that holds the value")
     return given[0]  # type: ignore[no-any-return]

@@ -1,0 +1,123 @@
+"""A model's inputs and outputs as the ports of a graph, which are all tensors.
+
+A sequence has a port for each item, unless its length is dynamic. An empty optional has none. Strings are numbers,
+and maps are rows with a column for each key.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import TypeAlias
+
+from hybrid.core import dispatch
+from hybrid.ir.base.dtypes import Array, DType, int64, string
+from hybrid.ir.base.errors import FormatError, UnsupportedError
+from hybrid.ir.base.types import TensorType
+from hybrid.ir.graph.interface import Interface, Labels
+from hybrid.ir.graph.nodes import Node
+from hybrid.onnx.element_types import CODES, STRING, dtype_of
+from hybrid.onnx.known import import_trace
+from hybrid.onnx.labels import Maps, Strings, plain, strings
+from hybrid.onnx.model import Declared, Model
+from hybrid.onnx.operators.registry import Stacked, Value
+from hybrid.tensors import Tensor
+
+_SETTING_ELEMENTS = 64
+
+# What is known of an input when importing. An array is a constant.
+Given: TypeAlias = "TensorType | list[TensorType] | Array | None"
+
+
+def item_name(sequence: str, position: int) -> str:
+    return f"{sequence}.{position}"
+
+
+def port_dtype(declared: Declared) -> DType:
+    """Of a tensor, of a sequence's items, or of a map's values."""
+    if declared.element_type == STRING and declared.kind in ("tensor", "optional") and not declared.is_sequence:
+        return string
+    if declared.spelling.count("seq(") + declared.spelling.count("map(") > 1 or not declared.element_type:
+        kind = declared.spelling if declared.element_type else declared.kind or "value without a type"
+        raise UnsupportedError(f"the input {declared.name!r} is of the kind {kind}, which is not supported")
+    return dtype_of(declared.element_type)
+
+
+def is_setting(given: TensorType | Array) -> bool:
+    """Whether an input is a few integers, so that a program for each of its values is worth making."""
+    count = given.numel if isinstance(given, TensorType) else given.size
+    return given.dtype.kind[0] in "biu" and isinstance(count, int) and count <= _SETTING_ELEMENTS
+
+
+def keys_read(model: Model, name: str) -> Labels:
+    """Those that the model looks up in an input that is a map."""
+    readers = (call.attributes for call in model.graph.calls if name in call.inputs)
+    lists = (each.get(kind) for each in readers for kind in ("string_vocabulary", "int64_vocabulary"))
+    return tuple(dict.fromkeys(key for each in lists if isinstance(each, list) for key in each))
+
+
+class Edges:
+    """Makes the ports under the import's trace, and notes what they stand for."""
+
+    def __init__(self, model: Model) -> None:
+        self._model, self._maps = model, {each.name for each in model.graph.inputs if each.kind == "map"}
+        self._string_ports: list[str] = []
+        self._labels: dict[str, Labels] = {}
+        self._empty_sequences: list[str] = []
+
+    def input(self, name: str, given: Given) -> Value:
+        if given is None:
+            return None
+        if isinstance(given, list):
+            return [self._parameter(item_name(name, number), each) for number, each in enumerate(given)]
+        if not isinstance(given, TensorType):
+            return strings(given) if given.dtype == object else dispatch.from_array(given)
+        if given.dtype is string:
+            self._string_ports.append(name)
+            return Strings(self._parameter(name, TensorType(int64, given.shape)))
+        if name in self._maps:
+            self._labels[name] = keys_read(self._model, name)
+            return Maps(self._parameter(name, given), self._labels[name])
+        return self._parameter(name, given)
+
+    def _parameter(self, name: str, type: TensorType) -> Tensor:
+        return dispatch.from_node(import_trace().builder.parameter(name, type))
+
+    def outputs(self, values: Sequence[Value]) -> Mapping[str, Node]:
+        declared = self._model.graph.outputs
+        ports = [port for pair in zip(declared, values, strict=True) for port in self._ports(*pair)]
+        for names in ([each.name for each in declared], [name for name, _ in ports]):
+            if not declared or len(set(names)) != len(names):
+                raise FormatError(f"expected one or more outputs with distinct names, got {names}")
+        if not ports:  # a program needs a result
+            ports = [(f"{declared[0].name}.length", dispatch.scalar_tensor(0, int64))]
+        return {name: dispatch.value_of(tensor) for name, tensor in ports}
+
+    def _ports(self, declared: Declared, value: Value) -> Iterator[tuple[str, Tensor]]:
+        name = declared.name
+        kinds = {Stacked: "sequence", list: "sequence", Maps: "sequence", type(None): "optional"}
+        if not isinstance(value, (Tensor, Strings, *kinds)):
+            raise UnsupportedError(f"the output {name!r} is not of a supported type")
+        kind = kinds.get(type(value), "tensor")
+        if declared.kind and kind != "optional" and declared.is_sequence != (kind == "sequence"):
+            raise FormatError(f"the output {name!r} is a {kind}, but is declared as {declared.spelling}")
+        if value is None and declared.kind != "optional":
+            raise FormatError(f"the output {name!r} has no value")
+        if isinstance(value, list):
+            self._empty_sequences += [] if value else [name]
+            ports = [(item_name(name, number), each) for number, each in enumerate(value)]
+        else:
+            ports = [] if value is None else [(name, value.rows if isinstance(value, Stacked | Maps) else plain(value))]
+        if isinstance(value, Maps):
+            self._labels[name] = value.keys
+        if isinstance(value, Strings):
+            self._string_ports.append(name)
+        for port, tensor in ports:
+            dtype = string if isinstance(value, Strings) else tensor.dtype
+            if declared.element_type not in (0, CODES.get(dtype, STRING)):
+                raise FormatError(f"the output {name!r} is {dtype}, but is declared with another type")
+            yield port, tensor
+
+    def interface(self, vocabulary: Sequence[str]) -> Interface:
+        """Strings that reach no port stay out of it."""
+        spellings, ports = tuple(vocabulary) if self._string_ports else (), tuple(dict.fromkeys(self._string_ports))
+        return Interface(self._model.about.metadata, spellings, ports, self._labels, tuple(self._empty_sequences))
