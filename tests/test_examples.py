@@ -69,6 +69,12 @@ def test_the_page_on_state_runs(tmp_path, monkeypatch):
     assert namespace["resumed"].state["level"].tolist() == [0.75] * 2
 
 
+def test_the_page_on_control_flow_runs():
+    (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "control-flow.md").read_text("utf-8"), re.DOTALL)
+    exec(script, namespace := {"__name__": "guide"})
+    assert namespace["roots"].tolist() == pytest.approx([0.5, 0.2], abs=1e-4)
+
+
 def test_the_guide_runs(tmp_path, monkeypatch):
     """Its code blocks make one script."""
     monkeypatch.chdir(tmp_path)

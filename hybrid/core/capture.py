@@ -133,17 +133,6 @@ class Trace:
             for tensor, original in self.rebound.items():
                 tensor._stand_on(original)
 
-    def write_back(self) -> None:
-        """What outlives a trace cannot stand on one of its nodes, so data that was assigned is copied at the end."""
-        final = {}
-        for tensor, original in self.rebound.items():
-            if tensor._type != original._type:
-                raise TraceError(f"assigning data turns a {original._type} tensor from outside into {tensor._type}")
-            if tensor._storage is not original._storage or tensor._step is not original._step:
-                final[original] = tensor.detach().clone()
-        for original, value in final.items():
-            original.copy_(value)
-
     @property
     def module_path(self) -> str:
         """The path of the innermost module that is being called."""

@@ -11,8 +11,9 @@ from hybrid.core.storage import Storage, ViewStep
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import TraceError
 from hybrid.ir.base.ranges import Ranges
+from hybrid.ir.base.sizes import Size
 from hybrid.ir.base.types import TensorType
-from hybrid.ir.graph.builder import Builder, infer
+from hybrid.ir.graph.builder import Builder, emit, infer
 from hybrid.ir.graph.nodes import Graph, Node, Origin, ancestors
 
 if TYPE_CHECKING:
@@ -22,8 +23,9 @@ if TYPE_CHECKING:
 class RegionTrace(Trace):
     """It reads the tensors around it through the trace that it is in, and changes only those that it made."""
 
-    def __init__(self, outer: Trace) -> None:
+    def __init__(self, outer: Trace, turn: Size | None = None) -> None:
         super().__init__()
+        self._turn = turn
         self.outer, self.modules, self._module_paths = outer, outer.modules, outer._module_paths
         self.numbers, self.sizes_read = outer.numbers, dict(outer.sizes_read)
         self._sent_to_gpu = outer._sent_to_gpu
@@ -61,7 +63,12 @@ class RegionTrace(Trace):
         storage.data = node
 
     def feed(self, source: Any, type: TensorType, what: str, undo: Callable[[], None]) -> Node:
-        raise TraceError(f"{user_line()}: {what} differs from run to run, which a branch or a loop cannot hold")
+        """All that a graph for inference is fed is the key of a draw. Each turn of a loop makes its own of that."""
+        with _within(self.outer):
+            key = self.outer.feed(source, type, what, undo)
+        if self._turn is None:
+            return key
+        return emit("xor", key, emit("random_bits", emit("add", key, self._turn), count=4, dtype=key.dtype))
 
     def settle(self, storage: Storage) -> None:
         if self.constant_value(storage.data) is None:

@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable
 from typing import Any, NoReturn, TypeAlias
 
+from hybrid.core import dispatch
 from hybrid.core.capture import active_trace, refuse_python_value
 from hybrid.core.dispatch import scalar_tensor
 from hybrid.ir.base import dtypes
@@ -32,7 +33,7 @@ def _arithmetic(function: Callable[[Any, Any], Any], exact: bool = True) -> tupl
             return for_user(trace.wieldy(size) if trace else size)
         if not all(isinstance(each, TracedSize) or dtypes.is_number(each) for each in pair):
             return NotImplemented
-        whole = all(type(each) in (TracedSize, TracedInt) or dtypes.is_integer(each) for each in pair)
+        whole = all(type(each) in (TracedSize, TracedInt, TracedTest) or dtypes.is_integer(each) for each in pair)
         if whole and (exact or (function is operator.pow and dtypes.is_integer(pair[1]) and pair[1] >= 0)):
             return TracedInt(function(*(scalar_tensor(each, dtypes.int64) for each in pair)))
         return TracedFloat(function(*(scalar_tensor(each, dtypes.float64) for each in pair)), _ratio(function, *pair))
@@ -205,18 +206,36 @@ class TracedFloat(TracedNumber):
         return for_user(shifted // (2 * bottom) - 1 - shifted // (4 * bottom) + (shifted - 1) // (4 * bottom))
 
 
-class TracedTest(TracedSize):
-    """A comparison that the sizes of each call decide. Only `cond` and `while_loop` can go by it."""
+def _logic(function: Callable[[Any, Any], Any]) -> Any:
+    def combine(test: TracedTest, other: Any) -> Any:
+        if type(other) not in (bool, TracedTest):
+            return NotImplemented
+        return TracedTest(function(test.tensor, scalar_tensor(other, dtypes.bool_)), test.text)
 
-    __slots__ = ("outcome", "text")
+    return combine
 
-    def __init__(self, outcome: Any, text: str) -> None:
-        self.outcome, self.text = outcome, text
+
+class TracedTest(TracedNumber):
+    """A comparison that the sizes of each call decide. Tensors, `cond` and `while_loop` take it for a bool."""
+
+    __slots__ = ("text",)
+
+    def __init__(self, tensor: Any, text: str) -> None:
+        self.tensor, self.text = tensor, text
 
     def __index__(self) -> NoReturn:
         refuse_python_value(self.text)
 
+    def __abs__(self) -> Any:
+        return +self
+
+    def __pos__(self) -> Any:
+        return TracedInt(self.tensor.long())
+
     __int__ = __float__ = __bool__ = __hash__ = __repr__ = __index__
+    __and__ = __rand__ = _logic(operator.and_)
+    __or__ = __ror__ = _logic(operator.or_)
+    __xor__ = __rxor__ = _logic(operator.xor)
     symbol = property(__index__)
 
 
@@ -227,12 +246,22 @@ def for_user(size: Size) -> Any:
     return TracedSize(size) if isinstance(size, Sym) else size
 
 
+def is_from_data(value: Any) -> bool:
+    """Whether it is a tensor of one integer, which only the compiled program will know."""
+    if not (dispatch.is_tensor(value) and value.dtype.is_integer and value._type.numel == 1):
+        return False
+    trace = active_trace.get()
+    return trace is not None and trace.inference and dispatch.known_array(value) is None
+
+
 def as_size(value: Any) -> Size:
     """The size behind an argument."""
     if isinstance(value, TracedSize):
         return value.symbol
     if isinstance(value, Sym):
         return value
+    if is_from_data(value) and (trace := active_trace.get()):
+        return trace.size_of(dispatch.value_of(value.long().view(())))
     try:
         return operator.index(value)
     except TypeError:

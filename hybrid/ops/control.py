@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, TypeAlias
 from hybrid.core import dispatch, tape
 from hybrid.core.capture import Trace, active_trace, user_line
 from hybrid.core.regions import RegionTrace
-from hybrid.core.traced_size import TracedSize, TracedTest, for_user
+from hybrid.core.traced_size import TracedSize, for_user
 from hybrid.ir.base.dtypes import bool_, int64, is_integer
 from hybrid.ir.base.errors import ArgumentError, AutogradError, DTypeError, ShapeError
 from hybrid.ir.base.sizes import Size, dim
@@ -123,7 +123,7 @@ def _traced_loop(trace: Trace, body: Body, carried: Tensors, count: Size | None,
     counter, types = trace.new_dim("turn"), [each._type for each in carried]
     dims: tuple[str, ...] = ()
     while True:
-        with (region := RegionTrace(trace)).active():
+        with (region := RegionTrace(trace, dim(counter))).active():
             if count is not None:
                 region.ranges.note(Condition(count - 1 - dim(counter), ">="))
             parameters = [region.builder.parameter(f"carried{n}", each) for n, each in enumerate(types)]
@@ -173,8 +173,8 @@ def _check_arguments(name: str, functions: Sequence[Any], values: Any) -> None:
 
 def _test(value: Any) -> Any:
     """A bool, or a bool tensor without axes."""
-    if isinstance(value, TracedTest):
-        return value.outcome
+    if isinstance(value, TracedSize):
+        value = value._tensor
     if not dispatch.is_tensor(value):
         return bool(value)
     require_equal(value._type.numel, 1, lambda: f"a test must have one element, got shape {list(value._type.shape)}")

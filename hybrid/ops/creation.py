@@ -12,7 +12,7 @@ import numpy as np
 from hybrid.core import devices, dispatch, layout
 from hybrid.core.capture import active_trace, outside_trace
 from hybrid.core.devices import DeviceLike
-from hybrid.core.traced_size import TracedSize, as_shape, as_size
+from hybrid.core.traced_size import TracedSize, as_shape, as_size, is_from_data
 from hybrid.ir.base import dtypes
 from hybrid.ir.base.dtypes import Array, DType, as_dtype
 from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
@@ -199,7 +199,7 @@ def arange(
     requires_grad: bool = False,
 ) -> Tensor:
     bounds = [0, start, step] if end is None else [start, end, step]
-    start, end, step = (each.item() if dispatch.is_tensor(each) else each for each in bounds)
+    start, end, step = (as_size(x) if is_from_data(x) else x.item() if dispatch.is_tensor(x) else x for x in bounds)
     if not dtypes.is_number(step) or step == 0:
         raise ArgumentError(f"arange: expected a fixed step other than 0, got {step}")
     if all(dtypes.is_integer(each) or isinstance(each, Sym | TracedSize) for each in (start, end, step)):

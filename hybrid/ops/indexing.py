@@ -9,7 +9,7 @@ import numpy as np
 
 from hybrid.core import devices, dispatch, gpu_tensors, layout, mutation
 from hybrid.core.storage import Order
-from hybrid.core.traced_size import TracedSize, as_size
+from hybrid.core.traced_size import TracedSize, as_size, is_from_data
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import bool_, int64, is_integer, uint8
 from hybrid.ir.base.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
@@ -180,6 +180,14 @@ def slice_bounds(size: Size, start: Size | None, stop: Size | None, step: int) -
     return first, sizes.ceildiv(sizes.maximum(end - first if step > 0 else first - end, 0), abs(step))
 
 
+def _bound(value: Any, size: Size, step: int) -> Size | None:
+    """A size from data is never negative, so a tensor is first counted from the start."""
+    if is_from_data(value) and step > 0:
+        value = as_index(value)
+        value = where(value < 0, value + size, value).clamp(0, size)
+    return None if value is None else as_size(value)
+
+
 def _single_position(index: Size, size: Size) -> Size:
     position = index + size if sizes.nonnegative(-index - 1) else index
     if isinstance(position, int) and isinstance(size, int) and not 0 <= position < size:
@@ -268,11 +276,11 @@ def _basic_view(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
             continue
         if dispatch.is_tensor(entry):
             indices[len(shape)], entry = wrapped(entry, size), slice(None)
-        start, stop, step = (None if each is None else as_size(each) for each in (entry.start, entry.stop, entry.step))
+        step = 1 if entry.step is None else as_size(entry.step)
         if isinstance(step, Sym) or step == 0:
             raise ArgumentError(f"expected a fixed slice step other than 0, got {step}")
-        first, count = slice_bounds(size, start, stop, step or 1)
-        picks.append((first, step or 1, count))
+        first, count = slice_bounds(size, _bound(entry.start, size, step), _bound(entry.stop, size, step), step)
+        picks.append((first, step, count))
         shape.append(count)
     starts, steps, counts = zip(*picks, strict=True) if picks else ((), (), ())
     view = dispatch.apply("slice", x, starts=starts, steps=steps, shape=counts)

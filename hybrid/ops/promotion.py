@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from hybrid.core import dispatch
-from hybrid.core.traced_size import TracedFloat, TracedSize
+from hybrid.core.traced_size import TracedFloat, TracedSize, TracedTest
 from hybrid.ir.base import dtypes
 from hybrid.ir.base.dtypes import DType
 from hybrid.ir.base.errors import ArgumentError, DTypeError
@@ -38,7 +38,7 @@ def _strength_and_type(operand: Any) -> tuple[int, DType]:
         return 2 if operand._type.shape else 1, operand._type.dtype
     if isinstance(operand, float | np.floating | TracedFloat):
         return 0, dtypes.float32
-    if isinstance(operand, bool | np.bool_):
+    if isinstance(operand, bool | np.bool_ | TracedTest):
         return 0, dtypes.bool_
     if isinstance(operand, int | np.integer | Sym | TracedSize):
         return 0, dtypes.int64

@@ -153,8 +153,10 @@ def _is_fair(error, program, path, rows):
         return "dynamic size" in str(error)
     if isinstance(error, hy.OutOfRangeError):  # PyTorch checks no index where it picks nothing
         return rows < 2
-    if isinstance(error, hy.ShapeError) and re.search(r"#n\d+=[01]\b", str(error)):  # as below, for a size from data
-        return rows < 2 or bool(re.search("cannot broadcast|squeeze|a slice of one element|cannot expand", str(error)))
+    if isinstance(error, hy.ShapeError) and re.search(r"#n\d|a slice of one element", str(error)):
+        # As below, for a size from data.
+        literal = re.search(r"cannot (broadcast|expand).*#n\d+=1\b|a slice of one element", str(error))
+        return rows < 2 or bool(literal) or ".squeeze(" in program
     if isinstance(error, hy.ShapeError):  # a dynamic size never counts as a literal 0 or 1
         return (rows < 2 or "min(" in str(error)) and path not in ("eager", *_FOR_EACH_SIZE)
     return isinstance(error, hy.DeviceError) and "gpu" in path and ("float64" in str(error) or "32 bits" in str(error))
@@ -201,8 +203,8 @@ def survey(seeds, paths, every=1):
     return counts, failures
 
 
-def assert_all_right(seeds, path):
+def assert_all_right(seeds, path, share=0.9):
     counts, failures = survey(seeds, [path])
     for _, _, error in failures:
         raise error
-    assert counts[path, "right"] >= len(seeds) * (0.5 if "gpu" in path else 0.9), "too many programs were refused"
+    assert counts[path, "right"] >= len(seeds) * (0.5 if "gpu" in path else share), "too many programs were refused"
