@@ -46,6 +46,14 @@ def test_a_product_by_einsum_has_pytorchs_strides(equation):
     )
 
 
+def test_a_new_axis_has_pytorchs_stride():
+    def strides(lib):
+        row = lib.ones(6)[::2][None]
+        return row.stride(), (row.expand(2, 1, 3).permute(1, 0, 2) + 0).stride()
+
+    assert strides(hy) == strides(torch)
+
+
 def writing(make, through):
     def function(lib, x):
         y = make(lib, x)

@@ -189,10 +189,15 @@ def reshaped_strides(shape: Shape, strides: Shape, new_shape: Shape) -> Shape | 
             runs.append((size, stride))
     result: list[Size] = []
     covered: Size = 1
+    outer = runs[0][1] if runs else 1  # an axis of size 1 lies just outside its neighbour, which sways later layouts
     for size in reversed(new_shape):
+        if size == 1:
+            result.append(outer)
+            continue
         length, stride = runs[0] if runs else (1, 1)
         result.append(stride * covered)
         covered *= size
+        outer = stride * covered
         if runs and covered == length:
             runs, covered = runs[1:], 1
     return None if runs else tuple(reversed(result))
