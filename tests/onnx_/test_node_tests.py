@@ -23,11 +23,9 @@ from hybrid.onnx.survey import check_supported
 # These miss the tests' own tolerance, and are held to the absolute one here.
 NEAR_MISSES = {
     # The spelled-out graph rounds log(1 + tiny) to 0, in ONNX's reference too.
-    "test_logsoftmax_small_log_probability_.*_expanded.*": 1e-4,
+    "test_logsoftmax_small_log_probability_float(32|64)_.*_expanded.*": 1e-4,
     # The expected values hold a float32 FFT's noise, 2e-7, where the exact result, and ours, is 0.
     "test_dft_inverse(_opset19)?": 1e-6,
-    # The expected values come from a softmax that rounds each step to float16; two differ in their last bits.
-    "test_attention_4d_causal_fp16_expanded": 5e-4,
 }
 REFUSED = (
     "bernoulli|dequantizepacked|image_decoder|tfidfvectorizer|training_dropout"
@@ -103,7 +101,7 @@ def interpreted(proto, arrays, shape_of=lambda array: array.shape):
 def check_coverage(results):
     refused = [name for name, result in results.items() if result == "refused"]
     assert [name for name in refused if not re.match(f"test_({REFUSED})", name)] == []
-    assert Counter(results.values())["passed"] >= 1934
+    assert Counter(results.values())["passed"] >= 1941
 
 
 def test_interpreted(node_tests):
