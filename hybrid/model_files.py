@@ -7,7 +7,9 @@ from pathlib import Path
 
 from hybrid.compiler.compiling import compile
 from hybrid.compiler.program import Program
+from hybrid.core.generator import seeded_key
 from hybrid.ir.base.errors import ArgumentError
+from hybrid.ir.graph.state import RANDOM_KEY
 
 
 def load_program(
@@ -20,18 +22,22 @@ def load_program(
     trust: bool = False,
     sizes: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[int | str]] | None = None,
+    seed: int | None = None,
 ) -> Program:
     if path.suffix.lower() == ".onnx":
         from hybrid.onnx.loading import load  # a saved program starts without the importer
 
-        graph = load(path, sizes=sizes, shapes=shapes)
+        graph = load(path, sizes=sizes, shapes=shapes, seed=seed)
         precision = "float32" if precision is None else precision
         return compile(graph, device=device or "cpu", isa=isa, threads=threads, precision=precision)
     if path.suffix.lower() != ".hyb":
         raise ArgumentError(f"{path}: expected a file whose name ends in .hyb or .onnx")
     if sizes or shapes:
         raise ArgumentError(f"{path}: a saved program keeps its sizes; they can be fixed only in an ONNX file")
-    return Program.load(path, device=device, isa=isa, threads=threads, precision=precision, trust=trust)
+    program = Program.load(path, device=device, isa=isa, threads=threads, precision=precision, trust=trust)
+    if seed is not None and RANDOM_KEY in program.state:
+        program.state[RANDOM_KEY] = seeded_key(seed)
+    return program
 
 
 def files_of(path: Path) -> set[Path]:

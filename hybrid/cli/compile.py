@@ -11,7 +11,7 @@ import argparse
 from pathlib import Path
 
 from hybrid.cli.arguments import add_sizes, check_destination, check_nothing_is_lost
-from hybrid.cli.models import add_device, signature, signature_rows
+from hybrid.cli.models import add_device, add_seed, signature, signature_rows
 from hybrid.cli.terminal import progress, report
 from hybrid.model_files import load_program
 
@@ -32,6 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("model", type=Path, help="an .onnx file, or a .hyb file to copy with new machine code")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: the model's path, ending in .hyb")
     add_device(parser)
+    add_seed(parser)
     parser.add_argument(
         "--targets",
         type=_targets,
@@ -61,6 +62,7 @@ def run(options: argparse.Namespace) -> None:
             precision=options.precision,
             sizes=dict(options.sizes),
             shapes=dict(options.shapes),
+            seed=options.seed,
         )
     targets = options.targets
     if targets is None:

@@ -10,6 +10,7 @@ from typing import Any
 from hybrid.cli.arguments import count
 from hybrid.cli.terminal import progress
 from hybrid.compiler.program import Program
+from hybrid.core.generator import manual_seed
 from hybrid.model_files import load_program
 
 
@@ -22,8 +23,13 @@ def add_device(parser: argparse.ArgumentParser) -> None:
     )
 
 
+def add_seed(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--seed", type=int, help="fixes the numbers that a model with random operators draws")
+
+
 def add_running(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
+    add_seed(parser)
     parser.add_argument("--isa", help="the CPU's instruction set, as `hybrid info` lists them (default: the best)")
     parser.add_argument("--threads", type=count, metavar="COUNT", help="default: the cores that the process may use")
     parser.add_argument(
@@ -35,9 +41,12 @@ def add_running(parser: argparse.ArgumentParser) -> None:
 
 def program_for(path: Path, options: argparse.Namespace) -> Program:
     """With the options of `add_running`."""
+    if options.seed is not None:  # a server draws a key for each request
+        manual_seed(options.seed)
     with progress(f"loading {path}"):
         return load_program(
-            path, **{name: getattr(options, name) for name in ("device", "precision", "isa", "threads", "trust")}
+            path,
+            **{name: getattr(options, name) for name in ("device", "precision", "isa", "threads", "trust", "seed")},
         )
 
 

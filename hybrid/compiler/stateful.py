@@ -13,7 +13,7 @@ from hybrid.compiler.snapshot import Snapshot
 from hybrid.core import dispatch, generator, mutation
 from hybrid.core.capture import Trace, user_line
 from hybrid.core.storage import Storage, ViewStep, steps_between
-from hybrid.ir.base.dtypes import Array, uint32
+from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ShapeError, TraceError
 from hybrid.ir.base.types import TensorType, require_equal
 from hybrid.ir.graph.nodes import Node
@@ -101,15 +101,10 @@ class StateTrace(Trace):
             _refuse_outside_write()
 
     def feed(self, source: Callable[[], Array], type: TensorType, what: str, undo: Callable[[], None]) -> Node:
-        """The key is two seeds, each with half of a count of draws."""
         if what != generator.DRAW:
             return super().feed(source, type, what, undo)
-        key = self._input(RANDOM_KEY, type) if self._key is None else self._key
-        low, high = (dispatch.apply("random_bits", each, count=4, dtype=uint32) for each in (key, key.roll(2)))
-        self._key = following = key.clone()
-        following[1] += 1
-        following[3] += (following[1] == 0).to(uint32)
-        return dispatch.value_of(low ^ high)  # type: ignore[no-any-return]
+        drawn, self._key = generator.split_key(self._input(RANDOM_KEY, type) if self._key is None else self._key)
+        return drawn
 
     def call_in_region(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         before = Snapshot([function, arguments])

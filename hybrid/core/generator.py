@@ -19,6 +19,7 @@ from hybrid.core.devices import DeviceLike
 from hybrid.ir.base.dtypes import Array, is_integer, uint32
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.base.types import TensorType
+from hybrid.ir.graph.nodes import Node
 
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
@@ -107,6 +108,20 @@ def set_rng_state(new_state: Tensor) -> None:
 def new_key() -> Array:
     """What a program's own stream of draws starts from."""
     return _current.get()._next_key()
+
+
+def seeded_key(seed: int) -> Array:
+    """What `new_key` would give right after `manual_seed(seed)`."""
+    return Generator("cpu").manual_seed(seed)._next_key()
+
+
+def split_key(key: Tensor) -> tuple[Node, Tensor]:
+    """A draw's key and the program's next one. The program's is two seeds, each with half of a count of draws."""
+    low, high = (dispatch.apply("random_bits", each, count=4, dtype=uint32) for each in (key, key.roll(2)))
+    following = key.clone()
+    following[1] += 1
+    following[3] += (following[1] == 0).to(uint32)
+    return dispatch.value_of(low ^ high), following
 
 
 def next_key(generator: Generator | None) -> Tensor:

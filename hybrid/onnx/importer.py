@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from hybrid.core import dispatch, tape
+from hybrid.core.generator import new_key, seeded_key
 from hybrid.ir.base.errors import Error, FormatError, UnsupportedError
 from hybrid.ir.graph.nodes import Graph, Origin
+from hybrid.ir.graph.state import NEW, RANDOM_KEY, keeping
 from hybrid.onnx import standard
 from hybrid.onnx.edges import Edges, Given
 from hybrid.onnx.known import ImportTrace, import_trace, resolved
@@ -36,7 +38,11 @@ def import_model(model: Model, inputs: Mapping[str, Given]) -> Graph:
         values |= {name: edges.input(name, given) for name, given in inputs.items()}
         results = importer.run(model.graph, _Scope(ChainMap(values), model.opset, {}, Origin(), 0))
         ports = edges.outputs(results)
-    graph = builder.finish(list(ports.values()), list(ports))
+        key = {} if importer.trace.key is None else {NEW + RANDOM_KEY: dispatch.value_of(importer.trace.key)}
+    graph = builder.finish([*ports.values(), *key.values()], [*ports, *key])
+    if key:
+        seeds = tuple(importer.trace.seeds)
+        graph = keeping(graph, [seeded_key(hash(seeds)) if seeds else new_key()])
     return replace(graph, interface=edges.interface(list(importer.trace.strings)))
 
 

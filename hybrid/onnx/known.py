@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from enum import IntEnum
 from typing import Any, NoReturn, TypeAlias, cast
 
 from hybrid.core import dispatch
 from hybrid.core.capture import Trace, active_trace
+from hybrid.core.generator import split_key
 from hybrid.core.regions import RegionTrace
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import DTypeError, ShapeError, UnsupportedError
@@ -16,7 +17,9 @@ from hybrid.ir.base.sizes import (
     Shape,
     Size,
 )
+from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.nodes import Node, ancestors
+from hybrid.ir.graph.state import OLD, RANDOM_KEY
 from hybrid.onnx import shape_arithmetic
 from hybrid.onnx.half_precision import postpone_rounding
 from hybrid.onnx.limits import MAX_COMPUTED, MAX_LIST, check_shape
@@ -52,6 +55,15 @@ class ImportTrace(Trace):
         self._computed = 0
         self.strings: dict[str, int] = {}  # each with the number that stands for it
         self.unrolled = 1  # how many times the loops around the present node repeat it
+        self.key: Tensor | None = None  # for the next random draw
+        self.seeds: dict[float, None] = {}  # those that random nodes name
+
+    def feed(self, source: Callable[[], Array], type: TensorType, what: str, undo: Callable[[], None]) -> Node:
+        """Only a random draw asks for this."""
+        if self.key is None:
+            self.key = dispatch.from_node(self.builder.parameter(OLD + RANDOM_KEY, type))
+        drawn, self.key = split_key(self.key)
+        return drawn
 
     def check_request(self, attrs: Mapping[str, Any]) -> None:
         check_shape(attrs.get("shape", ()), "its result")  # before a type rule multiplies the sizes out

@@ -6,11 +6,13 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
+from hybrid.core.generator import seeded_key
 from hybrid.ir.base.dtypes import Array, is_integer
 from hybrid.ir.base.errors import ArgumentError, FormatError, ShapeError, UnsupportedError
 from hybrid.ir.base.sizes import dim
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.nodes import Graph, Port
+from hybrid.ir.graph.state import keeping
 from hybrid.onnx.edges import Given, item_name, keys_read, port_dtype
 from hybrid.onnx.importer import import_model
 from hybrid.onnx.limits import MAX_LIST, check_shape
@@ -29,6 +31,7 @@ def load(
     sizes: Mapping[str, int] | None = None,
     shapes: Mapping[str, Sequence[Any]] | None = None,
     values: Mapping[str, Any] | None = None,
+    seed: int | None = None,
 ) -> Graph:
     """The graph of an ONNX model: a file, its bytes or a ModelProto.
 
@@ -37,13 +40,16 @@ def load(
     and names, where the file has none or names its dimensions badly, as in `{"image": ("batch", 3, 224, 224)}`.
     For a sequence it gives a shape for each item, and an input with an initializer stays one only if it is named.
     `values` makes constants of inputs, such as one that decides a shape or a branch.
+    `seed` fixes the numbers that a model with random operators draws; each call still draws others.
     """
     for option, value in (("sizes", sizes), ("shapes", shapes), ("values", values)):
         if not isinstance(value, Mapping | None):
             raise ArgumentError(f"{option}: expected a mapping with names as keys, got {value!r}")
+    key = None if seed is None else seeded_key(seed)
     with opened(path) as model:
         check_supported(model)
-        return specialised(model, sizes or {}, shapes or {}, values or {})
+        graph = specialised(model, sizes or {}, shapes or {}, values or {})
+    return keeping(graph, [key]) if key is not None and graph.states else graph
 
 
 def specialised(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import sys
+from collections.abc import Iterator
 from pathlib import Path
 
 from onnx import defs
@@ -21,10 +22,25 @@ def _row(name: str) -> str:
     return f"| {name} | {known} | {operator.limits} |" if known or operator.limits else ""
 
 
+def _other_row(name: str) -> str:
+    operator = OPERATORS[name]
+    limits = [f"`{attribute}={value!r}`" for attribute, value in operator.only.items()] + [operator.limits]
+    return f"| {name.rpartition('.')[2]} | {', '.join(filter(None, limits))} |" if any(limits) else ""
+
+
+def _other_domains(names: set[str]) -> Iterator[str]:
+    for domain in sorted({name.rpartition(".")[0] for name in names} - {""}):
+        rows = {name: _other_row(name) for name in sorted(names) if name.rpartition(".")[0] == domain}
+        yield f"### {domain}"
+        yield "**Without conditions:** " + ", ".join(n.rpartition(".")[2] for n, row in rows.items() if not row) + "."
+        if any(rows.values()):
+            yield "\n".join(["| Operator | Limits |", "|---|---|", *filter(None, rows.values())])
+
+
 def table() -> str:
     names = {schema.name for schema in defs.get_all_schemas() if not schema.domain}
-    rows = {name: _row(name) for name in sorted(OPERATORS)}
-    supported = OPERATORS.keys() | standard.FUNCTIONS
+    rows = {name: _row(name) for name in sorted(OPERATORS.keys() & names)}
+    supported = rows.keys() | standard.FUNCTIONS
     paragraphs = [
         f"Of the {len(names)} operators of opset {standard.NEWEST_OPSET}, {len(supported)} are supported.",
         "**Without conditions:** " + ", ".join(name for name, row in rows.items() if not row) + ".",
@@ -32,6 +48,7 @@ def table() -> str:
         "**With conditions:**",
         "\n".join(["| Operator | Inputs known at import | Limits |", "|---|---|---|", *filter(None, rows.values())]),
         "**Not supported:** " + ", ".join(sorted(names - supported)) + ".",
+        *_other_domains(OPERATORS.keys() - names),
     ]
     return "\n\n".join(paragraphs) + "\n"
 

@@ -7,7 +7,7 @@ from collections import Counter
 from hybrid.ir.base.errors import FormatError, UnsupportedError
 from hybrid.onnx import standard
 from hybrid.onnx.limits import MAX_NESTING, MAX_NODES
-from hybrid.onnx.model import Block, Call, Model
+from hybrid.onnx.model import Block, Call, Model, Reference
 from hybrid.onnx.operators import OPERATORS
 
 
@@ -38,8 +38,8 @@ class _Survey:
             total += sum(self.count(inner, opset, (*callers, "")) for inner in call.blocks)
             if call.operator in self.model.functions:
                 total += self._function_size(call.operator, callers)
-            elif problem := _problem(call, opset):
-                self.unsupported[problem] += 1
+            else:
+                self.unsupported.update(_problems(call, opset))
         return total
 
     def _function_size(self, name: str, callers: tuple[str, ...]) -> int:
@@ -52,12 +52,18 @@ class _Survey:
         return self._function_sizes[name]
 
 
-def _problem(call: Call, opset: int) -> str | None:
+def _problems(call: Call, opset: int) -> list[str]:
     name = call.operator
     if name not in OPERATORS and name not in standard.FUNCTIONS:
-        return name if name.isprintable() else repr(name)
-    if opset < standard.OLDEST_OPSET and not standard.unchanged_by_oldest_opset(name, opset):
-        return f"{name} of opset {opset}, from before the oldest supported opset {standard.OLDEST_OPSET}"
-    if name in OPERATORS and (unknown := sorted(call.attributes.keys() - OPERATORS[name].parameters.keys())):
-        return f"{name} with the attribute {unknown[0]!r}"
-    return None
+        return [name if name.isprintable() else repr(name)]
+    if not call.domain and opset < standard.OLDEST_OPSET and not standard.unchanged_by_oldest_opset(name, opset):
+        return [f"{name} of opset {opset}, from before the oldest supported opset {standard.OLDEST_OPSET}"]
+    if name not in OPERATORS:
+        return []
+    operator = OPERATORS[name]
+    # The value of a function's argument is checked once it is known.
+    known = {k: v for k, v in call.attributes.items() if not (k in operator.only and isinstance(v, Reference))}
+    refused = operator.refused(known)
+    if call.domain and (most := operator.most_inputs) is not None:  # these gain inputs without a new version
+        refused += [f"input {number}" for number, given in enumerate(call.inputs) if given and number >= most]
+    return [f"{name} with {each}" for each in refused]

@@ -41,8 +41,8 @@ def test_refusals():
         Backend.prepare(model, "CUDA")
     with pytest.raises(hy.ArgumentError, match="ModelProto"):
         Backend.prepare("model.onnx")
-    with pytest.raises(hy.UnsupportedError, match="Bernoulli"):
-        Backend.prepare(model_from("(float[2] x) => (y) { y = Bernoulli(x) }"))
+    with pytest.raises(hy.UnsupportedError, match="ImageDecoder"):
+        Backend.prepare(model_from("(float[2] x) => (y) { y = ImageDecoder(x) }"))
     with pytest.raises(hy.ArgumentError, match="the 2 inputs"):
         Backend.run_model(model, [X])
     with pytest.raises(hy.DTypeError, match="expected int64"):

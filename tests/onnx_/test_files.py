@@ -180,18 +180,18 @@ def test_damage_anywhere_gives_a_graph_or_our_error(tmp_path):
 
 def test_one_error_lists_all_that_is_unsupported(tmp_path):
     text = f"""(float[2] x, bool c) => (y) {{
-        a = Bernoulli(x)
-        b = com.microsoft.FusedGemm(x)
-        d = Bernoulli(a)
+        a = ImageDecoder(x)
+        b = com.microsoft.BeamSearch(x)
+        d = ImageDecoder(a)
         e = Relu<mystery = 1>(d)
         f = local.f(e)
-        y = If(c) <then_branch = t () => (r) {{ r = Multinomial(x) }}, else_branch = u () => (r) {{ r = Neg(x) }}>
-    }} {LOCAL} f (x) => (y) {{ y = RandomNormalLike(x) }}"""
+        y = If(c) <then_branch = t () => (r) {{ r = Missing(x) }}, else_branch = u () => (r) {{ r = Neg(x) }}>
+    }} {LOCAL} f (x) => (y) {{ y = RegexFullMatch(x) }}"""
     with pytest.raises(hy.UnsupportedError) as caught:
         loaded(model_from(text), tmp_path)
     assert str(caught.value) == (
-        "the model uses operators that are not supported: Bernoulli (2 nodes), Multinomial (1 node), "
-        "RandomNormalLike (1 node), Relu with the attribute 'mystery' (1 node), com.microsoft.FusedGemm (1 node)"
+        "the model uses operators that are not supported: ImageDecoder (2 nodes), Missing (1 node), "
+        "RegexFullMatch (1 node), Relu with the attribute 'mystery' (1 node), com.microsoft.BeamSearch (1 node)"
     )
 
 

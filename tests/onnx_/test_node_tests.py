@@ -13,6 +13,7 @@ import hybrid as hy
 from hybrid.ir.base.sizes import dim
 from hybrid.ir.base.types import TensorType, type_of
 from hybrid.ir.graph.interpreter import interpret
+from hybrid.ir.graph.state import given_inputs, initial_state
 from hybrid.ir.graph.verify import verify
 from hybrid.onnx.element_types import DTYPES
 from hybrid.onnx.importer import import_model
@@ -27,8 +28,9 @@ NEAR_MISSES = {
     # The expected values hold a float32 FFT's noise, 2e-7, where the exact result, and ours, is 0.
     "test_dft_inverse(_opset19)?": 1e-6,
 }
+DRAWN = "test_(bernoulli|training_dropout(?!_zero_ratio))"  # their expected values are NumPy's own draws
 REFUSED = (
-    "bernoulli|dequantizepacked|image_decoder|tfidfvectorizer|training_dropout"
+    "dequantizepacked|image_decoder|tfidfvectorizer"
     "|averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 )
 
@@ -68,6 +70,8 @@ def outcome(case, run):
         for outputs, (_, wanted) in zip(results, case.data_sets, strict=True)
         for actual, expected in zip(outputs, wanted, strict=True)
     ]
+    if re.match(DRAWN, case.name):
+        return "drawn" if all((a.dtype, a.shape) == (b.dtype, b.shape) for a, b in pairs) else "wrong"
     if all(agree(*pair, case.rtol, case.atol) for pair in pairs):
         return "passed"
     atol = next((atol for pattern, atol in NEAR_MISSES.items() if re.fullmatch(pattern, case.name)), 0)
@@ -95,7 +99,8 @@ def interpreted(proto, arrays, shape_of=lambda array: array.shape):
                 raise
             deciding |= error.inputs
     verify(graph)
-    return interpret(graph, [feed[port.name] for port in graph.inputs])
+    results = interpret(graph, [*(feed[port.name] for port in given_inputs(graph)), *initial_state(graph).values()])
+    return results[: len(results) - len(graph.states)]
 
 
 def check_coverage(results):

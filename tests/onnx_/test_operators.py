@@ -306,7 +306,7 @@ def test_the_newest_opset_is_the_standard_s():
     assert defs.onnx_opset_version() == standard.NEWEST_OPSET
 
 
-@pytest.mark.parametrize("name", sorted(OPERATORS))
+@pytest.mark.parametrize("name", sorted(filter(defs.has, OPERATORS)))
 def test_every_attribute_of_every_version_is_taken_with_the_standard_s_default(name):
     parameters, schemas = OPERATORS[name].parameters, schemas_since_oldest_opset(name)
     assert schemas
@@ -321,8 +321,8 @@ def test_every_attribute_of_every_version_is_taken_with_the_standard_s_default(n
                 assert ours == pytest.approx(spelled), key
 
 
-def test_every_function_of_the_standard_is_supported_but_two():
+def test_every_function_of_the_standard_is_supported_but_one():
     names = {
         s.name for s in defs.get_all_schemas() if not s.domain and (s.has_function or s.has_context_dependent_function)
     }
-    assert names - OPERATORS.keys() == standard.FUNCTIONS | {"Bernoulli", "SequenceMap"}
+    assert names - OPERATORS.keys() == standard.FUNCTIONS | {"SequenceMap"}

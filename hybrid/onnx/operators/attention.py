@@ -21,7 +21,7 @@ from hybrid.ops.shapes import repeated, stack, unbind, view
 from hybrid.tensors import Tensor
 
 
-def _split_heads(x: Tensor, heads: int | None) -> Tensor:
+def split_heads(x: Tensor, heads: int | None) -> Tensor:
     """[batch, heads, sequence, size]."""
     if x.ndim == 4:
         return x
@@ -31,7 +31,7 @@ def _split_heads(x: Tensor, heads: int | None) -> Tensor:
     return view(x, batch, length, heads, width // heads).transpose(1, 2)
 
 
-def _joined_heads(x: Tensor) -> Tensor:
+def joined_heads(x: Tensor) -> Tensor:
     batch, heads, length, size = shape_of(x)
     return view(x.transpose(1, 2), batch, length, heads * size)
 
@@ -61,7 +61,7 @@ def attention(
     one_of("qk_matmul_output_mode", qk_matmul_output_mode, 0, 1, 2, 3)
     if (past_key is None) != (past_value is None):
         raise FormatError("expected both past_key and past_value, or neither")
-    q, k, v = _split_heads(query, q_num_heads), _split_heads(key, kv_num_heads), _split_heads(value, kv_num_heads)
+    q, k, v = split_heads(query, q_num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
     _, heads, queries, size = shape_of(q)
     offset: Size | Tensor = 0
     if past_key is not None and past_value is not None:
@@ -99,7 +99,7 @@ def attention(
             apply_body(op, capped, *masks, causal=False) for op in ("masked_scores", "attention_weights")
         )
         y, debug = weights @ converted(v, q.dtype), [(scores, capped, masked, weights)[qk_matmul_output_mode]]
-    return y if query.ndim == 4 else _joined_heads(y), *present, *debug
+    return y if query.ndim == 4 else joined_heads(y), *present, *debug
 
 
 def _covering(mask: Tensor, keys: Size, query: Tensor) -> Tensor:
@@ -131,7 +131,7 @@ def rotary_embedding(
     num_heads: int | None = None,
     rotary_embedding_dim: int = 0,
 ) -> Tensor:
-    heads = _split_heads(x, num_heads)
+    heads = split_heads(x, num_heads)
     *outer, size = shape_of(heads)
     turning = rotary_embedding_dim or size
     rotated, rest = sections(heads, 3, [turning, size - turning])
@@ -139,4 +139,4 @@ def rotary_embedding(
     pair_axis, pairs = (4, (turning // 2, 2)) if interleaved else (3, (2, turning // 2))
     a, b = unbind(view(rotated, *outer, *pairs), pair_axis)
     y = concat(view(stack([a * cos - b * sin, a * sin + b * cos], pair_axis), *outer, turning), rest, axis=3)
-    return y if x.ndim == 4 else _joined_heads(y)
+    return y if x.ndim == 4 else joined_heads(y)

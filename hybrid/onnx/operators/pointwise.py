@@ -6,17 +6,15 @@ import math
 from collections.abc import Callable
 from functools import reduce
 
-from hybrid.core.dispatch import apply, scalar_tensor, value_of
+from hybrid.core.dispatch import apply, value_of
 from hybrid.ir.base.dtypes import DType, bool_, float64, int64
-from hybrid.ir.base.errors import UnsupportedError
 from hybrid.onnx.element_types import dtype_of
 from hybrid.onnx.half_precision import explicitly_converted, rounded, unrounded
-from hybrid.onnx.known import Fixed, Source, float_of, import_trace, integer_of, shape_of, small_constant
+from hybrid.onnx.known import Source, import_trace, small_constant
 from hybrid.onnx.operators.registry import Value, chosen, one_of, operator
 from hybrid.ops import activations, trigonometry
 from hybrid.ops import pointwise as ops
 from hybrid.ops.promotion import converted
-from hybrid.ops.shapes import expand
 from hybrid.tensors import Tensor
 
 _FLOAT32_MAX = 3.4028234663852886e38
@@ -196,12 +194,3 @@ def bit_cast(x: Tensor, *, to: int) -> Tensor:
 @operator("Identity", any_values=True)
 def identity(x: Value) -> Value:
     return x
-
-
-@operator("Dropout", limits="not in training mode, unless the ratio is 0")
-def dropout(
-    x: Tensor, ratio: Fixed | None = None, training_mode: Fixed | None = None, *, seed: int | None = None, opset: int
-) -> tuple[Tensor, Tensor]:
-    if training_mode is not None and integer_of(training_mode) and (ratio is None or float_of(ratio)):
-        raise UnsupportedError("dropout in training mode is random, which a graph for inference cannot be")
-    return x, expand(scalar_tensor(1, bool_ if opset >= 10 else x.dtype), shape_of(x))

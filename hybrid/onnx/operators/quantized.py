@@ -19,7 +19,7 @@ from hybrid.ops.shapes import axis_of, repeated, strided, view
 from hybrid.tensors import Tensor
 
 
-def _aligned(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
+def aligned(parameter: Tensor, x: Tensor, axis: int, block_size: int = 0) -> Tensor:
     """A scale or zero point for the whole tensor, for each position on an axis or for each block, to broadcast."""
     if parameter._type.numel == 1:
         return view(parameter, ())
@@ -33,10 +33,10 @@ def _centred(x: Tensor, zero_point: Tensor | None, axis: int, block_size: int = 
     if not x.dtype.is_integer:
         raise DTypeError(f"expected quantised integers, got {x.dtype}")
     wide = converted(x, int32)
-    return wide if zero_point is None else wide - converted(_aligned(zero_point, x, axis, block_size), int32)
+    return wide if zero_point is None else wide - converted(aligned(zero_point, x, axis, block_size), int32)
 
 
-def _saturated(steps: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
+def saturated(steps: Tensor, zero_point: Tensor | None, dtype: DType) -> Tensor:
     level = converted(steps, float32).round()
     if zero_point is not None:
         level = level + converted(zero_point, float32)
@@ -58,10 +58,10 @@ def quantize_linear(
 ) -> Tensor:
     """`saturate` concerns only the 8-bit floats."""
     working = dtype_of(precision) if precision else scale.dtype
-    steps = converted(x, working) / converted(_aligned(scale, x, axis, block_size), working)
+    steps = converted(x, working) / converted(aligned(scale, x, axis, block_size), working)
     if zero_point is None:
-        return _saturated(steps, None, dtype_of(output_dtype) if output_dtype else uint8)
-    return _saturated(steps, _aligned(zero_point, x, axis, block_size), zero_point.dtype)
+        return saturated(steps, None, dtype_of(output_dtype) if output_dtype else uint8)
+    return saturated(steps, aligned(zero_point, x, axis, block_size), zero_point.dtype)
 
 
 @operator("DequantizeLinear", any_values=True, limits="from integers, those of 2 and 4 bits in stored weights only")
@@ -76,7 +76,7 @@ def dequantize_linear(
 ) -> Tensor:
     x = x.tensor if isinstance(x, Narrow) else x
     steps = _centred(x, zero_point.tensor if isinstance(zero_point, Narrow) else zero_point, axis, block_size)
-    y = converted(steps, float32) * converted(_aligned(scale, x, axis, block_size), float32)
+    y = converted(steps, float32) * converted(aligned(scale, x, axis, block_size), float32)
     return converted(y, dtype_of(output_dtype) if output_dtype else scale.dtype)
 
 
@@ -84,8 +84,8 @@ def dequantize_linear(
 def dynamic_quantize_linear(x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     low, high = x.amin().minimum(0), x.amax().maximum(0)
     scale = where(high == low, scalar_tensor(1, x.dtype), (high - low) / 255)
-    zero_point = _saturated(-low / scale, None, uint8)
-    return _saturated(x / scale, zero_point, uint8), scale, zero_point
+    zero_point = saturated(-low / scale, None, uint8)
+    return saturated(x / scale, zero_point, uint8), scale, zero_point
 
 
 @operator("MatMulInteger")
@@ -106,8 +106,8 @@ def quantized_matmul(
 ) -> Tensor:
     rows, columns, result = (converted(each, float32) for each in (a_scale, b_scale, y_scale))
     total = converted(matmul_integer(a, b, a_zero, b_zero), float32)
-    factor = _aligned(rows, a, -2) * _aligned(columns, b, -1) / _aligned(result, total, -2)
-    return _saturated(total * factor, _aligned(y_zero, total, -2), y_zero.dtype)
+    factor = aligned(rows, a, -2) * aligned(columns, b, -1) / aligned(result, total, -2)
+    return saturated(total * factor, aligned(y_zero, total, -2), y_zero.dtype)
 
 
 @operator("ConvInteger", options_of=conv)
@@ -137,5 +137,5 @@ def quantized_conv(
     total = conv_integer(x, weight, x_zero, weight_zero, **options)
     if bias is not None:
         total = total + per_channel(bias, total)
-    factor = view(x_scale, ()) * _aligned(weight_scale, total, 1) / view(y_scale, ())
-    return _saturated(converted(total, float32) * factor, view(y_zero, ()), y_zero.dtype)
+    factor = view(x_scale, ()) * aligned(weight_scale, total, 1) / view(y_scale, ())
+    return saturated(converted(total, float32) * factor, view(y_zero, ()), y_zero.dtype)

@@ -20,7 +20,7 @@ from hybrid.ops.shapes import expand, view
 from hybrid.tensors import Tensor
 
 # Each function, and the defaults of the parameters that it takes from activation_alpha and activation_beta.
-_ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
+ACTIVATIONS: dict[str, tuple[Callable[..., Tensor], dict[str, float]]] = {
     "relu": (Tensor.relu, {}),
     "tanh": (Tensor.tanh, {}),
     "sigmoid": (Tensor.sigmoid, {}),
@@ -51,7 +51,7 @@ Cell: TypeAlias = Callable[..., list[Tensor]]
 def _activations(names: Sequence[str], alphas: Sequence[float], betas: Sequence[float]) -> Iterator[Activation]:
     given = {"alpha": iter(alphas), "beta": iter(betas)}
     for name in names:
-        function, defaults = chosen("activations", name.lower(), _ACTIVATIONS)
+        function, defaults = chosen("activations", name.lower(), ACTIVATIONS)
         yield partial(function, **{key: next(given[key], default) for key, default in defaults.items()})
 
 
@@ -64,7 +64,7 @@ def _parts(x: Tensor, count: int) -> list[Tensor]:
     return sections(x, x.ndim - 1, [size] * count)
 
 
-def _layer(
+def layer(
     cell: Cell,
     usual_activations: list[str],
     x: Tensor,
@@ -122,7 +122,7 @@ def _run(
     return [where(active, y, 0), *(where(active[0], final, 0) for final in finals)]
 
 
-@operator("RNN", widened=True, options_of=_layer)
+@operator("RNN", widened=True, options_of=layer)
 def rnn(
     x: Tensor,
     weight: Tensor,
@@ -135,10 +135,10 @@ def rnn(
     def cell(own: Direction, projected: Tensor, h: Tensor) -> list[Tensor]:
         return [own.functions.gate(h @ own.recurrence + own.recurrent_bias + projected)]
 
-    return _layer(cell, ["Tanh"], x, weight, recurrence, bias, lengths, [initial_h], **options)
+    return layer(cell, ["Tanh"], x, weight, recurrence, bias, lengths, [initial_h], **options)
 
 
-@operator("GRU", widened=True, options_of=_layer)
+@operator("GRU", widened=True, options_of=layer)
 def gru(
     x: Tensor,
     weight: Tensor,
@@ -160,10 +160,10 @@ def gru(
         update, reset = _parts(h @ matrices[0] + biases[0], 2)
         return [gru_cell(given, (reset, update), h, own.functions, lambda kept: kept @ matrices[1] + biases[1])]
 
-    return _layer(cell, ["Sigmoid", "Tanh"], x, weight, recurrence, bias, lengths, [initial_h], **options)
+    return layer(cell, ["Sigmoid", "Tanh"], x, weight, recurrence, bias, lengths, [initial_h], **options)
 
 
-@operator("LSTM", widened=True, options_of=_layer)
+@operator("LSTM", widened=True, options_of=layer)
 def lstm(
     x: Tensor,
     weight: Tensor,
@@ -183,4 +183,4 @@ def lstm(
         return list(lstm_cell((admit, keep, candidate, emit), c, own.functions, seen, bool(input_forget)))
 
     usual = ["Sigmoid", "Tanh", "Tanh"]
-    return _layer(cell, usual, x, weight, recurrence, bias, lengths, [initial_h, initial_c], **options)
+    return layer(cell, usual, x, weight, recurrence, bias, lengths, [initial_h, initial_c], **options)

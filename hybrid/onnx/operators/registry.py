@@ -75,6 +75,7 @@ class Operator:
     any_values: bool  # it takes more than tensors
     options_of: Callable[..., Any] | None  # the function whose keyword-only parameters its **options are
     limits: str  # for the documentation
+    only: Mapping[str, Any]  # attributes that are supported with just this value, so `build` does not take them
 
     @cached_property
     def parameters(self) -> dict[str, inspect.Parameter]:
@@ -83,7 +84,25 @@ class Operator:
         options = (each for each in passed_on if each.kind is each.KEYWORD_ONLY)
         return {each.name: each for each in (*own, *options) if each.kind is not each.VAR_KEYWORD}
 
+    def refused(self, attributes: Mapping[str, Any]) -> list[str]:
+        """The attributes that it does not support."""
+        return [
+            f"{name}={value!r}" if name in self.only else f"the attribute {name!r}"
+            for name, value in sorted(attributes.items())
+            if name not in self.parameters and (name not in self.only or value != self.only[name])
+        ]
+
+    @cached_property
+    def most_inputs(self) -> int | None:
+        kinds = [each.kind for each in self.parameters.values()]
+        return (
+            None if inspect.Parameter.VAR_POSITIONAL in kinds else kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD)
+        )
+
     def __call__(self, inputs: Sequence[Value], attributes: Mapping[str, Any], **context: int) -> list[Value]:
+        if refused := self.refused(attributes):
+            raise UnsupportedError(f"it is not supported with {', '.join(refused)}")
+        attributes = {name: value for name, value in attributes.items() if name not in self.only}
         for name, value in attributes.items():
             if value is None and name != "type":  # it would pass for one that is left out; Optional needs no type
                 raise FormatError(f"{name}: the operator takes no attribute of this type")
@@ -98,7 +117,7 @@ class Operator:
         half = given[0].dtype if self.widened and given and given[0].dtype.is_half else None
         if half:
             given = [None if x is None else unrounded(x) for x in given]
-        wanted = {name: value for name, value in context.items() if name in self.parameters}
+        wanted = {name: value for name, value in context.items() if name in self.parameters and name not in attributes}
         returned = self.build(*given, **attributes, **wanted)
         results = list(returned) if isinstance(returned, tuple) else [returned]
         return [converted(x, half) if half and x is not None and x.dtype is float32 else x for x in results]
@@ -113,9 +132,10 @@ def operator(
     any_values: bool = False,
     options_of: Callable[..., Any] | None = None,
     limits: str = "",
+    only: Mapping[str, Any] | None = None,
 ) -> Callable[[Build], Build]:
     def register(build: Build) -> Build:
-        OPERATORS.update(dict.fromkeys(names, Operator(build, widened, any_values, options_of, limits)))
+        OPERATORS.update(dict.fromkeys(names, Operator(build, widened, any_values, options_of, limits, only or {})))
         return build
 
     return register
