@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 import numpy as np
 import wgpu
+from wgpu.backends.wgpu_native._api import lib, libf
 
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import DeviceError, OutOfRangeError
@@ -22,6 +24,7 @@ _LAUNCHES_PER_SUBMISSION = 512  # beyond this many, the device starts on eager w
 _STAGING_BYTES_KEPT = 64 << 20
 # wgpu never frees commands that are finished and not submitted. After so many of those, none is finished ahead.
 _MAX_UNSUBMITTED = 16
+_RECENT_SECONDS = 2e-4  # a write this recent shows as well as a test of its own that the device is there
 
 
 class Launch(NamedTuple):
@@ -86,7 +89,7 @@ class Queue:
         self._awaited: _Readback | None = None
         self._last_work: object = None
         self._encoded_ahead: Any = None  # an encoder, or its finished commands
-        self._unsubmitted = 0
+        self._unsubmitted, self._wrote_at = 0, 0.0
 
     def add(self, launches: Sequence[Launch], can_fail: bool) -> Verdict | None:
         """Queues one run of a plan."""
@@ -111,6 +114,7 @@ class Queue:
         self.flush()  # a write overtakes whatever is not submitted yet
         with out_of_memory_as_error(words.nbytes):
             self._handle.queue.write_buffer(buffer, 0, words)
+        self._wrote_at = time.perf_counter()
 
     def copy(self, source: Any, target: Any) -> None:
         """All of one buffer to the start of another."""
@@ -123,7 +127,8 @@ class Queue:
         if isinstance(commands, wgpu.GPUCommandEncoder):
             commands = commands.finish()
         else:
-            raise_if_lost(self._handle)  # as finishing does; submitting would abort
+            if time.perf_counter() - self._wrote_at > _RECENT_SECONDS:
+                raise_if_lost(self._handle)  # as finishing and writing do; submitting would abort
             self._unsubmitted -= 1
         self._runs, self._waiting = [], 0
         self.submissions += 1
@@ -191,8 +196,14 @@ class Queue:
         return parts
 
 
-def encode_launches(compute: Any, launches: Sequence[Launch], status_offset: int) -> None:
+def _encode_launches(compute: Any, launches: Sequence[Launch], status_offset: int) -> None:
+    inside = compute._internal
     for pipeline, bind_group, grid, can_fail, sizes_at in launches:
-        compute.set_pipeline(pipeline)
-        compute.set_bind_group(0, bind_group, (*sizes_at, status_offset) if can_fail else sizes_at)
-        compute.dispatch_workgroups(*grid)
+        offsets = (*sizes_at, status_offset) if can_fail else sizes_at
+        lib.wgpuComputePassEncoderSetPipeline(inside, pipeline._internal)
+        lib.wgpuComputePassEncoderSetBindGroup(inside, 0, bind_group._internal, len(offsets), offsets)
+        lib.wgpuComputePassEncoderDispatchWorkgroups(inside, *grid, 1)
+
+
+# wgpu's own methods watch for errors around each call, which takes longer than the call. This watches once for all.
+encode_launches: Callable[[Any, Sequence[Launch], int], None] = libf._make_proxy_func("dispatch", _encode_launches)

@@ -20,7 +20,8 @@ def lift_size_arithmetic(graph: Graph) -> tuple[Graph, dict[Node, Graph]]:
 
 def _lifted(graph: Graph, outer: Mapping[Node, Node], recipes: dict[Node, Graph]) -> Graph:
     """`outer` has the host's nodes for the parameters that need no input's elements. Those in float64 are dropped."""
-    known, copies, added = dict(outer), {}, []
+    known, added = dict(outer), []
+    copies: dict[Node, Node] = {}
     for node in graph.nodes:
         if node.op != "input" and node.kind != "control" and all(each in known for each in node.inputs):
             known[node] = replace(node, inputs=tuple(known[each] for each in node.inputs))
