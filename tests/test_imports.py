@@ -31,6 +31,7 @@ LAYERS = """
     compiler
     training grx
     onnx model_files
+    onnxruntime
     inspect serve cluster cli __main__
 """
 RANKS = {name: rank for rank, line in enumerate(LAYERS.splitlines()) for name in line.split()}
@@ -75,6 +76,7 @@ def rank(module):
     if module == "hybrid":
         return RANKS["cli"]
     parts = module.split(".")[1:]
+    assert parts[0] in RANKS, f"{module} has no place in LAYERS"
     return RANKS.get(".".join(parts[:2])) or RANKS[parts[0]]
 
 
