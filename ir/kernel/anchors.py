@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+from hybrid.ir.base.dtypes import float32, uint8
 from hybrid.ir.base.sizes import Atom, Shape, Size, of_atom, product, stride_of, unflatten, var
 from hybrid.ir.base.types import replaced
 from hybrid.ir.graph.nodes import Node
@@ -106,7 +107,7 @@ def _conv(reader: Reader, node: Node) -> Anchored:
     taps, tap = loops_over(weight.shape[:-2], "t")
     groups = node.attrs["groups"]
     per_group = node.shape[-1] // groups
-    if is_depthwise(node):
+    if is_depthwise(node) and (x.dtype, node.dtype) != (uint8, float32):
         axes, (image, *outputs, channel) = loops_over(node.shape, "i")
         position, guard = _under_taps(node, tuple(outputs), tap)
         pair = [
@@ -123,7 +124,8 @@ def _conv(reader: Reader, node: Node) -> Anchored:
     position, guard = _under_taps(node, tuple(outputs), tap)
     left = _left(reader, x, (image, *position, group * weight.shape[-2] + d), guard)
     right = _right(reader, weight, (*tap, d, group * per_group + n))
-    anchor = k.Contraction(batch, rows, column, taps, depth, left, right)
+    of_bytes = {name: node.attrs[name] for name in ("fill", "small_sums") if name in node.attrs}
+    anchor = k.Contraction(batch, rows, column, taps, depth, left, right, **of_bytes)
     return Anchored(anchor, (image, *outputs, group * per_group + n), _product(node))
 
 

@@ -46,7 +46,8 @@ class Contraction:
     `left` is a load that is free of `column` and evenly spaced along `depth`; its guard, the padding,
     is free of both. With taps, the spacing is 1. So it is for narrow operands, which only the CPU's rewrites
     make: bfloat16, summed in float32, and uint8 by int8, summed in int32. `right` is free of `rows`, and has
-    a slot of its own if it loads a constant. A convolution's groups are its `batch`.
+    a slot of its own if it loads a constant. A convolution's groups are its `batch`, and so are the channels of a
+    depthwise one of uint8 by float32, whose `left` may be any load.
     """
 
     batch: tuple[Atom, ...]
@@ -56,6 +57,8 @@ class Contraction:
     depth: Atom
     left: Expr
     right: Expr
+    fill: int | None = None  # what the padding of bytes reads, if not 0: their zero point
+    small_sums: bool = False  # no bytes can bring a sum's magnitude to 2**25
 
 
 @dataclass(frozen=True)

@@ -133,10 +133,12 @@ def conv(
     dilations: Sequence[int],
     groups: int,
     dtype: DType | None = None,
+    fill: int | None = None,
+    small_sums: bool = False,
 ) -> Any:
     *kernel, group_channels, channels = weight.shape
     rank, taps = len(kernel), math.prod(kernel)
-    patches = np.pad(x, [(0, 0), *pads, (0, 0)])
+    patches = np.pad(x, [(0, 0), *pads, (0, 0)], constant_values=fill or 0)
     for axis in reversed(range(rank)):
         patches = window(patches, axis + 1, kernel[axis], strides[axis], dilations[axis])
     patches = patches.transpose(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1)

@@ -185,7 +185,9 @@ def _product_dtype(a: TensorType, b: TensorType, sums: DType | None, depthwise: 
     if sums is None:
         return _common_dtype([a, b], NUMBERS)
     group = 1 if depthwise else 4 // a.dtype.itemsize or 1
-    allowed = [(bfloat16, float32, float32)] if depthwise else [(bfloat16, bfloat16, float32), (uint8, int8, int32)]
+    allowed = [(bfloat16, bfloat16, float32), (uint8, int8, int32)]
+    if depthwise:
+        allowed = [(bfloat16, float32, float32), (uint8, float32, float32)]
     if (a.dtype, b.dtype, sums) not in allowed or b.shape[-2] % group != 0:
         raise DTypeError(f"cannot sum products of {a} and {b} in {sums}")
     return sums
@@ -213,7 +215,10 @@ def conv(
     dilations: tuple[int, ...],
     groups: int,
     dtype: DType | None = None,
+    fill: int | None = None,
+    small_sums: bool = False,
 ) -> TensorType:
+    """Only the CPU's rewrites give the last three; `kernels.Contraction` describes them."""
     rank = len(strides)
     if not (len(x.shape) == len(weight.shape) == rank + 2 and len(pads) == len(dilations) == rank):
         raise ShapeError(f"expected {rank + 2} axes in the input and the weight, got {listed([x.shape, weight.shape])}")

@@ -6,6 +6,7 @@ from typing import cast
 
 import numpy as np
 
+from hybrid.ir.base.dtypes import int8, uint8
 from hybrid.ir.graph.builder import constant
 from hybrid.ir.graph.interpreter import run_operation
 from hybrid.ir.graph.nodes import Node, dims_in
@@ -38,6 +39,12 @@ def _known(node: Node) -> tuple[Weight, int] | None:
     return (Derived(node.op, [x.weight], node.attrs, node.type), x.weight.size) if x.op == "constant" else None
 
 
+def _decodes(node: Node, operands: list[Weight]) -> bool:
+    """Whether it is a step from a matrix of bytes to a weight. However small that is, a layer may want the bytes."""
+    sources = (each for each in operands if each.size == node.type.numel and sum(n > 1 for n in each.shape) > 1)
+    return any(isinstance(each, Derived) or each.type.dtype in (int8, uint8) for each in sources)
+
+
 def fold_constants(node: Node) -> Node | None:
     """Leaves alone what has many more elements than its operands."""
     if node.op in _SOURCES or node.kind == "control" or any(x.op not in _SOURCES for x in node.inputs):
@@ -48,7 +55,7 @@ def fold_constants(node: Node) -> Node | None:
     count, operands = cast(int, node.type.numel), [weight for weight, _ in known]
     if count > max(2 * sum(size for _, size in known), SMALL):
         return None
-    if count > SMALL and (later := recipe(node, operands)):
+    if (count > SMALL or _decodes(node, operands)) and (later := recipe(node, operands)):
         return constant(later)
     value = run_operation(node.op, [each.read() for each in operands], node.attrs)
     return constant(np.array(value) if count <= SMALL else value)  # a view would keep its large base alive

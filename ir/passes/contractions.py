@@ -65,6 +65,8 @@ def _is_thin(conv: Node) -> bool:
 @rule(op.conv(op.place(op.broadcast(0), X).named("padded"), ANY.named("weight")))
 def fold_padding(node: Node, padded: Node, x: Node, weight: Node) -> Node | None:
     """Zeros that were padded on explicitly become the convolution's own padding."""
+    if node.attrs.get("fill"):
+        return None
     if set(padded.attrs["steps"]) != {1} or (x.shape[0], x.shape[-1]) != (padded.shape[0], padded.shape[-1]):
         return None
     margins = zip(node.attrs["pads"], padded.attrs["starts"][1:-1], x.shape[1:-1], padded.shape[1:-1], strict=True)
@@ -82,7 +84,7 @@ def widen_thin_convolution(node: Node, x: Node, weight: Node) -> Node:
     (before, after), length, channels = attrs["pads"][-1], weight.shape[-3], x.shape[-1]
     assert isinstance(length * channels, int)
     padded_shape = (*x.shape[:-2], x.shape[-2] + before + after, channels)
-    canvas = emit("broadcast", scalar(0, x.dtype), shape=padded_shape)
+    canvas = emit("broadcast", scalar(attrs.get("fill", 0), x.dtype), shape=padded_shape)
     padded = emit("place", canvas, x, starts=(*(0,) * (rank - 2), before, 0), steps=(1,) * rank)
     lines = emit("reshape", padded, shape=(*x.shape[:-2], padded_shape[-2] * channels))
     rows = emit(

@@ -12,7 +12,7 @@ from hybrid.ir.passes import algebra, attention, constants, contractions, expans
 Pass: TypeAlias = Sequence[Rule] | Callable[[Graph], Graph]
 AfterPass: TypeAlias = Callable[[str, Graph], None]
 
-_CLEAN_UP: list[Rule] = [
+CLEAN_UP: list[Rule] = [
     algebra.drop_identity,
     constants.fold_constants,
     algebra.drop_empty,
@@ -26,11 +26,11 @@ _CLEAN_UP: list[Rule] = [
 ]
 
 PASSES: dict[str, Pass] = {
-    "expand": [expansion.expand_composite, *_CLEAN_UP, expansion.widen_half],
-    "layout": [*_CLEAN_UP, layout.sink_permute],
+    "expand": [expansion.expand_composite, *CLEAN_UP, expansion.widen_half],
+    "layout": [*CLEAN_UP, layout.sink_permute],
     "attention": [attention.recognise_attention],
     "fold": [
-        *_CLEAN_UP,
+        *CLEAN_UP,
         contractions.fold_padding,
         contractions.fold_scale,
         contractions.fold_shift,
@@ -39,6 +39,7 @@ PASSES: dict[str, Pass] = {
         writes.patch_the_base,
     ],
 }
+_BEFORE_FOLDING = {*PASSES, "quantised"} - {"fold"}
 
 
 class NodeCounts:
@@ -56,9 +57,11 @@ class NodeCounts:
 def lower(graph: Graph, after_pass: AfterPass | None = None, own: Mapping[str, Pass] | None = None) -> Graph:
     """An equal graph of primitives alone, in which half-precision values are only moved and cast.
 
-    A back end's `own` passes run after those that all share.
+    A back end's `own` passes run after those that all share, but for one that is named "quantised": it must see
+    layers before they are folded.
     """
-    for name, each in {**PASSES, **(own or {})}.items():
+    passes = {**PASSES, **(own or {})}
+    for name, each in sorted(passes.items(), key=lambda item: item[0] not in _BEFORE_FOLDING):
         graph = each(graph) if callable(each) else rewrite(graph, each)
         if after_pass:
             after_pass(name, graph)

@@ -6,6 +6,7 @@ import math
 from collections import Counter
 from collections.abc import Collection, Sequence
 
+from hybrid.ir.base.dtypes import uint8
 from hybrid.ir.graph.nodes import Node
 from hybrid.ir.kernel.anchors import ANCHORS, needs_own_copy
 from hybrid.ir.kernel.indexing import Reader, is_literal
@@ -28,6 +29,11 @@ def _repeats(reader: Node, operand: Node) -> bool:
 
 def _has_many_parts(node: Node) -> bool:
     return node.op == "concat" and len(node.inputs) > _MAX_INLINED_PARTS
+
+
+def _quantises(node: Node) -> bool:
+    """Of the values on the way to a reader, such codes take the fewest bytes."""
+    return node.op == "cast" and node.dtype is uint8 and node.inputs[0].op == "minimum"
 
 
 class Placement:
@@ -78,7 +84,7 @@ class Placement:
                 if node.inputs[1] not in self._decoders:
                     self._store_right(node)
             anchors = node.op in ANCHORS or node.kind == "reduce"
-            if _has_many_parts(node) or (anchors and node not in self._inside_attention):
+            if _has_many_parts(node) or _quantises(node) or (anchors and node not in self._inside_attention):
                 self._store(node)
 
     def _store_right(self, layer: Node) -> None:

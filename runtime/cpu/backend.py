@@ -7,6 +7,7 @@ from functools import partial
 from hybrid.codegen.cpu.passes import selection
 from hybrid.codegen.cpu.passes.precision import PRECISIONS
 from hybrid.codegen.cpu.passes.quantising import with_int8_weights
+from hybrid.codegen.cpu.passes.requantising import keep_codes
 from hybrid.codegen.cpu.schedules.winograd import may_transform
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.graph.nodes import Graph
@@ -31,6 +32,7 @@ def _settle(options: Options) -> Options:
 
 def _passes(options: Options) -> dict[str, Pass]:
     return {
+        "quantised": keep_codes,
         "precision": [*PRECISIONS[options.precision], selection.sort_only_the_first],
         "decode": partial(decode_in_kernels, expands=may_transform),
     }

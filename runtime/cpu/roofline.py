@@ -16,6 +16,7 @@ import numpy as np
 
 from hybrid.codegen.cpu.llvm.dot_products import parts_of
 from hybrid.codegen.cpu.llvm.emitter import Function, Value, module
+from hybrid.codegen.cpu.schedules.integer_winograd import IntegerWinogradSchedule
 from hybrid.codegen.cpu.schedules.schedule import Schedule
 from hybrid.codegen.cpu.schedules.winograd import WinogradSchedule
 from hybrid.codegen.cpu.targets import Target
@@ -71,6 +72,8 @@ class _Probe(NamedTuple):
 
 def as_scheduled(launch: KernelTime, schedule: Schedule) -> KernelTime:
     """Winograd's method multiplies less and reads more weights. Counted as direct, it would pass the roofline."""
+    if isinstance(schedule, IntegerWinogradSchedule):
+        return launch._replace(flops=launch.flops // 4)
     if not isinstance(schedule, WinogradSchedule):
         return launch
     weights = schedule.kernel.buffers[schedule.anchor.right.tag]

@@ -8,12 +8,14 @@ from typing import NamedTuple
 from hybrid.codegen.cpu.llvm.emitter import Value, vector_type
 from hybrid.codegen.cpu.targets import Target
 
-_BITS = {"i8": 8, "i16": 16, "bfloat": 16, "i32": 32}
+_BITS = {"i8": 8, "i16": 16, "bfloat": 16, "i32": 32, "i64": 64}
 _WORD_PAIRS = {
     "avx512": "llvm.x86.avx512.pmaddw.d.512",
     "avx2": "llvm.x86.avx2.pmadd.wd",
     "sse": "llvm.x86.sse2.pmadd.wd",
 }
+_BYTE_PAIRS = {8: "llvm.x86.avx2.pmadd.ub.sw", 16: "llvm.x86.avx512.pmaddubs.w.512"}  # by the words in a vector
+_VNNI = frozenset({"avx512vnni", "avxvnni"})
 
 
 class Part(NamedTuple):
@@ -31,8 +33,10 @@ def parts_of(group: int, target: Target) -> list[Part]:
     return _bfloat16_pairs(target) if group == 2 else _byte_quads(target)
 
 
-def _viewed(vector: Value, element: str) -> Value:
+def viewed(vector: Value, element: str) -> Value:
     """The same bits in lanes of another width."""
+    if vector.element == element:
+        return vector
     lanes = vector.lanes * _BITS[vector.element] // _BITS[element]
     return vector.function.pure(f"bitcast {vector} to {vector_type(element, lanes)}", element, lanes, [vector])
 
@@ -42,9 +46,30 @@ def _call(name: str, like: Value, *arguments: Value) -> Value:
     return f.pure(f.call_text(name, like.type, arguments), like.element, like.lanes, arguments)
 
 
+def has_only_word_pairs(target: Target) -> bool:
+    """Whether it has `word_pairs`, but no whole dot product of bytes."""
+    return target.isa in _WORD_PAIRS and _VNNI.isdisjoint(target.features)
+
+
+def word_pairs(a: Value, b: Value, target: Target) -> Value:
+    """The sums of neighbouring products of signed 16-bit words, in 32 bits."""
+    f, lanes, operands = a.function, target.vector_bytes // 4, [viewed(a, "i16"), viewed(b, "i16")]
+    return f.pure(f.call_text(_WORD_PAIRS[target.isa], vector_type("i32", lanes), operands), "i32", lanes, operands)
+
+
+def has_byte_pairs(target: Target) -> bool:
+    return "avx2" in target.features
+
+
+def byte_pairs(unsigned: Value, signed: Value) -> Value:
+    """The sums of neighbouring products of the bytes in 32-bit lanes. They saturate at 16 bits."""
+    f, lanes, operands = signed.function, 2 * signed.lanes, [viewed(unsigned, "i8"), viewed(signed, "i8")]
+    return f.pure(f.call_text(_BYTE_PAIRS[signed.lanes], vector_type("i16", lanes), operands), "i16", lanes, operands)
+
+
 def _instruction(name: str, element: str) -> Part:
     def multiply_add(left: Value, right: Value, total: Value) -> Value:
-        return _call(name, total, total, _viewed(left, element), _viewed(right, element))
+        return _call(name, total, total, viewed(left, element), viewed(right, element))
 
     return Part(multiply_add)
 
@@ -61,17 +86,17 @@ def _bfloat16_pairs(target: Target) -> list[Part]:
 
 def _byte_quads(target: Target) -> list[Part]:
     """The left bytes are unsigned, and the right ones signed."""
-    if not {"avx512vnni", "avxvnni"}.isdisjoint(target.features):
+    if not _VNNI.isdisjoint(target.features):
         return [_instruction(f"llvm.x86.avx512.vpdpbusd.{8 * target.vector_bytes}", "i8")]
 
     def add_pairs(left: Value, right: Value, total: Value) -> Value:
-        return total + _call(_WORD_PAIRS[target.isa], total, _viewed(left, "i16"), _viewed(right, "i16"))
+        return total + word_pairs(left, right, target)
 
     def every_other_byte(shift: int) -> Part:
         return Part(
             add_pairs,
             lambda words: words >> shift & 0x00FF00FF,
-            lambda words: _viewed(_viewed(words, "i16") << 8 - shift >> 8, "i32"),
+            lambda words: viewed(viewed(words, "i16") << 8 - shift >> 8, "i32"),
         )
 
     def one_byte(shift: int) -> Part:

@@ -256,8 +256,12 @@ class Function:
     def any(self, mask: Value) -> Value:
         if mask.lanes == 1:
             return mask
-        packed = self.pure(f"bitcast {mask} to i{mask.lanes}", f"i{mask.lanes}", 1, [mask])
+        packed = self.bits(mask)
         return self.pure(f"icmp ne {packed}, 0", "i1", 1, [packed])
+
+    def bits(self, mask: Value) -> Value:
+        """An integer with a bit for each lane."""
+        return self.pure(f"bitcast {mask} to i{mask.lanes}", f"i{mask.lanes}", 1, [mask])
 
     def call_text(self, callee: str | Value, result: str, arguments: Sequence[Value]) -> str:
         if isinstance(callee, str):
@@ -297,8 +301,13 @@ class Function:
 
     def zeros(self, size: int) -> Value:
         """The address of `size` bytes of zeros."""
-        self.declarations[f"zeros{size}"] = f"@zeros{size} = private constant [{size} x i8] zeroinitializer, align 64"
-        return Value(self, f"@zeros{size}", "ptr")
+        return self.filled(size, 0)
+
+    def filled(self, size: int, byte: int) -> Value:
+        """The address of `size` equal bytes."""
+        name, content = f"filled{size}.{byte}", 'c"' + f"\\{byte:02x}" * size + '"' if byte else "zeroinitializer"
+        self.declarations[name] = f"@{name} = private constant [{size} x i8] {content}, align 64"
+        return Value(self, f"@{name}", "ptr")
 
     def load(self, address: Value, element: str, lanes: int = 1, mask: Value | None = None) -> Value:
         """Lanes outside the mask read nothing, and give 0. A vector of addresses gathers."""

@@ -40,8 +40,8 @@ def as_int8(integers: Weight) -> Weight | None:
 
 
 @np.errstate(all="ignore")
-def _held_columns(matrix: Weight) -> Columns | None:
-    """Its own codes and scales, if it was quantised that way."""
+def scaled_integers(matrix: Weight) -> Columns | None:
+    """Its own integers, of any type, and a scale for each column, if it was quantised that way."""
     shape, scales, matrix = matrix.shape, np.ones(matrix.shape[-1], np.float32), normalised(matrix)
     while isinstance(matrix, Derived) and matrix.op == "mul":
         factor, matrix = sorted(matrix.operands, key=lambda each: each.size)
@@ -50,8 +50,13 @@ def _held_columns(matrix: Weight) -> Columns | None:
         scales = scales * factor.read().reshape(-1)
     match matrix:
         case Derived(op="cast", operands=[source]) if source.type.dtype.is_integer and source.shape == shape:
-            return Columns(codes, scales) if np.isfinite(scales).all() and (codes := as_int8(source)) else None
+            return Columns(source, scales) if np.isfinite(scales).all() else None
     return None
+
+
+def _held_columns(matrix: Weight) -> Columns | None:
+    found = scaled_integers(matrix)
+    return Columns(codes, found.scales) if found and (codes := as_int8(found.codes)) else None
 
 
 def _rounded_columns(weight: Weight) -> Columns | None:

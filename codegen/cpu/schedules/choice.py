@@ -5,6 +5,9 @@ from __future__ import annotations
 from hybrid.codegen.cpu.schedules.attention import AttentionSchedule
 from hybrid.codegen.cpu.schedules.contraction import ContractionSchedule
 from hybrid.codegen.cpu.schedules.decoding import DecodingSchedule, coded_loads
+from hybrid.codegen.cpu.schedules.depthwise import DepthwiseSchedule, is_depthwise_in_bytes
+from hybrid.codegen.cpu.schedules.integer import IntegerSchedule, lacks_byte_products
+from hybrid.codegen.cpu.schedules.integer_winograd import IntegerWinogradSchedule, gains_by_transforming
 from hybrid.codegen.cpu.schedules.loops import LoopsSchedule
 from hybrid.codegen.cpu.schedules.schedule import Schedule
 from hybrid.codegen.cpu.schedules.sequential import ScanSchedule, ScatterSchedule
@@ -26,6 +29,10 @@ _SCHEDULES: dict[type, type[Schedule]] = {
 
 
 def schedule_for(kernel: k.Kernel, target: Target, threads: int) -> Schedule:
+    if is_depthwise_in_bytes(kernel):
+        return DepthwiseSchedule(kernel, target)
+    if lacks_byte_products(kernel, target):
+        return (IntegerWinogradSchedule if gains_by_transforming(kernel, target) else IntegerSchedule)(kernel, target)
     if crossed := crossed_weights(kernel, target):
         return SmallGroupsSchedule(kernel, target, crossed)
     if side := best_side(kernel, target, threads):

@@ -27,6 +27,7 @@ from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base import sizes
 from hybrid.ir.base.errors import UnsupportedError
 from hybrid.ir.base.sizes import evaluate
+from hybrid.ir.kernel.expressions import Expr
 from hybrid.ir.kernel.kernels import Contraction, Kernel, extent
 from hybrid.ir.ops.primitives import SLOW_OPS
 
@@ -165,14 +166,13 @@ class ContractionSchedule(Schedule):
             for tap in range(self.taps) if self.taps <= _UNROLLED_TAPS else f.loop(0, self.taps):
                 f.put(unit.table, row * self.taps + tap, self.row_address(pixel.at_offset(anchor.taps, tap)))
 
-    def row_address(self, point: Point, wanted: Value | None = None) -> Value:
-        """Where the left operand's depth starts at this point. Padding, and what is not `wanted`, is zeros."""
-        f, left = point.f, self.anchor.left
+    def row_address(self, point: Point, wanted: Value | None = None, left: Expr | None = None) -> Value:
+        """Where the left operand's depth starts at this point. What is not `wanted` reads as padding does."""
+        f, left = point.f, left or self.anchor.left
         address = f.at(point.buffers[left.tag], point.size(left.offset), memory_type(left.dtype))
         for condition in filter(None, (point.active(left.guard), wanted)):
-            address = f.select(
-                condition, address, f.zeros(padded(evaluate(extent(self.anchor.depth), {}) * left.dtype.itemsize))
-            )
+            size = padded(evaluate(extent(self.anchor.depth), {}) * left.dtype.itemsize)
+            address = f.select(condition, address, f.filled(size, self.anchor.fill or 0))
         return address
 
     def sweep(self, f: Function, unit: Unit, part: Pass, tile_functions: Sequence[Value]) -> None:

@@ -110,17 +110,49 @@ def may_transform(layer: Node) -> bool:
     return layer.attrs["groups"] == 1 and {*layer.attrs["strides"], *layer.attrs["dilations"]} == {1}
 
 
+def slides_by_one(anchor: Contraction) -> bool:
+    """Whether it is a 3x3 convolution in one group, whose outputs are as far apart as its taps."""
+    if anchor.batch or len(anchor.rows) < 2 or list(map(extent, anchor.taps)) != [3, 3]:
+        return False
+    return all(
+        sizes.stride_of(size, row) == sizes.stride_of(size, tap) is not None
+        for row, tap in zip(anchor.rows[-2:], anchor.taps, strict=True)
+        for size in anchor.left.sizes
+    )
+
+
+class Squares:
+    """The outputs of such a convolution, cut into squares and numbered."""
+
+    def __init__(self, anchor: Contraction, side: int) -> None:
+        self.anchor, self.side = anchor, side
+        *self.images, self.y, self.x = anchor.rows
+        self.down, self.across = (sizes.ceildiv(extent(each), side) for each in (self.y, self.x))
+        self.count = extent(*self.images) * self.down * self.across
+
+    def corner(self, origin: Point, square: Value) -> tuple[Value, Value, Value]:
+        """A square's image, first row and first column."""
+        rest, across = divmod(square, origin.size(self.across))
+        image, down = divmod(rest, origin.size(self.down))
+        return image, down * self.side, across * self.side
+
+    def pixel(self, origin: Point, image: Value, y: Value, x: Value) -> tuple[Point, Value]:
+        """An input pixel, named by the nearest output that exists and a tap. Past the last tap it is not needed."""
+        point = origin.at_offset(self.images, image).at({self.anchor.depth: 0})
+        near = [point.f.minimum(at, point.size(extent(loop)) - 1) for at, loop in ((y, self.y), (x, self.x))]
+        taps = [y - near[0], x - near[1]]
+        here = point.at(dict(zip((self.y, self.x, *self.anchor.taps), (*near, *taps), strict=True)))
+        return here, (taps[0] < 3) & (taps[1] < 3)
+
+
 def best_side(kernel: Kernel, target: Target, threads: int) -> int | None:
     """The side of the output square that should be fastest, or None if the direct schedule is, or must be used."""
     anchor = kernel.anchor
-    if not isinstance(anchor, Contraction) or anchor.batch or len(anchor.rows) < 2 or anchor.left.dtype is not float32:
+    if not isinstance(anchor, Contraction) or anchor.left.dtype is not float32 or not slides_by_one(anchor):
         return None
     weights, lanes = constant_weights(kernel), target.lanes(float32)
-    if list(map(extent, anchor.taps)) != [3, 3] or weights is None or weights.depth % lanes:
+    if weights is None or weights.depth % lanes:
         return None
-    for row, tap in zip(anchor.rows[-2:], anchor.taps, strict=True):  # an output step must move like a tap
-        if any(not sizes.stride_of(size, row) == sizes.stride_of(size, tap) is not None for size in anchor.left.sizes):
-            return None
     *images, height, width = (size if isinstance(size := extent(each), int) else None for each in anchor.rows)
     count, height, width = np.prod([each or 1 for each in images]), height or _ASSUMED_SIDE, width or _ASSUMED_SIDE
     pairs = weights.depth * weights.columns
@@ -168,9 +200,7 @@ class WinogradSchedule(ContractionSchedule):
         super().__init__(kernel, target)
         self.side, self.span, self.transforms = side, side + 2, _transforms(side)
         self.channels, self.positions = evaluate(self.depth, {}), self.span**2
-        *self.images, self.y, self.x = self.anchor.rows
-        self.down, self.across = (sizes.ceildiv(extent(each), side) for each in (self.y, self.x))
-        self.squares = extent(*self.images) * self.down * self.across
+        self.squares = Squares(self.anchor, side)
         # In floats for each square. The extra line keeps squares from sharing cache sets, and holds the inputs' energy.
         self.inputs_stride, self.sums_stride = (
             self.positions * n + CACHE_LINE // 4 for n in (self.channels, self.panels.width)
@@ -186,7 +216,7 @@ class WinogradSchedule(ContractionSchedule):
         return self.packing if slot == self.anchor.right.tag else None
 
     def launch(self, dims: Dims, threads: Number) -> Launch:
-        squares, rows = counted(self.squares, dims), self.panels.rows
+        squares, rows = counted(self.squares.count, dims), self.panels.rows
         cached = _BLOCK_BYTES // (4 * (self.inputs_stride + self.sums_stride) * rows)
         # Each block reads all the weights. The more there are, the more tiles must share them, even out of the cache.
         sharing = max(ceildiv(min(self.panel_count * self.panels.width // 4, self.panels.width), rows), 3)
@@ -210,7 +240,7 @@ class WinogradSchedule(ContractionSchedule):
         )
         for unit in f.loop(frame.begin, frame.end):
             block, panel = divmod(unit, self.panel_count)
-            count = f.minimum(origin.size(self.squares) - block * size, size)
+            count = f.minimum(origin.size(self.squares.count) - block * size, size)
             with frame.unless_prepared(block):
                 for square in f.loop(0, count):
                     f.put(table, square, own := f.at(inputs, square * self.inputs_stride, "float"))
@@ -237,12 +267,6 @@ class WinogradSchedule(ContractionSchedule):
                         self._sum_directly(origin, first, pixels, panel, packed, tile_function, row)
                     self.epilogue.from_memory(origin, first, pixels, panel, row)
 
-    def _corner(self, origin: Point, square: Value) -> tuple[Value, Value, Value]:
-        """A square's image, first row and first column."""
-        rest, across = divmod(square, origin.size(self.across))
-        image, down = divmod(rest, origin.size(self.down))
-        return image, down * self.side, across * self.side
-
     def _transform(
         self,
         matrix: Array,
@@ -261,19 +285,10 @@ class WinogradSchedule(ContractionSchedule):
             yield offset, values, results
 
     def _transform_input(self, f: Function, origin: Point, square: Value, packed: _Packed, out: Value) -> None:
-        (image, top, left), span, channels = self._corner(origin, square), self.span, self.channels
-        point = origin.at_offset(self.images, image).at({self.anchor.depth: 0})
-
-        def pixel(y: Value, x: Value) -> Value:
-            # An input pixel is named by the nearest output that exists and a tap; past the last tap it is not needed.
-            near = [f.minimum(at, point.size(extent(loop)) - 1) for at, loop in ((y, self.y), (x, self.x))]
-            taps = [y - near[0], x - near[1]]
-            here = point.at(dict(zip((self.y, self.x, *self.anchor.taps), (*near, *taps), strict=True)))
-            return self.row_address(here, (taps[0] < 3) & (taps[1] < 3))
-
+        (image, top, left), span, channels = self.squares.corner(origin, square), self.span, self.channels
         energy = f.variable(0, "float", self.panels.lanes)
         for j in f.loop(0, span, carry=[energy]):
-            pixels = [pixel(top + i, left + j) for i in range(span)]
+            pixels = [self.row_address(*self.squares.pixel(origin, image, top + i, left + j)) for i in range(span)]
             column = [f.at(f.at(out, j * channels, "float"), i * span * channels, "float") for i in range(span)]
             for channel, (first, *rest), _ in self._transform(
                 self.transforms.inputs, pixels, column, channels, [energy]
@@ -293,8 +308,8 @@ class WinogradSchedule(ContractionSchedule):
 
         It yields the row's first pixel, how many it has, their address, and whether each has the `least` energy.
         """
-        (image, top, left), span, width = self._corner(origin, square), self.span, self.panels.width
-        f, height, breadth = origin.f, origin.size(extent(self.y)), origin.size(extent(self.x))
+        (image, top, left), span, width = self.squares.corner(origin, square), self.span, self.panels.width
+        f, height, breadth = origin.f, origin.size(extent(self.squares.y)), origin.size(extent(self.squares.x))
         count, columns = (
             f.minimum(breadth - left, self.side),
             self.panels.columns_of(origin, self.anchor.column, panel)[1],
