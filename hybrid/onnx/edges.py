@@ -1,7 +1,8 @@
 """A model's inputs and outputs as the ports of a graph, which are all tensors.
 
-A sequence has a port for each item, unless its length is dynamic. An empty optional has none. Strings are numbers,
-and maps are rows with a column for each key.
+A sequence has a port for each item. If its length is dynamic, its items are the rows of one port, or lie end to end in
+it, with their lengths in a second. An empty optional has no port. Strings are numbers, and maps are rows with a column
+for each key.
 """
 
 from __future__ import annotations
@@ -19,7 +20,7 @@ from hybrid.onnx.element_types import CODES, STRING, dtype_of
 from hybrid.onnx.known import import_trace
 from hybrid.onnx.labels import Maps, Strings, plain, strings
 from hybrid.onnx.model import Declared, Model
-from hybrid.onnx.operators.registry import Stacked, Value
+from hybrid.onnx.operators.registry import Joined, Stacked, Value
 from hybrid.tensors import Tensor
 
 _SETTING_ELEMENTS = 64
@@ -30,6 +31,10 @@ Given: TypeAlias = "TensorType | list[TensorType] | Array | None"
 
 def item_name(sequence: str, position: int) -> str:
     return f"{sequence}.{position}"
+
+
+def lengths_name(sequence: str) -> str:
+    return f"{sequence}.lengths"
 
 
 def port_dtype(declared: Declared) -> DType:
@@ -89,12 +94,12 @@ class Edges:
             if not declared or len(set(names)) != len(names):
                 raise FormatError(f"expected one or more outputs with distinct names, got {names}")
         if not ports:  # a program needs a result
-            ports = [(f"{declared[0].name}.length", dispatch.scalar_tensor(0, int64))]
+            ports = [(f"{declared[0].name}.count", dispatch.scalar_tensor(0, int64))]
         return {name: dispatch.value_of(tensor) for name, tensor in ports}
 
     def _ports(self, declared: Declared, value: Value) -> Iterator[tuple[str, Tensor]]:
         name = declared.name
-        kinds = {Stacked: "sequence", list: "sequence", Maps: "sequence", type(None): "optional"}
+        kinds = {**dict.fromkeys((list, Stacked, Joined, Maps), "sequence"), type(None): "optional"}
         if not isinstance(value, (Tensor, Strings, *kinds)):
             raise UnsupportedError(f"the output {name!r} is not of a supported type")
         kind = kinds.get(type(value), "tensor")
@@ -105,6 +110,9 @@ class Edges:
         if isinstance(value, list):
             self._empty_sequences += [] if value else [name]
             ports = [(item_name(name, number), each) for number, each in enumerate(value)]
+        elif isinstance(value, Joined):
+            ports = [(name, value.whole)]
+            yield lengths_name(name), value.lengths
         else:
             ports = [] if value is None else [(name, value.rows if isinstance(value, Stacked | Maps) else plain(value))]
         if isinstance(value, Maps):

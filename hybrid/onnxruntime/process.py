@@ -35,6 +35,7 @@ def chosen_provider(providers: Sequence[Any] | None, options: Sequence[Mapping[A
         raise ValueError("'providers' and 'provider_options' should be the same length if both are given")
     skipped = []
     for number, entry in enumerate(providers or [CPU]):
+        settings: Mapping[Any, Any]
         match entry:
             case str(name):
                 settings = options[number] if providers and options else {}

@@ -16,7 +16,7 @@ import numpy as np
 
 from hybrid.compiler.program import Program
 from hybrid.ir.base.errors import Error, FormatError
-from hybrid.onnx.edges import item_name
+from hybrid.onnx.edges import item_name, lengths_name
 from hybrid.onnx.model import Declared, Model, in_file, parse_model
 from hybrid.onnx.survey import check_supported
 from hybrid.onnxruntime import errors
@@ -282,6 +282,9 @@ def _reader(declared: Declared, program: Program) -> Callable[[Sequence[Any]], A
         if keys == list(program.labels[name]):
             return lambda results: [dict(zip(keys, row)) for row in results[at].tolist()]  # noqa: B905 (it costs 15%)
         return lambda results: [dict(zip(keys, row, strict=True)) for row in results[at][:, order].tolist()]
+    if declared.is_sequence and lengths_name(name) in positions:
+        at, lengths = positions[name], positions[lengths_name(name)]
+        return lambda results: np.split(results[at], results[lengths].cumsum())[:-1]
     if name in positions:
         at = positions[name]
         return (lambda results: list(map(np.asarray, results[at]))) if declared.is_sequence else itemgetter(at)

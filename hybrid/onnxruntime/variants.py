@@ -110,11 +110,12 @@ class Variants:
             if level == _EXACT:
                 return array.shape
             names = tuple(f"{name}_{axis}" for axis in range(array.ndim))
+            declared = declared or names
             if level == _GENERAL:
-                return names if declared is None else declared
+                return declared
             return tuple(
                 size if size <= 1 or isinstance(old, int) else old if first_sizes.setdefault(old, size) == size else own
-                for old, own, size in zip(declared or names, names, array.shape, strict=True)
+                for old, own, size in zip(declared, names, array.shape, strict=True)
             )
 
         for name, declared in self._inputs.items():

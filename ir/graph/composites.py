@@ -7,12 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import lru_cache, partial
 from typing import Any
 
-from hybrid.ir.base.dtypes import Array, DType, bool_, float32, float64, uint32, uint64
+from hybrid.ir.base.dtypes import Array, DType, bool_, float32, float64, int32, int64, uint32, uint64
+from hybrid.ir.base.errors import DTypeError, UnsupportedError
 from hybrid.ir.base.sizes import Size, product
 from hybrid.ir.base.types import TensorType, condition_sink, replaced, type_of
 from hybrid.ir.graph.builder import Builder, emit, scalar
 from hybrid.ir.graph.interpreter import interpret
 from hybrid.ir.graph.nodes import Graph, Node
+from hybrid.ir.ops.forests import MAX_DEPTH
 from hybrid.ir.ops.primitives import OPERATIONS, Operation
 
 BODIES: dict[str, Callable[..., Node]] = {}
@@ -246,3 +248,34 @@ def random_normal(key: Node, count: Size, dtype: DType) -> Node:
     u, v = (_fraction(word, digits, wide) for word in _random_words(key, count))
     radius = emit("sqrt", emit("mul", emit("log", emit("sub", 1, u)), -2))
     return emit("cast", emit("mul", radius, emit("cos", emit("mul", v, 2 * math.pi))), dtype=dtype)
+
+
+@composite(depth="count", fold="sum|min|max")
+def forest(keys: Node, nodes: Node, roots: Node, values: Node, *, depth: int, fold: str) -> Node:
+    """Decision trees, as `ir/ops/forests.py` describes them: [rows, groups, outputs].
+
+    Each row of `keys` walks `depth` steps from each of the `roots`, [groups, trees]. The `values` of the leaves that
+    it reaches, [leaves, outputs], are folded within each group.
+    """
+    (rows, columns), (count, fields), (groups, _), (_, outputs) = (x.shape for x in (keys, nodes, roots, values))
+    if fields != 4 or keys.dtype not in (int32, int64) or {nodes.dtype, roots.dtype} != {keys.dtype}:
+        raise DTypeError(f"expected keys, nodes of four fields and roots of one integer type, got {nodes.type}")
+    if depth > MAX_DEPTH:
+        raise UnsupportedError(f"a tree of depth {depth} is past the limit of {MAX_DEPTH}")
+
+    def take(x: Node, index: Node) -> Node:
+        return emit("take", x, emit("cast", index, dtype=int64), axis=0)
+
+    column, cut, low, high = (
+        emit("reshape", emit("slice", nodes, starts=(0, field), steps=(1, 1), shape=(count, 1)), shape=(count,))
+        for field in range(4)
+    )
+    at, flat = emit("broadcast", roots, shape=(rows, *roots.shape)), emit("reshape", keys, shape=(rows * columns,))
+    row_starts = emit("mul", _along(at, 0), columns)
+    for _ in range(depth):
+        node = emit("maximum", at, 0)
+        within = emit("bounded", emit("cast", take(column, node), dtype=int64), limit=columns)
+        key = emit("take", flat, emit("add", row_starts, within), axis=0)
+        child = emit("where", emit("le", key, take(cut, node)), take(low, node), take(high, node))
+        at = emit("where", emit("lt", at, 0), at, child)
+    return emit("reshape", emit(fold, take(values, emit("not", at)), axes=(2,)), shape=(rows, groups, outputs))

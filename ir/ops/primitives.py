@@ -9,7 +9,7 @@ import numpy as np
 
 from hybrid.ir.base.dtypes import bool_
 from hybrid.ir.base.types import TensorType, type_of
-from hybrid.ir.ops import control
+from hybrid.ir.ops import control, forests
 from hybrid.ir.ops import numpy_ops as impl
 from hybrid.ir.ops import type_rules as rules
 from hybrid.ir.ops.type_rules import ANY, BITS, FLOATS, INTEGERS, NUMBERS, pointwise
@@ -114,6 +114,8 @@ PRIMITIVES: dict[str, Operation] = {
     ),
     # softmax(scores) @ values. Rewrites make it; with zero_nan_rows, weights that are NaN count as 0.
     "attend": Operation("contraction", rules.attend, impl.attend, version=None),
+    # The composite `forest`, over a table that the CPU's rewrites have checked and laid out.
+    "walk": Operation("sequential", forests.walk_type, forests.walk, version=None),
     "take": Operation("indexed", rules.take, impl.take).taking(axis="count"),
     # The inverse of take. Updates apply in order, so with "set" the last of equal indices wins.
     "scatter": Operation("indexed", rules.scatter, impl.scatter).taking(

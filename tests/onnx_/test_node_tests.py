@@ -129,9 +129,28 @@ def test_with_every_size_dynamic(node_tests):
     assert Counter(results.values())["passed"] >= 1600
 
 
-def test_other_types_and_domains_are_refused(node_tests):
-    others = [case for case in node_tests if not is_plain(case.model)]
-    assert len(others) > 200
-    for case in others:
-        with pytest.raises(hy.UnsupportedError):
-            hy.onnx.Backend.run_model(case.model, case.data_sets[0][0])
+def same_value(actual, expected, case):
+    if isinstance(expected, list):
+        return len(actual) == len(expected) and all(map(same_value, actual, expected, [case] * len(actual)))
+    if expected is None or actual is None:
+        return actual is expected
+    if (expected := as_array(expected)).dtype.kind in "OU":
+        return actual.tolist() == expected.tolist()
+    return agree(actual, expected, case.rtol, case.atol)
+
+
+@pytest.mark.slow
+def test_other_types_and_domains_pass_in_a_session_or_are_refused(node_tests):
+    ort, outcomes = hy.onnxruntime, {}
+    for case in (case for case in node_tests if not is_plain(case.model)):
+        inputs, wanted = case.data_sets[0]
+        values = [x if x is None or isinstance(x, list) else as_array(x) for x in inputs]
+        try:
+            session = ort.InferenceSession(case.model.SerializeToString())
+            results = session.run(None, {x.name: value for x, value in zip(session.get_inputs(), values, strict=True)})
+            outcomes[case.name] = "passed" if same_value(results, list(wanted), case) else "wrong"
+        except ort.NotImplemented:
+            outcomes[case.name] = "refused"
+    print(counts := Counter(outcomes.values()))
+    assert [name for name, each in outcomes.items() if each == "wrong"] == []
+    assert counts["passed"] >= 33

@@ -29,6 +29,13 @@ def test_a_file_with_regions_gives_the_results_that_it_gave_then():
         assert_close(result, then[port.name])
 
 
+def test_a_file_with_a_forest_and_strings_gives_the_results_that_it_gave_then():
+    program = hy.Program.load(DATA / "program-v2-forest.hyb")
+    labels, scores = program([[0.0], [np.nan], [1.0]])
+    assert (labels.tolist(), program.metadata) == (["low", "low", "high"], {"about": "one stump"})
+    assert scores.tolist() == [[0.75, 0.25], [0.75, 0.25], [0, 1]]
+
+
 def test_a_kept_file_has_each_version_in_use():
     """A new operator or version needs a file of its own beside the old ones, so that later releases read it too."""
     assert (DATA / f"program-v{hyb_file.VERSION}.hyb").exists()

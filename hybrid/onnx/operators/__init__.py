@@ -7,6 +7,7 @@ from hybrid.onnx.operators import (  # noqa: F401
     draws,
     indexing,
     microsoft,
+    ml,
     normalization,
     pointwise,
     products,

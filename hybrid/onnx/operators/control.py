@@ -239,6 +239,8 @@ def _looped_end_to_end(
     starts: list[Any] = list(states)
     before = {}
     for place, (dtype, shape) in pieces.items():
+        if any(item.ndim != len(shape) for item in starts[place]):
+            raise UnsupportedError("a loop that is not unrolled cannot collect tensors of different ranks")
         before[place] = joined([expand(scalar_tensor(0, dtype), 0, *shape[1:]), *starts[place]])
         starts[place] = before[place].whole
     results: list[Any] = _looped(appending, count, starts, going)

@@ -23,7 +23,7 @@ from hybrid.ops.shapes import expand, view
 from hybrid.tensors import Tensor
 
 
-@operator("Constant", limits="not strings or sparse tensors")
+@operator("Constant", limits="not sparse tensors")
 def constant(
     *,
     value: Value = None,
