@@ -124,6 +124,12 @@ def rms_normalize(x: Node, more_eps: Node | None = None, *, axes: tuple[int, ...
     return _over_root(x, _mean(emit("mul", x, x), axes), eps, more_eps)
 
 
+@composite()
+def coarse_matmul(x: Node, weights: Node) -> Node:
+    """A matrix product for which a back end may round `x` to 8 bits, with a scale for every 16 or more elements."""
+    return emit("matmul", x, weights, coarse=True)
+
+
 def _not_later(scores: Node) -> Node:
     """Where the key does not come after the query."""
     last = len(scores.shape) - 1

@@ -59,6 +59,7 @@ class Contraction:
     right: Expr
     fill: int | None = None  # what the padding of bytes reads, if not 0: their zero point
     small_sums: bool = False  # no bytes can bring a sum's magnitude to 2**25
+    coarse: bool = False  # `left` may be rounded, as `coarse_matmul` describes
 
 
 @dataclass(frozen=True)

@@ -115,7 +115,7 @@ def _widened(x: Array) -> Array:
     return x.astype(np.float32) if as_dtype(x.dtype).is_half else x
 
 
-def matmul(a: Array, b: Array, dtype: DType | None = None) -> Any:
+def matmul(a: Array, b: Array, dtype: DType | None = None, coarse: bool = False) -> Any:
     if dtype is not None:
         a, b = a.astype(dtype.numpy), b.astype(dtype.numpy)
     rows = a

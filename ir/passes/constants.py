@@ -20,10 +20,22 @@ def is_static(node: Node) -> bool:
     return not (node.dims or dims_in(node.shape))
 
 
+def _is_code_table(table: Weight, index: Weight) -> bool:
+    """Whether the indices are unsigned codes of a few bits, and the table has a number for each."""
+    if not isinstance(index, Derived) or index.op != "cast":
+        return False
+    (codes,) = index.operands
+    while isinstance(codes, Derived) and codes.op in ("reshape", "permute", "slice"):
+        (codes,) = codes.operands
+    return codes.encoding is not None and codes.dtype.kind == "u" and table.shape == (1 << codes.encoding.bits,)
+
+
 def recipe(node: Node, operands: list[Weight]) -> Derived | None:
     """The node's value for these operands, if it takes one sweep to compute and cannot fail."""
     simple = node.kind in ("view", "pointwise", "assemble") and node.op != "bounded" and is_static(node)
-    within = simple and sum(each.steps for each in operands) < _MAX_STEPS
+    within = (simple or (node.op == "take" and _is_code_table(*operands))) and sum(
+        each.steps for each in operands
+    ) < _MAX_STEPS
     return Derived(node.op, operands, node.attrs, node.type) if within else None
 
 

@@ -10,7 +10,9 @@ import math
 from collections.abc import Callable, Iterable
 from functools import cache
 
-from hybrid.ir.base.dtypes import DType, int8, int32, uint8
+import numpy as np
+
+from hybrid.ir.base.dtypes import Array, DType, int8, int32, uint8
 from hybrid.ir.base.encodings import Bits
 from hybrid.ir.base.sizes import Shape, ceildiv
 from hybrid.ir.base.types import TensorType, replaced, with_rank
@@ -23,6 +25,7 @@ from hybrid.ir.passes.constants import recipe
 _ARITHMETIC = frozenset({"cast", "bitcast", "neg", "add", "sub", "mul", "div", "and", "or", "xor", "shl", "shr"})
 _SELECTIONS = frozenset({"reshape", "permute", "slice"})
 _DECODING = _ARITHMETIC | _SELECTIONS | {"broadcast"}
+_SPELLINGS = _DECODING | {"eq", "where"}
 
 
 def decode_in_kernels(
@@ -45,7 +48,7 @@ def decoders(nodes: Iterable[Node]) -> set[Node]:
     """The nodes that only decode constants. They cost little, and storing them would undo the encoding."""
     found: set[Node] = set()
     for node in nodes:
-        if node.op == "iota" or (node.op in _DECODING and all(x in found or x.op == "constant" for x in node.inputs)):
+        if node.op == "iota" or (node.op in _SPELLINGS and all(x in found or x.op == "constant" for x in node.inputs)):
             found.add(node)
     return {node for node in found if isinstance(node.type.numel, int)}
 
@@ -102,6 +105,11 @@ def _with_operands(weight: Derived, operands: list[Weight]) -> Derived:
 
 def _selected(view: Derived, source: Weight) -> Weight:
     """The view of `source`, taken of the operands of its arithmetic instead."""
+    if isinstance(source, Derived) and source.op == "take":
+        table, index = source.operands
+        return Derived(
+            "take", [table, _selected(derived(view.op, index, **view.attrs), index)], source.attrs, view.type
+        )
     if not isinstance(source, Derived) or source.op not in _ARITHMETIC:
         return _with_operands(view, [source])
     if view.op == "reshape" and any(each.size not in (1, source.size) for each in source.operands):
@@ -151,6 +159,10 @@ class _Decoder:
         """Kernels read vectors `along` one axis, so no word may hold neighbours on it. None leaves codes apart."""
         if codes := self._codes(weight, along, weight.type.dtype):
             return codes
+        if isinstance(weight, Derived) and weight.op == "take" and weight.is_narrow:
+            table, index = weight.operands
+            if isinstance(index, Derived) and (codes := self._codes(index.operands[0], along, int32)):
+                return _looked_up(table.read(), codes)
         if not (isinstance(weight, Derived) and weight.op in _DECODING and weight.is_narrow):
             return constant(weight)
         if weight.op == "cast" and (codes := self._codes(weight.operands[0], along, weight.type.dtype)):
@@ -178,6 +190,15 @@ class _Decoder:
         if codes.shape != shape:
             codes = emit("slice", codes, starts=(0,) * len(shape), steps=(1,) * len(shape), shape=shape)
         return codes if dtype is int32 else emit("cast", codes, dtype=dtype)
+
+
+def _looked_up(table: Array, codes: Node) -> Node:
+    """Each bit of a code halves the table. Selections stay in registers, and a gather would not."""
+    if len(table) == 1:
+        return constant(np.array(table[0]))
+    half = len(table) // 2
+    in_first_half = emit("eq", emit("and", codes, half), 0)
+    return emit("where", in_first_half, _looked_up(table[:half], codes), _looked_up(table[half:], codes))
 
 
 def _bits(weight: Weight) -> int | None:

@@ -5,8 +5,9 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hybrid.codegen.cpu.llvm.emitter import Value, vector_type
+from hybrid.codegen.cpu.llvm.emitter import Function, Value, vector_type
 from hybrid.codegen.cpu.targets import Target
+from hybrid.ir.base.dtypes import int32
 
 _BITS = {"i8": 8, "i16": 16, "bfloat": 16, "i32": 32, "i64": 64}
 _WORD_PAIRS = {
@@ -107,3 +108,30 @@ def _byte_quads(target: Target) -> list[Part]:
         )
 
     return list(map(every_other_byte, (0, 8)) if target.isa in _WORD_PAIRS else map(one_byte, (0, 8, 16, 24)))
+
+
+class ByteSums(NamedTuple):
+    """Sums the products of unsigned codes and signed bytes, four in each lane."""
+
+    zero: Callable[[Function], Value]
+    add: Callable[[Value, Value, Value], Value]  # of codes, bytes and the total
+    finish: Callable[[Value], Value] = lambda total: total  # gives 32 bits in each lane
+
+
+def small_byte_sums(bits: int, count: int, target: Target) -> ByteSums:
+    """For `count` codes of this width, and bytes within 127 of 0. Sums that fit in 16 bits are quicker."""
+    parts, fits = _byte_quads(target), ((1 << bits) - 1) * 127 * (count // 2) < 1 << 15
+    if fits and has_byte_pairs(target) and has_only_word_pairs(target):
+        halves = 2 * target.lanes(int32)
+        return ByteSums(
+            lambda f: f.constant(0, "i16", halves),
+            lambda codes, levels, total: total + byte_pairs(codes, levels),
+            lambda total: word_pairs(total, total.function.constant(1, "i16", halves), target),
+        )
+
+    def add(codes: Value, levels: Value, total: Value) -> Value:
+        for part in parts:
+            total = part.multiply_add(part.left(codes), part.right(levels), total)
+        return total
+
+    return ByteSums(lambda f: f.constant(0, "i32", target.lanes(int32)), add)

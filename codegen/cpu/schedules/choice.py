@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hybrid.codegen.cpu.schedules.attention import AttentionSchedule
+from hybrid.codegen.cpu.schedules.blocks import BlockSchedule, coded_in_blocks
 from hybrid.codegen.cpu.schedules.contraction import ContractionSchedule
 from hybrid.codegen.cpu.schedules.decoding import DecodingSchedule, coded_loads
 from hybrid.codegen.cpu.schedules.depthwise import DepthwiseSchedule, is_depthwise_in_bytes
@@ -38,7 +39,8 @@ def schedule_for(kernel: k.Kernel, target: Target, threads: int) -> Schedule:
     if side := best_side(kernel, target, threads):
         return WinogradSchedule(kernel, target, side)
     if loads := coded_loads(kernel):
-        return DecodingSchedule(kernel, target, loads)
+        coded = coded_in_blocks(kernel, loads)
+        return BlockSchedule(kernel, target, loads, coded) if coded else DecodingSchedule(kernel, target, loads)
     if axes := crossed_axes(kernel, target):
         return TransposeSchedule(kernel, target, *axes)
     return _SCHEDULES[type(kernel.anchor)](kernel, target)

@@ -25,14 +25,14 @@ from hybrid.ir.kernel.expressions import Expr, Substitution, const, index, subex
 from hybrid.ir.kernel.kernels import Contraction, Kernel, extent
 
 
-class _Rows(NamedTuple):
+class Rows(NamedTuple):
     """A constant as rows that each have an element for each column, and the row that a load reads."""
 
     axes: tuple[tuple[int, int], ...]
     row: Size
 
 
-def coded_loads(kernel: Kernel) -> dict[Expr, _Rows]:
+def coded_loads(kernel: Kernel) -> dict[Expr, Rows]:
     """The loads of a right operand that vary with the column, if it is computed from constants that panels can hold."""
     anchor = kernel.anchor
     if not isinstance(anchor, Contraction) or anchor.right.op == "load":
@@ -52,12 +52,12 @@ def coded_loads(kernel: Kernel) -> dict[Expr, _Rows]:
     return found if len(loads) == len(slots) else {}
 
 
-def _rows(load: Expr, anchor: Contraction, length: Size, columns: int) -> _Rows | None:
+def _rows(load: Expr, anchor: Contraction, length: Size, columns: int) -> Rows | None:
     stride, first = sizes.stride_of(load.offset, anchor.column), sizes.substitute(load.offset, {anchor.column: 0})
     count, rest = divmod(evaluate(length, {}), columns)
     if not rest and stride == 1 and first % columns == 0:
-        return _Rows(((count, columns), (columns, 1)), first // columns)
-    return _Rows(((count, 1), (columns, count)), first) if not rest and stride == count else None
+        return Rows(((count, columns), (columns, 1)), first // columns)
+    return Rows(((count, 1), (columns, count)), first) if not rest and stride == count else None
 
 
 def _folded(expr: Expr) -> Expr:
@@ -73,33 +73,39 @@ def _folded(expr: Expr) -> Expr:
 
 
 class DecodingSchedule(ContractionSchedule):
-    def __init__(self, kernel: Kernel, target: Target, loads: dict[Expr, _Rows]) -> None:
+    def __init__(self, kernel: Kernel, target: Target, loads: dict[Expr, Rows]) -> None:
         super().__init__(kernel, target)
-        anchor, panels = self.anchor, self.panels
+        anchor, panels, self.loads = self.anchor, self.panels, loads
         self.packings = {load.tag: Panelled(rows.axes, 0, panels.width, 1) for load, rows in loads.items()}
         self.codes = max(loads, key=lambda load: self.packings[load.tag].rows)
         # The depth goes in groups of a few steps, so that those share what does not change, such as a block's scale.
         self.steps = math.gcd(evaluate(self.depth, {}), UNROLL)
         self.group, self.lane = sizes.var("group", self.depth // self.steps), sizes.var("lane.column", panels.width)
 
-        def in_panel(expr: Expr) -> Expr:
-            offsets = [loads[expr].row * panels.width + of_atom(self.lane)] if expr in loads else expr.sizes
-            return Expr(expr.op, expr.dtype, list(map(in_panel, expr.args)), offsets, expr.tag)
-
         at_step = [Substitution({anchor.depth: of_atom(self.group) * self.steps + n}) for n in range(self.steps)]
-        self.values = [_folded(each(in_panel(anchor.right))) for each in at_step]
-        self.first_code = in_panel(self.codes)
+        self.values = [_folded(each(self.in_panel(anchor.right))) for each in at_step]
+        self.first_code = self.in_panel(self.codes)
+
+    def in_panel(self, expr: Expr) -> Expr:
+        offsets = [self.loads[expr].row * self.panels.width + of_atom(self.lane)] if expr in self.loads else expr.sizes
+        return Expr(expr.op, expr.dtype, list(map(self.in_panel, expr.args)), offsets, expr.tag)
 
     def arrangement(self, slot: int) -> Arrangement | None:
         return self.packings.get(slot)
 
-    def _panel(self, f: Function, unit: Unit) -> Point:
-        """The unit's point, with buffers that start at its panel."""
-        buffers = list(unit.point.buffers)
+    def at_panel(self, point: Point, panel: Int) -> Point:
+        """The point with buffers that start at a panel."""
+        buffers = list(point.buffers)
         for slot, packing in self.packings.items():
             panel_bytes = packing.rows * packing.width * self.kernel.buffers[slot].dtype.itemsize
-            buffers[slot] = f.at(buffers[slot], unit.panel * panel_bytes, "i8")
-        return unit.point.at({}, buffers=buffers)
+            buffers[slot] = point.f.at(buffers[slot], panel * panel_bytes, "i8")
+        return point.at({}, buffers=buffers)
+
+    def columns_at(self, point: Point) -> list[Point]:
+        """A point for each vector of a panel."""
+        lanes = self.panels.lanes
+        spread = {"vector": self.lane, "lanes": lanes} if lanes > 1 else {}
+        return [point.at({self.lane: vector * lanes}, **spread) for vector in range(self.panels.vectors)]
 
     def _lines(
         self, f: Function, unit: Unit, part: Pass, carry: Sequence[Variable] = ()
@@ -107,9 +113,8 @@ class DecodingSchedule(ContractionSchedule):
         """Loops over a pass. Gives the tap and depth at which a group starts, a step in it, and that step's vectors."""
         panels, lanes = self.panels, self.panels.lanes
         for tap in f.loop(0, part.taps, carry=carry):
-            point = self._panel(f, unit).at_offset(self.anchor.taps, part.first_tap + tap)
-            spread = {"vector": self.lane, "lanes": lanes} if lanes > 1 else {}
-            columns = [point.at({self.lane: vector * lanes}, **spread) for vector in range(panels.vectors)]
+            point = self.at_panel(unit.point, unit.panel).at_offset(self.anchor.taps, part.first_tap + tap)
+            columns = self.columns_at(point)
             for each in columns:
                 each.hoist(self.values)
             for group in f.loop(0, part.depth // self.steps, carry=carry):
@@ -128,7 +133,7 @@ class DecodingSchedule(ContractionSchedule):
     def source_of(self, f: Function, unit: Unit, part: Pass, right: Value) -> tuple[Value, int]:
         packing, itemsize = self.packings[self.codes.tag], self.codes.dtype.itemsize
         row_bytes = packing.width * itemsize * packing.rows // (self.taps * evaluate(self.depth, {}))
-        point = self._panel(f, unit).at_offset(self.anchor.taps, part.first_tap)
+        point = self.at_panel(unit.point, unit.panel).at_offset(self.anchor.taps, part.first_tap)
         start = point.at({self.anchor.depth: part.first_k, self.lane: 0}).size(self.first_code.offset)
         return f.at(point.buffers[self.codes.tag], start * itemsize, "i8"), min(row_bytes, self.panels.row_bytes)
 

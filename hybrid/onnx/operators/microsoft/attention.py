@@ -12,7 +12,6 @@ from hybrid.ir.base.sizes import Size, maximum
 from hybrid.ir.base.types import require_at_least, require_equal
 from hybrid.onnx.known import fixed_size, shape_of
 from hybrid.onnx.operators.attention import joined_heads, rotary_embedding, split_heads
-from hybrid.onnx.operators.indexing import tensor_scatter
 from hybrid.onnx.operators.microsoft.quantized import matmul_integer_to_float
 from hybrid.onnx.operators.registry import one_of, operator
 from hybrid.onnx.operators.shapes import concat, sections
@@ -218,8 +217,13 @@ def _appended(past: Tensor | None, new: Tensor, starts: Tensor, room: Size) -> T
     """Each row's first `starts` positions, then the new ones, then zeros."""
     past = strided(new, 2, 0, 0) if past is None else past
     padded = spatial.pad(past, [(0, 0), (0, 0), (0, room - shape_of(past)[2]), (0, 0)])
-    kept = where(positions(shape_of(padded), 2) < view(starts, -1, 1, 1, 1), padded, 0)
-    return tensor_scatter(kept, new, starts)
+    batch, heads, count, size = shape_of(new)
+    step = apply("iota", length=room) - view(starts, batch, 1, 1)
+    first = view(apply("iota", length=batch * heads), batch, heads, 1) * apply("size", value=count)
+    rows = apply(
+        "take", view(new, batch * heads * count, size), first + where(step < count, step.maximum(0), 0), axis=0
+    )
+    return where(step.unsqueeze(3) < 0, padded, where(step.unsqueeze(3) < count, rows, 0))
 
 
 @operator(

@@ -23,6 +23,8 @@ from hybrid.ops.promotion import converted
 from hybrid.ops.shapes import axis_of, strided, view
 from hybrid.tensors import Tensor
 
+_INT8_ACTIVATIONS = 4  # the accuracy level that allows them
+
 # What the codes of bitsandbytes stand for: a float of 4 bits, and quantiles of the normal distribution.
 _FP4 = [sign * twelfths / 12 for sign in (1, -1) for twelfths in (0, 0.0625, 8, 12, 4, 6, 2, 3)]
 _NF4 = [
@@ -90,7 +92,7 @@ def matmul_n_bits(
     codes = view(codes, N, blocks, block_size) if groups is None else strided(codes, 1, 0, K)
     steps = converted(codes, float32) - (1 << bits - 1 if zeros is None else for_each_code(zeros))
     matrix = strided((steps * for_each_code(scales)).flatten(1), 1, 0, K).mT
-    y = x @ matrix
+    y = apply("coarse_matmul", x, matrix) if accuracy_level == _INT8_ACTIVATIONS and x.ndim > 1 else x @ matrix
     return y if bias is None else y + bias
 
 
