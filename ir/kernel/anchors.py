@@ -175,6 +175,15 @@ def _scatter(reader: Reader, node: Node) -> Anchored:
     return Anchored(anchor, replaced(index, axis, position), reader.read(updates, replaced(index, axis, *pick)))
 
 
+def _forest(reader: Reader, node: Node) -> Anchored:
+    keys, table, values = node.inputs
+    (row, m), (group, g), (output, n) = (_loop(name, size) for name, size in zip("mbn", node.shape, strict=True))
+    column, c = _loop("k", keys.shape[1])
+    key, slots = reader.read(keys, (m, c)), (reader.slot(table), reader.slot(values))
+    trees, fold, steps = node.attrs["trees"], REDUCTIONS[node.attrs["fold"]], node.attrs["steps"]
+    return Anchored(k.Forest(row, column, group, output, key, *slots, trees, fold, steps), (m, g, n), _product(node))
+
+
 ANCHORS = {
     "matmul": _matmul,
     "conv": _conv,
@@ -182,6 +191,7 @@ ANCHORS = {
     "cumsum": _along_axis,
     "argsort": _along_axis,
     "scatter": _scatter,
+    "walk": _forest,
 }
 
 

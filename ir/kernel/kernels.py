@@ -116,7 +116,26 @@ class Scatter:
     valid: Expr
 
 
-Anchor: TypeAlias = Loops | Contraction | Attention | Scan | Sort | Scatter
+@dataclass(frozen=True)
+class Forest:
+    """`product` folds the values of the leaves that a row's keys reach in each tree of a group.
+
+    `table` and `values` are slots, laid out as `ir/ops/forests.py` describes. A walk takes about `steps`.
+    """
+
+    row: Atom
+    column: Atom
+    group: Atom
+    output: Atom
+    key: Expr
+    table: int
+    values: int
+    trees: int
+    fold: str
+    steps: int
+
+
+Anchor: TypeAlias = Loops | Contraction | Attention | Scan | Sort | Scatter | Forest
 
 
 def extent(*variables: Atom) -> Size:
@@ -162,6 +181,8 @@ class Kernel:
                 return extent(*axes, *inner) * sum(bool(expr.args) for expr in self.expressions)
             case Scan(axes, along) | Sort(axes, along):
                 return extent(*axes, along)
+            case Forest(row=row, group=group, output=output, trees=trees, steps=steps):
+                return extent(row, group) * trees * (steps + extent(output))
 
     @cached_property
     def digest(self) -> str:

@@ -39,7 +39,7 @@ PASSES: dict[str, Pass] = {
         writes.patch_the_base,
     ],
 }
-_BEFORE_FOLDING = {*PASSES, "quantised"} - {"fold"}
+_ORDER = ("composites", "expand", "layout", "attention", "quantised", "fold")
 
 
 class NodeCounts:
@@ -57,11 +57,12 @@ class NodeCounts:
 def lower(graph: Graph, after_pass: AfterPass | None = None, own: Mapping[str, Pass] | None = None) -> Graph:
     """An equal graph of primitives alone, in which half-precision values are only moved and cast.
 
-    A back end's `own` passes run after those that all share, but for one that is named "quantised": it must see
-    layers before they are folded.
+    A back end's `own` passes run after those that all share. Two come sooner: "composites" sees them before they are
+    expanded, and "quantised" sees layers before they are folded.
     """
     passes = {**PASSES, **(own or {})}
-    for name, each in sorted(passes.items(), key=lambda item: item[0] not in _BEFORE_FOLDING):
+    for name in dict.fromkeys(name for name in (*_ORDER, *passes) if name in passes):
+        each = passes[name]
         graph = each(graph) if callable(each) else rewrite(graph, each)
         if after_pass:
             after_pass(name, graph)

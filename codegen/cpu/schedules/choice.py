@@ -7,6 +7,7 @@ from hybrid.codegen.cpu.schedules.blocks import BlockSchedule, coded_in_blocks
 from hybrid.codegen.cpu.schedules.contraction import ContractionSchedule
 from hybrid.codegen.cpu.schedules.decoding import DecodingSchedule, coded_loads
 from hybrid.codegen.cpu.schedules.depthwise import DepthwiseSchedule, is_depthwise_in_bytes
+from hybrid.codegen.cpu.schedules.forests import ForestSchedule
 from hybrid.codegen.cpu.schedules.integer import IntegerSchedule, lacks_byte_products
 from hybrid.codegen.cpu.schedules.integer_winograd import IntegerWinogradSchedule, gains_by_transforming
 from hybrid.codegen.cpu.schedules.loops import LoopsSchedule
@@ -26,6 +27,7 @@ _SCHEDULES: dict[type, type[Schedule]] = {
     k.Scan: ScanSchedule,
     k.Sort: SortSchedule,
     k.Scatter: ScatterSchedule,
+    k.Forest: ForestSchedule,
 }
 
 
