@@ -33,7 +33,7 @@ def chosen_provider(providers: Sequence[Any] | None, options: Sequence[Mapping[A
         raise ValueError(f"'providers' should be a sequence of names, got {providers!r}")
     if providers and options is not None and len(options) != len(providers):
         raise ValueError("'providers' and 'provider_options' should be the same length if both are given")
-    skipped = []
+    skipped: list[str] = []
     for number, entry in enumerate(providers or [CPU]):
         settings: Mapping[Any, Any]
         match entry:

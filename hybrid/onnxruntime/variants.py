@@ -108,7 +108,7 @@ class Variants:
 
         def spelled(name: str, array: Array, declared: tuple[int | str, ...] | None) -> tuple[int | str, ...]:
             if level == _EXACT:
-                return array.shape
+                return tuple(array.shape)
             names = tuple(f"{name}_{axis}" for axis in range(array.ndim))
             declared = declared or names
             if level == _GENERAL:

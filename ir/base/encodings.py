@@ -42,7 +42,7 @@ class Bits(NamedTuple):
         for place in range(1, count):
             part = lines[place::count]
             content[: len(part)] |= (part & mask) * word.type(1 << place * self.bits)
-        return np.moveaxis(content, 0, axis)
+        return np.asarray(np.moveaxis(content, 0, axis))
 
     def parted(self, content: Array, axis: int, length: int, dtype: np.dtype[Any]) -> Array:
         """The inverse of `joined`, for an axis that had this length."""

@@ -25,8 +25,10 @@ CLEAN_UP: list[Rule] = [
     spellings.gelu_multiplies,
 ]
 
+EXPAND: list[Rule] = [expansion.expand_composite, *CLEAN_UP, expansion.widen_half]
+
 PASSES: dict[str, Pass] = {
-    "expand": [expansion.expand_composite, *CLEAN_UP, expansion.widen_half],
+    "expand": EXPAND,
     "layout": [*CLEAN_UP, layout.sink_permute],
     "attention": [attention.recognise_attention],
     "fold": [
@@ -39,7 +41,7 @@ PASSES: dict[str, Pass] = {
         writes.patch_the_base,
     ],
 }
-_ORDER = ("composites", "expand", "layout", "attention", "quantised", "fold")
+_ORDER = ("expand", "layout", "attention", "quantised", "fold")
 
 
 class NodeCounts:
@@ -57,8 +59,8 @@ class NodeCounts:
 def lower(graph: Graph, after_pass: AfterPass | None = None, own: Mapping[str, Pass] | None = None) -> Graph:
     """An equal graph of primitives alone, in which half-precision values are only moved and cast.
 
-    A back end's `own` passes run after those that all share. Two come sooner: "composites" sees them before they are
-    expanded, and "quantised" sees layers before they are folded.
+    A back end's `own` passes run after those that all share, but "quantised" sees layers before they are folded.
+    One with a shared pass's name replaces it.
     """
     passes = {**PASSES, **(own or {})}
     for name in dict.fromkeys(name for name in (*_ORDER, *passes) if name in passes):

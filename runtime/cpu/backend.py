@@ -12,7 +12,7 @@ from hybrid.codegen.cpu.passes.requantising import keep_codes
 from hybrid.codegen.cpu.schedules.winograd import may_transform
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.graph.nodes import Graph
-from hybrid.ir.passes.lowering import Pass
+from hybrid.ir.passes.lowering import EXPAND, Pass
 from hybrid.ir.passes.narrow import decode_in_kernels
 from hybrid.ir.plan.buffers import write_back
 from hybrid.ir.plan.fusion import fuse
@@ -33,7 +33,7 @@ def _settle(options: Options) -> Options:
 
 def _passes(options: Options) -> dict[str, Pass]:
     return {
-        "composites": [walk_forest],
+        "expand": [walk_forest, *EXPAND],
         "quantised": keep_codes,
         "precision": [*PRECISIONS[options.precision], selection.sort_only_the_first],
         "decode": partial(decode_in_kernels, expands=may_transform),

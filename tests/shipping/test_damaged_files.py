@@ -135,7 +135,7 @@ def test_checks_that_a_file_leaves_out_are_made_anyway():
 def test_a_size_that_would_wrap_around_is_refused_at_the_call():
     program = hy.compile(read_graph(sliced({"min": [{"sum": [[1 << 40, "n", "n", "n"]]}, 1]}), {}))
     np.testing.assert_array_equal(program(normal(2, 4)), normal(2, 4)[1:])
-    with pytest.raises(hy.ShapeError, match="past the limit"):
+    with pytest.raises(hy.ShapeError, match="past 64 bits"):
         program(normal(255, 4))
 
 

@@ -76,7 +76,7 @@ def feature_vectorizer(*inputs: Tensor, inputdimensions: Sequence[int]) -> Tenso
         width = fixed_size(product(rest), "the number of features")
         parts.append(view(x.float(), rows, width)[:, :wanted])
         if wanted > width:
-            parts.append(expand(from_array(np.float32([0])), rows, wanted - width))
+            parts.append(expand(from_array(np.zeros(1, np.float32)), rows, wanted - width))
     return cat(parts, 1)
 
 

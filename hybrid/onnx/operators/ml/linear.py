@@ -73,7 +73,8 @@ def linear_classifier(
 def _similarities(x: Tensor, vectors: Array, kind: str, parameters: Sequence[float]) -> Tensor:
     """The kernel function of each row with each support vector."""
     one_of("kernel_type", kind, "LINEAR", "POLY", "RBF", "SIGMOID")
-    gamma, offset, degree = table_of(parameters or [0, 0, 0], "kernel_params", 3).tolist()
+    numbers: list[float] = table_of(parameters or [0, 0, 0], "kernel_params", 3).tolist()
+    gamma, offset, degree = numbers
     x, columns = rows_of(x, float32, vectors.shape[1]), from_array(np.ascontiguousarray(vectors.T))
     if kind == "RBF":  # expanding the square into a product would cancel badly for data far from 0
         return (-gamma * (x[:, :, None] - columns).square().sum(1)).exp()
@@ -154,7 +155,7 @@ def _coupled(wins: Tensor, count: int) -> Tensor:
 
     A row stops where LIBSVM would, since the tolerance is far above rounding.
     """
-    rows, pairs = shape_of(wins)
+    rows, pairs = shape_of(wins)[0], count * (count - 1) // 2
     places, upper = np.full((count, count), 2 * pairs), np.triu_indices(count, 1)
     places[upper], places[upper[::-1]] = np.arange(pairs), pairs + np.arange(pairs)
     r = apply("take", cat([wins, 1 - wins, wins[:, :1] * 0], 1), from_array(places), axis=1)
@@ -173,4 +174,4 @@ def _coupled(wins: Tensor, count: int) -> Tensor:
         unsettled = (qp - pqp).abs().amax(1, keepdim=True) >= _TOLERANCE / count
         return unsettled.any(), [where(unsettled, loop(one_class, [p, qp, pqp], count)[0][0], p)], []
 
-    return loop(improved, [expand(from_array(np.float32([1 / count])), rows, count)], _MAX_ROUNDS)[0][0]
+    return loop(improved, [expand(from_array(np.full(1, 1 / count, np.float32)), rows, count)], _MAX_ROUNDS)[0][0]

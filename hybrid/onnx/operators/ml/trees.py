@@ -122,8 +122,8 @@ def _listed(
         return np.asarray(numbers[found])
 
     all_trees, all_ids, (*places, weights) = trees, ids, votes
-    children = (numbered(trees[inner], each[inner]) for each in (if_true, if_false))
-    splits = Splits(modes[inner], features[inner], thresholds[inner], *children, nan_is_true[inner] == 1)  # type: ignore[call-arg]
+    yes, no = (numbered(trees[inner], each[inner]) for each in (if_true, if_false))
+    splits = Splits(modes[inner], features[inner], thresholds[inner], yes, no, nan_is_true[inner] == 1)
     roots, leaf_count = numbers[np.sort(np.unique(trees, return_index=True)[1])], int((~inner).sum())
     voting_trees, voting_ids, targets = (
         table_of(each, "each list of weights", len(weights), dtype=int64) for each in places
