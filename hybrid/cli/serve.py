@@ -25,6 +25,7 @@ _LIMITS = {
     "max_queue": "requests in progress for each model, past which the reply is 503 (default: 256)",
     "max_body_bytes": "of a request, also after decompression (default: 64 MiB)",
     "max_tensor_bytes": "of the largest tensor that a request makes the model compute (default: 1 GiB)",
+    "max_run_seconds": "after which a model's loop is ended, and the reply is 504 (default: 60)",
     "max_sequences": "that are open on each model with state (default: 1024)",
     "max_state_bytes": "of the states of each model's open sequences (default: 1 GiB)",
     "max_idle_seconds": "after which a sequence without a request ends (default: 60)",

@@ -124,7 +124,7 @@ class SessionOptions:
 
 @dataclass(slots=True, eq=False)
 class RunOptions:
-    """With `terminate`, a call that has not begun fails. The other fields change no result."""
+    """With `terminate`, a call fails at its start, or in a loop. The other fields change no result."""
 
     terminate: bool = False
     only_execute_path_to_fetches: bool = False

@@ -28,6 +28,7 @@ from hybrid.onnxruntime.values import IOBinding, OrtValue
 from hybrid.onnxruntime.variants import Variants
 from hybrid.runtime.base.backend import Options
 from hybrid.runtime.base.files import replacing
+from hybrid.runtime.base.oversight import overseen_by
 
 
 class _Route(NamedTuple):
@@ -120,8 +121,15 @@ class InferenceSession:
         self, output_names: Sequence[str] | None, input_feed: Mapping[str, Any], run_options: RunOptions | None = None
     ) -> list[Any]:
         """The named outputs, or all. A tensor is an array, a sequence a list, a map a dictionary, nothing None."""
-        if run_options is not None and run_options.terminate:
-            raise errors.Fail("the call was not made, since its options have the terminate flag")
+        if run_options is not None:
+
+            def check_flag(_: int = 0) -> None:
+                if run_options.terminate:
+                    raise errors.Fail("the call was ended, since its options have the terminate flag")
+
+            check_flag()
+            with overseen_by(check_flag):
+                return self.run(output_names, input_feed)
         _, attempt, inputs, outputs, is_plain = self._route
         results = None
         if attempt and len(input_feed) == len(inputs):

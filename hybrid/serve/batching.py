@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
@@ -15,9 +16,10 @@ import numpy as np
 
 from hybrid.compiler.program import Program
 from hybrid.ir.base.dtypes import Array
-from hybrid.ir.base.sizes import Sym, evaluate
-from hybrid.ir.graph.nodes import bind_dims
+from hybrid.ir.base.sizes import Size, Sym, evaluate, leaves
+from hybrid.ir.graph.nodes import Node, bind_dims
 from hybrid.ir.passes.rows import Batch, independent_batch
+from hybrid.runtime.base.oversight import overseen_by
 from hybrid.serve.limits import Limits, Refusal
 
 _Outcome = list[Array] | Exception
@@ -32,6 +34,12 @@ class _Job(NamedTuple):
     turn: Callable[..., Any] | None  # in a sequence, what to call in the place of the program
 
 
+def foreseen_bytes(node: Node, program: Program) -> Size:
+    """A tensor's size if the inputs' shapes decide it, and 0 if their data does."""
+    nbytes = node.type.nbytes
+    return nbytes if {atom.args[0] for atom in leaves(nbytes)} <= set(program._graph.dims) else 0
+
+
 class Batcher:
     """There is no timer: a run takes what has queued up during the run before, so a lone request starts at once."""
 
@@ -42,7 +50,7 @@ class Batcher:
         self.batch = proof if isinstance(proof, Batch) else None
         self.objection = proof if isinstance(proof, str) else None
         buffers = (*program._executable.plan.lifetimes, *program._executable.plan.outputs)
-        self._tensor_bytes = {size for node in buffers if isinstance(size := node.type.nbytes, Sym)}
+        self._tensor_bytes = {size for node in buffers if isinstance(size := foreseen_bytes(node, program), Sym)}
         self._waiting: list[_Job] = []
         self._lock = threading.Lock()
         self._worker = ThreadPoolExecutor(1, "hybrid-inference")
@@ -70,9 +78,16 @@ class Batcher:
             self._waiting = [job for job in self._waiting if job.reply is not reply]
 
     def _check_tensors(self, dims: Mapping[str, int]) -> None:
-        largest = max((evaluate(size, dims) for size in self._tensor_bytes), default=0)
-        if largest > (limit := self._limits.max_tensor_bytes):
-            raise Refusal(f"these sizes need a tensor of {largest:,} bytes, past the limit of {limit:,}", 413)
+        self._check_tensor(max((evaluate(size, dims) for size in self._tensor_bytes), default=0))
+
+    def _check_tensor(self, nbytes: int) -> None:
+        if nbytes > (limit := self._limits.max_tensor_bytes):
+            raise Refusal(f"these sizes need a tensor of {nbytes:,} bytes, past the limit of {limit:,}", 413)
+
+    def _check_run(self, start: float, nbytes: int) -> None:
+        self._check_tensor(nbytes)
+        if time.perf_counter() - start > (limit := self._limits.max_run_seconds):
+            raise Refusal(f"the model was still running at the limit of {limit} s", 504)
 
     def _drain(self) -> None:
         while jobs := self._next_jobs():
@@ -106,7 +121,8 @@ class Batcher:
     def _call(self, inputs: Sequence[Array], jobs: Sequence[_Job]) -> list[Array]:
         start = time.perf_counter()
         program = jobs[0].turn or (self._program.spawn() if self._program.state else self._program)
-        results = program(*inputs)
+        with overseen_by(partial(self._check_run, start)):
+            results = program(*inputs)
         waited = sum(start - job.queued_at for job in jobs)
         self._on_run(len(jobs), sum(job.rows for job in jobs), waited, time.perf_counter() - start)
         return list(results) if isinstance(results, tuple) else [results]

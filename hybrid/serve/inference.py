@@ -18,7 +18,7 @@ from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import DeviceError, OutOfRangeError, ShapeError
 from hybrid.ir.base.sizes import evaluate
 from hybrid.serve import protocol
-from hybrid.serve.batching import Batcher
+from hybrid.serve.batching import Batcher, foreseen_bytes
 from hybrid.serve.bodies import header_count, read_body
 from hybrid.serve.budget import Budget, Share
 from hybrid.serve.limits import CLIENT_LEFT, Limits, Refusal
@@ -35,6 +35,15 @@ _JSON_SLOWDOWN = 16  # of reading or writing a byte as JSON, against copying it
 _JSON_BYTES_PER_BYTE = 4
 
 
+def _reply_cost(inference: protocol.Inference, output_bytes: Sequence[int]) -> tuple[int, int]:
+    """The bytes to claim from the budget, and the work of writing them."""
+    size = work = 0
+    for position, binary in inference.outputs.items():
+        size += output_bytes[position] * (1 if binary else _JSON_BYTES_PER_BYTE)
+        work += output_bytes[position] * (1 if binary else _JSON_SLOWDOWN)
+    return size if size > PIECE_BYTES else 0, work
+
+
 class Model:
     """A program that is being served."""
 
@@ -43,7 +52,7 @@ class Model:
         self._limits, self._budget, self._metrics, self._in_flight = limits, budget, metrics, 0
         self.statistics, self.batcher = Statistics(limits.max_batch), Batcher(program, limits, self._note_run)
         self._seconds, self._batches = metrics.seconds.labels(name), metrics.batches.labels(name)
-        self._output_bytes = [node.type.nbytes for node in program._graph.results]
+        self._output_bytes = [foreseen_bytes(node, program) for node in program._graph.results]
         metrics.in_flight.labels(name).set_function(lambda: self._in_flight)
         self._sequences = Sequences(program, limits)
         if program.state:
@@ -85,13 +94,9 @@ class Model:
         inference = await self._parsed(request, share)
         try:
             dims = self.batcher.checked_dims(inference.inputs)
-            size = work = 0
-            for position, binary in inference.outputs.items():
-                nbytes = evaluate(self._output_bytes[position], dims)
-                size += nbytes if binary else nbytes * _JSON_BYTES_PER_BYTE
-                work += nbytes if binary else nbytes * _JSON_SLOWDOWN
-            if size > PIECE_BYTES:
-                share.claim(size)
+            claimed, _ = _reply_cost(inference, [evaluate(size, dims) for size in self._output_bytes])
+            if claimed:
+                share.claim(claimed)
             with self._sequences.turn(inference.mark) if inference.mark else nullcontext() as turn:
                 results = await self._results(inference.inputs, dims, turn, request.receive)
         except (ShapeError, OutOfRangeError) as error:
@@ -99,6 +104,9 @@ class Model:
         except DeviceError:
             self._check_device()
             raise
+        size, work = _reply_cost(inference, [result.nbytes for result in results])
+        if size > claimed and not inference.mark:  # a sequence has moved on, so its client must hear the reply
+            share.claim(size - claimed)
         return await _computed(
             partial(reply_to, self.name, self.program, inference, results, turn.id if turn else None), work
         )

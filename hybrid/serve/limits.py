@@ -23,6 +23,7 @@ class Limits:
     max_queue: int = 256  # requests for one model that are arriving, waiting, running or being answered
     max_body_bytes: int = 64 << 20  # both before and after decompression
     max_tensor_bytes: int = 1 << 30  # of the largest tensor that a request makes the model compute
+    max_run_seconds: int = 60  # after which a model's loop is ended
     max_sequences: int = 1024  # that are open on one model with state
     max_state_bytes: int = 1 << 30  # of the states of one model's open sequences, together
     max_idle_seconds: int = 60  # after which a sequence without a request ends

@@ -1,9 +1,11 @@
-"""What this machine can run: instruction sets, and how many threads."""
+"""What this machine can run: instruction sets, how many threads, and how much memory."""
 
 from __future__ import annotations
 
 import math
 import os
+import sys
+from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
@@ -55,15 +57,29 @@ def default_threads() -> int:
 def cpu_quotas(root: Path) -> list[int]:
     """The quota, in whole cores, of each Linux control group that this process is in."""
     quotas = []
+    for folder in _control_groups(root, "cpu"):
+        text = " ".join(_read(folder / name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
+        if len(words := text.split()) == 2 and words[0].isdecimal():
+            quotas.append(max(math.floor(int(words[0]) / int(words[1])), 1))
+    return quotas
+
+
+@cache
+def memory_bytes(root: Path = Path("/")) -> float:
+    """The most that this process can have. The system may promise more, and then kill the process that uses it."""
+    if sys.platform == "win32":  # which promises only what it has
+        return math.inf
+    names = "memory.max", "memory.limit_in_bytes"
+    limits = (_read(folder / name).strip() for folder in _control_groups(root, "memory") for name in names)
+    return min([os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"), *map(int, filter(str.isdecimal, limits))])
+
+
+def _control_groups(root: Path, controller: str) -> Iterator[Path]:
     for line in _read(root / "proc/self/cgroup").splitlines():
         _, controllers, path = line.split(":", 2)
-        if controllers == "" or "cpu" in controllers.split(","):
+        if controllers == "" or controller in controllers.split(","):
             for group in (Path(path.lstrip("/")), *Path(path.lstrip("/")).parents):
-                folder = root / "sys/fs/cgroup" / controllers / group
-                text = " ".join(_read(folder / name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
-                if len(words := text.split()) == 2 and words[0].isdecimal():
-                    quotas.append(max(math.floor(int(words[0]) / int(words[1])), 1))
-    return quotas
+                yield root / "sys/fs/cgroup" / controllers / group
 
 
 def _read(path: Path) -> str:

@@ -18,7 +18,9 @@ from hybrid.ir.base.dtypes import Array, as_dtype
 from hybrid.ir.base.errors import ArgumentError, Error, OutOfRangeError, ShapeError
 from hybrid.ir.base.types import condition_error
 from hybrid.ir.graph.nodes import Port, bind_dims
+from hybrid.runtime.base.oversight import ask_to_go_on
 from hybrid.runtime.cpu import jit
+from hybrid.runtime.cpu.host import memory_bytes
 from hybrid.runtime.cpu.memory import aligned_empty
 from hybrid.runtime.cpu.native import native
 from hybrid.runtime.cpu.recycling import recycled_empty
@@ -118,16 +120,17 @@ class Runner:
         try:
             if (status := self._enter(call.frame, workspace, results, inputs)) or self._late:
                 if status == UNFIT:
+                    self._idle.append(call)
                     return None
                 if status == NEEDS_WORKSPACE:
                     grows, workspace = len(workspace) > 0, _NOTHING  # the old one goes before its successor comes
                     workspace = self._new_workspace(call.words.item(Context.WORKSPACE_BYTES), grows)
                     status = self._enter(call.frame, workspace, results, inputs)
                 self._finish(call, status, inputs, results)
-            return results[0] if len(results) == 1 else tuple(results)
         finally:
             self._workspaces.append(workspace)
-            self._idle.append(call)
+        self._idle.append(call)  # one that failed may hold most of the memory, so it goes
+        return results[0] if len(results) == 1 else tuple(results)
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
         """The inputs have the right types, and any shapes and strides."""
@@ -174,7 +177,9 @@ class Runner:
                 self._watch(subject, call)
             elif status == Status.OVER_BUDGET:
                 call.words[Context.BUDGET] = self._registers[Context.BUDGET]
-            elif status != Status.TURNING:
+            elif status == Status.TURNING:
+                ask_to_go_on()
+            else:
                 raise self._error(call, status, inputs)
             status = self._resume(call.address)
         for number, place in self._late:
@@ -189,7 +194,10 @@ class Runner:
 
     def _enlarge(self, call: Call, register: int, size: int) -> None:
         old = call.rooms.get(register, _NOTHING)
+        ask_to_go_on(size)
         try:
+            if size + sum(map(len, call.rooms.values())) > memory_bytes():
+                raise MemoryError
             room = self._new_room(size, len(old))
         except MemoryError:
             raise MemoryError(f"out of memory for a tensor of {size:,} bytes") from None

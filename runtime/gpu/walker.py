@@ -14,6 +14,7 @@ from hybrid.ir.base.errors import DeviceError, ShapeError
 from hybrid.ir.graph.interpreter import interpret
 from hybrid.ir.graph.nodes import Graph, Node
 from hybrid.ir.plan.steps import ReadSize, Step, walk
+from hybrid.runtime.base.oversight import ask_to_go_on
 from hybrid.runtime.base.profile import KernelTime, launch_time
 from hybrid.runtime.gpu.arrays import DeviceArray, download, upload
 from hybrid.runtime.gpu.layout import Geometry, Planner, sizes_for
@@ -136,6 +137,7 @@ class Walker:
         old = self._blocks.get(slot)
         if old is not None and (nbytes <= old.buffer.size or node in self._given):
             return old
+        ask_to_go_on(nbytes)
         ample = 1 << max(nbytes - 1, 0).bit_length() if nbytes <= _DOUBLING_BYTES else nbytes
         grows = old is not None and node in self._planner.late_buffers
         if old is not None:
@@ -153,6 +155,7 @@ class Walker:
 
     def _read(self, *nodes: Node) -> list[Array]:
         """Waits for the device, and raises its fault: a spoiled value must not steer a loop or size a buffer."""
+        ask_to_go_on()
         self._send()
         arrays = download(list(map(self._array, nodes)))
         verdicts, self._verdicts, self._batches = self._verdicts, [], 0
