@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,3 +15,4 @@ class Workload(NamedTuple):
     model: Path
     calls: list[dict[str, np.ndarray]]
     tolerance: float = 1e-4  # of the first call's outputs, as a share of each one's largest element
+    measure: Callable[[np.ndarray], np.ndarray] = np.asarray  # what is compared of each output

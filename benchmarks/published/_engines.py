@@ -31,7 +31,7 @@ def load(engine: str, workload: Workload, threads: int) -> list[Any]:
         session = ort.InferenceSession(workload.model, options, providers=["CPUExecutionProvider"])
         _calls[:] = [partial(session.run, None, each) for each in workload.calls]
     outputs = _calls[0]()
-    return list(outputs) if isinstance(outputs, tuple | list) else [outputs]
+    return list(map(workload.measure, outputs if isinstance(outputs, tuple | list) else [outputs]))
 
 
 def seconds(budget: float) -> float:

@@ -18,7 +18,7 @@ from hybrid.ir.base.errors import ShapeError
 from hybrid.ir.base.sizes import Shape, Size
 from hybrid.ir.graph.nodes import Node
 from hybrid.onnx import shape_arithmetic
-from hybrid.onnx.known import check_length, formula_of, import_trace, simplified, sizes_of
+from hybrid.onnx.known import check_length, formula_of, import_trace, simplified, sizes_of, small_constant
 from hybrid.onnx.limits import MAX_LIST
 from hybrid.ops.promotion import converted
 from hybrid.ops.selection import size_of
@@ -56,6 +56,24 @@ def entry_of(operand: Counts) -> Entry:
     if len(entries) != 1:
         raise ShapeError(f"expected one integer, got {len(entries)}")
     return entries[0]
+
+
+def reals_of(operand: Tensor) -> list[float | Tensor]:
+    """Each element as a number if it is known at import, and otherwise as a tensor without axes."""
+    if (constant := small_constant(operand)) is not None:
+        return [float(each) for each in constant.flat]
+    check_length(operand)
+    flat = view(operand, operand._type.numel)
+
+    def real(position: int, entry: Any) -> float | Tensor:
+        match entry:
+            case shape_arithmetic.Ratio(int(numerator), int(denominator)):
+                return float(np.float32(numerator / denominator))
+            case shape_arithmetic.Ratio(numerator, denominator) if numerator == denominator:
+                return 1.0
+        return view(strided(flat, 0, position, 1), ())
+
+    return [real(*each) for each in enumerate(_entries(value_of(operand), _SEARCH_DEPTH, {}).flat)]
 
 
 def counts_of(operand: Counts) -> Shape:
@@ -97,12 +115,12 @@ def _partly_known(node: Node, depth: int, seen: dict[Node, Array]) -> Array:
 
 
 def _is_short_list(node: Node) -> bool:
-    return not node.dtype.is_floating_point and isinstance(count := node.type.numel, int) and count <= MAX_LIST
+    return isinstance(count := node.type.numel, int) and count <= MAX_LIST
 
 
 def _element(node: Node, own: Unknown, *operands: Entry) -> Any:
     match node.op, operands:
-        case "cast", (Unknown() as x,) if node.dtype is int64:
+        case "cast", (Unknown() as x,) if node.dtype is int64 and not x.node.dtype.is_floating_point:
             return x
         case "add", (Unknown() as x, int(step)) | (int(step), Unknown() as x) if node.dtype is int64:
             return replace(x, offset=x.offset + step) if abs(x.offset + step) <= MAX_LIST else own

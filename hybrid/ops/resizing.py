@@ -31,17 +31,22 @@ class Stretch:
     axis: int
     old: Size
     new: Size
-    scale: float | None
+    scale: float | Tensor | None
 
     @property
     def whole_factor(self) -> int | None:
         factor = self.new // self.old if self.old != 0 else 1
-        exact = isinstance(factor, int) and factor * self.old == self.new and self.scale in (None, factor)
+        is_whole = self.scale is None or (isinstance(self.scale, float) and self.scale == factor)
+        exact = isinstance(factor, int) and factor * self.old == self.new and is_whole
         return factor if exact else None  # type: ignore[return-value]
 
-    def coordinates(self, transformation: str, start: float = 0, end: float = 1) -> Tensor:
-        """Where each output position lies, by ONNX's names. Fixed sizes fold to constants, so those can be float64."""
-        dtype = float64 if isinstance(self.old, int) and isinstance(self.new, int) else float32
+    def coordinates(self, transformation: str, start: float = 0, end: float = 1, rounded: bool = False) -> Tensor:
+        """Where each output position lies, by ONNX's names. Fixed sizes fold to constants, so those can be float64.
+
+        A scale such as 4/3 in float32 gives whole positions only if the quotient is `rounded` to float32 too.
+        """
+        is_fixed = isinstance(self.old, int) and isinstance(self.new, int)
+        dtype = float64 if is_fixed and not (rounded and self.scale is not None) else float32
         position = converted(apply("iota", length=self.new), dtype)
         old, new, gaps = self.old, self.new, maximum(self.new - 1, 1)
 
@@ -125,7 +130,7 @@ def interpolated(
     if antialias:
         if not (isinstance(old, int) and isinstance(new, int)):
             raise UnsupportedError(f"a size that is antialiased must be fixed, but goes from {old} to {new}")
-        squeeze = min(stretch.scale or new / old or 1, 1)
+        squeeze = min(float(stretch.scale or new / old or 1), 1)
     reach = math.ceil(kernel.radius / squeeze)
     centres = coordinates.unsqueeze(1)
     taps = centres.floor() + (apply("iota", length=2 * reach) - (reach - 1))

@@ -259,6 +259,33 @@ def test_shapes_from_data(name, run, tmp_path):
     assert check(text, tmp_path, (2, 5), [{"k": k} for k in values], run).defined
 
 
+@pytest.mark.parametrize(("opset", "mode"), [(9, "nearest"), (10, "nearest"), (10, "linear"), (19, "cubic")])
+@pytest.mark.parametrize(
+    "scales",
+    [
+        "s = Identity(given)",
+        "s = Identity(thirds)",
+        "n = Shape(x)\n f = Cast<to = 1>(n)\n s = Div(target, f)",
+        "n = Shape(x)\n t = Gather(n, tail)\n f = Cast<to = 1>(t)\n p = Gather(target, tail)\n q = Div(p, f)\n"
+        "s = Concat<axis = 0>(ones, q)",
+    ],
+)
+def test_scales_that_the_program_computes(opset, mode, scales, tmp_path):
+    node = {9: "Upsample<{}>(x, s)", 10: "Resize<{}>(x, s)", 19: "Resize<{}>(x, , s)"}[opset].format(f'mode = "{mode}"')
+    low = 1 + (opset == 9)  # Upsample cannot shrink
+    floats = {"thirds": [1, 1, low / 1.5, 4 / 3], "target": [1, 2, 9 * low, 13], "ones": [1, 1]}
+    weights = {name: np.float32(values) for name, values in floats.items()}
+    text = f"(float[1, 2, n, 5] x, float[4] given) => (y) {{ {scales}\n y = {node} }}"
+    model = model_from(text, opset, tail=[2, 3], **weights)
+    graph = loaded(model, tmp_path)
+    assert "given" in scales or graph.outputs[0].shape[:2] == (1, 2)
+    ours, theirs = compiled(graph), onnx_runtime(model)
+    for n in (3, 7, 14):
+        feed = random_feed(graph.inputs, n=n) | {"given": np.float32([1, 1, 0.7 * low, 1.9])}
+        feed["x"][0, 0] = np.nan
+        assert_close(ours(feed), theirs(feed))
+
+
 def test_what_is_known_of_a_shape_from_data_stays_known(tmp_path):
     text = """(float[n, 4] x, int64[1] k) => (y) { s = Shape<end = 1>(x)\n p = Neg(last)
         t = Concat<axis = 0>(s, last, k)\n free = Equal(t, last)\n u = Where(free, p, t)\n y = Expand(one, u) }"""

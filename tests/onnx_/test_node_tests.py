@@ -23,16 +23,11 @@ from hybrid.onnx.survey import check_supported
 
 # These miss the tests' own tolerance, and are held to the absolute one here.
 NEAR_MISSES = {
-    # The spelled-out graph rounds log(1 + tiny) to 0, in ONNX's reference too.
-    "test_logsoftmax_small_log_probability_float(32|64)_.*_expanded.*": 1e-4,
     # The expected values hold a float32 FFT's noise, 2e-7, where the exact result, and ours, is 0.
     "test_dft_inverse(_opset19)?": 1e-6,
 }
 DRAWN = "test_(bernoulli|training_dropout(?!_zero_ratio))"  # their expected values are NumPy's own draws
-REFUSED = (
-    "dequantizepacked|image_decoder|tfidfvectorizer"
-    "|averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
-)
+REFUSED = "dequantizepacked|image_decoder|averagepool_3d_dilations_large_count_include_pad_is_1_ceil_mode_is_True"
 
 
 def is_plain(model):
@@ -106,7 +101,7 @@ def interpreted(proto, arrays, shape_of=lambda array: array.shape):
 def check_coverage(results):
     refused = [name for name, result in results.items() if result == "refused"]
     assert [name for name in refused if not re.match(f"test_({REFUSED})", name)] == []
-    assert Counter(results.values())["passed"] >= 1941
+    assert Counter(results.values())["passed"] >= 1960
 
 
 def test_interpreted(node_tests):

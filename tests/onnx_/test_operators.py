@@ -109,6 +109,15 @@ NODES = {
     "Dropout": one_node("Dropout", 7, CUBE, ratio=0.3),
     "RoiAlign without the shift": one_node("RoiAlign", 10, IMAGE, f32([0, 1, 3, 4], [-3, 2, 9, 2.2]), i64(1, 0),
                                            sampling_ratio=2, output_height=2, output_width=3),
+    **{f"RoiAlign by {mode}, with samples from data": one_node(
+        "RoiAlign", 16, IMAGE, f32([0, 1, 3, 4], [-3, 2, 9, 2.2], [2, 2, 2, 2], [1, 0, 4, 6]), i64(1, 0, 0, 1),
+        output_height=2, output_width=3, mode=mode) for mode in ("avg", "max")},
+    **{f"TfIdfVectorizer by {mode}": one_node(
+        "TfIdfVectorizer", 9, np.random.default_rng(0).integers(0, 4, (3, 30)), mode=mode, min_gram_length=1,
+        max_gram_length=3, max_skip_count=2, ngram_counts=[0, 2, 6], ngram_indexes=[5, 0, 1, 3, 2, 4],
+        pool_int64s=[1, 3, 1, 1, 3, 0, 0, 1, 3, 0, 1, 1], weights=[1.0, 2, 3, 4, 5, 6]) for mode in ("IDF", "TFIDF")},
+    "ImageScaler": one_node("ImageScaler", 8, IMAGE, scale=0.5, bias=[1.0, 2.0, 3.0, 4.0]),
+    "Squeeze with no axes listed": one_node("Squeeze", 13, normal(2, 1, 3), i64()),
     "Det": one_node("Det", 11, np.stack([normal(4, 4), np.eye(4, dtype="f")[::-1], np.ones((4, 4), "f")])),
     "QuantizeLinear, opset 10": one_node("QuantizeLinear", 10, CUBE * 9, SCALE, np.int8(-3)),
     "QuantizeLinear by blocks": one_node("QuantizeLinear", 21, normal(2, 5), np.abs(normal(2, 3)) / 50,

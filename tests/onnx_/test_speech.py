@@ -1,12 +1,16 @@
-"""Piper's and Silero VAD's own packages, unchanged, on the drop-in and on ONNX Runtime."""
+"""Published speech models, beside ONNX Runtime. Piper and Silero VAD run through their own packages, unchanged."""
 
 import subprocess
 import sys
 import wave
 
 import numpy as np
+import onnx
 import pytest
 
+import hybrid as hy
+from benchmarks.published import speech
+from tests.onnx_.support import assert_close, compiled, onnx_runtime
 from tests.test_examples import ROOT, run
 
 pytestmark = pytest.mark.slow
@@ -23,6 +27,22 @@ def test_a_package_gives_the_same_results(what, results, tolerance, tmp_path):
     for name, expected in theirs.items():
         assert np.ptp(expected) > 0.1, name
         np.testing.assert_allclose(ours[name], expected, rtol=0, atol=tolerance, err_msg=name, strict=True)
+
+
+def test_kokoro(tmp_path):
+    """Its generator reads the phases of rounding noise, so the samples are compared with those phases given."""
+    path, calls, share, loudness = speech.kokoro(tmp_path)
+    model = onnx.load(path)
+    phase = next(node for node in model.graph.node if node.op_type == "Atan")
+    phase = next(node for node in model.graph.node if node.op_type == "Where" and phase.output[0] in node.input)
+    name, phase.output[0] = phase.output[0], "own_phase"
+    model.graph.input.append(onnx.helper.make_tensor_value_info(name, onnx.TensorProto.FLOAT, [1, 11, "frames"]))
+    model.graph.output.append(onnx.helper.make_empty_tensor_value_info("own_phase"))
+    published, sharing, peer = compiled(hy.onnx.load(path)), compiled(hy.onnx.load(model)), onnx_runtime(model)
+    for feed, expected in zip(calls, map(onnx_runtime(path), calls), strict=True):
+        assert_close([loudness(*published(feed))], [loudness(*expected)], share)
+    feed = feed | {name: np.ones((1, 11, expected[0].size // 5 + 1), np.float32)}
+    assert_close(sharing(feed)[:1], peer(feed)[:1], 1e-2)
 
 
 def test_the_example_writes_speech(tmp_path):

@@ -4,7 +4,9 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 
-from hybrid.core.dispatch import apply
+import numpy as np
+
+from hybrid.core.dispatch import apply, from_array
 from hybrid.ir.base.dtypes import float32, float64
 from hybrid.ir.base.sizes import product
 from hybrid.onnx.element_types import dtype_of
@@ -27,7 +29,13 @@ def per_channel(parameter: Tensor, x: Tensor) -> Tensor:
 
 def _widened(x: Tensor, stash_type: int) -> Tensor:
     """At least as precise as both the operand and the type asked for."""
-    return converted(unrounded(x), float64 if float64 in (x.dtype, dtype_of(stash_type)) else float32)
+    return converted(unrounded(x), float64 if float64 in (x.dtype, dtype_of(stash_type or 1)) else float32)
+
+
+@operator("ImageScaler", widened=True)
+def image_scaler(x: Tensor, *, bias: Sequence[float] = (0.0,), scale: float = 1.0) -> Tensor:
+    """It has left the standard, but early image models begin with it."""
+    return x * scale + per_channel(from_array(np.array(bias, np.float32)), x)
 
 
 @operator("LayerNormalization")

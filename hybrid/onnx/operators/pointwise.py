@@ -32,7 +32,7 @@ def _folded(primitive: str) -> Callable[..., Tensor]:
     return lambda *operands: reduce(_binary(primitive), operands)
 
 
-for _name in ("Abs", "Atan", "Cos", "Exp", "Log", "Neg", "Not", "Relu", "Sigmoid", "Sin", "Sqrt", "Tanh"):
+for _name in ("Abs", "Atan", "Cos", "Exp", "Neg", "Not", "Relu", "Sigmoid", "Sin", "Sqrt", "Tanh"):
     operator(_name)(_unary(_name.lower()))
 for _name in ("Add", "And", "Div", "Mul", "Or", "Sub", "Xor"):
     operator(_name)(_binary(_name.lower()))

@@ -4,10 +4,11 @@ from __future__ import annotations
 
 from collections.abc import Callable
 
-from hybrid.core.dispatch import apply, scalar_tensor
+from hybrid.core.dispatch import apply, from_node, scalar_tensor, value_of
 from hybrid.ir.base.dtypes import float64
 from hybrid.ir.base.sizes import product
 from hybrid.ir.base.types import require_at_least
+from hybrid.ir.graph.nodes import Node
 from hybrid.onnx.known import Fixed, integer_of, shape_of
 from hybrid.onnx.operators.registry import operator
 from hybrid.onnx.operators.shapes import axes_of
@@ -81,12 +82,26 @@ def _over_rows(function: Callable[[Tensor, int], Tensor]) -> Callable[..., Tenso
     return build
 
 
-def _log_softmax(x: Tensor, axis: int) -> Tensor:
+def _log_of_total(shifted: Tensor, axes: Axes) -> Tensor:
     """Unlike PyTorch, the standard keeps a log probability near 0, so the largest term's 1 stays out of the sum."""
-    shifted = x - apply("max", x, axes=(axis,))
     largest = shifted == 0
-    ties = total(converted(largest, x.dtype), (axis,)) - 1
-    return shifted - (total(where(largest, 0, shifted.exp()), (axis,)) + ties).log1p()
+    ties = total(converted(largest, shifted.dtype), axes) - 1
+    return (total(where(largest, 0, shifted.exp()), axes) + ties).log1p()
+
+
+def _log_softmax(x: Tensor, axis: int) -> Tensor:
+    shifted = x - apply("max", x, axes=(axis,))
+    return shifted - _log_of_total(shifted, (axis,))
+
+
+@operator("Log")
+def log(x: Tensor) -> Tensor:
+    """A log softmax that is spelled out is as exact as the operator."""
+    match value_of(x):
+        case Node(op="sum", inputs=[Node(op="exp", inputs=[Node(op="sub", inputs=[scores, peak]) as shifted])]) as node:
+            if (peak.op, peak.inputs, peak.attrs) == ("max", (scores,), node.attrs):
+                return _log_of_total(from_node(shifted), node.attrs["axes"])
+    return apply("log", x)
 
 
 def _hardmax(x: Tensor, axis: int) -> Tensor:

@@ -6,8 +6,7 @@ import math
 from functools import reduce
 
 from hybrid.core.dispatch import apply
-from hybrid.ir.base.errors import UnsupportedError
-from hybrid.ir.base.sizes import product
+from hybrid.ir.base.sizes import Size, product
 from hybrid.onnx.known import shape_of
 from hybrid.onnx.operators.normalization import per_channel
 from hybrid.onnx.operators.registry import chosen, one_of, operator
@@ -17,6 +16,7 @@ from hybrid.ops import grids, pointwise
 from hybrid.ops.indexing import as_index, positions
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
+from hybrid.ops.selection import size_of
 from hybrid.ops.shapes import movedim, unbind, view
 from hybrid.tensors import Tensor
 
@@ -37,7 +37,13 @@ def grid_sample(
     return grids.grid_sample(x, grid, mode, padding_mode, bool(align_corners))
 
 
-@operator("RoiAlign", widened=True, limits="`sampling_ratio` above 0")
+def _most(samples: Tensor | int) -> Size:
+    if isinstance(samples, int):
+        return samples
+    return size_of(apply("max", samples, axes=(0,)).maximum(1))
+
+
+@operator("RoiAlign", widened=True)
 def roi_align(
     x: Tensor,
     rois: Tensor,
@@ -51,27 +57,32 @@ def roi_align(
     spatial_scale: float = 1.0,
     opset: int,
 ) -> Tensor:
-    if sampling_ratio <= 0:
-        raise UnsupportedError("with a sampling_ratio of 0 the number of samples depends on the data")
+    """Without a `sampling_ratio`, all regions visit as many points as the largest needs, and each counts its own."""
     one_of("mode", mode, "avg", "max")
     transformation = coordinate_transformation_mode or ("half_pixel" if opset >= 16 else "output_half_pixel")
     shift = chosen("coordinate_transformation_mode", transformation, {"half_pixel": 0.5, "output_half_pixel": 0.0})
     count = shape_of(rois)[0]
-    points = (count, output_height, output_width, sampling_ratio, sampling_ratio)
     left, top, right, bottom = unbind(view(rois, count, 1, 1, 1, 1, 4) * spatial_scale - shift, -1)
-    taps = []
-    for axis, (start, end), extent in zip((1, 2), ((top, bottom), (left, right)), shape_of(x)[2:], strict=True):
-        cell = (end - start if shift else (end - start).maximum(1)) / points[axis]
+    spans = (bottom - top, output_height), (right - left, output_width)
+    cells = [(span if shift else span.maximum(1)) / parts for span, parts in spans]
+    samples = [sampling_ratio if sampling_ratio > 0 else cell.ceil().maximum(0) for cell in cells]
+    points = (count, output_height, output_width, *map(_most, samples))
+    taps, counted = [], []
+    for axis, start, cell, own, extent in zip((1, 2), (top, left), cells, samples, shape_of(x)[2:], strict=True):
         step, substep = (converted(positions(points, each), x.dtype) for each in (axis, axis + 2))
-        coordinate = start + step * cell + (substep + 0.5) * cell / sampling_ratio
+        coordinate = start + step * cell + (substep + 0.5) * cell / own
+        counted.append(substep < own)
         near = (coordinate >= -1) & (coordinate <= extent)
         taps.append(grids.linear_taps(where(near, coordinate.maximum(0).minimum(extent - 1), -2)))
     image = view(apply("bounded", as_index(batch_indices), limit=shape_of(x)[0]), count, 1, 1, 1, 1)
     terms = grids.weighted_pixels(x, image, taps)
-    pooled = (
-        reduce(pointwise.add, terms).mean((3, 4)) if mode == "avg" else reduce(pointwise.maximum, terms).amax((3, 4))
-    )
-    return movedim(pooled, -1, 1)
+    counts = counted[0] & counted[1]
+    number = converted(counts, x.dtype).sum((3, 4))[..., None]
+    if mode == "avg":
+        pooled = where(counts[..., None], reduce(pointwise.add, terms), 0).sum((3, 4)) / number
+    else:
+        pooled = where(counts[..., None], reduce(pointwise.maximum, terms), -math.inf).amax((3, 4))
+    return movedim(where(number > 0, pooled, 0), -1, 1)
 
 
 @operator("DeformConv", widened=True)

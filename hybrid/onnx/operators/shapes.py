@@ -63,7 +63,7 @@ def flatten(x: Tensor, *, axis: int = 1) -> Tensor:
 
 @operator("Squeeze", limits="without axes, each call checks that no dynamic size is 1")
 def squeeze(x: Tensor, axes: Fixed | None = None) -> Tensor:
-    if axes is None:
+    if axes is None or not sizes_of(axes):  # ONNX Runtime takes an empty list for none
         return shapes.squeeze(x)
     dropped, shape = axes_of(axes, x.ndim), shape_of(x)
     for axis in dropped:

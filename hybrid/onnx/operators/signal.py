@@ -31,7 +31,10 @@ def _transformed(x: Tensor, length: int, inverse: bool, onesided: bool) -> Tenso
     used = min(fixed_size(given, "a signal's length"), half if inverse and onesided else length)
     source, target = np.arange(used)[:, None], np.arange(half if onesided and not inverse else length)
     turns = source * target % length / length
-    cos, sin = (np.round(wave(2 * np.pi * turns), 15) for wave in (np.cos, np.sin))  # exact zeros at the quarters
+    # Exporters spell a phase with atan(imag / real), which is NaN at 0 / 0, and -pi for a negative real number.
+    # So real frequencies lean to the side of +pi, by less than rounding, and the sine of a half turn stays off 0.
+    angles = 2 * np.pi * turns + (0 if inverse else np.finfo(x.dtype.numpy).eps / 64)
+    cos, sin = np.cos(angles), np.sin(angles)
     sin = sin if inverse else -sin
     matrix = np.array([[cos, sin], [-sin, cos]]).transpose(2, 0, 3, 1)[:, :parts] / (length if inverse else 1)
     if inverse and onesided:  # each frequency stands for its mirror image too, unless it is its own

@@ -4,4 +4,4 @@ Where the standard is vague, as on two classes with one score, they do what ONNX
 written against that.
 """
 
-from hybrid.onnx.operators.ml import features, linear, trees  # noqa: F401
+from hybrid.onnx.operators.ml import features, linear, ngrams, trees  # noqa: F401

@@ -80,7 +80,7 @@ def feature_vectorizer(*inputs: Tensor, inputdimensions: Sequence[int]) -> Tenso
     return cat(parts, 1)
 
 
-def _keys_for(x: Tensor | Strings, numbers: Any, texts: Any) -> Array:
+def keys_for(x: Tensor | Strings, numbers: Any, texts: Any) -> Array:
     """The keys of the input's kind."""
     if not (keys := texts if isinstance(x, Strings) else numbers):
         raise DTypeError(f"it has no keys for {'strings' if isinstance(x, Strings) else 'numbers'}")
@@ -91,7 +91,7 @@ def _keys_for(x: Tensor | Strings, numbers: Any, texts: Any) -> Array:
 def one_hot_encoder(
     x: Tensor | Strings, *, cats_int64s: Sequence[int] = (), cats_strings: Sequence[str] = (), zeros: int = 1
 ) -> Tensor:
-    keys = _keys_for(x, cats_int64s, cats_strings)
+    keys = keys_for(x, cats_int64s, cats_strings)
     hot = converted(plain(x), int64)[..., None] == from_array(keys)
     if isinstance(x, Tensor) and x.dtype.is_floating_point:  # what NaN becomes as an integer varies
         hot = hot & ~x.isnan()[..., None]
