@@ -4,6 +4,8 @@ import os
 import pytest
 from hypothesis import HealthCheck, settings
 
+import hybrid as hy
+
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
@@ -14,6 +16,13 @@ settings.load_profile("seeded")
 def private_kernel_cache(tmp_path_factory):
     """Tests compile for themselves, and leave the user's cache alone."""
     os.environ["HYBRID_CACHE_DIR"] = str(tmp_path_factory.mktemp("kernels"))
+
+
+@pytest.fixture(scope="session", autouse=True)
+def baseline_device():
+    """Every test runs within the limits that WebGPU guarantees, whatever the adapter offers."""
+    if hy.gpu.is_available():
+        hy.gpu.select(baseline_limits=True)
 
 
 @pytest.fixture

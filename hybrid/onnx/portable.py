@@ -97,6 +97,9 @@ def widen(node: Node) -> Node | None:
     result = emit(node.op, *operands, **node.attrs)
     if node.op in ("max", "min") and node.inputs[0].type.numel == 0:
         return algebra.stretched(scalar(dtype.limits[node.op == "min"], dtype), node.shape)
+    if node.op in ("max", "min") and not (dtype.is_half or flipped or isinstance(node.inputs[0].type.numel, int)):
+        # Over no elements it is the wide type's limit, which would wrap.
+        result = emit(f"{node.op}imum", result, int(dtype.limits[node.op == "min"]))
     return _cast(reordered(result) if node.dtype is dtype else result, node.dtype)
 
 

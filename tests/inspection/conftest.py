@@ -22,7 +22,6 @@ def program():
 def gpu():
     if not hy.gpu.is_available():
         missing("there is no GPU adapter; on Debian, mesa-vulkan-drivers has a software one")
-    hy.gpu.select(baseline_limits=True)
     return "gpu"
 
 

@@ -191,10 +191,10 @@ def test_real_models(open_page, workload, tmp_path, tmp_path_factory):
 
 @pytest.mark.slow
 def test_a_flat_graph_of_5000_nodes_with_long_wires_stays_usable(open_page, tmp_path):
-    weights = iter(np.random.default_rng(0).standard_normal((1000, 20, 20), np.float32) / 20)
+    matrices = np.random.default_rng(0).standard_normal((1000, 20, 20), np.float32) / 20
 
     def model(x):
-        kept = []
+        kept, weights = [], iter(matrices)
         for _ in range(500):
             kept.append(x := hy.tanh(x @ hy.tensor(next(weights)) + x) * 2)
         for each in reversed(kept):  # as in a backward pass

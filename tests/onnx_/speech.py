@@ -47,7 +47,7 @@ def silero():
                 batch = torch.from_numpy(np.stack([sound, sound[::-1]])[:rows, :: 16_000 // rate].copy())
                 results[f"{path.stem} {rate} {rows}"] = model.audio_forward(batch, rate).numpy()
         spans = silero_vad.get_speech_timestamps(
-            torch.from_numpy(sound), model, threshold=0.2, min_speech_duration_ms=0
+            torch.from_numpy(sound), model, threshold=0.08, min_speech_duration_ms=0
         )
         results[f"{path.stem} spans"] = np.array([[each["start"], each["end"]] for each in spans])
     return results

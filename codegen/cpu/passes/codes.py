@@ -14,10 +14,10 @@ import numpy as np
 from hybrid.codegen.cpu.passes.quantising import as_int8, scaled_integers
 from hybrid.codegen.cpu.schedules.integer_winograd import SUM_LIMIT
 from hybrid.ir.base.dtypes import Array, float32, int8, int32, uint8
-from hybrid.ir.base.types import replaced
+from hybrid.ir.base.types import TensorType, replaced
 from hybrid.ir.graph.builder import constant, emit, scalar
 from hybrid.ir.graph.nodes import Node
-from hybrid.ir.graph.weights import Stored, Weight
+from hybrid.ir.graph.weights import Derived, Stored, Weight, derived
 from hybrid.ir.kernel.anchors import is_depthwise
 from hybrid.ir.passes.patterns import ANY, CONSTANT, LITERAL, X, literal, op, rule
 
@@ -106,10 +106,12 @@ def sums_of(layer: Node, x: Coded, integers: Weight) -> Node | None:
     elif narrow:
         sums = _product(layer.op, codes, narrow, elements, attrs)
     else:  # each column is moved into the range of int8, and the sum of the codes makes up for that
-        shifts, ones = elements.min(others) + 128, np.ones((*kernel, depth, 1), np.int8)
-        moved = (elements - shifts).astype(np.int8)
-        sums, totals = (_product(layer.op, codes, Stored(each), each, attrs) for each in (moved, ones))
-        sums = emit("add", sums, emit("mul", totals, constant(shifts.astype(np.int32))))
+        shifts, ones = elements.min(others).astype(np.int32) + 128, np.ones((*kernel, depth, 1), np.int8)
+        wide = integers if integers.type.dtype is int32 else derived("cast", integers, dtype=int32)
+        moved = derived("sub", wide, shifts)
+        shrunk = Derived("shrink", [moved], {"dtype": int8}, TensorType(int8, moved.shape))
+        sums, totals = (_product(layer.op, codes, each, each.read(), attrs) for each in (shrunk, Stored(ones)))
+        sums = emit("add", sums, emit("mul", totals, constant(shifts)))
     return emit("add", sums, emit("mul", x.zero, constant(-elements.sum(others, np.int32))))
 
 

@@ -33,7 +33,7 @@ def _transformed(x: Tensor, length: int, inverse: bool, onesided: bool) -> Tenso
     turns = source * target % length / length
     # Exporters spell a phase with atan(imag / real), which is NaN at 0 / 0, and -pi for a negative real number.
     # So real frequencies lean to the side of +pi, by less than rounding, and the sine of a half turn stays off 0.
-    angles = 2 * np.pi * turns + (0 if inverse else np.finfo(x.dtype.numpy).eps / 64)
+    angles = 2 * np.pi * turns + (0 if inverse else 64 * float(np.finfo(x.dtype.numpy).eps) ** 2)
     cos, sin = np.cos(angles), np.sin(angles)
     sin = sin if inverse else -sin
     matrix = np.array([[cos, sin], [-sin, cos]]).transpose(2, 0, 3, 1)[:, :parts] / (length if inverse else 1)
