@@ -11,7 +11,7 @@ import numpy as np
 
 from hybrid.core import dispatch, tape
 from hybrid.core.generator import new_key, seeded_key
-from hybrid.ir.base.errors import Error, FormatError, UnsupportedError
+from hybrid.ir.base.errors import Error, FormatError, OutOfRangeError, ShapeError, UnsupportedError
 from hybrid.ir.graph.nodes import Graph, Origin
 from hybrid.ir.graph.state import NEW, RANDOM_KEY, keeping
 from hybrid.onnx import standard
@@ -27,10 +27,30 @@ from hybrid.onnx.ordering import needed_calls
 from hybrid.onnx.weights import TensorProto
 from hybrid.tensors import Tensor
 
+_MAX_RETRIES = 8
+
 
 def import_model(model: Model, inputs: Mapping[str, Given]) -> Graph:
-    """The graph of a model that has passed the survey. An input given as an array becomes a constant."""
-    importer = _Importer(model)
+    """The graph of a model that has passed the survey. An input given as an array becomes a constant.
+
+    If it fails after it has guessed the side of an If, it tries again with the other side of the last such guess.
+    """
+    reversed_guesses: list[Origin] = []
+    errors = []
+    while True:
+        importer = _Importer(model, ImportTrace(reversed_guesses))
+        try:
+            return _imported(importer, inputs)
+        except (FormatError, ShapeError, OutOfRangeError) as error:
+            errors.append(error)
+            untried = [each for each in importer.trace.guesses if each not in reversed_guesses]
+            if not untried or len(errors) > _MAX_RETRIES:
+                raise errors[0] from errors[0].__cause__
+            reversed_guesses.append(untried[-1])
+
+
+def _imported(importer: _Importer, inputs: Mapping[str, Given]) -> Graph:
+    model = importer.model
     builder, edges = importer.trace.builder, Edges(model)
     with importer.trace.active(), tape.recording(False), np.errstate(all="ignore"):
         importer.trace.origin = Origin()
@@ -76,8 +96,8 @@ def _loaded(value: Value | TensorProto) -> Value:
 
 
 class _Importer:
-    def __init__(self, model: Model) -> None:
-        self.model, self.trace = model, ImportTrace()
+    def __init__(self, model: Model, trace: ImportTrace) -> None:
+        self.model, self.trace = model, trace
         self._calls_made = 0
 
     def run(self, block: Block, scope: _Scope) -> list[Value]:

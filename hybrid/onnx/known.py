@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from enum import IntEnum
 from typing import Any, NoReturn, TypeAlias, cast
@@ -18,7 +18,7 @@ from hybrid.ir.base.sizes import (
     Size,
 )
 from hybrid.ir.base.types import TensorType
-from hybrid.ir.graph.nodes import Node, ancestors
+from hybrid.ir.graph.nodes import Node, Origin, ancestors
 from hybrid.ir.graph.state import OLD, RANDOM_KEY
 from hybrid.onnx import shape_arithmetic
 from hybrid.onnx.half_precision import postpone_rounding
@@ -47,8 +47,10 @@ def _check_limits(node: Node) -> None:
 
 
 class ImportTrace(Trace):
-    def __init__(self) -> None:
+    def __init__(self, reversed_guesses: Collection[Origin] = ()) -> None:
         super().__init__()
+        self._reversed_guesses = reversed_guesses
+        self.guesses: list[Origin] = []  # the Ifs of which one side was picked without proof
         self.builder.rules = [_check_limits, postpone_rounding]
         self._sources: dict[Node, Source] = {}
         self._formulas: dict[Node, Array | None] = {}
@@ -64,6 +66,11 @@ class ImportTrace(Trace):
             self.key = dispatch.from_node(self.builder.parameter(OLD + RANDOM_KEY, type))
         drawn, self.key = split_key(self.key)
         return drawn
+
+    def guess(self, origin: Origin, likely: int) -> int:
+        """The side to take of an If whose sides cannot both be imported."""
+        self.guesses.append(origin)
+        return int(not likely if origin in self._reversed_guesses else bool(likely))
 
     def check_request(self, attrs: Mapping[str, Any]) -> None:
         check_shape(attrs.get("shape", ()), "its result")  # before a type rule multiplies the sizes out

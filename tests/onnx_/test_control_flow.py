@@ -81,6 +81,15 @@ def test_if_between_ranks_takes_the_usual_branch_and_checks_each_call(tmp_path):
         loaded(model_from(if_text(NEGATIVE, "r = ReduceSum<keepdims = 0>(x)", "r = Neg(x)"), **CONSTANTS), tmp_path)
 
 
+def test_if_between_ranks_takes_the_branch_that_the_rest_can_use(tmp_path):
+    after = "y = Transpose<perm = [0]>(v)"
+    text = if_text("c = Equal(n, one)", "r = Squeeze(x, axes)", "r = Identity(x)", after)
+    program = hy.compile(loaded(model_from(text, **CONSTANTS), tmp_path))
+    assert program([[1.0, 2.0, 3.0]]).tolist() == [1, 2, 3]
+    with pytest.raises(hy.ShapeError, match="other branch of an If"):
+        program(np.ones((2, 3), np.float32))
+
+
 def test_a_branch_fails_only_where_it_is_taken(tmp_path):
     text = """(float[3] x, int64 i) => (y) { c = Less(i, three)
         y = If(c) <then_branch = a () => (r) { r = Gather(x, i) }, else_branch = b () => (r) { r = Gather(x, zero) }>

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 import wave
+from importlib.util import find_spec
+from pathlib import Path
 
 import numpy as np
 import onnx
@@ -27,6 +29,15 @@ def test_a_package_gives_the_same_results(what, results, tolerance, tmp_path):
     for name, expected in theirs.items():
         assert np.ptp(expected) > 0.1, name
         np.testing.assert_allclose(ours[name], expected, rtol=0, atol=tolerance, err_msg=name, strict=True)
+
+
+@pytest.mark.parametrize(("rate", "length"), [(16_000, 576), (8_000, 288)])
+def test_silero_loads_with_no_options(rate, length):
+    path = Path(find_spec("silero_vad").origin).parent / "data/silero_vad.onnx"
+    random = np.random.default_rng(0)
+    feed = {"input": random.normal(0, 0.1, (3, length)), "state": random.normal(0, 0.1, (2, 3, 128))}
+    feed = {name: array.astype(np.float32) for name, array in feed.items()} | {"sr": np.array(rate)}
+    assert_close(compiled(hy.onnx.load(path))(feed), onnx_runtime(path)(feed), 1e-4)
 
 
 def test_kokoro(tmp_path):

@@ -12,7 +12,7 @@ from hybrid.ir.base.dtypes import Array, bool_, int64
 from hybrid.ir.base.errors import Error, FormatError, OutOfRangeError, ShapeError, UnsupportedError
 from hybrid.ir.base.sizes import OWN_DIM_PREFIX, Size, evaluate, leaves, maximum, substitute
 from hybrid.ir.base.types import TensorType, require_equal
-from hybrid.ir.graph.nodes import dims_in
+from hybrid.ir.graph.nodes import Origin, dims_in
 from hybrid.ir.ops.control import SIZE_LIMIT
 from hybrid.onnx.known import formula_of, import_trace, refuse_unknown, shape_of, small_constant
 from hybrid.onnx.operators.creation import vector
@@ -46,6 +46,7 @@ def if_(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> t
     truth: Size | None = None if (formula := formula_of(condition)) is None else formula.item()
     if isinstance(truth, int):
         return tuple(branches[bool(truth)]())
+    origin = import_trace().origin or Origin()
     formulas: list[list[Array | None]] = []  # of the results of each branch that has been imported
 
     def imported(branch: Subgraph) -> list[Value]:
@@ -61,7 +62,7 @@ def if_(condition: Tensor, *, then_branch: Subgraph, else_branch: Subgraph) -> t
         if len(formulas) < 2 and isinstance(error, ShapeError | OutOfRangeError):  # it would fail in every call
             taken = len(formulas)
         elif truth is not None:
-            taken = evaluate(truth, defaultdict(lambda: _USUAL_SIZE))
+            taken = import_trace().guess(origin, evaluate(truth, defaultdict(lambda: _USUAL_SIZE)))
         elif len(formulas) < 2:
             raise
         else:
