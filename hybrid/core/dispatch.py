@@ -237,7 +237,7 @@ def apply_body(op: str, *operands: Tensor, **attrs: Any) -> Tensor:
 def laid_out(result: Tensor, order: Order) -> Tensor:
     """A function's new result, which nothing else refers to, as a tensor of that layout."""
     if result._step is not None:
-        if result._type.numel == result._storage.type.numel and layout.has_order(result, order):
+        if result._type.numel == result._storage.type.numel and layout.has_strides_of(result, order):
             return result
         result = unlinked(result)
     result._storage.order = order

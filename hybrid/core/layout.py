@@ -43,6 +43,11 @@ def has_order(x: Tensor, order: Order) -> bool:
     return (order is None and not is_turned(x)) or is_dense(x._type.shape, strides_of(x), order)
 
 
+def has_strides_of(x: Tensor, order: Order) -> bool:
+    """Stricter than `has_order`, since even the stride of an axis of one element can steer a later result."""
+    return (order is None and not is_turned(x)) or strides_of(x) == dense_strides(x._type.shape, order)
+
+
 def _typical(sizes: Shape) -> tuple[int, ...]:
     return tuple(abs(evaluate(size, _TYPICAL)) for size in sizes)
 

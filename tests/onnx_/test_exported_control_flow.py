@@ -5,6 +5,7 @@ import onnx
 import pytest
 import torch
 
+from tests.onnx_.support import onnx_runtime
 from tests.onnx_.test_control_flow import agree
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
@@ -46,6 +47,46 @@ class Detections(torch.nn.Module):
         marked = x.clone()
         marked[keep] = x[keep] * 2
         return torch.cat([boxes, best[:, None]], 1)[order], labels[order], marked, x[x > 1]
+
+
+class Suppression(torch.autograd.Function):
+    @staticmethod
+    def forward(context, boxes, scores):
+        return torch.zeros(2, 3, dtype=torch.int64)  # only the shape counts in an export
+
+    @staticmethod
+    def symbolic(graph, boxes, scores):
+        settings = (graph.op("Constant", value_t=torch.tensor([value])) for value in (20, 0.4, 0.5))
+        return graph.op("NonMaxSuppression", boxes, scores, *settings, center_point_box_i=1)
+
+
+class Detector(torch.nn.Module):
+    """One stage on a grid of cells, with its suppression inside the model."""
+
+    def __init__(self):
+        super().__init__()
+        conv = torch.nn.Conv2d
+        self.net = torch.nn.Sequential(conv(3, 16, 3, 2, 1), torch.nn.SiLU(), conv(16, 7, 3, 2, 1))
+
+    def forward(self, image):
+        cells = (self.net(image) * 8).sigmoid()
+        rows, columns = torch.meshgrid(torch.arange(cells.size(2)), torch.arange(cells.size(3)), indexing="ij")
+        boxes = (
+            torch.cat([cells[:, :2] + torch.stack([columns, rows]), cells[:, 2:4] * 9], 1).flatten(2).permute(0, 2, 1)
+        )
+        scores = cells[:, 4:].flatten(2)
+        images, labels, places = Suppression.apply(boxes, scores).unbind(1)
+        return images, labels, boxes[images, places], scores[images, labels, places]
+
+
+def test_a_detector_with_its_suppression(tmp_path):
+    torch.manual_seed(0)
+    path, options = tmp_path / "detector.onnx", {"dynamic_axes": {"x": {0: "n", 2: "h", 3: "w"}}, "dynamo": False}
+    torch.onnx.export(Detector(), (torch.randn(2, 3, 16, 16),), path, input_names=["x"], **options)
+    random = np.random.default_rng(0)
+    feeds = [{"x": random.standard_normal(shape, np.float32)} for shape in [(1, 3, 64, 48), (3, 3, 21, 37)]]
+    assert all(len(onnx_runtime(path)(feed)[0]) > 20 for feed in feeds)
+    agree(onnx.load(path), tmp_path, lambda graph: feeds)
 
 
 class Branching(torch.nn.Module):

@@ -147,8 +147,8 @@ def _is_fair(error, program, path, rows):
     """Whether this is a refusal that the manual describes."""
     if isinstance(error, hy.AutogradError):  # the tape saves other tensors than PyTorch's does
         return "changed in place" in str(error) or "no gradient in a graph for inference" in str(error)
-    if isinstance(error, hy.ArgumentError):  # PyTorch lets a write through to one row of an expanded tensor
-        return "cannot write" in str(error) and ".expand(" in program
+    if isinstance(error, hy.ArgumentError):  # PyTorch lets a write through to parts that do not overlap
+        return "cannot write" in str(error) and (".expand(" in program or ".unfold(" in program)
     if isinstance(error, hy.TraceError):  # as for `unbind` of `x[:2]`, which seemed to have a fixed size
         return "dynamic size" in str(error)
     if isinstance(error, hy.OutOfRangeError):  # PyTorch checks no index where it picks nothing

@@ -9,7 +9,7 @@ from itertools import accumulate
 
 from hybrid.core.dispatch import apply, scalar_tensor
 from hybrid.ir.base.errors import FormatError, OutOfRangeError, ShapeError
-from hybrid.ir.base.sizes import Size, ceildiv, maximum, minimum, nonnegative, product
+from hybrid.ir.base.sizes import Size, Sym, ceildiv, maximum, minimum, nonnegative, product
 from hybrid.ir.base.types import broadcast_shapes, replaced, require_at_least, require_equal, with_rank
 from hybrid.onnx.known import Fixed, integers_of, shape_of, simplified, sizes_of
 from hybrid.onnx.limits import check_shape
@@ -143,7 +143,7 @@ def slice_(x: Tensor, starts: Counts, ends: Counts, axes: Fixed | None = None, s
         if step == 0:
             raise FormatError("a step cannot be 0")
         size = shape_of(x)[axis]
-        if isinstance(start, Unknown) or isinstance(stop, Unknown):
+        if _has_either_sign(start) or _has_either_sign(stop):
             first, count = _span_from_data(size, start, stop, step)
         else:
             start, stop = _bound(start, size), _bound(stop, size)
@@ -153,6 +153,13 @@ def slice_(x: Tensor, starts: Counts, ends: Counts, axes: Fixed | None = None, s
         if (first, count, step) != (0, size, 1):
             x = strided(x, axis, first if count != 0 else 0, count, step if count not in (0, 1) else 1)
     return x
+
+
+def _has_either_sign(bound: Entry) -> bool:
+    """Data does, and so does a choice by sizes between "to the end" and a count from the end."""
+    if isinstance(bound, Sym):
+        return any(abs(factor) >= _ENDLESS for _, factor in bound.terms)
+    return isinstance(bound, Unknown)
 
 
 def _span_from_data(size: Size, start: Entry, stop: Entry, step: int) -> tuple[Size, Size]:
