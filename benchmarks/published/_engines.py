@@ -15,7 +15,10 @@ _calls: list[Callable[[], Any]] = []
 
 
 def load(engine: str, workload: Workload, threads: int) -> list[Any]:
-    """Gives the first call's outputs. The "oracle" is ONNX Runtime with byte products that cannot saturate."""
+    """Gives the first call's outputs. The "oracle" is ONNX Runtime with byte products that cannot saturate.
+
+    It has one thread, since more would add up trees in another order, and break ties otherwise.
+    """
     if engine == "hybrid":
         import hybrid as hy
 
@@ -25,7 +28,7 @@ def load(engine: str, workload: Workload, threads: int) -> list[Any]:
         import onnxruntime as ort
 
         options = ort.SessionOptions()
-        options.intra_op_num_threads = threads
+        options.intra_op_num_threads = 1 if engine == "oracle" else threads
         if engine == "oracle":
             options.add_session_config_entry("session.x64quantprecision", "1")
         session = ort.InferenceSession(workload.model, options, providers=["CPUExecutionProvider"])

@@ -10,7 +10,8 @@ import numpy as np
 from benchmarks.published import Workload
 
 # One value that rounds the other way moves many after it by a step, so engines agree only to a few of the 255 steps.
-_TOLERANCE = 0.05
+# ONNX Runtime differs from itself by 0.05 on MobileNetV2, with and without its rewrites.
+_TOLERANCE = 0.1
 
 
 def quantise(source: Path, target: Path, images: np.ndarray, form: str, activations: str, per_channel: bool) -> None:

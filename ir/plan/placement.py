@@ -141,8 +141,8 @@ class Placement:
             loaded = {each for each in operands if each in self and not is_literal(each)}
             self._reads[node] = frozenset(loaded.union(*(self._reads[each] for each in inlined)))
             self._costs[node] = 1 + sum(self._costs[each] for each in inlined)
-            if node in self._decoders:  # the branches of a table of codes share their tests
-                self._costs[node] = self.loads_of(node)[1]
+            if node in self._decoders:  # a table's branches share their tests, and one decoding serves many rows
+                self._costs[node] = self.loads_of(node)[1] // 2
             crowded = len(self._reads[node]) > self._max_reads
             movable = [each for each in inlined if each not in self._inside_attention]
             if not movable or not (crowded or self._costs[node] > _MAX_INLINED_OPS):

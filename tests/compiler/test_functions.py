@@ -1,4 +1,4 @@
-"""Our own exp, log, tanh and erf, and the half-precision conversions, against exact values."""
+"""Our own exp, log, tanh, erf, sin and cos, and the half-precision conversions, against exact values."""
 
 import math
 
@@ -10,8 +10,12 @@ import hybrid as hy
 from tests.compiler.guarded import ISAS
 
 # Units in the last place, as docs/compiling.md states them.
-BOUNDS = {"float32": {"exp": 2, "log": 2, "tanh": 8, "erf": 8}, "float64": {"exp": 2, "log": 2, "tanh": 4, "erf": 16}}
+BOUNDS = {
+    "float32": {"exp": 2, "log": 2, "tanh": 8, "erf": 8, "sin": 3, "cos": 3},
+    "float64": {"exp": 2, "log": 2, "tanh": 4, "erf": 16, "sin": 2, "cos": 2},
+}
 EXACT = {"exp": np.exp, "log": np.log, "tanh": np.tanh, "erf": np.vectorize(math.erf, [np.float64])}
+EXACT |= {"sin": np.sin, "cos": np.cos}
 
 
 def arguments(dtype):
@@ -38,7 +42,7 @@ def test_error_bound(name, dtype, isa):
     np.testing.assert_array_equal(actual[~finite], rounded[~finite])
     np.testing.assert_array_equal(np.signbit(actual[finite]), np.signbit(rounded[finite]))
     assert (np.abs(actual - exact) / np.spacing(np.abs(rounded)))[finite].max() <= BOUNDS[dtype][name]
-    if name in ("tanh", "erf"):
+    if name in ("tanh", "erf", "cos"):
         assert np.nanmax(np.abs(actual)) == 1
 
 

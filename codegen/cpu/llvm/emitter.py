@@ -274,11 +274,13 @@ class Function:
         text = self.call_text(callee, result, [self.like(each, "i64") for each in arguments])
         return self.do(text) if result == "void" else self.here(text, result)
 
-    def intrinsic(self, name: str, *operands: Operand) -> Value:
+    def intrinsic(self, name: str, *operands: Operand, hoisted: bool = True) -> Value:
         """An LLVM intrinsic whose operands and result all have one type."""
         values = self._alike(*operands)
         first = values[0]
         text = self.call_text(f"llvm.{name}.{_mangled(first)}", first.type, values)
+        if not hoisted:
+            return self.here(text, first.element, first.lanes)
         return self.pure(text, first.element, first.lanes, values)
 
     def fma(self, a: Operand, b: Operand, c: Operand) -> Value:

@@ -1,4 +1,4 @@
-"""exp, log, tanh and erf on whole vectors. LLVM's own would call libm lane by lane.
+"""exp, log, tanh, erf, sin and cos on whole vectors. LLVM's own would call libm lane by lane.
 
 docs/compiling.md states their errors, and tests/compiler/test_functions.py measures them.
 """
@@ -44,6 +44,10 @@ _FORMATS = {
     ),
 }
 _EXP2_SERIES = (1.0, 0.6931513, 0.24016444, 0.05579992, 0.009017021, 0.0018671341)  # 2**x from 0 to 1
+_PI_HEAD = math.floor(math.pi * 2**25) / 2**25  # its multiples are exact up to the largest angle
+_PI = _PI_HEAD, math.pi - _PI_HEAD + math.sin(math.pi)  # the last term is what a double leaves out
+_LARGEST_ANGLE = 2.0**24
+_WAVE_SERIES = [[(-1) ** (n // 2) / math.factorial(n) for n in range(first, 11, 2)] for first in (0, 1)]
 # x * P(x**2) / Q(x**2), up to the argument where the function rounds to 1.
 _TANH_RATIONAL = (
     (1.0, 0.13379718, 0.0034940357, 2.0583497e-05, 1.3319092e-08),
@@ -138,6 +142,25 @@ def log(x: Value) -> Value:
     result = f.fma(n, form.ln2[0], f.fma(n, form.ln2[1], s * (tail - excess)) + excess)
     special = f.select(x.eq(0), -math.inf, f.select(x < 0, math.nan, x))
     return f.select((x > 0) & (x < math.inf), result, special)
+
+
+def wave(name: str, x: Value) -> Value:
+    """sin or cos. In float32, whole quarter turns are taken off in doubles, which leaves a small angle."""
+    f = x.function
+    if x.element != "float":
+        return f.intrinsic(name, x)
+    wide, shifter = x.convert("fpext", "double"), 1.5 * 2.0**52
+    shifted = f.fma(wide, 2 / math.pi, shifter)
+    halves = (shifted - shifter) * 0.5
+    angle = f.fma(halves, -_PI[1], f.fma(halves, -_PI[0], wide)).convert("fptrunc", "float")
+    quarter = shifted.convert("bitcast", "i64").convert("trunc", "i32") + int(name == "cos")
+    cosine, sine = (_polynomial(angle * angle, series) for series in _WAVE_SERIES)
+    value = f.select((quarter & 1).eq(0), angle * sine, cosine)
+    result = f.variable(f.select((quarter & 2).eq(0), value, -value), "float", x.lanes)
+    huge = f.intrinsic("fabs", x) > _LARGEST_ANGLE
+    with f.when(f.any(huge), [result]):
+        result.value = f.select(huge, f.intrinsic(name, x, hoisted=False), result.value)
+    return result.value
 
 
 def _saturating_rational(x: Value, above: Sequence[float], below: Sequence[float], end: float) -> Value:

@@ -151,7 +151,9 @@ def pointwise(op: str, args: Sequence[Value], source: DType, dtype: DType, targe
             return functions.exp(a, target)
         case "erf":
             return functions.erf(a, target)
-        case "sqrt" | "sin" | "cos" | "atan":
+        case "sin" | "cos":
+            return functions.wave(op, a)
+        case "sqrt" | "atan":
             return f.intrinsic(op, a)
         case "abs":
             return f.intrinsic("fabs", a) if a.is_float else a if dtype.kind == "uint" else f.select(a < 0, -a, a)
