@@ -126,7 +126,7 @@ def test_a_zero_point_that_comes_at_run_time(tmp_path):
         np.testing.assert_array_equal(program(x, zero[0]), oracle(model, x=x, zero=zero.reshape(())))
 
 
-@pytest.mark.parametrize("factor", [2.0**-9, pytest.param(3e-3, marks=slow), pytest.param(1e4, marks=slow)])
+@pytest.mark.parametrize("factor", [2.0**-9, 0.0098, pytest.param(3e-3, marks=slow), pytest.param(1e4, marks=slow)])
 def test_requantising_rounds_to_even_and_saturates(factor, tmp_path):
     text = """(uint8[1,16,12,12] x) => (uint8[1,16,12,12] y) {
         y = QLinearConv (x, one, zero, w, factor, wz, one, zero, bias) }"""

@@ -58,6 +58,8 @@ def add_bias_in_integers(
     node: Node, sums: Node, layer: Node, factor: Node, bias: Node, offset: Node | None = None
 ) -> Node | None:
     """A quantiser gives the bias the scale of the sums."""
+    if not bias.weight.peak() < _ROUNDER:  # adding that one rounds, which must follow the scaling
+        return None
     if node.shape != sums.shape or bias.weight.size > layer.inputs[1].weight.shape[-1]:
         return None
     with np.errstate(all="ignore"):
