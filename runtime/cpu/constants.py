@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+import threading
 from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from typing import TypeAlias
 
@@ -17,9 +19,10 @@ from hybrid.runtime.cpu.memory import aligned, aligned_empty
 Wanted: TypeAlias = tuple[Weight, Arrangement | None]
 
 _IN_PLACE_BYTES = 1 << 20
+_SHARED_BYTES = 32 << 20  # from here two threads pack; more would raise the peak of memory
 
 
-def pack(wanted: Sequence[Wanted]) -> tuple[list[Array], list[int]]:
+def pack(wanted: Sequence[Wanted], threads: int) -> tuple[list[Array], list[int]]:
     """The memory that it takes, and the address of each in that. Each weight gives its own bytes up once it is packed.
 
     One block holds them in the order of use, so that reading ahead runs on into the next layer's weights.
@@ -37,13 +40,21 @@ def pack(wanted: Sequence[Wanted]) -> tuple[list[Array], list[int]]:
             spans[weight, arrangement], size = slice(size, end), aligned(end)
     block = aligned_empty((size,), np.dtype(np.uint8))
     arrays: dict[Wanted, Array] = {(weight, None): table for weight, table in tables.items()}
-    for (weight, arrangement), span in spans.items():
-        packed = arrays[weight, arrangement] = block[span].view(weight.dtype)
+    arrays |= {each: block[span].view(each[0].dtype) for each, span in spans.items()}
+
+    def fill(each: Wanted) -> Wanted:
+        (weight, arrangement), packed = each, arrays[each]
         if arrangement:
             arrangement.pack(weight.read(), packed)
         else:
             packed.reshape(weight.shape)[...] = weight.read()
-        handover.offer(weight, partial(_unpacked, packed, arrangement, weight.shape))
+        return each
+
+    # Most of the time goes on faulting pages in. Python starts no thread once its main one has ended.
+    shared = threads > 1 and size > _SHARED_BYTES and threading.main_thread().is_alive()
+    with ThreadPoolExecutor(2) as pool:
+        for weight, arrangement in (pool.map if shared else map)(fill, spans):
+            handover.offer(weight, partial(_unpacked, arrays[weight, arrangement], arrangement, weight.shape))
     for weight, table in tables.items():  # of a weight's copies, this one is the quickest to read
         handover.offer(weight, table.view)
     return [block, *tables.values()], [arrays[each].__array_interface__["data"][0] for each in wanted]

@@ -57,7 +57,8 @@ class CpuExecutable(Executable):
         image = translate(plan, self.schedules)
         ports = [Port(node.attrs["name"], *node.type) for node in plan.inputs]
         hosts = [entry.function for entry in entries(plan.schedule) if isinstance(entry, HostCall)]
-        self.runner = Runner(Linked(image, ports, self.threads, *pack(wanted_by(image, plan, self.schedules)), hosts))
+        constants = pack(wanted_by(image, plan, self.schedules), self.threads)
+        self.runner = Runner(Linked(image, ports, self.threads, *constants, hosts))
 
     def link(self, plan: Plan) -> Linked:
         """The plan has this executable's entries."""

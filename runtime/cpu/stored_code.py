@@ -124,7 +124,7 @@ class _StoredExecutable(CpuExecutable):
         else:
             image = translate(self.plan, self.schedules)
             wanted = wanted_by(image, self.plan, self.schedules)
-        self.runner = Runner(Linked(image, graph.inputs, self.threads, *pack(wanted)))
+        self.runner = Runner(Linked(image, graph.inputs, self.threads, *pack(wanted, self.threads)))
 
     @cached_property
     def plan(self) -> Plan:  # type: ignore[override]

@@ -143,7 +143,7 @@ def slice_(x: Tensor, starts: Counts, ends: Counts, axes: Fixed | None = None, s
         if step == 0:
             raise FormatError("a step cannot be 0")
         size = shape_of(x)[axis]
-        if _has_either_sign(start) or _has_either_sign(stop):
+        if isinstance(start, Unknown) or isinstance(stop, Unknown) or any(map(_has_either_sign, (start, stop))):
             first, count = _span_from_data(size, start, stop, step)
         else:
             start, stop = _bound(start, size), _bound(stop, size)
@@ -155,11 +155,9 @@ def slice_(x: Tensor, starts: Counts, ends: Counts, axes: Fixed | None = None, s
     return x
 
 
-def _has_either_sign(bound: Entry) -> bool:
-    """Data does, and so does a choice by sizes between "to the end" and a count from the end."""
-    if isinstance(bound, Sym):
-        return any(abs(factor) >= _ENDLESS for _, factor in bound.terms)
-    return isinstance(bound, Unknown)
+def _has_either_sign(bound: Size) -> bool:
+    """Whether sizes choose between "to the end" and a count from the end."""
+    return isinstance(bound, Sym) and any(abs(factor) >= _ENDLESS for _, factor in bound.terms)
 
 
 def _span_from_data(size: Size, start: Entry, stop: Entry, step: int) -> tuple[Size, Size]:
