@@ -124,9 +124,11 @@ def compare(workloads: Sequence[str], options: argparse.Namespace) -> None:
 
 
 def duel(ours: str, peer: str, workloads: Sequence[str], options: argparse.Namespace) -> None:
+    if not (workloads := [each for each in workloads if options.only in each]):
+        return
     header("Workload", ours.replace(":", " "), peer.replace(":", " "), "Ratio", "Error", "The peer's")
     ratios = []
-    for workload in (each for each in workloads if options.only in each):
+    for workload in workloads:
         times, errors = race([ours, peer], workload, options)
         ratios.append(times[1] / times[0])
         row(workload.replace(".", " "), *map(duration, times), f"{ratios[-1]:.2f}x", *(f"{e:.1e}" for e in errors))
@@ -140,6 +142,7 @@ def bfloat16(options: argparse.Namespace) -> None:
 def int8(options: argparse.Namespace) -> None:
     transformers = [each for each in GROUPS["models"] if each.startswith(("minilm", "dinov2", "distilgpt2"))]
     duel("hybrid:int8", "onnxruntime:int8", transformers, options)
+    duel("hybrid:int8", "hybrid", [each for each in GROUPS["models"] if each not in transformers], options)
 
 
 def avx2(options: argparse.Namespace) -> None:

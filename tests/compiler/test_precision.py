@@ -55,6 +55,23 @@ def test_convolutions_in_bfloat16(isa):
     assert_close(run_guarded(program, x)[0], model(hy.tensor(x)), 1e-2)
 
 
+@pytest.mark.parametrize("isa", ISAS[:2])
+def test_convolutions_in_int8(isa):
+    model = nn.Sequential(
+        nn.Conv2d(3, 16, 3, 1, 1),
+        nn.Conv2d(16, 32, 3, 1, (1, 2)),
+        nn.ReLU(),
+        nn.Conv2d(32, 40, 3, 2),
+        nn.Conv2d(40, 8, 1),
+    )
+    program = hy.compile(model, normal(2, 3, 9, 9), dynamic=[{0: "n", 2: "h"}], precision="int8", isa=isa)
+    assert operand_types(program) == [hy.float32, hy.uint8, hy.uint8, hy.float32]  # the first and last are too thin
+    x = normal(4, 3, 14, 9)
+    x[0], x[1], x[2] = 0, x[1] * 1e20, np.nan
+    for result, expected in zip(run_guarded(program, x)[0], model(hy.tensor(x)), strict=True):
+        assert_close(result, expected, 2e-2)
+
+
 def test_a_residual_network_stores_only_bfloat16_between_its_layers():
     stem, first, second = (nn.Conv2d(16, 16, 3, 1, 1) for _ in range(3))
 

@@ -104,13 +104,13 @@ def sums_of(layer: Node, x: Coded, integers: Weight) -> Node | None:
             "cast", emit("conv", codes, constant(elements.astype(np.float32)), **attrs, dtype=float32), dtype=int32
         )
     elif narrow:
-        sums = _product(layer.op, codes, narrow, elements, attrs)
+        sums = product_of_bytes(layer.op, codes, narrow, elements, attrs)
     else:  # each column is moved into the range of int8, and the sum of the codes makes up for that
         shifts, ones = elements.min(others).astype(np.int32) + 128, np.ones((*kernel, depth, 1), np.int8)
         wide = integers if integers.type.dtype is int32 else derived("cast", integers, dtype=int32)
         moved = derived("sub", wide, shifts)
         shrunk = Derived("shrink", [moved], {"dtype": int8}, TensorType(int8, moved.shape))
-        sums, totals = (_product(layer.op, codes, each, each.read(), attrs) for each in (shrunk, Stored(ones)))
+        sums, totals = (product_of_bytes(layer.op, codes, each, each.read(), attrs) for each in (shrunk, Stored(ones)))
         sums = emit("add", sums, emit("mul", totals, constant(shifts)))
     return emit("add", sums, emit("mul", x.zero, constant(-elements.sum(others, np.int32))))
 
@@ -139,7 +139,7 @@ def _fits_a_byte(zero: Node) -> bool:
     return source.op == "cast" and source.inputs[0].dtype is (int8 if moved else uint8)
 
 
-def _product(name: str, codes: Node, weights: Weight, elements: Array, attrs: dict[str, Any]) -> Node:
+def product_of_bytes(name: str, codes: Node, weights: Weight, elements: Array, attrs: dict[str, Any]) -> Node:
     if missing := -weights.shape[-2] % 4:  # the depth must fill whole words
         rank = len(codes.shape)
         canvas = emit("broadcast", scalar(0, uint8), shape=replaced(codes.shape, rank - 1, codes.shape[-1] + missing))

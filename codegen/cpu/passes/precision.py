@@ -5,16 +5,22 @@ They give `matmul` and `conv` a `dtype` attribute: the wider type that narrow op
 
 from __future__ import annotations
 
+import math
+
 import numpy as np
 
+from hybrid.codegen.cpu.passes.codes import product_of_bytes
 from hybrid.codegen.cpu.passes.quantising import as_int8, int8_columns
 from hybrid.ir.base.dtypes import DType, bfloat16, float32, int8, int32, uint8
-from hybrid.ir.graph.builder import Rule, constant, emit, uses
+from hybrid.ir.graph.builder import Rule, constant, emit, scalar, uses
 from hybrid.ir.graph.nodes import Node
 from hybrid.ir.graph.weights import Derived, Weight, derived
 from hybrid.ir.kernel.anchors import is_depthwise
 from hybrid.ir.passes.narrow import normalised
 from hybrid.ir.passes.patterns import ANY, CONSTANT, X, first_of, op, rule
+
+_MIN_CHANNELS = 16  # an image's own few channels carry too much to be rounded
+_MIN_USES = 64  # of each activation, below which quantising it costs more than it saves
 
 _WEIGHTS = CONSTANT.named("weights")
 _BYTES = ANY.such_that(lambda node: node.dtype in (uint8, int8)).named("codes")
@@ -84,6 +90,34 @@ def multiply_in_int8(node: Node, x: Node, weights: Node) -> Node | None:
     return emit("mul", unscaled, constant(scales))
 
 
+@rule(op.conv(X, _WEIGHTS).such_that(lambda layer: layer.dtype is float32 and _fills_words(layer, float32, 4)))
+def convolve_in_int8(node: Node, x: Node, weights: Node) -> Node | None:
+    """Each image gets one scale, since a sum reaches across its pixels. Padding is quantised along with it."""
+    *kernel, depth, columns = shape = weights.weight.shape
+    taps, pads = math.prod(kernel), ((0, 0), *node.attrs["pads"], (0, 0))
+    uses_of_a_code = taps * columns // math.prod(node.attrs["strides"])
+    if node.attrs["groups"] != 1 or depth < _MIN_CHANNELS or uses_of_a_code < _MIN_USES:
+        return None
+    if not (found := int8_columns(derived("reshape", weights.weight, shape=(taps * depth, columns)))):
+        return None
+    axes = tuple(range(1, len(x.shape)))
+    low, high = emit("minimum", emit("min", x, axes=axes), 0), emit("maximum", emit("max", x, axes=axes), 0)
+    step = emit("maximum", emit("div", emit("sub", high, low), 255), 1e-30)
+    zero = emit("round", emit("div", emit("neg", low), step))
+    canvas = emit("broadcast", scalar(0, float32), shape=tuple(n + sum(p) for n, p in zip(x.shape, pads, strict=True)))
+    padded = emit("place", canvas, x, starts=tuple(before for before, _ in pads), steps=(1,) * len(pads))
+    levels = emit(
+        "add", emit("mul", padded if any(map(sum, pads)) else x, emit("div", 1, step)), emit("add", zero, 0.5)
+    )
+    codes = emit("cast", emit("minimum", levels, 255), dtype=uint8)
+    integers, attrs = derived("reshape", found.codes, shape=shape), {**node.attrs, "pads": ((0, 0),) * len(kernel)}
+    elements = integers.read()
+    sums = product_of_bytes("conv", codes, integers, elements, attrs)
+    totals = constant(elements.reshape(-1, columns).sum(0, dtype=np.int32).astype(np.float32))
+    centred = emit("sub", emit("cast", sums, dtype=float32), emit("mul", zero, totals))
+    return emit("mul", emit("mul", centred, step), constant(found.scales))
+
+
 @rule(op.matmul((op.cast(_BYTES) | op.cast(_BYTES) - _PER_ROW.named("zero")).named("x"), _WEIGHTS))
 def multiply_bytes_exactly(node: Node, x: Node, codes: Node, weights: Node, zero: Node | None = None) -> Node | None:
     """A model that was quantised beforehand has `(int32(bytes) - zero) @ weights`, which bytes can compute."""
@@ -99,5 +133,5 @@ def multiply_bytes_exactly(node: Node, x: Node, codes: Node, weights: Node, zero
 PRECISIONS: dict[str, list[Rule]] = {
     "float32": [multiply_bytes_exactly],
     "bfloat16": [multiply_bytes_exactly, multiply_in_bfloat16, skip_in_bfloat16],
-    "int8": [multiply_bytes_exactly, multiply_in_int8],
+    "int8": [multiply_bytes_exactly, multiply_in_int8, convolve_in_int8],
 }
