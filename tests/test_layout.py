@@ -152,6 +152,12 @@ def test_true_and_false_are_masks_over_a_new_axis(key):
         assert_close(*pair)
 
 
+@pytest.mark.parametrize("dim", range(5))
+def test_stacked_images_keep_their_channels_last(dim):
+    ours, theirs = (lib.stack([lib.ones(2, 3, 4, 5).permute(0, 3, 1, 2)] * 2, dim) for lib in (hy, torch))
+    assert ours.stride() == theirs.stride()
+
+
 def test_copies_share_what_they_do_in_pytorch():
     def results(lib):
         x, leaf = lib.arange(6.0), lib.ones(2, requires_grad=True)

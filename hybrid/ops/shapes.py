@@ -211,7 +211,13 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     if len({each.ndim for each in tensors}) > 1:
         raise ShapeError(f"cannot stack {listed([each._type.shape for each in tensors])}")
-    return cat([unsqueeze(each, dim) for each in tensors], dim)
+    stacked = cat([unsqueeze(each, dim) for each in tensors], dim)
+    axis = axis_of(dim, stacked.ndim)
+    if axis == stacked.ndim - 1 or not all(map(layout.like_image, tensors)):
+        return stacked
+    # PyTorch joins images along that axis, and then splits it.
+    parts = ([each, each + 1] if each == axis else [each + (each > axis)] for each in layout.CHANNELS_LAST)
+    return dispatch.laid_out(stacked, tuple(each for part in parts for each in part))
 
 
 def split(tensor: Tensor, split_size_or_sections: SizeLike | Sequence[SizeLike], dim: int = 0) -> tuple[Tensor, ...]:
