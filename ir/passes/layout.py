@@ -49,10 +49,10 @@ def _permuted_attrs(node: Node, order: Sequence[int]) -> dict[str, Any]:
 
 def _through_all_operands(node: Node, permuted: Sequence[Node]) -> Node | None:
     pointwise = node.kind == "pointwise"
-    leaders = [x for x in permuted if x.shape == node.shape or not pointwise]
-    large = [
-        x for x in node.inputs if x.op not in ("constant", "broadcast") and (x.shape == node.shape or not pointwise)
-    ]
+    whole = [x for x in node.inputs if x.shape == node.shape or not pointwise]
+    # A broadcast has no say, permuted or not. Otherwise two operands could turn each other back and forth.
+    large = [x for x in whole if (x.inputs[0] if x.op == "permute" else x).op not in ("constant", "broadcast")]
+    leaders = [x for x in large if x in permuted]
     if len(leaders) < len(large):  # layouts are mixed, and only a convolution's is worth spreading
         contested = any(_follows_convolution(x) for x in large if x not in leaders)
         leaders = [] if contested else list(filter(_follows_convolution, leaders))
