@@ -85,6 +85,7 @@ class Trace:
         self._sent_to_gpu: set[Node] = set()
         self.numbers = itertools.count()  # for the names of new dimensions
         self.sizes_read: dict[Node, str] = {}  # the dimension that each of these scalars gave
+        self.layout_margins: tuple[Size, ...] = ()  # where one is negative, some result would be laid out otherwise
         self._ranges = Ranges()
         self.renew_epoch()
 

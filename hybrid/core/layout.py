@@ -156,6 +156,14 @@ def _margins(shape: Shape, strides: Shape, cuts: Shape) -> tuple[Size, ...]:
     return tuple(each for each in best if isinstance(each, Sym))
 
 
+def note_choice(source: Tensor, result: Tensor) -> Tensor:
+    """Has a trace remember that its choice between a view and a copy may rest on a layout that depends on sizes."""
+    if (trace := source._storage.owner) is not None and trace.layout_margins:
+        for here, other in ((source._storage, result._storage), (result._storage, source._storage)):
+            here.doubts += (Doubt(other, other.version, source._type.shape, trace.layout_margins),)
+    return result
+
+
 def note_copy(source: Tensor, copy: Tensor, new_shape: Shape = ()) -> None:
     """Has a trace remember that `copy`, reshaped or made contiguous, is no view only because of the layout."""
     old, new, shape = source._storage, copy._storage, source._type.shape

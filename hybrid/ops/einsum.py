@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from hybrid.core import dispatch, layout
 from hybrid.core.storage import Order, dense_strides
 from hybrid.ir.base.errors import ArgumentError, ShapeError
-from hybrid.ir.base.sizes import Shape, Size, product
+from hybrid.ir.base.sizes import Shape, Size, Sym, product
 from hybrid.ir.base.types import listed, require_equal
 from hybrid.ops import matrices, shapes
 from hybrid.ops.promotion import promoted
@@ -65,7 +65,12 @@ def einsum(equation: str, *operands: Any) -> Tensor:
         before, result = result, _contracted(result, factor, needed, extents)
     total = result.summed_to(wanted).arranged(*([label] if label in extents else [] for label in wanted))
     if len(factors) > 1:
-        return dispatch.laid_out(total, _product_order(before, factors[-1], wanted, set().union(*terms)))
+        order = _product_order(before, factors[-1], wanted, set().union(*terms))
+        summed = product(size for label, size in extents.items() if label not in wanted)
+        if isinstance(summed, Sym) and (trace := total._storage.owner) is not None:
+            unsummed = layout.order_among((before.spread_over(wanted), factors[-1].spread_over(wanted)))
+            trace.layout_margins += (summed - 2,) * (order != unsummed)  # PyTorch only multiplies for a sum of one term
+        return dispatch.laid_out(total, order)
     return total if set(terms[0]) <= set(wanted) else dispatch.unlinked(total)
 
 

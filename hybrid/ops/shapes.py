@@ -55,13 +55,11 @@ def view(input: Tensor, *shape: Any) -> Tensor:
 def reshape(input: Tensor, *shape: Any) -> Tensor:
     """A view where the layout allows one, and otherwise a copy."""
     result = view(input, *shape)
-    if input._step is None and input._storage.order is None and not input._storage.shared:
-        return result
-    if reshaped_strides(input._type.shape, layout.strides_of(input), result._type.shape) is not None:
-        return result
-    result = dispatch.unlinked(result)
-    layout.note_copy(input, result, result._type.shape)
-    return result
+    is_plain = input._step is None and input._storage.order is None and not input._storage.shared
+    if not is_plain and reshaped_strides(input._type.shape, layout.strides_of(input), result._type.shape) is None:
+        result = dispatch.unlinked(result)
+        layout.note_copy(input, result, result._type.shape)
+    return layout.note_choice(input, result)
 
 
 def stride(input: Tensor, dim: int | None = None) -> Any:
@@ -76,10 +74,10 @@ def is_contiguous(input: Tensor) -> bool:
 
 def contiguous(input: Tensor) -> Tensor:
     if is_contiguous(input):
-        return input
+        return layout.note_choice(input, input)
     result = dispatch.laid_out(input.clone(), None)
     layout.note_copy(input, result)
-    return result
+    return layout.note_choice(input, result)
 
 
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
