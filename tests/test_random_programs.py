@@ -36,6 +36,13 @@ def test_a_write_that_depends_on_an_einsum_of_one_term_is_refused():
         program(a[:, :1].numpy(), b[..., :1].numpy())
 
 
+def test_a_slice_bound_that_is_negative_at_all_but_the_least_sizes():
+    program = hy.compile(lambda x: x[1 - x.shape[0] :] * 2, hy.ones(4), dynamic=[{0: "n"}])
+    assert program(hy.arange(5.0).numpy()).tolist() == [2, 4, 6, 8]
+    with pytest.raises(hy.ShapeError, match="must be negative"):
+        program(hy.ones(1).numpy())
+
+
 @pytest.mark.slow
 @pytest.mark.parametrize(("path", "count"), QUICK.items())
 def test_many(path, count):

@@ -153,6 +153,14 @@ def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
     return _scatter_in_place(input, dim, index, src, "add")
 
 
+def _counts_from_end(bound: Size) -> bool:
+    """A bound of either sign, such as `1 - n`, does if it is negative for short and long axes alike."""
+    if sizes.nonnegative(bound):
+        return False
+    samples = (sizes.substitute(bound, dict.fromkeys(sizes.leaves(bound), length)) for length in (2, 1 << 20))
+    return sizes.nonnegative(-bound) or all(sizes.nonnegative(-each - 1) for each in samples)
+
+
 def slice_bounds(size: Size, start: Size | None, stop: Size | None, step: int) -> tuple[Size, Size]:
     """The first position and the count of a Python slice over `size` elements."""
     if step == 1 and start in (None, 0) and stop in (None, size):  # clamping would hide that the size is the same
@@ -162,7 +170,7 @@ def slice_bounds(size: Size, start: Size | None, stop: Size | None, step: int) -
     def position(bound: Size | None, default: Size) -> Size:
         if bound is None:
             return default
-        if not sizes.nonnegative(bound) and sizes.nonnegative(-bound):
+        if _counts_from_end(bound):
             if isinstance(bound, Sym):
                 require_at_least(-bound, 1, lambda: f"the slice bound {bound} must be negative, to count from the end")
             return sizes.maximum(bound + size, low)
