@@ -133,7 +133,7 @@ def mutate(message, rng):
 def outcome(content, path):
     path.write_bytes(content)
     try:
-        graph = hy.onnx.load(path)
+        graph = hy.onnx.load(path, seed=0)  # a mutation can add a random operator
     except hy.Error:
         return None
     verify(graph)

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hybrid as hy
-from hybrid.codegen import wgsl
+from hybrid.codegen.wgsl.schedules import choice
 from hybrid.codegen.wgsl.schedules.contraction import Tile
 from hybrid.core import dispatch
 from hybrid.ir.graph.interpreter import interpret
@@ -44,7 +44,7 @@ TILES = [
 @pytest.mark.slow
 @pytest.mark.parametrize("tile", TILES, ids=str)
 def test_every_tile_with_ragged_edges(tile, monkeypatch):
-    monkeypatch.setattr(wgsl, "tiles_for", lambda anchor, target: [(0, tile)])
+    monkeypatch.setattr(choice, "tiles_for", lambda anchor, target: [(0, tile)])
     weights, bias = hy.tensor(floats(70, 133)), hy.tensor(floats(133))
     program = check(lambda x: (x @ weights + bias).relu(), floats(131, 70), dynamic=[{0: "rows"}])
     assert uses(program, str(tile))

@@ -131,7 +131,9 @@ def test_constants_at_the_ends_of_their_types(errors_of):
         def arithmetic(x, number=0):
             padded = hy.nn.functional.pad(x[:1], (1, 1), value=number)
             picked = hy.full((1,), number, dtype=x.dtype)[x.long()]
-            results = [x + number, x * number, x // number, x % number, x.clamp(max=number), x.amax(), x == number]
+            results = [x + number, x * number, x.clamp(max=number), x.amax(), x == number]
+            if number or x.is_floating_point():  # an integer division by 0 is refused before any shader
+                results += [x // number, x % number]
             results += [each * 3 - 7 for each in (padded, picked)] + [padded.int(), padded.half(), -padded]
             return (*results, *(() if x.is_floating_point() else (x << number, x >> number)))
 
