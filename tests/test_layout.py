@@ -54,6 +54,21 @@ def test_a_new_axis_has_pytorchs_stride():
     assert strides(hy) == strides(torch)
 
 
+TURNED = {
+    "unsqueeze": lambda lib: lib.ones(1, 2, 4).permute(2, 0, 1)[..., 0].unsqueeze(-2),
+    "None": lambda lib: lib.ones(3, 1, 1).transpose(2, 0)[None],
+    "squeeze": lambda lib: lib.ones(3, 1, 1, 2).permute(1, 3, 2, 0).squeeze(0),
+    "einsum": lambda lib: lib.einsum("i...->...i", lib.ones(1, 5, 1)),
+    "index": lambda lib: lib.ones(4, 1, 2).permute(1, 2, 0)[:, [1, 0]],
+    "stack": lambda lib: lib.stack([lib.ones(2, 2, 2).mT] * 2, 2),
+}
+
+
+@pytest.mark.parametrize("make", TURNED.values(), ids=TURNED)
+def test_axes_of_size_1_in_a_turned_tensor_have_pytorchs_strides(make):
+    assert make(hy).stride() == make(torch).stride()
+
+
 def writing(make, through):
     def function(lib, x):
         y = make(lib, x)
@@ -130,6 +145,19 @@ def test_a_size_at_which_a_copy_would_be_a_view_is_refused_only_if_that_shows():
     assert not run(lambda x: function(x)[1], 2, 1, 3).any()
     with pytest.raises(hy.ShapeError, match="whether reshape or contiguous copies"):
         run(function, 2, 1, 3)
+
+
+def test_a_dynamic_size_of_1_can_close_the_gaps_of_a_column():
+    def function(x):
+        y = x + 1
+        column = y[:, 0].contiguous()
+        y.zero_()
+        return column
+
+    program = hy.compile(function, hy.ones(3, 4), dynamic=[{1: "n"}])
+    assert program(np.ones((3, 2), np.float32)).tolist() == [2, 2, 2]
+    with pytest.raises(hy.ShapeError, match="whether reshape or contiguous copies"):
+        program(np.ones((3, 1), np.float32))
 
 
 def test_a_gradient_lies_as_its_leaf():

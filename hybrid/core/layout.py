@@ -28,6 +28,18 @@ def strides_of(x: Tensor) -> Shape:
     return strides_after(x._storage, x._step)
 
 
+def pinned(view: Tensor, strides: Shape) -> Tensor:
+    """A view that was just made, with strides that its steps do not imply. Even an axis of size 1 sways results."""
+    assert view._step is not None
+    view._step.pinned, view._step.strides = True, strides
+    return view
+
+
+def new_axis_stride(x: Tensor, axis: int) -> Size:
+    """The stride of an axis of size 1 that is put in before `axis`."""
+    return x._type.shape[axis] * strides_of(x)[axis] if axis < x.ndim else 1
+
+
 def is_turned(x: Tensor) -> bool:
     """False if the axes surely lie in their own order, as nearly all do. Results made from those are row-major."""
     return x._storage.order is not None or (x._step is not None and x._step.turned)
@@ -145,13 +157,16 @@ class Doubt(NamedTuple):
 
 
 def _margins(shape: Shape, strides: Shape, cuts: Shape) -> tuple[Size, ...]:
-    """A copy is needed if two axes do not continue each other, and the new shape has no cut between them."""
+    """A copy is needed if two axes do not continue each other, and the new shape has no cut between them.
+
+    Failing that, it was made because the innermost axis has gaps.
+    """
     axes = [axis for axis, size in enumerate(shape) if size != 1]
     reasons = [
         [shape[a] - 2, shape[b] - 2, *(each * each - 1 for each in (gap, *(product(shape[:b]) - cut for cut in cuts)))]
         for a, b in pairwise(axes)
         if (gap := strides[a] - shape[b] * strides[b]) != 0 and product(shape[:b]) not in cuts
-    ] or [[size - 2 for size in shape if size != 1]]
+    ] or [[*(shape[a] - 2 for a in axes), *(strides[a] * (strides[a] - 2) for a in axes[-1:])]]
     best = min(reasons, key=lambda margins: sum(isinstance(each, Sym) for each in margins[:2]))
     return tuple(each for each in best if isinstance(each, Sym))
 

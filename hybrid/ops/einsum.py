@@ -49,6 +49,8 @@ def einsum(equation: str, *operands: Any) -> Tensor:
     if not isinstance(equation, str) or not all(map(dispatch.is_tensor, operands)):
         raise ArgumentError("einsum: expected an equation and then tensors")
     terms, wanted = _parsed(equation, [each.ndim for each in operands])
+    if len(terms) == 1 and sorted(terms[0]) == sorted(wanted):
+        return operands[0].permute([terms[0].index(label) for label in wanted])  # type: ignore[no-any-return]
     mismatch = f"einsum: {equation!r} does not fit {listed([each._type.shape for each in operands])}"
     extents: dict[str, Size] = {}
     factors = []

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 import numpy as np
 
 from hybrid.core import devices, dispatch, gpu_tensors, layout, mutation
-from hybrid.core.storage import Order
+from hybrid.core.storage import Order, reshaped_strides
 from hybrid.core.traced_size import TracedSize, as_size, is_from_data
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import bool_, int64, is_integer, uint8
@@ -266,6 +266,7 @@ def _basic_view(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
     extents = iter(x._type.shape)
     picks: list[tuple[Size, int, Size]] = []
     shape: list[Size] = []
+    sources: list[tuple[int, int]] = []  # for each axis of the view, one of `x` and the step, or 0 for a new axis
     indices: dict[int, Tensor] = {}
     for entry in _parsed(x, key):
         if isinstance(entry, bool):  # a mask over a new axis
@@ -274,6 +275,7 @@ def _basic_view(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
             indices[len(shape)] = selection.true_positions(entry.mask)
         if not _takes_an_axis(entry):
             shape.append(1)
+            sources.append((len(picks), 0))
             continue
         size = next(extents)
         if dispatch.is_tensor(entry) and entry.ndim == 0:
@@ -288,11 +290,17 @@ def _basic_view(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
         if isinstance(step, Sym) or step == 0:
             raise ArgumentError(f"expected a fixed slice step other than 0, got {step}")
         first, count = slice_bounds(size, _bound(entry.start, size, step), _bound(entry.stop, size, step), step)
+        sources.append((len(picks), step))
         picks.append((first, step, count))
         shape.append(count)
     starts, steps, counts = zip(*picks, strict=True) if picks else ((), (), ())
     view = dispatch.apply("slice", x, starts=starts, steps=steps, shape=counts)
-    return (view if tuple(shape) == counts else shapes.view(view, shape)), indices
+    if tuple(shape) != counts:
+        view = shapes.view(view, shape)
+        if layout.is_turned(x):
+            strides = layout.strides_of(x)
+            layout.pinned(view, tuple(strides[a] * by if by else layout.new_axis_stride(x, a) for a, by in sources))
+    return view, indices
 
 
 def _merged_axes(view: Tensor, indices: dict[int, Tensor]) -> tuple[Tensor, Tensor, int]:
@@ -325,7 +333,10 @@ def _picked_order(view: Tensor, indices: dict[int, Tensor]) -> Order:
     strides = tuple(stride for axis, stride in enumerate(layout.strides_of(view)) if axis not in indices)
     after = len(kept) - first
     source = (*kept[:first], *middle, *kept[first:]), (*strides[:first], *(0,) * len(middle), *strides[first:])
-    picks = [(x._type.shape + (1,) * after, layout.strides_of(x) + (0,) * after) for x in indices.values()]
+    picks = []
+    for index in indices.values():
+        shape = (1,) * (first + len(middle) - index.ndim) + index._type.shape + (1,) * after
+        picks.append((shape, reshaped_strides(index._type.shape, layout.strides_of(index), shape) or ()))
     return layout.order_among((source, *picks))
 
 

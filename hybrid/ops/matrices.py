@@ -48,10 +48,7 @@ def diagonal(input: Tensor, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Te
         result = shapes.strided(flat, len(batch), first, count, columns + 1)
     else:
         result = dispatch.picked(flat, indexing.positions([count], 0) * (columns + 1) + first, len(batch))
-    assert result._step is not None
-    result._step.pinned = True
-    result._step.strides = (*layout.strides_of(matrices)[:-2], strides[pair[0]] + strides[pair[1]])
-    return result
+    return layout.pinned(result, (*layout.strides_of(matrices)[:-2], strides[pair[0]] + strides[pair[1]]))
 
 
 def diag(input: Tensor, diagonal: int = 0) -> Tensor:

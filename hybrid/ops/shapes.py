@@ -99,7 +99,11 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[SizeLike]) -> Tensor:
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
     shape = input._type.shape
     axis = axis_of(dim, len(shape) + 1)
-    return view(input, (*shape[:axis], 1, *shape[axis:]))
+    result = view(input, (*shape[:axis], 1, *shape[axis:]))
+    if not layout.is_turned(input):
+        return result
+    strides = layout.strides_of(input)
+    return layout.pinned(result, (*strides[:axis], layout.new_axis_stride(input, axis), *strides[axis:]))
 
 
 def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
@@ -110,7 +114,11 @@ def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
         require_equal(
             minimum((size - 1) * (size - 1), 1), 1, lambda: f"squeeze: a dynamic size of {list(shape)} cannot be 1"
         )
-    return view(input, [size for axis, size in enumerate(shape) if size != 1 or axis not in axes])
+    kept = [axis for axis, size in enumerate(shape) if size != 1 or axis not in axes]
+    result = view(input, [shape[axis] for axis in kept])
+    if len(kept) == len(shape) or not layout.is_turned(input):
+        return result
+    return layout.pinned(result, tuple(layout.strides_of(input)[axis] for axis in kept))
 
 
 def permute(input: Tensor, *dims: Any) -> Tensor:
@@ -211,8 +219,10 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
         raise ShapeError(f"cannot stack {listed([each._type.shape for each in tensors])}")
     stacked = cat([unsqueeze(each, dim) for each in tensors], dim)
     axis = axis_of(dim, stacked.ndim)
-    if axis == stacked.ndim - 1 or not all(map(layout.like_image, tensors)):
+    if axis == stacked.ndim - 1:
         return stacked
+    if not all(map(layout.like_image, tensors)):
+        return dispatch.laid_out(stacked, None)
     # PyTorch joins images along that axis, and then splits it.
     parts = ([each, each + 1] if each == axis else [each + (each > axis)] for each in layout.CHANNELS_LAST)
     return dispatch.laid_out(stacked, tuple(each for part in parts for each in part))

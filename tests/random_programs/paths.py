@@ -171,9 +171,9 @@ def check(program, path, expectations):
         try:
             run = run or PATHS[path](program)
             results = run(rows)
+            _compare(program, results, expectations[rows])
             if path in ("eager", "large", "gpu_eager"):
                 _compare_layouts(program, results, expectations[rows])
-            _compare(program, results, expectations[rows])
             outcome = "right"
         except Exception as error:
             if not _is_fair(error, str(program), path, rows):
