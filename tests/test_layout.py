@@ -160,6 +160,12 @@ def test_a_dynamic_size_of_1_can_close_the_gaps_of_a_column():
         program(np.ones((3, 1), np.float32))
 
 
+def test_writing_nothing_by_index_to_an_expanded_tensor():
+    x = hy.ones(3)
+    x.expand(2, 3)[:, :0][[0, 1]] = 5
+    assert x.tolist() == [1, 1, 1]
+
+
 def test_a_gradient_lies_as_its_leaf():
     x = hy.ones(3, 2, requires_grad=True)
     (x.T * 2).contiguous().sum().backward()

@@ -101,7 +101,9 @@ def _followed(tensor: Tensor, steps: Sequence[ViewStep]) -> Tensor:
 
 
 def _writable(array: Array) -> Array:
-    if array.size and not array.flags.writeable:
+    if not array.size:  # NumPy would refuse even to write nothing to a read-only one
+        return array.copy()
+    if not array.flags.writeable:
         raise ArgumentError("cannot write to a tensor that is expanded, or made from a read-only array; clone it first")
     return array
 
