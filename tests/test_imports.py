@@ -32,7 +32,7 @@ LAYERS = """
     training grx
     onnx model_files
     onnxruntime
-    inspect serve cluster cli __main__
+    text inspect serve cluster cli __main__
 """
 RANKS = {name: rank for rank, line in enumerate(LAYERS.splitlines()) for name in line.split()}
 

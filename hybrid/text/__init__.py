@@ -1,0 +1,1 @@
+"""Text generation from GGUF files and Hugging Face folders. It needs the `text` extra."""
