@@ -51,7 +51,7 @@ class Parts:
         return nn.Embedding(count, width)
 
     def tied_head(self, embedding: nn.Module, x: Tensor) -> Tensor:
-        return F.linear(x, embedding.get_parameter("weight"))
+        return F.linear(x, embedding.weight)
 
     def norm(self, name: str, size: int, config: Config) -> nn.Module:
         return (nn.RMSNorm if config.norm == "rms" else nn.LayerNorm)(size, eps=config.eps)
