@@ -206,12 +206,13 @@ if _TYPE_CHECKING:
     from hybrid import inspect as inspect
     from hybrid import onnx as onnx
     from hybrid import onnxruntime as onnxruntime
+    from hybrid import text as text
     from hybrid.compiler.steps.jit import jit
     from hybrid.compiler.tracing import trace
     from hybrid.training.checkpoints import load, save
     from hybrid.training.fitting import History, fit
 else:
-    _LATE_MODULES = ("grx", "inspect", "nn", "onnx", "onnxruntime", "optim", "utils")
+    _LATE_MODULES = ("grx", "inspect", "nn", "onnx", "onnxruntime", "optim", "text", "utils")
     _LATE_NAMES = {
         "jit": "compiler.steps.jit",
         "trace": "compiler.tracing",
@@ -232,7 +233,7 @@ else:
 
     def __dir__() -> list[str]:
         """Leaves out the internal packages, which importing made attributes."""
-        return [*__all__, "inspect", "onnx", "onnxruntime", "__version__"]
+        return [*__all__, "inspect", "onnx", "onnxruntime", "text", "__version__"]
 
 
 __all__ = [

@@ -1,0 +1,210 @@
+"""A language model that is ready to generate."""
+
+from __future__ import annotations
+
+import os
+import reprlib
+import weakref
+from collections.abc import Iterable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any, Literal, overload
+
+from hybrid.ir.base.errors import ArgumentError, FormatError, UnsupportedError
+from hybrid.text.caches import Pool
+from hybrid.text.completion import Completion
+from hybrid.text.config import Config
+from hybrid.text.engine import Engine
+from hybrid.text.generation import Generation, Stream, Task
+from hybrid.text.options import ContextError, Options, checked_ids, checked_options
+from hybrid.text.runner import Runner
+from hybrid.text.sequence import TokenSequence
+from hybrid.text.sources import locate, open_model
+from hybrid.text.stored import Weights
+from hybrid.text.tokenizer import Tokenizer, tokenizer_of
+
+_IDLE_CACHES, _IDLE_BYTES = 8, 128 << 20
+_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
+Messages = Sequence[Mapping[str, Any]]
+
+
+def load(
+    source: str | os.PathLike[str],
+    *,
+    quantize: str | None = None,
+    context: int | None = None,
+    threads: int | None = None,
+    device: str = "cpu",
+    isa: str | None = None,
+) -> Model:
+    """A model from a GGUF file, a Hugging Face folder, or the name of a repository.
+
+    `quantize` packs the weights into a type such as "Q8_0". `context` limits the tokens of a sequence.
+    """
+    device = str(device)
+    if device not in ("cpu", "gpu"):
+        raise ArgumentError(f"device: expected 'cpu' or 'gpu', got {device!r}")
+    if device == "gpu" and (threads is not None or isa is not None):
+        raise ArgumentError("threads and isa apply only to device='cpu'")
+    path = locate(source)
+    opened = open_model(path, quantize=quantize, context=context)
+    with ThreadPoolExecutor(1, "hybrid-tokenizer") as beside:
+        tokenizer = beside.submit(_tokenizer_if_any, path, opened.metadata)
+        runner = _runner(opened.config, opened.weights, device, threads, isa)
+        return Model(opened.config, runner, tokenizer.result(), opened.stop_ids, device)
+
+
+def _tokenizer_if_any(path: Path, metadata: dict[str, Any] | None) -> Tokenizer | None:
+    if metadata is None:
+        present = any((path / name).exists() for name in _TOKENIZER_FILES)
+    else:
+        present = "tokenizer.ggml.tokens" in metadata
+    return tokenizer_of(path, metadata) if present else None
+
+
+def _runner(config: Config, weights: Weights, device: str, threads: int | None, isa: str | None) -> Runner:
+    """Imported late, since each loads a large library."""
+    if device == "gpu":
+        from hybrid.text.gpu_runner import GpuRunner
+
+        return GpuRunner(config, weights)
+    from hybrid.text.cpu_runner import CpuRunner
+
+    return CpuRunner(config, weights, threads=threads, isa=isa)
+
+
+class Model:
+    """What `load` gives. Threads may use it at once, and their tokens are then computed in shared steps."""
+
+    def __init__(
+        self,
+        config: Config,
+        runner: Runner,
+        tokenizer: Tokenizer | None,
+        stop_ids: Iterable[int] = (),
+        device: str = "cpu",
+    ) -> None:
+        self.config, self.device = config, device
+        self._engine, self._tokenizer = Engine(runner), tokenizer
+        ends = {*stop_ids, *(() if tokenizer is None else tokenizer.stop_ids)}
+        self._stop_ids = frozenset(id for id in ends if id < config.vocabulary)
+        self._pool = Pool(max_idle=_IDLE_CACHES, max_idle_positions=_IDLE_BYTES // runner.position_bytes)
+        weakref.finalize(self, self._engine.soon, self._pool.clear).atexit = False
+
+    def __repr__(self) -> str:
+        return f"<text model: {self.config.family}, {len(self.config.layers)} layers, context {self.context}>"
+
+    @property
+    def context(self) -> int:
+        """The most tokens of a sequence: its prompt and what is generated, together."""
+        return self.config.context
+
+    @property
+    def tokenizer(self) -> Tokenizer:
+        """The model's own tokenizer, with its chat template."""
+        if self._tokenizer is None:
+            raise FormatError("the model came without a tokenizer, so only sequence() can run it")
+        return self._tokenizer
+
+    def sequence(self) -> TokenSequence:
+        """An empty sequence, whose `feed(ids)` gives logits."""
+        return TokenSequence(self._engine, self.config)
+
+    @overload
+    def generate(self, prompt: str | Sequence[int], *, stream: Literal[True], **options: Any) -> Stream: ...
+    @overload
+    def generate(
+        self, prompt: str | Sequence[int], *, stream: Literal[False] = False, **options: Any
+    ) -> Completion: ...
+    def generate(self, prompt: str | Sequence[int], *, stream: bool = False, **options: Any) -> Completion | Stream:
+        """The text that follows a prompt of text or token ids. With `stream`, an iterator over its pieces.
+
+        The options are max_tokens, temperature, top_k, top_p, min_p, repetition_penalty, presence_penalty,
+        frequency_penalty, stop, seed, logprobs, logit_bias and schema. Without a temperature the likeliest token is
+        taken, unless top_k, top_p, min_p or seed is given: then it is 1.
+        """
+        checked = checked_options(options, self.config.vocabulary)
+        return self._run(self._task(self._prompt_ids(prompt), checked), stream)
+
+    @overload
+    def chat(self, messages: Messages, *, stream: Literal[True], **options: Any) -> Stream: ...
+    @overload
+    def chat(self, messages: Messages, *, stream: Literal[False] = False, **options: Any) -> Completion: ...
+    def chat(
+        self,
+        messages: Messages,
+        *,
+        stream: bool = False,
+        tools: Messages | None = None,
+        tool_choice: str = "auto",
+        variables: Mapping[str, Any] | None = None,
+        **options: Any,
+    ) -> Completion | Stream:
+        """The assistant's next message, with the options of `generate`. `variables` go to the chat template.
+
+        `tools` are in OpenAI's form, and `tool_choice` is "auto", "none", "required" or a tool's name.
+        """
+        checked = checked_options(options, self.config.vocabulary)
+        ids = self._chat_ids(messages, tools, variables)
+        return self._run(self._chat_task(ids, checked, *chosen_tools(tools, tool_choice)), stream)
+
+    def _prompt_ids(self, prompt: str | Sequence[int]) -> list[int]:
+        if not isinstance(prompt, str):
+            return checked_ids(prompt, self.config.vocabulary)
+        ids, start = self.tokenizer.encode(prompt), self.tokenizer.bos_id
+        return checked_ids(ids or ([] if start is None else [start]), self.config.vocabulary)
+
+    def _chat_ids(self, messages: Messages, tools: Messages | None, variables: Mapping[str, Any] | None) -> list[int]:
+        if tools and self.tokenizer.tool_format is None:
+            raise UnsupportedError("tools: the model's chat template has none")
+        return checked_ids(
+            self.tokenizer.chat_ids(messages, tools or None, **(variables or {})), self.config.vocabulary
+        )
+
+    def _chat_task(self, ids: list[int], options: Options, tools: Messages, forced: bool) -> Task:
+        """`tools` are those that may be called."""
+        form = self.tokenizer.tool_format
+        if not tools or form is None:
+            return self._task(ids, options)._replace(continues=False)
+        if options.schema is not None and not forced:
+            raise UnsupportedError("a schema cannot be joined with tools unless tool_choice requires or forbids a call")
+        task = self._task(ids, options, form.forced(tools) if forced else None)
+        return task._replace(continues=False, reader=form.reader(tools))
+
+    def _task(self, ids: list[int], options: Options, grammar: Any = None) -> Task:
+        room = self.context - len(ids)
+        if room < (options.max_tokens != 0):
+            fault = "is past" if room else "leaves no room in"
+            raise ContextError(f"the prompt of {len(ids):,} tokens {fault} the context of {self.context:,}")
+        task = Task(ids, options, room if options.max_tokens is None else min(room, options.max_tokens), self._stop_ids)
+        if grammar is None and options.schema is None:
+            return task
+        if options.stop:
+            raise UnsupportedError("stop cannot be joined with a schema or a required tool, whose JSON it could cut")
+        from hybrid.text.constraints import Constraint, json_grammar
+
+        grammar = json_grammar(options.schema) if grammar is None else grammar
+        return task._replace(constraint=Constraint(self.tokenizer, grammar, self.config.vocabulary, self._stop_ids))
+
+    def _run(self, task: Task, streams: bool) -> Completion | Stream:
+        stream = Stream(self._engine, Generation(task, self.tokenizer, self._pool))
+        if streams:
+            return stream
+        try:
+            for _ in stream:
+                pass
+        finally:
+            stream.close()
+        assert stream.completion is not None
+        return stream.completion
+
+
+def chosen_tools(tools: Messages | None, choice: str) -> tuple[Messages, bool]:
+    """The tools that may be called, and whether one must be."""
+    if choice in ("auto", "none"):
+        return (tools or ()) if choice == "auto" else (), False
+    chosen = [tool for tool in tools or () if choice in ("required", tool.get("function", tool).get("name"))]
+    if not chosen:
+        raise ArgumentError(f"tool_choice is {reprlib.repr(choice)}, but there is no such tool")
+    return chosen, True
