@@ -1,0 +1,182 @@
+"""Reads the tokenizer's files in a Hugging Face folder."""
+
+from __future__ import annotations
+
+import json
+import os
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import tokenizers
+from tokenizers import decoders, models, pre_tokenizers
+
+from hybrid.ir.base.errors import Error, FormatError, UnsupportedError
+from hybrid.text.tokens import SPACE, AddedToken, Vocabulary, end_ids
+
+MAX_FILE_BYTES = 1 << 28
+MAX_TOKENS = 1 << 22
+
+
+def _text(path: Path) -> str:
+    if path.stat().st_size > MAX_FILE_BYTES:
+        raise FormatError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes")
+    try:
+        return path.read_text("utf-8-sig")
+    except UnicodeDecodeError:
+        raise FormatError(f"{path} is not UTF-8 text") from None
+
+
+def _object(path: Path) -> dict[str, Any]:
+    """Empty if there is no such file."""
+    try:
+        value = json.loads(_text(path)) if path.is_file() else {}
+    except (json.JSONDecodeError, RecursionError) as error:
+        raise FormatError(f"{path} is damaged: {error}") from None
+    if not isinstance(value, dict):
+        raise FormatError(f"{path} must hold a JSON object")
+    return value
+
+
+def settings_of(component: Any) -> list[dict[str, Any]]:
+    """The steps of a normaliser, pre-tokenizer or decoder, as tokenizer.json has them."""
+
+    def steps(state: dict[str, Any]) -> Iterator[dict[str, Any]]:
+        if state["type"] != "Sequence":
+            yield state
+        for key in ("normalizers", "pretokenizers", "decoders"):
+            for each in state.get(key, ()):
+                yield from steps(each)
+
+    return [] if component is None else list(steps(json.loads(component.__getstate__())))
+
+
+def read_folder(folder: Path) -> tuple[Vocabulary, tokenizers.Tokenizer]:
+    """The vocabulary, and the library's tokenizer that it was made from."""
+    config = _object(folder / "tokenizer_config.json")
+    if "added_tokens_decoder" not in config:  # newer folders keep this file only for older readers
+        config |= _object(folder / "special_tokens_map.json")
+    try:
+        whole = _library_tokenizer(folder, config)
+        return _vocabulary(whole, config, _templates(folder, config)), whole
+    except (Error, OSError, MemoryError):
+        raise
+    except Exception as error:  # the library raises nothing narrower
+        raise FormatError(f"the tokenizer in {folder} is damaged: {error!s:.200}") from error
+
+
+def _library_tokenizer(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
+    if (path := folder / "tokenizer.json").is_file():
+        whole = tokenizers.Tokenizer.from_str(_text(path))
+        whole.no_padding()
+        whole.no_truncation()
+    elif (folder / "vocab.json").is_file() and (folder / "merges.txt").is_file():
+        whole = _from_merges(folder, config)
+    else:
+        raise FormatError(f"{folder} has no tokenizer.json, nor vocab.json with merges.txt")
+    if _object(folder / "config.json").get("model_type") == "gpt2" and whole.token_to_id("<|endoftext|>") is not None:
+        for name in ("bos_token", "eos_token", "unk_token"):  # the original GPT-2's files do not name them
+            config.setdefault(name, "<|endoftext|>")
+    return whole
+
+
+def _from_merges(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    kind = str(config.get("tokenizer_class", "GPT2Tokenizer")).removesuffix("Fast")
+    if kind != "GPT2Tokenizer":
+        raise UnsupportedError(f"{folder} needs a tokenizer.json: vocab.json does not say how a {kind} splits words")
+    lines = [line for line in _text(folder / "merges.txt").split("\n") if line and not line.startswith("#version")]
+    merges = [(left, right) for left, right in map(str.split, lines)]
+    whole = tokenizers.Tokenizer(models.BPE(_object(folder / "vocab.json"), merges))
+    whole.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))
+    whole.decoder = decoders.ByteLevel()
+    if config.get("add_bos_token"):
+        bos = _content(config.get("bos_token", "<|endoftext|>"))
+        whole.post_processor = tokenizers.processors.TemplateProcessing(
+            single=[bos, "$A"], special_tokens=[(bos, whole.token_to_id(bos))]
+        )
+    return whole
+
+
+def _content(token: Any) -> Any:
+    return token.get("content") if isinstance(token, dict) else token
+
+
+def _templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
+    files = {path.stem: path for path in sorted(folder.glob("additional_chat_templates/*.jinja"))}
+    if (path := folder / "chat_template.jinja").is_file():
+        files["default"] = path
+    if files:
+        return {name: _text(path) for name, path in files.items()}
+    given = config.get("chat_template") or _object(folder / "chat_template.json").get("chat_template") or {}
+    if isinstance(given, list):
+        given = {each["name"]: each["template"] for each in given}
+    templates = given if isinstance(given, dict) else {"default": given}
+    if not all(isinstance(each, str) for each in templates.values()):
+        raise FormatError(f"the chat template in {folder} must be text")
+    return templates
+
+
+def _added(whole: tokenizers.Tokenizer, config: Mapping[str, Any]) -> dict[str, AddedToken]:
+    added = {
+        each.content: AddedToken(id, each.special, each.lstrip, each.rstrip, each.single_word)
+        for id, each in whole.get_added_tokens_decoder().items()
+    }
+    for id, each in config.get("added_tokens_decoder", {}).items():
+        flags = (bool(each.get(key)) for key in ("special", "lstrip", "rstrip", "single_word"))
+        known = whole.token_to_id(each["content"])
+        added[each["content"]] = AddedToken(int(id) if known is None else known, *flags)
+    listed = config.get("additional_special_tokens") or config.get("extra_special_tokens") or ()
+    for text in (*_named(config).values(), *map(_content, listed if isinstance(listed, list) else ())):
+        if text in added:
+            added[text] = added[text]._replace(control=True)
+        elif (id := whole.token_to_id(text)) is not None:
+            added[text] = AddedToken(id, True)
+    return {text: token for text, token in added.items() if text}
+
+
+def _named(config: Mapping[str, Any]) -> dict[str, str]:
+    extra = config.get("extra_special_tokens")
+    entries = {**config, **(extra if isinstance(extra, dict) else {})}
+    return {
+        name: text for name, each in entries.items() if name.endswith("_token") and type(text := _content(each)) is str
+    }
+
+
+def _vocabulary(whole: tokenizers.Tokenizer, config: Mapping[str, Any], templates: dict[str, str]) -> Vocabulary:
+    decoding = settings_of(whole.decoder)
+    steps = [*settings_of(whole.normalizer), *settings_of(whole.pre_tokenizer), *decoding]
+    byte_level = any(step["type"] == "ByteLevel" for step in steps)
+    if not byte_level and SPACE not in json.dumps(steps, ensure_ascii=False):
+        raise UnsupportedError("only byte-level and SentencePiece tokenizers are supported, and this one is neither")
+    added = _added(whole, config)
+    ids = whole.get_vocab(with_added_tokens=False) | {text: token.id for text, token in added.items()}
+    if not ids or min(ids.values()) < 0 or (count := max(ids.values()) + 1) > MAX_TOKENS:
+        raise FormatError(f"a tokenizer needs tokens, with ids from 0 to {MAX_TOKENS - 1:,}")
+    spellings = [""] * count
+    for text, id in ids.items():
+        spellings[id] = text
+    named = {name: ids[text] for name, text in _named(config).items() if text in ids}
+
+    # It has no added tokens, as the caller finds those, but for a stand-in that no text can guess.
+    plain, stand_in = tokenizers.Tokenizer(whole.model), os.urandom(16).hex()
+    plain.normalizer, plain.pre_tokenizer = whole.normalizer, whole.pre_tokenizer
+    plain.add_tokens([tokenizers.AddedToken(stand_in, normalized=False)])
+
+    def encode(text: str, first: bool) -> list[int]:
+        found: list[int] = plain.encode(text if first else stand_in + text).ids
+        return found if first else found[1:]
+
+    sample = whole.post_process(plain.encode(stand_in))
+    middle = sample.special_tokens_mask.index(0)
+    return Vocabulary(
+        spellings=spellings,
+        added=added,
+        encode=encode,
+        byte_level=byte_level,
+        space_prefix=any(step.get("start") or step.get("prepend_scheme", "never") != "never" for step in decoding),
+        before=tuple(sample.ids[:middle]),
+        after=tuple(sample.ids[middle + 1 :]),
+        named=named,
+        stop_ids=frozenset(end_ids(added) | {id for name, id in named.items() if name == "eos_token"}),
+        templates=templates,
+    )
