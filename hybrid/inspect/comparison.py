@@ -140,7 +140,7 @@ class _Run:
         self.results = {output: plan.inputs[position] for output, position in states.items()}
         self.results.update(zip(returned, plan.outputs, strict=False))
         if len(plan.outputs) > len(returned):
-            self.results = dict(enumerate(plan.outputs))
+            self.results = dict(enumerate(plan.outputs[: len(self.graph.results)]))
 
         def inputs(on_gpu: bool) -> list[Any]:
             return [placed(x.copy(), on_gpu) if n in states.values() else x for n, x in enumerate(arrays)]

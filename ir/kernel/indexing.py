@@ -11,6 +11,7 @@ from hybrid.ir.base.types import inverse_order, replaced
 from hybrid.ir.graph.nodes import Node
 from hybrid.ir.kernel import expressions as ex
 from hybrid.ir.kernel.expressions import Expr, Guard
+from hybrid.ir.kernel.unpacking import unpacked
 
 
 class NotLocal(Exception):
@@ -76,6 +77,9 @@ class Reader:
                 return self._place(node, index, guard)
             case "concat":
                 return self._concat(node, index, guard)
+            case "unpack":
+                *outer, row, element = index
+                return unpacked(lambda word: self.read(node.inputs[0], (*outer, word, row), guard), element, **attrs)
             case "take":
                 source, picks = node.inputs
                 axis, end = attrs["axis"], attrs["axis"] + len(picks.shape)

@@ -45,12 +45,15 @@ def _holds_narrow(weight: Weight) -> bool:
 
 
 def decoders(nodes: Iterable[Node]) -> set[Node]:
-    """The nodes that only decode constants. They cost little, and storing them would undo the encoding."""
+    """The nodes that only decode weights. They cost little, and storing them would undo the encoding."""
     found: set[Node] = set()
+    packed: set[Node] = set()
     for node in nodes:
+        if node.op == "unpack" or (node.op in (*_SELECTIONS, "take") and node.inputs[0] in packed):
+            packed.add(node)
         if node.op == "iota" or (node.op in _SPELLINGS and all(x in found or x.op == "constant" for x in node.inputs)):
             found.add(node)
-    return {node for node in found if isinstance(node.type.numel, int)}
+    return packed | {node for node in found if isinstance(node.type.numel, int)}
 
 
 class _Recipes:

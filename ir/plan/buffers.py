@@ -125,6 +125,17 @@ def write_back(plan: Plan, updates: Mapping[int, int], share: bool = True, atomi
     return replace(plan, outputs=outputs, schedule=(*renamed(schedule, merged), *copies))
 
 
+def only_patched(plan: Plan, updates: Mapping[int, int]) -> dict[int, int]:
+    """The updates whose new value starts as a copy of the old one, which nothing reads after that."""
+    times = _times(plan.schedule)
+
+    def starts_as(new: Node, old: Node) -> bool:
+        writer = plan.schedule[first := times[new][0]]
+        return isinstance(writer, Step) and _is_copy(writer) and writer.buffers[0] is old and times[old][-1] == first
+
+    return {new: old for new, old in updates.items() if starts_as(plan.outputs[new], plan.inputs[old])}
+
+
 def _reads_in_step(step: Step, old: Node, new: Node) -> bool:
     """Whether the kernel reads each old element only at the point that writes the new one."""
     kernel = step.kernel

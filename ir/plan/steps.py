@@ -189,7 +189,7 @@ class Plan:
     """Inputs and outputs are distinct buffers; the rest are constants and temporaries.
 
     The inputs' shapes must meet `conditions`. An output has the shape that the dimensions give it when the call ends.
-    A step may write to an input, which is then state.
+    A step may write to an input, which is then state. On the GPU, such an input is among the outputs too.
     """
 
     inputs: tuple[Node, ...]

@@ -19,7 +19,7 @@ _WORDS = {"f32": np.float32, "i32": np.int32, "u32": np.uint32, "bool": np.uint3
 
 
 class DeviceArray(NamedTuple):
-    """Elements in row-major order, which never change."""
+    """Elements in row-major order. They never change, unless they are state that only one program holds."""
 
     block: Block
     dtype: DType
@@ -47,6 +47,13 @@ def upload(array: Array, into: Block | None = None) -> DeviceArray:
             data = np.ascontiguousarray(array, stored).reshape(-1).view(np.uint8)
             device.queue.write(block.buffer, np.pad(data, (0, 2)) if len(data) % 4 else data)
     return DeviceArray(block, dtype, array.shape, peak)
+
+
+def copied(array: DeviceArray) -> DeviceArray:
+    with (device := shared_device()).lock:
+        block = device.memory.take(device.memory.size_class(array.nbytes))
+        device.queue.copy(array.block.buffer, block.buffer, array.nbytes)
+    return array._replace(block=block)
 
 
 def download(arrays: Sequence[DeviceArray]) -> list[Array]:

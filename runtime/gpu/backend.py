@@ -33,7 +33,8 @@ class GpuExecutable(Executable):
         self.options, self._ports = options, lowered.inputs
         self._updates = {state.output: state.input for state in lowered.states}
         self._given = len(given_inputs(lowered))  # the others are state that the program keeps
-        self._executor = Executor(lowered, half=options.precision == "float16")
+        own = [state for state in lowered.states if state.initial is not None]  # a caller's array may be shared
+        self._executor = Executor(lowered, half=options.precision == "float16", in_place=own)
         self.plan = self._executor.planner.plan
         lowered_inputs, conditions = self._ports, self._executor.conditions
         self._dims = lru_cache(256)(lambda *shapes: bind_dims(lowered_inputs, conditions, shapes))
@@ -61,7 +62,10 @@ class GpuExecutable(Executable):
         return Memory(weights, starts[-1], {node: (starts[numbers[node]], size) for node, size in sizes.items()})
 
     def run_plan(self, plan: Plan, inputs: Sequence[Array], dims: Mapping[str, int]) -> list[Array]:
-        return self._executor.run_plan(plan, list(map(upload, inputs)), dims)
+        outputs = self._executor.run_plan(plan, list(map(upload, inputs)), dims)
+        for node, position in self._executor.planner.patched.items():
+            inputs[position][...] = outputs[plan.outputs.index(node)]
+        return outputs
 
     def accept(self, port: Port, value: Any) -> Any:
         if not isinstance(value, Resident):

@@ -48,7 +48,7 @@ class Dispatch(NamedTuple):
 class Layout(NamedTuple):
     """One call of a plan that has only steps.
 
-    Its blocks are its inputs, its constants, its outputs, and the buffers that its temporaries share.
+    Its blocks are its inputs, its constants, its new outputs, and the buffers that its temporaries share.
     """
 
     output_classes: list[int]
@@ -67,6 +67,9 @@ class Planner:
         self._pipelines: dict[tuple[Step, tuple[int, ...]], list[tuple[Size, Pipeline]]] = {}
         self._deciding: dict[tuple[Step, Pipeline], tuple[str, ...]] = {}
         self._geometries: dict[Step, Geometry] = {}
+        # The outputs that are inputs, written in place, each with its position among those.
+        self.patched = {node: number for number, node in enumerate(plan.inputs) if node in plan.outputs}
+        self.made = [node for node in plan.outputs if node not in self.patched]
         self.has_only_steps = all(isinstance(entry, Step) for entry in plan.schedule)
 
     def as_stored(self, step: Step) -> Kernel:
@@ -104,7 +107,7 @@ class Planner:
 
     def layout(self, dims: Mapping[str, int]) -> Layout:
         plan, size_class = self.plan, self.device.memory.size_class
-        places = {node: number for number, node in enumerate((*plan.inputs, *self.constants, *plan.outputs))}
+        places = {node: number for number, node in enumerate((*plan.inputs, *self.constants, *self.made))}
         shares, shared_classes = self.sharing({node: self.nbytes(node, dims) for node in plan.lifetimes})
         places.update({node: len(places) + number for node, number in shares.items()})
         dispatches = []
@@ -115,9 +118,9 @@ class Planner:
             )
             dispatches += [Dispatch(pipeline, sizes_for(pipeline.shader, dims, n), pages, grid) for n in range(rounds)]
         return Layout(
-            [size_class(self.nbytes(node, dims)) for node in plan.outputs],
+            [size_class(self.nbytes(node, dims)) for node in self.made],
             shared_classes,
-            [self.type(node, dims) for node in plan.outputs],
+            [self.type(node, dims) for node in self.made],
             dispatches,
             any(dispatch.pipeline.shader.can_fail for dispatch in dispatches),
         )

@@ -116,11 +116,11 @@ class Queue:
             self._handle.queue.write_buffer(buffer, 0, words)
         self._wrote_at = time.perf_counter()
 
-    def copy(self, source: Any, target: Any) -> None:
-        """All of one buffer to the start of another."""
+    def copy(self, source: Any, target: Any, nbytes: int | None = None) -> None:
+        """All of one buffer, or its first bytes, to the start of another."""
         self.flush()
         encoder = self._handle.create_command_encoder()
-        encoder.copy_buffer_to_buffer(source, 0, target, 0, source.size)
+        encoder.copy_buffer_to_buffer(source, 0, target, 0, source.size if nbytes is None else -(-nbytes // 4) * 4)
         self._submit(encoder)
 
     def _submit(self, commands: Any) -> None:

@@ -35,7 +35,7 @@ def by_name(graph, arrays):
 
 
 def test_every_primitive_has_a_translation():
-    assert PRIMITIVES.keys() - TRANSLATIONS.keys() == {"attend", "walk"}  # one is rewritten first, one only the CPU's
+    assert PRIMITIVES.keys() - TRANSLATIONS.keys() == {name for name, each in PRIMITIVES.items() if not each.version}
     assert TRANSLATIONS.keys() <= OPERATIONS.keys()
 
 
