@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Literal, NamedTuple
 
 
@@ -11,6 +11,20 @@ class Rotation(NamedTuple):
 
     frequencies: tuple[float, ...]  # in radians for each position
     scale: float = 1.0  # of the elements that turn
+
+
+class Rotary(NamedTuple):
+    """The settings that a `Rotation` comes from. Files hold these, and not the frequencies."""
+
+    size: int  # the elements of a head that turn
+    base: float
+    scale: float = 1.0
+    factor: float = 1.0  # slows all frequencies, or with `yarn` the low ones
+    yarn: tuple[float, float, bool] | None = None  # the turns at each end of its ramp, and whether the ends are rounded
+    divisors: tuple[float, ...] = ()  # one for each frequency
+    long_divisors: tuple[float, ...] = ()  # in their place, for a context over `original`
+    original: int = 0  # the context before it was stretched
+    longest: int = 0  # and after
 
 
 class LayerSettings(NamedTuple):
@@ -48,3 +62,4 @@ class Config:
     chosen_experts: int = 0
     normalise_choice: bool = False  # the chosen experts' weights add up to 1
     logit_cap: float | None = None
+    rotary: Rotary | None = field(default=None, compare=False)  # of the layers that see all positions, for saving
