@@ -1,7 +1,9 @@
-"""A program from either kind of model file, for the command line and the cluster."""
+"""A program from either kind of model file, and the names of served models, for the command line and the cluster."""
 
 from __future__ import annotations
 
+import os
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
@@ -50,11 +52,28 @@ def files_of(path: Path) -> set[Path]:
         return {path, *model.external_files()}
 
 
+def is_repository(path: Path) -> bool:
+    """Whether it reads as `owner/repository`, or a GGUF file in one, and not as a path on this machine."""
+    is_remote = re.fullmatch(r"\w[\w.-]*/[\w.-]+(/.+\.gguf)?", path.as_posix()) and not path.parents[-2].exists()
+    return bool(is_remote) and is_text_model(path)
+
+
+def is_text_model(path: Path) -> bool:
+    """All but the two kinds of program: a GGUF file, a folder or a repository."""
+    return path.suffix.lower() not in (".hyb", ".onnx")
+
+
+def _default_name(path: Path) -> str:
+    if path.suffix.lower() in (".gguf", ".hyb", ".onnx"):
+        return re.sub(r"-\d{5}-of-\d{5}$", "", path.stem)
+    return path.as_posix() if is_repository(path) else os.path.basename(os.path.abspath(path))
+
+
 def by_name(models: Iterable[tuple[str | None, Path]]) -> dict[str, Path]:
-    """A served model that is given no name is named after its file."""
+    """A served model that is given no name is named after its file, folder or repository."""
     named: dict[str, Path] = {}
     for given, path in models:
-        if (name := given or path.stem) in named:
+        if (name := given or _default_name(path)) in named:
             raise ArgumentError(f"{named[name]} and {path} would both be served as {name!r}; give each a name")
         named[name] = path
     return named

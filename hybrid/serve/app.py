@@ -5,8 +5,9 @@ from __future__ import annotations
 import hmac
 import re
 import reprlib
+import sys
 from collections.abc import Mapping
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import orjson
 import prometheus_client
@@ -25,21 +26,32 @@ from hybrid.serve.budget import Budget
 from hybrid.serve.inference import Model
 from hybrid.serve.limits import BODIES_IN_MEMORY, Limits, Refusal, as_limits
 from hybrid.serve.metrics import Metrics
+from hybrid.serve.openai_replies import error_body
+from hybrid.serve.openai_routes import OpenAiRoutes
+from hybrid.serve.text_inference import TextModel
+
+if TYPE_CHECKING:
+    from hybrid import text
 
 _EXTENSIONS = ("binary_tensor_data", "model_configuration", "statistics")
 _EXTRA_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 
 
-def create_app(models: Mapping[str, Program], *, token: str | None = None, limits: Limits | None = None) -> Starlette:
-    """An app that serves each program under its name. Run it with any ASGI server, or mount it in your own app.
+def create_app(
+    models: Mapping[str, Program | text.Model], *, token: str | None = None, limits: Limits | None = None
+) -> Starlette:
+    """An app that serves each program or text model under its name. Run it with any ASGI server, or mount it.
 
     With a `token`, every route but the two health checks needs the header `Authorization: Bearer <token>`.
     The app's `state.unbatched` maps each model whose requests are not joined into batches to the reason.
     """
-    if not isinstance(models, Mapping) or not models or not all(isinstance(x, Program) for x in models.values()):
-        raise ArgumentError("models: expected a mapping from names to programs, as in {'digits': program}")
-    for name in models:
-        if not (isinstance(name, str) and name.isprintable() and name.strip(".") and "/" not in name):
+    if not isinstance(models, Mapping) or not models or not all(map(_is_model, models.values())):
+        raise ArgumentError(
+            "models: expected a mapping from names to programs or text models, as in {'digits': program}"
+        )
+    for name, served in models.items():
+        is_path = isinstance(name, str) and name.isprintable() and all(part.strip(".") for part in name.split("/"))
+        if not is_path or ("/" in name and isinstance(served, Program)):  # a text model may have a repository's name
             raise ArgumentError(f"a model's name must fit into one part of a URL's path, got {name!r}")
     if token is not None and not (isinstance(token, str) and re.fullmatch("[!-~]+", token)):
         raise ArgumentError("token: expected one or more ASCII characters without spaces")
@@ -51,10 +63,16 @@ def create_app(models: Mapping[str, Program], *, token: str | None = None, limit
         routes += [Route(f"{model}/config", server.configuration), Route(f"{model}/stats", server.statistics)]
     routes += [Route("/v2/health/live", server.live), Route("/v2/health/ready", server.ready)]
     routes += [Route("/v2", server.metadata), Route("/v2/", server.metadata), Route("/metrics", server.show_metrics)]
+    routes += server.openai.routes()
     app = Starlette(routes=routes, exception_handlers=dict.fromkeys((Refusal, HTTPException, Exception), _error))
     app.router.redirect_slashes = False
     app.state.unbatched = {name: x.batcher.objection for name, x in server.models.items() if x.batcher.objection}
     return app
+
+
+def _is_model(model: object) -> bool:
+    """Whoever has a text model has imported its class, which needs an extra."""
+    return isinstance(model, (Program, getattr(sys.modules.get("hybrid.text.model"), "Model", Program)))
 
 
 def _json(content: Any, status: int = 200, headers: Mapping[str, str] | None = None) -> Response:
@@ -66,30 +84,42 @@ def _readiness(fault: str | None, **more: str) -> Response:
 
 
 async def _error(request: Request, error: Exception) -> Response:
-    if isinstance(error, Refusal):
-        return _json({"error": str(error)}, error.status, _EXTRA_HEADERS.get(error.status))
     if isinstance(error, HTTPException):
-        return _json({"error": error.detail}, error.status_code, error.headers)
-    return _json({"error": "the server failed; its log has the cause"}, 500)
+        refusal, headers = Refusal(error.detail, error.status_code), error.headers
+    else:
+        refusal = error if isinstance(error, Refusal) else Refusal("the server failed; its log has the cause", 500)
+        headers = _EXTRA_HEADERS.get(refusal.status)
+    is_openai = request.scope["path"].removeprefix(request.scope.get("root_path", "")).startswith("/v1/")
+    return _json(error_body(refusal) if is_openai else {"error": str(refusal)}, refusal.status, headers)
 
 
 class _Server:
     """The endpoints. Inference is a plain ASGI call, since it must last until the reply is sent."""
 
-    def __init__(self, models: Mapping[str, Program], token: str | None, limits: Limits) -> None:
+    def __init__(self, models: Mapping[str, Program | text.Model], token: str | None, limits: Limits) -> None:
         self.token, self.metrics, budget = token, Metrics(), Budget(BODIES_IN_MEMORY * limits.max_body_bytes)
         self.limits = limits
-        self.models = {name: Model(name, program, limits, budget, self.metrics) for name, program in models.items()}
+        self.models: dict[str, Model] = {}
+        self.text_models: dict[str, TextModel] = {}
+        for name, model in models.items():
+            if isinstance(model, Program):
+                self.models[name] = Model(name, model, limits, budget, self.metrics)
+            else:
+                self.text_models[name] = TextModel(name, model, limits, self.metrics)
+        self.openai = OpenAiRoutes(self.text_models, self._authorize, limits, budget, self.metrics)
 
     def _authorize(self, request: Request) -> None:
         if self.token is not None:
             scheme, _, given = request.headers.get("authorization", "").partition(" ")
             if not (scheme.lower() == "bearer" and hmac.compare_digest(given.strip().encode(), self.token.encode())):
-                raise Refusal("expected the header Authorization: Bearer, with the server's token", 401)
+                message = "expected the header Authorization: Bearer, with the server's token"
+                raise Refusal(message, 401, code="invalid_api_key")
 
     def _model(self, request: Request) -> Model:
         self._authorize(request)
         name, version = request.path_params["name"], request.path_params.get("version", protocol.MODEL_VERSION)
+        if name in self.text_models:
+            raise Refusal(f"{name!r} is a text model, which the routes under /v1 serve", 404)
         if name not in self.models:
             raise Refusal(f"there is no model {reprlib.repr(name)}; the models are {list(self.models)}", 404)
         if version != protocol.MODEL_VERSION:
@@ -142,13 +172,13 @@ class _Server:
         return _json({"live": True})
 
     async def ready(self, request: Request) -> Response:
-        return _readiness(
-            next(filter(None, (model.program._executable.fault() for model in self.models.values())), None)
-        )
+        models: list[Model | TextModel] = [*self.models.values(), *self.text_models.values()]
+        return _readiness(next(filter(None, (model.fault() for model in models)), None))
 
     async def model_ready(self, request: Request) -> Response:
-        model = self._model(request)
-        return _readiness(model.program._executable.fault(), name=model.name)
+        self._authorize(request)
+        model = self.text_models.get(request.path_params["name"]) or self._model(request)
+        return _readiness(model.fault(), name=model.name)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)

@@ -111,8 +111,11 @@ class Model:
             partial(reply_to, self.name, self.program, inference, results, turn.id if turn else None), work
         )
 
+    def fault(self) -> str | None:
+        return self.program._executable.fault()
+
     def _check_device(self) -> None:
-        if fault := self.program._executable.fault():
+        if fault := self.fault():
             raise Refusal(f"the model cannot run: {fault}", 503)
 
     async def _parsed(self, request: Request, share: Share) -> protocol.Inference:

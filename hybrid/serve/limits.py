@@ -12,6 +12,9 @@ BODY_SECONDS = 60.0  # for a whole body to arrive
 STALL_SECONDS = 60.0  # for a client to take the next piece of its reply
 BODIES_IN_MEMORY = 16  # all bodies and replies together may take this many times `max_body_bytes`
 MAX_JSON_MARKS = 100_000  # brackets, commas, quotes and escapes outside the tensors' data
+MAX_TEXT_BODY_BYTES = 8 << 20  # of a request to a text model: about two million tokens
+MAX_CHOICES = 128  # of one request to a text model, over all of its prompts
+IDLE_CACHES = 64  # that a text model keeps for their prefixes
 CLIENT_LEFT = 499  # a status, as nginx logs it
 
 
@@ -25,7 +28,7 @@ class Limits:
     max_tensor_bytes: int = 1 << 30  # of the largest tensor that a request makes the model compute
     max_run_seconds: int = 60  # after which a model's loop is ended
     max_sequences: int = 1024  # that are open on one model with state
-    max_state_bytes: int = 1 << 30  # of the states of one model's open sequences, together
+    max_state_bytes: int = 1 << 30  # of the states of one model's open sequences, or of a text model's caches
     max_idle_seconds: int = 60  # after which a sequence without a request ends
 
     def __post_init__(self) -> None:
@@ -41,8 +44,8 @@ def as_limits(limits: Limits | None) -> Limits:
 
 
 class Refusal(Error):
-    """Becomes a reply with this status and message."""
+    """Becomes a reply with this status and message. OpenAI's form also has the parameter at fault, and a code."""
 
-    def __init__(self, message: str, status: int = 400) -> None:
+    def __init__(self, message: str, status: int = 400, *, param: str | None = None, code: str | None = None) -> None:
         super().__init__(message)
-        self.status = status
+        self.status, self.param, self.code = status, param, code

@@ -37,3 +37,12 @@ class Metrics:
             registry=registry,
         )
         self.sequences = Gauge("hybrid_open_sequences", "Sequences whose state is kept.", ["model"], registry=registry)
+        self.tokens = Counter(
+            "hybrid_tokens",
+            "Tokens of prompts, the cached ones among them, and of completions.",
+            ["model", "kind"],
+            registry=registry,
+        )
+        self.cache = Gauge(
+            "hybrid_cache_bytes", "Keys and values that a text model holds.", ["model", "state"], registry=registry
+        )

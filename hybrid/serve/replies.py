@@ -70,6 +70,11 @@ def reply_to(name: str, program: Program, request: Inference, results: Sequence[
     return Reply(deque(pieces), size, length if raw else None)
 
 
+def json_reply(content: Any) -> Reply:
+    text = orjson.dumps(content)
+    return Reply(deque(_pieces([text])), len(text), None)
+
+
 def _pieces(parts: Sequence[bytes | memoryview]) -> list[bytes]:
     return [bytes(part[start : start + PIECE_BYTES]) for part in parts for start in range(0, len(part), PIECE_BYTES)]
 

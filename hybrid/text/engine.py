@@ -50,14 +50,14 @@ class _Part(NamedTuple):
 class Engine:
     def __init__(self, runner: Runner) -> None:
         self.runner = runner
-        self.jobs: list[Job] = []  # the oldest first; like the runner, only for the thread that has the turn
+        self.jobs: list[Job] = []  # the oldest first; any thread appends, and the one that has the turn removes
         self._chores: deque[Callable[[], None]] = deque()
         self._turn: int | None = None
         self._lock = threading.RLock()  # a finalizer may need it on a thread that holds it
         self._changed = threading.Condition(self._lock)
 
     def submit(self, job: Job) -> None:
-        self._chores.append(lambda: self.jobs.append(job))
+        self.jobs.append(job)
 
     def cancel(self, job: Job) -> None:
         """Frees the job's cache: now, or when the step in progress ends."""
@@ -203,11 +203,13 @@ class Engine:
         job.ended = True
 
     def _fail(self, job: Job, error: Exception) -> None:
-        if not job.ended:
-            if job in self.jobs:
-                self.jobs.remove(job)
+        if job in self.jobs:
+            self.jobs.remove(job)
+        try:
             _release(job)
-            job.error, job.ended = error, True
+        finally:
+            if not job.ended:
+                job.error, job.ended = error, True
 
 
 def _release(job: Job) -> None:
