@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import threading
+from bisect import bisect_left, bisect_right
 from collections.abc import Callable, Sequence
+from itertools import accumulate
 
 import numpy as np
 
@@ -47,18 +49,30 @@ def outputs(tensor: StoredTensor, start: int, stop: int) -> StoredTensor:
     return stacked([matrix(first) for first in range(start, tensor.row_count, count)])
 
 
-def stacked(matrices: Sequence[StoredTensor]) -> StoredTensor:
-    """Matrices of one kind and shape, along a new first axis."""
-    kind, (count, width), _ = matrices[0]
+def joined(parts: Sequence[StoredTensor]) -> StoredTensor:
+    """Vectors of float32, or matrices of one kind and width, one after another."""
+    if len(parts) == 1:
+        return parts[0]
+    kind, shape, _ = parts[0]
+    starts = list(accumulate((each.shape[0] for each in parts), initial=0))
+    if len(shape) == 1:
+        return StoredTensor(
+            kind, (starts[-1],), lambda start, stop: np.hstack([each.rows(start, stop) for each in parts])
+        )
 
     def rows(start: int, stop: int) -> Array:
-        parts = [
-            matrices[number].rows(max(start - number * count, 0), min(stop - number * count, count))
-            for number in range(start // count, -(-stop // count))
+        found = [
+            parts[number].rows(max(start - starts[number], 0), min(stop, starts[number + 1]) - starts[number])
+            for number in range(bisect_right(starts, start) - 1, bisect_left(starts, stop))
         ]
-        return parts[0] if len(parts) == 1 else np.concatenate(parts or [matrices[0].rows(0, 0)])
+        return found[0] if len(found) == 1 else np.concatenate(found or [parts[0].rows(0, 0)])
 
-    return StoredTensor(kind, (len(matrices), count, width), rows)
+    return StoredTensor(kind, (starts[-1], shape[1]), rows)
+
+
+def stacked(matrices: Sequence[StoredTensor]) -> StoredTensor:
+    """Matrices of one kind and shape, along a new first axis."""
+    return joined(matrices)._replace(shape=(len(matrices), *matrices[0].shape))
 
 
 def reordered(tensor: StoredTensor, order: Array) -> StoredTensor:
