@@ -32,7 +32,7 @@ VECTOR_TARGETS = (
     Target("neon", "aarch64", ("neon",), 16, 32, True),
 )
 # Dot products of narrow types, which a target gains where the host has them.
-EXTENSIONS = {"avx512": ("avx512bf16", "avx512vnni"), "avx2": ("avxvnni",)}
+EXTENSIONS = {"avx512": ("avx512bf16", "avx512vnni"), "avx2": ("avxvnni",), "neon": ("dotprod",)}
 ISAS = (*(target.isa for target in VECTOR_TARGETS), "generic")
 
 

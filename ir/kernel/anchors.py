@@ -12,7 +12,7 @@ from hybrid.ir.kernel import expressions as ex
 from hybrid.ir.kernel import kernels as k
 from hybrid.ir.kernel.expressions import Expr, Guard
 from hybrid.ir.kernel.indexing import Reader, broadcast_index, is_literal
-from hybrid.ir.ops.primitives import REDUCTIONS
+from hybrid.ir.ops.primitives import REDUCTIONS, ROUTINES
 
 
 class Anchored(NamedTuple):
@@ -184,7 +184,21 @@ def _forest(reader: Reader, node: Node) -> Anchored:
     return Anchored(k.Forest(row, column, group, output, key, *slots, trees, fold, steps), (m, g, n), _product(node))
 
 
+def whole(operand: Node) -> Node:
+    """The node whose buffer a routine reads for an operand."""
+    return whole(operand.inputs[0]) if operand.op == "reshape" else operand
+
+
+def _routine(reader: Reader, node: Node) -> Anchored:
+    (row, m), (column, n) = _loop("m", node.shape[0]), _loop("n", product(node.shape[1:]))
+    slots, shapes = tuple(reader.slot(whole(x)) for x in node.inputs), tuple(x.shape for x in node.inputs)
+    flops = node.type.numel * (2 * node.attrs["depth"] if node.kind == "contraction" else 1)
+    anchor = k.Routine(node.op, slots, shapes, tuple(sorted(node.attrs.items())), row, column, flops)
+    return Anchored(anchor, (m, *unflatten(n, node.shape[1:])), _product(node))
+
+
 ANCHORS = {
+    **dict.fromkeys(ROUTINES, _routine),
     "matmul": _matmul,
     "conv": _conv,
     "attend": _attention,

@@ -7,6 +7,7 @@ and every variable runs from 0 to its extent.
 from __future__ import annotations
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, fields
 from functools import cached_property
 from hashlib import sha256
@@ -14,7 +15,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import DType
-from hybrid.ir.base.sizes import Atom, Size
+from hybrid.ir.base.sizes import Atom, Shape, Size
 from hybrid.ir.kernel.expressions import Expr, subexpressions
 
 
@@ -135,12 +136,33 @@ class Forest:
     steps: int
 
 
-Anchor: TypeAlias = Loops | Contraction | Attention | Scan | Sort | Scatter | Forest
+@dataclass(frozen=True)
+class Routine:
+    """One of `ROUTINES`, on whole operands. Only a contraction gives a `product`; the others fill their one store."""
+
+    op: str
+    slots: tuple[int, ...]
+    shapes: tuple[Shape, ...]
+    settings: tuple[tuple[str, Any], ...]
+    row: Atom
+    column: Atom
+    flops: Size
+
+
+Anchor: TypeAlias = Loops | Contraction | Attention | Scan | Sort | Scatter | Forest | Routine
 
 
 def extent(*variables: Atom) -> Size:
     """The number of points in a loop nest."""
     return sizes.product(variable.args[0] for variable in variables)
+
+
+def _flattened(part: Any) -> Iterator[Any]:
+    if type(part) is tuple:
+        for each in part:
+            yield from _flattened(each)
+    else:
+        yield part
 
 
 @dataclass(frozen=True, repr=False)
@@ -163,7 +185,7 @@ class Kernel:
     @cached_property
     def dims(self) -> tuple[Atom, ...]:
         """The named dimensions that a launch must pass in."""
-        loops = [each for part in self._parts().values() for each in (part if isinstance(part, tuple) else [part])]
+        loops = list(_flattened(tuple(self._parts().values())))
         used = [extent(each) for each in loops if isinstance(each, Atom)] + [store.offset for store in self.stores]
         used += [each for each in loops if isinstance(each, sizes.Sym)]
         used += [size for expr in self.expressions for size in expr.sizes]
@@ -183,6 +205,8 @@ class Kernel:
                 return extent(*axes, along)
             case Forest(row=row, group=group, output=output, trees=trees, steps=steps):
                 return extent(row, group) * trees * (steps + extent(output))
+            case Routine(flops=flops):
+                return flops
 
     @cached_property
     def digest(self) -> str:

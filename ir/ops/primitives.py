@@ -9,7 +9,7 @@ import numpy as np
 
 from hybrid.ir.base.dtypes import bool_
 from hybrid.ir.base.types import TensorType, type_of
-from hybrid.ir.ops import control, forests
+from hybrid.ir.ops import control, forests, packing, paged, panels
 from hybrid.ir.ops import numpy_ops as impl
 from hybrid.ir.ops import type_rules as rules
 from hybrid.ir.ops.type_rules import ANY, BITS, FLOATS, INTEGERS, NUMBERS, pointwise
@@ -116,6 +116,8 @@ PRIMITIVES: dict[str, Operation] = {
     "attend": Operation("contraction", rules.attend, impl.attend, version=None),
     # The composite `forest`, over a table that the CPU's rewrites have checked and laid out.
     "walk": Operation("sequential", forests.walk_type, forests.walk, version=None),
+    # Packed rows as float32. Only the GPU's text models have it, and the kernels that read it decode it.
+    "unpack": Operation("indexed", packing.unpack_type, packing.unpack, version=None),
     "take": Operation("indexed", rules.take, impl.take).taking(axis="count"),
     # The inverse of take. Updates apply in order, so with "set" the last of equal indices wins.
     "scatter": Operation("indexed", rules.scatter, impl.scatter).taking(
@@ -138,8 +140,17 @@ CONTROL: dict[str, Operation] = {
     "result": Operation("control", control.result, lambda values, index: values[index]).taking(index="count"),
 }
 
+# What a decoder needs on packed weights and a paged cache. Only the CPU runs these, each by a schedule of its own.
+ROUTINES: dict[str, Operation] = {
+    "slice_rows": Operation("sequential", panels.slices_type, NotImplemented, version=None),
+    "panel_product": Operation("contraction", panels.product_type, NotImplemented, version=None),
+    "panel_lookup": Operation("sequential", panels.lookup_type, NotImplemented, version=None),
+    "remember": Operation("sequential", paged.remember_type, NotImplemented, version=None),
+    "recall": Operation("sequential", paged.recall_type, NotImplemented, version=None),
+}
+
 # Primitives and composites by name; `composites` adds its own.
-OPERATIONS = PRIMITIVES | CONTROL
+OPERATIONS = PRIMITIVES | CONTROL | ROUTINES
 
 # The pointwise operations that take many times as long as an addition.
 SLOW_OPS = frozenset({"exp", "log", "tanh", "erf", "sin", "cos", "atan", "pow", "fmod", "sqrt", "div"})

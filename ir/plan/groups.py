@@ -147,7 +147,14 @@ class _AnchoredNest:
     def _stores_in_order(self, offset: Size) -> bool:
         """A store that would scatter neighbouring columns is better left to a kernel of its own."""
         match self.anchor:
-            case k.Contraction(column=last) | k.Attention(column=last) | k.Loops(axes=(*_, last)):
+            case k.Routine() if self.node.kind != "contraction":
+                return False
+            case (
+                k.Contraction(column=last)
+                | k.Attention(column=last)
+                | k.Routine(column=last)
+                | k.Loops(axes=(*_, last))
+            ):
                 return k.extent(last) == 1 or substitute(offset, {last: 1}) - substitute(offset, {last: 0}) == 1
         return not isinstance(self.anchor, k.Scatter)
 

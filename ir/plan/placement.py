@@ -8,9 +8,9 @@ from collections.abc import Collection, Sequence
 
 from hybrid.ir.base.dtypes import uint8
 from hybrid.ir.graph.nodes import Node
-from hybrid.ir.kernel.anchors import ANCHORS, needs_own_copy
+from hybrid.ir.kernel.anchors import ANCHORS, needs_own_copy, whole
 from hybrid.ir.kernel.indexing import Reader, is_literal
-from hybrid.ir.ops.primitives import SLOW_OPS
+from hybrid.ir.ops.primitives import ROUTINES, SLOW_OPS
 from hybrid.ir.passes.attention import score_path
 from hybrid.ir.passes.narrow import decoders
 
@@ -71,6 +71,7 @@ class Placement:
         return node
 
     def _place_anchors(self, nodes: Sequence[Node]) -> None:
+        patches = {node for node in self.roots if node.op in ("place", "scatter") and node.dtype.is_half}
         for node in reversed(nodes):
             if node.op == "attend":
                 path = score_path(node.inputs[0], math.inf)  # recognising it may have added a reshape
@@ -78,11 +79,15 @@ class Placement:
                 self._inside_attention.update(path)
                 for operand in map(self._under_views, (*path[-1].inputs, node.inputs[1])):
                     scaled = operand.op == "mul" and is_literal(operand.inputs[1]) and operand not in self.given
-                    self._store(self._under_views(operand.inputs[0]) if scaled else operand)
+                    cached = operand.op == "cast" and self._under_views(operand.inputs[0]) in patches
+                    self._store(self._under_views(operand.inputs[0]) if scaled or cached else operand)
             elif node.op in ("matmul", "conv") and node not in self._inside_attention:
                 self._store(self._under_views(node.inputs[0]))
                 if node.inputs[1] not in self._decoders:
                     self._store_right(node)
+            elif node.op in ROUTINES:
+                for operand in node.inputs:
+                    self._store(whole(operand))
             anchors = node.op in ANCHORS or node.kind == "reduce"
             if _has_many_parts(node) or _quantises(node) or (anchors and node not in self._inside_attention):
                 self._store(node)

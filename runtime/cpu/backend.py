@@ -19,16 +19,14 @@ from hybrid.ir.plan.fusion import fuse
 from hybrid.ir.plan.steps import Plan
 from hybrid.runtime.base.backend import Backend, Options
 from hybrid.runtime.cpu.executable import CpuExecutable
-from hybrid.runtime.cpu.host import MAX_THREADS, default_threads, host_target
+from hybrid.runtime.cpu.host import checked_threads, host_target
 
 
 def _settle(options: Options) -> Options:
     _, isa, threads, precision = options
-    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
-        raise ArgumentError(f"threads: expected None or a count from 1 to {MAX_THREADS}, got {threads!r}")
     if precision not in PRECISIONS:
         raise ArgumentError(f"precision: expected one of {', '.join(PRECISIONS)} on the CPU, got {precision!r}")
-    return options._replace(isa=host_target(isa).isa, threads=threads or default_threads())
+    return options._replace(isa=host_target(isa).isa, threads=checked_threads(threads))
 
 
 def _passes(options: Options) -> dict[str, Pass]:

@@ -6,6 +6,7 @@ import math
 import os
 import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
@@ -27,7 +28,9 @@ def host_arch() -> str:
 def host_targets() -> tuple[Target, ...]:
     """Best first. LLVM's list of features already leaves out what the operating system has not enabled."""
     arch = host_arch()
-    features = llvm.get_host_cpu_features() if arch == "x86_64" else {"neon": True}  # every AArch64 has NEON
+    features = {"neon": True}  # every AArch64 has it
+    with suppress(RuntimeError):  # on some systems LLVM cannot tell
+        features = {**llvm.get_host_cpu_features(), **features}
     runnable = [each for each in VECTOR_TARGETS if each.arch == arch and all(map(features.get, each.features))]
     extended = (
         each._replace(features=(*each.features, *filter(features.get, EXTENSIONS.get(each.isa, ()))))
@@ -43,6 +46,13 @@ def host_target(isa: str | None) -> Target:
         if isa in (None, target.isa):
             return target
     raise DeviceError(f"this CPU cannot run {isa}; it has {', '.join(target.isa for target in host_targets())}")
+
+
+def checked_threads(threads: int | None) -> int:
+    """A user's count, or the default."""
+    if threads is not None and not (isinstance(threads, int) and 1 <= threads <= MAX_THREADS):
+        raise ArgumentError(f"threads: expected None or a count from 1 to {MAX_THREADS}, got {threads!r}")
+    return threads or default_threads()
 
 
 def default_threads() -> int:

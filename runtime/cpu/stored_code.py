@@ -16,7 +16,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.codegen.cpu.driver.bytecode import Image, Output, Place
+from hybrid.codegen.cpu.driver.bytecode import Image
 from hybrid.codegen.cpu.driver.translation import translate
 from hybrid.codegen.cpu.schedules.schedule import Schedule
 from hybrid.codegen.cpu.targets import EXTENSIONS, ISAS, VECTOR_TARGETS, Target, generic_target
@@ -118,8 +118,7 @@ class _StoredExecutable(CpuExecutable):
         self.options, self.threads, self.target = options, options.threads or 1, host_target(options.isa)
         self._graph, self._scheduled_threads = graph, manifest["threads"]
         if start := manifest["start"]:
-            image = Image(*start["image"])
-            image = image._replace(outputs=[Output(Place(*place), nbytes) for place, nbytes in image.outputs])
+            image = Image.restored(start["image"])
             wanted = followed(graph, start["recipes"], tensors, start["wanted"])
         else:
             image = translate(self.plan, self.schedules)

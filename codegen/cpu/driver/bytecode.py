@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterable, Sequence
 from enum import IntEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from hybrid.codegen.cpu.counts import OPERATIONS, Count, Number
 
@@ -112,6 +112,12 @@ class Image(NamedTuple):
     dims: dict[str, int]  # their registers
     messages: Sequence[str]
     index_checks: Sequence[str]  # for each step, the source lines of the indices that it checks
+
+    @staticmethod
+    def restored(fields: Sequence[Any]) -> Image:
+        """From the lists that JSON made of one."""
+        image = Image(*fields)
+        return image._replace(outputs=[Output(Place(*place), nbytes) for place, nbytes in image.outputs])
 
 
 class Assembler:

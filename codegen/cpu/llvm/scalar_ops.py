@@ -90,6 +90,22 @@ def _to_half(x: Value, dtype: DType) -> Value:
     return (f.select(x.ne(x), 0x7E00, finite) | bits >> 16 & 0x8000).convert("trunc", "i16")
 
 
+def _converts_halves(target: Target) -> bool:
+    return "f16c" in target.features or target.isa == "neon"
+
+
+def widened_halves(bits: Value, target: Target) -> Value:
+    """Of the bits of float16 numbers, by the target's own instruction if it has one."""
+    if not _converts_halves(target):
+        return _from_half(bits, float16)
+    return bits.convert("bitcast", "half").convert("fpext", "float")
+
+
+def narrowed_floats(x: Value, target: Target) -> Value:
+    """The inverse of `widened_halves`."""
+    return x.convert("fptrunc", "half").convert("bitcast", "i16") if _converts_halves(target) else _to_half(x, float16)
+
+
 def round_to_bfloat16(x: Value, target: Target) -> Value:
     """Like `cast`, but denormals may become 0."""
     if "avx512bf16" not in target.features or x.lanes != 16:

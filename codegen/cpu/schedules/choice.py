@@ -11,6 +11,8 @@ from hybrid.codegen.cpu.schedules.forests import ForestSchedule
 from hybrid.codegen.cpu.schedules.integer import IntegerSchedule, lacks_byte_products
 from hybrid.codegen.cpu.schedules.integer_winograd import IntegerWinogradSchedule, gains_by_transforming
 from hybrid.codegen.cpu.schedules.loops import LoopsSchedule
+from hybrid.codegen.cpu.schedules.paged_attention import RecallSchedule, RememberSchedule
+from hybrid.codegen.cpu.schedules.panel_products import LookupSchedule, PanelProductSchedule, SlicingSchedule
 from hybrid.codegen.cpu.schedules.schedule import Schedule
 from hybrid.codegen.cpu.schedules.sequential import ScanSchedule, ScatterSchedule
 from hybrid.codegen.cpu.schedules.small_groups import SmallGroupsSchedule, crossed_weights
@@ -29,9 +31,18 @@ _SCHEDULES: dict[type, type[Schedule]] = {
     k.Scatter: ScatterSchedule,
     k.Forest: ForestSchedule,
 }
+_ROUTINES: dict[str, type[Schedule]] = {
+    "slice_rows": SlicingSchedule,
+    "panel_product": PanelProductSchedule,
+    "panel_lookup": LookupSchedule,
+    "remember": RememberSchedule,
+    "recall": RecallSchedule,
+}
 
 
 def schedule_for(kernel: k.Kernel, target: Target, threads: int) -> Schedule:
+    if isinstance(kernel.anchor, k.Routine):
+        return _ROUTINES[kernel.anchor.op](kernel, target)
     if is_depthwise_in_bytes(kernel):
         return DepthwiseSchedule(kernel, target)
     if lacks_byte_products(kernel, target):

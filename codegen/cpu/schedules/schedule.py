@@ -12,7 +12,7 @@ from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, ceildiv, modul
 from hybrid.codegen.cpu.llvm.points import Point
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base.dtypes import Array
-from hybrid.ir.kernel.kernels import Kernel
+from hybrid.ir.kernel.kernels import Kernel, Routine
 
 CACHE_LINE = 64
 SCRATCH_HEADER = CACHE_LINE  # its first word is 0 when a thread starts on a launch
@@ -116,6 +116,21 @@ class Schedule(ABC):
     def arrangement(self, slot: int) -> Arrangement | None:
         """How the kernel wants a constant laid out, if not in row-major order."""
         return None
+
+
+class RoutineSchedule(Schedule):
+    """For a kernel that a `Routine` anchors."""
+
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        super().__init__(kernel, target)
+        assert isinstance(kernel.anchor, Routine)
+        self.anchor, self.settings = kernel.anchor, dict(kernel.anchor.settings)
+
+    def operands(self, frame: Frame) -> list[Value]:
+        return [frame.origin.buffers[slot] for slot in self.anchor.slots]
+
+    def result(self, frame: Frame) -> Value:
+        return frame.origin.buffers[self.kernel.stores[0].slot]
 
 
 def two_level(f: Function, begin: Value, end: Value, width: Int) -> Iterator[tuple[Value, Int]]:

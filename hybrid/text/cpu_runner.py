@@ -1,0 +1,98 @@
+"""Runs a decoder on the CPU, as one compiled program for prompts, single tokens and batches of both."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from hashlib import sha256
+from pathlib import Path
+
+import numpy as np
+
+import hybrid
+from hybrid.ir.base.dtypes import Array, as_dtype, int64, uint8
+from hybrid.ir.base.sizes import dim
+from hybrid.ir.graph.nodes import Graph, Port
+from hybrid.ir.ops.paged import PAGE, PageLayout, Run
+from hybrid.runtime.cpu.host import checked_threads, host_target
+from hybrid.runtime.cpu.kept import kept_runner
+from hybrid.text.config import Config
+from hybrid.text.cpu_pages import PagedCache, Pool
+from hybrid.text.cpu_weights import fillers, room_for
+from hybrid.text.runner import Feed
+from hybrid.text.stored import Weights
+
+_MAX_READERS = 8
+_TRACING_PACKAGES = ("core", "ops", "nn", "text")
+
+
+class CpuRunner:
+    """A `Runner`."""
+
+    def __init__(self, config: Config, weights: Weights, *, threads: int | None = None, isa: str | None = None) -> None:
+        self._threads, target = checked_threads(threads), host_target(isa)
+        self._layout = layout = PageLayout(len(config.layers), config.heads, config.key_heads, config.head_size)
+        self._pool, self.position_bytes = Pool(layout.page_bytes, config.context), layout.page_bytes // PAGE
+        arrays = room_for(weights)
+        self._weights = list(arrays.values())
+        ports = [
+            Port("ids", int64, (dim("tokens"),)),
+            Port("positions", int64, (dim("tokens"),)),
+            Port("wanted", int64, (dim("wanted"),)),
+            Port("runs", int64, (dim("runs"), len(Run))),
+            Port("pages", int64, (dim("pages"),)),
+            Port("parts", uint8, (dim("parts"),)),  # only its length counts
+            Port("cache", uint8, (dim("capacity"), layout.page_bytes)),
+            *(Port(name, as_dtype(array.dtype), array.shape) for name, array in arrays.items()),
+        ]
+
+        def trace() -> Graph:
+            from hybrid.text.cpu_graph import step_graph  # with `nn`, which a kept program does not need
+
+            return step_graph(config, weights, layout, ports)
+
+        with ThreadPoolExecutor(min(self._threads, _MAX_READERS)) as readers:
+            try:
+                jobs = [readers.submit(job) for name, x in weights.items() for job in fillers(x, arrays[name])]
+                self._program = kept_runner(_key(config, weights), ports, trace, target, self._threads)
+                for job in jobs:
+                    job.result()
+            finally:
+                readers.shutdown(cancel_futures=True)
+
+    def new_cache(self) -> PagedCache:
+        return PagedCache(self._pool)
+
+    def step(self, feeds: Sequence[Feed]) -> Array:
+        ids, positions, wanted, pages, runs = (list[int]() for _ in range(5))
+        most = self._layout.run_tokens
+        for cache, own, logits in feeds:
+            assert isinstance(cache, PagedCache)
+            cache.make_room(count := len(own))
+            for first in range(0, count, most):
+                runs += len(ids) + first, min(most, count - first), cache.length + first, len(pages)
+            ids += own
+            positions += range(cache.length, cache.length + count)
+            wanted += range(len(ids) - logits, len(ids))
+            pages += cache.pages
+        tables = [np.array(each, np.int64) for each in (ids, positions, wanted, runs, pages)]
+        tables[3] = tables[3].reshape(-1, len(Run))
+        parts = np.empty(self._parts(len(tables[3]), len(pages) // len(feeds)), np.uint8)
+        (result,) = self._program.run([*tables, parts, self._pool.memory, *self._weights])
+        for cache, own, _ in feeds:
+            cache.length += len(own)
+        return result
+
+    def _parts(self, runs: int, pages: int) -> int:
+        """Into how many to split each query's keys, so that all threads get equal work."""
+        units = runs * self._layout.key_heads
+        if units >= 4 * self._threads:
+            return 1
+        return min(self._threads // int(np.gcd(units, self._threads)), pages)
+
+
+def _key(config: Config, weights: Weights) -> str:
+    folder = Path(hybrid.__path__[0])
+    sources = [folder / "tensors.py", *(x for name in _TRACING_PACKAGES for x in sorted((folder / name).rglob("*.py")))]
+    description = repr((config, [(name, tensor.kind, tensor.shape) for name, tensor in weights.items()]))
+    return sha256(b"".join([description.encode(), *map(Path.read_bytes, sources)])).hexdigest()

@@ -1,0 +1,67 @@
+"""A decoder's cache in pages, and the CPU's operations on it.
+
+A page holds 64 positions of one sequence in float16: for each layer and key head, the keys as [element, position], and
+then the values as [position, element]. Both operations work on *runs*, the rows of an int64 table with the fields of
+`Run`: a few neighbouring tokens of one sequence. The caller answers for these, and for the table of page numbers.
+"""
+
+from __future__ import annotations
+
+from enum import IntEnum
+from typing import Any, NamedTuple
+
+from hybrid.ir.base.dtypes import float32, uint8
+from hybrid.ir.base.types import TensorType
+
+PAGE = 64
+_LINE = 16  # floats
+_RUN_QUERIES = 48
+
+
+class Run(IntEnum):
+    ROW = 0  # of its first token in the step
+    COUNT = 1
+    POSITION = 2  # of that token in its sequence
+    PAGES = 3  # where its sequence's page numbers start in their table
+
+
+class PageLayout(NamedTuple):
+    layers: int
+    heads: int
+    key_heads: int
+    size: int  # of a head
+
+    @property
+    def room(self) -> int:
+        """A head's size, in whole vectors."""
+        return -(-self.size // _LINE) * _LINE
+
+    @property
+    def head_bytes(self) -> int:
+        return 2 * PAGE * (self.size + self.room)
+
+    @property
+    def page_bytes(self) -> int:
+        return self.layers * self.key_heads * self.head_bytes
+
+    @property
+    def run_tokens(self) -> int:
+        """The most in a run. The queries that share a key head are worked on together."""
+        return max(_RUN_QUERIES * self.key_heads // self.heads, 1)
+
+
+def remember_type(*operands: TensorType, layout: PageLayout) -> TensorType:
+    """Of the cache, the layer, runs, page numbers, keys and values.
+
+    It writes to the cache, which no other operation does to an operand. Its result only puts its readers after it.
+    """
+    return TensorType(uint8, (2,))
+
+
+def recall_type(*operands: TensorType, layout: PageLayout, parts: Any, **_: Any) -> TensorType:
+    """Of the cache, the layer, runs, page numbers, queries, and the result of `remember`.
+
+    Threads may share one query's keys in `parts`. Each gives its softmax's mix of values, and at `room` the logarithm
+    of that softmax's denominator.
+    """
+    return TensorType(float32, (operands[4].shape[0], layout.heads, parts, layout.room + _LINE))

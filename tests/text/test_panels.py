@@ -1,0 +1,109 @@
+"""Products with packed weights, against the `gguf` package's decoding of the same bytes."""
+
+import gguf
+import numpy as np
+import pytest
+
+from hybrid.codegen.cpu.schedules.panel_sweeps import Sweep
+from hybrid.codegen.cpu.targets import VECTOR_TARGETS
+from hybrid.ir.base.dtypes import bfloat16, float32, int64, uint8
+from hybrid.ir.base.sizes import dim
+from hybrid.ir.base.types import TensorType
+from hybrid.ir.graph.builder import Builder, emit
+from hybrid.ir.ops.panels import FORMATS
+from hybrid.runtime.base.backend import Options
+from hybrid.runtime.cpu import executable, jit
+from hybrid.runtime.cpu.host import host_targets
+from hybrid.runtime.pipeline import compile_graph
+from hybrid.text.cpu_weights import fillers, room_for
+from hybrid.text.stored import StoredTensor
+
+FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": bfloat16.numpy}
+COLUMNS, EXPERTS = 171, 3
+TARGETS = {target.isa: target for target in host_targets()}
+TARGETS |= {f"plain {each.isa}": each for each in VECTOR_TARGETS if TARGETS.get(each.isa, each) != each}
+
+
+def stored(kind, shape, rng):
+    """Any bytes are a valid block, once its float16 fields are sane. Those are set to give weights of a usual size."""
+    count, size = int(np.prod(shape[:-1])), shape[-1] ** -0.5
+    if len(shape) == 1:
+        kind, rows = "F32", rng.uniform(0.5, 1.5, (1, *shape)).astype(np.float32).view(np.uint8)
+    elif kind in FLOATS:
+        rows = (rng.standard_normal((count, shape[-1])) * size).astype(FLOATS[kind]).view(np.uint8)
+    else:
+        form = FORMATS[kind]
+        blocks = rng.integers(0, 256, (count * shape[-1] // form.block, form.nbytes), np.uint8)
+        ((start, _, length),) = (field for field in form.fields if field[1] == 2)
+        halves = blocks[:, start : start + length].view(np.float16)
+        halves[...] = rng.uniform(0.5, 1, halves.shape) * rng.choice([-1, 1], halves.shape)
+        halves *= size / gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind]).std()
+        rows = blocks.reshape(count, -1)
+    return StoredTensor(kind, tuple(shape), lambda start, stop: rows[start:stop])
+
+
+def layer(kind, target, monkeypatch):
+    """The weights as floats, and a function that gives a product with the first expert, with all, and some rows."""
+    form = FORMATS[kind]
+    tensor = stored(kind, (EXPERTS, COLUMNS, depth := 3 * form.block + 5 * (kind in FLOATS)), np.random.default_rng(0))
+    packed = room_for({"weights": tensor})["weights"]
+    for job in fillers(tensor, packed):
+        job()
+    with Builder().active() as builder:
+        x = builder.parameter("x", TensorType(float32, (dim("rows"), depth)))
+        experts, ids = (builder.parameter(name, TensorType(int64, (dim("rows"),))) for name in ("experts", "ids"))
+        panels = builder.parameter("panels", TensorType(uint8, packed.shape))
+        slices = emit("slice_rows", x, group=form.group, zero=form.zero)
+        results = [
+            emit("panel_product", slices, panels, *each, kind=kind, columns=COLUMNS, depth=depth)
+            for each in ([], [experts])
+        ]
+        graph = builder.finish([*results, emit("panel_lookup", panels, ids, kind=kind, depth=depth)])
+    monkeypatch.setattr(executable, "host_target", lambda isa: target)
+    program = compile_graph(graph, Options(threads=3))
+    return tensor.floats(), lambda *inputs: program.run([*inputs, packed])
+
+
+def exact_rows(rng, count, depth):
+    """Rounding to bytes loses nothing of these: each 32 are whole multiples of a scale, up to 127 times it."""
+    levels = rng.integers(-127, 128, (count, depth))
+    levels[:, ::16] = rng.choice([-127, 127], levels[:, ::16].shape)
+    levels[0], levels[1:2] = 127, -127  # the largest sums
+    scales = rng.uniform(0.1, 10, (count, depth))[:, np.arange(depth) // 32]
+    return (levels * scales / 127).astype(np.float32)
+
+
+def cases():
+    for number, name in enumerate(TARGETS):
+        for kind in FORMATS:
+            yield pytest.param(kind, name, marks=() if not number and kind == "Q4_0" else pytest.mark.slow)
+
+
+@pytest.mark.parametrize(("kind", "target"), list(cases()))
+def test_products_and_rows(kind, target, monkeypatch):
+    weights, run = layer(kind, TARGETS[target], monkeypatch)
+    rng = np.random.default_rng(1)
+    for rows in (1, 2, 7, 16, 17, 301):
+        x, ids = exact_rows(rng, rows, weights.shape[-1]), rng.integers(0, COLUMNS, rows)
+        experts = np.sort(rng.integers(0, EXPERTS, rows))
+        first, mixed, looked_up = run(x, experts, ids)
+        for ours, expected in ((first, x @ weights[0].T), (mixed, np.einsum("rk,rnk->rn", x, weights[experts]))):
+            np.testing.assert_allclose(ours, expected, atol=1e-5 * abs(expected).max())
+        np.testing.assert_allclose(looked_up, weights[0, ids], atol=1e-7)
+
+
+def test_rounding_is_close_and_keeps_zeros_and_nan(monkeypatch):
+    weights, run = layer("Q4_0", host_targets()[0], monkeypatch)
+    x = np.random.default_rng(2).standard_normal((4, weights.shape[-1]), np.float32)
+    x[2], x[3, 40] = 0, np.nan
+    product, _, _ = run(x, np.zeros(4, np.int64), np.zeros(4, np.int64))
+    np.testing.assert_allclose(product[:2], x[:2] @ weights[0].T, atol=0.03)
+    assert not product[2].any() and np.isnan(product[3]).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["Q8_0", "Q6_K"])
+def test_neon_uses_its_dot_product_by_lane(kind):
+    target = VECTOR_TARGETS[-1]._replace(features=("neon", "dotprod"))
+    products = [line for line in jit.assembly(Sweep(kind, target), target).splitlines() if "sdot" in line]
+    assert products and all(".4b[" in line for line in products)
