@@ -12,14 +12,13 @@ from typing import TYPE_CHECKING, Any
 
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.runtime.base.files import PathLike
-from hybrid.text.tokens import ANSWER_MARKS, BYTE_OF, SPACE, AddedToken, Vocabulary
+from hybrid.text.tokens import ANSWER_MARKS, BYTE_OF, BYTE_TOKEN, SPACE, AddedToken, Vocabulary
 
 if TYPE_CHECKING:
     from hybrid.text.templates import ChatTemplates
     from hybrid.text.tools import ToolFormat
 
 MAX_TEXT = 1 << 24  # characters
-_BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 _WHITE_SPACE = "".join(map(chr, (*range(9, 14), 32, 0x85, 0xA0, 0x1680, *range(0x2000, 0x200B), 0x2028, 0x2029)))
 _WHITE_SPACE += "\u202f\u205f\u3000"
 
@@ -120,7 +119,7 @@ class Tokenizer:
                 return bytes(map(BYTE_OF.__getitem__, text))
             except KeyError:
                 return text.encode()
-        byte = _BYTE_TOKEN.fullmatch(text)
+        byte = BYTE_TOKEN.fullmatch(text)
         return bytes.fromhex(byte[1]) if byte else text.replace(SPACE, " ").encode()
 
     def _pieces(self, text: str) -> Iterator[str | int]:

@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 SPACE = "\u2581"  # as SentencePiece spells it
+BYTE_TOKEN = re.compile("<0x([0-9A-Fa-f]{2})>")
 
 # The names by which llama.cpp knows the tokens that end an answer.
 END_NAMES = (
@@ -19,8 +21,8 @@ END_NAMES = (
 CONTROL_END_NAMES = ("</s>", "<eos>")
 # What a model writes inside its own turn. These show in its text even if they are control tokens.
 ANSWER_MARKS = frozenset(
-    ("<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>", "<|tool_call|>", "<|/tool_call|>")
-) | {"[TOOL_CALLS]", "[CALL_ID]", "[ARGS]"}
+    ("<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
+)
 
 # GPT-2 spells each byte as one printable character.
 _PRINTABLE = [*range(33, 127), *range(161, 173), *range(174, 256)]
