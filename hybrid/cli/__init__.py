@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import io
 import json
+import os
 import sys
 import warnings
 from collections.abc import Sequence
@@ -18,7 +19,7 @@ from hybrid.ir.base.text import printable
 
 __all__ = ["main"]
 
-_COMMANDS = ("compile", "run", "bench", "serve", "inspect", "info")
+_COMMANDS = ("compile", "run", "bench", "generate", "chat", "serve", "inspect", "info")
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 
 
@@ -31,7 +32,8 @@ def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
     parser = _Parser(prog="hybrid", description="Compile, run, measure and serve neural networks.", allow_abbrev=False)
     parser.add_argument("--version", action="version", version=f"hybrid {hybrid.__version__}")
     commands = parser.add_subparsers(title="commands", dest="command", metavar="COMMAND", required=True)
-    for name in _COMMANDS:
+    chosen = arguments[0] if arguments and arguments[0] in _COMMANDS else None
+    for name in [chosen] if chosen else _COMMANDS:  # a command does not wait for the others' imports
         module = import_module(f"hybrid.cli.{name}")
         description = getdoc(module) or ""
         command = commands.add_parser(
@@ -44,8 +46,8 @@ def _parsed(arguments: Sequence[str]) -> argparse.Namespace:
         module.add_arguments(command)
         command.add_argument("--json", action="store_true", help="print the result, or the error, as one JSON object")
         command.set_defaults(command=name, run=module.run)
-    if arguments and arguments[0] in _COMMANDS:  # options may then stand between the files
-        return commands.choices[arguments[0]].parse_intermixed_args(arguments[1:])
+    if chosen:  # options may then stand between the files
+        return commands.choices[chosen].parse_intermixed_args(arguments[1:])
     return parser.parse_args(arguments)
 
 
@@ -64,6 +66,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return options.run(options) or 0
     except KeyboardInterrupt:
         return _INTERRUPTED
+    except BrokenPipeError:  # the reader has had enough, as `head` does; Python's last flush must not fail again
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return _FAILED
     except (Error, OSError, MemoryError) as error:
         message = str(error)
         if isinstance(error, OSError) and error.filename is not None:

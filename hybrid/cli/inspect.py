@@ -1,7 +1,8 @@
 """Show what the compiler made of a model, why it did not fuse more, and where the time goes.
 
 Without input files, floats are random, integers and booleans are 1, and dynamic dimensions are 1 unless
---size sets them. A model that cannot be compiled still gets its operator counts.
+--size sets them. A model that cannot be compiled still gets its operator counts. Of a GGUF file it shows the
+settings, tokenizer, tensor types, metadata and chat template.
 
 examples:
   hybrid inspect model.onnx --size batch=8
@@ -9,6 +10,7 @@ examples:
   hybrid inspect model.hyb --show fusion --show profile --trace trace.json
   hybrid inspect model.onnx --show asm --kernel 3
   hybrid inspect model.onnx --precision int8 --against precision=float32
+  hybrid inspect model.gguf --show tensors
 """
 
 from __future__ import annotations
@@ -60,15 +62,15 @@ def _export_path(text: str) -> Path:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", type=Path, help="a .hyb or .onnx file")
+    add("model", type=Path, help="a .hyb, .onnx or .gguf file")
     arrays.add_optional_inputs(parser)
     add(
         "--show",
         action="append",
         default=[],
-        choices=_VIEWS,
+        choices=(*_VIEWS, "tensors"),
         metavar="VIEW",
-        help=f"one of {', '.join(_VIEWS)}; may be repeated (default: summary)",
+        help=f"one of {', '.join(_VIEWS)}; tensors for a GGUF file; may be repeated (default: summary)",
     )
     add("--after", metavar="PASS", help="show or export the graph after this pass, and not as traced")
     add("--kernel", type=int, metavar="NUMBER", help="show one kernel, or its code, and not all")
@@ -90,6 +92,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     """Gives 1 if the model cannot be compiled, or if a comparison finds a fault."""
+    if options.model.suffix.lower() == ".gguf":
+        return _show_gguf(options)
+    if "tensors" in options.show:
+        raise ArgumentError("--show tensors applies only to a GGUF file")
     views = _views(options)
     try:
         program = program_for(options.model, options)
@@ -105,6 +111,17 @@ def run(options: argparse.Namespace) -> int:
     else:
         print("\n\n".join(str(section.text) for section in sections))
     return int(any(section.name == "compare" and section.data["first"] for section in sections))
+
+
+def _show_gguf(options: argparse.Namespace) -> int:
+    from hybrid.cli.gguf_summary import show_gguf
+
+    add_arguments(defaults := argparse.ArgumentParser())
+    given = {name for name, value in vars(options).items() if value != defaults.get_default(name)}
+    if given - {"model", "show", "json", "command", "run"} or set(options.show) - {"summary", "tensors"}:
+        raise ArgumentError("a GGUF file takes only --show tensors and --json")
+    show_gguf(options)
+    return 0
 
 
 def _views(options: argparse.Namespace) -> list[str]:

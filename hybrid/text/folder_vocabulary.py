@@ -74,10 +74,22 @@ def _library_tokenizer(folder: Path, config: dict[str, Any]) -> tokenizers.Token
         whole = _from_merges(folder, config)
     else:
         raise FormatError(f"{folder} has no tokenizer.json, nor vocab.json with merges.txt")
-    if _object(folder / "config.json").get("model_type") == "gpt2" and whole.token_to_id("<|endoftext|>") is not None:
+    family = _object(folder / "config.json").get("model_type")
+    is_llama = str(config.get("tokenizer_class")).startswith("LlamaTokenizer") and family not in ("mistral", "phi3")
+    if is_llama and getattr(whole.model, "byte_fallback", False):
+        _prefix_as_configured(whole, config)
+    if family == "gpt2" and whole.token_to_id("<|endoftext|>") is not None:
         for name in ("bos_token", "eos_token", "unk_token"):  # the original GPT-2's files do not name them
             config.setdefault(name, "<|endoftext|>")
     return whole
+
+
+def _prefix_as_configured(whole: tokenizers.Tokenizer, config: Mapping[str, Any]) -> None:
+    """For Llama 2's kind, transformers takes the leading space from the configuration, whatever tokenizer.json says."""
+    scheme = "never" if config.get("add_prefix_space") is False else "always" if config.get("legacy") else "first"
+    whole.normalizer = None
+    whole.pre_tokenizer = pre_tokenizers.Metaspace(SPACE, scheme, split=False)
+    whole.decoder = decoders.Metaspace(SPACE, scheme, split=False)
 
 
 def _from_merges(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:

@@ -224,5 +224,5 @@ def load_tokenizer(source: PathLike) -> Tokenizer:
     from hybrid.text.gguf_file import read_gguf
     from hybrid.text.sources import locate
 
-    path = locate(source)
+    path = locate(source, weights=False)
     return tokenizer_of(path, None if path.is_dir() else read_gguf(path).metadata)
