@@ -116,9 +116,9 @@ def run(options: argparse.Namespace) -> int:
 def _show_gguf(options: argparse.Namespace) -> int:
     from hybrid.cli.gguf_summary import show_gguf
 
-    add_arguments(defaults := argparse.ArgumentParser())
-    given = {name for name, value in vars(options).items() if value != defaults.get_default(name)}
-    if given - {"model", "show", "json", "command", "run"} or set(options.show) - {"summary", "tensors"}:
+    add_arguments(plain := argparse.ArgumentParser())
+    given = {name for name, value in vars(plain.parse_args(["model"])).items() if value != getattr(options, name)}
+    if given - {"model", "show"} or set(options.show) - {"summary", "tensors"}:
         raise ArgumentError("a GGUF file takes only --show tensors and --json")
     show_gguf(options)
     return 0
