@@ -132,3 +132,30 @@ def test_state_stays_on_the_device_and_a_failed_call_leaves_it():
     with pytest.raises(IndexError):
         program(row)
     assert_close(list(program.state.values()), [model.rows, model.at])
+
+
+class Patched(nn.Module):
+    """Its last lookup may fail, after all writes."""
+
+    def __init__(self):
+        super().__init__()
+        self.register_buffer("rows", hy.tensor(floats(3, 4096, 5)))
+
+    def forward(self, row, at, wanted):
+        self.rows[:, at] = row
+        self.rows[:, 2:4] = row * 2
+        return self.rows[1, wanted]
+
+
+@pytest.mark.slow
+def test_a_patch_of_state_is_made_in_place_and_undone_by_a_fault():
+    model, row, at = Patched(), floats(5), np.array([7, 3, 7])
+    program = hy.compile(model, row, at, at, device="gpu")
+    assert_close(program(row, at, at), model(*map(hy.tensor, (row, at, at))))
+    assert sum(each.bytes for each in program.profile(-row, at, at).kernels) < model.rows.numel() / 10
+    for indices in ((at, at + 5000), (np.array([3, 5000, 9]), at)):
+        with pytest.raises(IndexError):
+            program(row + 1, *indices)
+    np.testing.assert_array_equal(program.state["rows"], model.rows.numpy())
+    assert hy.inspect.compare(program, row + 2, at, at).first is None
+    np.testing.assert_array_equal(program.state["rows"], model.rows.numpy())

@@ -2,8 +2,10 @@
 
 import os
 import shutil
+from dataclasses import replace
 from importlib.resources import files
 
+import numpy as np
 import pytest
 
 import hybrid as hy
@@ -17,12 +19,17 @@ from hybrid.ir.passes.lowering import lower
 from hybrid.ir.plan.fusion import fuse
 from hybrid.runtime.gpu.layout import Planner
 from hybrid.runtime.gpu.precision import half_buffers
+from hybrid.text.config import LayerSettings
+from hybrid.text.decoder import Decoder
+from hybrid.text.gpu_runner import traced_step
+from hybrid.text.gpu_weights import KINDS
 from tests.compiler.test_control import FUNCTIONS, INPUTS
 from tests.gpu.support import floats
 from tests.gpu.test_models import model_file
 from tests.inspection.conftest import missing
 from tests.op_table import OPS
 from tests.random_graphs import random_function
+from tests.text.test_gpu_runner import PLAIN, TURNS, random_tensor
 
 pytestmark = pytest.mark.slow
 
@@ -140,6 +147,17 @@ def test_constants_at_the_ends_of_their_types(errors_of):
         for number in numbers:
             sources |= shaders_of(hy.trace(lambda x, n=number: arithmetic(x, n), hy.ones(4, dtype=dtype)))
     assert errors_of(sources) == []
+
+
+def test_text_models_with_each_kind_of_weight(errors_of):
+    layers = (LayerSettings(256, TURNS, 5, 3), LayerSettings(256))
+    config = replace(PLAIN, width=256, layers=layers, chosen_experts=2)
+    shapes = {name: tuple(value.shape) for name, value in Decoder(config).state_dict().items()}
+    rng = np.random.default_rng(0)
+    weights = {name: random_tensor("F32", shape, rng) for name, shape in shapes.items()}
+    matrices = [name for name, shape in shapes.items() if shape[-1] == 256 and len(shape) > 1]
+    weights |= {name: random_tensor(kind, shapes[name], rng) for name, kind in zip(matrices, KINDS, strict=True)}
+    assert errors_of(shaders_of(traced_step(config, weights)[0])) == []
 
 
 @pytest.mark.parametrize("model", ["policy", "mlp", "mobilenetv2", "resnet50", "minilm", "dinov2", "distilgpt2"])

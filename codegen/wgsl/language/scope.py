@@ -42,6 +42,11 @@ class Lanes(NamedTuple):
         spreads = [self._spread(size) for size in guard]
         return all(spread is not None and _LANE not in sizes.leaves(spread // 4) for spread in spreads)
 
+    def share(self, size: Size) -> bool:
+        """Whether it is the same in all four."""
+        spread = self._spread(size)
+        return spread is not None and _LANE not in sizes.leaves(spread)
+
     def load_at_once(self, load: Expr) -> bool:
         return self.are_contiguous(load.offset) and self.agree_on(load.guard)
 

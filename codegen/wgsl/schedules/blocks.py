@@ -57,7 +57,20 @@ def read_block(scope: Scope, expr: Expr, lines: tuple[Atom, str], lanes: tuple[A
         texts = (", ".join(each.lane(line).text for each in turned) for line in range(4))
         return [Value(scope.module.let("turned", f"vec4({text})"), True) for text in texts]
     spread = scope.at({lines[0]: lines[1]}, lanes=lines[0])
-    return [spread.lane(line).at({lanes[0]: lanes[1]}, lanes=lanes[0]).value(expr) for line in range(height)]
+    first, *others = (spread.lane(line).at({lanes[0]: lanes[1]}, lanes=lanes[0]) for line in range(height))
+    for part in _shared_by_lines(expr, lines[0]):
+        for other in others:
+            other.define(part, first.value(part))
+    return [each.value(expr) for each in (first, *others)]
+
+
+def _shared_by_lines(expr: Expr, variable: Atom) -> list[Expr]:
+    """What a block needs only once, such as a word of codes and their scale. A driver cannot see that."""
+    shared: dict[Expr, None] = {}
+    for part in subexpressions([expr]):
+        if all(each in shared for each in part.operands) and all(map(Lanes(variable).share, part.sizes)):
+            shared[part] = None
+    return [part for part in shared if variable in part.variables]
 
 
 def zero_lanes_beyond(scope: Scope, dtype: DType, block: Block, variable: Atom, first: str) -> Block:
