@@ -32,7 +32,7 @@ class Answer:
         kind = _ChatChoice if order.chat else _TextChoice
         self._choices = [kind(index, job, order, tokenizer) for index, job in enumerate(jobs)]
         chat_object = "chat.completion.chunk" if order.stream else "chat.completion"
-        self._head = {
+        self._head: Json = {
             "id": f"{'chatcmpl' if order.chat else 'cmpl'}-{secrets.token_hex(12)}",
             "object": chat_object if order.chat else "text_completion",
             "created": int(time.time()),

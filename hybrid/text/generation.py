@@ -6,7 +6,7 @@ import math
 import time
 import weakref
 from collections.abc import Iterator
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
 
@@ -22,6 +22,7 @@ from hybrid.text.stops import Stops
 if TYPE_CHECKING:
     from hybrid.text.constraints import Constraint
     from hybrid.text.tokenizer import Tokenizer
+    from hybrid.text.tools import ToolReader
 
 _READ_AHEAD = 16  # pieces that others' steps may add to a stream that nobody is reading
 
@@ -38,7 +39,7 @@ class Task(NamedTuple):
     max_tokens: int  # within the context
     stop_ids: frozenset[int]
     constraint: Constraint | None = None
-    reader: Any = None  # of tool calls
+    reader: ToolReader | None = None
     continues: bool = True  # the text goes on from the prompt's, and is not a message of its own
     scores_prompt: bool = False
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import os
-import reprlib
 import weakref
 from collections.abc import Iterable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -22,8 +21,10 @@ from hybrid.text.sequence import TokenSequence
 from hybrid.text.sources import locate, open_model
 from hybrid.text.stored import Weights
 from hybrid.text.tokenizer import Tokenizer, tokenizer_of
+from hybrid.text.tool_choice import chosen_tools, grammar_with
 
 _IDLE_CACHES, _IDLE_BYTES = 8, 128 << 20
+_CHARACTERS_PER_TOKEN, _ALWAYS_TOKENIZED = 32, 1 << 18
 _TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 Messages = Sequence[Mapping[str, Any]]
@@ -152,27 +153,39 @@ class Model:
     def _prompt_ids(self, prompt: str | Sequence[int]) -> list[int]:
         if not isinstance(prompt, str):
             return checked_ids(prompt, self.config.vocabulary)
+        self._check_characters(len(prompt))
         ids, start = self.tokenizer.encode(prompt), self.tokenizer.bos_id
         return checked_ids(ids or ([] if start is None else [start]), self.config.vocabulary)
 
+    def _check_characters(self, count: int) -> None:
+        """Spares tokenizing a text that is plainly too long, which takes about a second for each megabyte."""
+        if count > max(_CHARACTERS_PER_TOKEN * self.context, _ALWAYS_TOKENIZED):
+            raise ContextError(f"the prompt of {count:,} characters is past the context of {self.context:,} tokens")
+
     def _chat_ids(self, messages: Messages, tools: Messages | None, variables: Mapping[str, Any] | None) -> list[int]:
         if tools and self.tokenizer.tool_format is None:
-            raise UnsupportedError("tools: the model's chat template has none")
-        return checked_ids(
-            self.tokenizer.chat_ids(messages, tools or None, **(variables or {})), self.config.vocabulary
-        )
+            raise UnsupportedError("tools: the model's chat template has none, or writes calls in an unknown format")
+        if not isinstance(variables := variables or {}, Mapping) or variables.keys() & {"self", "messages", "tools"}:
+            raise ArgumentError("expected the template's variables as a dict without self, messages and tools")
+        listed = messages if isinstance(messages, list | tuple) else ()  # the template refuses what is malformed
+        contents = [each.get("content") for each in listed if isinstance(each, Mapping)]
+        self._check_characters(sum(len(each) for each in contents if isinstance(each, str)))
+        return checked_ids(self.tokenizer.chat_ids(messages, tools or None, **variables), self.config.vocabulary)
 
-    def _chat_task(self, ids: list[int], options: Options, tools: Messages, forced: bool) -> Task:
+    def _chat_task(self, ids: list[int], options: Options, tools: Messages, must_call: bool) -> Task:
         """`tools` are those that may be called."""
         form = self.tokenizer.tool_format
         if not tools or form is None:
             return self._task(ids, options)._replace(continues=False)
-        if options.schema is not None and not forced:
-            raise UnsupportedError("a schema cannot be joined with tools unless tool_choice requires or forbids a call")
-        task = self._task(ids, options, form.forced(tools) if forced else None)
-        return task._replace(continues=False, reader=form.reader(tools))
+        if options.stop and must_call:
+            raise UnsupportedError("stop: it cannot be joined with a required call, which it could cut")
+        reader = form.reader(tools)
+        task = self._task(ids, options, grammar_with(form, tools, must_call, options.schema))
+        return task._replace(continues=False, reader=reader)
 
-    def _task(self, ids: list[int], options: Options, grammar: Any = None) -> Task:
+    def _task(self, ids: list[int], options: Options, grammar: str | None = None) -> Task:
+        if options.stop and options.schema is not None:
+            raise UnsupportedError("stop: it cannot be joined with a schema, whose JSON it could cut")
         room = self.context - len(ids)
         if room < (options.max_tokens != 0):
             fault = "is past" if room else "leaves no room in"
@@ -180,8 +193,6 @@ class Model:
         task = Task(ids, options, room if options.max_tokens is None else min(room, options.max_tokens), self._stop_ids)
         if grammar is None and options.schema is None:
             return task
-        if options.stop:
-            raise UnsupportedError("stop cannot be joined with a schema or a required tool, whose JSON it could cut")
         from hybrid.text.constraints import Constraint, json_grammar
 
         grammar = json_grammar(options.schema) if grammar is None else grammar
@@ -198,13 +209,3 @@ class Model:
             stream.close()
         assert stream.completion is not None
         return stream.completion
-
-
-def chosen_tools(tools: Messages | None, choice: str) -> tuple[Messages, bool]:
-    """The tools that may be called, and whether one must be."""
-    if choice in ("auto", "none"):
-        return (tools or ()) if choice == "auto" else (), False
-    chosen = [tool for tool in tools or () if choice in ("required", tool.get("function", tool).get("name"))]
-    if not chosen:
-        raise ArgumentError(f"tool_choice is {reprlib.repr(choice)}, but there is no such tool")
-    return chosen, True
