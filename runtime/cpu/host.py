@@ -6,11 +6,11 @@ import math
 import os
 import sys
 from collections.abc import Iterator
-from contextlib import suppress
 from functools import cache
 from pathlib import Path
 
 import llvmlite.binding as llvm
+import numpy as np
 
 from hybrid.codegen.cpu.targets import EXTENSIONS, ISAS, VECTOR_TARGETS, Target, generic_target
 from hybrid.ir.base.errors import ArgumentError, DeviceError
@@ -28,15 +28,19 @@ def host_arch() -> str:
 def host_targets() -> tuple[Target, ...]:
     """Best first. LLVM's list of features already leaves out what the operating system has not enabled."""
     arch = host_arch()
-    features = {"neon": True}  # every AArch64 has it
-    with suppress(RuntimeError):  # on some systems LLVM cannot tell
-        features = {**llvm.get_host_cpu_features(), **features}
+    features = llvm.get_host_cpu_features() if arch == "x86_64" else _arm_features()
     runnable = [each for each in VECTOR_TARGETS if each.arch == arch and all(map(features.get, each.features))]
     extended = (
         each._replace(features=(*each.features, *filter(features.get, EXTENSIONS.get(each.isa, ()))))
         for each in runnable
     )
     return (*extended, generic_target(arch))
+
+
+def _arm_features() -> dict[str, bool]:
+    """Every AArch64 has NEON. LLVM does not report its dot product, but NumPy does."""
+    found = np.show_config("dicts")["SIMD Extensions"]
+    return {"neon": True, "dotprod": "ASIMDDP" in (*found.get("baseline", ()), *found.get("found", ()))}
 
 
 def host_target(isa: str | None) -> Target:

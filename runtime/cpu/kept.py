@@ -1,4 +1,4 @@
-"""Whole programs in the cache on disk, for graphs that take their weights as inputs. A hit traces and lowers nothing."""
+"""Whole programs in the cache on disk, for graphs that take their weights as inputs. A hit compiles nothing."""
 
 from __future__ import annotations
 
