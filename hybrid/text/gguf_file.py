@@ -185,7 +185,8 @@ class _Header:
         if kind not in _NUMBERS:
             self.fail(f"its metadata has a value of the unknown type {kind}")
         dtype = np.dtype(_NUMBERS[kind])
-        return np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
+        numbers: list[Any] = np.frombuffer(self.take(count * dtype.itemsize), dtype).tolist()
+        return numbers
 
     def _texts(self, count: int) -> list[str]:
         texts: list[str] = []

@@ -33,6 +33,7 @@ from hybrid.text.parameters import by_stored_name, parameters
 from hybrid.text.rotations import yarn_scale
 from hybrid.text.sources import locate
 from hybrid.text.stored import StoredTensor
+from hybrid.text.vocabulary import gguf_metadata
 
 
 def save_gguf(decoder: Decoder, path: PathLike, *, tokenizer: PathLike, quantize: str | None = None) -> None:
@@ -179,12 +180,7 @@ def _ignored_by_llama_cpp(config: Config) -> list[str]:
 def _tokenizer_metadata(source: PathLike, vocabulary: int) -> dict[str, Any]:
     """llama.cpp wants a token for each row of the embedding, and no more."""
     path = locate(source, weights=False)
-    if path.is_dir():
-        from hybrid.text.vocabulary import gguf_metadata
-
-        given = gguf_metadata(path)
-    else:
-        given = read_gguf(path).metadata
+    given = gguf_metadata(path) if path.is_dir() else read_gguf(path).metadata
     metadata = {key: value for key, value in given.items() if key.startswith("tokenizer.")}
     if not isinstance(tokens := metadata.get("tokenizer.ggml.tokens"), list):
         raise ArgumentError(f"{path} has no tokenizer")

@@ -98,7 +98,7 @@ def _downloaded(repository: str, file: str | None, weights: bool) -> Path:
 
     if file is None:
         folder = Path(hub.snapshot_download(repository, allow_patterns=_SMALL_FILES))
-        if not weights and any((folder / name).exists() for name in ("tokenizer.json", "tokenizer_config.json")):
+        if not weights and any((folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
             return folder
         names = weight_files(folder)
         if all((folder / name).exists() for name in names):
