@@ -7,7 +7,7 @@ import dataclasses
 import json
 import math
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import hybrid
@@ -27,11 +27,11 @@ def show_gguf(options: argparse.Namespace) -> None:
     from hybrid.text.gguf_vocabulary import TEMPLATE_KEY, gguf_templates
 
     file = read_gguf(options.model)
-    tensors = [
+    tensors: list[dict[str, Any]] = [
         {"name": name, "type": each.kind, "shape": each.shape, "bytes": stored_bytes(each)}
         for name, each in file.tensors.items()
     ]
-    result = {
+    result: dict[str, Any] = {
         "model": _model(file, str(options.model)),
         "tokenizer": _tokenizer(file, options),
         "types": _types(file),
@@ -87,7 +87,15 @@ def _model(file: GgufFile, source: str) -> dict[str, Any]:
     for name in ("inner", "window", "experts"):
         values = list(dict.fromkeys(getattr(layer, name) for layer in config.layers))
         settings[name] = values[0] if len(values) == 1 else values
-    return summary | {name: value for name, value in settings.items() if value not in (None, ())}
+    return summary | dict(_flat(settings))
+
+
+def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in settings.items():
+        if hasattr(value, "_asdict"):
+            yield from _flat(value._asdict(), f"{prefix}{name}.")
+        elif value not in (None, ()):
+            yield prefix + name, _brief(list(value) if isinstance(value, tuple) else value)
 
 
 def _tokenizer(file: GgufFile, options: argparse.Namespace) -> dict[str, Any]:

@@ -17,6 +17,9 @@ from hybrid.text.tokens import SPACE, AddedToken, Vocabulary, end_ids
 MAX_FILE_BYTES = 1 << 28
 MAX_TOKENS = 1 << 22
 
+_DECODERS = ("ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip")  # all but one are SentencePiece's
+_WHITE_SPACE = " \t\n\v\f\r\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
+
 
 def _text(path: Path) -> str:
     if path.stat().st_size > MAX_FILE_BYTES:
@@ -128,15 +131,19 @@ def _templates(folder: Path, config: Mapping[str, Any]) -> dict[str, str]:
     return templates
 
 
+def _token(id: int, special: bool, left: bool, right: bool, whole_word: bool) -> AddedToken:
+    return AddedToken(id, special, _WHITE_SPACE * left, _WHITE_SPACE * right, whole_word)
+
+
 def _added(whole: tokenizers.Tokenizer, config: Mapping[str, Any]) -> dict[str, AddedToken]:
     added = {
-        each.content: AddedToken(id, each.special, each.lstrip, each.rstrip, each.single_word)
+        each.content: _token(id, each.special, each.lstrip, each.rstrip, each.single_word)
         for id, each in whole.get_added_tokens_decoder().items()
     }
     for id, each in config.get("added_tokens_decoder", {}).items():
         flags = (bool(each.get(key)) for key in ("special", "lstrip", "rstrip", "single_word"))
         known = whole.token_to_id(each["content"])
-        added[each["content"]] = AddedToken(int(id) if known is None else known, *flags)
+        added[each["content"]] = _token(int(id) if known is None else known, *flags)
     listed = config.get("additional_special_tokens") or config.get("extra_special_tokens") or ()
     for text in (*_named(config).values(), *map(_content, listed if isinstance(listed, list) else ())):
         if text in added:
@@ -158,8 +165,10 @@ def _vocabulary(whole: tokenizers.Tokenizer, config: Mapping[str, Any], template
     decoding = settings_of(whole.decoder)
     steps = [*settings_of(whole.normalizer), *settings_of(whole.pre_tokenizer), *decoding]
     byte_level = any(step["type"] == "ByteLevel" for step in steps)
-    if not byte_level and SPACE not in json.dumps(steps, ensure_ascii=False):
-        raise UnsupportedError("only byte-level and SentencePiece tokenizers are supported, and this one is neither")
+    spaced = not (byte_level or decoding or SPACE in json.dumps(steps, ensure_ascii=False))
+    if others := [step["type"] for step in decoding if step["type"] not in _DECODERS]:
+        raise UnsupportedError(f"the tokenizer's decoder, {others[0]}, is not supported")
+    prefixed = any(step.get("start") or step.get("prepend_scheme", "never") != "never" for step in decoding)
     added = _added(whole, config)
     ids = whole.get_vocab(with_added_tokens=False) | {text: token.id for text, token in added.items()}
     if not ids or min(ids.values()) < 0 or (count := max(ids.values()) + 1) > MAX_TOKENS:
@@ -185,7 +194,8 @@ def _vocabulary(whole: tokenizers.Tokenizer, config: Mapping[str, Any], template
         added=added,
         encode=encode,
         byte_level=byte_level,
-        space_prefix=any(step.get("start") or step.get("prepend_scheme", "never") != "never" for step in decoding),
+        space_prefix=spaced or (prefixed and not byte_level),
+        spaced=spaced,
         before=tuple(sample.ids[:middle]),
         after=tuple(sample.ids[middle + 1 :]),
         named=named,

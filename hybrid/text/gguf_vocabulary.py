@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import string
 import warnings
 from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 
+from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import FormatError, UnsupportedError
 from hybrid.text.merging import BytePairs, SentencePieces
 from hybrid.text.tokens import END_NAMES, AddedToken, Vocabulary, end_ids
@@ -48,6 +50,8 @@ class _Keys:
         if id in (None, -1, 2**32 - 1):  # how converters write "none"
             return None
         if id not in range(count):
+            if name == "padding":  # generating needs none, and llama.cpp opens such a file
+                return None
             raise FormatError(f"tokenizer.ggml.{name}_token_id is {id}, and there are {count:,} tokens")
         return id
 
@@ -127,13 +131,15 @@ def _word_split(keys: _Keys) -> WordSplit:
     return WORD_SPLITS[name or "default"]
 
 
-def _added(spellings: list[str], kinds: Any, model_name: str) -> dict[str, AddedToken]:
+def _added(spellings: list[str], kinds: Array, model_name: str) -> dict[str, AddedToken]:
     # GGUF has no key for tokens that strip, so llama.cpp goes by the model's name.
     strips = "phi-3" in model_name.lower() or "phi3" in model_name.lower()
+
+    def stripped(text: str) -> str:
+        return string.whitespace if strips and text not in ("<unk>", "<s>", "<|endoftext|>") else ""
+
     return {
-        text: AddedToken(
-            id, bool(kinds[id] != USER_DEFINED), strips_right=strips and text not in ("<unk>", "<s>", "<|endoftext|>")
-        )
+        text: AddedToken(id, bool(kinds[id] != USER_DEFINED), strips_right=stripped(text))
         for id in np.flatnonzero((kinds >= UNKNOWN) & (kinds <= USER_DEFINED)).tolist()
         if (text := spellings[id])
     }

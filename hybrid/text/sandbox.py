@@ -17,8 +17,9 @@ import jinja2
 from jinja2 import nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
-from jinja2.runtime import Context, Namespace
+from jinja2.runtime import Context
 from jinja2.sandbox import ImmutableSandboxedEnvironment
+from jinja2.utils import Namespace
 from jinja2.visitor import NodeTransformer
 
 from hybrid.ir.base.errors import ArgumentError, FormatError
@@ -29,8 +30,18 @@ MAX_TEMPLATE = 1 << 18  # characters
 _budget: ContextVar[Budget] = ContextVar("budget")
 # Nothing bounds the time or size of these, and a chat has no use for them.
 _LEFT_OUT_FILTERS = ("pprint", "striptags", "urlize", "wordwrap", "xmlattr")
-_LEFT_OUT_METHODS = ("encode", "expandtabs", "format_map", "maketrans", "translate", "to_bytes", "striptags")
-_CHARGED = (nodes.List, nodes.Tuple, nodes.Dict, nodes.Compare, nodes.Test)
+_LEFT_OUT_METHODS = (
+    "encode",
+    "expandtabs",
+    "format_map",
+    "fromkeys",
+    "maketrans",
+    "translate",
+    "to_bytes",
+    "striptags",
+)
+_USING_PERCENT = ("format", "divisibleby", "even", "odd")  # filters and tests; to a string, it is formatting
+_CHARGED = (nodes.List, nodes.Tuple, nodes.Dict, nodes.Compare)
 
 
 class _Refusal(Exception):
@@ -83,7 +94,7 @@ def _listed(items: Iterable[Any]) -> list[Any]:
     return listed
 
 
-def _limited(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
+def _limited(name: str, function: Any) -> Callable[..., Any]:
     at = int(hasattr(function, "jinja_pass_arg"))  # where the filter's subject stands
 
     @functools.wraps(function)
@@ -91,7 +102,7 @@ def _limited(name: str, function: Callable[..., Any]) -> Callable[..., Any]:
         budget, subject, rest = _budget.get(), arguments[at], arguments[at + 1 :]
         if name in ("join", "sum", "list", "sort", "groupby", "min", "max"):
             subject = _listed(subject)
-        budget.before_call(name, subject, rest, named)
+        budget.before_call("%" if name in _USING_PERCENT else name, subject, rest, named)
         result = function(*arguments[:at], subject, *rest, **named)
         return _timed(result) if isinstance(result, Iterator) else budget.spend(result)
 
@@ -145,8 +156,9 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         )
         filters = {**self.filters, "tojson": _tojson}
         self.filters = {name: _limited(name, each) for name, each in filters.items() if name not in _LEFT_OUT_FILTERS}
+        self.tests = {name: _limited(name, each) for name, each in self.tests.items()}
         self.filters |= {"<timed>": _timed, "<spent>": _spent, "<joined>": _joined}
-        self.concat = lambda parts: _spent(_joined(parts))  # type: ignore[assignment]
+        self.concat = lambda parts: _spent(_joined(parts))  # type: ignore[method-assign]
         self.globals |= {"raise_exception": _raise_exception, "strftime_now": _strftime_now, "namespace": _Namespace}
         del self.globals["lipsum"]
 
@@ -161,7 +173,7 @@ class _Sandbox(ImmutableSandboxedEnvironment):
         _budget.get().before_operator(operator, left, right)
         return _spent(super().call_binop(context, operator, left, right))
 
-    def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:  # type: ignore[override]
+    def call(self, context: Context, function: Any, /, *arguments: Any, **named: Any) -> Any:
         budget = _budget.get()
         budget.allow(ITEM_SIZE * len(arguments) + sum(map(budget.size, arguments)))
         method = getattr(function, "__wrapped__", function)  # the sandbox wraps `format`
@@ -172,6 +184,8 @@ class _Sandbox(ImmutableSandboxedEnvironment):
                 budget.before_call("join", arguments[0], [subject])
             else:
                 budget.before_call(method.__name__, subject, arguments, given)
+        elif isinstance(function, type):  # keys whose hashes collide would make a dict slow to build
+            arguments = tuple(_timed(each) if isinstance(each, list | tuple) else each for each in arguments)
         budget.tick()
         return budget.spend(super().call(context, function, *arguments, **named))
 

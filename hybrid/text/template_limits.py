@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import re
+import string
 import time
 from collections.abc import Iterable, Mapping, MappingView, Sized
 from typing import Any
@@ -81,7 +82,7 @@ class Budget:
                 if isinstance(repeated, Sized) and isinstance(times, int):
                     self.allow(self.size(repeated) * times)
         elif operator == "%" and isinstance(left, str):
-            self.before_call("format", left, right if isinstance(right, tuple) else [right])
+            self.before_call("%", left, right if isinstance(right, tuple) else [right])
 
     def before_call(self, name: str, subject: Any, arguments: Iterable[Any], named: Mapping[str, Any] = {}) -> None:
         """Refuses a method or a filter that could take much more than the size of its operands."""
@@ -93,15 +94,18 @@ class Budget:
             self.allow(number * (ITEM_SIZE if name in ("batch", "slice") else 1))
         elif name == "round":
             _allow_bits(3 * number)
+            self.before_operator("*", subject, 10**number)
         elif name == "indent":
-            self.allow(len(str(subject).splitlines()) * max(number, widest))
+            self.allow((len(str(subject).splitlines()) + 1) * max(number, widest))
         elif name == "replace" and len(given) >= 2:
             old, new = (named["old"], named["new"]) if "old" in named else (given[0], named.get("new", given[1]))
             self.allow(str(subject).count(str(old)) * len(str(new)))
         elif name == "join":
             self.allow(len(subject) * widest)
+        elif name == "%":
+            self.allow(_percent_size(str(subject), number, widest))
         elif name == "format":
-            self.allow(_formatted_size(str(subject), number, widest))
+            self.allow(_braces_size(subject, widest))
         elif name in _SEARCHES or name == "sum":  # their time can be the product
             other = len(subject) if name == "sum" else widest
             self.allow(self.size(subject) * other >> 5)
@@ -112,10 +116,19 @@ def _allow_bits(bits: int) -> None:
         raise LimitError(f"makes a number past its size limit of {MAX_BITS:,} bits")
 
 
-def _formatted_size(form: str, number: int, widest: int) -> int:
-    """A bound, for both `%` and `str.format`."""
-    if re.search(r"\{[^{}]*:[^{}]*\{", form):
+def _largest_number(text: str) -> int:
+    return max((int(each.lstrip("0")[:12] or 0) for each in re.findall(r"\d+", text)), default=0)
+
+
+def _percent_size(form: str, number: int, widest: int) -> int:
+    """A bound on what `%` adds."""
+    specifications = " ".join(re.findall(r"[%)][-+ #\d.*]+", form))
+    return form.count("%") * (widest + _largest_number(specifications) + number * ("*" in specifications))
+
+
+def _braces_size(form: str, widest: int) -> int:
+    """A bound on what `str.format` adds."""
+    specifications = [each or "" for _, field, each, _ in string.Formatter().parse(form) if field is not None]
+    if "{" in (joined := " ".join(specifications)):
         raise LimitError("nests fields in a format, whose size then has no limit")
-    widths = re.findall(r"\d+", " ".join(re.findall(r"(?<=[%):])[^%):}]*", form)))
-    width = max((int(each.lstrip("0")[:12] or 0) for each in widths), default=0)
-    return (form.count("%") + form.count("{")) * (widest + width + (number if "*" in form else 0))
+    return len(specifications) * (widest + _largest_number(joined))

@@ -106,14 +106,14 @@ class ChatTemplates:
     def _hider(self, guarded: Collection[str], stand_ins: Mapping[str, str]) -> Callable[[str], str]:
         """Other added tokens stay as they are, and so does a letter or a space, unless a whole token follows."""
         wordy = {each for each in stand_ins if re.match(r"[\w\s]", each)}
-        kept = [text for text in self._vocabulary.added if text not in guarded and text[0] in stand_ins.keys() - wordy]
-        hidden = [*(text for text in guarded if text[0] in wordy), *(stand_ins.keys() - wordy)]
-        lengths, kept_set = sorted(set(map(len, kept))), set(kept)
+        signs = stand_ins.keys() - wordy
+        kept = {text for text in self._vocabulary.added if text[0] in signs and text not in guarded}
+        hidden, lengths = [*signs, *(text for text in guarded if text[0] in wordy)], set(map(len, kept))
         pattern = re.compile("|".join(f"(?={re.escape(text)})." for text in hidden) or "(?!)", re.DOTALL)
 
         def replacement(found: re.Match[str]) -> str:
             at, text = found.start(), found.string
-            stays = any(text[at : at + length] in kept_set for length in lengths)
+            stays = any(text[at : at + length] in kept for length in lengths)
             return found[0] if stays else stand_ins[found[0]]
 
         return lambda text: pattern.sub(replacement, text)

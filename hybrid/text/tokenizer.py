@@ -19,8 +19,6 @@ if TYPE_CHECKING:
     from hybrid.text.tools import ToolFormat
 
 MAX_TEXT = 1 << 24  # characters
-_WHITE_SPACE = "".join(map(chr, (*range(9, 14), 32, 0x85, 0xA0, 0x1680, *range(0x2000, 0x200B), 0x2028, 0x2029)))
-_WHITE_SPACE += "\u202f\u205f\u3000"
 
 
 class Tokenizer:
@@ -112,6 +110,8 @@ class Tokenizer:
         if not hasattr(id, "__index__") or (id := operator.index(id)) < 0:
             raise ArgumentError(f"a token's id is a whole number from 0 up, got {id!r:.60}")
         text = vocabulary.spellings[id] if id < len(vocabulary.spellings) else ""
+        if vocabulary.spaced and text:
+            return f" {text}".encode()
         if (token := vocabulary.added.get(text)) and (token.control or vocabulary.byte_level):
             return text.encode()
         if vocabulary.byte_level:
@@ -130,10 +130,10 @@ class Tokenizer:
             start = found.start()
             token, at = self._token_at(text, start)
             if token:
-                if plain := text[done:start].rstrip(_WHITE_SPACE if token.strips_left else ""):
+                if plain := text[done:start].rstrip(token.strips_left):
                     yield plain
                 yield token.id
-                while token.strips_right and at < len(text) and text[at] in _WHITE_SPACE:
+                while at < len(text) and text[at] in token.strips_right:
                     at += 1
                 done = at
         if done < len(text):

@@ -36,8 +36,8 @@ class AddedToken(NamedTuple):
 
     id: int
     control: bool  # it gives structure, and is no part of the text
-    strips_left: bool = False  # it takes the white space on that side with it
-    strips_right: bool = False
+    strips_left: str = ""  # the white space that it takes with it on that side
+    strips_right: str = ""
     whole_word: bool = False
 
 
@@ -50,6 +50,7 @@ class Vocabulary:
     encode: Callable[[str, bool], list[int]]  # of text between added tokens, and whether it starts the whole text
     byte_level: bool  # spelled as in `BYTE_OF`, and not as SentencePiece does
     space_prefix: bool  # encoding puts a space before a text
+    spaced: bool = False  # tokens are words, and decoding puts a space between them
     before: tuple[int, ...]  # the special tokens that go around a text
     after: tuple[int, ...]
     named: Mapping[str, int]  # such as "bos_token"

@@ -26,8 +26,8 @@ def gguf_metadata(folder: Path) -> dict[str, Any]:
     """GGUF's `tokenizer.*` keys as plain values. llama.cpp wants the lists padded to the rows of the embedding."""
     vocabulary, whole = read_folder(folder)
     model = json.loads(whole.model.__getstate__())
-    if model["type"] != "BPE":
-        raise UnsupportedError(f"only a BPE tokenizer can be saved as GGUF, and this one is {model['type']}")
+    if model["type"] != "BPE" or not (vocabulary.byte_level or SPACE in model["vocab"]):
+        raise UnsupportedError("only a byte-level or SentencePiece BPE tokenizer can be saved as GGUF")
     merges = [each.split(" ") if isinstance(each, str) else each for each in model["merges"]]
     tokens = [text or f"[PAD{id}]" for id, text in enumerate(vocabulary.spellings)]
     keys: dict[str, Any] = {"tokens": tokens, "token_type": _kinds(vocabulary)}
