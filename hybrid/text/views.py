@@ -84,7 +84,8 @@ def reordered(tensor: StoredTensor, order: Array) -> StoredTensor:
     def rows(start: int, stop: int) -> Array:
         first = start - start % size
         at = np.arange(start - first, stop - first)
-        return tensor.rows(first, stop + -stop % size).take(at - at % size + order[at % size], 0)
+        taken: Array = tensor.rows(first, stop + -stop % size)[at - at % size + order[at % size]]
+        return taken
 
     return tensor._replace(rows=rows)
 

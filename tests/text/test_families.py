@@ -81,7 +81,8 @@ def test_files_from_llama_cpps_converter(tmp_path):
         assert ours.tensors.keys() == theirs.tensors.keys()
         for name, tensor in theirs.tensors.items():
             np.testing.assert_allclose(ours.tensors[name].floats(), tensor.floats(), 1e-5, err_msg=name)
-        for key in ours.metadata.keys() & theirs.metadata.keys():
+        unused = {"qwen3moe.feed_forward_length"}  # no layer is dense
+        for key in ours.metadata.keys() & theirs.metadata.keys() - unused:
             if key.startswith(theirs.metadata["general.architecture"]):
                 assert ours.metadata[key] == pytest.approx(theirs.metadata[key]), key
 
