@@ -70,7 +70,7 @@ class GpuRunner:
 
 
 def traced_step(config: Config, weights: Weights) -> tuple[Graph, list[DeviceArray]]:
-    """A graph from ids, each layer's keys and values, and the weights that it also gives, to those caches and logits."""
+    """The graph, and its last inputs: the weights. It takes ids and the caches first, and gives those and logits."""
     trace = Trace()
 
     def given(name: str, dtype: DType, shape: Shape) -> Tensor:

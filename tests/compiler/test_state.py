@@ -311,3 +311,19 @@ def test_onnx_refuses_state_that_the_outputs_need(tmp_path):
     assert not list(tmp_path.iterdir())
     hy.onnx.save(hy.trace(holder("m.a = x * 3; x * 2"), X), tmp_path / "m.onnx")
     assert_close(hy.compile(hy.onnx.load(tmp_path / "m.onnx"))(X), X * 2)
+
+
+@pytest.mark.parametrize("device", ["cpu", GPU])
+def test_attention_reads_a_half_precision_cache_where_it_lies(device):
+    class Attending(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("cache", hy.linspace(-1, 1, 2 * 50 * 8).reshape(2, 50, 8).half())
+
+        def forward(self, x):
+            self.cache[:, 3:5] = x.half()
+            return (x @ self.cache.float().mT).softmax(-1) @ self.cache.flip(-1).float()
+
+    program = hy.compile(module := Attending(), x := hy.linspace(-2, 3, 32).reshape(2, 2, 8), device=on(device))
+    assert_close(program(x.numpy()), module(x).numpy(), least_scale=1)
+    assert all(node.type.numel < 2 * 50 * 8 for node in program._executable.plan.lifetimes)
