@@ -7,12 +7,25 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from hybrid.ir.base.dtypes import Array
 from hybrid.text.runner import Cache, Runner
+
+
+class PromptEnd(NamedTuple):
+    """Logits round differently in a step of another size. With these, a repeated call repeats its text exactly."""
+
+    length: int
+    logits: Array  # one row
 
 
 class Kept(NamedTuple):
     ids: Sequence[int]  # the cache holds the first of them
     cache: Cache
+    prompt_end: PromptEnd | None
+
+    def began_with(self, ids: Sequence[int]) -> bool:
+        """Whether its prompt was exactly this."""
+        return self.prompt_end is not None and self.prompt_end.length == len(ids) == self.shared_with(ids)
 
     def shared_with(self, ids: Sequence[int]) -> int:
         return min(common_length(self.ids, ids), self.cache.length)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import Error
-from hybrid.text.caches import Kept, Pool, common_length
+from hybrid.text.caches import Kept, Pool, PromptEnd, common_length
 from hybrid.text.runner import MAX_STEP_TOKENS, Cache, Feed, Runner
 
 _BESIDE_STREAMS = 128  # prompt tokens in a step that others wait on for their next token
@@ -29,6 +29,7 @@ class Job(ABC):
         self.wanted = wanted  # the first position whose logits are still to come
         self.reused: int | None = None  # the positions that it began with
         self.started_at, self.seconds = 0.0, 0.0  # the second is its share of the steps' time
+        self.prompt_end: PromptEnd | None = None
         self.ended = False
         self.error: Exception | None = None
 
@@ -133,21 +134,25 @@ class Engine:
         return parts
 
     def _begin(self, job: Job, parts: Sequence[_Part]) -> bool:
-        """Gives the job a cache, unless another is just computing what it could share."""
+        """Gives the job a cache, unless another is just computing what it could share. Says whether to feed it now."""
         assert job.pool
         reusable = job.ids[: job.wanted]
         for other, _, start in parts:
             if other.pool is job.pool and common_length(other.ids, reusable) >= start + _WORTH_WAITING:
                 return False
-        running = [Kept(other.ids, other.cache) for other in self.jobs if other.cache and other.pool is job.pool]
+        running = [Kept(x.ids, x.cache, x.prompt_end) for x in self.jobs if x.cache and x.pool is job.pool]
+        sources = [*job.pool.idle, *running] if job.wanted == len(job.ids) - 1 else []
+        twin = next((each for each in reversed(sources) if each.began_with(job.ids)), None)
         try:
-            job.cache = job.pool.cache_for(reusable, running, self.runner)
+            job.cache = twin.cache.fork(len(job.ids)) if twin else job.pool.cache_for(reusable, running, self.runner)
         except Exception as error:
             self._fail(job, error)
             return False
         if job.reused is None:
             job.reused, job.started_at = job.cache.length, time.perf_counter()
-        return True
+        if twin and twin.prompt_end:
+            self._give(job, twin.prompt_end.logits)
+        return not twin
 
     def _part(self, job: Job, room: int) -> _Part:
         assert job.cache
@@ -184,21 +189,24 @@ class Engine:
                 pool.on_step(pools.count(pool))
         for job, feed, _ in parts:
             job.seconds += seconds * len(feed.ids) / tokens
-            try:
-                if job.take(logits[row : row + feed.logits]):
-                    self._finish(job)
-                job.wanted += feed.logits
-            except Exception as error:
-                self._fail(job, error)
-            except BaseException:
-                self._fail(job, Error("the generation was interrupted"))
-                raise
+            self._give(job, logits[row : row + feed.logits])
             row += feed.logits
+
+    def _give(self, job: Job, logits: Array) -> None:
+        try:
+            if job.take(logits):
+                self._finish(job)
+            job.wanted += len(logits)
+        except Exception as error:
+            self._fail(job, error)
+        except BaseException:
+            self._fail(job, Error("the generation was interrupted"))
+            raise
 
     def _finish(self, job: Job) -> None:
         self.jobs.remove(job)
         if job.pool and job.cache:
-            kept, job.cache = Kept(job.ids, job.cache), None
+            kept, job.cache = Kept(job.ids, job.cache, job.prompt_end), None
             job.pool.keep(kept)
         job.ended = True
 

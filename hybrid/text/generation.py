@@ -12,7 +12,7 @@ import numpy as np
 
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import Error, FormatError
-from hybrid.text.caches import Pool
+from hybrid.text.caches import Pool, PromptEnd
 from hybrid.text.completion import Completion, FinishReason, Usage
 from hybrid.text.engine import Engine, Job
 from hybrid.text.options import Options
@@ -80,7 +80,8 @@ class Generation(Job):
             if position < len(task.prompt):
                 self.prompt_logprobs.append(scored(row, task.prompt[position], task.options.logprobs or 0))
                 continue
-            self._first_at = self._first_at or time.perf_counter()
+            if position == len(task.prompt):
+                self._first_at, self.prompt_end = time.perf_counter(), PromptEnd(position, row[None].copy())
             if reason := self._extend(row) if task.max_tokens else "length":
                 self._complete(reason)
         return self.completion is not None

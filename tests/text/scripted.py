@@ -124,3 +124,5 @@ def say(runner, tokenizer, text):
         return logits
 
     runner.logits_after = scripted
+    for cache in runner.caches:  # of what is now another model
+        cache.truncate(0)
