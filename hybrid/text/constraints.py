@@ -6,7 +6,7 @@ import json
 import threading
 import weakref
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import llguidance
 import numpy as np
@@ -18,11 +18,12 @@ if TYPE_CHECKING:
     from hybrid.text.tokenizer import Tokenizer
 
 MAX_SCHEMA = 1 << 20  # characters
+MAX_DIGITS = 20  # in a row, after which a number ends if it may: a small model can write zeros without end
 
 # At most one space after a separator: given the choice, a small model writes white space without end.
 _OPTIONS = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
 _LIMITS = llguidance.LLParserLimits(verbose_errors=False)
-_tables: weakref.WeakKeyDictionary[Tokenizer, dict[int, llguidance.LLTokenizer]] = weakref.WeakKeyDictionary()
+_tables: weakref.WeakKeyDictionary[Tokenizer, dict[int, _Table]] = weakref.WeakKeyDictionary()
 _building = threading.Lock()
 
 
@@ -84,12 +85,20 @@ class _Tokens:
         return ids
 
 
-def _table(tokenizer: Tokenizer, vocabulary: int) -> llguidance.LLTokenizer:
+class _Table(NamedTuple):
+    tokens: llguidance.LLTokenizer
+    no_digit: Array  # whether each token starts with something else
+
+
+def _table(tokenizer: Tokenizer, vocabulary: int) -> _Table:
     with _building:
         tables = _tables.setdefault(tokenizer, {})
         if vocabulary not in tables:
             wrapper = llguidance.TokenizerWrapper(_Tokens(tokenizer, vocabulary))
-            tables[vocabulary] = llguidance.LLTokenizer(wrapper, slices=llguidance.LLTokenizer.json_slices())
+            tables[vocabulary] = _Table(
+                llguidance.LLTokenizer(wrapper, slices=llguidance.LLTokenizer.json_slices()),
+                np.array([not data[:1].isdigit() for data in wrapper.tokens[:vocabulary]]),
+            )
         return tables[vocabulary]
 
 
@@ -101,7 +110,9 @@ class Constraint:
         self._stop_ids = [id for id in stop_ids if id < vocabulary]
         if not self._stop_ids:
             raise ArgumentError("a schema needs a model with an end token, and this one names none")
-        self._matcher = llguidance.LLMatcher(_table(tokenizer, vocabulary), grammar, log_level=0, limits=_LIMITS)
+        tokens, self._no_digit = _table(tokenizer, vocabulary)
+        self._matcher = llguidance.LLMatcher(tokens, grammar, log_level=0, limits=_LIMITS)
+        self._digits, self._in_string, self._escaped = 0, False, False
         self._check()
 
     def apply(self, logits: Array) -> None:
@@ -110,6 +121,8 @@ class Constraint:
         self._check()
         allowed = np.unpackbits(mask, count=self._vocabulary, bitorder="little").view(np.bool_)
         allowed[self._stop_ids] = self._matcher.is_accepting()
+        if self._digits >= MAX_DIGITS and (endings := allowed & self._no_digit).any():
+            allowed = endings
         if not allowed.any():
             raise ArgumentError("the model has no token that continues the text as the schema requires")
         logits[~allowed] = -np.inf
@@ -119,6 +132,13 @@ class Constraint:
         if id not in self._stop_ids:
             self._matcher.consume_token(id)
             self._check()
+            self._count_digits(self._tokenizer.token_bytes(id))
+
+    def _count_digits(self, data: bytes) -> None:
+        for byte in data:
+            self._in_string ^= byte in b'"' and not self._escaped
+            self._escaped = byte in b"\\" and not self._escaped
+            self._digits = self._digits + 1 if byte in b"0123456789" and not self._in_string else 0
 
     def _check(self) -> None:
         if self._matcher.is_error():

@@ -68,6 +68,20 @@ def test_white_space_is_bounded_and_no_schema_means_an_object():
     assert allowed() == b'"-0123456789[fnt{'
 
 
+def test_a_number_ends_after_20_digits_and_a_string_does_not():
+    tokenizer = made(byte_pairs())
+
+    def takes_a_digit(text):
+        constraint = Constraint(tokenizer, json_grammar({}), len(tokenizer), tokenizer.stop_ids)
+        for byte in text:
+            constraint.accept(byte)
+        constraint.apply(logits := np.zeros(len(tokenizer), np.float32))
+        return logits[ord("0")] == 0
+
+    starts = b"[", b"[1", b"[0.1", b'["1', b'["\\"1', b'["\\\\",1'
+    assert [takes_a_digit(start + b"1" * 19) for start in starts] == [True, False, False, True, True, False]
+
+
 @pytest.mark.parametrize(
     ("schema", "message"),
     [
