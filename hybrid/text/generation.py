@@ -8,8 +8,6 @@ import weakref
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple
 
-import numpy as np
-
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import Error, FormatError
 from hybrid.text.caches import Pool, PromptEnd
@@ -74,9 +72,11 @@ class Generation(Job):
         task = self.task
         if self.seconds > self._max_seconds:
             raise OvertimeError(f"the model was still generating at the limit of {self._max_seconds} s")
-        if not np.isfinite(logits).all():
-            raise FormatError("the model's logits are not finite: its weights are damaged, or overflow their type")
-        for position, row in enumerate(logits, self.wanted + 1):
+        for index in range(len(logits)):
+            position, row = self.wanted + 1 + index, logits[index]
+            # A step leaves the CPU's caches cold, and these two methods run far less code than a ufunc does.
+            if not math.isfinite(row.item(row.argmax()) - row.item(row.argmin())):
+                raise FormatError("the model's logits are not finite: its weights are damaged, or overflow their type")
             if position < len(task.prompt):
                 self.prompt_logprobs.append(scored(row, task.prompt[position], task.options.logprobs or 0))
                 continue

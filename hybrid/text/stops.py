@@ -13,12 +13,14 @@ class Stops:
 
     def push(self, piece: str) -> str:
         """The text that is now sure to come before any stop string."""
+        if not self._stops:
+            return piece
         text = self._held + piece
         # The one that is complete first wins, so that the result does not depend on where the pieces end.
         if hits := [(start + len(stop), start) for stop in self._stops if (start := text.find(stop)) >= 0]:
             self._held, self.found = "", True
             return text[: min(hits)[1]]
-        safe = min((_start_of_part(stop, text) for stop in self._stops), default=len(text))
+        safe = min(_start_of_part(stop, text) for stop in self._stops)
         self._held = text[safe:]
         return text[:safe]
 
