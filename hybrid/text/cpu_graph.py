@@ -100,8 +100,7 @@ def step_graph(config: Config, weights: Weights, layout: PageLayout, ports: Sequ
             window = config.layers[layer].window or math.inf
             settings = {"window": window if window < config.context else 0, "scale": config.attention_scale}
             parts = apply("recall", *place, query, written, layout=layout, parts=nodes["parts"].shape[0], **settings)
-            shares = parts[..., layout.room : layout.room + 1].softmax(2)
-            return (parts[..., : layout.size] * shares).sum(2)
+            return apply("join_parts", parts, layout=layout)
 
         decoder = Decoder(config, _PackedParts(weights, inputs))
         return trace.builder.finish([value_of(decoder(inputs["ids"], inputs["positions"], attend, inputs["wanted"]))])

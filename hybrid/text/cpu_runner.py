@@ -13,7 +13,7 @@ import hybrid
 from hybrid.ir.base.dtypes import Array, as_dtype, int64, uint8
 from hybrid.ir.base.sizes import dim
 from hybrid.ir.graph.nodes import Graph, Port
-from hybrid.ir.ops.paged import PAGE, PageLayout, Run
+from hybrid.ir.ops.paged import PAGE, SEGMENT, PageLayout, Run
 from hybrid.runtime.cpu.host import checked_threads, host_target
 from hybrid.runtime.cpu.kept import kept_runner
 from hybrid.text.config import Config
@@ -23,6 +23,7 @@ from hybrid.text.runner import Feed
 from hybrid.text.stored import Weights
 
 _MAX_READERS = 8
+_UNITS_PER_THREAD = 6  # of attention, below which they would not share it evenly
 _TRACING_PACKAGES = ("core", "ops", "nn", "text")
 
 
@@ -77,18 +78,12 @@ class CpuRunner:
             pages += cache.pages
         tables = [np.array(each, np.int64) for each in (ids, positions, wanted, runs, pages)]
         tables[3] = tables[3].reshape(-1, len(Run))
-        parts = np.empty(self._parts(len(tables[3]), len(pages) // len(feeds)), np.uint8)
+        shares_queries = len(tables[3]) * self._layout.key_heads < _UNITS_PER_THREAD * self._threads
+        parts = np.empty(max(positions) // (PAGE * SEGMENT) + 1 if shares_queries else 1, np.uint8)
         (result,) = self._program.run([*tables, parts, self._pool.memory, *self._weights])
         for cache, own, _ in feeds:
             cache.length += len(own)
         return result
-
-    def _parts(self, runs: int, pages: int) -> int:
-        """Into how many to split each query's keys, so that all threads get equal work."""
-        units = runs * self._layout.key_heads
-        if units >= 4 * self._threads:
-            return 1
-        return min(self._threads // int(np.gcd(units, self._threads)), pages)
 
 
 def _key(config: Config, weights: Weights) -> str:

@@ -1,7 +1,7 @@
 """A decoder's cache in pages, and the CPU's operations on it.
 
 A page holds 64 positions of one sequence in float16: for each layer and key head, the keys as [element, position], and
-then the values as [position, element]. Both operations work on *runs*, the rows of an int64 table with the fields of
+then the values as [position, element]. Writing and reading work on *runs*, the rows of an int64 table with the fields of
 `Run`: a few neighbouring tokens of one sequence. The caller answers for these, and for the table of page numbers.
 """
 
@@ -14,6 +14,7 @@ from hybrid.ir.base.dtypes import float32, uint8
 from hybrid.ir.base.types import TensorType
 
 PAGE = 64
+SEGMENT = 4  # pages that get a softmax of their own
 _LINE = 16  # floats
 _RUN_QUERIES = 48
 
@@ -61,7 +62,13 @@ def remember_type(*operands: TensorType, layout: PageLayout) -> TensorType:
 def recall_type(*operands: TensorType, layout: PageLayout, parts: Any, **_: Any) -> TensorType:
     """Of the cache, the layer, runs, page numbers, queries, and the result of `remember`.
 
-    Threads may share one query's keys in `parts`. Each gives its softmax's mix of values, and at `room` the logarithm
-    of that softmax's denominator.
+    Each of the `parts` gives a mix of values that is still to be divided, and from `room` on the sum of its weights and
+    the score that has the weight 1. There is one part, or for threads to share a query one for each segment. Segments
+    are joined in the same way either way, so a token's result has the same bits whatever else is in its step.
     """
     return TensorType(float32, (operands[4].shape[0], layout.heads, parts, layout.room + _LINE))
+
+
+def join_type(parts: TensorType, *, layout: PageLayout) -> TensorType:
+    """Attention's result, from that of `recall`."""
+    return TensorType(float32, (parts.shape[0], layout.heads, layout.size))

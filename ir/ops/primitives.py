@@ -147,6 +147,7 @@ ROUTINES: dict[str, Operation] = {
     "panel_lookup": Operation("sequential", panels.lookup_type, NotImplemented, version=None),
     "remember": Operation("sequential", paged.remember_type, NotImplemented, version=None),
     "recall": Operation("sequential", paged.recall_type, NotImplemented, version=None),
+    "join_parts": Operation("sequential", paged.join_type, NotImplemented, version=None),
 }
 
 # Primitives and composites by name; `composites` adds its own.

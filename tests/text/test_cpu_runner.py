@@ -84,6 +84,18 @@ def test_attention_on_other_targets(isa):
     assert error(in_steps(CpuRunner(config, weights, isa=isa), IDS, STEPS), expected(IDS)) < 5e-3
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("isa", ISAS[:2])
+def test_logits_have_the_same_bits_whatever_the_steps_and_threads(isa):
+    """Rounding activations to bytes would turn a difference in the last bit into one that changes tokens."""
+    layers = (LayerSettings(64, window=300), LayerSettings(32, Rotation((1.0, 0.1)), experts=4), LayerSettings(32))
+    config = config_of(width=32, heads=4, head_size=8, layers=layers, chosen_experts=2, context=1024)
+    (weights, _), ids = pair(config, "Q4_0"), IDS * 4
+    whole = in_steps(CpuRunner(config, weights, threads=1, isa=isa), ids, [500, 300])
+    pieces = in_steps(CpuRunner(config, weights, threads=3, isa=isa), ids, [255, 1, 1, 250, 9, *[1] * 60, 220, 3, 1])
+    np.testing.assert_array_equal(whole, pieces)
+
+
 def test_forks_and_batches_leave_each_sequence_its_own_past():
     config = dataclasses.replace(config_of(), context=160)
     weights, expected = pair(config, "F32")

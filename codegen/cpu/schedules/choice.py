@@ -11,7 +11,7 @@ from hybrid.codegen.cpu.schedules.forests import ForestSchedule
 from hybrid.codegen.cpu.schedules.integer import IntegerSchedule, lacks_byte_products
 from hybrid.codegen.cpu.schedules.integer_winograd import IntegerWinogradSchedule, gains_by_transforming
 from hybrid.codegen.cpu.schedules.loops import LoopsSchedule
-from hybrid.codegen.cpu.schedules.paged_attention import RecallSchedule, RememberSchedule
+from hybrid.codegen.cpu.schedules.paged_attention import JoinSchedule, RecallSchedule, RememberSchedule
 from hybrid.codegen.cpu.schedules.panel_products import LookupSchedule, PanelProductSchedule, SlicingSchedule
 from hybrid.codegen.cpu.schedules.schedule import Schedule
 from hybrid.codegen.cpu.schedules.sequential import ScanSchedule, ScatterSchedule
@@ -37,6 +37,7 @@ _ROUTINES: dict[str, type[Schedule]] = {
     "panel_lookup": LookupSchedule,
     "remember": RememberSchedule,
     "recall": RecallSchedule,
+    "join_parts": JoinSchedule,
 }
 
 

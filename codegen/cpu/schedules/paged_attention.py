@@ -10,14 +10,14 @@ from typing import Any, NamedTuple
 
 from hybrid.codegen.cpu.counts import Dims, Number, counted
 from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, ceildiv
-from hybrid.codegen.cpu.llvm.functions import log, softmax_exp
+from hybrid.codegen.cpu.llvm.functions import softmax_exp
 from hybrid.codegen.cpu.llvm.scalar_ops import across_lanes, narrowed_floats, widened_halves
 from hybrid.codegen.cpu.schedules.schedule import CACHE_LINE, Frame, Launch, RoutineSchedule, padded
 from hybrid.codegen.cpu.schedules.tiles import tile_rows
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base.dtypes import float32
 from hybrid.ir.kernel.kernels import Kernel
-from hybrid.ir.ops.paged import PAGE, PageLayout, Run
+from hybrid.ir.ops.paged import PAGE, SEGMENT, PageLayout, Run
 
 _LINE = CACHE_LINE // 4
 _NO_PEAK = -3e38  # finite, so that a page with no visible key changes nothing
@@ -27,6 +27,7 @@ class _PagedSchedule(RoutineSchedule):
     def __init__(self, kernel: Kernel, target: Target) -> None:
         super().__init__(kernel, target)
         self.layout: PageLayout = self.settings["layout"]
+        self.lanes, self.flushes_denormals = max(target.lanes(float32), 4), True
 
     def head_units(self, dims: Dims) -> Number:
         return counted(self.anchor.shapes[2][0], dims) * self.layout.key_heads
@@ -43,9 +44,27 @@ class _PagedSchedule(RoutineSchedule):
     def lines(self, f: Function, start: Value) -> Iterator[tuple[int, Value]]:
         """The vectors of one head, padded with zeros."""
         for first in range(0, self.layout.size, _LINE):
-            rest = self.layout.size - first
-            mask = f.constants(range(_LINE)) < rest if rest < _LINE else None
-            yield first, f.load(f.at(start, first, "float"), "float", _LINE, mask)
+            yield first, f.load(f.at(start, first, "float"), "float", _LINE, self.mask(f, first))
+
+    def mask(self, f: Function, first: int) -> Value | None:
+        return f.constants(range(_LINE)) < self.layout.size - first if first + _LINE > self.layout.size else None
+
+    def clear(self, f: Function, part: Value) -> None:
+        """Makes it one without keys."""
+        f.store(f.constant(0, "float", self.layout.room + _LINE), part)
+        f.put(part, self.layout.room + 1, f.constant(_NO_PEAK, "float"))
+
+    def join(self, f: Function, part: Value, mix: Value, total: Value, peak: Value) -> None:
+        """Adds later keys to a part. Where either side has none, the result is exactly the other."""
+        room = self.layout.room
+        own_total, own_peak = (f.get(part, room + number, "float") for number in (0, 1))
+        highest = _larger(own_peak, peak)
+        own, new = (softmax_exp(f.like(x - highest, "float", self.lanes), self.target) for x in (own_peak, peak))
+        for first in range(0, room, self.lanes):
+            before, more = (f.load(f.at(x, first, "float"), "float", self.lanes) for x in (part, mix))
+            f.store(f.fma(more, new, before * own), f.at(part, first, "float"))
+        f.put(part, room, f.shuffle(totals := f.fma(total, new, own * own_total), totals, [0]))
+        f.put(part, room + 1, highest)
 
 
 class RememberSchedule(_PagedSchedule):
@@ -89,7 +108,7 @@ class RecallSchedule(_PagedSchedule):
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
         super().__init__(kernel, target)
-        layout, self.lanes, self.flushes_denormals = self.layout, max(target.lanes(float32), 4), True
+        layout = self.layout
         self.sharing, self.vectors = layout.heads // layout.key_heads, target.registers // 8
         self.tall = tile_rows(target, self.vectors)
         self.short = ceildiv(self.sharing, ceildiv(self.sharing, self.tall))  # fits one token's queries
@@ -115,18 +134,33 @@ class RecallSchedule(_PagedSchedule):
             row, count, position, table = self.run_of(frame, number)
             rows, end = count * self.sharing, position + count
             low = f.maximum(position + 1 - window, 0) // PAGE if window else 0
-            first, last = ((ceildiv(end, PAGE) - low) * each // parts + low for each in (part, part + 1))
+            high, start = ceildiv(end, PAGE), (low // SEGMENT + part) * SEGMENT
             self._start(frame, at, row, rows, head)
-            for page in f.loop(first, last):
-                keys, ahead = (self.keys_of(frame, table + x, head) for x in (page, f.minimum(page + 1, last - 1)))
-                values, next_values = (f.at(x, PAGE * layout.size, "i16") for x in (keys, ahead))
-                self._multiply(f, rows, at.queries, layout.room, keys, layout.size, PAGE, at.scores, ahead)
-                self._weigh(f, at, count, position - page * PAGE)
-                filled = f.minimum(end - page * PAGE, PAGE)  # what lies beyond may be anything, NaN too
-                self._multiply(f, rows, at.scores, PAGE, values, filled, layout.room, at.sums, next_values, at.decays)
             for query in f.loop(0, rows):
-                place = (self._query_number(row, query, head) * parts + part) * (layout.room + _LINE)
-                self._finish(f, at, query, f.at(self.result(frame), place, "float"))
+                self.clear(f, self._part(frame, row, query, head, part))
+            stop = f.select(f.compare("eq", parts, 1), high, f.minimum(start + SEGMENT, high))
+            for first in f.loop(start, stop, SEGMENT):
+                self._clear_sums(f, at, rows)
+                for page in f.loop(f.maximum(first, low), f.minimum(first + SEGMENT, high)):
+                    keys, ahead = (self.keys_of(frame, table + x, head) for x in (page, f.minimum(page + 1, high - 1)))
+                    self._attend(f, at, keys, ahead, count, position - page * PAGE)
+                for query in f.loop(0, rows):
+                    total = across_lanes(f.load(f.at(at.totals, query * self.lanes, "float"), "float", self.lanes), add)
+                    mix, peak = f.at(at.sums, query * layout.room, "float"), f.get(at.peaks, query, "float")
+                    self.join(f, self._part(frame, row, query, head, part), mix, total, peak)
+
+    def _attend(self, f: Function, at: _Scratch, keys: Value, ahead: Value, tokens: Value, own: Value) -> None:
+        """To one page, in which the first token has the place `own`. The page `ahead` is fetched meanwhile."""
+        layout, rows = self.layout, tokens * self.sharing
+        values, next_values = (f.at(x, PAGE * layout.size, "i16") for x in (keys, ahead))
+        self._multiply(f, rows, at.queries, layout.room, keys, layout.size, PAGE, at.scores, ahead)
+        self._weigh(f, at, tokens, own)
+        filled = f.minimum(own + tokens, PAGE)  # what lies beyond may be anything, NaN too
+        self._multiply(f, rows, at.scores, PAGE, values, filled, layout.room, at.sums, next_values, at.decays)
+
+    def _part(self, frame: Frame, row: Value, query: Value, head: Value, part: Value) -> Value:
+        number = self._query_number(row, query, head) * frame.origin.size(self.settings["parts"]) + part
+        return frame.origin.f.at(self.result(frame), number * (self.layout.room + _LINE), "float")
 
     def _query_number(self, row: Value, query: Value, head: Value) -> Value:
         token, member = divmod(query, self.sharing)
@@ -139,7 +173,10 @@ class RecallSchedule(_PagedSchedule):
             source = f.at(self.operands(frame)[4], self._query_number(row, query, head) * layout.size, "float")
             for first, line in self.lines(f, source):
                 f.store(line * self.settings["scale"], f.at(at.queries, query * layout.room + first, "float"))
-                f.store(f.constant(0, "float", _LINE), f.at(at.sums, query * layout.room + first, "float"))
+
+    def _clear_sums(self, f: Function, at: _Scratch, rows: Value) -> None:
+        for query in f.loop(0, rows):
+            f.store(f.constant(0, "float", self.layout.room), f.at(at.sums, query * self.layout.room, "float"))
             f.store(f.constant(0, "float", self.lanes), f.at(at.totals, query * self.lanes, "float"))
             f.put(at.peaks, query, f.constant(_NO_PEAK, "float"))
 
@@ -165,8 +202,9 @@ class RecallSchedule(_PagedSchedule):
             corner, start = f.at(out, first * width + column, "float"), f.at(left, first * stride, "float")
             places = {(row, vector): f.at(corner, row * width + vector * lanes, "float") for row, vector in cells}
             sums = {cell: f.variable(0, "float", lanes) for cell in cells}
-            for cell in cells if decays else ():
-                sums[cell].value = f.load(places[cell], "float", lanes) * f.get(decays, first + cell[0], "float")
+            for cell in cells:
+                if decays is not None:
+                    sums[cell].value = f.load(places[cell], "float", lanes) * f.get(decays, first + cell[0], "float")
             for k in f.loop(0, depth, carry=list(sums.values())):
                 line = f.at(right, k * width + column, "i16")
                 for byte in range(0, 2 * vectors * lanes, CACHE_LINE):
@@ -191,9 +229,6 @@ class RecallSchedule(_PagedSchedule):
         """Turns scores into weights below each row's peak so far. `own` is the first token's place in the page."""
         lanes, window = self.lanes, self.settings["window"]
 
-        def larger(a: Value, b: Value) -> Value:
-            return f.select(b > a, b, a)  # NaN need not win here: it reaches the total through exp
-
         def row(query: Value) -> list[Value]:
             return [f.at(f.at(at.scores, query * PAGE, "float"), first, "float") for first in range(0, PAGE, lanes)]
 
@@ -205,10 +240,10 @@ class RecallSchedule(_PagedSchedule):
                 seen = (slots <= last) & (slots > last - window) if window else slots <= last
                 f.store(f.select(seen, f.load(place, "float", lanes), -math.inf), place)
         for query in f.loop(0, tokens * self.sharing):
-            peak = across_lanes(_folded([f.load(place, "float", lanes) for place in row(query)], larger), larger)
+            peak = across_lanes(_folded([f.load(place, "float", lanes) for place in row(query)], _larger), _larger)
             before = f.get(at.peaks, query, "float")
-            f.put(at.peaks, query, larger(before, peak))
-            f.put(at.decays, query, before - larger(before, peak))
+            f.put(at.peaks, query, _larger(before, peak))
+            f.put(at.decays, query, before - _larger(before, peak))
         for query in f.loop(0, tokens * self.sharing, lanes):
             place = f.at(at.decays, query, "float")
             f.store(softmax_exp(f.load(place, "float", lanes), self.target), place)
@@ -221,14 +256,25 @@ class RecallSchedule(_PagedSchedule):
                 f.fma(f.load(total, "float", lanes), f.get(at.decays, query, "float"), _folded(weights, add)), total
             )
 
-    def _finish(self, f: Function, at: _Scratch, query: Value, out: Value) -> None:
-        room = self.layout.room
-        total = across_lanes(f.load(f.at(at.totals, query * self.lanes, "float"), "float", self.lanes), add)
-        scale = f.select(total.eq(0), 0, f.constant(1, "float") / total)  # a part may have no key
-        for first in range(0, room, _LINE):
-            sums = f.load(f.at(at.sums, query * room + first, "float"), "float", _LINE)
-            f.store(sums * scale, f.at(out, first, "float"))
-        f.put(out, room, log(total) + f.get(at.peaks, query, "float"))
+
+class JoinSchedule(_PagedSchedule):
+    def launch(self, dims: Dims, threads: Number) -> Launch:
+        return Launch(counted(self.anchor.shapes[0][0], dims) * self.layout.heads, 4 * (self.layout.room + _LINE))
+
+    def emit(self, f: Function, frame: Frame) -> None:
+        room, size, parts = self.layout.room, self.layout.size, frame.origin.size(self.anchor.shapes[0][2])
+        for query in f.loop(frame.begin, frame.end):
+            self.clear(f, frame.scratch)
+            for part in f.loop(query * parts, query * parts + parts):
+                mix = f.at(self.operands(frame)[0], part * (room + _LINE), "float")
+                self.join(f, frame.scratch, mix, f.get(mix, room, "float"), f.get(mix, room + 1, "float"))
+            scale = f.constant(1, "float") / f.get(frame.scratch, room, "float")
+            for first, line in self.lines(f, frame.scratch):
+                f.store(line * scale, f.at(self.result(frame), query * size + first, "float"), self.mask(f, first))
+
+
+def _larger(a: Value, b: Value) -> Value:
+    return a.function.select(b > a, b, a)  # NaN need not win here: it reaches the total through exp
 
 
 def _folded(values: Sequence[Value], fold: Callable[[Value, Value], Value]) -> Value:
