@@ -100,8 +100,8 @@ class PanelProductSchedule(RoutineSchedule):
     def __init__(self, kernel: Kernel, target: Target) -> None:
         super().__init__(kernel, target)
         self.form, self.helpers = FORMATS[self.settings["kind"]], [Sweep(self.settings["kind"], target)]
-        self.columns, self.slices = self.settings["columns"], evaluate(self.anchor.shapes[0][0], {})
-        self.panels, self.has_experts = ceildiv(self.columns, WIDTH), len(self.anchor.slots) == 3
+        self.columns, self.slices = int(self.settings["columns"]), evaluate(self.anchor.shapes[0][0], {})
+        self.panels, self.has_experts = -(-self.columns // WIDTH), len(self.anchor.slots) == 3
         self.panel_bytes = self.form.panel_bytes(self.slices * self.form.slice)
         fitting = _BLOCK_BYTES // (self.slices * slice_bytes(self.form.group))
         self.most_rows = padded(min(max(fitting, _BLOCK_ROWS[0]), _BLOCK_ROWS[1]), 4)
@@ -186,7 +186,7 @@ class LookupSchedule(RoutineSchedule):
         return Launch(counted(extent(self.anchor.row), dims), 4 * padded(self.settings["depth"], FLOAT_SLICE))
 
     def cycles(self, dims: Dims) -> Number:
-        return counted(extent(self.anchor.row), dims) * self.settings["depth"]
+        return counted(extent(self.anchor.row), dims) * int(self.settings["depth"])
 
     def emit(self, f: Function, frame: Frame) -> None:
         (weights, ids), kind, depth = self.operands(frame), self.settings["kind"], self.settings["depth"]

@@ -74,13 +74,12 @@ class Sweep(NamedTuple):
                     for column in f.loop(0, WIDTH, vectors * self.lanes):
                         columns = [column + vector * self.lanes for vector in range(vectors)]
                         blocks = [Block(self.kind, x, at, self.lanes, self.target) for x in starts for at in columns]
-                        self._slice(
-                            f, blocks, number, slices, call.rows, f.at(call.sums, line * WIDTH + column, "float")
-                        )
+                        sums = f.at(call.sums, line * WIDTH + column, "float")
+                        self._slice(f, blocks, number, call._replace(slices=slices, sums=sums))
         return module([(f, None)], self.target.vector_bytes)
 
-    def _slice(self, f: Function, blocks: Sequence[Block], number: int, slices: Value, rows: Int, sums: Value) -> None:
-        form, lanes = FORMATS[self.kind], self.lanes
+    def _slice(self, f: Function, blocks: Sequence[Block], number: int, call: SweepCall) -> None:
+        form, lanes, rows = FORMATS[self.kind], self.lanes, call.rows
         multiply: _Multiply = (
             partial(self._with_codes, [each.groups(number) for each in blocks])
             if form.bits
@@ -89,7 +88,9 @@ class Sweep(NamedTuple):
         size, whole = slice_bytes(form.group), rows & -_ROWS
         for height, begin, end in ((_ROWS, 0, whole), (1, whole, rows)):
             for first in f.loop(begin, end, height):
-                start, line = f.at(slices, first * size, "i8"), f.at(sums, first * (2 * WIDTH), "float")
+                start, line = f.at(call.slices, first * size, "i8"), f.at(call.sums, first * (2 * WIDTH), "float")
+                for byte in range(0, height * size, CACHE_LINE) if height > 1 else ():
+                    f.prefetch(f.at(f.at(start, call.slice_stride, "i8"), byte, "i8"), level=1)
                 cells = [(row, vector) for row in range(height) for vector in range(len(blocks))]
                 places = {cell: f.at(line, cell[0] * 2 * WIDTH + cell[1] * lanes, "float") for cell in cells}
                 for cell, total in multiply([f.at(start, row * size, "i8") for row in range(height)], places).items():
@@ -107,7 +108,8 @@ class Sweep(NamedTuple):
 
     def _with_codes(self, weights: Sequence[Sequence[Group]], rows: Sequence[Value], places: _Cells) -> _Cells:
         f, form, lanes = rows[0].function, FORMATS[self.kind], self.lanes
-        quads, totals = form.group // 4, {}
+        quads = form.group // 4
+        totals: _Cells = {}
         summer = quad_sums(form.bits, quads, self.target)
         for number, groups in enumerate(zip(*weights, strict=True)):
             starts = [f.at(row, number * (quads + len(GroupFields)), "i32") for row in rows]
