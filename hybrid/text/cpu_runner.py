@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from hashlib import sha256
 from pathlib import Path
 
@@ -18,11 +17,10 @@ from hybrid.runtime.cpu.host import checked_threads, host_target
 from hybrid.runtime.cpu.kept import kept_runner
 from hybrid.text.config import Config
 from hybrid.text.cpu_pages import PagedCache, Pool
-from hybrid.text.cpu_weights import fillers, room_for
+from hybrid.text.cpu_weights import packed
 from hybrid.text.runner import Feed
 from hybrid.text.stored import Weights
 
-_MAX_READERS = 8
 _UNITS_PER_THREAD = 6  # of attention, below which they would not share it evenly
 _TRACING_PACKAGES = ("core", "ops", "nn", "text")
 
@@ -34,7 +32,7 @@ class CpuRunner:
         self._threads, target = checked_threads(threads), host_target(isa)
         self._layout = layout = PageLayout(len(config.layers), config.heads, config.key_heads, config.head_size)
         self._pool, self.position_bytes = Pool(layout.page_bytes, config.context), layout.page_bytes // PAGE
-        arrays = room_for(weights)
+        arrays = packed(weights, self._threads)
         self._weights = list(arrays.values())
         ports = [
             Port("ids", int64, (dim("tokens"),)),
@@ -52,14 +50,7 @@ class CpuRunner:
 
             return step_graph(config, weights, layout, ports)
 
-        with ThreadPoolExecutor(min(self._threads, _MAX_READERS)) as readers:
-            try:
-                jobs = [readers.submit(job) for name, x in weights.items() for job in fillers(x, arrays[name])]
-                self._program = kept_runner(_key(config, weights), ports, trace, target, self._threads)
-                for job in jobs:
-                    job.result()
-            finally:
-                readers.shutdown(cancel_futures=True)
+        self._program = kept_runner(_key(config, weights), ports, trace, target, self._threads)
 
     def new_cache(self) -> PagedCache:
         return PagedCache(self._pool)

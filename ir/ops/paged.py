@@ -1,7 +1,7 @@
 """A decoder's cache in pages, and the CPU's operations on it.
 
 A page holds 64 positions of one sequence in float16: for each layer and key head, the keys as [element, position], and
-then the values as [position, element]. Writing and reading work on *runs*, the rows of an int64 table with the fields of
+then the values as [position, element]. Writing and reading work on *runs*, rows of an int64 table with the fields of
 `Run`: a few neighbouring tokens of one sequence. The caller answers for these, and for the table of page numbers.
 """
 

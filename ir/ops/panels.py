@@ -11,12 +11,9 @@ is 32 elements in groups, each group with its levels of -127 to 127 and then the
 from __future__ import annotations
 
 from enum import IntEnum
-from functools import cache
 from typing import Any, NamedTuple
 
-import numpy as np
-
-from hybrid.ir.base.dtypes import Array, float32, uint8
+from hybrid.ir.base.dtypes import float32, uint8
 from hybrid.ir.base.types import TensorType
 
 WIDTH = 16
@@ -40,7 +37,7 @@ class Format(NamedTuple):
     bits: int = 0  # of a decoded code, or 0 for floats. Those of 8 bits are signed, and `zero` makes them unsigned
     zero: int = 0
     group: int = 0
-    fifth_bits: int | None = None  # the place of a word with a bit for each element
+    fifth_bits: int | None = None  # the place of a word in which bit `4 * quad + byte` moves to `8 * byte + quad`
 
     @property
     def nbytes(self) -> int:
@@ -88,29 +85,6 @@ FORMATS = {
 def slice_bytes(group: int) -> int:
     """Of one row."""
     return CODE_SLICE // group * (group + 4 * len(GroupFields)) if group else 4 * FLOAT_SLICE
-
-
-@cache
-def _regrouped() -> Array:
-    """For each 16 bits, the word that has bit `4 * quad + byte` at `8 * byte + quad`."""
-    values = np.arange(1 << 16, dtype=np.uint32)
-    return np.asarray(sum((values >> bit & 1) << 8 * (bit % 4) + bit // 4 for bit in range(16)))
-
-
-def pack(rows: Array, kind: str, out: Array) -> None:
-    """Fills the bytes of whole panels from rows of a file's bytes, padding both of their axes with zeros."""
-    form = FORMATS[kind]
-    if any(padding := (-len(rows) % WIDTH, -rows.shape[1] % form.nbytes)):
-        rows = np.pad(rows, [(0, each) for each in padding])
-    source = rows.reshape(len(rows) // WIDTH, WIDTH, -1, form.nbytes)
-    blocks = out.reshape(len(source), source.shape[2], form.nbytes * WIDTH)
-    for start, size, length in form.fields:
-        items, place = source[..., start : start + length].view(f"u{size}"), form.place(start)
-        if start == form.fifth_bits:
-            halves = _regrouped().take(items.view(np.uint16))
-            items = halves[..., :1] | halves[..., 1:] << 4
-        target = blocks[..., place : place + length * WIDTH].view(items.dtype)
-        target.reshape(*blocks.shape[:2], -1, WIDTH)[...] = items.transpose(0, 2, 3, 1)
 
 
 def slices_type(x: TensorType, *, group: int, zero: int) -> TensorType:

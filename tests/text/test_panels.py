@@ -15,7 +15,7 @@ from hybrid.runtime.base.backend import Options
 from hybrid.runtime.cpu import executable, jit
 from hybrid.runtime.cpu.host import host_targets
 from hybrid.runtime.pipeline import compile_graph
-from hybrid.text.cpu_weights import fillers, room_for
+from hybrid.text import cpu_weights
 from hybrid.text.stored import StoredTensor
 
 FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": bfloat16.numpy}
@@ -46,9 +46,7 @@ def layer(kind, target, monkeypatch):
     """The weights as floats, and a function that gives a product with the first expert, with all, and some rows."""
     form = FORMATS[kind]
     tensor = stored(kind, (EXPERTS, COLUMNS, depth := 3 * form.block + 5 * (kind in FLOATS)), np.random.default_rng(0))
-    packed = room_for({"weights": tensor})["weights"]
-    for job in fillers(tensor, packed):
-        job()
+    packed = cpu_weights.packed({"weights": tensor}, 2)["weights"]
     with Builder().active() as builder:
         x = builder.parameter("x", TensorType(float32, (dim("rows"), depth)))
         experts, ids = (builder.parameter(name, TensorType(int64, (dim("rows"),))) for name in ("experts", "ids"))
