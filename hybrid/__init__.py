@@ -4,12 +4,14 @@ import importlib as _importlib
 import math as _math
 import os as _os
 from typing import TYPE_CHECKING as _TYPE_CHECKING
+from typing import Any as _Any
 
 # In a checkout, ir/, codegen/ and runtime/ stand beside this folder; an installation has them inside it.
 if not _os.path.isdir(_os.path.join(__path__[0], "ir")):
     __path__.append(_os.path.dirname(__path__[0]))
 
 from hybrid import autograd, cpu, cuda, gpu, linalg, random
+from hybrid import late_names as _late
 from hybrid.autograd.modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from hybrid.compiler.compiling import compile
 from hybrid.compiler.program import Program
@@ -211,29 +213,20 @@ if _TYPE_CHECKING:
     from hybrid.compiler.tracing import trace
     from hybrid.training.checkpoints import load, save
     from hybrid.training.fitting import History, fit
-else:
-    _LATE_MODULES = ("grx", "inspect", "nn", "onnx", "onnxruntime", "optim", "text", "utils")
-    _LATE_NAMES = {
-        "jit": "compiler.steps.jit",
-        "trace": "compiler.tracing",
-        "load": "training.checkpoints",
-        "save": "training.checkpoints",
-        "History": "training.fitting",
-        "fit": "training.fitting",
-    }
 
-    def __getattr__(name: str) -> object:
-        """What running a stored model does not need is imported on first use, so that a process starts sooner."""
-        if name in _LATE_MODULES:
-            return _importlib.import_module(f"hybrid.{name}")
-        if name not in _LATE_NAMES:
-            raise AttributeError(f"module 'hybrid' has no attribute {name!r}")
-        globals()[name] = getattr(_importlib.import_module(f"hybrid.{_LATE_NAMES[name]}"), name)
-        return globals()[name]
 
-    def __dir__() -> list[str]:
-        """Leaves out the internal packages, which importing made attributes."""
-        return [*__all__, "inspect", "onnx", "onnxruntime", "text", "__version__"]
+def __getattr__(name: str) -> _Any:
+    if name in _late.MODULES or name in _late.OPTIONAL_MODULES:
+        return _importlib.import_module(f"hybrid.{name}")
+    if name not in _late.NAMES:
+        raise AttributeError(f"module 'hybrid' has no attribute {name!r}")
+    globals()[name] = getattr(_importlib.import_module(f"hybrid.{_late.NAMES[name]}"), name)
+    return globals()[name]
+
+
+def __dir__() -> list[str]:
+    """Leaves out the internal packages, which importing made attributes."""
+    return [*__all__, *_late.OPTIONAL_MODULES, "__version__"]
 
 
 __all__ = [
@@ -260,5 +253,6 @@ __all__ = [
     "uint64", "unbind", "unflatten", "unique", "unsqueeze", "utils", "var", "where", "while_loop", "zeros",
     "zeros_like",
 ]  # fmt: skip
+__all__ += sorted({*_late.MODULES, *_late.NAMES}.difference(__all__))
 
 _explain_misuse(globals())

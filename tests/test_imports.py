@@ -23,7 +23,7 @@ LAYERS = """
     runtime.base
     runtime.cpu runtime.gpu
     runtime
-    core
+    core late_names
     ops
     autograd
     tensors numpy_protocols linalg
