@@ -7,13 +7,17 @@ loss = step(torch.tensor(x), torch.tensor(y))
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any
 
 import numpy as np
 
+from benchmarks.training_real_models import lora, lstm, resnet18, unet
+
 WORKLOADS = ("mlp", "cnn", "gpt")
+REAL_MODELS = ("resnet18", "nanogpt", "unet", "lstm", "lora")
 
 
 def mlp(lib: ModuleType) -> Any:
@@ -35,7 +39,9 @@ def cnn(lib: ModuleType) -> Any:
     )  # fmt: skip
 
 
-def gpt(lib: ModuleType, vocabulary: int = 256, width: int = 128, heads: int = 4, depth: int = 4) -> Any:
+def gpt(
+    lib: ModuleType, vocabulary: int = 256, width: int = 128, heads: int = 4, depth: int = 4, context: int = 64
+) -> Any:
     nn, F = lib.nn, lib.nn.functional
 
     class Block(nn.Module):
@@ -58,7 +64,7 @@ def gpt(lib: ModuleType, vocabulary: int = 256, width: int = 128, heads: int = 4
     class Gpt(nn.Module):
         def __init__(self) -> None:
             super().__init__()
-            self.token, self.position = nn.Embedding(vocabulary, width), nn.Embedding(64, width)
+            self.token, self.position = nn.Embedding(vocabulary, width), nn.Embedding(context, width)
             self.blocks = nn.Sequential(*(Block() for _ in range(depth)))
             self.norm, self.head = nn.LayerNorm(width), nn.Linear(width, vocabulary)
 
@@ -72,14 +78,27 @@ def gpt(lib: ModuleType, vocabulary: int = 256, width: int = 128, heads: int = 4
 def build(name: str, lib: ModuleType) -> tuple[Any, np.ndarray, np.ndarray]:
     """The model, and one batch of inputs and class labels."""
     rng = np.random.default_rng(0)
-    if name == "gpt":
-        return gpt(lib), rng.integers(0, 256, (16, 64)), rng.integers(0, 256, 16 * 64)
-    images = rng.standard_normal((64, 1, 28, 28), dtype=np.float32)
-    return {"mlp": mlp, "cnn": cnn}[name](lib), images, rng.integers(0, 10, 64)
+
+    def text(vocabulary: int, *shape: int) -> tuple[np.ndarray, np.ndarray]:
+        return rng.integers(0, vocabulary, shape), rng.integers(0, vocabulary, math.prod(shape))
+
+    def images(classes: int, labels: int, *shape: int) -> tuple[np.ndarray, np.ndarray]:
+        return rng.standard_normal(shape, dtype=np.float32), rng.integers(0, classes, labels)
+
+    return {
+        "mlp": lambda: (mlp(lib), *images(10, 64, 64, 1, 28, 28)),
+        "cnn": lambda: (cnn(lib), *images(10, 64, 64, 1, 28, 28)),
+        "gpt": lambda: (gpt(lib), *text(256, 16, 64)),
+        "resnet18": lambda: (resnet18(lib), *images(10, 32, 32, 3, 32, 32)),
+        "nanogpt": lambda: (gpt(lib, 65, 256, context=128), *text(65, 12, 128)),
+        "unet": lambda: (unet(lib), *images(4, 8 * 64 * 64, 8, 3, 64, 64)),
+        "lstm": lambda: (lstm(lib), *text(10_000, 35, 20)),
+        "lora": lambda: (lora(lib, 40), *text(49_152, 1, 40)),
+    }[name]()
 
 
-def make_step(lib: ModuleType, model: Any, **adam_options: object) -> Callable[[Any, Any], Any]:
-    optimizer = lib.optim.Adam(model.parameters(), lr=1e-3, **adam_options)
+def make_step(lib: ModuleType, model: Any, lr: float = 1e-3, **adam_options: object) -> Callable[[Any, Any], Any]:
+    optimizer = lib.optim.Adam([each for each in model.parameters() if each.requires_grad], lr=lr, **adam_options)
 
     def step(x: Any, y: Any) -> Any:
         optimizer.zero_grad()
