@@ -68,6 +68,8 @@ def backpropagate(
             gradient: Any = pending.pop(entry)
             if not entry.has_outlets:
                 gradient = private_total(gradient) if entry.edits_gradient else total_of(gradient)
+            if entry.hooks is not None:
+                gradient = entry.hooks.run(gradient)
             if isinstance(entry, Leaf) if targets is None else entry in targets:
                 found[entry] = dispatch.apply("copy", gradient) if entry.edits_gradient else gradient
             wanted = [parent is not None and (useful is None or parent in useful) for parent in entry.parents]

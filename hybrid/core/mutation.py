@@ -40,7 +40,7 @@ def write(target: Tensor, value: Tensor) -> Tensor:
         _store(target, value)
     if history is not base._record and (trace := active_trace.get()) and not trace.made(base._storage):
         trace.histories.setdefault(base, base._record)
-    base._record = history
+    _set_history(base, history)
     return target
 
 
@@ -64,8 +64,14 @@ def write_at(target: Tensor, key: Key, value: Tensor, adds: bool = False) -> boo
     else:
         _writable(destination)[places] = elements
     target._storage.version += 1
-    base._record = history
+    _set_history(base, history)
     return True
+
+
+def _set_history(base: Tensor, history: tape.Record | None) -> None:
+    if base._record is not None and base._record.hooks is not None:
+        base._record.hooks.follow(history)
+    base._record = history
 
 
 def _is_recorded(base: Tensor, value: Tensor) -> bool:

@@ -78,12 +78,13 @@ Part: TypeAlias = "Tensor | Patch | Share | Spare"
 class Record:
     """A step of the tape. `parents` has the record of each operand that needs a gradient, and None for the rest."""
 
-    __slots__ = ("name", "parents", "time")
+    __slots__ = ("hooks", "name", "parents", "time")
     edits_gradient = False  # whether `propagate` changes what it is given
     has_outlets = False  # whether `propagate` takes the list of shares, and not one total
 
     def __init__(self, name: str, parents: Sequence[Record | None]) -> None:
         self.name, self.parents, self.time = name, parents, next(_clock)
+        self.hooks: Any = None
 
     def propagate(self, gradient: Any, wanted: Sequence[bool]) -> Sequence[Part | None]:
         """The gradient of each wanted operand."""
