@@ -163,6 +163,10 @@ class Trace:
         """Calls, off the tape, a function that depends on nothing but its tensors and hashable values."""
         return function(*arguments)
 
+    def looping_call(self, function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Tensor, ...]:
+        """A `pure_call` of a function whose loops should stay loops."""
+        return tuple(function(*arguments))
+
     def call_in_region(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         """Calls a user's branch or loop body, whose Python runs now, however often a program will run its graph."""
         return function(*arguments)

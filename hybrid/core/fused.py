@@ -17,12 +17,12 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from hybrid.core import dispatch, layout, tape
+from hybrid.core import casting, dispatch, layout, tape
 from hybrid.core.capture import Trace, active_trace
 from hybrid.core.storage import Order, Storage
 from hybrid.ir.base.dtypes import Array, as_dtype, float32, float64
 from hybrid.ir.base.errors import Error
-from hybrid.ir.base.sizes import Size, as_atom, dim
+from hybrid.ir.base.sizes import Size, dim, is_simple
 from hybrid.ir.base.types import TensorType, inverse_order
 from hybrid.ir.ops.primitives import OPERATIONS
 from hybrid.ir.passes.lowering import lower
@@ -77,18 +77,26 @@ def many_passes(*arguments: Any) -> int:
 
 
 def fused(
-    varying: Varying, work: Callable[..., float] = largest, order: Callable[..., Order] = layout.row_major
+    varying: Varying,
+    work: Callable[..., float] = largest,
+    order: Callable[..., Order] = layout.row_major,
+    loops: bool = False,
 ) -> Callable[[F], F]:
     """Decorates a pure function of tensors and hashable values, all given by position, that gives new tensors.
 
     Each hashable value has programs of its own, so a number that users may vary must come as a 0-d tensor.
-    `order` gives the layout of the first result from the arguments.
+    `order` gives the layout of the first result from the arguments. A function that `loops` gives a tuple, and is
+    called off the tape; a step then keeps it whole, and does not unroll it.
     """
 
     def decorate(function: F) -> F:
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
-            if active_trace.get() or work(*arguments) < _threshold.get() or not (arrays := _host_arrays(arguments)):
+            if casting.active.get() is not None:  # no cached program may be traced with autocast on
+                return casting.call(call, "", arguments, {})
+            if trace := active_trace.get():
+                returned = trace.looping_call(function, arguments) if loops else function(*arguments)
+            elif work(*arguments) < _threshold.get() or not (arrays := _host_arrays(arguments)):
                 returned = function(*arguments)
             else:
                 returned = _run(function, varying, arguments, arrays)
@@ -146,16 +154,12 @@ class Operand(NamedTuple):
         name, shape = f"x{len(trace.builder.parameters)}", tuple(self.type.shape[axis] for axis in self.order)
         # An input's size is a number or a name, so one that is worked out, as after pooling, gets a name of its own.
         named = tuple(
-            size if isinstance(size, int) or _is_name(size) else dim(f"{name}_{axis}")
+            size if is_simple(size) else dim(f"{name}_{axis}")
             for axis, size in enumerate(shape)
         )
         stored = dispatch.from_node(trace.builder.parameter(name, TensorType(self.type.dtype, named)))
         stored = dispatch.apply("slice", stored, starts=(0,) * len(shape), steps=(1,) * len(shape), shape=shape)
         return dispatch.from_node(dispatch.value_of(stored.permute(inverse_order(self.order))))
-
-
-def _is_name(size: Size) -> bool:
-    return (atom := as_atom(size)) is not None and atom.kind == "dim"
 
 
 @functools.lru_cache(maxsize=4096)

@@ -135,6 +135,11 @@ def as_atom(size: Size) -> Atom | None:
     return None
 
 
+def is_simple(size: Size) -> bool:
+    """Whether it is a number or a name, as the size of an input must be."""
+    return isinstance(size, int) or ((atom := as_atom(size)) is not None and atom.kind == "dim")
+
+
 OWN_DIM_PREFIX = "#"  # of loops' counters and of sizes from data, so no dimension of an input may start with it
 
 

@@ -15,6 +15,7 @@ from hybrid.ir.base.errors import ArgumentError, Error
 from hybrid.ir.base.sizes import Sym
 from hybrid.ir.base.types import Condition, TensorType, condition_sink
 from hybrid.ir.graph.interpreter import walk
+from hybrid.ir.graph.members import Member
 from hybrid.ir.graph.nodes import Graph, Node, Origin, State, ancestors, dims_in, regions_of
 from hybrid.ir.graph.provenance import Ledger
 from hybrid.ir.graph.weights import Weight, as_weight
@@ -126,7 +127,7 @@ def _exact(value: Any) -> object:
 
 
 def _constant_key(value: Array | Weight) -> object:
-    if value.nbytes <= _SHARED_CONSTANT_BYTES:
+    if value.nbytes <= _SHARED_CONSTANT_BYTES and not isinstance(value, Member):
         return value.dtype, value.shape, np.asarray(value).tobytes()
     return id(value)
 

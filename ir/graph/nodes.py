@@ -18,6 +18,7 @@ from hybrid.ir.base.text import printable, without_folders
 from hybrid.ir.base.types import Condition, TensorType, check_conditions
 from hybrid.ir.graph import export
 from hybrid.ir.graph.interface import Interface
+from hybrid.ir.graph.members import Member
 from hybrid.ir.graph.weights import Weight
 from hybrid.ir.ops.primitives import OPERATIONS, Kind
 
@@ -178,6 +179,7 @@ class Graph:
     conditions: Mapping[Condition, str] = field(default_factory=dict)
     states: tuple[State, ...] = ()
     interface: Interface = field(default_factory=Interface)
+    members: tuple[Member, ...] = ()  # the model's parameters and buffers, used or not
 
     def __post_init__(self) -> None:
         for state in self.states:

@@ -25,7 +25,7 @@ from hybrid.compiler.steps.guards import PLAIN, Guards, is_plain
 from hybrid.compiler.steps.histories import CUT
 from hybrid.compiler.steps.observer import NotUnderstood, Observer
 from hybrid.compiler.steps.recording import Assumption
-from hybrid.core import devices, tape
+from hybrid.core import casting, devices, tape
 from hybrid.core.generator import Generator
 from hybrid.core.storage import Storage, steps_between
 from hybrid.ir.base.dtypes import DType
@@ -108,6 +108,7 @@ class Surroundings:
         self._entries: set[tuple[int, Any]] = set()
         self._pending = deque(roots.items())
         self.guards.value("the default device", devices.get_default_device)
+        self.guards.value("autocast", casting.active.get)
         for ran, (name, *attributes) in self._mentions.paths:
             self._global(ran.namespace, ran.builtins, name, attributes)
         for code, namespace in observer.ours.values():
