@@ -17,7 +17,7 @@ def default_isa() -> str:
 
 
 def default_threads() -> int:
-    """`OMP_NUM_THREADS` if it is set, and otherwise the cores that affinity and the container's quota allow."""
+    """What `set_num_threads` or else `OMP_NUM_THREADS` says, or the cores that affinity and the quota allow."""
     from hybrid.runtime.cpu import host
 
     return host.default_threads()

@@ -1,14 +1,41 @@
 """Top-level names that are imported on first use, so that a process that only runs a stored model starts sooner."""
 
-MODULES = ("grx", "nn", "optim", "utils")
+MODULES = (
+    "accelerator",
+    "amp",
+    "backends",
+    "distributed",
+    "grx",
+    "mps",
+    "multiprocessing",
+    "nn",
+    "optim",
+    "testing",
+    "utils",
+    "version",
+    "xpu",
+)
 # These need optional packages, so `from hybrid import *` leaves them out.
-OPTIONAL_MODULES = ("inspect", "onnx", "onnxruntime", "text")
+OPTIONAL_MODULES = ("inspect", "onnx", "onnxruntime", "text", "vision")
 # Each name, and the module under `hybrid` that defines it.
 NAMES = {
-    "jit": "compiler.steps.jit",
+    "jit": "compiler.scripting",
     "trace": "compiler.tracing",
     "load": "training.checkpoints",
     "save": "training.checkpoints",
     "History": "training.fitting",
     "fit": "training.fitting",
+    "GradScaler": "amp",
+    "autocast": "core.casting",
+    "get_autocast_dtype": "core.casting",
+    "is_autocast_enabled": "core.casting",
+    "set_printoptions": "core.printing",
+    "seed": "random",
+    "are_deterministic_algorithms_enabled": "settings",
+    "get_float32_matmul_precision": "settings",
+    "get_num_threads": "settings",
+    "set_float32_matmul_precision": "settings",
+    "set_num_interop_threads": "settings",
+    "set_num_threads": "settings",
+    "use_deterministic_algorithms": "settings",
 }

@@ -26,13 +26,14 @@ LAYERS = """
     core late_names
     ops
     autograd
-    tensors numpy_protocols linalg
-    nn optim utils random cpu cuda gpu
+    tensors numpy_protocols linalg special sparse late_methods
+    nn optim utils random cpu cuda gpu amp accelerator backends mps xpu version settings testing multiprocessing
+    distributions
     compiler
-    training grx
+    training grx serialization
     onnx model_files
     onnxruntime
-    text inspect serve cluster cli __main__
+    text inspect serve cluster distributed vision cli __main__
 """
 RANKS = {name: rank for rank, line in enumerate(LAYERS.splitlines()) for name in line.split()}
 

@@ -7,7 +7,6 @@ still train ends the whole job.
 from __future__ import annotations
 
 import atexit
-import os
 import sys
 import zlib
 from collections.abc import Iterable, Sequence
@@ -18,6 +17,7 @@ import numpy as np
 from mpi4py import MPI
 
 from hybrid.autograd import no_grad
+from hybrid.cluster import launchers
 from hybrid.compiler.steps.recording import StepTrace
 from hybrid.core import dispatch
 from hybrid.core.capture import active_trace, note_effect
@@ -33,11 +33,6 @@ __all__ = ["average", "average_gradients", "broadcast_weights", "get_rank", "get
 
 _world = MPI.COMM_WORLD.Dup()  # so that our messages never meet the script's own
 _EXITING = -1
-# What launchers tell each process, and the most that it can be in a job of one.
-_LAUNCHER_VARIABLES = {
-    "OMPI_COMM_WORLD_SIZE": 1, "PMI_SIZE": 1, "MV2_COMM_WORLD_SIZE": 1, "SLURM_STEP_NUM_TASKS": 1,
-    "LOCAL_WORLD_SIZE": 1, "GROUP_WORLD_SIZE": 1, "PMIX_RANK": 0, "PMI_RANK": 0, "PALS_RANKID": 0,
-}  # fmt: skip
 
 
 def get_rank() -> int:
@@ -46,6 +41,12 @@ def get_rank() -> int:
 
 def get_world_size() -> int:
     return _world.Get_size()
+
+
+def local_rank() -> int:
+    """This rank's number among those on its machine."""
+    machines = gathered(MPI.Get_processor_name(), "joins the process group")
+    return machines[: get_rank()].count(machines[get_rank()])
 
 
 def shard(dataset: Any) -> Subset:
@@ -114,6 +115,25 @@ def _means(tensors: Sequence[Tensor], what: str) -> list[Tensor]:
     ]
 
 
+def gathered(value: Any, doing: str) -> list[Any]:
+    _meet(doing, doing)
+    return _world.allgather(value)
+
+
+def reduced(values: Array, operation: str) -> Array:
+    _meet(f"{operation} {values.dtype}{values.shape}", f"reduces {values.size:,} elements")
+    total = np.empty_like(values)
+    _world.Allreduce(values, total, getattr(MPI, operation))
+    return total
+
+
+def received(values: Array, source: int) -> Array:
+    """The row-major array, filled with that of rank `source`."""
+    _meet(f"broadcast {source} {values.dtype}{values.shape}", f"takes a tensor from rank {source}")
+    _world.Bcast(values.reshape(-1).view(np.uint8), source)
+    return values
+
+
 def _intentions(own: int) -> list[int]:
     everyone = np.empty(get_world_size(), np.int64)
     _world.Allgather(np.array([own], np.int64), everyone)
@@ -148,13 +168,12 @@ def _on_exit() -> None:
 
 def _refuse_foreign_launcher() -> None:
     """MPI starts as a job of one under a launcher that it cannot talk to, and every process would train alone."""
-    for name, most in _LAUNCHER_VARIABLES.items():
-        if (value := os.environ.get(name, "")).isdecimal() and int(value) > most:
-            library = MPI.get_vendor()[0]
-            raise DeviceError(
-                f"this process is one of several ({name}={value}), but {library}, which mpi4py loaded, sees it alone; "
-                f"start the job with {library}'s own mpiexec, or set MPI4PY_LIBMPI to the launcher's library"
-            )
+    if sign := launchers.sign_of_company():
+        library = MPI.get_vendor()[0]
+        raise DeviceError(
+            f"this process is one of several ({sign}), but {library}, which mpi4py loaded, sees it alone; "
+            f"start the job with {library}'s own mpiexec, or set MPI4PY_LIBMPI to the launcher's library"
+        )
 
 
 if get_world_size() == 1:

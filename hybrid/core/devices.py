@@ -23,9 +23,12 @@ class Device:
     """A place for tensors, named by a string."""
 
     type: str
+    index = None  # there is one of each type
 
-    def __init__(self, type: str | Device) -> None:
+    def __init__(self, type: str | Device, index: int | None = None) -> None:
         name = type.type if isinstance(type, Device) else type
+        if isinstance(name, str):
+            name = (name if index is None else f"{name}:{index}").removesuffix(":0")
         if name not in _KINDS:
             raise DeviceError(f"expected the device {' or '.join(map(repr, _KINDS))}, got {name!r}")
         object.__setattr__(self, "type", name)

@@ -1,5 +1,14 @@
-"""Data sets and their loader."""
+"""Data sets and their loader, recomputation, and TensorBoard logs."""
 
-from hybrid.utils import data
+import importlib
+from typing import Any
 
-__all__ = ["data"]
+from hybrid.utils import checkpoint, data
+
+__all__ = ["checkpoint", "data"]
+
+
+def __getattr__(name: str) -> Any:
+    if name != "tensorboard":  # which needs an optional package
+        raise AttributeError(f"module 'hybrid.utils' has no attribute {name!r}")
+    return importlib.import_module("hybrid.utils.tensorboard")

@@ -16,6 +16,7 @@ from hybrid.codegen.cpu.targets import EXTENSIONS, ISAS, VECTOR_TARGETS, Target,
 from hybrid.ir.base.errors import ArgumentError, DeviceError
 
 MAX_THREADS = 256
+_chosen_threads: int | None = None
 
 
 @cache
@@ -59,8 +60,15 @@ def checked_threads(threads: int | None) -> int:
     return threads or default_threads()
 
 
+def set_default_threads(threads: int) -> None:
+    global _chosen_threads
+    _chosen_threads = checked_threads(threads)
+
+
 def default_threads() -> int:
-    """`OMP_NUM_THREADS` if set, and otherwise the cores that affinity and the container's quota allow."""
+    """The script's choice, else `OMP_NUM_THREADS`, else the cores that affinity and the container's quota allow."""
+    if _chosen_threads:
+        return _chosen_threads
     requested = os.environ.get("OMP_NUM_THREADS", "").partition(",")[0].strip()
     if requested.isdecimal() and int(requested) > 0:
         return min(int(requested), MAX_THREADS)
