@@ -3,6 +3,7 @@
 import json
 import math
 import os
+import pickle
 import subprocess
 import sys
 import tracemalloc
@@ -101,10 +102,10 @@ def test_no_damage_gives_other_values(tmp_path):
 
 
 def test_foreign_files_are_refused_with_the_cause(tmp_path):
-    torch.save({}, tmp_path / "pickle")
-    safetensors.numpy.save_file({}, tmp_path / "newer", {"hybrid.version": "2"})
+    (tmp_path / "pickle").write_bytes(pickle.dumps({}))
+    safetensors.numpy.save_file({}, tmp_path / "newer", {"hybrid.version": "3"})
     safetensors.torch.save_file({"w": torch.zeros(1, dtype=torch.float8_e5m2)}, tmp_path / "float8")
-    for name, cause in (("pickle", "torch.save"), ("newer", "version 1, got '2'"), ("float8", "F8_E5M2")):
+    for name, cause in (("pickle", "torch.save"), ("newer", "1 or 2, got '3'"), ("float8", "F8_E5M2")):
         with pytest.raises(hy.FormatError, match=cause):
             hy.load(tmp_path / name)
 
@@ -117,7 +118,7 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, monkeypatch):
     endless.append(endless)
     hy.save(1, path)
     for unfit, cause in (
-        ({"model": nn.ReLU()}, "state_dict"),
+        ({"model": lambda x: x}, "state_dict"),
         (endless, "nests at most"),
         ({(1,): 2}, "keys"),
         (np.ma.ones(1), "Masked"),

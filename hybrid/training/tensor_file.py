@@ -56,19 +56,49 @@ def pieces(array: Array, dtype: np.dtype[Any]) -> Iterator[memoryview]:
         yield from pieces(array[len(array) // 2 :], dtype)
 
 
-def read_header(stream: BinaryIO) -> tuple[dict[str, Entry], dict[str, str]]:
-    """The tensors in the order of their data, and the metadata. No data is read."""
-    start = stream.read(9)
+def write_bytes(stream: BinaryIO, content: memoryview) -> None:
+    """An unbuffered stream may take only a part at a time."""
+    while len(content):
+        written: int | None = stream.write(content)
+        content = content[len(content) if written is None else written :]
+
+
+def bytes_left(stream: BinaryIO) -> int:
+    position, end = stream.tell(), stream.seek(0, os.SEEK_END)
+    stream.seek(position)
+    return end - position
+
+
+def read_bytes(stream: BinaryIO, count: int, mapped: Array | None, alignment: int) -> Array:
+    """The next bytes: straight into a new array, or a part of the `mapped` file if they are aligned there."""
+    if mapped is not None and (position := stream.tell()) % alignment == 0:
+        return mapped[position : stream.seek(count, os.SEEK_CUR)]
+    content, filled = np.empty(count, np.uint8), 0
+    while filled < count:
+        if not (more := stream.readinto(content[filled:].data)):  # type: ignore[attr-defined]
+            raise FormatError("is damaged: it is cut short")
+        filled += more
+    return content
+
+
+def make_boolean(content: Array) -> None:
+    """Compiled code counts on bytes of 0 and 1."""
+    if content.max(initial=0) > 1:
+        np.minimum(content, 1, out=content)
+
+
+def read_header(stream: BinaryIO, start: bytes = b"") -> tuple[dict[str, Entry], dict[str, str]]:
+    """The tensors in the order of their data, and the metadata. No data is read. `start` has been read already."""
+    start += stream.read(9 - len(start))
     length = int.from_bytes(start[:8], "little")
     if start[8:] != b"{" or not 2 <= length <= MAX_HEADER_BYTES:
-        if start.startswith((b"PK\x03\x04", b"\x80\x02\x8a")):
-            raise FormatError("is a pickle from torch.save; write it with safetensors.torch.save_file instead")
         raise _damaged("it does not start with a header")
-    file_bytes = os.fstat(stream.fileno()).st_size if stream.seekable() else None
+    file_bytes = len(start) + bytes_left(stream) if stream.seekable() else None
     if file_bytes is not None and 8 + length > file_bytes:
         raise _damaged("its header is cut short")
+    text = start[8:] + read_bytes(stream, length - 1, None, 1).data
     try:
-        fields = json.loads((start[8:] + stream.read(length - 1)).decode())
+        fields = json.loads(text.decode())
     except (ValueError, RecursionError) as error:
         raise _damaged(f"its header is no JSON ({error})") from None
     metadata = fields.pop("__metadata__", None) or {}
@@ -95,16 +125,15 @@ def _placed(name: str, field: Any) -> tuple[int, int, str, Entry]:
     raise _damaged(f"{name} has no valid type, shape and place")
 
 
-def read_arrays(stream: BinaryIO, entries: Mapping[str, Entry]) -> dict[str, Array]:
-    """What follows the header, in name order, read straight into the arrays."""
+def read_arrays(stream: BinaryIO, entries: Mapping[str, Entry], mapped: Array | None = None) -> dict[str, Array]:
+    """What follows the header, in name order."""
     arrays = {}
     for name, entry in entries.items():
         try:
-            array = arrays[name] = np.empty(entry.shape, entry.dtype.numpy)
+            content = read_bytes(stream, entry.nbytes, mapped, entry.dtype.itemsize)
+            arrays[name] = content.view(entry.dtype.numpy).reshape(entry.shape)
         except ValueError as error:
-            raise _damaged(f"{name} has an impossible shape ({error})") from None
-        if stream.readinto(array.reshape(-1).view(np.uint8).data) != array.nbytes:  # type: ignore[attr-defined]
-            raise _damaged(f"{name} is cut short")
+            raise _damaged(f"{name} is cut short, or has an impossible shape ({error})") from None
     return dict(sorted(arrays.items()))
 
 
