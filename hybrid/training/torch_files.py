@@ -41,7 +41,7 @@ def is_pytorchs(start: bytes) -> bool:
 
 
 def read(stream: BinaryIO, mapped: Array | None, place: Callable[[Tensor, str], Tensor], records: bool) -> Any:
-    """The saved object, from a stream that can seek. `mapped` has all bytes of the file, if tensors are to use those."""
+    """The saved object, from a stream that can seek. With `mapped`, the whole file, tensors use its bytes."""
     size, origin = tensor_file.bytes_left(stream), stream.tell()
     is_zip = stream.read(4) == _ZIP
     stream.seek(origin)
