@@ -10,6 +10,7 @@ MODULES = (
     "multiprocessing",
     "nn",
     "optim",
+    "serialization",
     "testing",
     "utils",
     "version",
