@@ -10,7 +10,8 @@ from typing import Any as _Any
 if not _os.path.isdir(_os.path.join(__path__[0], "ir")):
     __path__.append(_os.path.dirname(__path__[0]))
 
-from hybrid import autograd, cpu, cuda, gpu, linalg, random
+from hybrid import autograd, cpu, cuda, gpu, random
+from hybrid import catalog as _catalog
 from hybrid import late_names as _late
 from hybrid.autograd.modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
 from hybrid.compiler.compiling import compile
@@ -19,6 +20,7 @@ from hybrid.core.devices import Device as device
 from hybrid.core.devices import get_default_device, set_default_device
 from hybrid.core.dispatch import is_tensor
 from hybrid.core.misuse import explain_misuse as _explain_misuse
+from hybrid.core.size import Size
 from hybrid.ir.base.dtypes import DType as dtype
 from hybrid.ir.base.dtypes import (
     bfloat16,
@@ -51,8 +53,6 @@ from hybrid.ir.base.version import __version__ as __version__
 from hybrid.ir.graph.nodes import Graph
 from hybrid.ops.control import cond, while_loop
 from hybrid.ops.creation import (
-    FloatTensor,
-    LongTensor,
     arange,
     as_tensor,
     empty,
@@ -70,6 +70,16 @@ from hybrid.ops.creation import (
     zeros_like,
 )
 from hybrid.ops.einsum import einsum
+from hybrid.ops.formats import Layout as layout
+from hybrid.ops.formats import (
+    channels_last,
+    channels_last_3d,
+    contiguous_format,
+    memory_format,
+    preserve_format,
+    sparse_coo,
+    strided,
+)
 from hybrid.ops.indexing import gather, index_select, repeat_interleave, scatter, scatter_add, where
 from hybrid.ops.matrices import diag, diagonal, tril, triu
 from hybrid.ops.pointwise import (
@@ -136,7 +146,7 @@ from hybrid.ops.pointwise import (
     trunc,
 )
 from hybrid.ops.products import bmm, dot, matmul, mm, mv, outer
-from hybrid.ops.promotion import finfo
+from hybrid.ops.promotion import finfo, get_default_dtype, set_default_dtype
 from hybrid.ops.reductions import (
     all,
     allclose,
@@ -195,16 +205,28 @@ from hybrid.ops.shapes import (
     unflatten,
     unsqueeze,
 )
+from hybrid.ops.tensor_types import (
+    BFloat16Tensor,
+    BoolTensor,
+    ByteTensor,
+    CharTensor,
+    DoubleTensor,
+    FloatTensor,
+    HalfTensor,
+    IntTensor,
+    LongTensor,
+    ShortTensor,
+    set_default_tensor_type,
+)
 from hybrid.random import Generator, get_rng_state, initial_seed, manual_seed, set_rng_state
 from hybrid.tensors import Tensor
 
-inf, nan, pi = _math.inf, _math.nan, _math.pi
-Size: type = tuple
+e, inf, nan, newaxis, pi = _math.e, _math.inf, _math.nan, None, _math.pi
 clip, concat = clamp, cat
-half, float, double, int, long = float16, float32, float64, int32, int64
+half, float, double, short, int, long = float16, float32, float64, int16, int32, int64
 
 if _TYPE_CHECKING:
-    from hybrid import grx, nn, optim, utils
+    from hybrid import grx, linalg, nn, optim, sparse, special, utils
     from hybrid import inspect as inspect
     from hybrid import onnx as onnx
     from hybrid import onnxruntime as onnxruntime
@@ -216,7 +238,9 @@ if _TYPE_CHECKING:
 
 
 def __getattr__(name: str) -> _Any:
-    if name in _late.MODULES or name in _late.OPTIONAL_MODULES:
+    if name in _catalog.FUNCTIONS:
+        return globals().setdefault(name, _catalog.function(name))
+    if name in _catalog.MODULES or name in _late.MODULES or name in _late.OPTIONAL_MODULES:
         return _importlib.import_module(f"hybrid.{name}")
     if name not in _late.NAMES:
         raise AttributeError(f"module 'hybrid' has no attribute {name!r}")
@@ -253,6 +277,12 @@ __all__ = [
     "uint64", "unbind", "unflatten", "unique", "unsqueeze", "utils", "var", "where", "while_loop", "zeros",
     "zeros_like",
 ]  # fmt: skip
-__all__ += sorted({*_late.MODULES, *_late.NAMES}.difference(__all__))
+__all__ += [
+    "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "HalfTensor", "IntTensor",
+    "ShortTensor", "channels_last", "channels_last_3d", "contiguous_format", "e", "get_default_dtype", "layout",
+    "memory_format", "newaxis", "preserve_format", "set_default_dtype", "set_default_tensor_type", "short", "sparse",
+    "sparse_coo", "special", "strided",
+]  # fmt: skip
+__all__ += sorted({*_late.MODULES, *_late.NAMES, *_catalog.FUNCTIONS}.difference(__all__))
 
 _explain_misuse(globals())

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 
-from hybrid import linalg
 from hybrid.core import dispatch
 from hybrid.ir.base import dtypes
 from hybrid.ops import creation, matrices, pointwise, products, reductions, shapes
@@ -55,6 +54,8 @@ def _dot(a: Any, b: Any) -> Any:
 
 @cache
 def _table() -> Mapping[Any, Callable[..., Any]]:
+    from hybrid import linalg
+
     names = {name: name for name in _SAME_NAME.split()} | _RENAMED
     table: dict[Any, Callable[..., Any]] = {
         **{getattr(np, theirs): getattr(pointwise, ours) for theirs, ours in names.items()},

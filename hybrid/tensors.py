@@ -10,10 +10,12 @@ from typing import Any, Self
 
 import numpy as np
 
-from hybrid import autograd, numpy_protocols
-from hybrid.core import devices, dispatch, layout, misuse, mutation, tape
+from hybrid import autograd, catalog, numpy_protocols
+from hybrid.autograd import hooks
+from hybrid.core import devices, dispatch, misuse, mutation, printing, tape
 from hybrid.core.capture import active_trace
 from hybrid.core.devices import Device, DeviceLike
+from hybrid.core.size import Size
 from hybrid.core.tensor_base import TensorBase
 from hybrid.core.traced_size import TracedSize, for_user
 from hybrid.ir.base import dtypes
@@ -22,6 +24,7 @@ from hybrid.ir.base.errors import ArgumentError, AutogradError, DTypeError, Shap
 from hybrid.ir.base.sizes import Sym
 from hybrid.ops import (
     creation,
+    formats,
     indexing,
     matrices,
     pointwise,
@@ -31,7 +34,10 @@ from hybrid.ops import (
     sampling,
     selection,
     shapes,
+    tensor_types,
 )
+from hybrid.ops.formats import MemoryFormat
+from hybrid.ops.in_place import in_place
 
 _Binary = Callable[["Tensor", Any], "Tensor"]
 
@@ -46,26 +52,6 @@ def _forward(function: Callable[[Any, Any], Tensor]) -> _Binary:
 
 def _reflected(function: Callable[[Any, Any], Tensor]) -> _Binary:
     return lambda self, other: function(other, self) if _is_operand(other) else NotImplemented
-
-
-def _in_place(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    function = misuse.explaining(function, f"{function.__name__}_")
-
-    def method(self: Tensor, *args: Any, **options: Any) -> Tensor:
-        # The tape may save the operands, and must not see the write.
-        before = self
-        if tape.grad_mode.get() and any(isinstance(x, Tensor) and x.requires_grad for x in (self, *args)):
-            before = self.clone()
-        result = function(before, *(before if arg is self else arg for arg in args), **options)
-        if promotion.CATEGORY[result.dtype.kind] > promotion.CATEGORY[self.dtype.kind]:
-            raise DTypeError(f"cannot store a {result.dtype} result in place in a tensor of {self.dtype}")
-        return mutation.write(self, result)
-
-    return method
-
-
-def _converted_to(self: Tensor, dtype: DType) -> Tensor:
-    return promotion.converted(self, as_dtype(dtype))
 
 
 def _converter(dtype: DType) -> Callable[[Tensor], Tensor]:
@@ -85,7 +71,7 @@ class Tensor(TensorBase):
     __array_ufunc__, __array_function__ = numpy_protocols.array_ufunc, numpy_protocols.array_function
 
     def __init__(self, *data: Any) -> None:
-        self._adopt(source := creation.FloatTensor(*data))
+        self._adopt(source := creation.typed(data, promotion.get_default_dtype()))
         self._record = dispatch.record_of(source.view_as(source)) if source.requires_grad else None
 
     def _adopt(self, other: Tensor) -> None:
@@ -98,8 +84,9 @@ class Tensor(TensorBase):
         self._base = None
 
     @property
-    def shape(self) -> tuple[Any, ...]:
-        return tuple(map(for_user, self._type.shape))
+    def shape(self) -> Size:
+        shape = self._type.shape
+        return Size(map(for_user, shape) if Sym in map(type, shape) else shape)
 
     @property
     def dtype(self) -> DType:
@@ -113,7 +100,7 @@ class Tensor(TensorBase):
         return len(self._type.shape)
 
     def size(self, dim: int | None = None) -> Any:
-        return self.shape if dim is None else self.shape[shapes.axis_of(dim, self.ndim)]
+        return self.shape if dim is None else for_user(self._type.shape[shapes.axis_of(dim, self.ndim)])
 
     def numel(self) -> Any:
         return for_user(self._type.numel)
@@ -125,6 +112,8 @@ class Tensor(TensorBase):
     @property
     def mT(self) -> Tensor:
         return self.transpose(-2, -1) if self.ndim else self.T
+
+    H, mH, real = T, mT, property(lambda self: self)
 
     # Autograd
 
@@ -192,14 +181,23 @@ class Tensor(TensorBase):
         self._stand_on(other)
 
     def backward(
-        self, gradient: Tensor | None = None, retain_graph: bool | None = None, create_graph: bool = False
+        self,
+        gradient: Tensor | None = None,
+        retain_graph: bool | None = None,
+        create_graph: bool = False,
+        inputs: Any = None,
     ) -> None:
-        autograd.backward(self, gradient, retain_graph, create_graph)
+        autograd.backward(self, gradient, retain_graph, create_graph, inputs=inputs)
+
+    register_hook, register_post_accumulate_grad_hook = hooks.register_hook, hooks.register_post_accumulate_grad_hook
+    retain_grad, retains_grad = hooks.retain_grad, property(hooks.retains_grad)
 
     # Leaving the library
 
-    def numpy(self) -> Array:
-        """The elements as an array that shares their memory."""
+    def numpy(self, *, force: bool = False) -> Array:
+        """The elements as an array that shares their memory. `force` first detaches them, and takes them to the CPU."""
+        if force:
+            return self.detach().cpu().numpy()
         if self.requires_grad and tape.grad_mode.get():
             raise AutogradError("an array would lose this tensor's gradient; use tensor.detach().numpy()")
         return dispatch.shared_array(self)
@@ -233,7 +231,7 @@ class Tensor(TensorBase):
     def __len__(self) -> int:
         if not self.ndim:
             raise ArgumentError("a 0-d tensor has no length")
-        return operator.index(self.shape[0])
+        return operator.index(for_user(self._type.shape[0]))
 
     def __iter__(self) -> Iterator[Tensor]:
         return (self[position] for position in range(len(self)))
@@ -252,10 +250,10 @@ class Tensor(TensorBase):
     def __repr__(self) -> str:
         if self._is_symbolic():
             return f"tensor(<traced {self._type}>)"
-        parts = [np.array2string(dispatch.array_of(self), precision=4, separator=", ", prefix="tensor(")]
+        parts = [np.array2string(dispatch.array_of(self), separator=", ", prefix="tensor(", **printing.options)]
         if self.device != devices.CPU:
             parts.append(f"device='{self.device}'")
-        if self.dtype not in (dtypes.float32, dtypes.int64, dtypes.bool_):
+        if self.dtype not in (promotion.get_default_dtype(), dtypes.int64, dtypes.bool_):
             parts.append(f"dtype={self.dtype!r}")
         if self.requires_grad:
             parts.append("requires_grad=True" if self.is_leaf else f"grad_fn={self.grad_fn}")
@@ -297,22 +295,37 @@ class Tensor(TensorBase):
     def device(self) -> Device:
         return devices.device_of(self)
 
-    def to(self, *targets: Any, dtype: DType | None = None, device: DeviceLike = None, **options: bool) -> Tensor:
+    is_cuda = is_mps = is_meta = is_sparse = is_quantized = is_nested = False
+    is_cpu, layout = property(lambda self: self.device == devices.CPU), formats.strided
+    itemsize, nbytes = property(lambda self: self.dtype.itemsize), property(lambda self: self.numel() * self.itemsize)
+
+    def to(
+        self,
+        *targets: Any,
+        dtype: DType | None = None,
+        device: DeviceLike = None,
+        memory_format: MemoryFormat | None = None,
+        **options: bool,
+    ) -> Tensor:
         """Converts to a type, a device, both, or those of another tensor. Copies always block."""
         if not options.keys() <= {"copy", "non_blocking"}:
-            raise ArgumentError(f"to: expected dtype, device, copy or non_blocking, got {', '.join(options)}")
+            raise ArgumentError(f"to: expected dtype, device, memory_format, copy or non_blocking, got {[*options]}")
         for target in targets:
             if isinstance(target, Tensor):
                 dtype, device = target.dtype, target.device
             elif isinstance(target, str | Device):
                 device = target
+            elif type(target) is bool:
+                options["copy" if "non_blocking" in options else "non_blocking"] = target
             elif target is not None:
                 dtype = target
         result = self if dtype is None else promotion.converted(self, as_dtype(dtype))
         result = result if device is None else devices.moved(result, device)
         if result is not self:
-            return dispatch.laid_out(result, layout.preserved(self))
-        return self.clone() if options.get("copy") else self
+            return dispatch.laid_out(result, formats.order_for(self, memory_format))
+        if options.get("copy") or not (memory_format is None or formats.counts_as(self, memory_format)):
+            return self.clone(memory_format=memory_format)
+        return self
 
     def cpu(self) -> Tensor:
         return self.to(devices.CPU)
@@ -343,7 +356,7 @@ class Tensor(TensorBase):
 
     # Writing in place
 
-    def copy_(self, src: Any) -> Tensor:
+    def copy_(self, src: Any, non_blocking: bool = False) -> Tensor:
         return mutation.write(self, creation.as_tensor(src, self.dtype))
 
     def fill_(self, value: Any) -> Tensor:
@@ -358,28 +371,28 @@ class Tensor(TensorBase):
     def normal_(self, mean: float = 0.0, std: float = 1.0, *, generator: Any = None) -> Tensor:
         return self.copy_(sampling.normal(mean, std, self.shape, **creation.like(self, {"generator": generator})))
 
-    def bernoulli_(self, p: float = 0.5, *, generator: Any = None) -> Tensor:
+    def bernoulli_(self, p: float | Tensor = 0.5, *, generator: Any = None) -> Tensor:
         chances = creation.full(self.shape, p, dtype=dtypes.float32, device=self.device)
         return self.copy_(sampling.bernoulli(chances, generator=generator))
 
-    add_ = __iadd__ = _in_place(pointwise.add)
-    sub_ = __isub__ = _in_place(pointwise.sub)
-    mul_ = __imul__ = _in_place(pointwise.mul)
-    div_ = __itruediv__ = _in_place(pointwise.div)
-    pow_ = __ipow__ = _in_place(pointwise.pow)
-    floor_divide_ = __ifloordiv__ = _in_place(pointwise.floor_divide)
-    remainder_ = __imod__ = _in_place(pointwise.remainder)
-    bitwise_and_ = __iand__ = _in_place(pointwise.bitwise_and)
-    bitwise_or_ = __ior__ = _in_place(pointwise.bitwise_or)
-    bitwise_xor_ = __ixor__ = _in_place(pointwise.bitwise_xor)
-    __ilshift__, __irshift__ = _in_place(pointwise.bitwise_left_shift), _in_place(pointwise.bitwise_right_shift)
-    clamp_ = _in_place(pointwise.clamp)
-    masked_fill_ = _in_place(pointwise.masked_fill)
-    addcmul_, addcdiv_, lerp_ = _in_place(pointwise.addcmul), _in_place(pointwise.addcdiv), _in_place(pointwise.lerp)
-    neg_, abs_, sqrt_ = _in_place(pointwise.neg), _in_place(pointwise.abs), _in_place(pointwise.sqrt)
-    exp_, tanh_, sigmoid_ = _in_place(pointwise.exp), _in_place(pointwise.tanh), _in_place(pointwise.sigmoid)
-    tril_, triu_ = _in_place(matrices.tril), _in_place(matrices.triu)
-    relu_ = _in_place(pointwise.relu)
+    add_ = __iadd__ = in_place(pointwise.add)
+    sub_ = __isub__ = in_place(pointwise.sub)
+    mul_ = __imul__ = in_place(pointwise.mul)
+    div_ = __itruediv__ = in_place(pointwise.div)
+    pow_ = __ipow__ = in_place(pointwise.pow)
+    floor_divide_ = __ifloordiv__ = in_place(pointwise.floor_divide)
+    remainder_ = __imod__ = in_place(pointwise.remainder)
+    bitwise_and_ = __iand__ = in_place(pointwise.bitwise_and)
+    bitwise_or_ = __ior__ = in_place(pointwise.bitwise_or)
+    bitwise_xor_ = __ixor__ = in_place(pointwise.bitwise_xor)
+    __ilshift__, __irshift__ = in_place(pointwise.bitwise_left_shift), in_place(pointwise.bitwise_right_shift)
+    clamp_ = in_place(pointwise.clamp)
+    masked_fill_ = in_place(pointwise.masked_fill)
+    addcmul_, addcdiv_, lerp_ = in_place(pointwise.addcmul), in_place(pointwise.addcdiv), in_place(pointwise.lerp)
+    neg_, abs_, sqrt_ = in_place(pointwise.neg), in_place(pointwise.abs), in_place(pointwise.sqrt)
+    exp_, tanh_, sigmoid_ = in_place(pointwise.exp), in_place(pointwise.tanh), in_place(pointwise.sigmoid)
+    tril_, triu_ = in_place(matrices.tril), in_place(matrices.triu)
+    relu_ = in_place(pointwise.relu)
     scatter_, scatter_add_ = indexing.scatter_, indexing.scatter_add_
 
     # Operators
@@ -401,7 +414,7 @@ class Tensor(TensorBase):
     __hash__ = object.__hash__
     __neg__, __abs__, __invert__ = pointwise.neg, pointwise.abs, pointwise.bitwise_not
     __pos__ = pointwise.positive
-    __matmul__ = products.matmul
+    __matmul__ = misuse.explaining(products.matmul, "matmul")
     __getitem__, __setitem__ = indexing.getitem, indexing.setitem
 
     # Methods. These come last, since some hide the built-ins that the annotations above use.
@@ -443,7 +456,9 @@ class Tensor(TensorBase):
     masked_select, nonzero, unique = selection.masked_select, selection.nonzero, selection.unique
     scatter, scatter_add, matmul = indexing.scatter, indexing.scatter_add, products.matmul
 
-    type = _converted_to
+    type = tensor_types.of_type
+    byte, char, short = _converter(dtypes.uint8), _converter(dtypes.int8), _converter(dtypes.int16)
+    bfloat16 = _converter(dtypes.bfloat16)
     half, float, double = _converter(dtypes.float16), _converter(dtypes.float32), _converter(dtypes.float64)
     bool, int, long = _converter(dtypes.bool_), _converter(dtypes.int32), _converter(dtypes.int64)
 
@@ -451,3 +466,7 @@ class Tensor(TensorBase):
 for _name, _method in list(vars(Tensor).items()):
     if inspect.isfunction(_method) and _method.__module__ != __name__ and not _name.startswith("_"):
         setattr(Tensor, _name, misuse.explaining(_method, _name))
+for _name in ("new_tensor", "new_full", "new_zeros", "new_ones"):
+    setattr(Tensor, _name, misuse.explaining(getattr(Tensor, _name), _name))
+for _name, _method in catalog.late_methods(Tensor).items():
+    setattr(Tensor, _name, _method)

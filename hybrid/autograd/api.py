@@ -7,8 +7,10 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
+from hybrid.autograd import anomalies, finale, hooks
 from hybrid.autograd.backward_pass import accumulate, backpropagate
-from hybrid.core import dispatch, layout, tape
+from hybrid.autograd.sums import zeros
+from hybrid.core import casting, dispatch, layout, tape
 from hybrid.ir.base.dtypes import Array, float64
 from hybrid.ir.base.errors import ArgumentError, AutogradError, DTypeError, ShapeError
 
@@ -48,12 +50,40 @@ def _seeds(outputs: Tensors, gradients: Gradients) -> list[tuple[tape.Record, Te
     return seeds
 
 
+def _gradients(
+    outputs: Tensors, given: Gradients, targets: Sequence[tape.Record] | None, retain: bool | None, create_graph: bool
+) -> dict[tape.Record, Tensor]:
+    hooks.assume_no_new_hooks()
+    seeds, wanted = _seeds(outputs, given), None if targets is None else set(targets)
+    with casting.using(None):
+        found = backpropagate(seeds, wanted, create_graph if retain is None else retain, create_graph)
+    anomalies.check(found)
+    return found
+
+
+def _targets(inputs: Sequence[Tensor]) -> list[tape.Record]:
+    return [_record(each, f"input {number}") for number, each in enumerate(inputs)]
+
+
 def backward(
-    tensors: Tensors, grad_tensors: Gradients = None, retain_graph: bool | None = None, create_graph: bool = False
+    tensors: Tensors,
+    grad_tensors: Gradients = None,
+    retain_graph: bool | None = None,
+    create_graph: bool = False,
+    *,
+    inputs: Tensors | None = None,
 ) -> None:
-    """Adds the tensors' gradients to the `grad` of each leaf behind them."""
-    retain = create_graph if retain_graph is None else retain_graph
-    accumulate(backpropagate(_seeds(tensors, grad_tensors), None, retain, create_graph), create_graph)
+    """Adds the tensors' gradients to the `grad` of each leaf behind them, or of the `inputs` alone."""
+    targets = None
+    if inputs is not None:
+        targets = _targets(chosen := _listed(inputs))
+        for each in chosen:
+            hooks.retain_grad(each)
+    found = _gradients(tensors, grad_tensors, targets, retain_graph, create_graph)
+    reached = list(found)
+    accumulate(found, create_graph)
+    finale.run(reached)
+    hooks.run_accumulated(reached)
 
 
 def grad(
@@ -62,21 +92,25 @@ def grad(
     grad_outputs: Gradients = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
+    only_inputs: bool = True,
+    allow_unused: bool | None = False,
     *,
-    allow_unused: bool = False,
+    materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
-    """The gradient for each input, leaving every `grad` as it is."""
-    targets = [_record(each, f"input {number}") for number, each in enumerate(_listed(inputs))]
-    retain = create_graph if retain_graph is None else retain_graph
-    found = backpropagate(_seeds(outputs, grad_outputs), set(targets), retain, create_graph)
+    """The gradient for each input, leaving every `grad` as it is. `materialize_grads` gives an unused one zeros."""
+    if not only_inputs:
+        raise ArgumentError("grad: only_inputs=False is not supported; use backward")
+    targets = _targets(chosen := _listed(inputs))
+    found = _gradients(outputs, grad_outputs, targets, retain_graph, create_graph)
     for number, target in enumerate(targets):
-        if target not in found and not allow_unused:
+        if target not in found and materialize_grads:
+            found[target] = zeros(chosen[number]._type)
+        elif target not in found and not allow_unused:
             raise AutogradError(f"the outputs do not depend on input {number}; allow_unused=True gives None for it")
     with tape.recording(create_graph):
-        pairs = zip(targets, _listed(inputs), strict=True)
         return tuple(
             dispatch.laid_out(found[target].clone().to(x.device), layout.preserved(x)) if target in found else None
-            for target, x in pairs
+            for target, x in zip(targets, chosen, strict=True)
         )
 
 

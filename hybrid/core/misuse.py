@@ -7,10 +7,13 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from hybrid.core import dispatch
-from hybrid.ir.base.errors import ArgumentError, Error
+from hybrid.core import casting, dispatch, tape
+from hybrid.ir.base.dtypes import is_number
+from hybrid.ir.base.errors import ArgumentError, AutogradError, DTypeError, Error, ShapeError
 
-_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "value": "src"}
+_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "value": "src", "split_size": "split_size_or_sections"}
+# Older scripts give these their factor by position, before the tensors: its keyword, and the count of arguments.
+_FACTOR_FIRST = {"add": ("alpha", 3), "sub": ("alpha", 3), "addcmul": ("value", 4), "addcdiv": ("value", 4)}
 
 
 def explain_misuse(namespace: dict[str, Any]) -> None:
@@ -24,26 +27,68 @@ def explain_misuse(namespace: dict[str, Any]) -> None:
 
 def explaining(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     """Other spellings are translated before the call. The rest is examined only once it has failed."""
-    known = inspect.signature(function).parameters
-    spellings = {other: own for other, own in _SPELLINGS.items() if own in known and other not in known}
-    spread = next((key for key, each in known.items() if each.kind is each.VAR_POSITIONAL), None)
+    factor, count = _FACTOR_FIRST.get(name.rstrip("_"), ("", 0))
 
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
         if options:
+            known, spread, spellings = _parameters(function)
             if spread in options:  # as in zeros(size=(2, 3))
                 args = (*args, options.pop(spread))
-            for other, own in spellings.items():
+            for other, own in spellings:
                 if other in options and own not in options:
                     options[own] = options.pop(other)
+            if "device" in known or "options" in known:
+                _drop_hints(options)
+            if "out" in options and (out := options.pop("out")) is not None:
+                if "dtype" in known and options.get("dtype") is None and dispatch.is_tensor(out):
+                    options["dtype"] = out.dtype
+                return _written(name, out, call(*args, **options))
         try:
-            return function(*args, **options)
+            if casting.active.get() is None:
+                return function(*args, **options)
+            return casting.call(function, name, args, options)
         except (AttributeError, TypeError) as error:
+            if count and len(args) == count and is_number(args[1]) and not options:
+                return function(args[0], *args[2:], **{factor: args[1]})
             if not isinstance(error, Error):
                 _check_fit(name, inspect.signature(function), args, options)
             raise
 
     return call
+
+
+@functools.cache
+def _parameters(function: Callable[..., Any]) -> tuple[frozenset[str], Any, list[tuple[str, str]]]:
+    """A function's parameters, the one that takes any count of arguments, and the other spellings that it takes."""
+    known = inspect.signature(function).parameters
+    spread = next((key for key, each in known.items() if each.kind is each.VAR_POSITIONAL), None)
+    return frozenset(known), spread, [pair for pair in _SPELLINGS.items() if pair[1] in known and pair[0] not in known]
+
+
+def _drop_hints(options: dict[str, Any]) -> None:
+    """A factory's options that change nothing."""
+    options.pop("pin_memory", None)
+    if "layout" in options and getattr(options["layout"], "name", options["layout"]) in (None, "strided"):
+        del options["layout"]
+
+
+def _written(name: str, out: Any, result: Any) -> Any:
+    """`out`, with the result in it. One without elements takes the result's shape."""
+    if isinstance(result, tuple) and isinstance(out, tuple | list) and len(out) == len(result):
+        return tuple.__new__(type(result), [_written(name, *pair) for pair in zip(out, result, strict=True)])
+    if not (dispatch.is_tensor(out) and dispatch.is_tensor(result)):
+        raise ArgumentError(f"{name}: expected a tensor in out for each that it gives, got {type(out).__name__}")
+    if tape.grad_mode.get() and (out.requires_grad or result.requires_grad):
+        raise AutogradError(f"{name}: out cannot be used where a tensor requires a gradient")
+    if result.dtype.kind not in (out.dtype.kind, "bool") and not out.dtype.is_floating_point:
+        raise DTypeError(f"{name}: cannot store a {result.dtype} result in an out of {out.dtype}")
+    if out._type.shape == result._type.shape:
+        return out.copy_(result)
+    if out._type.numel != 0:
+        raise ShapeError(f"{name}: expected an out of shape {list(result.shape)} or empty, got {list(out.shape)}")
+    out.data = result.to(out.device, out.dtype, copy=True)
+    return out
 
 
 def _check_fit(name: str, signature: inspect.Signature, args: Any, options: dict[str, Any]) -> None:

@@ -12,12 +12,14 @@ import numpy as np
 from hybrid.core import devices, dispatch, layout
 from hybrid.core.capture import active_trace, outside_trace
 from hybrid.core.devices import DeviceLike
+from hybrid.core.size import Size
 from hybrid.core.traced_size import TracedSize, as_shape, as_size, is_from_data
 from hybrid.ir.base import dtypes
 from hybrid.ir.base.dtypes import Array, DType, as_dtype
 from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
 from hybrid.ir.base.sizes import Sym, ceildiv, maximum
-from hybrid.ops.promotion import converted, native, promoted
+from hybrid.ops.formats import MemoryFormat, order_for
+from hybrid.ops.promotion import converted, get_default_dtype, native, promoted
 from hybrid.runtime.cpu.memory import aligned_empty
 
 if TYPE_CHECKING:
@@ -59,7 +61,7 @@ def to_array(data: Any) -> Array:
 
 
 def tensor(data: Any, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
-    """A copy of `data`. Python floats become float32; arrays keep their type."""
+    """A copy of `data`. Python floats take the default type; arrays keep their type."""
     if dispatch.is_tensor(data):
         return _finished(data.detach().clone(), dtype, device or data.device, requires_grad)
     if isinstance(data, TracedSize):
@@ -67,7 +69,7 @@ def tensor(data: Any, *, dtype: DType | None = None, device: DeviceLike = None, 
     found: set[Any] = set()
     array = to_array(_elements(data, found))
     if dtype is None and array.dtype == np.float64 and not any(str(each).endswith("float64") for each in found):
-        dtype = dtypes.float32
+        dtype = get_default_dtype()
     return _as_it_lies(array, _finished(dispatch.from_array(native(array)), dtype, device, requires_grad))
 
 
@@ -75,21 +77,33 @@ def _as_it_lies(array: Array, x: Tensor) -> Tensor:
     return x if array.flags.c_contiguous else dispatch.laid_out(x, layout.order_of(array.shape, array.strides))
 
 
-def _typed(data: tuple[Any, ...], dtype: DType) -> Tensor:
+def typed(data: tuple[Any, ...], dtype: DType, device: DeviceLike = None) -> Tensor:
     """PyTorch's old constructors take either sizes or one sequence of elements."""
-    if len(data) != 1 or dtypes.is_integer(data[0]):
-        return zeros(*data or [0], dtype=dtype)
+    if len(data) != 1 or dtypes.is_integer(data[0]) or isinstance(data[0], Size | TracedSize):
+        return zeros(*data or [0], dtype=dtype, device=device)
     if isinstance(data[0], tuple) and all(map(dtypes.is_integer, data[0])):
         raise ArgumentError(f"{data[0]} could be a shape or elements; use hybrid.zeros or hybrid.tensor")
-    return as_tensor(data[0], dtype)
+    return as_tensor(data[0], dtype, device)
 
 
-def FloatTensor(*data: Any) -> Tensor:
-    return _typed(data, dtypes.float32)
+def asarray(
+    obj: Any,
+    *,
+    dtype: DType | None = None,
+    device: DeviceLike = None,
+    copy: bool | None = None,
+    requires_grad: bool = False,
+) -> Tensor:
+    """`as_tensor`, or with `copy=True` a copy."""
+    if copy is False:
+        raise ArgumentError("asarray: copy=False is not supported; from_numpy always shares memory")
+    x = as_tensor(obj, dtype, device)
+    return _finished(x.clone() if copy else x, None, x.device, requires_grad)
 
 
-def LongTensor(*data: Any) -> Tensor:
-    return _typed(data, dtypes.int64)
+def scalar_tensor(s: Any, *, dtype: DType | None = None, **options: Any) -> Tensor:
+    """A number as a tensor without axes, of the default type unless another is given."""
+    return full((), s, dtype=dtype or get_default_dtype(), **options)
 
 
 def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) -> Tensor:
@@ -139,13 +153,15 @@ def ones(*size: Any, dtype: DType | None = None, device: DeviceLike = None, requ
     return full(as_shape(size), 1.0, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
-def empty(*size: Any, **options: Any) -> Tensor:
+def empty(*size: Any, memory_format: MemoryFormat | None = None, **options: Any) -> Tensor:
     """Zeros: a tensor never shows memory that nothing wrote."""
-    return zeros(*size, **options)
+    x = zeros(*size, **options)
+    return dispatch.laid_out(x, order_for(x, memory_format))
 
 
-def full_like(input: Tensor, fill_value: Any, **options: Any) -> Tensor:
-    return dispatch.laid_out(full(input._type.shape, fill_value, **like(input, options)), layout.preserved(input))
+def full_like(input: Tensor, fill_value: Any, *, memory_format: MemoryFormat | None = None, **options: Any) -> Tensor:
+    filled = full(input._type.shape, fill_value, **like(input, options))
+    return dispatch.laid_out(filled, order_for(input, memory_format))
 
 
 def zeros_like(input: Tensor, **options: Any) -> Tensor:
@@ -171,7 +187,7 @@ def eye(
     n: Any, m: Any = None, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
     rows, columns = (dispatch.apply("iota", length=as_size(size)) for size in (n, n if m is None else m))
-    return _finished(rows.unsqueeze(1) == columns, dtype or dtypes.float32, device, requires_grad)
+    return _finished(rows.unsqueeze(1) == columns, dtype or get_default_dtype(), device, requires_grad)
 
 
 def linspace(
@@ -186,7 +202,7 @@ def linspace(
     if operator.index(steps) < 0:
         raise ArgumentError(f"linspace: expected steps >= 0, got {steps}")
     array = np.linspace(float(start), float(end), steps)
-    return tensor(array, dtype=dtype or dtypes.float32, device=device, requires_grad=requires_grad)
+    return tensor(array, dtype=dtype or get_default_dtype(), device=device, requires_grad=requires_grad)
 
 
 def arange(
@@ -208,4 +224,4 @@ def arange(
         values = dispatch.apply("iota", length=count)
         return _finished(values if (start, step) == (0, 1) else values * step + start, dtype, device, requires_grad)
     array = float(start) + float(step) * np.arange(max(math.ceil((float(end) - float(start)) / step), 0))
-    return tensor(array, dtype=dtype or dtypes.float32, device=device, requires_grad=requires_grad)
+    return tensor(array, dtype=dtype or get_default_dtype(), device=device, requires_grad=requires_grad)

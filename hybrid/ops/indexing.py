@@ -68,7 +68,15 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return dispatch.apply("take", input, as_index(index).flatten(), axis=shapes.axis_of(dim, input.ndim))
 
 
-def repeat_interleave(input: Tensor, repeats: Any, dim: int | None = None) -> Tensor:
+def repeat_interleave(input: Tensor, repeats: Any = None, dim: int | None = None, *, output_size: Any = None) -> Tensor:
+    """Each element so many times in a row. Given counts alone, it repeats their positions."""
+    if repeats is None:
+        input, repeats = positions(input._type.shape[:1], 0).to(input.device, input.dtype), input
+    if output_size is not None:
+        result = repeat_interleave(input, repeats, dim)
+        count = result._type.shape[dim or 0]
+        require_equal(count, as_size(output_size), lambda: f"repeat_interleave: output_size should be {count}")
+        return result
     x, axis = (input.flatten(), 0) if dim is None else (input, shapes.axis_of(dim, input.ndim))
     shape = x._type.shape
     if not dispatch.is_tensor(repeats):
@@ -112,7 +120,7 @@ def _flat(x: Tensor) -> Tensor:
     return shapes.view(x, x._type.numel)
 
 
-def _scattered_values(x: Tensor, index: Tensor, source: Any) -> Tensor:
+def scattered_values(x: Tensor, index: Tensor, source: Any) -> Tensor:
     shape = index._type.shape
     if not dispatch.is_tensor(source) or 0 in shape:
         return shapes.expand(dispatch.scalar_tensor(0 if 0 in shape else source, x.dtype), shape)
@@ -125,7 +133,7 @@ def _scattered_values(x: Tensor, index: Tensor, source: Any) -> Tensor:
 
 
 def scatter_elements(x: Tensor, dim: int, index: Tensor, source: Any, combine: str) -> Tensor:
-    source, offsets = _scattered_values(x, index, source), element_offsets(x, dim, index)
+    source, offsets = scattered_values(x, index, source), element_offsets(x, dim, index)
     return shapes.view(dispatch.apply("scatter", _flat(x), offsets, source, axis=0, combine=combine), x._type.shape)
 
 
@@ -139,7 +147,7 @@ def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
 
 def _scatter_in_place(x: Tensor, dim: int, index: Tensor, source: Any, combine: str) -> Tensor:
     if dispatch.on_host(x) and x.ndim and index.ndim and index.numel():
-        values = _scattered_values(x, index, source)
+        values = scattered_values(x, index, source)
         if mutation.write_at(x, _element_key(x, dim, index), values, adds=combine == "add"):
             return x
     return mutation.write(x, scatter_elements(x, dim, index, source, combine))

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 from hybrid.core import dispatch, fused, layout
 from hybrid.ir.base.dtypes import bool_, float32, int64, is_number
 from hybrid.ir.base.errors import ArgumentError, DTypeError
+from hybrid.ops.formats import MemoryFormat, order_for
 from hybrid.ops.promotion import Operand, converted, finfo, promoted
 
 if TYPE_CHECKING:
@@ -111,8 +112,14 @@ def ceil(input: Tensor) -> Tensor:
     return neg(floor(neg(input)))
 
 
-def round(input: Tensor) -> Tensor:
-    return _rounded("round", input)
+def round(input: Tensor, *, decimals: int = 0) -> Tensor:
+    if not decimals:
+        return _rounded("round", input)
+    if not input.dtype.is_floating_point:
+        raise DTypeError(f"round: decimals needs a floating-point tensor, got {input.dtype}")
+    x = converted(input, float32) if input.dtype.is_half else input
+    scale = 10.0 ** max(decimals, -decimals)
+    return converted(round(x * scale) / scale if decimals > 0 else round(x / scale) * scale, input.dtype)
 
 
 def trunc(input: Tensor) -> Tensor:
@@ -323,8 +330,8 @@ def bitwise_right_shift(input: Operand, other: Operand) -> Tensor:
     return _mixed("shr", input, other)
 
 
-def clone(input: Tensor) -> Tensor:
-    return dispatch.laid_out(dispatch.apply("copy", input), layout.preserved(input))
+def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
+    return dispatch.laid_out(dispatch.apply("copy", input), order_for(input, memory_format))
 
 
 def _logarithm(input: Tensor, base: float) -> Tensor:

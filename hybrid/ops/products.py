@@ -25,6 +25,10 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
 
 def matmul(input: Tensor, other: Tensor) -> Tensor:
     if not (dispatch.is_tensor(input) and dispatch.is_tensor(other)):
+        if getattr(input, "is_sparse", False):
+            return input @ other
+        if getattr(other, "is_sparse", False) and dispatch.is_tensor(input):
+            return (other.t() @ input.t()).t()
         raise ArgumentError(f"matmul: expected two tensors, got {type(input).__name__} and {type(other).__name__}")
     if input.ndim != 1 and other.ndim != 1:
         return _matmul(input, other)

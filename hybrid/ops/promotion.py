@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 import numpy as np
 
 from hybrid.core import dispatch
+from hybrid.core.capture import note_effect
 from hybrid.core.traced_size import TracedFloat, TracedSize, TracedTest
 from hybrid.ir.base import dtypes
 from hybrid.ir.base.dtypes import DType
@@ -20,8 +21,25 @@ Operand: TypeAlias = "Tensor | dispatch.Scalar | dtypes.Array"
 
 CATEGORY = {"bool": 0, "uint": 1, "int": 1, "float": 2}
 
+_default = dtypes.float32
+
+
+def set_default_dtype(d: DType) -> None:
+    """Chooses the type of Python's floats in tensors, and of what factories and layers make."""
+    global _default
+    if not (isinstance(d, DType) and d.is_floating_point):
+        raise DTypeError(f"set_default_dtype: expected a floating-point type, got {d!r}")
+    note_effect("setting the default type")
+    _default = d
+
+
+def get_default_dtype() -> DType:
+    """float32, until `set_default_dtype`."""
+    return _default
+
 
 def promote_types(a: DType, b: DType) -> DType:
+    """The type that tensors of these two are computed in."""
     if a is b or CATEGORY[a.kind] != CATEGORY[b.kind]:
         return a if CATEGORY[a.kind] >= CATEGORY[b.kind] else b
     if a.is_half and b.is_half:
@@ -37,7 +55,7 @@ def _strength_and_type(operand: Any) -> tuple[int, DType]:
     if dispatch.is_tensor(operand):
         return 2 if operand._type.shape else 1, operand._type.dtype
     if isinstance(operand, float | np.floating | TracedFloat):
-        return 0, dtypes.float32
+        return 0, _default
     if isinstance(operand, bool | np.bool_ | TracedTest):
         return 0, dtypes.bool_
     if isinstance(operand, int | np.integer | Sym | TracedSize):
@@ -64,7 +82,7 @@ def promoted(*operands: Operand, floating: bool = False) -> list[Tensor]:
         elif theirs > mine:
             strength, dtype = other_strength, other
     if floating and dtype.kind != "float":
-        dtype = dtypes.float32
+        dtype = _default
     return [converted(x, dtype) if dispatch.is_tensor(x) else dispatch.scalar_tensor(x, dtype) for x in given]
 
 
@@ -84,11 +102,39 @@ class FloatLimits(NamedTuple):
     min: float
     tiny: float
 
+    @property
+    def smallest_normal(self) -> float:
+        return self.tiny
 
-def finfo(dtype: DType = dtypes.float32) -> FloatLimits:
+
+def finfo(dtype: DType | None = None) -> FloatLimits:
+    dtype = dtype or _default
     formats = {"float16": (10, 15), "bfloat16": (7, 127), "float32": (23, 127), "float64": (52, 1023)}
     if str(dtype) not in formats:
         raise DTypeError(f"finfo: expected a floating-point type, got {dtype}")
     fraction, exponent = formats[str(dtype)]
     largest = (2 - 2.0**-fraction) * 2.0**exponent
     return FloatLimits(8 * dtype.itemsize, 2.0**-fraction, largest, -largest, 2.0 ** (1 - exponent))
+
+
+class IntegerLimits(NamedTuple):
+    bits: int
+    max: int
+    min: int
+
+
+def iinfo(dtype: DType) -> IntegerLimits:
+    """The width and range of an integer type."""
+    if not (isinstance(dtype, DType) and dtype.is_integer):
+        raise DTypeError(f"iinfo: expected an integer type, got {dtype}")
+    return IntegerLimits(8 * dtype.itemsize, int(dtype.limits[1]), int(dtype.limits[0]))
+
+
+def result_type(tensor: Operand, other: Operand) -> DType:
+    """The type that these operands are computed in."""
+    return promoted(tensor, other)[0].dtype
+
+
+def can_cast(from_: DType, to: DType) -> bool:
+    """Whether a result of the first type may be written in place into a tensor of the second."""
+    return CATEGORY[from_.kind] <= CATEGORY[to.kind]

@@ -13,7 +13,7 @@ from hybrid.ir.base.dtypes import DType, bool_, float32, int64
 from hybrid.ir.base.errors import ArgumentError, DTypeError
 from hybrid.ir.base.types import require_at_least
 from hybrid.ops import indexing, pointwise
-from hybrid.ops.promotion import converted
+from hybrid.ops.promotion import converted, get_default_dtype
 from hybrid.ops.shapes import axis_of, strided, view
 
 if TYPE_CHECKING:
@@ -201,7 +201,7 @@ def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -
 
 
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
-    x = input if input.dtype.is_floating_point else converted(input, float32)
+    x = input if input.dtype.is_floating_point else converted(input, get_default_dtype())
     peak = _reduce("max", x.detach(), dim, True)
     peak = pointwise.where(peak.abs() == math.inf, 0, peak)
     return _dropped(sum((x - peak).exp(), dim, True).log() + peak, axes_of(dim, x.ndim), keepdim)

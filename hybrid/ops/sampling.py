@@ -14,6 +14,8 @@ from hybrid.ir.base.dtypes import DType, as_dtype, float32, float64, int64, is_i
 from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
 from hybrid.ir.base.sizes import Shape, product
 from hybrid.ops import creation, pointwise, reductions
+from hybrid.ops.formats import MemoryFormat, order_for
+from hybrid.ops.promotion import get_default_dtype
 
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
@@ -37,7 +39,7 @@ def _random(empty: Tensor, key: Tensor, op: str, dtype: DType) -> Tensor:
 
 
 def _floating(dtype: DType | None) -> DType:
-    dtype = float32 if dtype is None else as_dtype(dtype)
+    dtype = get_default_dtype() if dtype is None else as_dtype(dtype)
     if not dtype.is_floating_point:
         raise DTypeError(f"expected a floating-point type, got {dtype}; randint draws integers")
     return dtype
@@ -98,12 +100,12 @@ def randperm(
     return devices.moved(order.to(dtype or int64), device)
 
 
-def rand_like(input: Tensor, **options: Any) -> Tensor:
-    return dispatch.laid_out(rand(input._type.shape, **creation.like(input, options)), layout.preserved(input))
+def rand_like(input: Tensor, *, memory_format: MemoryFormat | None = None, **options: Any) -> Tensor:
+    return dispatch.laid_out(rand(input._type.shape, **creation.like(input, options)), order_for(input, memory_format))
 
 
-def randn_like(input: Tensor, **options: Any) -> Tensor:
-    return dispatch.laid_out(randn(input._type.shape, **creation.like(input, options)), layout.preserved(input))
+def randn_like(input: Tensor, *, memory_format: MemoryFormat | None = None, **options: Any) -> Tensor:
+    return dispatch.laid_out(randn(input._type.shape, **creation.like(input, options)), order_for(input, memory_format))
 
 
 def randint_like(input: Tensor, low: int = 0, high: int | None = None, **options: Any) -> Tensor:

@@ -13,6 +13,7 @@ from hybrid.core.traced_size import SizeLike, as_shape, as_size, for_user
 from hybrid.ir.base.errors import ArgumentError, OutOfRangeError, ShapeError
 from hybrid.ir.base.sizes import Shape, Size, ceildiv, maximum, minimum, product
 from hybrid.ir.base.types import broadcast_shapes, listed, replaced, require_equal, with_rank
+from hybrid.ops.formats import MemoryFormat, order_for
 from hybrid.ops.promotion import converted, promote_types
 
 if TYPE_CHECKING:
@@ -68,14 +69,17 @@ def stride(input: Tensor, dim: int | None = None) -> Any:
     return strides if dim is None else strides[axis_of(dim, len(strides))]
 
 
-def is_contiguous(input: Tensor) -> bool:
-    return layout.is_dense(input._type.shape, layout.strides_of(input), None)
+def is_contiguous(input: Tensor, memory_format: MemoryFormat | None = None) -> bool:
+    order = memory_format.value or None if isinstance(memory_format, MemoryFormat) else None
+    fits = order is None or len(order) == input.ndim
+    return fits and layout.is_dense(input._type.shape, layout.strides_of(input), order)
 
 
-def contiguous(input: Tensor) -> Tensor:
-    if is_contiguous(input):
+def contiguous(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
+    order = None if memory_format is None else order_for(input, memory_format)
+    if layout.is_dense(input._type.shape, layout.strides_of(input), order):
         return layout.note_choice(input, input)
-    result = dispatch.laid_out(input.clone(), None)
+    result = dispatch.laid_out(input.clone(), order)
     layout.note_copy(input, result)
     return layout.note_choice(input, result)
 
@@ -138,9 +142,14 @@ def t(input: Tensor) -> Tensor:
     return input.T
 
 
-def movedim(input: Tensor, source: int, destination: int) -> Tensor:
-    order = list(range(input.ndim or 1))
-    order.insert(axis_of(destination, len(order)), order.pop(axis_of(source, len(order))))
+def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+    rank = input.ndim or 1
+    old, new = ([axis_of(dim, rank) for dim in (x if isinstance(x, Sequence) else [x])] for x in (source, destination))
+    if not len(old) == len(new) == len(set(old)) == len(set(new)):
+        raise ArgumentError(f"movedim: expected as many distinct dims in {source} as in {destination}")
+    order = [axis for axis in range(rank) if axis not in old]
+    for place, axis in sorted(zip(new, old, strict=True)):
+        order.insert(place, axis)
     return dispatch.apply("permute", input, order=tuple(order[: input.ndim]))
 
 
