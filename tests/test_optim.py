@@ -158,7 +158,6 @@ def test_a_state_that_does_not_fit_changes_nothing():
         lambda w: hy.optim.SGD([w], nesterov=True),
         lambda w: hy.optim.Adam([w], betas=(0.9, 1.0)),
         lambda w: hy.optim.Adam([{"params": [w], "lr": math.nan}]),
-        lambda w: hy.optim.RMSprop([{"params": [w], "centered": True}]),
         lambda w: hy.optim.lr_scheduler.StepLR(hy.optim.SGD([w]), 0),
         lambda w: hy.optim.lr_scheduler.StepLR(hy.optim.SGD([w]), 1, last_epoch=3),
     ],

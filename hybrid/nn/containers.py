@@ -12,15 +12,22 @@ from hybrid.nn.module import Module, Parameter
 from hybrid.tensors import Tensor
 
 
-def _items(container: _Listed) -> dict[str, Any]:
-    return container._parameters if isinstance(container, ParameterList) else container._modules
+def _items(container: Module) -> dict[str, Any]:
+    return container._parameters if isinstance(container, ParameterList | ParameterDict) else container._modules
 
 
-def _put(container: _Listed, name: str, item: Any) -> None:
-    if isinstance(container, ParameterList):
+def _put(container: Module, name: str, item: Any) -> None:
+    if isinstance(container, ParameterList | ParameterDict):
         container.register_parameter(name, item if isinstance(item, Parameter | None) else Parameter(item))
     else:
         container.add_module(name, item)
+
+
+def _renumber(container: _Listed, items: list[Any]) -> None:
+    _Listed.extend(ParameterList() if isinstance(container, ParameterList) else ModuleList(), items)  # checks them
+    for name in list(_items(container)):
+        delattr(container, name)
+    _Listed.extend(container, items)
 
 
 class _Listed(Module):
@@ -50,6 +57,31 @@ class _Listed(Module):
             number += 1
         _put(self, str(number), item)
         return self
+
+    def __delitem__(self, index: int | slice) -> None:
+        items = list(self)
+        del items[index]
+        _renumber(self, items)
+
+    def __add__(self, other: Iterable[Any]) -> Any:
+        kind = next(each for each in (Sequential, ModuleList, ParameterList) if isinstance(self, each))
+        return kind().extend([*self, *other])
+
+    def __iadd__(self, other: Iterable[Any]) -> Self:
+        return _Listed.extend(self, other)
+
+    def insert(self, index: int, module: Any) -> Self:
+        """Puts an item before that position, and numbers all anew."""
+        items = list(self)
+        items.insert(index, module)
+        _renumber(self, items)
+        return self
+
+    def pop(self, key: int | slice) -> Any:
+        """Takes out an item, and numbers the rest anew."""
+        item = self[key]
+        del self[key]
+        return item
 
     def extend(self, items: Iterable[Any]) -> Self:
         for item in list(items):
@@ -94,34 +126,65 @@ class Sequential(_Listed):
         return input
 
 
-class ModuleDict(Module):
+class _Named(Module):
+    def update(self, modules: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        for name, item in dict(modules).items():
+            self[name] = item
+
+    def __getitem__(self, name: str) -> Any:
+        return _items(self)[name]
+
+    def __setitem__(self, name: str, item: Any) -> None:
+        _put(self, name, item)
+
+    def __delitem__(self, name: str) -> None:
+        if name not in _items(self):
+            raise KeyError(name)
+        delattr(self, name)
+
+    def __len__(self) -> int:
+        return len(_items(self))
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(list(_items(self)))
+
+    def items(self) -> list[tuple[str, Any]]:
+        return list(_items(self).items())
+
+    def keys(self) -> list[str]:
+        return list(_items(self))
+
+    def values(self) -> list[Any]:
+        return list(_items(self).values())
+
+    def pop(self, key: str) -> Any:
+        item = self[key]
+        del self[key]
+        return item
+
+    def clear(self) -> None:
+        for name in self:
+            del self[name]
+
+
+class ModuleDict(_Named):
     """Modules by name."""
 
     def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
         if modules is not None:
             self.update(modules)
 
-    def update(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]]) -> None:
-        for name, module in dict(modules).items():
-            self[name] = module
 
-    def __getitem__(self, name: str) -> Any:
-        return self._modules[name]
+class ParameterDict(_Named):
+    """Parameters by name. A plain tensor becomes one. As in PyTorch, the names of a plain dict are sorted."""
 
-    def __setitem__(self, name: str, module: Module) -> None:
-        self.add_module(name, module)
+    def __init__(self, parameters: Mapping[str, Tensor] | Iterable[tuple[str, Tensor]] | None = None) -> None:
+        if parameters is not None:
+            self.update(parameters)
 
-    def __len__(self) -> int:
-        return len(self._modules)
+    def update(self, parameters: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        unordered = isinstance(parameters, Mapping) and not isinstance(parameters, OrderedDict)
+        super().update(sorted(dict(parameters).items()) if unordered else parameters)
 
-    def __iter__(self) -> Iterator[str]:
-        return iter(list(self._modules))
-
-    def items(self) -> list[tuple[str, Any]]:
-        return list(self._modules.items())
-
-    def keys(self) -> list[str]:
-        return list(self._modules)
-
-    def values(self) -> list[Any]:
-        return list(self._modules.values())
+    def get(self, key: str, default: Any = None) -> Any:
+        return self._parameters.get(key, default)

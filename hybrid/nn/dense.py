@@ -1,4 +1,4 @@
-"""Linear layers and embedding tables."""
+"""Linear layers, trained slopes and embedding tables."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from hybrid.nn import functional as F
 from hybrid.nn import init
 from hybrid.nn.module import Module, Parameter
 from hybrid.ops.creation import zeros
+from hybrid.ops.shapes import require_shape
 from hybrid.tensors import Tensor
 
 
@@ -24,6 +25,8 @@ def reset_affine(weight: Tensor, bias: Tensor | None) -> None:
 
 
 class Linear(Module):
+    """`input @ weight.T + bias`"""
+
     def __init__(
         self,
         in_features: int,
@@ -44,29 +47,51 @@ class Linear(Module):
         return F.linear(input, self.weight, self.bias)
 
 
-class Embedding(Module):
+class Bilinear(Module):
+    """A bilinear form of two inputs for each output."""
+
     def __init__(
         self,
-        num_embeddings: int,
-        embedding_dim: int,
-        padding_idx: int | None = None,
-        *,
+        in1_features: int,
+        in2_features: int,
+        out_features: int,
+        bias: bool = True,
         device: DeviceLike = None,
         dtype: DType | None = None,
     ) -> None:
-        if padding_idx is not None and not -num_embeddings <= padding_idx < num_embeddings:
-            raise OutOfRangeError(f"padding_idx {padding_idx} is out of range for {num_embeddings} embeddings")
-        self.num_embeddings, self.embedding_dim = num_embeddings, embedding_dim
-        self.padding_idx = None if padding_idx is None else padding_idx % num_embeddings
-        self.weight = Parameter(zeros(num_embeddings, embedding_dim, device=device, dtype=dtype))
+        self.in1_features, self.in2_features, self.out_features = in1_features, in2_features, out_features
+        self.weight = Parameter(zeros(out_features, in1_features, in2_features, device=device, dtype=dtype))
+        self.register_parameter("bias", Parameter(zeros(out_features, device=device, dtype=dtype)) if bias else None)
         self.reset_parameters()
 
-    @classmethod
-    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, padding_idx: int | None = None) -> Any:
-        layer = cls(embeddings.size(0), embeddings.size(-1), padding_idx)
-        layer.weight = Parameter(embeddings, requires_grad=not freeze)
-        return layer
+    def reset_parameters(self) -> None:
+        bound = 1 / math.sqrt(max(self.in1_features, 1))
+        for tensor in (self.weight, self.bias):
+            if tensor is not None:
+                init.uniform_(tensor, -bound, bound)
 
+    def forward(self, input1: Tensor, input2: Tensor) -> Tensor:
+        return F.bilinear(input1, input2, self.weight, self.bias)
+
+
+class PReLU(Module):
+    """A leaky ReLU whose slopes are trained: one, or one for each channel."""
+
+    def __init__(
+        self, num_parameters: int = 1, init: float = 0.25, device: DeviceLike = None, dtype: DType | None = None
+    ) -> None:
+        self.num_parameters, self.init = num_parameters, init
+        self.weight = Parameter(zeros(num_parameters, device=device, dtype=dtype))
+        self.reset_parameters()
+
+    def reset_parameters(self) -> None:
+        init.constant_(self.weight, self.init)
+
+    def forward(self, input: Tensor) -> Tensor:
+        return F.prelu(input, self.weight)
+
+
+class _Table(Module):
     def reset_parameters(self) -> None:
         init.normal_(self.weight)
         self._fill_padding_idx_with_zero()
@@ -75,5 +100,81 @@ class Embedding(Module):
         if self.padding_idx is not None:
             self.weight.detach()[self.padding_idx] = 0
 
+
+def _create(
+    table: _Table, shape: tuple[int, int], padding: int | None, given: Tensor | None, device: DeviceLike, dtype: Any
+) -> None:
+    if padding is not None and not -shape[0] <= padding < shape[0]:
+        raise OutOfRangeError(f"padding_idx {padding} is out of range for {shape[0]} embeddings")
+    table.num_embeddings, table.embedding_dim = shape
+    table.padding_idx = None if padding is None else padding % shape[0]
+    table.weight = Parameter(zeros(shape, device=device, dtype=dtype) if given is None else given)
+    require_shape("the embeddings", table.weight, shape)
+    if given is None:
+        table.reset_parameters()
+
+
+class Embedding(_Table):
+    """A table of trained rows, which indices look up."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        padding_idx: int | None = None,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        _freeze: bool = False,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
+    ) -> None:
+        self.max_norm, self.norm_type = max_norm, norm_type
+        self.scale_grad_by_freq, self.sparse = scale_grad_by_freq, sparse
+        _create(self, (num_embeddings, embedding_dim), padding_idx, _weight, device, dtype)
+        self.weight.requires_grad_(not _freeze)
+
+    @classmethod
+    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, *args: Any, **options: Any) -> Any:
+        """A table that shares `embeddings`. The other arguments are the constructor's, from `padding_idx` on."""
+        options |= {"_weight": embeddings, "_freeze": freeze}
+        return cls(embeddings.size(0), embeddings.size(-1), *args, **options)
+
     def forward(self, input: Tensor) -> Tensor:
-        return F.embedding(input, self.weight, self.padding_idx)
+        options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.sparse
+        return F.embedding(input, self.weight, self.padding_idx, *options)
+
+
+class EmbeddingBag(_Table):
+    """The sums, means or maxima of bags of a table's rows."""
+
+    def __init__(
+        self,
+        num_embeddings: int,
+        embedding_dim: int,
+        max_norm: float | None = None,
+        norm_type: float = 2.0,
+        scale_grad_by_freq: bool = False,
+        mode: str = "mean",
+        sparse: bool = False,
+        _weight: Tensor | None = None,
+        include_last_offset: bool = False,
+        padding_idx: int | None = None,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
+    ) -> None:
+        self.max_norm, self.norm_type, self.scale_grad_by_freq = max_norm, norm_type, scale_grad_by_freq
+        self.mode, self.sparse, self.include_last_offset = mode, sparse, include_last_offset
+        _create(self, (num_embeddings, embedding_dim), padding_idx, _weight, device, dtype)
+
+    @classmethod
+    def from_pretrained(cls, embeddings: Tensor, freeze: bool = True, **options: Any) -> Any:
+        """A table that shares `embeddings`. The options are the constructor's."""
+        return cls(embeddings.size(0), embeddings.size(-1), _weight=embeddings, **options).requires_grad_(not freeze)
+
+    def forward(self, input: Tensor, offsets: Tensor | None = None, per_sample_weights: Tensor | None = None) -> Tensor:
+        options = self.max_norm, self.norm_type, self.scale_grad_by_freq, self.mode, self.sparse
+        ends = self.include_last_offset, self.padding_idx
+        return F.embedding_bag(input, self.weight, offsets, *options, per_sample_weights, *ends)

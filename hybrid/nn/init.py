@@ -5,14 +5,18 @@ from __future__ import annotations
 import math
 
 from hybrid import linalg
+from hybrid.ir.base.dtypes import float64
 from hybrid.ir.base.errors import ArgumentError, ShapeError
-from hybrid.ops.sampling import randn_like
+from hybrid.ops.creation import eye
+from hybrid.ops.error_functions import erfinv
+from hybrid.ops.sampling import rand, randn_like
 from hybrid.random import Generator
 from hybrid.tensors import Tensor
 
 __all__ = [
-    "calculate_gain", "constant_", "kaiming_normal_", "kaiming_uniform_", "normal_", "ones_", "orthogonal_",
-    "uniform_", "xavier_normal_", "xavier_uniform_", "zeros_",
+    "calculate_gain", "constant", "constant_", "dirac_", "eye_", "kaiming_normal", "kaiming_normal_", "kaiming_uniform",
+    "kaiming_uniform_", "normal", "normal_", "ones_", "orthogonal", "orthogonal_", "sparse_", "trunc_normal_",
+    "uniform", "uniform_", "xavier_normal", "xavier_normal_", "xavier_uniform", "xavier_uniform_", "zeros_",
 ]  # fmt: skip
 
 
@@ -42,7 +46,9 @@ def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Gene
 def calculate_gain(nonlinearity: str, param: float | None = None) -> float:
     slope = 0.01 if param is None else param
     gains = {"tanh": 5 / 3, "relu": math.sqrt(2), "leaky_relu": math.sqrt(2 / (1 + slope**2)), "selu": 0.75}
-    gains |= dict.fromkeys(("linear", "sigmoid", "conv1d", "conv2d", "conv_transpose1d", "conv_transpose2d"), 1.0)
+    gains |= dict.fromkeys(
+        ("linear", "sigmoid", *(f"conv{kind}{n}d" for kind in ("", "_transpose") for n in "123")), 1.0
+    )
     if nonlinearity not in gains:
         raise ArgumentError(f"nonlinearity: expected one of {', '.join(gains)}, got {nonlinearity!r}")
     return gains[nonlinearity]
@@ -100,3 +106,61 @@ def orthogonal_(tensor: Tensor, gain: float = 1, generator: Generator | None = N
     u, _, vh = linalg.svd(randn_like(tensor, generator=generator).flatten(1), full_matrices=False)
     tensor.detach().copy_((u @ vh * gain).view_as(tensor))
     return tensor
+
+
+def _calculate_fan_in_and_fan_out(tensor: Tensor) -> tuple[int, ...]:
+    return tuple(_fans(tensor).values())
+
+
+def _calculate_correct_fan(tensor: Tensor, mode: str) -> int:
+    return _fans(tensor)[mode]
+
+
+def trunc_normal_(
+    tensor: Tensor,
+    mean: float = 0.0,
+    std: float = 1.0,
+    a: float = -2.0,
+    b: float = 2.0,
+    generator: Generator | None = None,
+) -> Tensor:
+    """Normal draws, given that they lie from `a` to `b`."""
+    if not (a < b and std > 0):
+        raise ArgumentError(f"trunc_normal_: expected a < b and std > 0, got {a}, {b} and {std}")
+    scale = std * math.sqrt(2)
+    low, high = (math.erf((each - mean) / scale) for each in (a, b))
+    uniform = rand(tensor.shape, generator=generator, dtype=float64, device="cpu") * (high - low) + low
+    tensor.detach().copy_((erfinv(uniform) * scale + mean).clamp(a, b).to(tensor))
+    return tensor
+
+
+def eye_(tensor: Tensor) -> Tensor:
+    """The identity matrix."""
+    if tensor.ndim != 2:
+        raise ShapeError(f"eye_: expected a matrix, got shape {list(tensor.shape)}")
+    tensor.detach().copy_(eye(*tensor.shape, device=tensor.device))
+    return tensor
+
+
+def dirac_(tensor: Tensor, groups: int = 1) -> Tensor:
+    """The convolution that passes each group's channels through."""
+    if tensor.ndim not in (3, 4, 5) or tensor.shape[0] % groups:
+        raise ShapeError(f"dirac_: expected a convolution's weight in {groups} groups, got shape {list(tensor.shape)}")
+    identities = eye(tensor.shape[0] // groups, tensor.shape[1], device=tensor.device).repeat(groups, 1)
+    zeros_(tensor).detach()[(..., *(size // 2 for size in tensor.shape[2:]))] = identities
+    return tensor
+
+
+def sparse_(tensor: Tensor, sparsity: float, std: float = 0.01, generator: Generator | None = None) -> Tensor:
+    """Normal draws, with that share of each column at 0."""
+    if tensor.ndim != 2:
+        raise ShapeError(f"sparse_: expected a matrix, got shape {list(tensor.shape)}")
+    order = rand(tensor.shape, generator=generator, device=tensor.device).argsort(0)
+    normal_(tensor, 0.0, std, generator).detach().masked_fill_(order < math.ceil(sparsity * tensor.shape[0]), 0)
+    return tensor
+
+
+# The older names, which many scripts still use.
+constant, normal, uniform, orthogonal = constant_, normal_, uniform_, orthogonal_
+xavier_normal, xavier_uniform = xavier_normal_, xavier_uniform_
+kaiming_normal, kaiming_uniform = kaiming_normal_, kaiming_uniform_

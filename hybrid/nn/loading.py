@@ -41,6 +41,8 @@ def load(root: Module, given: Mapping[str, Any], strict: bool) -> IncompatibleKe
             if child is not None:
                 inner = f"{prefix}{name}."
                 visit(child, {key: value for key, value in state.items() if key.startswith(inner)}, inner)
+        for hook in list(module._load_state_dict_post_hooks.values()):
+            hook(module, IncompatibleKeys(missing, unexpected))
 
     with _undone_on_error(root) as overwritten:
         state = OrderedDict(

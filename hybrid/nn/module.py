@@ -7,51 +7,37 @@ starts with two underscores, which ties it to one class.
 from __future__ import annotations
 
 import inspect
+import operator
 import sys
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self
+from typing import Any, Self, TypeVar
 
 from hybrid.core import tape
 from hybrid.core.capture import active_trace, note_effect
 from hybrid.ir.base import dtypes
 from hybrid.ir.base.errors import ArgumentError, DTypeError, UnsupportedError
-from hybrid.nn import loading
+from hybrid.nn import hooks, loading
+from hybrid.nn.parameter import Buffer
+from hybrid.nn.parameter import Parameter as Parameter
 from hybrid.ops import creation
 from hybrid.tensors import Tensor
 
 _TABLES = ("_parameters", "_buffers", "_modules")
 _ORDER = "_Module__order"
 _EXTRA_STATE = "_extra_state"
-
-
-class Parameter(Tensor):
-    """A tensor that a module trains. It shares the memory of `data`."""
-
-    __slots__ = ()
-
-    def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
-        if data is not None and not isinstance(data, Tensor):
-            raise ArgumentError(f"Parameter: expected a tensor, got {type(data).__name__}")
-        self._adopt(creation.zeros(0) if data is None else data)
-        self.requires_grad_(requires_grad)
-
-    def __repr__(self) -> str:
-        return f"Parameter containing:\n{super().__repr__()}"
-
-
-class Hook:
-    """A function's place among those that a module calls after `forward`, until `remove`."""
-
-    def __init__(self, hooks: dict[Hook, Callable[..., Any]]) -> None:
-        self._hooks = hooks
-
-    def remove(self) -> None:
-        self._hooks.pop(self, None)
+_Member = TypeVar("_Member")
 
 
 def _joined(prefix: str, name: str) -> str:
     return f"{prefix}.{name}" if prefix else name
+
+
+def _at(root: Module, path: str, kind: type[_Member]) -> _Member:
+    found = operator.attrgetter(path)(root)
+    if not isinstance(found, kind):
+        raise AttributeError(f"{path!r} is not a {kind.__name__}")
+    return found
 
 
 def _missing_forward(self: Module, *inputs: Any) -> Any:
@@ -90,14 +76,13 @@ def in_order_of_assignment(module: Module) -> list[tuple[str, Any]]:
     return [(name, members[name]) for name in vars(module)[_ORDER] | members if members.get(name) is not None]
 
 
-class Module:
+class Module(hooks.Hooked):
     """The base of all layers and models. Subclasses define `forward`."""
 
     _parameters: dict[str, Any]
     _buffers: dict[str, Any]
     _modules: dict[str, Any]
     _non_persistent_buffers_set: set[str]
-    _forward_hooks: dict[Hook, Callable[..., Any]]
     _version = 1  # `_load_from_state_dict` is told the one that a state was made with
 
     forward: Callable[..., Any] = _missing_forward
@@ -105,7 +90,7 @@ class Module:
     def __new__(cls, *args: Any, **options: Any) -> Self:
         # Here, because a subclass need not call `__init__`.
         module = super().__new__(cls)
-        vars(module).update({name: {} for name in (*_TABLES, "_forward_hooks", _ORDER)})
+        vars(module).update({name: {} for name in (*_TABLES, *hooks.TABLES, _ORDER)})
         vars(module).update(_non_persistent_buffers_set=set(), training=True)
         return module
 
@@ -133,18 +118,9 @@ class Module:
         return self._call_impl(*args, **options)
 
     def _call_impl(self, *args: Any, **options: Any) -> Any:
-        output = self.forward(*args, **options)
-        if self._forward_hooks:
-            for hook in list(self._forward_hooks.values()):
-                replacement = hook(self, args, output)
-                output = output if replacement is None else replacement
-        return output
-
-    def register_forward_hook(self, hook: Callable[..., Any]) -> Hook:
-        """Calls `hook(module, inputs, output)` after each `forward`. A result other than None replaces the output."""
-        handle = Hook(self._forward_hooks)
-        self._forward_hooks[handle] = hook
-        return handle
+        if self._forward_hooks or self._forward_pre_hooks or self._backward_hooks or self._backward_pre_hooks:
+            return hooks.call(self, args, options)
+        return self.forward(*args, **options)
 
     # The tree
 
@@ -166,6 +142,9 @@ class Module:
         elif isinstance(value, Module) or name in self._modules:
             self.__make_room(name, self._modules)
             _enter(self, self._modules, name, value, Module)
+        elif isinstance(value, Buffer):
+            self.__make_room(name, self._buffers)
+            self.register_buffer(name, value, getattr(value, "persistent", True))
         elif name in self._buffers:
             _enter(self, self._buffers, name, value, Tensor)
         else:
@@ -207,6 +186,32 @@ class Module:
     def add_module(self, name: str, module: Module | None) -> None:
         """Adds a child. None keeps a place in the order."""
         _enter(self, self._modules, name, module, Module)
+
+    def register_module(self, name: str, module: Module | None) -> None:
+        """Another name of `add_module`."""
+        self.add_module(name, module)
+
+    def get_submodule(self, target: str) -> Module:
+        """The module at a dotted path."""
+        return _at(self, target, Module) if target else self
+
+    def set_submodule(self, target: str, module: Module, strict: bool = False) -> None:
+        """Puts a module at a dotted path. With `strict`, one must be there already."""
+        path, _, name = target.rpartition(".")
+        if strict or hasattr(self.get_submodule(path), name):
+            _at(self, target, Module)
+        self.get_submodule(path).add_module(name, module)
+
+    def get_parameter(self, target: str) -> Parameter:
+        """The parameter at a dotted path."""
+        return _at(self, target, Parameter)
+
+    def get_buffer(self, target: str) -> Tensor:
+        """The buffer at a dotted path."""
+        path, _, name = target.rpartition(".")
+        if name not in self.get_submodule(path)._buffers:
+            raise AttributeError(f"{target!r} is not a buffer")
+        return _at(self, target, Tensor)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
         return _distinct(_present(self._modules))
@@ -299,9 +304,13 @@ class Module:
             destination = OrderedDict()
             vars(destination)["_metadata"] = {}
         getattr(destination, "_metadata", {})[prefix[:-1]] = {"version": self._version}
+        for hook in list(self._state_dict_pre_hooks.values()):
+            hook(self, prefix, keep_vars)
         self._save_to_state_dict(destination, prefix, keep_vars)
         for name, child in _present(self._modules):
             child.state_dict(destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
+        for hook in list(self._state_dict_hooks.values()):
+            hook(self, destination, prefix, {"version": self._version})
         return destination
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -332,6 +341,8 @@ class Module:
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        for hook in list(self._load_state_dict_pre_hooks.values()):
+            hook(self, state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
         own = {prefix + name: tensor for name, tensor in loading.persistent(self).items()}
         for key, tensor in own.items():
             if key in state_dict:
@@ -354,6 +365,7 @@ class Module:
     def to(self, *targets: Any, **options: Any) -> Self:
         """Moves every parameter and buffer, and converts the floating-point ones. Parameters keep their identity."""
         note_effect("moving or converting a module")
+        layout = options.pop("memory_format", None)
 
         def converted(tensor: Tensor) -> Tensor:
             goal = tensor.new_zeros(0, dtype=tensor.dtype if tensor.is_floating_point() else dtypes.float32)
@@ -363,6 +375,9 @@ class Module:
             return tensor.to(goal if tensor.is_floating_point() else goal.device)
 
         self._apply(converted)
+        if layout is not None:
+            rank = 5 if str(layout).endswith("3d") else 4
+            self._apply(lambda tensor: tensor.to(memory_format=layout) if tensor.ndim == rank else tensor)
         return self
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
@@ -378,6 +393,19 @@ class Module:
 
     def cpu(self) -> Self:
         return Module.to(self, "cpu")
+
+    def cuda(self, device: Any = None) -> Self:
+        """Refused, as `to("cuda")` is."""
+        return Module.to(self, "cuda")
+
+    def type(self, dst_type: Any) -> Self:
+        """Converts every parameter and buffer, the integer ones too."""
+        note_effect("moving or converting a module")
+        return self._apply(lambda tensor: tensor.type(dst_type))
+
+    def share_memory(self) -> Self:
+        """Refused: another process would train a copy, and this one would never see its updates."""
+        raise UnsupportedError("processes cannot share a module's memory; use threads, or DistributedDataParallel")
 
     def half(self) -> Self:
         return Module.to(self, dtypes.float16)

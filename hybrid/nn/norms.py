@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from hybrid.core.devices import DeviceLike
 from hybrid.ir.base.dtypes import DType, float32, int64
@@ -38,7 +39,8 @@ class _Norm(Module):
                 init.constant_(parameter, value)
 
 
-class _BatchNorm(_Norm):
+class _NormBase(_Norm):
+    _version = 2
     running_mean: Tensor | None
     running_var: Tensor | None
     num_batches_tracked: Tensor | None
@@ -52,10 +54,12 @@ class _BatchNorm(_Norm):
         track_running_stats: bool = True,
         device: DeviceLike = None,
         dtype: DType | None = None,
+        *,
+        bias: bool = True,
     ) -> None:
         self.num_features, self.eps, self.momentum = num_features, eps, momentum
         self.affine, self.track_running_stats = affine, track_running_stats
-        _create(self, (num_features,), affine, True, device, dtype)
+        _create(self, (num_features,), affine, bias, device, dtype)
         for name, start in (
             ("running_mean", zeros(num_features, device=device, dtype=dtype)),
             ("running_var", ones(num_features, device=device, dtype=dtype)),
@@ -73,6 +77,16 @@ class _BatchNorm(_Norm):
         self.reset_running_stats()
         super().reset_parameters()
 
+    def _load_from_state_dict(
+        self, state_dict: dict[str, Any], prefix: str, local_metadata: dict[str, Any], *args: Any, **options: Any
+    ) -> None:
+        if local_metadata.get("version", 1) < 2 and self.num_batches_tracked is not None:
+            # Many published weights are older than this count.
+            state_dict.setdefault(prefix + "num_batches_tracked", self.num_batches_tracked.clone())
+        super()._load_from_state_dict(state_dict, prefix, local_metadata, *args, **options)
+
+
+class _BatchNorm(_NormBase):
     def forward(self, input: Tensor) -> Tensor:
         self._check_input_dim(input)
         if self.running_mean is None or (self.training and not self.track_running_stats):
@@ -97,6 +111,58 @@ class BatchNorm1d(_BatchNorm):
 class BatchNorm2d(_BatchNorm):
     def _check_input_dim(self, input: Tensor) -> None:
         _require_axes(self, input, 4)
+
+
+class BatchNorm3d(_BatchNorm):
+    """Standardises each channel of a batch of volumes."""
+
+    def _check_input_dim(self, input: Tensor) -> None:
+        _require_axes(self, input, 5)
+
+
+class _InstanceNorm(_NormBase):
+    def __init__(
+        self,
+        num_features: int,
+        eps: float = 1e-5,
+        momentum: float | None = 0.1,
+        affine: bool = False,
+        track_running_stats: bool = False,
+        device: DeviceLike = None,
+        dtype: DType | None = None,
+        *,
+        bias: bool = True,
+    ) -> None:
+        super().__init__(num_features, eps, momentum, affine, track_running_stats, device, dtype, bias=bias)
+
+    def forward(self, input: Tensor) -> Tensor:
+        unbatched = self._get_no_batch_dim()
+        _require_axes(self, input, unbatched, unbatched + 1)
+        x, own = input.unsqueeze(0) if input.ndim == unbatched else input, self.training or not self.track_running_stats
+        tensors = self.running_mean, self.running_var, self.weight, self.bias
+        output = F.instance_norm(x, *tensors, own, self.momentum or 0.0, self.eps)
+        return output if x is input else output.squeeze(0)
+
+
+class InstanceNorm1d(_InstanceNorm):
+    """Standardises each channel of each signal."""
+
+    def _get_no_batch_dim(self) -> int:
+        return 2
+
+
+class InstanceNorm2d(_InstanceNorm):
+    """Standardises each channel of each image."""
+
+    def _get_no_batch_dim(self) -> int:
+        return 3
+
+
+class InstanceNorm3d(_InstanceNorm):
+    """Standardises each channel of each volume."""
+
+    def _get_no_batch_dim(self) -> int:
+        return 4
 
 
 class LayerNorm(_Norm):
@@ -144,11 +210,13 @@ class GroupNorm(_Norm):
         affine: bool = True,
         device: DeviceLike = None,
         dtype: DType | None = None,
+        *,
+        bias: bool = True,
     ) -> None:
         if num_groups < 1 or num_channels % num_groups:
             raise ArgumentError(f"{num_channels} channels do not divide into {num_groups} groups")
         self.num_groups, self.num_channels, self.eps, self.affine = num_groups, num_channels, eps, affine
-        _create(self, (num_channels,), affine, True, device, dtype)
+        _create(self, (num_channels,), affine, bias, device, dtype)
         self.reset_parameters()
 
     def forward(self, input: Tensor) -> Tensor:

@@ -17,6 +17,16 @@ Group: TypeAlias = dict[str, Any]
 Params: TypeAlias = Iterable[Tensor] | Iterable[Group]
 
 
+required = object()  # in PyTorch's optimizers, a default that each group must replace
+
+
+def check_hints(hints: Mapping[str, Any]) -> None:
+    """PyTorch's choices among kernels change no result, so they are accepted."""
+    for name, value in hints.items():
+        if name not in ("foreach", "fused", "capturable") and (name != "differentiable" or value):
+            raise ArgumentError(f"this optimizer does not take {name}={value!r}")
+
+
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:
     return [each for group in optimizer.param_groups for each in group["params"]]
 
@@ -63,12 +73,16 @@ class Optimizer:
         if isinstance(given, set):
             raise ArgumentError("expected parameters in a fixed order, got a set")
         params = param_group["params"] = [given] if isinstance(given, Tensor) else list(given)
+        if params and all(isinstance(each, tuple) and len(each) == 2 for each in params):  # from `named_parameters`
+            param_group["param_names"], params[:] = map(list, zip(*params, strict=True))
         for each in params:
             if not isinstance(each, Tensor) or not each.is_leaf:
                 raise ArgumentError(f"expected leaf tensors to optimize, got {each!r}")
         known = [*parameters_of(self), *params]
         if len(set(known)) != len(known):
             raise ArgumentError("a parameter is given to the optimizer twice")
+        if missing := [name for name, value in (self.defaults | param_group).items() if value is required]:
+            raise ArgumentError(f"a parameter group needs {', '.join(missing)}")
         param_group.update(self.defaults | param_group)
         self.param_groups.append(param_group)
 

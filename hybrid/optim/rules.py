@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hybrid.ir.base.errors import ArgumentError
-from hybrid.optim.optimizer import Group, Params
+from hybrid.optim.optimizer import Group, Params, check_hints
 from hybrid.optim.updates import Rule, RuleOptimizer
 from hybrid.tensors import Tensor
 
@@ -61,9 +61,17 @@ class SGD(RuleOptimizer, rule=_SGDRule()):
         nesterov: bool = False,
         *,
         maximize: bool = False,
+        **hints: bool | None,
     ) -> None:
+        check_hints(hints)
         defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
         super().__init__(params, {**defaults, "nesterov": nesterov, "maximize": maximize})
+
+
+def check_betas(group: Group) -> None:
+    betas = group["betas"]
+    if not isinstance(betas, tuple | list) or len(betas) != 2 or not all(0 <= each < 1 for each in betas):
+        raise ArgumentError(f"betas: expected two numbers from 0 to below 1, got {betas!r}")
 
 
 class _AdamRule(Rule):
@@ -71,8 +79,7 @@ class _AdamRule(Rule):
 
     def check(self, group: Group) -> None:
         super().check(group)
-        if not isinstance(group["betas"], tuple | list) or len(group["betas"]) != 2 or max(group["betas"]) >= 1:
-            raise ArgumentError(f"betas: expected two numbers from 0 to below 1, got {group['betas']!r}")
+        check_betas(group)
 
     def form(self, group: Group) -> tuple[bool, ...]:
         return tuple(bool(group[name]) for name in ("maximize", "weight_decay", "decoupled_weight_decay", "amsgrad"))
@@ -116,7 +123,9 @@ class Adam(RuleOptimizer, rule=_AdamRule()):
         *,
         maximize: bool = False,
         decoupled_weight_decay: bool = False,
+        **hints: bool | None,
     ) -> None:
+        check_hints(hints)
         numbers = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
         switches = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
         super().__init__(params, {**numbers, **switches})
@@ -135,7 +144,9 @@ class AdamW(Adam):
         amsgrad: bool = False,
         *,
         maximize: bool = False,
+        **hints: bool | None,
     ) -> None:
+        check_hints(hints)
         super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -147,16 +158,15 @@ class AdamW(Adam):
 class _RMSpropRule(Rule):
     settings = ("lr", "alpha", "eps", "weight_decay", "momentum")
 
-    def check(self, group: Group) -> None:
-        super().check(group)
-        if group.get("centered") or group.get("maximize"):  # from a group of one's own, or PyTorch's saved state
-            raise ArgumentError("RMSprop supports neither centered nor maximize")
-
     def form(self, group: Group) -> tuple[bool, ...]:
-        return bool(group["weight_decay"]), bool(group["momentum"])
+        return tuple(bool(group.get(name)) for name in ("maximize", "weight_decay", "momentum", "centered"))
 
     def moments(self, group: Group) -> Sequence[str]:
-        return ["square_avg", "momentum_buffer"][: 1 + bool(group["momentum"])]
+        return [
+            "square_avg",
+            *["momentum_buffer"] * bool(group["momentum"]),
+            *["grad_avg"] * bool(group.get("centered")),
+        ]
 
     def numbers(self, group: Group, step: int) -> Sequence[float]:
         return group["lr"], group["eps"], group["weight_decay"], group["momentum"], group["alpha"], 1 - group["alpha"]
@@ -164,12 +174,14 @@ class _RMSpropRule(Rule):
     def update(
         self, form: tuple[bool, ...], numbers: Tensor, weight: Tensor, gradient: Tensor, *moments: Tensor
     ) -> Any:
-        (decays, coasts), (lr, eps, decay, momentum, alpha, intake) = form, numbers.unbind()
+        (maximize, decays, coasts, centered), (lr, eps, decay, momentum, alpha, intake) = form, numbers.unbind()
+        gradient = -gradient if maximize else gradient
         gradient = gradient + weight * decay if decays else gradient
         square = moments[0] * alpha + gradient * gradient * intake
-        move = gradient / (square.sqrt() + eps)
+        means = [moments[-1] + (gradient - moments[-1]) * intake] if centered else []
+        move = gradient / ((square - means[0] * means[0] if centered else square).sqrt() + eps)
         move = moments[1] * momentum + move if coasts else move
-        return (weight - move * lr, square, move)[: 1 + len(moments)]
+        return weight - move * lr, square, *[move] * coasts, *means
 
 
 class RMSprop(RuleOptimizer, rule=_RMSpropRule()):
@@ -183,7 +195,11 @@ class RMSprop(RuleOptimizer, rule=_RMSpropRule()):
         eps: float = 1e-8,
         weight_decay: float = 0,
         momentum: float = 0,
+        centered: bool = False,
+        *,
+        maximize: bool = False,
+        **hints: bool | None,
     ) -> None:
-        super().__init__(
-            params, {"lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum}
-        )
+        check_hints(hints)
+        numbers = {"lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum}
+        super().__init__(params, {**numbers, "centered": centered, "maximize": maximize})

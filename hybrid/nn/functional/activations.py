@@ -6,12 +6,17 @@ from collections.abc import Callable
 from typing import Any
 
 from hybrid.core import dispatch, fused, layout
-from hybrid.ir.base.dtypes import float32
+from hybrid.ir.base.dtypes import DType, float32
 from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
 from hybrid.ir.base.sizes import Shape
 from hybrid.ops import activations
-from hybrid.ops.sampling import rand
+from hybrid.ops.indexing import positions
+from hybrid.ops.pointwise import where
+from hybrid.ops.promotion import finfo
+from hybrid.ops.sampling import rand, rand_like
 from hybrid.tensors import Tensor
+
+_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
 def _applied(function: Callable[..., Tensor], input: Tensor, *settings: Any, inplace: bool) -> Tensor:
@@ -81,6 +86,148 @@ def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tenso
     return _activated(input, activations.softplus, beta, threshold)
 
 
+def relu_(input: Tensor) -> Tensor:
+    """`relu` in place."""
+    return relu(input, True)
+
+
+def leaky_relu_(input: Tensor, negative_slope: float = 0.01) -> Tensor:
+    """`leaky_relu` in place."""
+    return leaky_relu(input, negative_slope, True)
+
+
+def elu_(input: Tensor, alpha: float = 1.0) -> Tensor:
+    """`elu` in place."""
+    return elu(input, alpha, True)
+
+
+def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Tensor:
+    """`hardtanh` in place."""
+    return hardtanh(input, min_val, max_val, True)
+
+
+def selu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`elu`, scaled so that it keeps a mean of 0 and a variance of 1."""
+    return _activated(input, activations.selu, _SELU_ALPHA, _SELU_SCALE, inplace=inplace)
+
+
+def _celu(x: Tensor, alpha: Tensor) -> Tensor:
+    return where(x > 0, x, (where(x > 0, 0, x) / alpha).expm1() * alpha)
+
+
+def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """`x` above 0, and else `alpha * (exp(x / alpha) - 1)`."""
+    if alpha == 0:
+        raise ArgumentError("celu: alpha must not be 0")
+    return _activated(input, _celu, alpha, inplace=inplace)
+
+
+def prelu(input: Tensor, weight: Tensor) -> Tensor:
+    """`leaky_relu` with slopes that are trained: one, or one for each channel."""
+    if weight.ndim > 1 or (weight.numel() != 1 and weight._type.shape != input._type.shape[1:2]):
+        raise ShapeError(f"prelu: {list(weight.shape)} slopes do not fit an input of shape {list(input.shape)}")
+    slopes = weight.view(()) if weight.numel() == 1 else weight.view(-1, *[1] * (input.ndim - 2))
+    return _activation(input, activations.leaky_relu, slopes)
+
+
+def rrelu(
+    input: Tensor, lower: float = 1 / 8, upper: float = 1 / 3, training: bool = False, inplace: bool = False
+) -> Tensor:
+    """`leaky_relu` with random slopes in training, and else with their mean."""
+    if lower > upper:
+        raise ArgumentError(f"rrelu: expected lower <= upper, got {lower} and {upper}")
+    if not training:
+        return leaky_relu(input, (lower + upper) / 2, inplace)
+    return _applied(activations.leaky_relu, input, rand_like(input) * (upper - lower) + lower, inplace=inplace)
+
+
+def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
+    """`value` in place of each element that is at most `threshold`."""
+    return _applied(lambda x: x.masked_fill(x <= threshold, value), input, inplace=inplace)
+
+
+def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    """0 in place of each element within `lambd` of 0."""
+    return input.masked_fill(input.abs() <= lambd, 0)
+
+
+def softshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
+    """Moves each element towards 0 by up to `lambd`."""
+    if lambd < 0:
+        raise ArgumentError(f"softshrink: expected lambd >= 0, got {lambd}")
+    return (input - input.sign() * lambd).masked_fill(input.abs() <= lambd, 0)
+
+
+def tanhshrink(input: Tensor) -> Tensor:
+    """`x - tanh(x)`"""
+    return input - input.tanh()
+
+
+def softsign(input: Tensor) -> Tensor:
+    """`x / (1 + |x|)`"""
+    return _activated(input, activations.softsign)
+
+
+def _hardsigmoid(x: Tensor) -> Tensor:
+    return where(x <= -3, 0, where(x >= 3, 1, x / 6 + 0.5))  # selecting leaves no slope at the corners
+
+
+def _hardswish(x: Tensor) -> Tensor:
+    return x * _hardsigmoid(x)
+
+
+def hardsigmoid(input: Tensor, inplace: bool = False) -> Tensor:
+    """`relu6(x + 3) / 6`"""
+    return _activated(input, _hardsigmoid, inplace=inplace)
+
+
+def hardswish(input: Tensor, inplace: bool = False) -> Tensor:
+    """`x * hardsigmoid(x)`"""
+    return _activated(input, _hardswish, inplace=inplace)
+
+
+def mish(input: Tensor, inplace: bool = False) -> Tensor:
+    """`x * tanh(softplus(x))`"""
+    return _activated(input, activations.mish, inplace=inplace)
+
+
+def glu(input: Tensor, dim: int = -1) -> Tensor:
+    """The first half along `dim`, times the sigmoid of the second."""
+    if input.size(dim) % 2:
+        raise ShapeError(f"glu: expected an even size along axis {dim}, got shape {list(input.shape)}")
+    values, gates = input.chunk(2, dim)
+    return values * gates.sigmoid()
+
+
+def _softmax_axis(input: Tensor, dim: int | None) -> int:
+    return int(input.ndim not in (0, 1, 3)) if dim is None else dim
+
+
+def softmax(input: Tensor, dim: int | None = None, dtype: DType | None = None) -> Tensor:
+    """Exponentials that add up to 1. Without `dim`, it is 0 for one or three axes and else 1, as in PyTorch."""
+    return input.softmax(_softmax_axis(input, dim), dtype)
+
+
+def log_softmax(input: Tensor, dim: int | None = None, dtype: DType | None = None) -> Tensor:
+    """The logarithm of `softmax`."""
+    return input.log_softmax(_softmax_axis(input, dim), dtype)
+
+
+def softmin(input: Tensor, dim: int | None = None, dtype: DType | None = None) -> Tensor:
+    """`softmax(-x)`"""
+    return softmax(-input, dim, dtype)
+
+
+def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, eps: float = 1e-10, dim: int = -1) -> Tensor:
+    """A relaxed draw of one class. With `hard` it is one-hot, with the soft gradient. As in PyTorch, `eps` is idle."""
+    uniform = rand_like(logits).clamp(min=finfo(logits.dtype).tiny)
+    soft = ((logits - (-uniform.log()).log()) / tau).softmax(dim)
+    if not hard:
+        return soft
+    chosen = soft.argmax(dim, True) == positions(soft._type.shape, dim % soft.ndim)
+    return chosen.to(soft.dtype) + (soft - soft.detach())
+
+
 @fused.fused(fused.all_axes, order=layout.preserved)
 def _thinned(x: Tensor, noise: Tensor, p: Tensor, scale: Tensor) -> Tensor:
     return x * ((noise >= p).to(x.dtype) * scale)
@@ -103,8 +250,41 @@ def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool 
     return _dropped(input, input._type.shape, p, training, inplace)
 
 
+def _channel_mask(name: str, input: Tensor, rank: int) -> Shape:
+    if input.ndim not in (rank + 1, rank + 2):
+        raise ShapeError(f"{name}: expected {rank + 1} or {rank + 2} axes, got shape {list(input.shape)}")
+    return (*input._type.shape[:-rank], *[1] * rank)
+
+
+def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Drops whole channels of a signal."""
+    return _dropped(input, _channel_mask("dropout1d", input, 1), p, training, inplace)
+
+
 def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """Drops whole channels."""
-    if input.ndim != 4:
-        raise ShapeError(f"dropout2d: expected [batch, channels, height, width], got shape {list(input.shape)}")
-    return _dropped(input, (*input._type.shape[:2], 1, 1), p, training, inplace)
+    """Drops whole channels. As in PyTorch, the first two axes are always the batch and the channels."""
+    return _dropped(input, (*input._type.shape[:2], *[1] * (input.ndim - 2)), p, training, inplace)
+
+
+def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """Drops whole channels of a volume."""
+    return _dropped(input, _channel_mask("dropout3d", input, 3), p, training, inplace)
+
+
+def _alpha_dropped(input: Tensor, mask_shape: Shape, p: float, training: bool, inplace: bool) -> Tensor:
+    if not (training and 0 < p < 1):
+        return _dropped(input, mask_shape, p, training, inplace)
+    floor = -_SELU_ALPHA * _SELU_SCALE
+    scale = ((1 - p) * (1 + p * floor**2)) ** -0.5
+    kept = rand(mask_shape, dtype=float32, device=input.device) >= p
+    return _applied(lambda x: (where(kept, x, floor) - p * floor) * scale, input, inplace=inplace)
+
+
+def alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
+    """Dropout for `selu`, which keeps a mean of 0 and a variance of 1."""
+    return _alpha_dropped(input, input._type.shape, p, training, inplace)
+
+
+def feature_alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
+    """`alpha_dropout` of whole channels."""
+    return _alpha_dropped(input, (*input._type.shape[:2], *[1] * (input.ndim - 2)), p, training, inplace)

@@ -7,11 +7,11 @@ import math
 from hybrid.core import dispatch, fused, layout
 from hybrid.core.storage import Order
 from hybrid.ir.base.dtypes import bool_
-from hybrid.ir.base.errors import ArgumentError, DTypeError, OutOfRangeError, ShapeError
+from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
 from hybrid.ir.base.types import broadcast_shapes, listed, require_equal
 from hybrid.nn.functional.activations import dropout
 from hybrid.ops import creation, indexing
-from hybrid.ops.pointwise import where
+from hybrid.ops.shapes import require_shape
 from hybrid.tensors import Tensor
 
 
@@ -25,24 +25,14 @@ def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
     return _linear(input, weight, bias)
 
 
-@fused.fused(
-    lambda position, rank: () if position else range(rank), lambda index, table: index.numel() * table.shape[1]
-)
-def _embedding(index: Tensor, table: Tensor) -> Tensor:
-    return dispatch.apply("take", table, index, axis=0)
-
-
-def embedding(input: Tensor, weight: Tensor, padding_idx: int | None = None) -> Tensor:
-    """The rows of `weight` at `input`. The row at `padding_idx` gets no gradient."""
-    if weight.ndim != 2:
-        raise ShapeError(f"embedding: expected a table of 2 axes, got shape {list(weight.shape)}")
-    index, count = indexing.as_index(input), weight.shape[0]
-    if padding_idx is not None and not -count <= padding_idx < count:
-        raise OutOfRangeError(f"padding_idx {padding_idx} is out of range for {count} embeddings")
-    rows = _embedding(index, weight)
-    if padding_idx is None or not rows.requires_grad:
-        return rows
-    return where((index == padding_idx % count).unsqueeze(-1), rows.detach(), rows)
+def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input1 @ weight[k] @ input2 + bias[k]` for each output `k`."""
+    if weight.ndim != 3:
+        raise ShapeError(f"bilinear: expected a weight of 3 axes, got shape {list(weight.shape)}")
+    require_shape("bilinear: input1", input1, (*input2.shape[:-1], weight.shape[1]))
+    halves = linear(input2, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
+    product = (halves * input1.unsqueeze(-2)).sum(-1)
+    return product if bias is None else product + bias
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:

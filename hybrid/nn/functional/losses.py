@@ -2,6 +2,11 @@
 
 from __future__ import annotations
 
+import functools
+import math
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
+
 from hybrid.autograd.function import Function, FunctionContext
 from hybrid.core import dispatch, fused, layout
 from hybrid.ir.base.dtypes import int64
@@ -13,8 +18,26 @@ from hybrid.ops.pointwise import where
 from hybrid.ops.shapes import require_shape
 from hybrid.tensors import Tensor
 
+_Loss = TypeVar("_Loss", bound=Callable[..., Tensor])
 
-def _reduced(losses: Tensor, reduction: str, count: Tensor | None = None) -> Tensor:
+
+def respelled(options: dict[str, Any]) -> dict[str, Any]:
+    """The options, with `size_average` and `reduce` turned into the `reduction` that they stand for."""
+    average, reduce = options.pop("size_average", None), options.pop("reduce", None)
+    if average is not None or reduce is not None:
+        options["reduction"] = "none" if reduce in (False,) else "sum" if average in (False,) else "mean"
+    return options
+
+
+def with_old_switches(loss: _Loss) -> _Loss:
+    @functools.wraps(loss)
+    def call(*args: Any, **options: Any) -> Tensor:
+        return loss(*args, **respelled(options))
+
+    return cast(_Loss, call)
+
+
+def reduced(losses: Tensor, reduction: str, count: Tensor | None = None) -> Tensor:
     if reduction == "mean":
         return losses.mean() if count is None else losses.sum() / count
     if reduction not in ("sum", "none"):
@@ -22,7 +45,7 @@ def _reduced(losses: Tensor, reduction: str, count: Tensor | None = None) -> Ten
     return losses.sum() if reduction == "sum" else losses
 
 
-def _require_shape(name: str, input: Tensor, target: Tensor, without_axis: int | None = None) -> None:
+def require_target(name: str, input: Tensor, target: Tensor, without_axis: int | None = None) -> None:
     """Broadcasting a target of [n] against predictions of [n, 1] would train on a wrong number."""
     expected = input._type.shape if without_axis is None else replaced(input._type.shape, without_axis)
     require_shape(f"{name}: the target for an input of shape {list(input.shape)}", target, expected)
@@ -36,16 +59,18 @@ def _weighted(name: str, values: Tensor, weight: Tensor | None) -> Tensor:
 
 
 def _error(name: str, input: Tensor, target: Tensor) -> Tensor:
-    _require_shape(name, input, target)
+    require_target(name, input, target)
     return input - target
 
 
+@with_old_switches
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    return _reduced(_error("mse_loss", input, target).square(), reduction)
+    return reduced(_error("mse_loss", input, target).square(), reduction)
 
 
+@with_old_switches
 def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    return _reduced(_error("l1_loss", input, target).abs(), reduction)
+    return reduced(_error("l1_loss", input, target).abs(), reduction)
 
 
 def huber_loss(input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0) -> Tensor:
@@ -53,9 +78,10 @@ def huber_loss(input: Tensor, target: Tensor, reduction: str = "mean", delta: fl
         raise ArgumentError(f"huber_loss: expected delta > 0, got {delta}")
     distance = _error("huber_loss", input, target).abs()
     near = distance.clamp(max=delta)
-    return _reduced(near * (distance - near / 2), reduction)
+    return reduced(near * (distance - near / 2), reduction)
 
 
+@with_old_switches
 def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
     return huber_loss(input, target, reduction, beta) / beta if beta else l1_loss(input, target, reduction=reduction)
 
@@ -80,15 +106,17 @@ class _BinaryCrossEntropy(Function):
         return gradient * (p - target) / (p * (1 - p)).clamp(min=1e-12), gradient * (no - yes)
 
 
+@with_old_switches
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
-    _require_shape("binary_cross_entropy", input, target)
+    require_target("binary_cross_entropy", input, target)
     valid = (input >= 0) & (input <= 1) & (target >= 0) & (target <= 1)
     p = dispatch.checked(input, valid, "binary_cross_entropy: expected probabilities and targets from 0 to 1")
-    return _reduced(_weighted("binary_cross_entropy", _BinaryCrossEntropy.apply(p, target), weight), reduction)
+    return reduced(_weighted("binary_cross_entropy", _BinaryCrossEntropy.apply(p, target), weight), reduction)
 
 
+@with_old_switches
 def binary_cross_entropy_with_logits(
     input: Tensor,
     target: Tensor,
@@ -98,18 +126,19 @@ def binary_cross_entropy_with_logits(
     pos_weight: Tensor | None = None,
 ) -> Tensor:
     name = "binary_cross_entropy_with_logits"
-    _require_shape(name, input, target)
+    require_target(name, input, target)
     losses = (target - 1) * logsigmoid(-input) - _weighted(name, target, pos_weight) * logsigmoid(input)
-    return _reduced(_weighted(name, losses, weight), reduction)
+    return reduced(_weighted(name, losses, weight), reduction)
 
 
+@with_old_switches
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
-    _require_shape("kl_div", input, target)
+    require_target("kl_div", input, target)
     logarithm = target if log_target else where(target == 0, 1, target).log()
     losses = (target.exp() if log_target else target) * (logarithm - input)
     if reduction == "batchmean":
         return losses.sum() / input.shape[0] if input.ndim else losses
-    return _reduced(losses, reduction)
+    return reduced(losses, reduction)
 
 
 def _class_axis(name: str, input: Tensor) -> int:
@@ -141,17 +170,19 @@ def _negative_likelihood(
     if smoothing is not None:
         losses = (losses * (1 - smoothing) + where(counted, costs, 0).mean(axis) * smoothing).to(losses.dtype)
     count = counted.to(logs.dtype).sum() if weight is None else where(chosen, weight, 0).sum()
-    return _reduced(losses, reduction, count)
+    return reduced(losses, reduction, count)
 
 
+@with_old_switches
 def nll_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
-    _require_shape("nll_loss", input, target, _class_axis("nll_loss", input))
+    require_target("nll_loss", input, target, _class_axis("nll_loss", input))
     weight, ignored = _class_weights("nll_loss", input, weight), dispatch.scalar_tensor(ignore_index, int64)
     return _negative_likelihood(input, target, weight, ignored, reduction, None)
 
 
+@with_old_switches
 def cross_entropy(
     input: Tensor,
     target: Tensor,
@@ -165,7 +196,7 @@ def cross_entropy(
     if not 0 <= label_smoothing <= 1:
         raise ArgumentError(f"label_smoothing: expected a value from 0 to 1, got {label_smoothing}")
     axis, weight = _class_axis("cross_entropy", input), _class_weights("cross_entropy", input, weight)
-    _require_shape("cross_entropy", input, target, None if target.is_floating_point() else axis)
+    require_target("cross_entropy", input, target, None if target.is_floating_point() else axis)
     logs = input.log_softmax(axis)
     if not target.is_floating_point():
         smoothing = fused.setting(label_smoothing, logs) if label_smoothing else None
@@ -175,4 +206,36 @@ def cross_entropy(
         raise ArgumentError("cross_entropy: ignore_index needs class indices as the target, got probabilities")
     if label_smoothing:
         target = target * (1 - label_smoothing) + label_smoothing / input.shape[axis]
-    return _reduced(-(logs * (target if weight is None else target * weight)).sum(axis), reduction)
+    return reduced(-(logs * (target if weight is None else target * weight)).sum(axis), reduction)
+
+
+@with_old_switches
+def poisson_nll_loss(
+    input: Tensor,
+    target: Tensor,
+    log_input: bool = True,
+    full: bool = False,
+    *,
+    eps: float = 1e-8,
+    reduction: str = "mean",
+) -> Tensor:
+    """The negative log-likelihood of counts. `full` adds Stirling's estimate of `log(target!)`."""
+    require_target("poisson_nll_loss", input, target)
+    losses = input.exp() - target * input if log_input else input - target * (input + eps).log()
+    if full:
+        count = where(target > 1, target, 1)
+        losses = losses + where(target > 1, count * count.log() - count + (math.tau * count).log() / 2, 0)
+    return reduced(losses, reduction)
+
+
+def gaussian_nll_loss(
+    input: Tensor, target: Tensor, var: Tensor | float, full: bool = False, eps: float = 1e-6, reduction: str = "mean"
+) -> Tensor:
+    """The negative log-likelihood of normal targets. `var` may lack the last axis, and counts as at least `eps`."""
+    var = var if isinstance(var, Tensor) else input.new_full((), var)
+    var = var.unsqueeze(-1) if var._type.shape == input._type.shape[:-1] else var
+    var = dispatch.checked(var, ~(var < 0), "gaussian_nll_loss: expected var >= 0")
+    var = var.detach().clamp(min=eps) + (var - var.detach())  # the floor does not stop the gradient
+    losses = (var.log() + (input - target).square() / var) / 2
+    require_shape("gaussian_nll_loss: the losses", losses, input._type.shape)
+    return reduced(losses + math.log(math.tau) / 2 if full else losses, reduction)

@@ -11,6 +11,8 @@ from hybrid.core.traced_size import as_shape
 from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.ir.base.sizes import Shape, product
 from hybrid.ir.base.types import require_at_least, require_equal
+from hybrid.ops import spatial
+from hybrid.ops.creation import ones
 from hybrid.ops.promotion import finfo
 from hybrid.ops.shapes import broadcast_tensors
 from hybrid.tensors import Tensor
@@ -157,6 +159,39 @@ def _rescaled(x: Tensor, mean: Tensor, scale: Tensor, bias: Tensor | None) -> Te
     return _affine(x - _per_channel(mean, x.ndim), _per_channel(scale, x.ndim), _per_channel(bias, x.ndim))
 
 
+def instance_norm(
+    input: Tensor,
+    running_mean: Tensor | None = None,
+    running_var: Tensor | None = None,
+    weight: Tensor | None = None,
+    bias: Tensor | None = None,
+    use_input_stats: bool = True,
+    momentum: float = 0.1,
+    eps: float = 1e-5,
+) -> Tensor:
+    """Standardises each channel of each item, and moves the running statistics towards the batch's mean ones."""
+    if not use_input_stats:
+        return batch_norm(input, running_mean, running_var, weight, bias, eps=eps)
+    channels = _channel_count("instance_norm", input, running_mean, running_var)
+    count = product(input._type.shape[2:])
+    require_at_least(count, 2, lambda: f"instance_norm: needs 2 values in each channel, got {list(input.shape)}")
+    output = group_norm(input, channels, weight, bias, eps)
+    with tape.recording(False):
+        for running, statistic in ((running_mean, Tensor.mean), (running_var, Tensor.var)):
+            if running is not None:
+                running += (statistic(input.flatten(2), 2).mean(0) - running) * momentum
+    return output
+
+
+def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: float = 0.75, k: float = 1.0) -> Tensor:
+    """Divides by a power of the mean square over `size` neighbouring channels."""
+    if input.ndim < 3:
+        raise ShapeError(f"local_response_norm: expected 3 or more axes, got shape {list(input.shape)}")
+    if size < 1:
+        raise ArgumentError(f"local_response_norm: expected size >= 1, got {size}")
+    return spatial.local_response_norm(input, (size // 2, (size - 1) // 2), alpha, beta, k)
+
+
 def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
     return input / input.norm(p, dim, True).clamp(min=eps)
 
@@ -168,3 +203,11 @@ def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -
 
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
     return (x1 - x2 + eps).norm(p, -1, keepdim)
+
+
+def pdist(input: Tensor, p: float = 2) -> Tensor:
+    """The distance between each row and each later one."""
+    if input.ndim != 2:
+        raise ShapeError(f"pdist: expected a matrix, got shape {list(input.shape)}")
+    first, second = ones(len(input), len(input), device=input.device).triu(1).nonzero(as_tuple=True)
+    return (input[first] - input[second]).norm(p, -1)

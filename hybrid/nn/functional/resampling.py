@@ -11,7 +11,7 @@ from hybrid.core.traced_size import as_shape
 from hybrid.ir.base.dtypes import float32, is_number
 from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
 from hybrid.ir.base.types import require_at_least
-from hybrid.nn.functional.windows import adaptive_avg_pool
+from hybrid.nn.functional.pooling import adaptive_avg_pool
 from hybrid.ops import grids, resizing
 from hybrid.ops.resizing import Stretch
 from hybrid.ops.shapes import repeated
@@ -154,3 +154,20 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
     for extent in shape[2:]:
         require_at_least(extent, 1, lambda: f"affine_grid: expected positive sizes, got {list(shape)}")
     return dispatch.laid_out(grids.affine_grid(_widened(theta), shape, bool(align_corners)).to(theta.dtype), None)
+
+
+def upsample(
+    input: Tensor, size: Any = None, scale_factor: Any = None, mode: str = "nearest", align_corners: bool | None = None
+) -> Tensor:
+    """An older name of `interpolate`."""
+    return interpolate(input, size, scale_factor, mode, align_corners)
+
+
+def upsample_nearest(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:
+    """`interpolate` with the nearest element."""
+    return interpolate(input, size, scale_factor)
+
+
+def upsample_bilinear(input: Tensor, size: Any = None, scale_factor: Any = None) -> Tensor:
+    """Bilinear `interpolate`, with the corners aligned."""
+    return interpolate(input, size, scale_factor, "bilinear", True)

@@ -1,4 +1,4 @@
-"""Padding, convolution and pooling, with PyTorch's arguments."""
+"""Padding and convolution, with PyTorch's arguments."""
 
 from __future__ import annotations
 
@@ -6,14 +6,14 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any, TypeAlias
 
-from hybrid.core import dispatch, fused, layout, tape
+from hybrid.core import dispatch, fused, layout
 from hybrid.core.storage import Order
 from hybrid.core.traced_size import as_shape
 from hybrid.ir.base.dtypes import is_integer
 from hybrid.ir.base.errors import ArgumentError, ShapeError
-from hybrid.ir.base.sizes import Size, ceildiv, maximum, minimum
+from hybrid.ir.base.sizes import Size, maximum, minimum
 from hybrid.ir.base.types import require_at_least
-from hybrid.ops import shapes, spatial
+from hybrid.ops import spatial
 from hybrid.tensors import Tensor
 
 Ints: TypeAlias = int | Sequence[int]
@@ -27,13 +27,18 @@ def per_axis(name: str, value: Any, rank: int, least: int = 1) -> tuple[int, ...
     return tuple(map(int, values)) * (rank // len(values))
 
 
-def _spatial(function: Callable[..., Tensor], rank: int) -> Callable[..., Tensor]:
+def in_each_rank(function: Callable[..., Any]) -> list[Callable[..., Tensor]]:
+    return [_spatial(function, rank) for rank in (1, 2, 3)]
+
+
+def _spatial(function: Callable[..., Any], rank: int) -> Callable[..., Tensor]:
     """The function for one count of spatial axes, on inputs with or without a batch axis."""
     name = f"{function.__name__.lstrip('_')}{rank}d"
 
-    def call(input: Tensor, *args: Any, **options: Any) -> Tensor:
+    def call(input: Tensor, *args: Any, **options: Any) -> Any:
         if input.ndim == rank + 1:
-            return call(input.unsqueeze(0), *args, **options).squeeze(0)
+            result = call(input.unsqueeze(0), *args, **options)
+            return tuple(each.squeeze(0) for each in result) if isinstance(result, tuple) else result.squeeze(0)
         if input.ndim != rank + 2:
             raise ShapeError(f"{name}: expected {rank + 1} or {rank + 2} axes, got shape {list(input.shape)}")
         return function(input, *args, **options)
@@ -120,7 +125,7 @@ def _convolution_work(x: Tensor, weight: Tensor, *_: object) -> float:
     return float(x.numel() * weight.numel() / max(x.shape[1], 1) / 8)
 
 
-def _image_order(x: Tensor) -> Order:
+def image_order(x: Tensor) -> Order:
     """A sequence counts as an image of one row."""
     if x.ndim != 3 or not layout.is_turned(x):
         return layout.like_image(x)
@@ -130,12 +135,7 @@ def _image_order(x: Tensor) -> Order:
 
 def _convolution_order(x: Tensor, weight: Tensor, *_: object) -> Order:
     kept = layout.is_turned(x) and (x.ndim == 4 or x.is_contiguous())  # PyTorch first makes a sequence contiguous
-    return (_image_order(x) if kept else None) or _image_order(weight)
-
-
-def _pooling_order(x: Tensor, pool: Callable[..., Tensor], *_: object) -> Order:
-    by_rows = x.ndim == 3 and pool is spatial.max_pool and not (x.requires_grad and tape.grad_mode.get())
-    return None if by_rows else _image_order(x)
+    return (image_order(x) if kept else None) or image_order(weight)
 
 
 @fused.fused(fused.all_but_channels, _convolution_work, _convolution_order)
@@ -174,75 +174,5 @@ def _transposed(x: Tensor, weight: Tensor, strides: Any, pads: Any, extras: Any,
     return spatial.convolve_transposed(x, weight, extents, strides, [(each, each) for each in pads], dilations, groups)
 
 
-@fused.fused(fused.all_but_channels, fused.many_passes, _pooling_order)
-def _pool(x: Tensor, pool: Callable[..., Tensor], geometry: tuple[Any, ...]) -> Tensor:
-    return pool(x, *geometry)
-
-
-def _pooling(x: Tensor, kernel_size: Ints, stride: Ints | None, padding: Ints, dilation: Ints) -> tuple[Any, ...]:
-    rank = x.ndim - 2
-    kernel, pads = per_axis("kernel_size", kernel_size, rank), per_axis("padding", padding, rank, 0)
-    if any(2 * each > length for each, length in zip(pads, kernel, strict=True)):
-        raise ArgumentError(f"padding may be at most half the kernel size, got {padding} for {kernel_size}")
-    strides = kernel if stride is None else per_axis("stride", stride, rank)
-    return kernel, strides, tuple((each, each) for each in pads), per_axis("dilation", dilation, rank)
-
-
-def _max_pool(
-    input: Tensor,
-    kernel_size: Ints,
-    stride: Ints | None = None,
-    padding: Ints = 0,
-    dilation: Ints = 1,
-    ceil_mode: bool = False,
-) -> Tensor:
-    return _pool(input, spatial.max_pool, (*_pooling(input, kernel_size, stride, padding, dilation), ceil_mode))
-
-
-def _avg_pool(
-    input: Tensor,
-    kernel_size: Ints,
-    stride: Ints | None = None,
-    padding: Ints = 0,
-    ceil_mode: bool = False,
-    count_include_pad: bool = True,
-) -> Tensor:
-    geometry = _pooling(input, kernel_size, stride, padding, 1)
-    return _pool(input, spatial.average_pool, (*geometry, ceil_mode, count_include_pad))
-
-
-def _adaptive(x: Tensor, output_size: Any, reduce: Callable[[Tensor, tuple[int, ...]], Tensor]) -> Tensor:
-    """Reduces each cell of an even grid, the last axis first. Neighbouring cells may overlap."""
-    rank = x.ndim - 2
-    counts = tuple(output_size) if isinstance(output_size, tuple | list) else (output_size,) * rank
-    if len(counts) != rank:
-        raise ArgumentError(f"output_size: expected one integer or {rank}, got {output_size!r}")
-    per_axis("output_size", [1 if count is None else count for count in counts], rank)
-    if set(counts) == {1}:
-        return reduce(x, tuple(range(2, x.ndim)))
-    if set(counts) == {None}:
-        return x.clone()
-    for axis, count in reversed(list(enumerate(counts, 2))):
-        size = x._type.shape[axis]
-        if count is not None and isinstance(size, int) and size % count == 0:
-            x = reduce(x.unflatten(axis, (count, size // count)), (axis + 1,)).squeeze(axis + 1)
-        elif count is not None:
-            cells = [(cell * size // count, ceildiv((cell + 1) * size, count)) for cell in range(count)]
-            x = shapes.cat([reduce(x.narrow(axis, start, end - start), (axis,)) for start, end in cells], axis)
-    return x
-
-
-def adaptive_avg_pool(input: Tensor, output_size: Any) -> Tensor:
-    return dispatch.laid_out(_adaptive(input, output_size, lambda x, axes: x.mean(axes, True)), _image_order(input))
-
-
-def _adaptive_max_pool(input: Tensor, output_size: Any) -> Tensor:
-    return dispatch.laid_out(_adaptive(input, output_size, spatial.window_max), _image_order(input))
-
-
-conv1d, conv2d = _spatial(_conv, 1), _spatial(_conv, 2)
-conv_transpose1d, conv_transpose2d = _spatial(_conv_transpose, 1), _spatial(_conv_transpose, 2)
-max_pool1d, max_pool2d = _spatial(_max_pool, 1), _spatial(_max_pool, 2)
-avg_pool1d, avg_pool2d = _spatial(_avg_pool, 1), _spatial(_avg_pool, 2)
-adaptive_avg_pool1d, adaptive_avg_pool2d = _spatial(adaptive_avg_pool, 1), _spatial(adaptive_avg_pool, 2)
-adaptive_max_pool1d, adaptive_max_pool2d = _spatial(_adaptive_max_pool, 1), _spatial(_adaptive_max_pool, 2)
+conv1d, conv2d, conv3d = in_each_rank(_conv)
+conv_transpose1d, conv_transpose2d, conv_transpose3d = in_each_rank(_conv_transpose)

@@ -1,0 +1,38 @@
+"""The tensors that become members of a module when they are assigned to it."""
+
+from __future__ import annotations
+
+from hybrid.ir.base.errors import ArgumentError
+from hybrid.ops import creation
+from hybrid.tensors import Tensor
+
+__all__ = ["Buffer", "Parameter"]
+
+
+def _elements(name: str, data: Tensor | None) -> Tensor:
+    if data is not None and not isinstance(data, Tensor):
+        raise ArgumentError(f"{name}: expected a tensor, got {type(data).__name__}")
+    return creation.zeros(0) if data is None else data
+
+
+class Parameter(Tensor):
+    """A tensor that a module trains. It shares the memory of `data`."""
+
+    __slots__ = ()
+
+    def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
+        self._adopt(_elements("Parameter", data))
+        self.requires_grad_(requires_grad)
+
+    def __repr__(self) -> str:
+        return f"Parameter containing:\n{super().__repr__()}"
+
+
+class Buffer(Tensor):
+    """State that a module keeps but does not train. Assigning it does what `register_buffer` does."""
+
+    __slots__ = ("persistent",)
+
+    def __init__(self, data: Tensor | None = None, *, persistent: bool = True) -> None:
+        self._adopt(_elements("Buffer", data))
+        self.persistent = persistent
