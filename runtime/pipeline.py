@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from dataclasses import replace
 
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.graph.nodes import Graph
@@ -22,6 +23,7 @@ def compile_graph(graph: Graph, options: Options) -> Executable:
 
 def held_graph(graph: Graph, options: Options) -> Graph:
     """The graph for a program to compile and keep: the same nodes, without the bits that its precision drops."""
+    graph = replace(graph, members=()) if graph.members else graph  # some are weights that nothing reads
     return _backend(options.device).hold(graph, options)
 
 

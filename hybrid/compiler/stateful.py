@@ -9,6 +9,7 @@ from typing import Any, Literal, NoReturn, TypeAlias
 
 import numpy as np
 
+from hybrid.compiler.members import Members, reached_modules
 from hybrid.compiler.snapshot import Snapshot
 from hybrid.core import dispatch, generator, mutation
 from hybrid.core.capture import Trace, user_line
@@ -16,9 +17,10 @@ from hybrid.core.storage import Storage, ViewStep, steps_between
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ShapeError, TraceError
 from hybrid.ir.base.types import TensorType, require_equal
+from hybrid.ir.graph import builder
+from hybrid.ir.graph.members import Member
 from hybrid.ir.graph.nodes import Node
 from hybrid.ir.graph.state import OLD, RANDOM_KEY
-from hybrid.nn.module import Module
 from hybrid.tensors import Tensor
 
 # How a call changes a buffer: `self.h.add_(x)`, `self.h = x` or `self.h.data = x`.
@@ -44,14 +46,9 @@ class MoreState(Exception):
 
 def buffers_of(function: Callable[..., Any], snapshot: Snapshot) -> list[Buffer]:
     """A module's are named as in `named_buffers`, and those that a function reaches by the way to them."""
-    root = getattr(function, "__self__", function)
-    modules = list(root.named_modules()) if isinstance(root, Module) else []
-    for place in snapshot.places:
-        if isinstance(place.owner, Module) and place.identity == id(place.owner._buffers):
-            modules.append((place.path.removesuffix("._buffers").replace("._modules.", "."), place.owner))
     buffers: dict[str, Buffer] = {}
     seen: set[int] = set()
-    for path, module in modules:
+    for path, module in reached_modules(function, snapshot):
         for key, tensor in () if id(module) in seen else module._buffers.items():
             name = f"{path}.{key}".lstrip(".")
             while name in buffers or name == RANDOM_KEY:
@@ -65,9 +62,9 @@ def buffers_of(function: Callable[..., Any], snapshot: Snapshot) -> list[Buffer]
 class StateTrace(Trace):
     """Writes to buffers go to stand-ins, so that the modules stay as they are."""
 
-    def __init__(self, buffers: list[Buffer], ports: Mapping[Buffer, Way]) -> None:
+    def __init__(self, buffers: list[Buffer], ports: Mapping[Buffer, Way], members: Members) -> None:
         super().__init__()
-        self._buffers, self._ports = buffers, ports
+        self._buffers, self._ports, self._members = buffers, ports, members
         self._writable = {each.original._storage for each in buffers}
         self._inputs: dict[str, Node] = {}
         self._first: StateTrace | None = None
@@ -80,7 +77,7 @@ class StateTrace(Trace):
 
     def again(self) -> StateTrace:
         """A trace that shares this one's nodes, so it is quick. Of what this left behind, it reads only constants."""
-        rerun = StateTrace(self._buffers, self._ports)
+        rerun = StateTrace(self._buffers, self._ports, self._members)
         rerun._first, rerun.builder, rerun._captured, rerun._inputs = self, self.builder, self._captured, self._inputs
         return rerun
 
@@ -90,7 +87,11 @@ class StateTrace(Trace):
             self._read.add(storage)
         elif first and storage.owner is first and first.constant_value(storage.data) is not None:
             return storage.data, None
-        return (self._written[storage], None) if storage in self._written else super().root(tensor)
+        if storage in self._written:
+            return self._written[storage], None
+        if storage.owner is None and (found := self._members.under(tensor)):
+            return builder.constant(found[0]), found[1]
+        return super().root(tensor)
 
     def write(self, storage: Storage, node: Node) -> None:
         if storage.owner is self:
@@ -201,6 +202,10 @@ class StateTrace(Trace):
             seen |= any(np.shares_memory(own.data, array) for array in arrays)
             if seen or list(ends.values()).count(ends[buffer]) > 1:
                 _refuse_alias(buffer)
+
+    def members(self) -> tuple[Member, ...]:
+        """Once the trace has ended."""
+        return self._members.named([(buffer.name, buffer.original._storage) for buffer in self._ports])
 
     def initial_values(self) -> list[Array]:
         """Once the trace has ended. The key is a draw from the default generator."""

@@ -4,9 +4,11 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from hybrid.compiler.dynamic_axes import Dynamic, stand_ins, with_dynamic_axes
+from hybrid.compiler.members import Members
 from hybrid.compiler.repeatable import repeatable_graph
 from hybrid.compiler.snapshot import Snapshot
 from hybrid.compiler.stateful import Buffer, MoreState, StateTrace, Way, buffers_of
@@ -48,7 +50,7 @@ def trace(
         _, _, fixed = _recorded(function, dict(zip(names, example_types, strict=True)), output_names)
         if fixed.route != witness.route:
             raise TraceError("the function branches on the type of a dynamic size; ask isinstance(size, int) instead")
-    return keeping(graph, first.initial_values())
+    return replace(keeping(graph, first.initial_values()), members=first.members())
 
 
 def _recorded(
@@ -58,7 +60,7 @@ def _recorded(
     buffers = buffers_of(function, before)
     ports: dict[Buffer, Way] = {}
     while True:
-        first = StateTrace(buffers, ports)
+        first = StateTrace(buffers, ports, Members(function, before))
         try:
             graph, witness = repeatable_graph(function, before, _runner(function, first, inputs, output_names), first)
             return graph, first, witness

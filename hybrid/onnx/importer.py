@@ -16,6 +16,7 @@ from hybrid.ir.graph.nodes import Graph, Origin
 from hybrid.ir.graph.state import NEW, RANDOM_KEY, keeping
 from hybrid.onnx import standard
 from hybrid.onnx.edges import Edges, Given
+from hybrid.onnx.initializers import Initializer, initializers, members_in
 from hybrid.onnx.known import ImportTrace, import_trace, resolved
 from hybrid.onnx.labels import Strings, strings
 from hybrid.onnx.limits import MAX_NESTING, MAX_NODES
@@ -54,7 +55,9 @@ def _imported(importer: _Importer, inputs: Mapping[str, Given]) -> Graph:
     builder, edges = importer.trace.builder, Edges(model)
     with importer.trace.active(), tape.recording(False), np.errstate(all="ignore"):
         importer.trace.origin = Origin()
-        values: dict[str, Value | TensorProto] = dict(model.graph.weights)
+        values: dict[str, Value | TensorProto | Initializer] = dict(model.graph.weights)
+        named = initializers(model.graph)
+        values |= named
         values |= {name: edges.input(name, given) for name, given in inputs.items()}
         results = importer.run(model.graph, _Scope(ChainMap(values), model.opset, {}, Origin(), 0))
         ports = edges.outputs(results)
@@ -63,7 +66,8 @@ def _imported(importer: _Importer, inputs: Mapping[str, Given]) -> Graph:
     if key:
         seeds = tuple(importer.trace.seeds)
         graph = keeping(graph, [seeded_key(hash(seeds)) if seeds else new_key()])
-    return replace(graph, interface=edges.interface(list(importer.trace.strings)))
+    interface = edges.interface(list(importer.trace.strings))
+    return replace(graph, interface=interface, members=members_in(graph, named.values()))
 
 
 @dataclass(frozen=True)
@@ -73,7 +77,7 @@ class _Scope:
     The nodes in one of the standard's functions are not the model's own, so they take the origin `caller`.
     """
 
-    values: ChainMap[str, Value | TensorProto]
+    values: ChainMap[str, Value | TensorProto | Initializer]
     opset: int
     arguments: Mapping[str, Any]
     caller: Origin
@@ -85,7 +89,9 @@ class _Scope:
         return _loaded(self.values[name]) if name else None
 
 
-def _loaded(value: Value | TensorProto) -> Value:
+def _loaded(value: Value | TensorProto | Initializer) -> Value:
+    if isinstance(value, Initializer):
+        return dispatch.from_node(import_trace().emit("constant", (), {"value": value.member}))
     if not isinstance(value, TensorProto):
         return value
     if (texts := value.texts) is not None:
@@ -168,7 +174,10 @@ class _Importer:
         names = [each.name for each in function.body.inputs]
         if len(inputs) > len(names):
             raise FormatError(f"it takes {len(names)} inputs, not {len(inputs)}")
-        values: dict[str, Value | TensorProto] = {**dict.fromkeys(names), **dict(zip(names, inputs, strict=False))}
+        values: dict[str, Value | TensorProto | Initializer] = {
+            **dict.fromkeys(names),
+            **dict(zip(names, inputs, strict=False)),
+        }
         arguments = {**{name: _loaded(value) for name, value in function.defaults.items()}, **attributes}
         inside = _Scope(ChainMap(values), function.opset or scope.opset, arguments, scope.caller, scope.depth + 1)
         return self.run(function.body, inside)

@@ -90,8 +90,8 @@ class Encoder:
             return {"object": name, "attributes": attributes}
         raise ArgumentError(
             f"cannot save the {kind.__name__} at {list(path)}: expected tensors, arrays, numbers, strings, None, "
-            "lists, tuples, dictionaries with string or integer keys, and modules and plain objects of top-level classes; "
-            "for any other model or an optimizer, save its state_dict()"
+            "lists, tuples, dictionaries with string or integer keys, and modules and plain objects of top-level "
+            "classes; for any other model or an optimizer, save its state_dict()"
         )
 
 
