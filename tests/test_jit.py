@@ -239,7 +239,7 @@ def test_numbers_that_keep_changing_become_inputs():
 
 
 def test_work_that_keeps_changing_is_an_error():
-    step = hy.jit(lambda x, count: x.repeat(count), recompile_limit=2)
+    step = hy.jit(lambda x, count: x.repeat(count), dynamic=False, recompile_limit=2)
     assert [len(step(hy.ones(1), count)) for count in (2, 3, 2)] == [2, 3, 2]
     with pytest.raises(hy.TraceError, match=r"recompile_limit=2 .* float32\[4, 1\] by broadcast"):
         step(hy.ones(1), 4)

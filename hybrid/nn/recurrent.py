@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-import functools
 import math
-from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Sequence
+from typing import Any
 
-from hybrid.core import fused
+from hybrid.autograd.recurrence import Cell, recur
+from hybrid.core import casting
+from hybrid.core.capture import active_trace
 from hybrid.core.devices import DeviceLike
 from hybrid.ir.base.dtypes import DType
 from hybrid.ir.base.errors import ArgumentError, ShapeError
@@ -15,45 +16,63 @@ from hybrid.ir.base.types import require_at_least
 from hybrid.nn import functional as F
 from hybrid.nn import init
 from hybrid.nn.module import Module, Parameter
+from hybrid.nn.utils.rnn import PackedSequence, padded, repacked
 from hybrid.ops import cells
 from hybrid.ops.creation import zeros
-from hybrid.ops.shapes import cat, require_shape, stack
+from hybrid.ops.shapes import cat, require_shape
 from hybrid.tensors import Tensor
 
 
-def _lstm_cell(weight: Tensor, bias: Tensor | None, item: Tensor, hidden: Tensor, memory: Tensor) -> Sequence[Tensor]:
-    return cells.lstm_cell((item + F.linear(hidden, weight, bias)).chunk(4, 1), memory)
+def _lstm_step(sums: Tensor, hidden: Tensor, memory: Tensor) -> Sequence[Tensor]:
+    return cells.lstm_cell(sums.chunk(4, 1), memory)
 
 
-def _gru_cell(weight: Tensor, bias: Tensor | None, item: Tensor, hidden: Tensor) -> Sequence[Tensor]:
-    return [cells.gru_cell(item.chunk(3, 1), F.linear(hidden, weight, bias).chunk(3, 1), hidden)]
+def _gru_step(given: Tensor, recalled: Tensor, hidden: Tensor) -> Sequence[Tensor]:
+    return [cells.gru_cell(given.chunk(3, 1), recalled.chunk(3, 1), hidden)]
 
 
-_Cell: TypeAlias = Callable[..., Sequence[Tensor]]
-_WORK = 16  # for each element of a step's input
-
-
-@fused.fused(lambda position, rank: (0,) if position >= 3 else (), lambda *arguments: _WORK * arguments[3].numel())
-def _joined_step(cell: _Cell, weight: Tensor, bias: Tensor | None, item: Tensor, states: Tensor) -> Tensor:
-    return cat(cell(weight, bias, item, *states.split(weight.shape[1], 1)), 1)
+_LSTM, _GRU = Cell(_lstm_step, merged=True), Cell(_gru_step, merged=False)
+_PLAIN = {
+    "tanh": Cell(lambda sums, hidden: [sums.tanh()], merged=True),
+    "relu": Cell(lambda sums, hidden: [sums.relu()], merged=True),
+}
+_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
 
 
 def _along(
-    cell: _Cell, weight: Tensor, bias: Tensor | None, starts: Sequence[Tensor], items: Tensor, backward: bool
-) -> tuple[Tensor, Sequence[Tensor]]:
-    """Large eager steps run as a program. Only one result of that has a gradient, so there the states are joined."""
-    if not fused.pays_off(_WORK * items.shape[1] * items.shape[2]):
-        return cells.run_cell(functools.partial(cell, weight, bias), starts, items, backward)
-    size, joined = weight.shape[1], [cat(starts, 1)]
-    states, (last,) = cells.run_cell(lambda *pair: [_joined_step(cell, weight, bias, *pair)], joined, items, backward)
-    return states[..., :size], last.split(size, 1)
+    cell: Cell, x: Tensor, weights: Sequence[Any], starts: Sequence[Tensor], active: Tensor | None, backward: bool
+) -> Sequence[Tensor]:
+    """One direction of one layer: its outputs, and then its last states."""
+    if (trace := active_trace.get()) and trace.inference:
+        return _in_graph(cell, x, weights, starts, active, backward)
+    if casting.active.get() is not None:  # the loops keep the weights' type
+        x, *starts = (each.to(weights[0].dtype) for each in (x, *starts))
+    if not backward:
+        return recur(cell, x, weights, starts, active)
+    outputs, *last = recur(cell, x.flip(0), weights, starts, None if active is None else active.flip(0))
+    return outputs.flip(0), *last
 
 
-def _directions(layer: _Recurrent) -> tuple[str, ...]:
+def _in_graph(
+    cell: Cell, x: Tensor, weights: Sequence[Any], starts: Sequence[Tensor], active: Tensor | None, backward: bool
+) -> Sequence[Tensor]:
+    """For inference the weights are constants, which are packed once, and nothing is kept for a gradient."""
+    weight_ih, weight_hh, bias_ih, bias_hh = weights
+
+    def step(item: Tensor, *states: Tensor) -> Sequence[Tensor]:
+        recalled = F.linear(states[0], weight_hh, bias_hh)
+        return cell.step(item + recalled, *states) if cell.merged else cell.step(item, recalled, *states)
+
+    items = F.linear(x, weight_ih, bias_ih)
+    outputs, last = cells.run_cell(step, [each[0] for each in starts], items, backward, active)
+    return outputs, *(each.unsqueeze(0) for each in last)
+
+
+def _directions(layer: RNNBase) -> tuple[str, ...]:
     return ("", "_reverse") if layer.bidirectional else ("",)
 
 
-class _Recurrent(Module):
+class RNNBase(Module):
     """Layers and directions around one cell."""
 
     def __init__(
@@ -73,7 +92,7 @@ class _Recurrent(Module):
             raise ArgumentError(f"expected a positive hidden_size and num_layers, got {hidden_size} and {num_layers}")
         self.input_size, self.hidden_size, self.num_layers, self.bias = input_size, hidden_size, num_layers, bias
         self.batch_first, self.dropout, self.bidirectional = batch_first, dropout, bidirectional
-        gates = 4 if isinstance(self, LSTM) else 3
+        gates = 4 if isinstance(self, LSTM) else 3 if isinstance(self, GRU) else 1
         for layer in range(num_layers):
             width = hidden_size * len(_directions(self)) if layer else input_size
             columns: dict[str, tuple[int, ...]] = {"weight_ih": (width,), "weight_hh": (hidden_size,)}
@@ -89,53 +108,95 @@ class _Recurrent(Module):
         for parameter in self.parameters():
             init.uniform_(parameter, -bound, bound)
 
+    def flatten_parameters(self) -> None:
+        """Does nothing, since the weights need not lie side by side."""
 
-def _run(
-    module: _Recurrent, cell: _Cell, parts: int, input: Tensor, given: tuple[Tensor, ...] | None
-) -> tuple[Tensor, tuple[Tensor, ...]]:
+    @property
+    def all_weights(self) -> list[list[Tensor]]:
+        """The weights and biases of each layer and direction."""
+        names = _WEIGHTS if self.bias else _WEIGHTS[:2]
+        ends = [f"_l{layer}{direction}" for layer in range(self.num_layers) for direction in _directions(self)]
+        return [[getattr(self, name + end) for name in names] for end in ends]
+
+
+def _run(module: RNNBase, cell: Cell, parts: int, input: Any, given: Sequence[Tensor] | None) -> tuple[Any, Any]:
     """The cell has `parts` states."""
+    if isinstance(input, PackedSequence):
+        output, states = _layers(module, cell, parts, *padded(input), given)
+        return repacked(output, input), states
     if input.ndim == 2:
-        axis = 0 if module.batch_first else 1
-        output, states = _run(
-            module, cell, parts, input.unsqueeze(axis), given and tuple(each.unsqueeze(1) for each in given)
-        )
-        return output.squeeze(axis), tuple(each.squeeze(1) for each in states)
-    if input.ndim != 3:
-        raise ShapeError(f"{type(module).__name__}: expected 2 or 3 axes, got shape {list(input.shape)}")
-    x = input.transpose(0, 1) if module.batch_first else input
-    require_at_least(x._type.shape[0], 1, lambda: f"{type(module).__name__}: expected a sequence of 1 step or more")
-    shape = (module.num_layers * len(_directions(module)), x.shape[1], module.hidden_size)
+        batched = given and [each.unsqueeze(1) for each in given]
+        output, states = _layers(module, cell, parts, input.unsqueeze(1), None, batched)
+        return output.squeeze(1), tuple(each.squeeze(1) for each in states)
+    output, states = _layers(module, cell, parts, _turned(module, input), None, given)
+    return _turned(module, output), states
+
+
+def _turned(module: RNNBase, x: Tensor) -> Tensor:
+    return x.transpose(0, 1) if module.batch_first and x.ndim == 3 else x
+
+
+def _layers(
+    module: RNNBase, cell: Cell, parts: int, x: Tensor, active: Tensor | None, given: Sequence[Tensor] | None
+) -> tuple[Tensor, tuple[Tensor, ...]]:
+    name, directions = type(module).__name__, _directions(module)
+    if x.ndim != 3:
+        raise ShapeError(f"{name}: expected 2 or 3 axes, got shape {list(x.shape)}")
+    require_at_least(x._type.shape[0], 1, lambda: f"{name}: expected a sequence of 1 step or more")
+    shape = (module.num_layers * len(directions), x.shape[1], module.hidden_size)
     for each in given or ():
         require_shape("the hidden state", each, shape)
-    starts = zip(*(each.unbind() for each in given or [x.new_zeros(shape)] * parts), strict=True)
+    starts = zip(*(each.split(1) for each in given or [x.new_zeros(shape)] * parts), strict=True)
     ends = []
     for layer in range(module.num_layers):
         x = F.dropout(x, module.dropout, module.training) if layer else x
         outputs = []
-        for direction in _directions(module):
-            weight_ih, weight_hh, bias_ih, bias_hh = (
-                getattr(module, f"{name}_l{layer}{direction}", None)
-                for name in ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
-            )
-            assert weight_ih is not None and weight_hh is not None
-            items = F.linear(x, weight_ih, bias_ih)
-            hidden, last = _along(cell, weight_hh, bias_hh, next(starts), items, bool(direction))
+        for direction in directions:
+            weights = [getattr(module, f"{each}_l{layer}{direction}", None) for each in _WEIGHTS]
+            hidden, *last = _along(cell, x, weights, next(starts), active, bool(direction))
             outputs.append(hidden)
             ends.append(last)
         x = cat(outputs, 2)
-    return x.transpose(0, 1) if module.batch_first else x, tuple(map(stack, zip(*ends, strict=True)))
+    return x, tuple(map(cat, zip(*ends, strict=True)))
 
 
-class LSTM(_Recurrent):
-    def forward(self, input: Tensor, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Tensor, Any]:
+class RNN(RNNBase):
+    """Elman's network. `nonlinearity` is "tanh" or "relu"."""
+
+    def __init__(
+        self,
+        input_size: int,
+        hidden_size: int,
+        num_layers: int = 1,
+        nonlinearity: str = "tanh",
+        *args: Any,
+        **options: Any,
+    ) -> None:
+        if nonlinearity not in _PLAIN:
+            raise ArgumentError(f"nonlinearity: expected 'tanh' or 'relu', got {nonlinearity!r}")
+        super().__init__(input_size, hidden_size, num_layers, *args, **options)
+        self.nonlinearity = nonlinearity
+
+    def forward(self, input: Tensor | PackedSequence, hx: Tensor | None = None) -> tuple[Any, Tensor]:
+        """Each step's hidden state, and the last one of each layer and direction."""
+        output, (last,) = _run(self, _PLAIN[self.nonlinearity], 1, input, None if hx is None else (hx,))
+        return output, last
+
+
+class LSTM(RNNBase):
+    """Long short-term memory."""
+
+    def forward(self, input: Tensor | PackedSequence, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Any, Any]:
         """Each step's hidden state, and the last hidden and cell states of each layer and direction."""
         if hx is not None and not (isinstance(hx, tuple | list) and len(hx) == 2):
             raise ArgumentError(f"LSTM: expected the state as a pair (h, c), got {type(hx).__name__}")
-        return _run(self, _lstm_cell, 2, input, hx)
+        return _run(self, _LSTM, 2, input, hx)
 
 
-class GRU(_Recurrent):
-    def forward(self, input: Tensor, hx: Tensor | None = None) -> tuple[Tensor, Tensor]:
+class GRU(RNNBase):
+    """Gated recurrent units."""
+
+    def forward(self, input: Tensor | PackedSequence, hx: Tensor | None = None) -> tuple[Any, Tensor]:
         """Each step's hidden state, and the last one of each layer and direction."""
-        output, (last,) = _run(self, _gru_cell, 1, input, None if hx is None else (hx,))
+        output, (last,) = _run(self, _GRU, 1, input, None if hx is None else (hx,))
         return output, last

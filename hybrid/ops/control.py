@@ -11,7 +11,7 @@ from hybrid.core.regions import RegionTrace
 from hybrid.core.traced_size import TracedSize, for_user
 from hybrid.ir.base.dtypes import bool_, int64, is_integer
 from hybrid.ir.base.errors import ArgumentError, AutogradError, DTypeError, ShapeError
-from hybrid.ir.base.sizes import Size, dim
+from hybrid.ir.base.sizes import Shape, Size, dim
 from hybrid.ir.base.types import Condition, Several, TensorType, require_equal
 from hybrid.ir.graph.nodes import Node, dims_in
 from hybrid.ops import shapes
@@ -79,10 +79,12 @@ def while_loop(cond: Callable[..., Any], body: Callable[..., Any], carried: Sequ
     return _filled(carried, map(_own_copy, last))
 
 
-def scan(step: Callable[..., tuple[Tensors, Tensors]], carried: Tensors, sequences: Tensors) -> tuple[Tensors, Tensors]:
+def scan(
+    step: Callable[..., tuple[Tensors, Tensors]], carried: Tensors, sequences: Tensors, from_end: bool = False
+) -> tuple[Tensors, Tensors]:
     """`step(*carried, *items)` gives the next values and some rows, for the items along the sequences' first axes.
 
-    The result is the last values, which keep their shapes, and each row stacked.
+    The result is the last values, which keep their shapes, and each row stacked in the order of the turns.
     """
     count = sequences[0]._type.shape[0]
     for each in sequences[1:]:
@@ -90,15 +92,20 @@ def scan(step: Callable[..., tuple[Tensors, Tensors]], carried: Tensors, sequenc
     if _inference_trace():
 
         def turn(number: TracedSize, *values: Tensor) -> tuple[Any, Tensors, Tensors]:
-            items = (shapes.view(shapes.strided(x, 0, number.symbol, 1), x._type.shape[1:]) for x in sequences)
+            at = count - 1 - number.symbol if from_end else number.symbol
+            items = (shapes.view(shapes.strided(x, 0, at, 1), x._type.shape[1:]) for x in sequences)
             new, rows = step(*values, *items)
-            return True, [_shaped_like(x, old) for x, old in zip(new, values, strict=True)], rows
+            return (
+                True,
+                [shaped("what a scan carries", x, old._type.shape) for x, old in zip(new, values, strict=True)],
+                rows,
+            )
 
         return loop(turn, carried, count)
     if count == 0:  # only a step can tell the rows' types
         _, rows = step(*carried, *(x.new_zeros(x.shape[1:]) for x in sequences))
         return carried, [shapes.expand(row, 0, *row._type.shape).clone() for row in rows]
-    items = list(zip(*map(shapes.unbind, sequences), strict=True))
+    items = list(zip(*map(shapes.unbind, sequences), strict=True))[:: -1 if from_end else 1]
     return loop(lambda number, *values: (True, *step(*values, *items[number])), carried, count)
 
 
@@ -185,9 +192,10 @@ def _as_tensor(test: Any) -> Tensor:
     return dispatch.scalar_tensor(test, bool_) if isinstance(test, bool) else test
 
 
-def _shaped_like(x: Tensor, model: Tensor) -> Tensor:
-    shapes.require_shape("what a scan carries", x, model._type.shape)
-    return x if x._type.shape == model._type.shape else shapes.view(x, model._type.shape)
+def shaped(what: str, x: Tensor, shape: Shape) -> Tensor:
+    """`x`, which must have that shape, with its sizes spelled the same."""
+    shapes.require_shape(what, x, shape)
+    return x if x._type.shape == shape else shapes.view(x, shape)
 
 
 def _own_copy(x: Tensor) -> Tensor:

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -38,9 +39,11 @@ class Arguments:
         self.plain: list[Any] = []
         self.complete = True
         self._of_arrays: dict[int, Tensor] = {}
+        self._ends = [0]  # of each argument's part of `tensors`
         self._key: list[object] = [tape.grad_mode.get(), *options]
         for value in (*args, *options.values()):
             self._add(value, 0, converting)
+            self._ends.append(len(self.tensors))
         self.key = tuple(self._key)
 
     def _add(self, value: Any, depth: int, converting: bool) -> None:
@@ -78,6 +81,12 @@ class Arguments:
     def __str__(self) -> str:
         arrays = (f"array of {each.dtype}{list(each.shape)}" for each in self.arrays)
         return f"({', '.join([*(str(each._type) for each in self.tensors), *arrays])})"
+
+    def spread(self, entries: Sequence[Any]) -> list[Any]:
+        """An entry for each of `tensors`, from one for each of those or else for each argument."""
+        if len(entries) == len(self.tensors) or len(entries) != len(self._ends) - 1:
+            return list(entries)
+        return [entry for entry, span in zip(entries, pairwise(self._ends), strict=True) for _ in range(*span)]
 
     def again(self) -> Arguments:
         """The same arguments, as they are now."""

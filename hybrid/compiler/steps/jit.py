@@ -8,12 +8,13 @@ import gc
 import threading
 import types
 from collections import deque
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from hybrid.compiler.dynamic_axes import Dynamic, with_dynamic_axes
 from hybrid.compiler.snapshot import Snapshot
 from hybrid.compiler.steps import histories, nests
 from hybrid.compiler.steps.arguments import Arguments
@@ -21,9 +22,11 @@ from hybrid.compiler.steps.guards import change, same
 from hybrid.compiler.steps.launch import Launch, Launcher, compiled
 from hybrid.compiler.steps.lookout import Lead, Lookout
 from hybrid.compiler.steps.observer import NotUnderstood, Observer
+from hybrid.compiler.steps.outlines import Work
 from hybrid.compiler.steps.recording import StepTrace
 from hybrid.compiler.steps.shortcut import Shortcut, unchanged
-from hybrid.compiler.steps.sketch import Sketchbook, Work
+from hybrid.compiler.steps.sketch import Sketchbook
+from hybrid.compiler.steps.templates import Templates
 from hybrid.core import tape
 from hybrid.core.capture import active_trace
 from hybrid.ir.base.errors import ArgumentError, TraceError
@@ -41,7 +44,7 @@ _REFUSALS = (AttributeError, TypeError, ValueError)  # how code that is written 
 class _Signature:
     """What a step keeps for one set of input types."""
 
-    sketchbook: Sketchbook = field(default_factory=Sketchbook)
+    sketchbook: Sketchbook
     compiling_calls: int = 0
     plain: Sequence[Any] = ()  # the last traced call's numbers and strings
 
@@ -53,11 +56,20 @@ class CompiledStep:
     why it compiled, and why it traced again.
     """
 
-    def __init__(self, function: Callable[..., Any], recompile_limit: int, isa: str | None, threads: int | None):
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        dynamic: Dynamic | bool | None,
+        recompile_limit: int,
+        isa: str | None,
+        threads: int | None,
+    ):
         functools.update_wrapper(self, function, updated=())
         self.reasons: deque[str] = deque(maxlen=1000)
         self.traces = 0
-        self._function, self._limit, self._settings = function, recompile_limit, (recompile_limit, isa, threads)
+        self._function, self._dynamic, self._limit = function, dynamic, recompile_limit
+        self._settings = dynamic, recompile_limit, isa, threads
+        self._templates = None if dynamic is False else Templates()
         self._compiled = functools.partial(compiled, isa=isa, threads=threads)
         self._signatures: dict[object, _Signature] = {}
         self._lookout = Lookout(function)
@@ -67,7 +79,7 @@ class CompiledStep:
 
     @property
     def programs(self) -> list[Program]:
-        return [program for each in self._signatures.values() for program in each.sketchbook.programs]
+        return list(dict.fromkeys(x for each in self._signatures.values() for x in each.sketchbook.programs))
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
         return self if instance is None else types.MethodType(self, instance)
@@ -148,8 +160,8 @@ class CompiledStep:
         return returned
 
     def _new_trace(self, arguments: Arguments, objection: str | None) -> StepTrace:
-        key, counted = arguments.signature, False
-        known = self._signatures[key] = self._signatures.pop(key) if key in self._signatures else _Signature()
+        key, counted, axes = arguments.signature, False, self._dynamic_axes(arguments)
+        known = self._signatures[key] = self._signatures.pop(key, None) or _Signature(Sketchbook(self._templates))
         if len(self._signatures) > MAX_SIGNATURES:
             del self._signatures[next(iter(self._signatures))]
         pairs = zip(known.plain, arguments.plain, strict=False)
@@ -162,6 +174,10 @@ class CompiledStep:
             nonlocal counted
             first = f"first call with {arguments}{'' if arguments.key[0] else ' under no_grad'}"
             reason = objection or difference if known.compiling_calls else first
+            if work.obstacle:
+                reason += f"; its sizes cannot be dynamic: {work.obstacle}"
+            elif work.graph.dims:
+                reason += "; with dynamic sizes"
             if not counted and known.compiling_calls >= self._limit:
                 raise TraceError(
                     f"the step would be compiled more than recompile_limit={self._limit} times for the same input "
@@ -175,7 +191,15 @@ class CompiledStep:
                 known.compiling_calls, counted = known.compiling_calls + 1, True
             return program
 
-        return StepTrace(known.sketchbook, arguments.tensors, compile)
+        return StepTrace(known.sketchbook, arguments.tensors, axes, compile)
+
+    def _dynamic_axes(self, arguments: Arguments) -> list[Collection[int]]:
+        """Those that are declared, for each of the arguments' tensors."""
+        if self._dynamic is None or isinstance(self._dynamic, bool):
+            return [range(each.ndim) for each in arguments.tensors] if self._dynamic else []
+        entries = arguments.spread(self._dynamic)
+        types = with_dynamic_axes([each._type for each in arguments.tensors], entries)
+        return [[axis for axis, size in enumerate(each.shape) if not isinstance(size, int)] for each in types]
 
     def _explain(self, reason: str) -> bool:
         """Gives each kind of reason once."""
@@ -250,13 +274,23 @@ def _agrees(lead: Lead, arguments: Arguments, trace: StepTrace, returned: Any) -
 
 
 def jit(
-    function: Callable[..., Any], *, isa: str | None = None, threads: int | None = None, recompile_limit: int = 32
+    function: Callable[..., Any],
+    *,
+    dynamic: Dynamic | bool | None = None,
+    isa: str | None = None,
+    threads: int | None = None,
+    recompile_limit: int = 32,
 ) -> CompiledStep:
     """Compiles a whole training step (forward, backward, clipping and the update) on the live weights.
 
     Each call gives the result of `function`, or raises. Its Python runs at every call, unless all that it reads
     is known to be unchanged and it changes nothing but tensors. No gradient flows back through its results.
+
+    Sizes that vary become dynamic. `dynamic` names them in advance, as for `compile`; True means all sizes of the
+    arguments, and False that each set of sizes gets a program of its own.
     """
     if not callable(function):
         raise ArgumentError(f"jit: expected a function, got {type(function).__name__}")
-    return CompiledStep(function, recompile_limit, isa, threads)
+    if not isinstance(dynamic, list | tuple | bool | None):
+        raise ArgumentError(f"dynamic: expected True, False or a list such as [{{0: 'batch'}}], got {dynamic!r}")
+    return CompiledStep(function, dynamic, recompile_limit, isa, threads)

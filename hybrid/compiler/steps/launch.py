@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from hybrid.compiler.program import Program
-from hybrid.compiler.steps.sketch import Outline, Work
+from hybrid.compiler.steps.outlines import Outline, Work
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.runtime.base.backend import Options
 from hybrid.runtime.base.profile import Profile
@@ -30,6 +30,7 @@ class Launch:
     def __init__(self, outline: Outline, numbers: Sequence[Any]) -> None:
         self._outline, self._executable = outline, outline.family.program._executable
         self._numbers = [outline.as_array(position, numbers[position]) for position in outline.family.varying]
+        self._numbers += outline.family.loose
 
     def __call__(self, inputs: list[Any]) -> list[Any]:
         """The results. The inputs that the outline updates change in place."""

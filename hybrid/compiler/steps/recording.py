@@ -8,15 +8,17 @@ from __future__ import annotations
 import copy
 import threading
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from itertools import islice
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from hybrid.compiler.program import Program
+from hybrid.compiler.steps import loops
 from hybrid.compiler.steps.launch import Launch, Launcher
-from hybrid.compiler.steps.sketch import OFFSET_OPS, Outline, Sketchbook, Stroke, Work, constant_of
+from hybrid.compiler.steps.outlines import OFFSET_OPS, Outline, Stroke, Work, constant_of
+from hybrid.compiler.steps.sketch import Sketchbook
 from hybrid.core import dispatch, gpu_tensors
 from hybrid.core.capture import Trace, active_trace, outside_trace, settled, user_line
 from hybrid.core.layout import CHANNELS_LAST
@@ -83,7 +85,11 @@ class StepTrace(Trace):
     inference = False
 
     def __init__(
-        self, sketchbook: Sketchbook, arguments: Sequence[Tensor], compile: Callable[[Work, str], Program]
+        self,
+        sketchbook: Sketchbook,
+        arguments: Sequence[Tensor],
+        dynamic_axes: Sequence[Collection[int]],
+        compile: Callable[[Work, str], Program],
     ) -> None:
         super().__init__()
         self.effect: str | None = None  # the first thing that only running the Python again would do again
@@ -97,6 +103,9 @@ class StepTrace(Trace):
         self._sketchbook, self._compile = sketchbook, compile
         self._given = {each._storage for each in arguments}
         self._given_views = {each._step: each for each in arguments if each._step is not None}
+        self._dynamic_axes = {
+            x._step or x._storage: axes for x, axes in zip(arguments, dynamic_axes, strict=False) if axes
+        }
         self._thread: int | None = threading.get_ident()
         self._flushing = self._ending = False
         self._begin()
@@ -133,7 +142,8 @@ class StepTrace(Trace):
         return stroke
 
     def _drawn(self, key: object, op: str, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Stroke:
-        result_type = infer(op, [each.type for each in operands], attrs)
+        types = tuple(each.type for each in operands)
+        result_type = loops.inferred(types, **attrs)[0] if op == "call" else infer(op, types, attrs)
         places = {each.on_gpu for each in operands}
         if True in places:
             gpu_tensors.check_company(op, [each.type if each.on_gpu is False else None for each in operands])
@@ -143,7 +153,7 @@ class StepTrace(Trace):
     def _new(
         self, key: object, op: str, operands: Any, attrs: Mapping[str, Any], type: TensorType, on_gpu: bool | None
     ) -> Stroke:
-        known = op not in ("input", "host") and all(each.known for each in operands)
+        known = op not in ("input", "host", "call") and all(each.known for each in operands)
         origin = Origin(user_line(), self.module_path)
         if op == "permute":
             turned = attrs["order"] == _CHANNELS_FIRST and not on_gpu
@@ -188,6 +198,17 @@ class StepTrace(Trace):
         self._end, values, results = leap
         self._values |= values
         return list(map(dispatch.from_node, results))
+
+    def looping_call(self, function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Tensor, ...]:
+        """One stroke, whatever the number of turns."""
+        operands = tuple(dispatch.value_of(each) for each in arguments if isinstance(each, Tensor))
+        call: Any = self.emit("call", operands, {"function": function, "settings": loops.settings_of(arguments)})
+        strokes = [self.emit("result", (call,), {"index": index}) for index in range(len(call.type.parts))]
+        urgent, self._urgent = self._urgent, False  # the run has to wait for the last of the results
+        results = tuple(map(dispatch.from_node, strokes))
+        if urgent:
+            self.flush()
+        return results
 
     def feed(self, source: Callable[[], Array], type: TensorType, what: str, undo: Callable[[], None]) -> Node:
         return self._input(Feed(source, undo), source(), type, None)
@@ -406,7 +427,8 @@ class StepTrace(Trace):
             strokes = [self.emit("permute", (x,), {"order": CHANNELS_LAST}) if x.channels_last else x for x in strokes]
         results = (*strokes, *self._calls)
         changes = tuple([(old, storage.data) for storage, (old, _) in self._written.items()])
-        outline, numbers = self._sketchbook.prepared(self._end, results, changes, self._values, self._compile)
+        declared = {self._inputs[x]: axes for x, axes in self._dynamic_axes.items() if x in self._inputs}
+        outline, numbers = self._sketchbook.prepared(self._end, results, changes, self._values, declared, self._compile)
         for storage, (stroke, home) in self._written.items():
             self._values[stroke] = home
             for step, view in self._given_views.items():  # the program would overwrite it before reading it

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 
+from hybrid.autograd.long_attention import is_long, long_attention
 from hybrid.core import dispatch, fused, layout
 from hybrid.core.storage import Order
 from hybrid.ir.base.dtypes import bool_
@@ -84,6 +85,10 @@ def scaled_dot_product_attention(
     if dropout_p:
         weights = attention_weights(query, key, attn_mask, is_causal, _usual_scale(query) if scale is None else scale)
         return dropout(weights, dropout_p) @ value
+    if is_long(query, key, value, attn_mask):
+        factor = fused.setting(_usual_scale(query) if scale is None else scale, query)
+        mixed = long_attention(query, key, value, attn_mask, factor, bool(is_causal))
+        return dispatch.laid_out(mixed, _attention_order(query, key, value))
     factor = None if scale is None else fused.setting(scale, query)
     return _attention(query, key, value, attn_mask, factor, bool(is_causal))
 
