@@ -2,49 +2,89 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Mapping
+from functools import partial
+from typing import Any, overload
 
 import numpy as np
 
 from hybrid.compiler.dynamic_axes import Dynamic
+from hybrid.compiler.nests import mapped
 from hybrid.compiler.program import Program, compiled
+from hybrid.compiler.torch_tensors import is_exported_program, is_torch_model
 from hybrid.core.devices import Device
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.graph.nodes import Graph, bind_dims
 from hybrid.runtime.base.backend import Options
 from hybrid.runtime.pipeline import with_device
 
+_PYTORCH_HINTS = ("backend", "fullgraph", "mode", "options", "disable")
 
+
+@overload
+def compile(model: Graph, /, **options: Any) -> Program: ...
+@overload
+def compile(model: Any, example: Any, /, *examples: Any, **options: Any) -> Program: ...
+@overload
+def compile(model: Any = None, **options: Any) -> Any: ...
 def compile(
-    model: Graph | Callable[..., Any],
+    model: Graph | Callable[..., Any] | None = None,
     *examples: Any,
-    dynamic: Dynamic | None = None,
+    kwargs: Mapping[str, Any] | None = None,
+    dynamic: Dynamic | bool | None = None,
     device: str | Device = "cpu",
     isa: str | None = None,
     threads: int | None = None,
     precision: str = "float32",
-) -> Program:
+    **hints: Any,
+) -> Any:
     """A program for inference, from a graph, or from a module or function and example inputs as for `trace`.
 
     `isa` defaults to the best that this CPU has, and `threads` to the cores that this process may use.
     `precision="float32"` computes in the types that the graph has. On the CPU, "bfloat16" and "int8" narrow
     the products with constant weights; on the GPU, "float16" stores weights and activations in half precision.
     `device="auto"` takes a hardware GPU if the work is large enough to gain.
+
+    Without examples it does what scripts expect of `torch.compile`, whose keywords it takes: the result trains and
+    behaves as the module or function does, and runs under `jit` where no gradient is needed of it.
     """
+    is_whole = isinstance(model, Graph) or is_exported_program(model)
+    deferred = not (is_whole or examples or kwargs)
+    if strangers := [name for name in hints if name not in _PYTORCH_HINTS or not deferred]:
+        raise ArgumentError(f"compile takes no {strangers[0]!r} here; a model's keyword inputs go in kwargs={{...}}")
+    if deferred:
+        if (str(device), precision) != ("cpu", "float32") or not isinstance(dynamic, bool | None):
+            raise ArgumentError("compile needs example inputs for a device, a precision or dynamic axes")
+        later = partial(_deferred, isa=isa, threads=threads, disable=hints.get("disable", False))
+        return later if model is None else later(model)
     if isinstance(model, Graph):
-        if examples or dynamic is not None:
+        if examples or kwargs or dynamic is not None:
             raise ArgumentError("a graph already has its input types, so compile takes no examples or dynamic with it")
         graph = model
-    elif examples:
+    else:
         from hybrid.compiler.tracing import trace  # with `nn`, which compiling a graph does not need
 
-        graph = trace(model, *examples, dynamic=dynamic)
-    else:
-        raise ArgumentError(
-            "compile needs example inputs: hybrid.compile(model, x) makes a program for inference, with a copy of "
-            "the weights. To speed up training, wrap the whole step instead: step = hybrid.jit(step)"
-        )
-    shapes = [np.shape(each) for each in examples] if device == "auto" else []
+        graph = trace(model, *examples, kwargs=kwargs, dynamic=dynamic)  # type: ignore[arg-type]
+    shapes: list[Any] = []
+    if device == "auto":
+        shapes = [np.shape(each) for each in examples] if not is_torch_model(model) else shapes
+        if is_torch_model(model) and not is_whole:
+            mapped((examples, kwargs), lambda each: shapes.append(tuple(each.shape)))
     dims = bind_dims(graph.inputs[: len(shapes)], {}, shapes)
     return compiled(graph, with_device(Options(str(device), isa, threads, precision), graph, dims))
+
+
+def _deferred(model: Any, isa: str | None, threads: int | None, disable: bool) -> Any:
+    from hybrid.compiler.deferred import CompiledFunction, CompiledModule
+    from hybrid.nn.module import Module
+
+    if not callable(model):
+        raise ArgumentError(f"expected a graph, a module or a function, got {type(model).__name__}")
+    if is_torch_model(model):
+        raise ArgumentError(
+            "compile needs example inputs for a PyTorch model: hybrid.compile(model, x) makes a program for inference. "
+            "To keep it a PyTorch module, use torch.compile(model, backend='hybrid')"
+        )
+    if disable or isinstance(model, CompiledModule | CompiledFunction):
+        return model
+    return (CompiledModule if isinstance(model, Module) else CompiledFunction)(model, isa, threads)

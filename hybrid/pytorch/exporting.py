@@ -1,0 +1,150 @@
+"""From a PyTorch module to a graph, by way of `torch.export`."""
+
+from __future__ import annotations
+
+import inspect
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import torch
+from torch.export import Dim, ExportedProgram, _patches
+
+from hybrid.compiler.dynamic_axes import formula_in
+from hybrid.compiler.nests import Form, Nests, described, entries_of, is_leaf, mapped
+from hybrid.compiler.torch_tensors import is_torch_tensor
+from hybrid.ir.base.errors import ArgumentError, Error, TraceError
+from hybrid.ir.base.sizes import as_atom, evaluate, leaves
+from hybrid.ir.base.types import TensorType
+from hybrid.ir.graph.nodes import Graph, Port, bind_dims
+from hybrid.pytorch.decomposing import runnable
+from hybrid.pytorch.examples import declared_types, described_arguments, type_of_example
+from hybrid.pytorch.importer import Edge, graph_of, imported
+
+_ROOT = "model"
+
+
+def trace(
+    model: Any,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    dynamic: Any,
+    input_names: Sequence[str] | None,
+    output_names: Sequence[str] | None,
+) -> Graph:
+    """What `hybrid.trace` does for a module, a method of one, or an exported program."""
+    if isinstance(model, ExportedProgram):
+        return graph_of(model, args, kwargs, dynamic, input_names, output_names)
+    model = getattr(model, "_orig_mod", model)  # of `torch.compile`
+    names = _parameter_names(model, len(args), kwargs)
+    form, tensors = described_arguments(names if input_names is None else input_names, args, kwargs)
+    examples = {name: type_of_example(x) for name, x in tensors.items()}
+    types = declared_types(form, examples, dynamic)
+    dims = bind_dims([Port(name, *each) for name, each in types.items()], {}, [x.shape for x in examples.values()])
+    flat, dims = _Flat(model, args, kwargs), _general(dims)
+    stand_ins = tuple(_stand_in(each, dims) for each in types.values())
+    axes = tuple({a: Dim.AUTO for a, n in enumerate(each.shape) if not isinstance(n, int)} for each in types.values())
+    with _exporting(flat):
+        program = runnable(torch.export.export(flat, stand_ins, dynamic_shapes=(axes,) if dims else None, strict=False))
+    sources = [f"L['tensors'][{number}]" for number in range(len(types))]
+    edge = Edge(Nests(form, flat.outputs[0]), types, list(flat.outputs[1]), sources, _ROOT + ".")
+    return imported(program, edge.renamed(output_names))
+
+
+class _Flat(torch.nn.Module):
+    """The model as a function of its tensors, so that `torch.export` need not know the classes around them."""
+
+    def __init__(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+        super().__init__()
+        self.add_module(_ROOT, getattr(model, "__self__", model))
+        found: list[Any] = []
+        self._found = lambda: found  # export undoes changes to a module's own attributes
+
+        def call(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+            given = iter(tensors)
+            positional, named = mapped((tuple(args), dict(kwargs)), lambda _: next(given))
+            ports: dict[str, Any] = {}
+            found[:] = described(_plain(model(*positional, **named)), "", ports), list(ports)
+            return tuple(ports.values())
+
+        self._call: Callable[..., tuple[torch.Tensor, ...]] = call
+
+    @property
+    def outputs(self) -> tuple[Form, list[str]]:
+        """The form of what the model returned, and the names of its tensors."""
+        form, names = self._found()
+        return form, names
+
+    def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
+        return self._call(*tensors)
+
+
+def _plain(result: Any) -> Any:
+    """With tensors for dynamic numbers, and tuples for other things that can be iterated, such as a decoder's cache."""
+    if isinstance(result, torch.SymInt | torch.SymFloat | torch.SymBool):
+        kinds = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
+        return torch.scalar_tensor(result, dtype=kinds[type(result)])  # type: ignore[arg-type]
+    if is_leaf(result) and not is_torch_tensor(result):
+        return torch.as_tensor(result)
+    if is_leaf(result) or isinstance(result, str):
+        return result
+    if (entries := entries_of(result)) is None:
+        return tuple(map(_plain, result)) if isinstance(result, Iterable) else result
+    changed = {key: _plain(item) for key, item in entries.items()}
+    if all(changed[key] is item for key, item in entries.items()):
+        return result
+    if isinstance(result, tuple | list) and not hasattr(result, "_fields"):
+        return type(result)(changed.values())
+    return changed if type(result) is dict else type(result)(**changed)
+
+
+def _parameter_names(model: Any, count: int, kwargs: Mapping[str, Any]) -> list[str]:
+    signature = inspect.signature(getattr(model, "forward", model))
+    try:
+        signature.bind(*range(count), **kwargs)
+    except TypeError as error:
+        raise ArgumentError(f"the example inputs do not fit the parameters {signature}: {error}") from None
+    names: list[str] = []
+    for name, taken in signature.bind_partial(*range(count)).arguments.items():
+        names += [f"{name}{number}" for number in range(len(taken))] if isinstance(taken, tuple) else [name]
+    return names
+
+
+def _general(dims: Mapping[str, int]) -> dict[str, int]:
+    """PyTorch fixes a size that is 0 or 1 in the example, so such a one grows, to a value that no other has."""
+    unused = (size for size in itertools.count(2) if size not in dims.values())
+    formulas = {name: formula for name in dims if (formula := formula_in(name)) is not None}
+    grown = {name: size if size > 1 or name in formulas else next(unused) for name, size in dims.items()}
+    for name, formula in formulas.items():
+        if all(atom.args[0] in grown for atom in leaves(formula)):
+            grown[name] += evaluate(formula, grown) - evaluate(formula, dims)
+    return grown
+
+
+def _stand_in(declared: TensorType, dims: Mapping[str, int]) -> torch.Tensor:
+    """Export reads no elements."""
+    shape = [dims[atom.args[0]] if (atom := as_atom(size)) else evaluate(size, {}) for size in declared.shape]
+    return torch.empty(shape, dtype=getattr(torch, declared.dtype.name))
+
+
+@contextmanager
+def _exporting(model: torch.nn.Module) -> Iterator[None]:
+    """In eval mode, and with recurrent layers that do not fix the length of their sequences."""
+    modes = {module: module.training for module in model.modules()}
+    with ExitStack() as stack:
+        if any(isinstance(module, torch.nn.RNNBase) for module in modes):
+            stack.enter_context(_patches.register_lstm_while_loop_decomposition())
+            stack.enter_context(_patches.register_gru_while_loop_decomposition())
+        try:
+            model.eval()
+            with torch.no_grad():
+                yield
+        except Error:
+            raise
+        except Exception as error:
+            reason = str(error).strip().partition("\n\n")[0]
+            raise TraceError(f"torch.export cannot capture the model: {type(error).__name__}: {reason}") from error
+        finally:
+            for module, training in modes.items():
+                module.training = training

@@ -1,0 +1,251 @@
+"""From an exported program to a graph: its weights become constants, and those that it changes become state."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch.export import ExportedProgram
+from torch.export.graph_signature import ConstantArgument, InputKind, InputSpec, OutputKind
+from torch.utils import _pytree as pytree
+
+from hybrid.compiler.dynamic_axes import stand_ins
+from hybrid.compiler.input_writes import refuse_lost_writes
+from hybrid.compiler.nests import Form, Nests, described
+from hybrid.compiler.torch_tensors import as_array
+from hybrid.core import dispatch, tape
+from hybrid.core.generator import new_key
+from hybrid.ir.base.errors import ArgumentError, ShapeError, TraceError, UnsupportedError
+from hybrid.ir.base.pages import paged_copy
+from hybrid.ir.base.sizes import Size, Sym, dim
+from hybrid.ir.base.types import TensorType, require_at_least, require_equal
+from hybrid.ir.graph.interface import Interface
+from hybrid.ir.graph.members import Member, Role
+from hybrid.ir.graph.nodes import Graph, Origin, bind_dims
+from hybrid.ir.graph.state import NEW, OLD, RANDOM_KEY, keeping
+from hybrid.ops.promotion import promoted
+from hybrid.pytorch import interpreter, sizes
+from hybrid.pytorch.decomposing import runnable
+from hybrid.pytorch.examples import declared_types, described_arguments, type_of_example
+from hybrid.pytorch.guards import require_guard
+from hybrid.pytorch.import_trace import ImportTrace
+from hybrid.pytorch.values import Complex, constant, dtype_of
+from hybrid.tensors import Tensor
+
+_CHANGES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
+_WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
+
+
+class Edge(NamedTuple):
+    """How a caller sees an exported program's inputs and outputs that are not fixed."""
+
+    nests: Nests
+    inputs: Mapping[str, TensorType]
+    outputs: Sequence[str]
+    sources: Sequence[str]  # how guards spell each input
+    root: str = ""  # what comes before the names that the user's model has for its parts
+
+    def renamed(self, outputs: Sequence[str] | None) -> Edge:
+        if outputs is None:
+            return self
+        if isinstance(outputs, str) or len(outputs) != len(self.outputs):
+            raise ArgumentError(f"output_names: expected a name for each of {list(self.outputs)}, got {outputs!r}")
+        form = _renamed(self.nests.outputs, dict(zip(self.outputs, outputs, strict=True)))
+        return self._replace(nests=self.nests._replace(outputs=form), outputs=outputs)
+
+
+def _renamed(form: Form, names: Mapping[str, str]) -> Form:
+    if isinstance(form, str):
+        return names[form]
+    return {**form, "items": [_renamed(item, names) for item in form["items"]]} if "items" in form else form
+
+
+def graph_of(
+    program: ExportedProgram,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] = {},
+    dynamic: Any = None,
+    input_names: Sequence[str] | None = None,
+    output_names: Sequence[str] | None = None,
+) -> Graph:
+    """Its dynamic axes stay dynamic. `dynamic` names some of them, and fixes the others at the examples' sizes."""
+    examples, signature = _examples_in(program), program.graph_signature
+    given = [examples[each.arg.name] for each in signature.input_specs if each.kind is InputKind.USER_INPUT]
+    positional, named = pytree.tree_unflatten(list(map(_marker, given)), program.call_spec.in_spec)
+    own_names = (getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or [])[: len(positional)]
+    own_names = own_names or [f"input{number}" for number in range(len(positional))]
+    form, markers = described_arguments(own_names if input_names is None else input_names, positional, named)
+    values = dict(zip(markers, filter(_is_port, given), strict=True))
+    shown = _shown(Nests(form, None), values, args, kwargs)
+    fixed = {name: type_of_example(shown[name]) if shown else _hinted(x) for name, x in values.items()}
+    types = _own_types(values) if dynamic is None else declared_types(form, fixed, dynamic)
+    paths = pytree.tree_leaves_with_path({**dict(zip(own_names, positional, strict=True)), **named})
+    sources = ["L" + pytree.keystr(path) for path, each in paths if isinstance(each, torch.Tensor)]
+    returned = [each.arg for each in signature.output_specs if each.kind is OutputKind.USER_OUTPUT]
+    leaves = [each.value if isinstance(each, ConstantArgument) else torch.empty(0) for each in returned]
+    ports: dict[str, Any] = {}
+    nests = Nests(form, described(pytree.tree_unflatten(leaves, program.call_spec.out_spec), "", ports))
+    guards = program._guards_code
+    graph = imported(runnable(program), Edge(nests, types, list(ports), sources).renamed(output_names), guards)
+    if shown:
+        bind_dims(graph.inputs[: len(fixed)], graph.conditions, [each.shape for each in fixed.values()])
+    return graph
+
+
+def _examples_in(program: ExportedProgram) -> dict[str, Any]:
+    """What export had for each input: a tensor without elements, a dynamic integer, or a constant."""
+    found = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
+    fixed = (each.arg for each in program.graph_signature.input_specs if isinstance(each.arg, ConstantArgument))
+    return found | {each.name: each.value for each in fixed}
+
+
+def _is_port(example: Any) -> bool:
+    return isinstance(example, torch.Tensor | torch.SymInt)
+
+
+def _marker(example: Any) -> Any:
+    return torch.empty(0) if _is_port(example) else example
+
+
+def _shown(nests: Nests, ports: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
+    if not args and not kwargs:
+        return {}
+    if (shown := nests.flattened(args, kwargs)) is None:
+        raise ArgumentError(f"the exported program takes {nests.inputs['keys']}, so expected examples of those")
+    return {name: shown[name] for name in ports}
+
+
+def _typed(example: Any, size: Any) -> TensorType:
+    if isinstance(example, torch.SymInt):
+        return TensorType(dtype_of(torch.int64), ())
+    return TensorType(dtype_of(example.dtype), tuple(n if isinstance(n, int) else size(n) for n in example.shape))
+
+
+def _hinted(example: Any) -> TensorType:
+    return _typed(example, lambda size: size.node.hint)
+
+
+def _own_types(examples: Mapping[str, Any]) -> dict[str, TensorType]:
+    """A dimension is named after the first axis that has it, as in `x_0`, unless its `Dim` is still known."""
+    names: dict[Any, Size] = {}
+    for name, example in examples.items():
+        for axis, size in enumerate(getattr(example, "shape", ())):
+            if isinstance(size, torch.SymInt) and size.node.expr not in names:
+                known, sources = size.node.shape_env.source_name_to_debug_name, size.node.shape_env.var_to_sources
+                given = (known.get(each.name, "") for each in sources.get(size.node.expr, ()))
+                own = dim(next(filter(str.isidentifier, given), f"{name}_{axis}".replace(".", "_")))
+                names[size.node.expr] = int(size) if size.node.expr.is_Integer else own
+    return {name: _typed(example, lambda size: names[size.node.expr]) for name, example in examples.items()}
+
+
+def imported(program: ExportedProgram, edge: Edge, guards: Sequence[str] | None = None) -> Graph:
+    """The graph of a program that is `runnable`."""
+    interpreter.require_supported(program.graph_module)
+    specs, examples, trace = program.graph_signature, _examples_in(program), ImportTrace()
+    if strangers := {each.kind.name for each in specs.input_specs if each.kind not in (*_WEIGHTS, InputKind.USER_INPUT)}:
+        raise UnsupportedError(f"inputs of the kinds {sorted(strangers)} are not supported")
+    ports = [each.arg.name for each in specs.input_specs if each.kind is InputKind.USER_INPUT]
+    ports = [name for name in ports if _is_port(examples[name])]
+    with trace.active(), tape.recording(False), np.errstate(all="ignore"):
+        trace.origin = Origin()
+        parameters = [trace.builder.parameter(*pair) for pair in edge.inputs.items()]
+        inputs, symbols = dict(zip(ports, stand_ins(parameters), strict=True)), sizes.Symbols()
+        values = examples | {
+            port: _entered(name, inputs[port], examples[port], symbols) for name, port in zip(edge.inputs, ports, strict=True)
+        }
+        _require_ranges(program, symbols)
+        shapes = dict(zip(edge.sources, (x._type.shape for x in inputs.values()), strict=True))
+        for guard in program._guards_code if guards is None else guards:
+            require_guard(guard, shapes)
+        weights = _Weights(program, trace, edge.root)
+        arguments = [weights.values.get(each.arg.name, values[each.arg.name]) for each in specs.input_specs]
+        results = interpreter.run(program.graph_module, arguments, symbols=symbols, root=edge.root.rstrip("."))
+        returned = list(zip(specs.output_specs, results, strict=True))
+        outputs = [
+            _as_node(x)
+            for spec, x in returned
+            if spec.kind is OutputKind.USER_OUTPUT and not isinstance(spec.arg, ConstantArgument)
+        ]
+        changed = {spec.target: _as_node(x) for spec, x in returned if spec.kind in _CHANGES}
+        state = {NEW + target.removeprefix(edge.root): changed[target] for target in weights.initial}
+        written = {spec.target: _as_node(x) for spec, x in returned if spec.kind is OutputKind.USER_INPUT_MUTATION}
+        ends = [written.get(port, start) for port, start in zip(ports, parameters, strict=True)]
+        refuse_lost_writes(parameters, ends, [*outputs, *state.values()])
+        state |= {} if trace.key is None else {NEW + RANDOM_KEY: dispatch.value_of(trace.key)}
+    if not outputs:
+        raise TraceError("the model returns no tensor")
+    graph = trace.builder.finish([*outputs, *state.values()], [*edge.outputs, *state])
+    graph = keeping(graph, [*weights.initial.values(), *([] if trace.key is None else [new_key()])])
+    return replace(graph, interface=Interface(edge.nests.as_metadata()), members=tuple(weights.members))
+
+
+def _as_node(result: Any) -> Any:
+    if isinstance(result, Complex):
+        raise UnsupportedError("a program cannot return complex numbers; torch.view_as_real gives their parts")
+    return dispatch.value_of(promoted(sizes.as_operand(result))[0])
+
+
+def _entered(name: str, x: Tensor, example: Any, symbols: sizes.Symbols) -> Any:
+    """Gives PyTorch's symbols their values, and has each call check those that several axes share."""
+    if isinstance(example, torch.SymInt):
+        symbols[example.node.expr] = sizes.read_integer(x, natural=True)
+        return symbols[example.node.expr]
+    if (x.dtype, x.ndim) != (dtype_of(example.dtype), example.ndim):
+        raise ArgumentError(f"input {name!r}: the program was exported for {_hinted(example)}, got {x._type}")
+    for axis, (size, exported) in enumerate(zip(x._type.shape, example.shape, strict=True)):
+        theirs = sizes.matched(sizes.expression_of(exported), size, symbols)
+        if isinstance(size, Sym) and sizes.is_fixed(exported):
+            raise ShapeError(f"dynamic: axis {axis} of {name!r} cannot be {size}, as the model fixes it at {theirs}")
+        require_equal(size, theirs, f"axis {axis} of input {name!r} must have the size {theirs}".__str__)
+    return x
+
+
+def _require_ranges(program: ExportedProgram, symbols: sizes.Symbols) -> None:
+    """As in PyTorch, a size of at least 2 stands for 0 and 1 too."""
+    for symbol, bounds in program.range_constraints.items():
+        if (size := symbols.get(symbol)) is not None:
+            message = f"the model was exported for {size} from {bounds.lower}"
+            if bounds.lower.is_Integer and bounds.lower > 2:
+                require_at_least(size, int(bounds.lower), message.__str__)
+            if bounds.upper.is_Integer:
+                require_at_least(int(bounds.upper), size, f"the model was exported for {size} up to {bounds.upper}".__str__)
+
+
+class _Weights:
+    """Tied weights are one constant, with all their names."""
+
+    def __init__(self, program: ExportedProgram, trace: ImportTrace, root: str) -> None:
+        self.values: dict[str, Any] = {}  # by the names of the program's inputs
+        self.initial: dict[str, Any] = {}  # of the state
+        self.members: list[Member] = []
+        changed = {each.target for each in program.graph_signature.output_specs if each.kind in _CHANGES}
+        stored: dict[Any, Any] = {**program.state_dict, **program.constants}
+        tied: dict[object, list[InputSpec]] = {}
+        for spec in (each for each in program.graph_signature.input_specs if each.kind in _WEIGHTS):
+            x = stored[spec.target]
+            tied.setdefault((x.data_ptr() or spec.target, x.shape, x.stride(), x.dtype, spec.kind), []).append(spec)
+        for specs in tied.values():
+            x, targets = stored[specs[0].target], [str(each.target) for each in specs]
+            target = next((each for each in targets if each in changed), None)
+            if x.is_complex() or (specs[0].kind is InputKind.CONSTANT_TENSOR and not target):
+                value = constant(x)
+            else:
+                names = tuple(each.removeprefix(root) for each in targets)
+                self.members.append(member := Member(paged_copy(as_array(x)), names, _role(specs[0], x)))
+                if target:
+                    self.initial[target] = member.read()
+                    value = dispatch.from_node(trace.builder.parameter(OLD + target.removeprefix(root), member.type))
+                else:
+                    value = dispatch.from_node(trace.emit("constant", (), {"value": member}))
+            self.values |= {each.arg.name: value for each in specs}
+        if lost := sorted(map(str, changed - self.initial.keys())):
+            raise UnsupportedError(f"{lost} are complex or share their memory, so they cannot be state")
+
+
+def _role(spec: InputSpec, tensor: torch.Tensor) -> Role:
+    if spec.kind is InputKind.PARAMETER:
+        return "parameter" if tensor.requires_grad else "frozen"
+    return "buffer" if spec.persistent else "transient"

@@ -1,0 +1,95 @@
+"""Operators that work element by element."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+from hybrid.ir.base.dtypes import bool_, float32, float64, is_number
+from hybrid.nn import functional as F
+from hybrid.ops import activations, pointwise, trigonometry
+from hybrid.ops.pointwise import where
+from hybrid.ops.promotion import converted, promoted
+from hybrid.pytorch.operators.registry import operator, operators
+from hybrid.tensors import Tensor
+
+_SAME_NAME = """
+    abs add addcdiv addcmul atan bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor
+    ceil cos div eq erf exp expm1 floor floor_divide fmod ge gt isclose isfinite isinf isnan le lerp log log10 log1p log2
+    logical_and logical_not logical_or lt masked_fill maximum minimum mul ne neg pow reciprocal relu remainder rsqrt
+    sigmoid sign sin sqrt square sub tan tanh trunc
+"""
+
+
+def widened(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Computed in float32 at least."""
+
+    def compute(x: Tensor, *settings: Any, **options: Any) -> Tensor:
+        return function(x if x.dtype is float64 else converted(x, float32), *settings, **options)
+
+    return compute
+
+
+operators({name: getattr(pointwise, name) for name in _SAME_NAME.split()})
+operators(
+    {name: widened(getattr(trigonometry, name)) for name in ("acos", "acosh", "asin", "asinh", "atanh", "cosh", "sinh")}
+)
+operators(
+    {
+        "__and__": pointwise.bitwise_and,
+        "__or__": pointwise.bitwise_or,
+        "__xor__": pointwise.bitwise_xor,
+        "__lshift__": pointwise.bitwise_left_shift,
+        "__rshift__": pointwise.bitwise_right_shift,
+        "add.Scalar": lambda x, other, alpha: pointwise.add(x, other, alpha=alpha),
+        "sub.Scalar": lambda x, other, alpha: pointwise.sub(x, other, alpha=alpha),
+        "rsub": lambda x, other, alpha=1: pointwise.sub(other, x, alpha=alpha),
+        "true_divide": pointwise.div,
+        "max.other": pointwise.maximum,
+        "min.other": pointwise.minimum,
+        "round.default": pointwise.round,
+        "round.decimals": widened(lambda x, decimals: (x * 10.0**decimals).round() / 10.0**decimals),
+        "logical_xor": lambda a, b: converted(a, bool_) ^ converted(b, bool_),
+        "where.self where.ScalarSelf where.ScalarOther where.Scalar": where,
+        "nan_to_num": lambda x, nan, high, low: pointwise.nan_to_num(x, nan or 0.0, high, low),
+        "clamp_min": pointwise.maximum,
+        "clamp_max": pointwise.minimum,
+        "relu6": lambda x: _clamp(x, 0, 6),
+        "gelu": F.gelu,
+        "silu": F.silu,
+        "leaky_relu": widened(activations.leaky_relu),
+        "softplus": F.softplus,
+        "log_sigmoid": F.logsigmoid,
+        "hardsigmoid": widened(lambda x: activations.hardsigmoid(x, 1 / 6, 0.5)),
+        "hardswish": widened(activations.hardswish),
+        "mish": widened(activations.mish),
+        "elu": widened(lambda x, alpha, scale, inner: where(x > 0, x, activations.elu(x * inner, alpha)) * scale),
+        "prelu": lambda x, slope: activations.leaky_relu(x, slope.view((-1, *[1] * (x.ndim - 2))[: x.ndim])),
+    }
+)
+
+
+@operator("clamp clip")
+def _clamp(x: Tensor, low: Any, high: Any) -> Tensor:
+    x = x if low is None else pointwise.maximum(x, low)
+    return x if high is None else pointwise.minimum(x, high)
+
+
+@operator("hardtanh")
+def _hardtanh(x: Tensor, low: Any, high: Any) -> Tensor:
+    return _clamp(x, low, high) if x.dtype.is_floating_point or not is_number(low) else F.hardtanh(x, low, high)
+
+
+def _is_negative(x: Tensor) -> Tensor:
+    """Also for -0.0."""
+    return (x < 0) | (1 / x < 0)
+
+
+@operator("atan2")
+def atan2(y: Tensor, x: Tensor) -> Tensor:
+    y, x = (each.float() if each.dtype.is_half else each for each in promoted(y, x, floating=True))
+    rise, run = y.abs(), x.abs()
+    angle = where(rise == 0, where(x.isnan(), x, 0), where(rise == run, 1, rise / run).atan())
+    angle = where(_is_negative(x), math.pi - angle, angle)
+    return where(_is_negative(y), -angle, angle)
