@@ -1,17 +1,20 @@
-"""A program from either kind of model file, and the names of served models, for the command line and the cluster."""
+"""A program from any kind of model file, and the names of served models, for the command line and the cluster."""
 
 from __future__ import annotations
 
 import os
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from importlib.util import find_spec
 from pathlib import Path
 
 from hybrid.compiler.compiling import compile
-from hybrid.compiler.program import Program
+from hybrid.compiler.program import Program, without_nests
 from hybrid.core.generator import seeded_key
-from hybrid.ir.base.errors import ArgumentError
+from hybrid.ir.base.errors import ArgumentError, UnsupportedError
 from hybrid.ir.graph.state import RANDOM_KEY
+
+PROGRAM_SUFFIXES = (".hyb", ".onnx", ".pt2")
 
 
 def load_program(
@@ -26,20 +29,29 @@ def load_program(
     shapes: Mapping[str, Sequence[int | str]] | None = None,
     seed: int | None = None,
 ) -> Program:
+    """It takes and gives its tensors one by one, whatever nests the model had."""
     if path.suffix.lower() == ".onnx":
         from hybrid.onnx.loading import load  # a saved program starts without the importer
 
         graph = load(path, sizes=sizes, shapes=shapes, seed=seed)
         precision = "float32" if precision is None else precision
         return compile(graph, device=device or "cpu", isa=isa, threads=threads, precision=precision)
-    if path.suffix.lower() != ".hyb":
-        raise ArgumentError(f"{path}: expected a file whose name ends in .hyb or .onnx")
-    if sizes or shapes:
-        raise ArgumentError(f"{path}: a saved program keeps its sizes; they can be fixed only in an ONNX file")
-    program = Program.load(path, device=device, isa=isa, threads=threads, precision=precision, trust=trust)
+    if path.suffix.lower() not in PROGRAM_SUFFIXES:
+        raise ArgumentError(f"{path}: expected a file whose name ends in .hyb, .onnx or .pt2")
+    if path.suffix.lower() == ".pt2":
+        if not find_spec("torch"):
+            raise UnsupportedError(f"{path}: reading a .pt2 file needs PyTorch; pip install torch")
+        from hybrid.pytorch import archive
+
+        graph, precision = archive.load(path, sizes or {}, shapes or {}), "float32" if precision is None else precision
+        program = compile(graph, device=device or "cpu", isa=isa, threads=threads, precision=precision)
+    elif sizes or shapes:
+        raise ArgumentError(f"{path}: a saved program keeps its sizes; they can be fixed only in an ONNX or .pt2 file")
+    else:
+        program = Program.load(path, device=device, isa=isa, threads=threads, precision=precision, trust=trust)
     if seed is not None and RANDOM_KEY in program.state:
         program.state[RANDOM_KEY] = seeded_key(seed)
-    return program
+    return without_nests(program)
 
 
 def files_of(path: Path) -> set[Path]:
@@ -59,12 +71,12 @@ def is_repository(path: Path) -> bool:
 
 
 def is_text_model(path: Path) -> bool:
-    """All but the two kinds of program: a GGUF file, a folder or a repository."""
-    return path.suffix.lower() not in (".hyb", ".onnx")
+    """All but the kinds of program: a GGUF file, a folder or a repository."""
+    return path.suffix.lower() not in PROGRAM_SUFFIXES
 
 
 def _default_name(path: Path) -> str:
-    if path.suffix.lower() in (".gguf", ".hyb", ".onnx"):
+    if path.suffix.lower() in (".gguf", *PROGRAM_SUFFIXES):
         return re.sub(r"-\d{5}-of-\d{5}$", "", path.stem)
     return path.as_posix() if is_repository(path) else os.path.basename(os.path.abspath(path))
 

@@ -29,7 +29,7 @@ LAYERS = """
     tensors numpy_protocols linalg catalog special sparse late_methods
     nn optim utils random cpu cuda gpu amp accelerator backends mps xpu version settings testing multiprocessing
     distributions
-    compiler
+    compiler pytorch
     training grx serialization
     onnx model_files
     onnxruntime

@@ -37,7 +37,7 @@ def _seconds(text: str) -> float:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a .hyb or .onnx file")
+    parser.add_argument("model", type=Path, help="a .hyb, .onnx or .pt2 file")
     arrays.add_optional_inputs(parser)
     parser.add_argument("--seconds", type=_seconds, default=3.0, help="how long to measure (default: 3)")
     add_running(parser)

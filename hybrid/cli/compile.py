@@ -1,7 +1,8 @@
-"""Compile a model into a .hyb file, which loads without ONNX or the model's Python code.
+"""Compile a model into a .hyb file, which loads without ONNX, PyTorch or the model's Python code.
 
 examples:
   hybrid compile model.onnx -o model.hyb
+  hybrid compile exported.pt2
   hybrid compile model.onnx --targets avx512,avx2,neon --size batch=1
 """
 
@@ -29,7 +30,7 @@ def _named_shape(text: str) -> tuple[str, list[int | str]]:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="an .onnx file, or a .hyb file to copy with new machine code")
+    parser.add_argument("model", type=Path, help="an .onnx or .pt2 file, or a .hyb file to copy with new machine code")
     parser.add_argument("-o", "--output", type=Path, metavar="FILE", help="default: the model's path, ending in .hyb")
     add_device(parser)
     add_seed(parser)
@@ -39,7 +40,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ISA,...",
         help="store machine code for some of avx512, avx2, sse, neon and generic, or none (default: this CPU's best)",
     )
-    add_sizes(parser, "fix a dynamic dimension of an ONNX model; may be repeated")
+    add_sizes(parser, "fix a dynamic dimension of an .onnx or .pt2 model; may be repeated")
     parser.add_argument(
         "--shape",
         dest="shapes",
@@ -47,7 +48,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="INPUT=SIZES",
-        help="an ONNX input's whole shape, of counts and names, as in image=batch,3,224,224; may be repeated",
+        help="an input's whole shape, of counts and names, as in image=batch,3,224,224; may be repeated",
     )
 
 

@@ -62,7 +62,7 @@ def _export_path(text: str) -> Path:
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("model", type=Path, help="a .hyb, .onnx or .gguf file")
+    add("model", type=Path, help="a .hyb, .onnx, .pt2 or .gguf file")
     arrays.add_optional_inputs(parser)
     add(
         "--show",

@@ -26,7 +26,7 @@ _IN_FILES: dict[str, Any] = {"bfloat16": np.float32, "string": str}  # NumPy's f
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("model", type=Path, help="a .hyb or .onnx file")
+    parser.add_argument("model", type=Path, help="a .hyb, .onnx or .pt2 file")
     arrays.add_inputs(parser)
     parser.add_argument(
         "-o", "--output", type=Path, metavar="FILE", help="an .npy file for one output, or an .npz file"

@@ -58,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         type=named_file,
         nargs="+",
         metavar="model",
-        help=".hyb, .onnx or .gguf files, folders or repositories, or NAME=FILE",
+        help=".hyb, .onnx, .pt2 or .gguf files, folders or repositories, or NAME=FILE",
     )
     parser.add_argument("--host", type=_host, default="127.0.0.1", help="default: 127.0.0.1, this machine only")
     parser.add_argument("--port", type=_port, default=8000, help="0 takes any free one (default: 8000)")
@@ -75,7 +75,7 @@ def _check_all_apply(paths: Iterable[Path], options: argparse.Namespace) -> None
     for name in ("context", "quantize", "precision", "seed"):
         for_text = name in ("context", "quantize")
         if getattr(options, name) is not None and for_text not in kinds:
-            raise ArgumentError(f"--{name} applies only to {'text models' if for_text else '.hyb and .onnx files'}")
+            raise ArgumentError(f"--{name} applies only to {'text models' if for_text else '.hyb, .onnx and .pt2 files'}")
 
 
 def _loaded(path: Path, options: argparse.Namespace) -> Program | Model:

@@ -66,10 +66,10 @@ def compile(
 
         graph = trace(model, *examples, kwargs=kwargs, dynamic=dynamic)  # type: ignore[arg-type]
     shapes: list[Any] = []
-    if device == "auto":
-        shapes = [np.shape(each) for each in examples] if not is_torch_model(model) else shapes
-        if is_torch_model(model) and not is_whole:
-            mapped((examples, kwargs), lambda each: shapes.append(tuple(each.shape)))
+    if device == "auto" and is_torch_model(model):
+        mapped((examples, kwargs), lambda each: shapes.append(tuple(each.shape)))
+    elif device == "auto":
+        shapes = [np.shape(each) for each in (*examples, *(kwargs or {}).values())]
     dims = bind_dims(graph.inputs[: len(shapes)], {}, shapes)
     return compiled(graph, with_device(Options(str(device), isa, threads, precision), graph, dims))
 

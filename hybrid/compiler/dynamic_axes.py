@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, TypeAlias
+from typing import TYPE_CHECKING, Any, TypeAlias
 
 from hybrid.core import dispatch
 from hybrid.ir.base.errors import ArgumentError, ShapeError
@@ -16,7 +16,8 @@ from hybrid.ops.shapes import axis_of
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
 
-Dynamic: TypeAlias = Sequence[Mapping[int, str] | None]
+# For a PyTorch model the entries may be nests, and may be given by name.
+Dynamic: TypeAlias = Sequence[Mapping[int, str] | None] | Sequence[Any] | Mapping[str, Any]
 
 _FORMULA = re.compile(r"\s*\w+(\s*[-+*]\s*\w+)+\s*")
 

@@ -7,8 +7,10 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
+from hybrid.compiler.nests import NESTS, nests_in
 from hybrid.compiler.state import ProgramState
 from hybrid.compiler.strings import Vocabulary, as_called
+from hybrid.compiler.torch_tensors import as_array, as_torch, is_torch_tensor
 from hybrid.core import dispatch
 from hybrid.core.capture import active_trace, note_effect
 from hybrid.core.generator import KEY_TYPE, new_key
@@ -31,7 +33,8 @@ from hybrid.runtime.pipeline import compile_graph, held_graph
 class Program:
     """Call it with arrays or tensors, by position or by name. `hybrid.compile` makes one.
 
-    Arrays in give arrays out, and tensors give tensors. One output comes back bare, several as a tuple.
+    Arrays in give arrays out, and tensors give tensors, ours or PyTorch's. One output comes back bare, several as a
+    tuple. A program of a PyTorch model takes and gives the nests that the model does.
     Results belong to the caller, and any number of threads may call at once.
     The buffers that the model changes are the program's `state`; calls that share state take turns.
     A program can be copied, and pickled; unpickling compiles it again, through the kernel cache.
@@ -45,6 +48,7 @@ class Program:
         outputs = [port for n, port in enumerate(graph.outputs) if n not in states]
         self.inputs, self.outputs = as_called(self._ports, interface), as_called(outputs, interface)
         self._vocabulary = Vocabulary(interface, self._ports, outputs) if interface.string_ports else None
+        self._nests = nests_in(interface.metadata, *([port.name for port in each] for each in (self._ports, outputs)))
         self._hold(state or self._initial)
 
     def _hold(self, values: Mapping[str, Array]) -> None:
@@ -60,7 +64,7 @@ class Program:
     @property
     def metadata(self) -> dict[str, str]:
         """The keys and values that the model's ONNX file came with."""
-        return dict(self._graph.interface.metadata)
+        return {key: text for key, text in self._graph.interface.metadata.items() if key != NESTS}
 
     @property
     def labels(self) -> dict[str, Labels]:
@@ -111,9 +115,15 @@ class Program:
         return self._executable.source(language, [steps[kernel]])
 
     def __call__(self, /, *inputs: Any, **named: Any) -> Any:
+        if self._nests:
+            results = self._results(self._in_order(inputs, named))
+            return self._nests.nested({port.name: x for port, x in zip(self.outputs, results, strict=True)})
         if not named and (result := (self._run_directly or self._run_directly_with_state)(*inputs)) is not None:
             return result
-        given = self._in_order(inputs, named)
+        results = self._results(self._in_order(inputs, named))
+        return results[0] if len(results) == 1 else tuple(results)
+
+    def _results(self, given: Sequence[Any]) -> Sequence[Any]:
         values, new_strings = self._converted(given)
         results = self._executable.run(values) if self._run_directly else self._run_with_state(values)
         if self._vocabulary:
@@ -121,7 +131,9 @@ class Program:
             results = self._vocabulary.spelled(on_host, new_strings)
         elif any(map(dispatch.is_tensor, given)):
             results = [_as_tensor(result) for result in results]
-        return results[0] if len(results) == 1 else tuple(results)
+        elif any(map(is_torch_tensor, given)):
+            results = [as_torch(result) for result in results]
+        return results
 
     def _run_directly_with_state(self, *inputs: Any) -> Any:
         if len(inputs) != len(self.inputs) or active_trace.get() or self._vocabulary:
@@ -182,6 +194,8 @@ class Program:
         return compiled, (self._graph, options, self._state.copy())
 
     def _in_order(self, inputs: Sequence[Any], named: Mapping[str, Any]) -> Sequence[Any]:
+        if self._nests and (ports := self._nests.flattened(inputs, named)) is not None:
+            return [ports[port.name] for port in self.inputs]
         if not named and len(inputs) == len(self.inputs):
             return inputs
         rest = [port.name for port in self.inputs[len(inputs) :]]
@@ -192,7 +206,7 @@ class Program:
 
     def _converted(self, given: Sequence[Any]) -> tuple[list[Any], list[str]]:
         """The inputs of the executable, and the strings among them that the model does not know."""
-        values = [_value_of(x) if dispatch.is_tensor(x) else x for x in given]
+        values = [_value_of(x) if dispatch.is_tensor(x) else as_array(x) if is_torch_tensor(x) else x for x in given]
         values, new_strings = self._vocabulary.numbered(values) if self._vocabulary else (values, [])
         return list(map(self._executable.accept, self._ports, values)), new_strings
 
@@ -211,6 +225,15 @@ class Program:
 def parts_of(program: Program) -> tuple[Graph, Executable]:
     """For the tools that look inside a program: the graph as traced, and what the compiler made of it."""
     return program._graph, program._executable
+
+
+def without_nests(program: Program) -> Program:
+    """For the tools that call a program port by port. It shares all else, the state too."""
+    if not program._nests:
+        return program
+    twin = object.__new__(type(program))
+    vars(twin).update(vars(program), _nests=None)
+    return twin
 
 
 def compiled(graph: Graph, options: Options, state: Mapping[str, Array] | None = None) -> Program:

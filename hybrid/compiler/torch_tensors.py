@@ -15,11 +15,14 @@ def is_torch_tensor(value: object) -> bool:
     return isinstance(value, getattr(sys.modules.get("torch"), "Tensor", ()))
 
 
+def is_exported_program(value: object) -> bool:
+    return isinstance(value, getattr(sys.modules.get("torch.export"), "ExportedProgram", ()))
+
+
 def is_torch_model(value: object) -> bool:
     """A module, a method of one, or an exported program."""
     module = getattr(sys.modules.get("torch.nn"), "Module", ())
-    exported = getattr(sys.modules.get("torch.export"), "ExportedProgram", ())
-    return isinstance(value, exported) or isinstance(getattr(value, "__self__", value), module)
+    return is_exported_program(value) or isinstance(getattr(value, "__self__", value), module)
 
 
 def as_array(tensor: Any) -> Array:

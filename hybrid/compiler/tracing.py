@@ -9,14 +9,16 @@ from typing import Any
 
 from hybrid.compiler.dynamic_axes import Dynamic, stand_ins, with_dynamic_axes
 from hybrid.compiler.members import Members
+from hybrid.compiler.input_writes import refuse_lost_writes
 from hybrid.compiler.repeatable import repeatable_graph
 from hybrid.compiler.snapshot import Snapshot
 from hybrid.compiler.stateful import Buffer, MoreState, StateTrace, Way, buffers_of
+from hybrid.compiler.torch_tensors import as_array, is_torch_model, is_torch_tensor
 from hybrid.compiler.witness import Witness
 from hybrid.core import dispatch, tape
 from hybrid.ir.base.errors import ArgumentError, TraceError
 from hybrid.ir.base.types import TensorType
-from hybrid.ir.graph.nodes import Graph, Node, ancestors, bind_dims
+from hybrid.ir.graph.nodes import Graph, bind_dims
 from hybrid.ir.graph.state import NEW, keeping
 from hybrid.ir.graph.verify import verify
 from hybrid.ops.creation import as_tensor
@@ -25,6 +27,7 @@ from hybrid.ops.creation import as_tensor
 def trace(
     function: Callable[..., Any],
     *examples: Any,
+    kwargs: Mapping[str, Any] | None = None,
     dynamic: Dynamic | None = None,
     input_names: Sequence[str] | None = None,
     output_names: Sequence[str] | None = None,
@@ -35,13 +38,22 @@ def trace(
     changes become the graph's state. `dynamic` has one entry for each
     example: None, or a mapping from the axes whose size may change to names, as in `{0: "batch"}`. A name may be a
     formula of others, as in `{0: "2*batch + 1"}`.
+
+    A PyTorch module or exported program may also have nests of tensors and fixed values as examples, and keyword inputs
+    in `kwargs`.
     """
+    if is_torch_model(function):
+        from hybrid.pytorch import exporting
+
+        return exporting.trace(function, examples, kwargs or {}, dynamic, input_names, output_names)
+    if kwargs:
+        raise ArgumentError("kwargs: only a PyTorch model takes keyword inputs; give the examples by position")
     names = _parameter_names(function, len(examples))
     if input_names is not None:
         if isinstance(input_names, str) or len(input_names) != len(examples) or len(set(input_names)) != len(examples):
             raise ArgumentError(f"input_names: expected {len(examples)} distinct names, got {input_names!r}")
         names = list(input_names)
-    example_types = [as_tensor(example)._type for example in examples]
+    example_types = [as_tensor(as_array(x) if is_torch_tensor(x) else x)._type for x in examples]
     input_types = with_dynamic_axes(example_types, dynamic)
     graph, first, witness = _recorded(function, dict(zip(names, input_types, strict=True)), output_names)
     verify(graph)
@@ -86,25 +98,13 @@ def _runner(
             results = [dispatch.value_of(each) for each in _returned_tensors(returned)]
             state = recorder.new_state()
             ends = [untouched.get(node, node) for node in map(dispatch.value_of, given)]
-            _refuse_lost_writes(parameters, ends, [*results, *state.values()])
+            refuse_lost_writes(parameters, ends, [*results, *state.values()])
         graph = recorder.builder.finish(results, names or getattr(returned, "_fields", None))
         if not state:
             return graph
         return recorder.builder.finish([*results, *state.values()], [*graph.output_names, *(NEW + x for x in state)])
 
     return run
-
-
-def _refuse_lost_writes(parameters: Sequence[Node], ends: Sequence[Node], results: Sequence[Node]) -> None:
-    """A program leaves its inputs alone. A function may rework one for itself, but not fill it for its caller."""
-    for start, end in zip(parameters, ends, strict=True):
-        if end is not start and end not in results:
-            gathers = any(each in parameters and each is not start for each in ancestors([end]))
-            if gathers or end not in ancestors(results):
-                raise TraceError(
-                    f"the function writes to its input {start.attrs['name']!r}, which the caller of a program would "
-                    "not see; return that input too, keep it in a module's buffer, or write to a clone"
-                )
 
 
 def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:

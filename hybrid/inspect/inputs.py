@@ -10,8 +10,10 @@ from typing import Any
 import numpy as np
 
 from hybrid.compiler.dynamic_axes import formula_in
+from hybrid.compiler.nests import nests_in
 from hybrid.compiler.program import Program, parts_of
 from hybrid.compiler.strings import Vocabulary
+from hybrid.compiler.torch_tensors import as_array, is_torch_tensor
 from hybrid.core import dispatch
 from hybrid.ir.base.dtypes import Array, is_integer
 from hybrid.ir.base.errors import ArgumentError, ShapeError
@@ -85,11 +87,15 @@ def arrays_for(
     graph = graph_of(model)
     ports, state = given_inputs(graph), initial_state(graph) if isinstance(model, Graph) else model.state
     names = [port.name for port in ports]
+    nests = nests_in(graph.interface.metadata, names, graph.output_names[: len(graph.results) - len(state)])
+    if nests and (flat := nests.flattened(inputs, named)):
+        inputs, named = (), flat
     given = {**dict(zip(names, inputs, strict=False)), **named} or example_inputs(graph)
     if set(given) != set(names) or len(inputs) + len(named) not in (0, len(names)):
         got = [f"{len(inputs)} by position", *map(repr, named)]
         raise ArgumentError(f"expected the inputs ({', '.join(map(repr, ports))}), got {', '.join(got)}")
     on_host = {name: x.detach().cpu().numpy() if dispatch.is_tensor(x) else x for name, x in given.items()}
+    on_host = {name: as_array(x) if is_torch_tensor(x) else x for name, x in on_host.items()}
     values, _ = Vocabulary(graph.interface, ports, ()).numbered([on_host[name] for name in names])
     arrays = [*map(host_input, ports, values), *state.values()]
     return arrays, bind_dims(graph.inputs, graph.conditions, [x.shape for x in arrays])

@@ -11,6 +11,7 @@ from typing import BinaryIO
 import onnx
 from onnx import helper, numpy_helper
 
+from hybrid.compiler.nests import NESTS
 from hybrid.ir.base.dtypes import Array, as_dtype
 from hybrid.ir.base.errors import ArgumentError, UnsupportedError
 from hybrid.ir.base.version import __version__
@@ -43,7 +44,7 @@ def save(graph: Graph, path: str | os.PathLike[str]) -> None:
             "save a .hyb file, or take those as inputs and return their new values"
         )
     model, weights = _model_without_weights(stateless)
-    helper.set_model_props(model, dict(graph.interface.metadata))
+    helper.set_model_props(model, {key: text for key, text in graph.interface.metadata.items() if key != NESTS})
     with ExitStack() as files:
         model_file = files.enter_context(replacing(path))
         data_path = Path(f"{path}.data")

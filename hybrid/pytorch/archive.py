@@ -10,6 +10,7 @@ import ast
 import json
 import re
 import zipfile
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -17,14 +18,20 @@ import torch
 from torch._export.serde import schema, serialize
 from torch.export import ExportedProgram
 
-from hybrid.ir.base.errors import Error, FormatError, UnsupportedError
+from hybrid.ir.base.errors import ArgumentError, Error, FormatError, UnsupportedError
+from hybrid.ir.base.sizes import dim
+from hybrid.ir.base.types import TensorType
+from hybrid.ir.graph.nodes import Graph
+from hybrid.pytorch.decomposing import runnable
+from hybrid.pytorch.importer import edge_of, imported
 from hybrid.pytorch.operators import OPERATORS
 from hybrid.pytorch.sizes import NUMBERS
 
 MAX_DOCUMENT = 1 << 30  # bytes of JSON
 MAX_DEPTH = 200
 _LONGEST_SIZE = 10_000
-_NAME, _PATH = re.compile(r"(?!__)[A-Za-z_]\w*|", re.ASCII), re.compile(r"[\w.-]*", re.ASCII)
+_NAME = re.compile(r"(?!__\w+__$)[A-Za-z_]\w*|", re.ASCII)
+_PATH = re.compile(r"(?!(.*\.)?__)[\w.-]*", re.ASCII)
 _WORDS = re.compile(r"[\w ,.>-]*", re.ASCII)  # such as a mode, or an equation of einsum
 _SYMPY = """
     Symbol Integer Rational Float Add Mul Pow PowByNatural FloatPow Max Min Abs Mod PythonMod FloorDiv CleanDiv CeilDiv
@@ -34,11 +41,16 @@ _SYMPY = """
 """
 
 
-def load(path: Path) -> ExportedProgram:
-    """Tuples and lists among its inputs and outputs are kept. Any other container becomes a dictionary."""
+def load(path: Path, sizes: Mapping[str, int] = {}, shapes: Mapping[str, Sequence[int | str]] = {}) -> Graph:
+    """`sizes` fixes dimensions, and `shapes` gives inputs' whole shapes.
+
+    Tuples and lists among its inputs and outputs are kept. Any other container becomes a dictionary.
+    """
     try:
         with zipfile.ZipFile(path) as archive:
-            return _Reader(archive, path.stat().st_size).program()
+            program, guards = _Reader(archive, path.stat().st_size).program()
+        edge = edge_of(program)
+        return imported(runnable(program), edge._replace(inputs=_resized(edge.inputs, sizes, shapes)), guards)
     except (OSError, MemoryError):
         raise
     except Error as error:
@@ -46,6 +58,22 @@ def load(path: Path) -> ExportedProgram:
     except Exception as error:  # the deserializer has no errors of its own
         reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
         raise FormatError(f"cannot load {path}: it is no sound file of torch.export.save ({reason})") from error
+
+
+def _resized(
+    types: Mapping[str, TensorType], sizes: Mapping[str, int], shapes: Mapping[str, Sequence[int | str]]
+) -> dict[str, TensorType]:
+    declared = {name: [n if isinstance(n, int) else str(n) for n in each.shape] for name, each in types.items()}
+    if unknown := sorted(shapes.keys() - declared.keys()):
+        raise ArgumentError(f"there is no input {unknown[0]!r} among {list(declared)}")
+    declared |= {name: list(shape) for name, shape in shapes.items()}
+    names = {n for shape in declared.values() for n in shape if isinstance(n, str)}
+    if unknown := sorted(sizes.keys() - names):
+        raise ArgumentError(f"there is no dimension {unknown[0]!r} among {sorted(names)}")
+    return {
+        name: TensorType(types[name].dtype, tuple(n if isinstance(n, int) else sizes.get(n, dim(n)) for n in shape))
+        for name, shape in declared.items()
+    }
 
 
 class _Reader:
@@ -56,7 +84,8 @@ class _Reader:
         if sum(each.file_size for each in self.entries.values()) > max(100 * size, 1 << 26):
             raise FormatError("it unpacks to more than 100 times its size")
 
-    def program(self) -> ExportedProgram:
+    def program(self) -> tuple[ExportedProgram, list[str]]:
+        """The guards are kept from PyTorch, which would run them."""
         models = [found[1] for name in self.entries if (found := re.fullmatch(r"models/(.+)\.json", name))]
         if len(models) != 1:
             raise FormatError(f"expected one exported program, found {len(models)}; AOTInductor's code is never run")
@@ -78,7 +107,7 @@ class _Reader:
         constants = self._tensors("data/constants", f"{models[0]}_constants_config.json")
         parsed = serialize._dict_to_dataclass(schema.ExportedProgram, document)
         program = serialize.ExportedProgramDeserializer().deserialize(parsed, weights, constants, None)
-        return _Guarded.of(program, guards)
+        return program, guards
 
     def _json(self, name: str) -> Any:
         if name not in self.entries:
@@ -101,7 +130,7 @@ class _Reader:
             x = self.storages[path].view(dtype).as_strided(shape, strides, meta["storage_offset"]["as_int"])
             if x.numel() > max(len(self.storages[path]), 1 << 26):
                 raise FormatError(f"{name!r} has far more elements than bytes")
-            tensors[name] = torch.nn.Parameter(x, meta["requires_grad"]) if entry["is_param"] else x
+            tensors[_text(name, "path")] = torch.nn.Parameter(x, meta["requires_grad"]) if entry["is_param"] else x
         return tensors
 
 
@@ -123,9 +152,10 @@ def _checked(value: Any, key: str, missing: set[str], depth: int) -> Any:
         if str(value.get("target")).startswith("torch.ops.aten._assert_"):  # their messages are free text
             for argument in (each["arg"] for each in value["inputs"] if "as_string" in each["arg"]):
                 argument["as_string"] = "".join(_WORDS.findall(_spelled_out(argument["as_string"])))
-        keys = value if key == "range_constraints" else (_text(name, "name") for name in value)
-        pairs = zip(keys, value.values(), strict=True)
-        return {name: _checked(each, name, missing, depth + 1) for name, each in pairs if name.isidentifier()}
+        if key == "range_constraints":  # those of formulas follow from their symbols'
+            value = {name: bounds for name, bounds in value.items() if name.isidentifier()}
+        inner = "entry" if key.endswith("_values") else None  # these have the names of values as their keys
+        return {_text(name, "name"): _checked(each, inner or name, missing, depth + 1) for name, each in value.items()}
     if isinstance(value, str) and key in ("target", "as_operator") and not _is_operator(value):
         missing.add(value.removeprefix("torch.ops.")[:100])
     return _text(value, key) if isinstance(value, str) and key not in ("target", "as_operator") else value
@@ -174,7 +204,9 @@ def _is_small(tree: ast.expr, limit: int) -> bool:
 def _is_operator(name: str) -> bool:
     """One of tensors or of sizes. TorchScript's own operators, and those that open files, are neither."""
     match name.split("."):
-        case ["torch", "ops", "aten" | "prims" as space, packet, overload] if _PATH.fullmatch(name):
+        case ["torch", "ops", "aten" | "prims" as space, packet, overload] if (
+            packet.isidentifier() and overload.isidentifier()
+        ):
             op = getattr(getattr(getattr(torch.ops, space), packet, None), overload, None)
             if not isinstance(op, torch._ops.OpOverload) or "filename" in str(op._schema) or packet == "_print":
                 return False
@@ -194,6 +226,11 @@ def _origin(metadata: dict[str, str]) -> dict[str, str]:
     return {key: text for key, text in kept.items() if text}
 
 
+def _is_key(key: Any) -> bool:
+    """PyTorch writes a keyword input's name into Python source."""
+    return type(key) is int or (type(key) is str and bool(_WORDS.fullmatch(key)))
+
+
 def _plain_spec(spec: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
     """A nest's structure in built-in containers, since another's name or keys could make PyTorch import a module."""
     kind, children = spec["type"], [_plain_spec(each, fields) for each in spec["children_spec"]]
@@ -204,6 +241,6 @@ def _plain_spec(spec: dict[str, Any], fields: dict[str, Any]) -> dict[str, Any]:
     else:
         keys = json.loads(spec["context"]) if isinstance(spec["context"], str) else None
         keys = keys[0] if isinstance(keys, list) and keys and isinstance(keys[0], list) else keys  # of a dataclass
-    if not (isinstance(keys, list) and len(keys) == len(children) and all(type(key) in (str, int) for key in keys)):
+    if not (isinstance(keys, list) and len(keys) == len(children) and all(map(_is_key, keys))):
         return {"type": "builtins.tuple", "context": "null", "children_spec": children}
     return {"type": "builtins.dict", "context": json.dumps(keys), "children_spec": children}

@@ -24,7 +24,9 @@ def type_of_example(x: Any) -> TensorType:
 
 def declared_types(form: Form, types: Mapping[str, TensorType], dynamic: Any) -> dict[str, TensorType]:
     """`form` is that of the arguments. `dynamic` has an entry for each, or for each that holds tensors, or by name."""
-    holding = [key for key, item in zip(form["keys"], form["items"], strict=True) if any(True for _ in _axes(item, None))]
+    holding = [
+        key for key, item in zip(form["keys"], form["items"], strict=True) if any(True for _ in _axes(item, None))
+    ]
     if isinstance(dynamic, list | tuple) and len(dynamic) in (len(form["keys"]), len(holding)):
         dynamic = dict(zip(holding if len(dynamic) == len(holding) else form["keys"], dynamic, strict=True))
     if dynamic is not None and not (isinstance(dynamic, Mapping) and dynamic.keys() <= set(form["keys"])):

@@ -46,10 +46,11 @@ def trace(
     stand_ins = tuple(_stand_in(each, dims) for each in types.values())
     axes = tuple({a: Dim.AUTO for a, n in enumerate(each.shape) if not isinstance(n, int)} for each in types.values())
     with _exporting(flat):
-        program = runnable(torch.export.export(flat, stand_ins, dynamic_shapes=(axes,) if dims else None, strict=False))
+        exported = torch.export.export(flat, stand_ins, dynamic_shapes=(axes,) if dims else None, strict=False)
+        program = runnable(exported)
     sources = [f"L['tensors'][{number}]" for number in range(len(types))]
     edge = Edge(Nests(form, flat.outputs[0]), types, list(flat.outputs[1]), sources, _ROOT + ".")
-    return imported(program, edge.renamed(output_names))
+    return imported(program, edge.renamed(output_names), exported._guards_code)
 
 
 class _Flat(torch.nn.Module):

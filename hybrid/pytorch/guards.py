@@ -30,8 +30,16 @@ def require_guard(code: str, shapes: Mapping[str, Shape]) -> None:
         test = _value(ast.parse(code if len(code) <= _LONGEST else "", mode="eval").body, shapes)
     except (SyntaxError, LookupError, TypeError, ValueError, ArithmeticError, RecursionError):
         raise UnsupportedError(f"the exported program has a guard that is not supported: {code[:200]}") from None
-    sizes = re.sub(r"(L\[.*?)\.size\(\)\[(\d+)\]", lambda found: str(shapes[found[1]][int(found[2])]), code)
+    sizes = re.sub(r"(L\[.*?)\.size\(\)\[(\d+)\]", lambda found: str(_shape(found[1], shapes)[int(found[2])]), code)
     require(test, f"the model was exported for sizes with {sizes}")
+
+
+def _shape(source: str, shapes: Mapping[str, Shape]) -> Shape:
+    """`L['args'][0]` is the input `args_0`, and `L['kwargs']['mask']` is `mask`."""
+    if found := re.fullmatch(r"L\['flat_args'\]\[(\d+)\]", source):
+        return list(shapes.values())[int(found[1])]
+    spellings = (source, re.sub(r"^L\['(\w+)'\]\[(\d+)\]", r"L['\1_\2']", source), re.sub(r"^L\['\w+'\]", "L", source))
+    return shapes[next((each for each in spellings if each in shapes), source)]
 
 
 def _value(tree: ast.expr, shapes: Mapping[str, Shape]) -> Any:
@@ -45,7 +53,7 @@ def _value(tree: ast.expr, shapes: Mapping[str, Shape]) -> Any:
         case ast.Constant(int() | float() as number):
             return number
         case ast.Subscript(ast.Call(ast.Attribute(source, "size"), []), ast.Constant(int(axis))):
-            return shapes[ast.unparse(source)][axis]
+            return _shape(ast.unparse(source), shapes)[axis]
         case ast.BinOp(left, op, right):
             return applied(op, left, right)
         case ast.UnaryOp(op, operand):

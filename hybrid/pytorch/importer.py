@@ -24,7 +24,7 @@ from hybrid.ir.base.sizes import Size, Sym, dim
 from hybrid.ir.base.types import TensorType, require_at_least, require_equal
 from hybrid.ir.graph.interface import Interface
 from hybrid.ir.graph.members import Member, Role
-from hybrid.ir.graph.nodes import Graph, Origin, bind_dims
+from hybrid.ir.graph.nodes import Graph, Origin, Port, bind_dims
 from hybrid.ir.graph.state import NEW, OLD, RANDOM_KEY, keeping
 from hybrid.ops.promotion import promoted
 from hybrid.pytorch import interpreter, sizes
@@ -72,6 +72,17 @@ def graph_of(
     output_names: Sequence[str] | None = None,
 ) -> Graph:
     """Its dynamic axes stay dynamic. `dynamic` names some of them, and fixes the others at the examples' sizes."""
+    edge = edge_of(program, args, kwargs, dynamic, input_names).renamed(output_names)
+    return imported(runnable(program), edge, program._guards_code)
+
+
+def edge_of(
+    program: ExportedProgram,
+    args: Sequence[Any] = (),
+    kwargs: Mapping[str, Any] = {},
+    dynamic: Any = None,
+    input_names: Sequence[str] | None = None,
+) -> Edge:
     examples, signature = _examples_in(program), program.graph_signature
     given = [examples[each.arg.name] for each in signature.input_specs if each.kind is InputKind.USER_INPUT]
     positional, named = pytree.tree_unflatten(list(map(_marker, given)), program.call_spec.in_spec)
@@ -88,11 +99,9 @@ def graph_of(
     leaves = [each.value if isinstance(each, ConstantArgument) else torch.empty(0) for each in returned]
     ports: dict[str, Any] = {}
     nests = Nests(form, described(pytree.tree_unflatten(leaves, program.call_spec.out_spec), "", ports))
-    guards = program._guards_code
-    graph = imported(runnable(program), Edge(nests, types, list(ports), sources).renamed(output_names), guards)
     if shown:
-        bind_dims(graph.inputs[: len(fixed)], graph.conditions, [each.shape for each in fixed.values()])
-    return graph
+        bind_dims([Port(name, *each) for name, each in types.items()], {}, [each.shape for each in fixed.values()])
+    return Edge(nests, types, list(ports), sources)
 
 
 def _examples_in(program: ExportedProgram) -> dict[str, Any]:
@@ -141,11 +150,13 @@ def _own_types(examples: Mapping[str, Any]) -> dict[str, TensorType]:
     return {name: _typed(example, lambda size: names[size.node.expr]) for name, example in examples.items()}
 
 
-def imported(program: ExportedProgram, edge: Edge, guards: Sequence[str] | None = None) -> Graph:
+def imported(program: ExportedProgram, edge: Edge, guards: Sequence[str]) -> Graph:
     """The graph of a program that is `runnable`."""
     interpreter.require_supported(program.graph_module)
     specs, examples, trace = program.graph_signature, _examples_in(program), ImportTrace()
-    if strangers := {each.kind.name for each in specs.input_specs if each.kind not in (*_WEIGHTS, InputKind.USER_INPUT)}:
+    if strangers := {
+        each.kind.name for each in specs.input_specs if each.kind not in (*_WEIGHTS, InputKind.USER_INPUT)
+    }:
         raise UnsupportedError(f"inputs of the kinds {sorted(strangers)} are not supported")
     ports = [each.arg.name for each in specs.input_specs if each.kind is InputKind.USER_INPUT]
     ports = [name for name in ports if _is_port(examples[name])]
@@ -154,11 +165,12 @@ def imported(program: ExportedProgram, edge: Edge, guards: Sequence[str] | None 
         parameters = [trace.builder.parameter(*pair) for pair in edge.inputs.items()]
         inputs, symbols = dict(zip(ports, stand_ins(parameters), strict=True)), sizes.Symbols()
         values = examples | {
-            port: _entered(name, inputs[port], examples[port], symbols) for name, port in zip(edge.inputs, ports, strict=True)
+            port: _entered(name, inputs[port], examples[port], symbols)
+            for name, port in zip(edge.inputs, ports, strict=True)
         }
         _require_ranges(program, symbols)
         shapes = dict(zip(edge.sources, (x._type.shape for x in inputs.values()), strict=True))
-        for guard in program._guards_code if guards is None else guards:
+        for guard in guards:
             require_guard(guard, shapes)
         weights = _Weights(program, trace, edge.root)
         arguments = [weights.values.get(each.arg.name, values[each.arg.name]) for each in specs.input_specs]
@@ -207,11 +219,11 @@ def _require_ranges(program: ExportedProgram, symbols: sizes.Symbols) -> None:
     """As in PyTorch, a size of at least 2 stands for 0 and 1 too."""
     for symbol, bounds in program.range_constraints.items():
         if (size := symbols.get(symbol)) is not None:
-            message = f"the model was exported for {size} from {bounds.lower}"
+            message = f"the model was exported for {size}"
             if bounds.lower.is_Integer and bounds.lower > 2:
-                require_at_least(size, int(bounds.lower), message.__str__)
+                require_at_least(size, int(bounds.lower), (f"{message} from {bounds.lower}").__str__)
             if bounds.upper.is_Integer:
-                require_at_least(int(bounds.upper), size, f"the model was exported for {size} up to {bounds.upper}".__str__)
+                require_at_least(int(bounds.upper), size, (f"{message} up to {bounds.upper}").__str__)
 
 
 class _Weights:

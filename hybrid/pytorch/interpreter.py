@@ -42,7 +42,7 @@ def is_in_place(target: Any) -> bool:
     return isinstance(target, OpOverload) and target._schema.is_mutable
 
 
-def entry_of(target: Any, extra: Table = {}) -> Callable[..., Any] | None:
+def entry_of(target: Any, extra: Mapping[str, Any] = {}) -> Callable[..., Any] | None:
     """The table's function. An operator that writes to its first operand has that of its pure twin."""
     name = name_of(target)
     if not isinstance(target, OpOverload):
@@ -64,7 +64,7 @@ def calls_in(module: fx.GraphModule) -> Iterator[fx.Node]:
     return (node for graph in graphs for node in graph.nodes if node.op.startswith("call_"))
 
 
-def require_supported(module: fx.GraphModule, extra: Table = {}) -> None:
+def require_supported(module: fx.GraphModule, extra: Mapping[str, Any] = {}) -> None:
     """Names all the operators that are missing, each with its first place."""
     missing: dict[str, Origin] = {}
     for node in calls_in(module):
@@ -94,7 +94,7 @@ def origin_of(node: fx.Node, root: str = "") -> Origin:
 def run(
     module: fx.GraphModule,
     inputs: Sequence[Any],
-    extra: Table = {},
+    extra: Mapping[str, Any] = {},
     symbols: sizes.Symbols | None = None,
     root: str = "",
 ) -> list[Any]:
@@ -160,7 +160,11 @@ class _Interpreter:
         packet = name_of(target).rpartition(".")[0]
         if packet in ON_COMPLEX:
             return ON_COMPLEX[packet](*args, **options)
-        if packet not in ON_EACH_PART or not isinstance(args[0], Complex) or _has_complex([*args[1:], *options.values()]):
+        if (
+            packet not in ON_EACH_PART
+            or not isinstance(args[0], Complex)
+            or _has_complex([*args[1:], *options.values()])
+        ):
             raise UnsupportedError("it is not supported for complex numbers")
         return args[0].map(lambda part: function(part, *args[1:], **options))
 
@@ -196,4 +200,6 @@ class _Interpreter:
 
 def _has_complex(values: Sequence[Any]) -> bool:
     """Of PyTorch's types, only the complex ones are left by now."""
-    return any(_has_complex(x) if isinstance(x, list) else isinstance(x, Complex | complex | torch.dtype) for x in values)
+    return any(
+        _has_complex(x) if isinstance(x, list) else isinstance(x, Complex | complex | torch.dtype) for x in values
+    )

@@ -19,7 +19,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 import hybrid
-from hybrid.compiler.program import Program
+from hybrid.compiler.program import Program, without_nests
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.serve import protocol, tensors
 from hybrid.serve.budget import Budget
@@ -103,7 +103,7 @@ class _Server:
         self.text_models: dict[str, TextModel] = {}
         for name, model in models.items():
             if isinstance(model, Program):
-                self.models[name] = Model(name, model, limits, budget, self.metrics)
+                self.models[name] = Model(name, without_nests(model), limits, budget, self.metrics)
             else:
                 self.text_models[name] = TextModel(name, model, limits, self.metrics)
         self.openai = OpenAiRoutes(self.text_models, self._authorize, limits, budget, self.metrics)

@@ -57,7 +57,9 @@ def _group_norm(seed: Tensor, x: Tensor, mean: Tensor, scale: Tensor, weight: Ma
     seed, grouped = (view(each, batch, groups, channels // groups, area) for each in (seed, x))
     mean, scale = (view(each, batch, groups, 1, 1) for each in (mean, scale))
     standard = (grouped - mean) * scale
-    own = _through_standardizing(seed if weight is None else seed * view(weight, groups, -1, 1), standard, scale, (2, 3))
+    own = _through_standardizing(
+        seed if weight is None else seed * view(weight, groups, -1, 1), standard, scale, (2, 3)
+    )
     return _masked([view(own, shape_of(x)), *(each.sum((0, 3)).flatten() for each in (seed * standard, seed))], wanted)
 
 
@@ -96,4 +98,6 @@ def _attention(
     seed: Tensor, query: Tensor, key: Tensor, value: Tensor, *rest: Any, attn_mask: Maybe = None, scale: Any = None
 ) -> Sequence[Tensor]:
     _output, _sums, dropout, causal = rest
-    return _gradients(lambda q, k, v: attention(q, k, v, attn_mask, dropout, causal, scale, True), seed, query, key, value)
+    return _gradients(
+        lambda q, k, v: attention(q, k, v, attn_mask, dropout, causal, scale, True), seed, query, key, value
+    )

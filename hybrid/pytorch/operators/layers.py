@@ -51,12 +51,15 @@ def _batch_norm(
     """The output, the batch's mean and inverse deviation, and the new running statistics."""
     if not training:
         return F.batch_norm(x, mean, variance, weight, bias, eps=eps), x.new_zeros(0), x.new_zeros(0), mean, variance
-    own_mean, own_variance = (each.flatten() for each in _moments(x, (0, *range(2, x.ndim))))
+    axes = (0, *range(2, x.ndim))
+    own_mean, own_variance = (each.flatten() for each in _moments(x, axes))
     if mean is not None:
         count = sizes.product((shape_of(x)[0], *shape_of(x)[2:]))
         mean = mean + (own_mean - mean) * momentum
         variance = variance + (own_variance * count / (count - 1) - variance) * momentum
-    return F.batch_norm(x, None, None, weight, bias, True, eps=eps), own_mean, (own_variance + eps).rsqrt(), mean, variance
+    y, per_channel = dispatch.apply("standardize", x, axes=axes, eps=eps), (shape_of(x)[1], *[1] * (x.ndim - 2))
+    y = y if weight is None else y * view(weight, per_channel)
+    return y if bias is None else y + view(bias, per_channel), own_mean, (own_variance + eps).rsqrt(), mean, variance
 
 
 @operator("instance_norm")

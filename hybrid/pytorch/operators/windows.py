@@ -73,7 +73,9 @@ def _geometry(x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: In
     return _each(kernel, rank), _each(stride or kernel, rank), pads, _each(dilation, rank)
 
 
-def _max_pool(x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool) -> Sequence[Tensor]:
+def _max_pool(
+    x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
+) -> Sequence[Tensor]:
     geometry: Any = (*_geometry(x, kernel, stride, padding, dilation), ceil_mode)
     maxima, area = spatial.max_pool(x, *geometry), sizes.product(shape_of(x)[2:])
     planes = view(dispatch.apply("iota", length=sizes.product(shape_of(x)[:2])), *shape_of(x)[:2], *[1] * (x.ndim - 2))
