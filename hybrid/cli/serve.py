@@ -75,7 +75,9 @@ def _check_all_apply(paths: Iterable[Path], options: argparse.Namespace) -> None
     for name in ("context", "quantize", "precision", "seed"):
         for_text = name in ("context", "quantize")
         if getattr(options, name) is not None and for_text not in kinds:
-            raise ArgumentError(f"--{name} applies only to {'text models' if for_text else '.hyb, .onnx and .pt2 files'}")
+            raise ArgumentError(
+                f"--{name} applies only to {'text models' if for_text else '.hyb, .onnx and .pt2 files'}"
+            )
 
 
 def _loaded(path: Path, options: argparse.Namespace) -> Program | Model:

@@ -9,10 +9,10 @@ from typing import Any, overload
 import numpy as np
 
 from hybrid.compiler.dynamic_axes import Dynamic
-from hybrid.compiler.nests import mapped
 from hybrid.compiler.program import Program, compiled
-from hybrid.compiler.torch_tensors import is_exported_program, is_torch_model
 from hybrid.core.devices import Device
+from hybrid.core.nests import mapped
+from hybrid.core.torch_tensors import is_exported_program, is_torch_model
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.graph.nodes import Graph, bind_dims
 from hybrid.runtime.base.backend import Options

@@ -7,14 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any, Self
 
-from hybrid.compiler.nests import NESTS, nests_in
 from hybrid.compiler.state import ProgramState
 from hybrid.compiler.strings import Vocabulary, as_called
-from hybrid.compiler.torch_tensors import as_array, as_torch, is_torch_tensor
 from hybrid.core import dispatch
 from hybrid.core.capture import active_trace, note_effect
 from hybrid.core.generator import KEY_TYPE, new_key
+from hybrid.core.nests import NESTS, nests_in
 from hybrid.core.storage import Storage
+from hybrid.core.torch_tensors import as_array, as_torch, is_torch_tensor
 from hybrid.ir.base.dtypes import Array, is_integer
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.base.text import Table

@@ -13,9 +13,9 @@ from hybrid.compiler.input_writes import refuse_lost_writes
 from hybrid.compiler.repeatable import repeatable_graph
 from hybrid.compiler.snapshot import Snapshot
 from hybrid.compiler.stateful import Buffer, MoreState, StateTrace, Way, buffers_of
-from hybrid.compiler.torch_tensors import as_array, is_torch_model, is_torch_tensor
 from hybrid.compiler.witness import Witness
 from hybrid.core import dispatch, tape
+from hybrid.core.torch_tensors import as_array, is_torch_model, is_torch_tensor
 from hybrid.ir.base.errors import ArgumentError, TraceError
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.nodes import Graph, bind_dims

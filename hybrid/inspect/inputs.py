@@ -10,11 +10,11 @@ from typing import Any
 import numpy as np
 
 from hybrid.compiler.dynamic_axes import formula_in
-from hybrid.compiler.nests import nests_in
 from hybrid.compiler.program import Program, parts_of
 from hybrid.compiler.strings import Vocabulary
-from hybrid.compiler.torch_tensors import as_array, is_torch_tensor
 from hybrid.core import dispatch
+from hybrid.core.nests import nests_in
+from hybrid.core.torch_tensors import as_array, is_torch_tensor
 from hybrid.ir.base.dtypes import Array, is_integer
 from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.ir.base.sizes import as_atom, evaluate

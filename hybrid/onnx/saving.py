@@ -11,7 +11,7 @@ from typing import BinaryIO
 import onnx
 from onnx import helper, numpy_helper
 
-from hybrid.compiler.nests import NESTS
+from hybrid.core.nests import NESTS
 from hybrid.ir.base.dtypes import Array, as_dtype
 from hybrid.ir.base.errors import ArgumentError, UnsupportedError
 from hybrid.ir.base.version import __version__

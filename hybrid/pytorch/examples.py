@@ -8,9 +8,9 @@ from typing import Any
 import numpy as np
 
 from hybrid.compiler.dynamic_axes import with_dynamic_axes
-from hybrid.compiler.nests import Form, described, entries_of
-from hybrid.compiler.torch_tensors import is_torch_tensor
 from hybrid.core.dispatch import is_tensor
+from hybrid.core.nests import Form, described, entries_of
+from hybrid.core.torch_tensors import is_torch_tensor
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.base.types import TensorType, type_of
 from hybrid.pytorch.values import dtype_of

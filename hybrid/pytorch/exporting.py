@@ -12,8 +12,8 @@ import torch
 from torch.export import Dim, ExportedProgram, _patches
 
 from hybrid.compiler.dynamic_axes import formula_in
-from hybrid.compiler.nests import Form, Nests, described, entries_of, is_leaf, mapped
-from hybrid.compiler.torch_tensors import is_torch_tensor
+from hybrid.core.nests import Form, Nests, described, entries_of, is_leaf, mapped
+from hybrid.core.torch_tensors import is_torch_tensor
 from hybrid.ir.base.errors import ArgumentError, Error, TraceError
 from hybrid.ir.base.sizes import as_atom, evaluate, leaves
 from hybrid.ir.base.types import TensorType

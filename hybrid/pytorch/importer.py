@@ -14,10 +14,10 @@ from torch.utils import _pytree as pytree
 
 from hybrid.compiler.dynamic_axes import stand_ins
 from hybrid.compiler.input_writes import refuse_lost_writes
-from hybrid.compiler.nests import Form, Nests, described
-from hybrid.compiler.torch_tensors import as_array
 from hybrid.core import dispatch, tape
 from hybrid.core.generator import new_key
+from hybrid.core.nests import Form, Nests, described
+from hybrid.core.torch_tensors import as_array
 from hybrid.ir.base.errors import ArgumentError, ShapeError, TraceError, UnsupportedError
 from hybrid.ir.base.pages import paged_copy
 from hybrid.ir.base.sizes import Size, Sym, dim

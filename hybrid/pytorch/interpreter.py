@@ -169,7 +169,7 @@ class _Interpreter:
         return args[0].map(lambda part: function(part, *args[1:], **options))
 
     def _conformed(self, value: Any, example: Any) -> Any:
-        """With the type that PyTorch gives it. Where a size differs from PyTorch's, each call checks that they agree."""
+        """With the type that PyTorch gives it. Where a size differs from its own, each call checks that they agree."""
         if isinstance(example, list | tuple):
             return [self._conformed(*pair) for pair in zip(value, example, strict=False)]
         if isinstance(example, torch.SymInt) and isinstance(value, int | Sym):

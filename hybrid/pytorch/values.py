@@ -8,8 +8,8 @@ from typing import Any
 
 import torch
 
-from hybrid.compiler.torch_tensors import as_array
 from hybrid.core import dispatch
+from hybrid.core.torch_tensors import as_array
 from hybrid.ir.base.dtypes import DTYPES, DType
 from hybrid.ir.base.errors import UnsupportedError
 from hybrid.ir.base.pages import paged_copy

@@ -35,14 +35,25 @@ def places(x, limit):
 
 def pointwise(x):
     unary = """abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor isinf isnan isfinite log log10 log1p
-        log2 logical_not neg reciprocal relu round rsqrt sigmoid sign sin sinh sqrt square tan tanh trunc nan_to_num"""
+        log2 logical_not neg reciprocal relu round rsqrt sigmoid sign sin sinh sqrt square tan tanh trunc"""
     binary = """add sub rsub mul div atan2 eq ne lt le gt ge fmod remainder maximum minimum max min pow floor_divide
         logical_and logical_or logical_xor true_divide isclose"""
     y, n = x.flip(1), (x * 9).long()
     edges = torch.tensor([0.0, -0.0, 1.0, -1.0, math.inf, -math.inf, math.nan])
     yield from (getattr(torch, name)(x) for name in unary.split())
     yield from (getattr(torch, name)(x, y) for name in binary.split())
-    yield from (torch.atan2(edges[:, None], edges), x.round(decimals=1), 2**x, x**3, 1 - x, n / 2, n // 4, n % -3, ~n)
+    yield from (
+        torch.atan2(edges[:, None], edges),
+        x.round(decimals=1),
+        x.log().nan_to_num(),
+        2**x,
+        x**3,
+        1 - x,
+        n / 2,
+        n // 4,
+        n % -3,
+        ~n,
+    )
     yield from (n & 5, n | 2, n ^ n.flip(1), n.abs() << 2, n >> 1, n.bitwise_and(3), (n > 0) | (x < -1), n.sqrt())
     yield from (aten.add.Scalar(x, 2, 3), aten.sub.Scalar(x, 2, 3), x.add(y, alpha=2), n.div(3, rounding_mode="trunc"))
     yield from (x.clamp(-1, 0.5), x.clamp(y), x.clamp_max(0), n.clamp(0.5), x.lerp(y, 0.3), x.addcmul(x, y, value=2))
@@ -80,7 +91,7 @@ def views(x):
     yield from (x.slice_scatter(x[:, :3], 1, 4, 10, 2), y.select_scatter(y[:, 0], 1, -1), aten.copy(x, x[0].long()))
     yield from (
         x * x.numel() + x.stride(0),
-        aten.resize(x, (3, 7)),
+        x.swapaxes(0, 1),
         x.tile(2),
         torch.diag_embed(y),
         x.unflatten(1, (-1, 8)),

@@ -16,9 +16,9 @@ from hybrid.tensors import Tensor
 
 _SAME_NAME = """
     abs add addcdiv addcmul atan bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor
-    ceil cos div eq erf exp expm1 floor floor_divide fmod ge gt isclose isfinite isinf isnan le lerp log log10 log1p log2
+    ceil cos div eq erf exp expm1 floor floor_divide fmod ge gt isclose isfinite isinf isnan le lerp log log10 log1p
     logical_and logical_not logical_or lt masked_fill maximum minimum mul ne neg pow reciprocal relu remainder rsqrt
-    sigmoid sign sin sqrt square sub tan tanh trunc
+    log2 sigmoid sign sin sqrt square sub tan tanh trunc
 """
 
 

@@ -17,8 +17,8 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from hybrid.compiler.torch_tensors import is_torch_tensor
 from hybrid.core.dispatch import is_tensor
+from hybrid.core.torch_tensors import is_torch_tensor
 from hybrid.ir.base.errors import ArgumentError, FormatError
 
 Form: TypeAlias = Any
@@ -29,7 +29,7 @@ _FIXED = (type(None), bool, int, float, str)
 
 
 class Record(dict[Any, Any]):
-    """In the place of a dataclass, such as transformers' ModelOutput. An entry is also an attribute, and has a number."""
+    """In the place of a dataclass, such as transformers' ModelOutput. Entries are attributes too, and numbered."""
 
     def __getattr__(self, name: str) -> Any:
         if name not in self:
