@@ -8,8 +8,8 @@ from dataclasses import replace
 from typing import Any
 
 from hybrid.compiler.dynamic_axes import Dynamic, stand_ins, with_dynamic_axes
-from hybrid.compiler.members import Members
 from hybrid.compiler.input_writes import refuse_lost_writes
+from hybrid.compiler.members import Members
 from hybrid.compiler.repeatable import repeatable_graph
 from hybrid.compiler.snapshot import Snapshot
 from hybrid.compiler.stateful import Buffer, MoreState, StateTrace, Way, buffers_of
