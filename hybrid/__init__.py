@@ -283,6 +283,8 @@ __all__ += [
     "memory_format", "newaxis", "preserve_format", "set_default_dtype", "set_default_tensor_type", "short", "sparse",
     "sparse_coo", "special", "strided",
 ]  # fmt: skip
-__all__ += sorted({*_late.MODULES, *_late.NAMES, *_catalog.FUNCTIONS}.difference(__all__))
+__all__ += sorted(
+    {*_late.MODULES, *_late.NAMES, *_catalog.FUNCTIONS}.difference(__all__, ["_assert", "_standard_gamma"])
+)
 
 _explain_misuse(globals())

@@ -33,8 +33,8 @@ _BOTH = _table(
     error_functions="erfc erfinv",
     gamma_functions="digamma igamma igammac lgamma mvlgamma",
     linalg="cholesky cholesky_inverse cholesky_solve det logdet matrix_exp matrix_power slogdet inverse=inv "
-    "pinverse=_pinverse qr=_qr svd=_svd",
-    methods="is_complex",
+    "pinverse=_pinverse qr=_qr svd=_svd triangular_solve=_triangular_solve",
+    methods="is_complex is_nonzero",
     pointwise="positive absolute=abs arctan=atan divide=div fix=trunc greater=gt greater_equal=ge less=lt "
     "less_equal=le multiply=mul negative=neg not_equal=ne sgn=sign subtract=sub",
     products="ger=outer vdot=dot",
@@ -53,14 +53,14 @@ FUNCTIONS = _BOTH | _table(
     creation="asarray scalar_tensor",
     elementary="real rsub",
     gamma_functions="polygamma",
-    methods="detach is_floating_point numel",
+    methods="detach is_floating_point numel relu_ _assert=assert_true",
     promotion="can_cast iinfo promote_types result_type",
     running="cumulative_trapezoid trapezoid trapz=trapezoid",
     searching="bucketize isin searchsorted",
     shapes="concatenate=cat",
     sparse="sparse_coo_tensor spmm=mm",
     statistics="std_mean var_mean",
-    variates="binomial poisson",
+    variates="binomial poisson _standard_gamma=standard_gamma",
     windows="bartlett_window blackman_window hamming_window hann_window kaiser_window logspace",
 )
 _METHODS = _BOTH | _table(
@@ -68,7 +68,7 @@ _METHODS = _BOTH | _table(
     contractions="trace",
     methods="cuda data_ptr detach_ fill_diagonal_ get_device is_pinned is_same_size is_signed new new_empty pin_memory "
     "resize_ resize_as_ squeeze_ t_ transpose_ unsqueeze_ ndimension=dim nelement=numel swapaxes_=transpose_ "
-    "swapdims_=transpose_",
+    "swapdims_=transpose_ polygamma",
     pointwise="bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor",
     sampling="bernoulli",
     sparse="to_dense to_sparse to_sparse_coo=to_sparse",
@@ -81,7 +81,8 @@ _IN_PLACE = """
     cosh cumprod cumsum deg2rad digamma divide eq erf erfc erfinv exp2 expm1 fix floor fmod frac gcd ge greater
     greater_equal gt heaviside hypot i0 igamma igammac index_add index_copy index_fill index_put index_reduce lcm ldexp
     le less less_equal lgamma log log10 log1p log2 logical_and logical_not logical_or logical_xor logit lt
-    masked_scatter multiply mvlgamma nan_to_num ne negative not_equal put rad2deg reciprocal renorm round rsqrt
+    masked_scatter multiply mvlgamma nan_to_num ne negative not_equal polygamma put
+    rad2deg reciprocal renorm round rsqrt
     scatter_reduce sgn sign sin sinc sinh square subtract tan true_divide trunc xlogy
 """
 

@@ -56,6 +56,11 @@ class SignedLogarithm(NamedTuple):
     logabsdet: Tensor
 
 
+class Solution(NamedTuple):
+    solution: Tensor
+    cloned_coefficient: Tensor
+
+
 class LeastSquares(NamedTuple):
     solution: Tensor
     residuals: Tensor
@@ -152,6 +157,14 @@ def solve_triangular(A: Tensor, B: Tensor, *, upper: bool, left: bool = True, un
         return solve_triangular(A.mT, B.mT, upper=not upper, unitriangular=unitriangular).mT
     triangle = A.triu(int(unitriangular)) if upper else A.tril(-int(unitriangular))
     return _solved(triangle + _identity(A) if unitriangular else triangle, B)
+
+
+def _triangular_solve(
+    input: Tensor, A: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> Solution:
+    """`linalg.solve_triangular`, with the operands the other way round. It also gives a copy of `A`."""
+    solution = solve_triangular(A.mT if transpose else A, input, upper=upper != transpose, unitriangular=unitriangular)
+    return Solution(solution, A.expand(*solution.shape[:-2], -1, -1).clone())
 
 
 def cholesky_solve(B: Tensor, L: Tensor, upper: bool = False) -> Tensor:

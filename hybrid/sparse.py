@@ -260,7 +260,8 @@ def mm(mat1: Any, mat2: Any) -> Any:
         raise DTypeError(f"cannot multiply a sparse matrix of {mat1.dtype} by one of {mat2.dtype}")
     dense = mat2.float() if mat2.dtype.is_half else mat2
     zeros = dense.new_zeros(mat1.shape[0], mat2.shape[1])
-    return _product(mat1._entries.to(dense.dtype), *mat1._places.unbind(), dense, zeros).to(mat2.dtype)
+    rows, columns = mat1._places.unbind()
+    return _product(mat1._entries.to(dense.dtype), rows, columns, dense, zeros).to(mat2.dtype)
 
 
 def addmm(mat: Tensor, mat1: Any, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:

@@ -6,7 +6,7 @@ import copy
 import inspect
 import operator
 from collections.abc import Callable, Iterator
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import numpy as np
 
@@ -236,6 +236,9 @@ class Tensor(TensorBase):
     def __iter__(self) -> Iterator[Tensor]:
         return (self[position] for position in range(len(self)))
 
+    def __reversed__(self) -> Tensor:
+        return shapes.flip(self, 0)
+
     def __contains__(self, element: Any) -> bool:
         return bool(pointwise.eq(self, element).any())
 
@@ -408,13 +411,14 @@ class Tensor(TensorBase):
     __or__, __ror__ = _forward(pointwise.bitwise_or), _reflected(pointwise.bitwise_or)
     __xor__, __rxor__ = _forward(pointwise.bitwise_xor), _reflected(pointwise.bitwise_xor)
     __lshift__, __rshift__ = _forward(pointwise.bitwise_left_shift), _forward(pointwise.bitwise_right_shift)
+    __rlshift__, __rrshift__ = _reflected(pointwise.bitwise_left_shift), _reflected(pointwise.bitwise_right_shift)
     __lt__, __le__ = _forward(pointwise.lt), _forward(pointwise.le)
     __gt__, __ge__ = _forward(pointwise.gt), _forward(pointwise.ge)
     __eq__, __ne__ = _forward(pointwise.eq), _forward(pointwise.ne)  # type: ignore[assignment]
     __hash__ = object.__hash__
     __neg__, __abs__, __invert__ = pointwise.neg, pointwise.abs, pointwise.bitwise_not
     __pos__ = pointwise.positive
-    __matmul__ = misuse.explaining(products.matmul, "matmul")
+    __matmul__ = cast(_Binary, misuse.explaining(products.matmul, "matmul"))
     __getitem__, __setitem__ = indexing.getitem, indexing.setitem
 
     # Methods. These come last, since some hide the built-ins that the annotations above use.

@@ -69,6 +69,9 @@ flat lib.heaviside(ties - 2, v), lib.gcd(k, k.flip(0) - 6), lib.lcm(k, k.flip(0)
 x.cumprod(1), ties.cumprod(1), z.cumprod(0), k.cumprod(0), s.cumprod(0), none.cumprod(0), wide.logcumsumexp(0)
 x.cummax(1), ties.cummax(1), ties.cummin(-1), z.cummin(1), s.cummax(0)
 flat lib.special.modified_bessel_i0(wide), lib.special.modified_bessel_i1(wide)
+flat x.scatter(0, picks, y, reduce='add'), x.clone().scatter_(0, picks, 2, reduce='multiply'), reversed(x), 1 << k, 99 >> rows
+plus.polygamma(1), lib.relu_(x * 1)
+host lib.triangular_solve(z, square, transpose=True), x.triangular_solve(square, False, False, True).solution
 flat holes.cummax(1), holes.cummin(0), edges.flip(0)[1:].logcumsumexp(0)
 x.diff(), x.diff(2, 0), lib.diff(x, prepend=y, append=y), mask.diff()
 lib.trapezoid(x), lib.trapz(x, u, dim=0), lib.trapezoid(z, y), lib.cumulative_trapezoid(x, dx=0.3)
@@ -113,7 +116,7 @@ host lib.cholesky_solve(z, lib.linalg.cholesky(spd)), lib.cholesky_inverse(lib.l
 host square.det(), lib.linalg.det(x[:, :3] * (rows > 0)[:, None]), square.slogdet().logabsdet, lib.linalg.slogdet(-square).sign, spd.logdet()
 host lib.linalg.eigvalsh(spd), lib.linalg.eigh(spd).eigenvectors.square(), lib.linalg.eigvalsh(square, 'U'), lib.svd(z).V.square()
 host lib.linalg.qr(z), lib.linalg.qr(z.mT), lib.qr(square), lib.linalg.pinv(z), z.mT.pinverse(), lib.linalg.lstsq(tall, tall[:, 0].exp()).solution
-host lib.linalg.matrix_rank(x.t() @ x), lib.linalg.cond(square), lib.linalg.cond(square, 1), (square / 3).matrix_exp(), lib.linalg.matrix_exp(-spd / 4)
+host lib.linalg.matrix_rank(x.t() @ x), lib.linalg.cond(square), lib.linalg.cond(square.detach(), 1), (square / 3).matrix_exp(), lib.linalg.matrix_exp(-spd / 4)
 lib.sparse.mm(coo(lib, places, v), w), lib.spmm(coo(lib, places, v.detach()), w), coo(lib, places, v).to_dense(), lib.sparse.addmm(s, coo(lib, places, v), w)
 coo(lib, places, v.detach()) @ w, lib.mm(coo(lib, places, v.detach()).t(), x), w.t() @ coo(lib, places, v.detach()).t(), x + coo(lib, places, v)
 coo(lib, places, v).coalesce().values(), coo(lib, places, v).coalesce().indices(), lib.sparse.softmax(coo(lib, places, v), 0).to_dense()

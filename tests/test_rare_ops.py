@@ -2,6 +2,9 @@
 
 import math
 import re
+import subprocess
+import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -110,6 +113,9 @@ def test_each_rarer_function_has_a_row():
         "promote_types",
         "result_type",
         "is_complex",
+        "is_nonzero",
+        "_assert",
+        "_standard_gamma",
         "is_floating_point",
         "numel",
     ]
@@ -123,7 +129,7 @@ def test_each_method_in_place_matches_pytorch():
         "baddbmm": (y[None], y[None]), "clamp_min": (0.5,), "clip": (0.2, 0.5), "cumprod": (1,), "cumsum": (1,),
         "index_add": (0, rows, y), "index_copy": (0, rows, y), "index_fill": (0, rows[:1], 2), "mvlgamma": (1,),
         "index_reduce": (0, rows, y, "amin"), "masked_scatter": (x > 0.5, y), "put": (rows, y[0]),
-        "renorm": (2, 0, 1), "scatter_reduce": (0, rows[None], y, "sum"),
+        "renorm": (2, 0, 1), "polygamma": (1,), "scatter_reduce": (0, rows[None], y, "sum"),
     }  # fmt: skip
     for name in set(catalog._IN_PLACE.split()) - {"index_put"}:
         start = {"addmv": x[0], "baddbmm": x[None]}.get(name, x)
@@ -138,3 +144,11 @@ def test_each_method_in_place_matches_pytorch():
             assert getattr(target, f"{name}_")(*arguments) is target
             results.append(target.numpy())
         np.testing.assert_allclose(*results, rtol=1e-6, err_msg=name)
+
+
+@pytest.mark.slow
+def test_the_coverage_page_is_current():
+    """In a process of its own, since importing more of PyTorch adds names to it."""
+    root, command = Path(__file__).parent.parent, [sys.executable, "-m", "tests.pytorch_coverage"]
+    printed = subprocess.run(command, cwd=root, capture_output=True, text=True, check=True).stdout
+    assert printed == (root / "docs" / "pytorch-coverage.md").read_text(encoding="utf-8")

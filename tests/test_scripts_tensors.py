@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import hybrid as hy
-from hybrid.ops import gamma_functions, variates
+from hybrid.ops import gamma_functions
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
 
@@ -66,7 +66,9 @@ def jacobians(lib):
 def old_constructors(lib):
     x = lib.DoubleTensor([[1, 2]])
     leaf = lib.autograd.Variable(x, requires_grad=True)
-    kinds = [getattr(lib, f"{stem}Tensor")(1).dtype for stem in "Half BFloat16 Int Short Char Byte Bool".split()]
+    kinds = [
+        getattr(lib, f"{stem}Tensor")(1).dtype for stem in ["Half", "BFloat16", "Int", "Short", "Char", "Byte", "Bool"]
+    ]
     tests = isinstance(x, lib.DoubleTensor), isinstance(x, lib.FloatTensor), isinstance(x, lib.autograd.Variable)
     return kinds, tests, x.type(), lib.ByteTensor(x.size()).zero_(), x.new([3]), leaf.requires_grad, x.requires_grad
 
@@ -76,6 +78,7 @@ def sizes_and_facts(lib):
     sizes = x.shape[1:].numel(), (x.size() + (5,)).numel(), ((5,) + x.shape).numel(), lib.Size([]).numel()  # noqa: RUF005
     facts = x.is_cuda, x.is_cpu, x.is_sparse, x.layout, x.nbytes, x.nelement(), x.ndimension(), x.get_device()
     asked = lib.numel(x), lib.is_floating_point(x), lib.is_complex(x), x.is_signed(), x.is_same_size(x[0])
+    lib._assert(lib.is_nonzero(lib.ones(1)), "one is not 0")
     return sizes, facts, asked, x[1].data_ptr() - x.data_ptr(), x.to("cpu", lib.float32, False, True) is x
 
 
@@ -130,6 +133,7 @@ def hook_of_another_shape():
     ("action", "error"),
     [
         (nan_gradient, hy.AutogradError),
+        (lambda: hy._assert(hy.zeros(1), "none"), AssertionError),
         (hook_of_another_shape, hy.AutogradError),
         (lambda: hy.ones(1).register_hook(print), hy.AutogradError),
         (lambda: (hy.ones(2, requires_grad=True) * 2).unsqueeze_(0), hy.AutogradError),
@@ -160,6 +164,25 @@ def test_bad_input_is_refused(action, error):
         action()
 
 
+def test_a_backward_that_is_once_differentiable():
+    class Square(hy.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            ctx.save_for_backward(x)
+            return x * x
+
+        @staticmethod
+        @hy.autograd.function.once_differentiable
+        def backward(ctx, gradient):
+            return hy.tensor(2 * ctx.saved_variables[0].numpy()) * gradient
+
+    x = hy.tensor(3.0, requires_grad=True)
+    (slope,) = hy.autograd.grad(Square.apply(x), x, create_graph=True)
+    assert slope.item() == 6
+    with pytest.raises(hy.AutogradError, match="once_differentiable"):
+        slope.backward()
+
+
 def test_late_names_and_sizes_pickle():
     values = hy.meshgrid, hy.LongTensor, hy.channels_last, hy.ones(2, 3).shape
     assert pickle.loads(pickle.dumps(values)) == values
@@ -167,7 +190,7 @@ def test_late_names_and_sizes_pickle():
 
 def test_a_gamma_draw_moves_as_its_quantile_does():
     a = torch.tensor([0.02, 0.3, 1, 2.5, 9, 150], dtype=torch.float64)[:, None]
-    x = a * torch.tensor([0.7, 0.99, 1.01, 1.3, 2, 120]).double()[:5] + torch.tensor([0, 0, 0, 1, 2.5])
+    x = a * torch.tensor([0.7, 0.99, 1.01, 1.3, 2]).double() + torch.tensor([0, 0, 0, 1, 2.5])
     step, density = a * 1e-5, torch.distributions.Gamma(a, 1.0).log_prob(x).exp()
     rise = torch.where(x < a, torch.igamma(a - step, x) - torch.igamma(a + step, x), 0)
     rise += torch.where(x < a, 0, torch.igammac(a + step, x) - torch.igammac(a - step, x))
@@ -175,17 +198,26 @@ def test_a_gamma_draw_moves_as_its_quantile_does():
     np.testing.assert_allclose(slope, rise / (2 * step * density), rtol=1e-5)
 
 
-def binomial_cdf(n, p):
-    return lambda k: torch.distributions.Binomial(n, p).log_prob(torch.arange(n + 1.0)).exp().cumsum(0)[k.long()]
+def gamma_case(a):
+    return lambda x: hy._standard_gamma(x * a), lambda k: torch.igamma(k * 0 + a, k)
+
+
+def poisson_case(rate):
+    return lambda x: hy.poisson(x * rate), lambda k: torch.igammac(k + 1, k * 0 + rate)
+
+
+def binomial_case(n, p):
+    chances = torch.distributions.Binomial(n, p).log_prob(torch.arange(n + 1.0)).exp()
+    return lambda x: hy.binomial(x * n, x * p), lambda k: chances.cumsum(0)[k.long()]
 
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("draw", "cdf"),
     [
-        *((lambda x, a=a: variates.standard_gamma(x * a), lambda k, a=a: torch.igamma(k * 0 + a, k)) for a in (0.2, 40)),
-        *((lambda x, r=r: hy.poisson(x * r), lambda k, r=r: torch.igammac(k + 1, k * 0 + r)) for r in (0.5, 9.9, 10, 900)),
-        *((lambda x, n=n, p=p: hy.binomial(x * n, x * p), binomial_cdf(n, p)) for n, p in [(5, 0.3), (21, 0.5), (900, 0.8)]),
+        *map(gamma_case, (0.2, 40)),
+        *map(poisson_case, (0.5, 9.9, 10, 900)),
+        *map(binomial_case, (5, 21, 900), (0.3, 0.5, 0.8)),
         (lambda x: x.exponential_(2), lambda k: 1 - (-2 * k).exp()),
         (lambda x: x.geometric_(0.3), lambda k: 1 - 0.7**k),
         (lambda x: x.cauchy_(1, 2), torch.distributions.Cauchy(1, 2).cdf),

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import weakref
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hybrid.autograd.sums import total_of, unbroadcast, zeros
 from hybrid.core import dispatch, tape
+from hybrid.core.fused import listed
 from hybrid.ir.base.errors import AutogradError, ShapeError
 from hybrid.ir.base.types import TensorType, with_rank
 
@@ -25,6 +27,8 @@ class FunctionContext:
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
         return self.__call.saved_tensors()
+
+    saved_variables = saved_tensors
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
         self.__call.to_save = tensors
@@ -121,6 +125,29 @@ class _Call(tape.Record):
         if len(expected) != len(shape) or any(a not in (1, b) for a, b in zip(expected, shape, strict=True)):
             raise ShapeError(f"{self.name}.backward: expected shape {list(like.shape)}, got {list(shape)}")
         return unbroadcast(gradient.to(like.dtype), like)
+
+
+class _Once(tape.Record):
+    def propagate(self, gradient: Tensor, wanted: Sequence[bool]) -> Sequence[Tensor]:
+        raise AutogradError(f"{self.name} is marked once_differentiable, so its results have no gradient")
+
+
+def once_differentiable(fn: Callable[..., Any]) -> Callable[..., Any]:
+    """Runs a `backward` off the tape. To differentiate its results is then an error."""
+
+    @functools.wraps(fn)
+    def backward(ctx: FunctionContext, *gradients: Any) -> Any:
+        with tape.recording(False):
+            returned = fn(ctx, *gradients)
+        if not tape.grad_mode.get():
+            return returned
+        sources = [dispatch.record_of(x) for x in (*gradients, *ctx.saved_tensors) if dispatch.is_tensor(x)]
+        parts = [x.detach() if dispatch.is_tensor(x) else x for x in listed(returned)]
+        for part in filter(dispatch.is_tensor, parts) if any(sources) else ():
+            part._record = _Once(fn.__qualname__, sources)
+        return tuple(parts)
+
+    return backward
 
 
 class Function:

@@ -49,7 +49,7 @@ class _Hooks:
             if returned is not None and getattr(returned, "_type", None) != gradient._type:
                 raise AutogradError(f"expected None or a {gradient._type} tensor from a hook, got {returned!r}")
             gradient = given if returned is None else returned
-        if (tensor := self.retainer and self.retainer()) is not None:
+        if self.retainer is not None and (tensor := self.retainer()) is not None:
             tensor.grad = gradient.to(tensor.device, copy=True) if tensor.grad is None else tensor.grad + gradient
         return gradient.clone()
 

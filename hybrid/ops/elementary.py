@@ -38,6 +38,14 @@ def _gap(a: Tensor, b: Tensor) -> Tensor:
     return where((a == b) & a.isinf(), 0, a - b)
 
 
+def _log_sum(a: Tensor, b: Tensor) -> Tensor:
+    return maximum(a, b) + (-_gap(a, b).abs()).exp().log1p()
+
+
+def _share(a: Tensor, b: Tensor) -> Tensor:
+    return _gap(a, b).sigmoid()
+
+
 def _times_log(x: Tensor, logarithm: Tensor, y: Tensor) -> Tensor:
     return where((x == 0) & ~y.isnan(), 0, x * logarithm)
 
@@ -56,12 +64,7 @@ _acosh = elementwise("acosh", trigonometry.acosh, lambda x: ((x - 1) * (x + 1)).
 _atanh = elementwise("atanh", trigonometry.atanh, lambda x: 1 / ((1 - x) * (1 + x)))
 _atan2 = elementwise("atan2", _angle, lambda y, x: _over_squares(x, y, x), lambda y, x: _over_squares(-y, y, x))
 _hypot = elementwise("hypot", _length, lambda a, b: a / hypot(a, b), lambda a, b: b / hypot(a, b))
-_logaddexp = elementwise(
-    "logaddexp",
-    lambda a, b: maximum(a, b) + (-_gap(a, b).abs()).exp().log1p(),
-    lambda a, b: _gap(a, b).sigmoid(),
-    lambda a, b: _gap(b, a).sigmoid(),
-)
+_logaddexp = elementwise("logaddexp", _log_sum, _share, lambda a, b: _share(b, a))
 _xlogy = elementwise(
     "xlogy", lambda x, y: _times_log(x, y.log(), y), lambda x, y: where((x == 0) & (y <= 0), 0, y.log()), pointwise.div
 )
@@ -71,7 +74,7 @@ _xlog1py = elementwise(
     lambda x, y: where((x == 0) & (y <= -1), 0, y.log1p()),
     lambda x, y: x / (1 + y),
 )
-_entr = elementwise("entr", lambda x: where(x < 0, -math.inf, -_times_log(x, x.log(), x)), lambda x: -1 - x.log())
+_entr = elementwise("entr", lambda x: where(x < 0, -math.inf, _times_log(x, -x.log(), x)), lambda x: -1 - x.log())
 
 
 def asin(input: Tensor) -> Tensor:

@@ -54,15 +54,28 @@ def _log_probability(x: Tensor) -> Tensor:
     return where(x < 0, tail.log() - x * x / 2, (-tail * (-x * x / 2).exp()).log1p())
 
 
+def _log_probability_slope(x: Tensor) -> Tensor:
+    return _PEAK / _ROOT_2 / erfcx(-x / _ROOT_2)
+
+
+def _inverse_slope(x: Tensor) -> Tensor:
+    """The slope of erfinv where it gives `x`."""
+    return (x * x).exp() / _PEAK
+
+
+def _quantile(p: Tensor) -> Tensor:
+    return _ROOT_2 * _inverse(2 * p - 1, 2 * p.minimum(1 - p))
+
+
+def _quantile_slope(p: Tensor) -> Tensor:
+    return 2 * _ROOT_2 * _inverse_slope(ndtri(p) / _ROOT_2)
+
+
 _erfc = elementwise("erfc", _complement, lambda x: -_PEAK * (-x * x).exp())
 _erfcx = elementwise("erfcx", _scaled_complement, lambda x: 2 * x * erfcx(x) - _PEAK)
-_erfinv = elementwise("erfinv", lambda y: _inverse(y, 1 - y.abs()), lambda y: erfinv(y).square().exp() / _PEAK)
-_ndtri = elementwise(
-    "ndtri",
-    lambda p: _ROOT_2 * _inverse(2 * p - 1, 2 * p.minimum(1 - p)),
-    lambda p: math.sqrt(2 * math.pi) * (ndtri(p).square() / 2).exp(),
-)
-_log_ndtr = elementwise("log_ndtr", _log_probability, lambda x: _PEAK / _ROOT_2 / erfcx(-x / _ROOT_2))
+_erfinv = elementwise("erfinv", lambda y: _inverse(y, 1 - y.abs()), lambda y: _inverse_slope(erfinv(y)))
+_ndtri = elementwise("ndtri", _quantile, _quantile_slope)
+_log_ndtr = elementwise("log_ndtr", _log_probability, _log_probability_slope)
 
 
 def erfc(input: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ import numpy as np
 from hybrid.ir.base.dtypes import float64, is_integer
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ops import creation
-from hybrid.ops.pointwise import add, mul, where
+from hybrid.ops.pointwise import add, mul, neg, where
 from hybrid.ops.promotion import Operand
 from hybrid.ops.slopes import elementwise, polynomial
 
@@ -59,7 +59,7 @@ def _hurwitz(s: Any, q: Tensor) -> Tensor:
     for n, b in _BERNOULLI.items():
         total = total + factor * (b / math.factorial(n))
         factor = factor * ((s + n - 1) * (s + n)) / (z * z)
-    return reduce(add, ((q + n) ** -s for n in reversed(range(12))), total)
+    return add(total, reduce(add, ((q + n) ** -s for n in reversed(range(12)))))
 
 
 @cache
@@ -121,7 +121,7 @@ def draw_slope(concentration: Tensor, draw: Tensor) -> Tensor:
 
 _lgamma = elementwise("lgamma", _log_gamma, lambda x: digamma(x))
 _igamma = elementwise("igamma", lambda a, x: _incomplete(a, x, False), None, _density)
-_igammac = elementwise("igammac", lambda a, x: _incomplete(a, x, True), None, lambda a, x: -_density(a, x))
+_igammac = elementwise("igammac", lambda a, x: _incomplete(a, x, True), None, lambda a, x: neg(_density(a, x)))
 
 
 def lgamma(input: Tensor) -> Tensor:

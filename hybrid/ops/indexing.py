@@ -137,8 +137,14 @@ def scatter_elements(x: Tensor, dim: int, index: Tensor, source: Any, combine: s
     return shapes.view(dispatch.apply("scatter", _flat(x), offsets, source, axis=0, combine=combine), x._type.shape)
 
 
-def scatter(input: Tensor, dim: int, index: Tensor, src: Any) -> Tensor:
-    return scatter_elements(input, dim, index, src, "set")
+def _combining(reduce: str | None) -> str:
+    if reduce not in (None, "add", "multiply"):
+        raise ArgumentError(f"scatter: expected None, 'add' or 'multiply' to reduce by, got {reduce!r}")
+    return "mul" if reduce == "multiply" else reduce or "set"
+
+
+def scatter(input: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str | None = None) -> Tensor:
+    return scatter_elements(input, dim, index, src, _combining(reduce))
 
 
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
@@ -146,15 +152,15 @@ def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
 
 
 def _scatter_in_place(x: Tensor, dim: int, index: Tensor, source: Any, combine: str) -> Tensor:
-    if dispatch.on_host(x) and x.ndim and index.ndim and index.numel():
+    if combine != "mul" and dispatch.on_host(x) and x.ndim and index.ndim and index.numel():
         values = scattered_values(x, index, source)
         if mutation.write_at(x, _element_key(x, dim, index), values, adds=combine == "add"):
             return x
     return mutation.write(x, scatter_elements(x, dim, index, source, combine))
 
 
-def scatter_(input: Tensor, dim: int, index: Tensor, src: Any) -> Tensor:
-    return _scatter_in_place(input, dim, index, src, "set")
+def scatter_(input: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str | None = None) -> Tensor:
+    return _scatter_in_place(input, dim, index, src, _combining(reduce))
 
 
 def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:

@@ -10,7 +10,7 @@ from hybrid.core.devices import DeviceLike
 from hybrid.core.traced_size import as_shape
 from hybrid.ir.base.errors import AutogradError, ShapeError, UnsupportedError
 from hybrid.ir.base.sizes import minimum, product
-from hybrid.ops import creation, indexing, shapes
+from hybrid.ops import creation, gamma_functions, indexing, shapes
 
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
@@ -39,6 +39,27 @@ def is_floating_point(input: Tensor) -> bool:
 def is_complex(input: Tensor) -> bool:
     """False, as there are no complex types."""
     return False
+
+
+def is_nonzero(input: Tensor) -> bool:
+    """Whether the one element is not 0."""
+    return bool(input)
+
+
+def assert_true(condition: Any, message: str) -> None:
+    """Python's `assert`, as a function."""
+    if not condition:
+        raise AssertionError(message)
+
+
+def relu_(input: Tensor) -> Tensor:
+    """`relu`, in place."""
+    return input.relu_()
+
+
+def polygamma(input: Tensor, n: int) -> Tensor:
+    """The nth derivative of `digamma`."""
+    return gamma_functions.polygamma(n, input)
 
 
 def is_signed(input: Tensor) -> bool:
@@ -115,7 +136,9 @@ def _become(name: str, x: Tensor, other: Tensor) -> Tensor:
     """Other views find their gradient's way from this tensor's shape, so one that is on the tape keeps it."""
     if x.requires_grad and (tape.grad_mode.get() or not x.is_leaf or x.grad is not None):
         raise AutogradError(f"{name}_ cannot change the shape of a tensor that requires a gradient; use {name}")
+    base = x._base
     x.data = other
+    x._base = base
     return x
 
 

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from functools import reduce
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from hybrid.core import dispatch, fused, layout, tape
@@ -66,6 +65,9 @@ def elementwise(name: str, formula: Formula, *slopes: Formula | None) -> Callabl
     return function
 
 
-def polynomial(x: Tensor, coefficients: Sequence[float]) -> Any:
+def polynomial(x: Tensor, coefficients: Sequence[Any]) -> Tensor:
     """By Horner's rule, with the constant coefficient first."""
-    return reduce(lambda total, each: total * x + each, coefficients[-2::-1], coefficients[-1])
+    total: Tensor = coefficients[-1]
+    for each in coefficients[-2::-1]:
+        total = total * x + each
+    return total

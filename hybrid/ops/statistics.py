@@ -191,5 +191,6 @@ def renorm(input: Tensor, p: float, dim: int, maxnorm: float) -> Tensor:
         raise ArgumentError(
             f"renorm: expected 2 or more axes, p > 0 and maxnorm >= 0, got {input.ndim}, {p}, {maxnorm}"
         )
-    norms = input.norm(p, replaced(tuple(range(input.ndim)), shapes.axis_of(dim, input.ndim)), True)
+    kept = shapes.axis_of(dim, input.ndim)
+    norms = input.norm(p, [axis for axis in range(input.ndim) if axis != kept], True)
     return input * where(norms > maxnorm, maxnorm / (norms + 1e-7), 1)
