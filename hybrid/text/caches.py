@@ -7,25 +7,12 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from hybrid.ir.base.dtypes import Array
-from hybrid.text.runner import Cache, Runner
-
-
-class PromptEnd(NamedTuple):
-    """Logits round differently in a step of another size. With these, a repeated call repeats its text exactly."""
-
-    length: int
-    logits: Array  # one row
+from hybrid.text.runner import Cache
 
 
 class Kept(NamedTuple):
     ids: Sequence[int]  # the cache holds the first of them
     cache: Cache
-    prompt_end: PromptEnd | None
-
-    def began_with(self, ids: Sequence[int]) -> bool:
-        """Whether its prompt was exactly this."""
-        return self.prompt_end is not None and self.prompt_end.length == len(ids) == self.shared_with(ids)
 
     def shared_with(self, ids: Sequence[int]) -> int:
         return min(common_length(self.ids, ids), self.cache.length)
@@ -55,12 +42,12 @@ class Pool:
     def idle_positions(self) -> int:
         return sum(each.cache.length for each in self.idle)
 
-    def cache_for(self, ids: Sequence[int], running: Iterable[Kept], runner: Runner) -> Cache:
-        """A cache of the caller's own, with as many of the first `ids` as another one has."""
+    def cache_for(self, ids: Sequence[int], is_long: bool, running: Iterable[Kept]) -> Cache | None:
+        """A cache of the caller's own, with as many of the first `ids` as another one has, if any."""
         sources = [*self.idle, *running]
-        lengths = [each.shared_with(ids) for each in sources]
+        lengths = [each.shared_with(ids) if each.cache.is_long == is_long else 0 for each in sources]
         if not (length := max(lengths, default=0)):
-            return runner.new_cache()
+            return None
         index = lengths.index(length)
         if index < len(self.idle) and length == sources[index].cache.length:
             return self.idle.pop(index).cache

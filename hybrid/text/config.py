@@ -7,10 +7,11 @@ from typing import Literal, NamedTuple
 
 
 class Rotation(NamedTuple):
-    """Rotary positions. Element `i` of a head turns with element `i + len(frequencies)`; later ones stay as they are."""
+    """Rotary positions. Element `i` of a head turns with element `i + len(frequencies)`; later ones do not turn."""
 
     frequencies: tuple[float, ...]  # in radians for each position
     scale: float = 1.0  # of the elements that turn
+    long_frequencies: tuple[float, ...] = ()  # in their place, at all positions of a sequence past `Config.long_after`
 
 
 class Rotary(NamedTuple):
@@ -22,7 +23,7 @@ class Rotary(NamedTuple):
     factor: float = 1.0  # slows all frequencies, or with `yarn` the low ones
     yarn: tuple[float, float, bool] | None = None  # the turns at each end of its ramp, and whether the ends are rounded
     divisors: tuple[float, ...] = ()  # one for each frequency
-    long_divisors: tuple[float, ...] = ()  # in their place, for a context over `original`
+    long_divisors: tuple[float, ...] = ()  # in their place, for a sequence over `original`
     original: int = 0  # the context before it was stretched
     longest: int = 0  # and after
 
@@ -62,4 +63,5 @@ class Config:
     chosen_experts: int = 0
     normalise_choice: bool = False  # the chosen experts' weights add up to 1
     logit_cap: float | None = None
+    long_after: int | None = None  # the most tokens of a sequence that is not long
     rotary: Rotary | None = field(default=None, compare=False)  # of the layers that see all positions, for saving

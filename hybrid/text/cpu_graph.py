@@ -103,4 +103,5 @@ def step_graph(config: Config, weights: Weights, layout: PageLayout, ports: Sequ
             return apply("join_parts", parts, layout=layout)
 
         decoder = Decoder(config, _PackedParts(weights, inputs))
-        return trace.builder.finish([value_of(decoder(inputs["ids"], inputs["positions"], attend, inputs["wanted"]))])
+        logits = decoder(inputs["ids"], inputs["positions"], attend, inputs["wanted"], inputs["is_long"] > 0)
+        return trace.builder.finish([value_of(logits)])

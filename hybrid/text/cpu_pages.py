@@ -2,68 +2,68 @@
 
 from __future__ import annotations
 
-import heapq
+import weakref
 
 import numpy as np
 
+from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.pages import Pages
 from hybrid.ir.ops.paged import PAGE
 
 _FIRST_BYTES = 4 << 30  # of addresses; memory is taken only as pages are written
 
 
+class Page:
+    """Its place is free once no cache refers to it. Python keeps that count, so Ctrl-C cannot spoil it."""
+
+    def __init__(self, number: int) -> None:
+        self.number, self.was_shared = number, False
+
+
 class Pool:
     def __init__(self, page_bytes: int, context: int) -> None:
-        self._page_bytes, self._free, self.users = page_bytes, list[int](), list[int]()
-        self._allocate(max(min(-(-context // PAGE), _FIRST_BYTES // page_bytes), 1))
+        self._page_bytes, self.taken = page_bytes, list[weakref.ref[Page]]()
+        self.memory = self._allocated(max(min(-(-context // PAGE), _FIRST_BYTES // page_bytes), 1))
 
-    def _allocate(self, count: int) -> None:
-        self.memory = np.frombuffer(Pages(count * self._page_bytes).whole, np.uint8).reshape(count, -1)
+    def _allocated(self, count: int) -> Array:
+        return np.frombuffer(Pages(count * self._page_bytes).whole, np.uint8).reshape(count, -1)
 
-    def take(self) -> int:
+    def take(self) -> Page:
         """The lowest free page, so that little memory is ever touched."""
-        if not self._free:
-            if len(self.users) == len(old := self.memory):
-                self._allocate(2 * len(old))
-                self.memory[: len(old)] = old
-            self._free.append(len(self.users))
-            self.users.append(0)
-        page = heapq.heappop(self._free)
-        self.users[page] = 1
+        number = next((number for number, user in enumerate(self.taken) if user() is None), len(self.taken))
+        if number == len(self.memory):
+            larger = self._allocated(2 * number)
+            larger[:number] = self.memory
+            self.memory = larger
+        self.taken[number : number + 1] = [weakref.ref(page := Page(number))]
         return page
-
-    def release(self, page: int) -> None:
-        self.users[page] -= 1
-        if not self.users[page]:
-            heapq.heappush(self._free, page)
 
 
 class PagedCache:
     """A `Cache`."""
 
     def __init__(self, pool: Pool) -> None:
-        self._pool, self.pages, self.length = pool, list[int](), 0
+        self._pool, self.pages, self.length, self.is_long = pool, list[Page](), 0, False
 
     def truncate(self, length: int) -> None:
         self.length = min(length, self.length)
-        while len(self.pages) * PAGE >= self.length + PAGE:
-            self._pool.release(self.pages.pop())
+        del self.pages[-(-self.length // PAGE) :]
 
     def fork(self, length: int) -> PagedCache:
         twin = PagedCache(self._pool)
-        twin.length = min(length, self.length)
+        twin.length, twin.is_long = min(length, self.length), self.is_long
         twin.pages = self.pages[: -(-twin.length // PAGE)]
         for page in twin.pages:
-            self._pool.users[page] += 1
+            page.was_shared = True
         return twin
 
     def make_room(self, count: int) -> None:
         """For `count` more positions, in pages that no other cache reads."""
         pool, last = self._pool, self.length // PAGE
-        if last < len(self.pages) and pool.users[shared := self.pages[last]] > 1:
+        del self.pages[last + 1 :]  # which an interrupted `truncate` may have left
+        if last < len(self.pages) and self.pages[last].was_shared:
             own = pool.take()
-            pool.memory[own] = pool.memory[shared]
+            pool.memory[own.number] = pool.memory[self.pages[last].number]
             self.pages[last] = own
-            pool.release(shared)
         while len(self.pages) * PAGE < self.length + count:
             self.pages.append(pool.take())

@@ -37,6 +37,7 @@ class CpuRunner:
         ports = [
             Port("ids", int64, (dim("tokens"),)),
             Port("positions", int64, (dim("tokens"),)),
+            Port("is_long", int64, (dim("tokens"),)),
             Port("wanted", int64, (dim("wanted"),)),
             Port("runs", int64, (dim("runs"), len(Run))),
             Port("pages", int64, (dim("pages"),)),
@@ -56,7 +57,7 @@ class CpuRunner:
         return PagedCache(self._pool)
 
     def step(self, feeds: Sequence[Feed]) -> Array:
-        ids, positions, wanted, pages, runs = (list[int]() for _ in range(5))
+        ids, positions, is_long, wanted, pages, runs = (list[int]() for _ in range(6))
         most = self._layout.run_tokens
         for cache, own, logits in feeds:
             assert isinstance(cache, PagedCache)
@@ -65,11 +66,12 @@ class CpuRunner:
                 runs += len(ids) + first, min(most, count - first), cache.length + first, len(pages)
             ids += own
             positions += range(cache.length, cache.length + count)
+            is_long += [cache.is_long] * count
             wanted += range(len(ids) - logits, len(ids))
-            pages += cache.pages
-        tables = [np.array(each, np.int64) for each in (ids, positions, wanted, runs, pages)]
-        tables[3] = tables[3].reshape(-1, len(Run))
-        shares_queries = len(tables[3]) * self._layout.key_heads < _UNITS_PER_THREAD * self._threads
+            pages += [page.number for page in cache.pages]
+        tables = [np.array(each, np.int64) for each in (ids, positions, is_long, wanted, runs, pages)]
+        tables[4] = tables[4].reshape(-1, len(Run))
+        shares_queries = len(tables[4]) * self._layout.key_heads < _UNITS_PER_THREAD * self._threads
         parts = np.empty(max(positions) // (PAGE * SEGMENT) + 1 if shares_queries else 1, np.uint8)
         (result,) = self._program.run([*tables, parts, self._pool.memory, *self._weights])
         for cache, own, _ in feeds:

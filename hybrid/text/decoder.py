@@ -153,15 +153,25 @@ class Decoder(nn.Module):
         self.head = None if config.tied else parts.linear("head", config.width, config.vocabulary, False)
 
     def forward(
-        self, ids: Tensor, positions: Tensor | None = None, attend: Attend | None = None, wanted: Tensor | None = None
+        self,
+        ids: Tensor,
+        positions: Tensor | None = None,
+        attend: Attend | None = None,
+        wanted: Tensor | None = None,
+        is_long: Tensor | None = None,
     ) -> Tensor:
-        """With a cache, `attend` stands in for attention. Only the places in `wanted`, if given, get logits."""
+        """With a cache, `attend` stands in for attention, and `is_long` says which tokens are of long sequences.
+
+        Only the places in `wanted`, if given, get logits.
+        """
         config = self.config
         at = hy.arange(ids.shape[-1], device=ids.device) if positions is None else positions
         x: Tensor = self.embedding(ids) * config.embedding_scale
         if self.positions is not None:
             x = x + self.positions(at)
-        rotator = cache(partial(_rotator, at))
+        if is_long is None and config.long_after is not None:
+            is_long = at.max() >= config.long_after
+        rotator = cache(partial(_rotator, at, is_long))
         for number, (layer, settings) in enumerate(zip(self.layers, config.layers, strict=True)):
             mix = partial(attend or self._attend_causally, number)
             x = layer(x, rotator(settings.rotation), mix, wanted if number == len(config.layers) - 1 else None)
@@ -185,11 +195,14 @@ def _rows(x: Tensor, wanted: Tensor | None) -> Tensor:
     return x if wanted is None else x.index_select(-2, wanted)
 
 
-def _rotator(positions: Tensor, rotation: Rotation | None) -> _Rotate:
+def _rotator(positions: Tensor, is_long: Tensor | None, rotation: Rotation | None) -> _Rotate:
     if rotation is None:
         return lambda x: x
-    half = len(rotation.frequencies)
-    angles = positions.to(hy.float32)[..., None, None] * hy.tensor(rotation.frequencies, device=positions.device)
+    half, frequencies = len(rotation.frequencies), hy.tensor(rotation.frequencies, device=positions.device)
+    if rotation.long_frequencies and is_long is not None:
+        slower = hy.tensor(rotation.long_frequencies, device=positions.device)
+        frequencies = hy.where(is_long[..., None, None], slower, frequencies)
+    angles = positions.to(hy.float32)[..., None, None] * frequencies
     cos, sin = angles.cos() * rotation.scale, angles.sin() * rotation.scale
 
     def rotate(x: Tensor) -> Tensor:

@@ -12,7 +12,7 @@ from typing import NamedTuple
 
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import Error
-from hybrid.text.caches import Kept, Pool, PromptEnd, common_length
+from hybrid.text.caches import Kept, Pool, common_length
 from hybrid.text.runner import MAX_STEP_TOKENS, Cache, Feed, Runner
 
 _BESIDE_STREAMS = 128  # prompt tokens in a step that others wait on for their next token
@@ -29,7 +29,6 @@ class Job(ABC):
         self.wanted = wanted  # the first position whose logits are still to come
         self.reused: int | None = None  # the positions that it began with
         self.started_at, self.seconds = 0.0, 0.0  # the second is its share of the steps' time
-        self.prompt_end: PromptEnd | None = None
         self.ended = False
         self.error: Exception | None = None
 
@@ -49,8 +48,8 @@ class _Part(NamedTuple):
 
 
 class Engine:
-    def __init__(self, runner: Runner) -> None:
-        self.runner = runner
+    def __init__(self, runner: Runner, long_after: int | None) -> None:
+        self.runner, self._long_after = runner, long_after
         self.jobs: list[Job] = []  # the oldest first; any thread appends, and the one that has the turn removes
         self._chores: deque[Callable[[], None]] = deque()
         self._turn: int | None = None
@@ -121,6 +120,10 @@ class Engine:
     def _planned(self) -> list[_Part]:
         admitted = self._admitted()
         jobs = [job for peers in admitted.values() for job in peers if not job.paused]
+        for job in jobs:
+            if job.cache and job.cache.is_long != self._is_long(job):  # every position now turns at another speed
+                job.cache.truncate(0)
+                job.cache.is_long = self._is_long(job)
         decoding = [job for job in jobs if job.cache and job.cache.length >= len(job.ids) - 1][:MAX_STEP_TOKENS]
         parts = [self._part(job, MAX_STEP_TOKENS) for job in decoding]
         room = min(MAX_STEP_TOKENS - len(parts), _BESIDE_STREAMS if parts else MAX_STEP_TOKENS)
@@ -140,19 +143,19 @@ class Engine:
         for other, _, start in parts:
             if other.pool is job.pool and common_length(other.ids, reusable) >= start + _WORTH_WAITING:
                 return False
-        running = [Kept(x.ids, x.cache, x.prompt_end) for x in self.jobs if x.cache and x.pool is job.pool]
-        sources = [*job.pool.idle, *running] if job.wanted == len(job.ids) - 1 else []
-        twin = next((each for each in reversed(sources) if each.began_with(job.ids)), None)
+        running = [Kept(x.ids, x.cache) for x in self.jobs if x.cache and x.pool is job.pool]
         try:
-            job.cache = twin.cache.fork(len(job.ids)) if twin else job.pool.cache_for(reusable, running, self.runner)
+            job.cache = job.pool.cache_for(reusable, self._is_long(job), running) or self.runner.new_cache()
+            job.cache.is_long = self._is_long(job)
         except Exception as error:
             self._fail(job, error)
             return False
         if job.reused is None:
             job.reused, job.started_at = job.cache.length, time.perf_counter()
-        if twin and twin.prompt_end:
-            self._give(job, twin.prompt_end.logits)
-        return not twin
+        return True
+
+    def _is_long(self, job: Job) -> bool:
+        return self._long_after is not None and len(job.ids) > self._long_after
 
     def _part(self, job: Job, room: int) -> _Part:
         assert job.cache
@@ -206,7 +209,7 @@ class Engine:
     def _finish(self, job: Job) -> None:
         self.jobs.remove(job)
         if job.pool and job.cache:
-            kept, job.cache = Kept(job.ids, job.cache, job.prompt_end), None
+            kept, job.cache = Kept(job.ids, job.cache), None
             job.pool.keep(kept)
         job.ended = True
 

@@ -46,8 +46,8 @@ def folder_config(settings: Settings, context: int | None) -> Config:
     trained = settings.count("max_position_embeddings")
     rotary = None if gpt2 else _rotary(settings, _FULL, head_size)
     context = chosen_context(context, trained, rotary)
-    rotation = rotation_of(rotary, context) if rotary else None
-    local = rotation_of(_rotary(settings, _SLIDING, head_size), context) if gemma else rotation
+    rotation = rotation_of(rotary) if rotary else None
+    local = rotation_of(_rotary(settings, _SLIDING, head_size)) if gemma else rotation
     layers = []
     for number, window in enumerate(_windows(settings)):
         experts = _experts(settings, number) if name == "qwen3_moe" else 0
@@ -77,6 +77,7 @@ def folder_config(settings: Settings, context: int | None) -> Config:
         biases=(*family.biases, *switched),
         learned_positions=trained if gpt2 else 0,
         tied=settings.flag("tie_word_embeddings"),
+        long_after=rotary.original if rotary and rotary.long_divisors else None,
         rotary=rotary,
         **fixed,
     )

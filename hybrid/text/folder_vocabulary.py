@@ -13,6 +13,7 @@ from tokenizers import decoders, models, pre_tokenizers
 
 from hybrid.ir.base.errors import Error, FormatError, UnsupportedError
 from hybrid.text.tokens import SPACE, AddedToken, Vocabulary, end_ids
+from hybrid.text.word_splits import encoding_of
 
 MAX_FILE_BYTES = 1 << 28
 MAX_TOKENS = 1 << 22
@@ -21,11 +22,15 @@ _DECODERS = ("ByteLevel", "Metaspace", "Replace", "ByteFallback", "Fuse", "Strip
 _WHITE_SPACE = " \t\n\v\f\r\x85\xa0\u1680\u2028\u2029\u202f\u205f\u3000" + "".join(map(chr, range(0x2000, 0x200B)))
 
 
-def _text(path: Path) -> str:
+def _within_limit(path: Path) -> Path:
     if path.stat().st_size > MAX_FILE_BYTES:
         raise FormatError(f"{path} is over the limit of {MAX_FILE_BYTES:,} bytes")
+    return path
+
+
+def _text(path: Path) -> str:
     try:
-        return path.read_text("utf-8-sig")
+        return _within_limit(path).read_text("utf-8-sig")
     except UnicodeDecodeError:
         raise FormatError(f"{path} is not UTF-8 text") from None
 
@@ -75,8 +80,10 @@ def _library_tokenizer(folder: Path, config: dict[str, Any]) -> tokenizers.Token
         whole.no_truncation()
     elif (folder / "vocab.json").is_file() and (folder / "merges.txt").is_file():
         whole = _from_merges(folder, config)
+    elif (folder / "tokenizer.model").is_file():
+        whole = _from_sentencepiece(folder, config)
     else:
-        raise FormatError(f"{folder} has no tokenizer.json, nor vocab.json with merges.txt")
+        raise FormatError(f"{folder} has no tokenizer.json, tokenizer.model, or vocab.json with merges.txt")
     family = _object(folder / "config.json").get("model_type")
     is_llama = str(config.get("tokenizer_class")).startswith("LlamaTokenizer") and family not in ("mistral", "phi3")
     if is_llama and getattr(whole.model, "byte_fallback", False):
@@ -104,11 +111,30 @@ def _from_merges(folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenize
     whole = tokenizers.Tokenizer(models.BPE(_object(folder / "vocab.json"), merges))
     whole.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=bool(config.get("add_prefix_space")))
     whole.decoder = decoders.ByteLevel()
-    if config.get("add_bos_token"):
-        bos = _content(config.get("bos_token", "<|endoftext|>"))
-        whole.post_processor = tokenizers.processors.TemplateProcessing(
-            single=[bos, "$A"], special_tokens=[(bos, whole.token_to_id(bos))]
-        )
+    return _completed(whole, folder, {"bos_token": "<|endoftext|>", "eos_token": "<|endoftext|>", **config})
+
+
+def _from_sentencepiece(folder: Path, config: dict[str, Any]) -> tokenizers.Tokenizer:
+    from hybrid.text.sentencepiece_model import sentencepiece_tokenizer
+
+    path = _within_limit(folder / "tokenizer.model")
+    whole = sentencepiece_tokenizer(path.read_bytes(), str(path))
+    for name, text in (("bos_token", "<s>"), ("eos_token", "</s>"), ("unk_token", "<unk>")):
+        if whole.token_to_id(text) is not None:
+            config.setdefault(name, text)
+    return _completed(whole, folder, {"add_bos_token": "bos_token" in config, **config})
+
+
+def _completed(whole: tokenizers.Tokenizer, folder: Path, config: Mapping[str, Any]) -> tokenizers.Tokenizer:
+    """With what only tokenizer.json holds itself: the added tokens, and those that go around a text."""
+    added = _object(folder / "added_tokens.json")
+    whole.add_tokens(sorted(added, key=added.__getitem__))
+    if misplaced := [text for text, id in added.items() if whole.token_to_id(text) != id]:
+        raise FormatError(f"added_tokens.json in {folder} has {misplaced[0]!r:.60} at an id that cannot be")
+    before, after = ([_content(config[x])] if config.get(f"add_{x}") else [] for x in ("bos_token", "eos_token"))
+    whole.post_processor = tokenizers.processors.TemplateProcessing(
+        single=[*before, "$A", *after], special_tokens=[(x, whole.token_to_id(x)) for x in {*before, *after}]
+    )
     return whole
 
 
@@ -184,7 +210,7 @@ def _vocabulary(whole: tokenizers.Tokenizer, config: Mapping[str, Any], template
     plain.add_tokens([tokenizers.AddedToken(stand_in, normalized=False)])
 
     def encode(text: str, first: bool) -> list[int]:
-        found: list[int] = plain.encode(text if first else stand_in + text).ids
+        found: list[int] = encoding_of(plain, text if first else stand_in + text).ids
         return found if first else found[1:]
 
     sample = whole.post_process(plain.encode(stand_in))

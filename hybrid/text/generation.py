@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import Error, FormatError
-from hybrid.text.caches import Pool, PromptEnd
+from hybrid.text.caches import Pool
 from hybrid.text.completion import Completion, FinishReason, Usage
 from hybrid.text.engine import Engine, Job
 from hybrid.text.options import Options
@@ -81,7 +81,7 @@ class Generation(Job):
                 self.prompt_logprobs.append(scored(row, task.prompt[position], task.options.logprobs or 0))
                 continue
             if position == len(task.prompt):
-                self._first_at, self.prompt_end = time.perf_counter(), PromptEnd(position, row[None].copy())
+                self._first_at = time.perf_counter()
             if reason := self._extend(row) if task.max_tokens else "length":
                 self._complete(reason)
         return self.completion is not None

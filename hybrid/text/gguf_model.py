@@ -86,10 +86,10 @@ def gguf_config(file: GgufFile, source: str, context: int | None) -> Config:
     trained = settings.count("context_length")
     rotary = None if gpt2 else _rotary(settings, tensors, head_size)
     context = chosen_context(context, trained, rotary)
-    rotation = local = rotation_of(rotary, context) if rotary else None
+    rotation = local = rotation_of(rotary) if rotary else None
     fixed: dict[str, Any] = dict(family.fixed)
     if gemma and rotary:
-        local = rotation_of(Rotary(rotary.size, settings.number("rope.freq_base_swa", 10000)), context)
+        local = rotation_of(Rotary(rotary.size, settings.number("rope.freq_base_swa", 10000)))
         fixed["embedding_scale"] = math.sqrt(width)
     layers = []
     for number, window in enumerate(_windows(settings, 6 if gemma else 0)):
@@ -116,6 +116,7 @@ def gguf_config(file: GgufFile, source: str, context: int | None) -> Config:
         learned_positions=trained if gpt2 else 0,
         tied="output.weight" not in tensors,
         logit_cap=settings.optional_number("final_logit_softcapping"),
+        long_after=rotary.original if rotary and rotary.long_divisors else None,
         rotary=rotary,
         **fixed,
     )

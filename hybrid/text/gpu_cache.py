@@ -14,7 +14,7 @@ class GpuCache:
     """A `Cache` of `count` buffers, each [position, `width`] in float16."""
 
     def __init__(self, count: int, width: int) -> None:
-        self.length, self._width = 0, width
+        self.length, self.is_long, self._width = 0, False, width
         self._blocks: list[Block | None] = [None] * count
 
     def truncate(self, length: int) -> None:
@@ -28,7 +28,7 @@ class GpuCache:
     def fork(self, length: int) -> GpuCache:
         """An independent cache that starts with this one's first positions."""
         other = GpuCache(len(self._blocks), self._width)
-        other.length = min(length, self.length)
+        other.length, other.is_long = min(length, self.length), self.is_long
         other._blocks = [other._moved(block, self._room_for(other.length)) for block in self._blocks]
         return other
 

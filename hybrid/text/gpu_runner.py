@@ -56,17 +56,14 @@ class GpuRunner:
             assert isinstance(cache, GpuCache)
             start, first_wanted, arrays = 0, len(ids) - wanted, cache.arrays(cache.length + len(ids))
             for stop in (*range(first_wanted + most, len(ids), most), len(ids)):
-                logits.append(self._run(arrays, cache.length + start, ids[start:stop], stop - max(start, first_wanted)))
+                dims = {"past": cache.length + start, "tokens": stop - start, "wanted": stop - max(start, first_wanted)}
+                inputs = [upload(np.array(ids[start:stop], np.int64)), *arrays, *self._weights]
+                dims["is_long"] = int(cache.is_long)
+                logits.append(self._executor.run_to_host(inputs, dims, staying=range(self._buffers))[-1])
                 start = stop
         for cache, ids, _ in feeds:
             cache.length += len(ids)
         return np.concatenate(logits)
-
-    def _run(self, cache: list[DeviceArray], past: int, ids: Sequence[int], wanted: int) -> Array:
-        inputs = [upload(np.array(ids, np.int64)), *cache, *self._weights]
-        dims = {"past": past, "tokens": len(ids), "wanted": wanted}
-        logits: Array = self._executor.run_to_host(inputs, dims, staying=range(self._buffers))[-1]
-        return logits
 
 
 def traced_step(config: Config, weights: Weights) -> tuple[Graph, list[DeviceArray]]:
@@ -86,7 +83,8 @@ def traced_step(config: Config, weights: Weights) -> tuple[Graph, list[DeviceArr
         ids, shape = given("ids", int64, (_TOKENS,)), (_PAST + _TOKENS, config.key_heads * config.head_size)
         caches = [given(f"cache{number}", float16, shape) for number in range(2 * len(config.layers))]
         decoder = Decoder(config, parts := GpuParts(weights, trace.builder))
-        logits = decoder(ids, _counted(_PAST, _TOKENS), attend, _counted(_TOKENS - _WANTED, _WANTED))
+        is_long = dispatch.scalar_tensor(dim("is_long"), int64) > 0
+        logits = decoder(ids, _counted(_PAST, _TOKENS), attend, _counted(_TOKENS - _WANTED, _WANTED), is_long)
         graph = trace.builder.finish([dispatch.value_of(each) for each in (*caches, logits)])
     return graph.updating({number: number + 1 for number in range(len(caches))}), parts.arrays
 

@@ -11,11 +11,15 @@ import operator
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from tokenizers import Tokenizer, models
+
 from hybrid.ir.base.errors import ArgumentError
-from hybrid.text.tokens import SPACE
-from hybrid.text.word_splits import WordSplit
+from hybrid.text.tokens import BYTE_OF, SPACE
+from hybrid.text.word_splits import WordSplit, encoding_of
 
 MAX_WORD = 1 << 20  # characters, or bytes, without a place to split them
+
+_SPELLINGS = {byte: character for character, byte in BYTE_OF.items()}
 
 
 def _merged(word: str, ranks: Mapping[str, float], joint: str) -> list[str]:
@@ -55,14 +59,16 @@ class BytePairs:
     """GPT-2's kind: a list of merges, over words that are spelled byte by byte."""
 
     def __init__(self, ids: Mapping[str, int], merges: Sequence[str], split: WordSplit) -> None:
-        self._ids, self._whole_words, self._splitter = ids, split.whole_words, split.pre_tokenizer()
+        self._ids, self._whole_words = ids, split.whole_words
+        self._splitter = Tokenizer(models.WordLevel({"": 0}, ""))  # only the places of its words count
+        self._splitter.pre_tokenizer = split.pre_tokenizer()
         self._ranks = dict(zip(reversed(merges), range(len(merges), 0, -1), strict=True))  # the first of two counts
 
     def __call__(self, text: str, first: bool) -> list[int]:
-        return _each_once((word for word, _ in self._splitter.pre_tokenize_str(text)), self._word)
+        return _each_once((text[start:end] for start, end in encoding_of(self._splitter, text).offsets), self._word)
 
     def _word(self, word: str) -> list[int]:
-        ids = self._ids
+        ids, word = self._ids, word.encode().decode("latin-1").translate(_SPELLINGS)
         if self._whole_words and word in ids:
             return [ids[word]]
         parts = _merged(word, self._ranks, " ")

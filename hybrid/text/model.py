@@ -18,14 +18,13 @@ from hybrid.text.generation import Generation, Stream, Task
 from hybrid.text.options import ContextError, Options, checked_ids, checked_options
 from hybrid.text.runner import Runner
 from hybrid.text.sequence import TokenSequence
-from hybrid.text.sources import locate, open_model
+from hybrid.text.sources import TOKENIZER_FILES, locate, open_model
 from hybrid.text.stored import Weights
 from hybrid.text.tokenizer import Tokenizer, tokenizer_of
 from hybrid.text.tool_choice import chosen_tools, grammar_with
 
 _IDLE_CACHES, _IDLE_BYTES = 8, 128 << 20
 _CHARACTERS_PER_TOKEN, _ALWAYS_TOKENIZED = 32, 1 << 18
-_TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
 
 Messages = Sequence[Mapping[str, Any]]
 
@@ -58,7 +57,7 @@ def load(
 
 def _tokenizer_if_any(path: Path, metadata: dict[str, Any] | None) -> Tokenizer | None:
     if metadata is None:
-        present = any((path / name).exists() for name in _TOKENIZER_FILES)
+        present = any((path / name).exists() for name in TOKENIZER_FILES)
     else:
         present = "tokenizer.ggml.tokens" in metadata
     return tokenizer_of(path, metadata) if present else None
@@ -87,7 +86,7 @@ class Model:
         device: str = "cpu",
     ) -> None:
         self.config, self.device = config, device
-        self._engine, self._tokenizer = Engine(runner), tokenizer
+        self._engine, self._tokenizer = Engine(runner, config.long_after), tokenizer
         ends = {*stop_ids, *(() if tokenizer is None else tokenizer.stop_ids)}
         self._stop_ids = frozenset(id for id in ends if id < config.vocabulary)
         self._pool = Pool(max_idle=_IDLE_CACHES, max_idle_positions=_IDLE_BYTES // runner.position_bytes)

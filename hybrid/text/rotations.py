@@ -12,26 +12,28 @@ from hybrid.text.config import Rotary, Rotation
 
 
 def chosen_context(asked: int | None, trained: int, rotary: Rotary | None) -> int:
-    """By default all that the model can take, unless that would change its results on short texts."""
+    """By default all that the model can take."""
     longest = max(trained, rotary.longest if rotary else 0)
     if asked is None:
-        return min(rotary.original, longest) if rotary and rotary.long_divisors else longest
+        return longest
     if asked > longest:
         raise ArgumentError(f"context={asked:,} is past the {longest:,} positions that the model was trained for")
     return asked
 
 
-def rotation_of(rotary: Rotary, context: int) -> Rotation:
+def rotation_of(rotary: Rotary) -> Rotation:
     if rotary.size < 2 or rotary.size % 2 or rotary.base <= 1:
         raise FormatError(f"rotary positions need an even size and a base over 1, not {rotary.size} and {rotary.base}")
     frequencies = _plain(rotary)
     slowed = _yarn_ramp(rotary, *rotary.yarn) if rotary.yarn else 1.0
     frequencies = frequencies * (1 - slowed + slowed / rotary.factor)
-    if divisors := rotary.long_divisors if rotary.long_divisors and context > rotary.original else rotary.divisors:
-        if len(divisors) != len(frequencies) or not all(0 < each < math.inf for each in divisors):
+
+    def divided(divisors: tuple[float, ...]) -> tuple[float, ...]:
+        if divisors and (len(divisors) != len(frequencies) or not all(0 < each < math.inf for each in divisors)):
             raise FormatError(f"the model's rotary factors must be {len(frequencies)} positive numbers")
-        frequencies = frequencies / divisors
-    return Rotation(tuple(frequencies.tolist()), rotary.scale)
+        return tuple((frequencies / (divisors or 1)).tolist())
+
+    return Rotation(divided(rotary.divisors), rotary.scale, rotary.long_divisors and divided(rotary.long_divisors))
 
 
 def yarn_scale(factor: float, weight: float = 1.0) -> float:

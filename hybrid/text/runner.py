@@ -14,6 +14,7 @@ class Cache(Protocol):
     """The keys and values of one sequence's first `length` positions."""
 
     length: int
+    is_long: bool  # it takes the long rotary frequencies; the caller may change that while it is empty
 
     def truncate(self, length: int) -> None:
         """Forgets the later positions, and frees their memory."""
@@ -36,7 +37,7 @@ class Runner(Protocol):
     position_bytes: int  # what a cache takes for each position
 
     def new_cache(self) -> Cache:
-        """An empty one. It must be truncated to 0 before it is dropped."""
+        """An empty one."""
 
     def step(self, feeds: Sequence[Feed]) -> Array:
         """Appends to each cache. Gives the logits that the feeds ask for, in order, as float32 [rows, vocabulary]."""

@@ -20,11 +20,13 @@ from hybrid.text.gguf_file import read_gguf, shard_names
 from hybrid.text.gguf_model import open_gguf
 from hybrid.text.stored import Weights
 
+TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")
+
 _REMOTE = re.compile(r"(?P<repository>(?P<owner>\w[\w.-]*)/\w[\w.-]*(?<!\.gguf))(?:/(?P<file>.+\.gguf))?", re.ASCII)
 _SMALL_FILES = [
     *("config.json", "generation_config.json", "adapter_config.json", INDEX),
-    *("tokenizer.json", "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
-    *("vocab.json", "merges.txt", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
+    *(*TOKENIZER_FILES, "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"),
+    *("merges.txt", "chat_template.jinja", "chat_template.json", "additional_chat_templates/*.jinja"),
 ]
 
 
@@ -98,7 +100,7 @@ def _downloaded(repository: str, file: str | None, weights: bool) -> Path:
 
     if file is None:
         folder = Path(hub.snapshot_download(repository, allow_patterns=_SMALL_FILES))
-        if not weights and any((folder / name).exists() for name in ("tokenizer.json", "vocab.json")):
+        if not weights and any((folder / name).exists() for name in TOKENIZER_FILES):
             return folder
         names = weight_files(folder)
         if all((folder / name).exists() for name in names):

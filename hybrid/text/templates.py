@@ -11,6 +11,7 @@ from hybrid.ir.base.errors import ArgumentError, UnsupportedError
 from hybrid.text.sandbox import compiled
 from hybrid.text.template_limits import ITEM_SIZE, MAX_SIZE
 from hybrid.text.tokens import ANSWER_MARKS, Vocabulary
+from hybrid.text.tools import PHI, format_of, phi_messages
 
 MAX_DEPTH = 64
 
@@ -64,6 +65,8 @@ class ChatTemplates:
             raise ArgumentError(f"tools: expected a list of dicts, got {tools!r:.80}")
         keeps_parts = bool(_READS_PARTS.search(self._source(tools)))
         inputs["messages"] = [_message(number, each, keeps_parts) for number, each in enumerate(inputs["messages"])]
+        if format_of(self._source(tools)) is PHI:
+            inputs["messages"] = phi_messages(inputs["messages"], inputs["tools"])
         return inputs | {"add_generation_prompt": bool(prompts)}
 
     def text(self, inputs: Mapping[str, Any]) -> str:

@@ -21,7 +21,10 @@ END_NAMES = (
 CONTROL_END_NAMES = ("</s>", "<eos>")
 # What a model writes inside its own turn. These show in its text even if they are control tokens.
 ANSWER_MARKS = frozenset(
-    ("<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>", "[TOOL_CALLS]", "[CALL_ID]", "[ARGS]")
+    (
+        *("<think>", "</think>", "[THINK]", "[/THINK]", "<tool_call>", "</tool_call>"),
+        *("[TOOL_CALLS]", "[CALL_ID]", "[ARGS]", "<|tool_call|>", "<|/tool_call|>"),
+    )
 )
 
 # GPT-2 spells each byte as one printable character.

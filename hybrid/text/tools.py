@@ -60,6 +60,7 @@ class ToolFormat(NamedTuple):
 _HERMES = ToolFormat("Hermes", "<tool_call>", "</tool_call>", '\n{"name": "NAME", "arguments": ', "}\n")
 _LLAMA = ToolFormat("Llama 3", "", "", '{"name": "NAME", "parameters": ', "}")
 _MISTRAL = ToolFormat("Mistral", "[TOOL_CALLS]", "", '[{"name": "NAME", "arguments": ', "}]")
+PHI = _MISTRAL._replace(name="Phi-4-mini", opening="<|tool_call|>", closing="<|/tool_call|>")
 # By what a template has to spell. The reader of <tool_call> also takes Qwen3-Coder's XML.
 _FORMATS = (
     (("<tool_call>", '"arguments": '), _HERMES),
@@ -67,6 +68,7 @@ _FORMATS = (
     (("[TOOL_CALLS]", "[ARGS]"), _MISTRAL._replace(head="NAME[ARGS]", tail="")),
     (("[TOOL_CALLS]",), _MISTRAL),
     (("<|start_header_id|>", '"parameters": '), _LLAMA),
+    (("<|tool|>", "<|/tool|>"), PHI),
 )
 
 
@@ -76,6 +78,25 @@ def format_of(template: str) -> ToolFormat | None:
     if not re.search(r"\btools\b", text):
         return None
     return next((form for marks, form in _FORMATS if all(mark in text for mark in marks)), None)
+
+
+def phi_messages(messages: Sequence[dict[str, Any]], tools: Tools | None) -> list[dict[str, Any]]:
+    """Phi-4-mini's template takes its tools as text in the system's message, and earlier calls only as content."""
+
+    def spelled(entries: Tools) -> str:
+        return json.dumps([each.get("function", each) for each in entries], ensure_ascii=False)
+
+    shown = list(messages)
+    for number, message in enumerate(messages):
+        if calls := message.get("tool_calls"):
+            if not isinstance(calls, list) or not all(isinstance(each, dict) for each in calls):
+                raise ArgumentError(f"messages[{number}]: expected tool_calls as a list of dicts, got {calls!r:.80}")
+            shown[number] = message | {"content": f"{message['content']}{PHI.opening}{spelled(calls)}{PHI.closing}"}
+    if tools:
+        if shown[0]["role"] != "system":
+            shown.insert(0, {"role": "system", "content": "You are a helpful assistant with some tools."})
+        shown[0] = shown[0] | {"tools": spelled(tools)}
+    return shown
 
 
 def _parameters(tools: Tools) -> dict[str, Mapping[str, Any]]:

@@ -4,8 +4,9 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from tokenizers import Regex, pre_tokenizers
+from tokenizers import Encoding, Regex, Tokenizer, pre_tokenizers
 
+_LONG_TEXT = 1 << 12  # characters
 _ENDINGS = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"
 _SPACES = r"\s*[\r\n]+|\s+(?!\S)|\s+"
@@ -16,6 +17,11 @@ _DEEPSEEK_SCRIPTS = (
     "\U00010c80-\U00010cf2\U000118a0-\U000118df\U0001e900-\U0001e943"
 )
 _GPT2 = r"'s|'t|'re|'ve|'m|'ll|'d| ?\p{L}+| ?\p{N}+| ?[^\s\p{L}\p{N}]+|\s+(?!\S)"
+
+
+def encoding_of(tokenizer: Tokenizer, text: str) -> Encoding:
+    """Only with a batch does the library let go of the GIL, which the steps of other generations need."""
+    return tokenizer.encode(text) if len(text) < _LONG_TEXT else tokenizer.encode_batch([text])[0]
 
 
 def _llama3(digits: str) -> str:

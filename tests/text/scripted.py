@@ -54,8 +54,8 @@ def greedy(ids, count):
 
 
 class ListCache:
-    def __init__(self, runner, ids=()):
-        self.runner, self.ids = runner, list(ids)
+    def __init__(self, runner, ids=(), is_long=False):
+        self.runner, self.ids, self.is_long = runner, list(ids), is_long
         runner.caches.append(self)
 
     length = property(lambda self: len(self.ids))
@@ -66,7 +66,7 @@ class ListCache:
 
     def fork(self, length):
         with self.runner:
-            return ListCache(self.runner, self.ids[:length])
+            return ListCache(self.runner, self.ids[:length], self.is_long)
 
 
 class ScriptedRunner:

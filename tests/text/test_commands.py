@@ -114,7 +114,7 @@ def test_inspect_takes_a_file_that_cannot_be_run(hybrid, tmp_path):
         write_gguf(stream, GgufFile(metadata, {}))
     result = json.loads(hybrid("inspect", path, "--json")[1], parse_constant=pytest.fail)
     assert result["model"] == {"family": "new", "weights": 0, "bytes": 0, "unsupported": "the file holds no tensors"}
-    assert (result["tokenizer"]["ends"], result["metadata"]["tokenizer.ggml.tokens"]) == (["<|im_end|>"], "(272 items)")
+    assert (result["tokenizer"]["ends"], result["metadata"]["tokenizer.ggml.tokens"]) == (["<|im_end|>"], "(274 items)")
     assert hybrid("inspect", path)[1].endswith("chat template (default)\na\n\\x1b\n")
     assert "takes only --show tensors" in hybrid("inspect", path, "--kernel", 0)[2]
 

@@ -10,7 +10,7 @@ import pytest
 
 import hybrid as hy
 from hybrid.text.constraints import Constraint, json_grammar
-from hybrid.text.tools import ToolCall, format_of
+from hybrid.text.tools import PHI, ToolCall, format_of
 from tests.text.vocabularies import byte_pairs, llama_models, made, sentence_pieces
 
 SCHEMA = {
@@ -129,6 +129,7 @@ BODY = '{"name": "weather", "arguments": {"city": "</tool_call>é"}}'
         (HERMES, f'a < b\n<tool_call>\n{BODY}\n</tool_call>\n<tool_call>{{"name": "now"}}', "a < b"),
         (LLAMA, f' {BODY.replace("arguments", "parameters")}; {{"name": "now", "parameters": "{{}}"}}', ""),
         (MISTRAL, f'So[TOOL_CALLS] [{BODY}, {{"name": "now", "arguments": {{}}, "id": "a"}}]', "So"),
+        (PHI, f'So<|tool_call|>[{BODY}, {{"name": "now"}}]<|/tool_call|>', "So"),
         (NEWER_MISTRAL, f"[TOOL_CALLS]weather[CALL_ID]a1[ARGS]{WEATHER.arguments}[TOOL_CALLS]now[ARGS]{{}}", ""),
     ],
 )
@@ -153,7 +154,7 @@ def test_plain_text_is_not_held_back(form):
     assert form.reader(TOOLS).push("It is {9}") == "It is {9}"
 
 
-@pytest.mark.parametrize("form", [HERMES, LLAMA, MISTRAL, NEWER_MISTRAL])
+@pytest.mark.parametrize("form", [HERMES, LLAMA, MISTRAL, NEWER_MISTRAL, PHI])
 def test_a_forced_call_reads_back_and_fits(form):
     tokenizer, names = made(byte_pairs()), set()
     for seed in range(8):

@@ -108,9 +108,9 @@ def test_forks_and_batches_leave_each_sequence_its_own_past():
     alone = [expected([*IDS[:70], 1, 2, 3])[-1:], expected(IDS[50:190])[-2:], expected([*IDS[:66], 4])[-1:]]
     assert error(logits, np.concatenate(alone)) < 3e-3
     assert error(runner.step([Feed(second, [5])]), expected([*IDS[:70], 1, 2, 3, 5])[-1:]) < 3e-3
-    for cache in (first, second, other):
-        cache.truncate(0)
-    assert not any(runner._pool.users)
+    first.truncate(0)
+    del second, other
+    assert not any(user() for user in runner._pool.taken)
 
 
 def test_what_an_earlier_sequence_left_in_a_page_is_never_read():

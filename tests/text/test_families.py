@@ -109,11 +109,12 @@ def test_a_config_of_transformers_4(tmp_path, family):
 
 
 @pytest.mark.slow
-def test_a_long_context_takes_the_long_factors(tmp_path):
+def test_a_long_sequence_takes_the_long_factors(tmp_path):
     tiny.write_folder(model := tiny.tiny_model("phi3"), tmp_path)
     for source in (tmp_path, saved(tmp_path)):
-        assert open_model(source).config.context == tiny.CONTEXT
-        assert_agrees(model, source, tiny.some_ids(tiny.CONTEXT + 9), context=4 * tiny.CONTEXT)
+        assert open_model(source).config.context == 4 * tiny.CONTEXT
+        for length in (tiny.CONTEXT, tiny.CONTEXT + 1):
+            assert_agrees(model, source, tiny.some_ids(length))
 
 
 @pytest.mark.slow

@@ -152,15 +152,6 @@ def test_a_shared_prefix_is_not_computed_again(model, runner):
     assert (runner.computed, runner.held) == (104 + 4 + 5, 104 + 109)
 
 
-def test_a_repeated_call_repeats_its_text_though_logits_depend_on_the_step(model, runner):
-    runner.logits_after = lambda ids: logits_after([*ids, sum(runner.steps[-1])])
-    first = model.generate(some(40), max_tokens=20, seed=0)
-    model.generate(some(41), max_tokens=2)
-    again = model.generate(some(40), max_tokens=20, seed=0)
-    assert (again.ids, again.usage.cached_tokens) == (first.ids, 40)
-    assert model.generate(some(40), max_tokens=1, seed=0).ids == first.ids[:1]
-
-
 def test_idle_caches_are_bounded_and_go_with_the_model(tokenizer):
     model, runner = scripted_model(tokenizer)
     for id in range(3, 40):

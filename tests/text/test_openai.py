@@ -151,7 +151,7 @@ def test_a_chat_whole_and_streamed(served):
     assert (last.choices, last.usage.completion_tokens, last.usage.prompt_tokens_details.cached_tokens) == (
         [],
         13,
-        prompt,
+        prompt - 1,
     )
     counts = [served.metric("tokens_total", kind=kind) for kind in ("prompt", "cached", "completion")]
     assert counts == [2 * prompt, prompt, 26] and served.metric("requests_total", status=200) == 2

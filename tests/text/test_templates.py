@@ -1,5 +1,6 @@
 """Chat templates: transformers' text, the sandbox's limits, and special tokens inside messages."""
 
+import json
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -168,6 +169,18 @@ CHATS = [
     ([said("s", "system"), said(" a < b[0] "), said("<think>x</think>y", "assistant"), said("c")], None),
     ([said("hi"), said("", "assistant", tool_calls=[CALL]), said("9", "tool", tool_call_id="123456789")], TOOLS),
 ]
+
+
+def test_phi_4_mini_gets_its_tools_in_the_systems_message_and_its_calls_as_content():
+    tools = "{% if 'tools' in m %}<|tool|>{{ m.tools }}<|/tool|>{% endif %}"
+    tokenizer = made(byte_pairs("{% for m in messages %}{{ m.role }}:{{ m.content }}" + tools + ";{% endfor %}"))
+    shown, call = (json.dumps([each["function"]], ensure_ascii=False) for each in (TOOLS[0], CALL))
+    assert tokenizer.chat_text([said("s", "system"), *CHATS[2][0]], TOOLS) == (
+        f"system:s<|tool|>{shown}<|/tool|>;user:hi;assistant:<|tool_call|>{call}<|/tool_call|>;tool:9;"
+    )
+    assert tokens_in(tokenizer, tokenizer.chat_ids(*CHATS[2])) == ["<|tool_call|>", "<|/tool_call|>"]
+    assert tokenizer.chat_text([said("hi")], TOOLS).startswith("system:")
+    assert (tokenizer.chat_text([said("hi")]), tokenizer.tool_format.name) == ("user:hi;", "Phi-4-mini")
 
 
 @pytest.mark.slow

@@ -69,7 +69,7 @@ def test_a_continuation_keeps_its_leading_space():
 
 
 def test_end_tokens_are_found_by_key_and_by_name():
-    assert made(byte_pairs(eos_token_id=7, eot_token_id=8, token_type=[1] * 272)).stop_ids == {7, 8, 261}
+    assert made(byte_pairs(eos_token_id=7, eot_token_id=8, token_type=[1] * 274)).stop_ids == {7, 8, 261}
     assert made(sentence_pieces()).stop_ids == {2}
 
 
@@ -160,6 +160,36 @@ def test_template_files_go_before_the_configuration(folder):
     for tokenizer in (load_tokenizer(folder), made(gguf_metadata(folder))):
         texts = [tokenizer.chat_text([{"role": "user", "content": ""}], tools) for tools in (None, [{}])]
         assert texts == ["a\n<|im_end|>", "1"]
+
+
+def test_a_folder_with_only_a_sentencepiece_model(tmp_path):
+    import sentencepiece
+
+    def trained(**options):
+        settings = {"vocab_size": 400, "byte_fallback": True, "remove_extra_whitespaces": False, "minloglevel": 2}
+        with (path := tmp_path / "tokenizer.model").open("wb") as file:
+            lines = iter(Path(__file__).read_text("utf-8").splitlines())
+            sentencepiece.SentencePieceTrainer.train(sentence_iterator=lines, model_writer=file, **settings, **options)
+        return path
+
+    path = trained(model_type="bpe", normalization_rule_name="identity", num_threads=1)
+    (tmp_path / "added_tokens.json").write_text('{"<|b|>": 401, "<|a|>": 400}')
+    peer, texts = sentencepiece.SentencePieceProcessor(str(path)), AWKWARD_TEXTS[:-1]
+    for tokenizer in (load_tokenizer(tmp_path), made(gguf_metadata(tmp_path))):
+        assert list(map(tokenizer.encode, texts)) == peer.encode(texts, add_bos=True)
+        assert list(map(tokenizer.decode, peer.encode(texts))) == texts
+        assert (tokenizer.encode("<|b|></s>"), tokenizer.stop_ids) == ([1, 401, 2], {2})
+    path.write_bytes(path.read_bytes()[:999])
+    with pytest.raises(hy.FormatError, match="no SentencePiece model"):
+        load_tokenizer(tmp_path)
+    trained(model_type="bpe", num_threads=1)
+    with pytest.raises(hy.UnsupportedError, match="normalises"):
+        load_tokenizer(tmp_path)
+
+
+def test_a_long_text_gives_the_ids_of_its_parts(folder):
+    for tokenizer in (load_tokenizer(folder), made(gguf_metadata(folder))):
+        assert tokenizer.encode(" naïve 🦙 hen" * 999) == tokenizer.encode(" naïve 🦙 hen") * 999
 
 
 @pytest.mark.parametrize("name", ["tokenizer.json", "tokenizer_config.json"])

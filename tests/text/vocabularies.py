@@ -13,7 +13,7 @@ AWKWARD_TEXTS = [
     *("", " ", "  Hello  world \n\n\tI'LL say it's 1234567 or 3.14", "a\r\nb   \n", "naïve Привет 你好 नमस्ते 🦙"),
     *("x" * 300, " " * 40 + "def f(x):\n        return x  # 100%", "<s>a</s> b<|endoftext|>  c<|im_end|>\n12"),
 ]
-CONTROLS = ["<|im_start|>", "<|im_end|>", "<|user|>", "[TOOL_CALLS]", "[ARGS]"]
+CONTROLS = ["<|im_start|>", "<|im_end|>", "<|user|>", "[TOOL_CALLS]", "[ARGS]", "<|tool_call|>", "<|/tool_call|>"]
 MARKS = ["<think>", "</think>", "<tool_call>", "</tool_call>", "<tool_response>", "</tool_response>", "<b>"]
 
 
