@@ -45,7 +45,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> None:
-    from hybrid.text.options import ContextError
+    from hybrid.text.generation.options import ContextError
 
     chosen, variables, typing = sampling(options), dict(options.variable), sys.stdin.isatty()
     model = model_for(options)

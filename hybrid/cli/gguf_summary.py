@@ -14,9 +14,9 @@ import hybrid
 from hybrid.cli.terminal import json_number
 from hybrid.ir.base.errors import Error
 from hybrid.ir.base.text import Table, printable
-from hybrid.text.gguf_file import GgufFile, read_gguf
-from hybrid.text.gguf_model import open_gguf
-from hybrid.text.tensor_data import stored_bytes
+from hybrid.text.files.gguf_file import GgufFile, read_gguf
+from hybrid.text.files.gguf_model import open_gguf
+from hybrid.text.files.tensor_data import stored_bytes
 
 _LISTED_ITEMS = 16  # of a longer list, only the length shows
 _CELL = 100  # characters
@@ -24,7 +24,7 @@ _CELL = 100  # characters
 
 def show_gguf(options: argparse.Namespace) -> None:
     _ = hybrid.text.Tokenizer  # says so if the extra is missing
-    from hybrid.text.gguf_vocabulary import TEMPLATE_KEY, gguf_templates
+    from hybrid.text.tokens.gguf_vocabulary import TEMPLATE_KEY, gguf_templates
 
     file = read_gguf(options.model)
     tensors: list[dict[str, Any]] = [
@@ -99,7 +99,7 @@ def _flat(settings: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, 
 
 
 def _tokenizer(file: GgufFile, options: argparse.Namespace) -> dict[str, Any]:
-    from hybrid.text.tokenizer import tokenizer_of
+    from hybrid.text.tokens.tokenizer import tokenizer_of
 
     summary = {key: _brief(file.metadata.get(f"tokenizer.ggml.{key}")) for key in ("model", "pre")}
     try:

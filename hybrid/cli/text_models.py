@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from typing import BinaryIO
 
     from hybrid.text import Completion, Model
-    from hybrid.text.generation import Stream
+    from hybrid.text.generation.jobs import Stream
 
 MAX_INPUT_BYTES = 1 << 24
 
@@ -54,7 +54,7 @@ def add_model(parser: argparse.ArgumentParser) -> None:
 
 def sampling(options: argparse.Namespace) -> dict[str, Any]:
     """The options of `Model.generate`, checked before the long work of loading."""
-    from hybrid.text.options import checked_options
+    from hybrid.text.generation.options import checked_options
 
     chosen = {name: getattr(options, name) for name in (*_SAMPLING, "stop")}
     if options.schema:

@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 
 from hybrid.serve.limits import Refusal
 from hybrid.serve.openai_requests import Order
-from hybrid.text.completion import Completion
-from hybrid.text.generation import Generation
-from hybrid.text.sampling import TokenLogprob
+from hybrid.text.generation.completion import Completion
+from hybrid.text.generation.jobs import Generation
+from hybrid.text.generation.sampling import TokenLogprob
 
 if TYPE_CHECKING:
-    from hybrid.text.tokenizer import Tokenizer
+    from hybrid.text.tokens.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 

@@ -12,7 +12,7 @@ import orjson
 
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.serve.limits import MAX_CHOICES, Refusal
-from hybrid.text.options import checked_number
+from hybrid.text.generation.options import checked_number
 
 _RANGES: dict[str, tuple[type, float, float]] = {
     "temperature": (Real, 0, 2),

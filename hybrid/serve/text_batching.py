@@ -7,8 +7,8 @@ from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 
-from hybrid.text.engine import Engine
-from hybrid.text.generation import Generation
+from hybrid.text.generation.engine import Engine
+from hybrid.text.generation.jobs import Generation
 
 
 class _Watch:

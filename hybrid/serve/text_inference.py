@@ -21,9 +21,9 @@ from hybrid.serve.openai_replies import Answer, error_body
 from hybrid.serve.openai_requests import Order, parse_order
 from hybrid.serve.replies import PIECE_BYTES, Reply, json_reply
 from hybrid.serve.text_batching import TextBatcher
-from hybrid.text.caches import Pool
-from hybrid.text.generation import Generation, OvertimeError
-from hybrid.text.options import ContextError, Options, checked_options
+from hybrid.text.generation.caches import Pool
+from hybrid.text.generation.jobs import Generation, OvertimeError
+from hybrid.text.generation.options import ContextError, Options, checked_options
 
 if TYPE_CHECKING:
     from hybrid.text.model import Model

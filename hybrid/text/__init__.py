@@ -9,12 +9,12 @@ from typing import TYPE_CHECKING, Any
 from hybrid.ir.base.errors import UnsupportedError
 
 if TYPE_CHECKING:
-    from hybrid.text.completion import Completion
     from hybrid.text.config import Config
     from hybrid.text.decoder import Decoder
+    from hybrid.text.files.saving import save_gguf
+    from hybrid.text.generation.completion import Completion
     from hybrid.text.model import Model, load
-    from hybrid.text.saving import save_gguf
-    from hybrid.text.tokenizer import Tokenizer, load_tokenizer
+    from hybrid.text.tokens.tokenizer import Tokenizer, load_tokenizer
     from hybrid.text.training import load_decoder
 
 __all__ = [
@@ -31,15 +31,15 @@ __all__ = [
 
 # Generating needs nothing of training, and a server without text models needs nothing of the extra.
 _LAZY = {
-    "Completion": "completion",
+    "Completion": "generation.completion",
     "Config": "config",
     "Decoder": "decoder",
     "Model": "model",
-    "Tokenizer": "tokenizer",
+    "Tokenizer": "tokens.tokenizer",
     "load": "model",
     "load_decoder": "training",
-    "load_tokenizer": "tokenizer",
-    "save_gguf": "saving",
+    "load_tokenizer": "tokens.tokenizer",
+    "save_gguf": "files.saving",
 }
 _EXTRA = ("gguf", "huggingface_hub", "jinja2", "llguidance", "tokenizers")
 

@@ -10,18 +10,18 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 from hybrid.ir.base.errors import ArgumentError, FormatError, UnsupportedError
-from hybrid.text.caches import Pool
-from hybrid.text.completion import Completion
 from hybrid.text.config import Config
-from hybrid.text.engine import Engine
-from hybrid.text.generation import Generation, Stream, Task
-from hybrid.text.options import ContextError, Options, checked_ids, checked_options
+from hybrid.text.files.sources import TOKENIZER_FILES, locate, open_model
+from hybrid.text.files.stored import Weights
+from hybrid.text.generation.caches import Pool
+from hybrid.text.generation.completion import Completion
+from hybrid.text.generation.engine import Engine
+from hybrid.text.generation.jobs import Generation, Stream, Task
+from hybrid.text.generation.options import ContextError, Options, checked_ids, checked_options
+from hybrid.text.generation.sequence import TokenSequence
+from hybrid.text.generation.tool_choice import chosen_tools, grammar_with
 from hybrid.text.runner import Runner
-from hybrid.text.sequence import TokenSequence
-from hybrid.text.sources import TOKENIZER_FILES, locate, open_model
-from hybrid.text.stored import Weights
-from hybrid.text.tokenizer import Tokenizer, tokenizer_of
-from hybrid.text.tool_choice import chosen_tools, grammar_with
+from hybrid.text.tokens.tokenizer import Tokenizer, tokenizer_of
 
 _IDLE_CACHES, _IDLE_BYTES = 8, 128 << 20
 _CHARACTERS_PER_TOKEN, _ALWAYS_TOKENIZED = 32, 1 << 18
@@ -66,10 +66,10 @@ def _tokenizer_if_any(path: Path, metadata: dict[str, Any] | None) -> Tokenizer 
 def _runner(config: Config, weights: Weights, device: str, threads: int | None, isa: str | None) -> Runner:
     """Imported late, since each loads a large library."""
     if device == "gpu":
-        from hybrid.text.gpu_runner import GpuRunner
+        from hybrid.text.gpu.runner import GpuRunner
 
         return GpuRunner(config, weights)
-    from hybrid.text.cpu_runner import CpuRunner
+    from hybrid.text.cpu.runner import CpuRunner
 
     return CpuRunner(config, weights, threads=threads, isa=isa)
 
@@ -192,7 +192,7 @@ class Model:
         task = Task(ids, options, room if options.max_tokens is None else min(room, options.max_tokens), self._stop_ids)
         if grammar is None and options.schema is None:
             return task
-        from hybrid.text.constraints import Constraint, json_grammar
+        from hybrid.text.generation.constraints import Constraint, json_grammar
 
         grammar = json_grammar(options.schema) if grammar is None else grammar
         return task._replace(constraint=Constraint(self.tokenizer, grammar, self.config.vocabulary, self._stop_ids))

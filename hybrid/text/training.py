@@ -6,7 +6,7 @@ import hybrid as hy
 from hybrid import nn
 from hybrid.runtime.base.files import PathLike
 from hybrid.text.decoder import Decoder, Experts, Parts
-from hybrid.text.sources import locate, open_model
+from hybrid.text.files.sources import locate, open_model
 
 
 def load_decoder(source: PathLike, *, context: int | None = None) -> Decoder:

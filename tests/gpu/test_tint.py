@@ -21,8 +21,8 @@ from hybrid.runtime.gpu.layout import Planner
 from hybrid.runtime.gpu.precision import half_buffers
 from hybrid.text.config import LayerSettings
 from hybrid.text.decoder import Decoder
-from hybrid.text.gpu_runner import traced_step
-from hybrid.text.gpu_weights import KINDS
+from hybrid.text.gpu.runner import traced_step
+from hybrid.text.gpu.weights import KINDS
 from tests.compiler.test_control import FUNCTIONS, INPUTS
 from tests.gpu.support import floats
 from tests.gpu.test_models import model_file

@@ -9,8 +9,8 @@ import pytest
 
 import hybrid as hy
 from hybrid.cli import main
-from hybrid.text.gguf_file import GgufFile
-from hybrid.text.gguf_writer import write_gguf
+from hybrid.text.files.gguf_file import GgufFile
+from hybrid.text.files.gguf_writer import write_gguf
 from tests.text.scripted import byte_tokenizer, say, scripted_model
 from tests.text.tiny_models import TEMPLATE, write_folder
 from tests.text.vocabularies import byte_pairs

@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 import hybrid as hy
-from hybrid.text.constraints import Constraint, json_grammar
-from hybrid.text.tools import PHI, ToolCall, format_of
+from hybrid.text.generation.constraints import Constraint, json_grammar
+from hybrid.text.tokens.tools import PHI, ToolCall, format_of
 from tests.text.vocabularies import byte_pairs, llama_models, made, sentence_pieces
 
 SCHEMA = {

@@ -7,9 +7,9 @@ import pytest
 
 import hybrid as hy
 from hybrid.runtime.cpu.host import host_targets
-from hybrid.text import cpu_graph
 from hybrid.text.config import Config, LayerSettings, Rotation
-from hybrid.text.cpu_runner import CpuRunner
+from hybrid.text.cpu import graph as cpu_graph
+from hybrid.text.cpu.runner import CpuRunner
 from hybrid.text.decoder import Decoder
 from hybrid.text.runner import Feed
 from tests.text.test_panels import stored

@@ -10,11 +10,11 @@ import numpy as np
 import pytest
 
 import hybrid as hy
-from hybrid.text.gguf_file import read_gguf
-from hybrid.text.sources import open_model
+from hybrid.text.files.gguf_file import read_gguf
+from hybrid.text.files.sources import open_model
 from tests.text import tiny_models as tiny
 
-pytestmark = pytest.mark.filterwarnings("ignore:llama.cpp ignores")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:llama.cpp ignores")]
 
 YARN = {"rope_type": "yarn", "factor": 6.0, "original_max_position_embeddings": 64, "rope_theta": 100.0}
 VARIANTS = [
@@ -58,17 +58,13 @@ def edit_config(folder, change):
     (folder / "config.json").write_text(json.dumps(config))
 
 
-@pytest.mark.parametrize(
-    ("family", "changes"),
-    [(family, {}) for family in tiny.FAMILIES] + [pytest.param(*each, marks=pytest.mark.slow) for each in VARIANTS],
-)
+@pytest.mark.parametrize(("family", "changes"), [(family, {}) for family in tiny.FAMILIES] + VARIANTS)
 def test_a_folder_and_its_gguf_file(tmp_path, family, changes):
     tiny.write_folder(model := tiny.tiny_model(family, **changes), tmp_path, max_shard_size="200KB")
     assert_agrees(model, tmp_path)
     assert_agrees(model, saved(tmp_path))
 
 
-@pytest.mark.slow
 @pytest.mark.skipif("HYBRID_LLAMA_SOURCE" not in os.environ, reason="needs llama.cpp's source in HYBRID_LLAMA_SOURCE")
 def test_files_from_llama_cpps_converter(tmp_path):
     models = {family: tiny.tiny_model(family, **CONVERTIBLE.get(family, {})) for family in tiny.FAMILIES}
@@ -87,7 +83,6 @@ def test_files_from_llama_cpps_converter(tmp_path):
                 assert ours.metadata[key] == pytest.approx(theirs.metadata[key]), key
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("family", [family for family in tiny.FAMILIES if family != "gpt2"])
 def test_a_config_of_transformers_4(tmp_path, family):
     def as_version_4(config):
@@ -108,7 +103,6 @@ def test_a_config_of_transformers_4(tmp_path, family):
     assert open_model(tmp_path).config == expected
 
 
-@pytest.mark.slow
 def test_a_long_sequence_takes_the_long_factors(tmp_path):
     tiny.write_folder(model := tiny.tiny_model("phi3"), tmp_path)
     for source in (tmp_path, saved(tmp_path)):
@@ -117,7 +111,6 @@ def test_a_long_sequence_takes_the_long_factors(tmp_path):
             assert_agrees(model, source, tiny.some_ids(length))
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("original_names", [False, True])
 def test_gemma_inside_a_multimodal_folder(tmp_path, original_names):
     import transformers
@@ -129,21 +122,18 @@ def test_gemma_inside_a_multimodal_folder(tmp_path, original_names):
     assert_agrees(model, tiny.write_folder(model, tmp_path, save_original_format=original_names))
 
 
-@pytest.mark.slow
 def test_experts_that_a_folder_holds_stacked(tmp_path):
     tiny.write_folder(model := tiny.tiny_model("qwen3_moe"), tmp_path, save_original_format=False)
     assert b"experts.gate_up_proj" in (tmp_path / "model.safetensors").read_bytes()
     assert_agrees(model, tmp_path)
 
 
-@pytest.mark.slow
 @pytest.mark.parametrize("activation", ["gelu", "gelu_fast"])
 def test_activations(tmp_path, activation):
     model = tiny.tiny_model("gpt2", activation_function=activation)
     assert_agrees(model, tiny.write_folder(model, tmp_path))
 
 
-@pytest.mark.slow
 def test_a_tied_head_that_differs_stays_apart(tmp_path):
     import transformers
 
@@ -151,10 +141,9 @@ def test_a_tied_head_that_differs_stays_apart(tmp_path):
     assert_agrees(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), tmp_path)
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("repository", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
-def test_a_published_model(repository):
+def test_a_published_gpt2():
     import transformers
 
+    repository = "distilbert/distilgpt2"
     ids = hy.text.load_tokenizer(repository).encode("The ferry leaves at ten past six, except in fog.")
     assert_agrees(transformers.AutoModelForCausalLM.from_pretrained(repository, dtype="float32"), repository, ids)

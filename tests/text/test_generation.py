@@ -11,9 +11,9 @@ import numpy as np
 import pytest
 
 import hybrid as hy
-from hybrid.text.caches import Pool
-from hybrid.text.generation import Generation
-from hybrid.text.options import Options
+from hybrid.text.generation.caches import Pool
+from hybrid.text.generation.jobs import Generation
+from hybrid.text.generation.options import Options
 from tests.text.scripted import END, VOCABULARY, byte_tokenizer, greedy, logits_after, say, scripted_model
 
 CITIES = ["Oslo", "Rome"]
@@ -289,6 +289,7 @@ def test_a_strict_tool_may_be_left_out_but_not_be_called_wrongly(tokenizer, tmp_
     assert answer("7 dwarfs", TOOLS, schema={"const": 7}) == ("7", [])
 
 
+@pytest.mark.slow
 def test_a_missing_extra_is_named():
     code = "import sys; sys.modules['tokenizers'] = None; import hybrid as hy; hy.text.load"
     error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr

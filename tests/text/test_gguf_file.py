@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from hybrid.ir.base.errors import Error, FormatError, OutOfRangeError, UnsupportedError
-from hybrid.text.gguf_file import read_gguf
-from hybrid.text.tensor_data import ENCODINGS
+from hybrid.text.files.gguf_file import read_gguf
+from hybrid.text.files.tensor_data import ENCODINGS
 
 RNG = np.random.default_rng(0)
 TENSORS = {

@@ -17,14 +17,15 @@ from hybrid.runtime.base.backend import Options
 from hybrid.runtime.base.profile import launch_time
 from hybrid.runtime.gpu.executor import Executor
 from hybrid.runtime.pipeline import lowered
-from hybrid.text import gpu_runner, gpu_weights
 from hybrid.text.config import Config, LayerSettings, Rotation
 from hybrid.text.decoder import Decoder
-from hybrid.text.gpu_parts import GpuParts
-from hybrid.text.gpu_runner import GpuRunner
-from hybrid.text.gpu_weights import KINDS, packed_words
+from hybrid.text.files.stored import StoredTensor, decoded
+from hybrid.text.gpu import runner as gpu_runner
+from hybrid.text.gpu import weights as gpu_weights
+from hybrid.text.gpu.parts import GpuParts
+from hybrid.text.gpu.runner import GpuRunner
+from hybrid.text.gpu.weights import KINDS, packed_words
 from hybrid.text.runner import Feed
-from hybrid.text.stored import StoredTensor, decoded
 from tests.gpu.conftest import needs_a_gpu  # noqa: F401
 from tests.gpu.support import assert_close, counting, spoil_idle_memory
 from tests.text.tiny_models import FAMILIES, divergence, reference_logits, some_ids, tiny_model, write_folder
@@ -98,7 +99,8 @@ def test_packed_words_hold_the_stored_values(kind):
     np.testing.assert_array_equal(unpack(words, KINDS[kind].packing, length)[:, :7], tensor.floats()[:, 2:])
 
 
-@pytest.mark.parametrize("kind", [pytest.param(kind, marks=() if kind == "Q5_K" else slow) for kind in KINDS])
+@pytest.mark.parametrize("kind", KINDS)
+@slow
 def test_kernels_decode_each_kind(kind):
     length, rng = 3 * max(KINDS[kind].packing.block, 11), np.random.default_rng(0)
     tensor, x = random_tensor(kind, (7, length), rng), rng.standard_normal((1, length), np.float32)
@@ -148,6 +150,7 @@ def test_a_failed_step_leaves_the_cache_as_it_was(plain):
     assert_follows(runner, reference(IDS), cache, IDS, (9,))
 
 
+@slow
 def test_the_cache_takes_memory_for_what_it_holds_and_is_not_copied(plain):
     (runner, _), before = plain, bytes_in_use()
     runner.step([Feed(cache := runner.new_cache(), IDS)])

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 import hybrid as hy
-from hybrid.text.sources import open_model
+from hybrid.text.files.sources import open_model
 from tests.text import tiny_models as tiny
 
 pytestmark = pytest.mark.slow

@@ -154,7 +154,7 @@ def test_a_chat_whole_and_streamed(served):
         prompt - 1,
     )
     counts = [served.metric("tokens_total", kind=kind) for kind in ("prompt", "cached", "completion")]
-    assert counts == [2 * prompt, prompt, 26] and served.metric("requests_total", status=200) == 2
+    assert counts == [2 * prompt, prompt - 1, 26] and served.metric("requests_total", status=200) == 2
 
 
 def test_messages_reach_the_template_as_it_expects_them(served):

@@ -15,8 +15,8 @@ from hybrid.runtime.base.backend import Options
 from hybrid.runtime.cpu import executable, jit
 from hybrid.runtime.cpu.host import host_targets
 from hybrid.runtime.pipeline import compile_graph
-from hybrid.text import cpu_weights
-from hybrid.text.stored import StoredTensor
+from hybrid.text.cpu import weights as cpu_weights
+from hybrid.text.files.stored import StoredTensor
 
 FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": bfloat16.numpy}
 COLUMNS, EXPERTS = 171, 3

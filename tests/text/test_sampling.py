@@ -4,9 +4,9 @@ import numpy as np
 import pytest
 
 import hybrid as hy
-from hybrid.text.options import checked_options
-from hybrid.text.sampling import Sampler, largest, scored
-from hybrid.text.stops import Stops
+from hybrid.text.generation.options import checked_options
+from hybrid.text.generation.sampling import Sampler, largest, scored
+from hybrid.text.generation.stops import Stops
 
 
 def sampler(vocabulary, prompt=(), **options):

@@ -11,17 +11,18 @@ import pytest
 import hybrid as hy
 from hybrid import nn
 from hybrid.ir.base.errors import ArgumentError, UnsupportedError
-from hybrid.text.gguf_file import read_gguf
-from hybrid.text.sources import open_model
+from hybrid.text.files.gguf_file import read_gguf
+from hybrid.text.files.sources import open_model
 from tests.test_examples import run
 from tests.text import tiny_models as tiny
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return tiny.write_folder(tiny.tiny_model("llama", vocab_size=300), tmp_path_factory.mktemp("llama"))
+    return tiny.write_llama(tmp_path_factory.mktemp("llama"), vocab_size=300)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("family", ["gpt2", "qwen3_moe"])
 def test_gradients_are_those_of_transformers(tmp_path, family):
     import torch
@@ -76,7 +77,7 @@ def test_what_cannot_be_saved_leaves_the_old_file(folder, tmp_path):
 
 
 def test_a_setting_that_llama_cpp_ignores_is_named(tmp_path):
-    decoder = hy.text.load_decoder(tiny.write_folder("mistral", tmp_path))
+    decoder = hy.text.load_decoder(tiny.write_llama(tmp_path, model_type="mistral", sliding_window=7))
     with pytest.warns(UserWarning, match="ignores the sliding window"):
         hy.text.save_gguf(decoder, tmp_path / "a.gguf", tokenizer=tmp_path)
 

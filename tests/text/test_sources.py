@@ -13,11 +13,11 @@ from safetensors.numpy import load_file, save_file
 
 import hybrid as hy
 from hybrid.ir.base.errors import ArgumentError, Error, FormatError, UnsupportedError
-from hybrid.text.gguf_file import GgufFile, read_gguf
-from hybrid.text.gguf_writer import write_gguf
-from hybrid.text.sources import locate, open_model
-from hybrid.text.stored import StoredTensor
-from hybrid.text.tensor_data import row_bytes
+from hybrid.text.files.gguf_file import GgufFile, read_gguf
+from hybrid.text.files.gguf_writer import write_gguf
+from hybrid.text.files.sources import locate, open_model
+from hybrid.text.files.stored import StoredTensor
+from hybrid.text.files.tensor_data import row_bytes
 from tests.text import tiny_models as tiny
 
 pytestmark = pytest.mark.filterwarnings("ignore:llama.cpp ignores")
@@ -29,7 +29,8 @@ def original(tmp_path_factory):
 
     @cache
     def write(family):
-        folder = tiny.write_folder(family, tmp_path_factory.mktemp(family))
+        folder = tmp_path_factory.mktemp(family)
+        tiny.write_llama(folder) if family == "llama" else tiny.write_folder(family, folder)
         hy.text.save_gguf(hy.text.load_decoder(folder), folder / "model.gguf", tokenizer=folder)
         return folder
 
@@ -61,6 +62,7 @@ def zeros(kind, *shape):
 
 
 @pytest.mark.parametrize("source", ["llama/model.gguf", "phi3/model.gguf", "gpt2/", "qwen3_moe/"])
+@pytest.mark.slow
 def test_any_range_of_rows_is_that_of_the_whole(original, source):
     family, name = source.split("/")
     for tensor in open_model(original(family) / name).weights.values():
@@ -70,6 +72,7 @@ def test_any_range_of_rows_is_that_of_the_whole(original, source):
         np.testing.assert_array_equal(np.concatenate(parts), whole)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kind", ["q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "f16", "BF16"])
 def test_quantize(original, kind):
     exact, rounded = (open_model(original("qwen3_moe"), quantize=each).weights for each in (None, kind))
@@ -80,6 +83,7 @@ def test_quantize(original, kind):
     np.testing.assert_array_equal(rounded[name].floats(), expected)
 
 
+@pytest.mark.slow
 def test_a_folder_keeps_its_precision_and_rows_that_are_no_whole_blocks(tmp_path):
     model = tiny.tiny_model("gpt2", n_inner=40).bfloat16()
     tiny.write_folder(model, tmp_path)

@@ -7,7 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 import hybrid as hy
-from hybrid.text import template_limits
+from hybrid.text.tokens import template_limits
 from tests.text.tiny_models import TEMPLATE, write_tokenizer
 from tests.text.vocabularies import byte_pairs, llama_models, made, sentence_pieces
 
@@ -178,7 +178,7 @@ def test_phi_4_mini_gets_its_tools_in_the_systems_message_and_its_calls_as_conte
     assert tokenizer.chat_text([said("s", "system"), *CHATS[2][0]], TOOLS) == (
         f"system:s<|tool|>{shown}<|/tool|>;user:hi;assistant:<|tool_call|>{call}<|/tool_call|>;tool:9;"
     )
-    assert tokens_in(tokenizer, tokenizer.chat_ids(*CHATS[2])) == ["<|tool_call|>", "<|/tool_call|>"]
+    assert tokens_in(tokenizer, tokenizer.chat_ids(*CHATS[2])) == ["<b>", "<|tool_call|>", "<|/tool_call|>"]
     assert tokenizer.chat_text([said("hi")], TOOLS).startswith("system:")
     assert (tokenizer.chat_text([said("hi")]), tokenizer.tool_format.name) == ("user:hi;", "Phi-4-mini")
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import pytest
 
 import hybrid as hy
-from hybrid.text.gguf_file import read_gguf
-from hybrid.text.tokenizer import MAX_TEXT, load_tokenizer
-from hybrid.text.vocabulary import gguf_metadata
+from hybrid.text.files.gguf_file import read_gguf
+from hybrid.text.tokens.gguf_metadata import gguf_metadata
+from hybrid.text.tokens.tokenizer import MAX_TEXT, load_tokenizer
 from tests.text.tiny_models import TEMPLATE, write_tokenizer
 from tests.text.vocabularies import AWKWARD_TEXTS, byte_pairs, llama_models, made, sentence_pieces
 
@@ -231,7 +231,7 @@ def assert_as_in_transformers(folder, *tokenizers):
 @pytest.mark.slow
 @pytest.mark.parametrize("repository", ["HuggingFaceTB/SmolLM2-135M-Instruct", "distilbert/distilgpt2"])
 def test_published_tokenizers_agree_with_transformers(repository, tmp_path):
-    from hybrid.text.sources import locate
+    from hybrid.text.files.sources import locate
 
     folder = locate(repository, weights=False)
     assert_as_in_transformers(folder, load_tokenizer(repository), made(gguf_metadata(folder)))

@@ -7,6 +7,11 @@ import json
 
 import numpy as np
 
+from hybrid.text.files import families
+from hybrid.text.files.folder_config import folder_config, text_settings
+from hybrid.text.files.parameters import by_stored_name
+from hybrid.text.files.settings import Settings
+
 VOCABULARY, CONTEXT = 293, 160
 SPECIAL = ["<|endoftext|>", "<|im_start|>", "<|im_end|>"]  # ids 0, 1 and 2
 TEMPLATE = (
@@ -76,6 +81,23 @@ def randomised(model):
 def write_folder(model, folder, **options):
     """`model` is transformers', or a family's name. `options` are those of `save_pretrained`."""
     (tiny_model(model) if isinstance(model, str) else model).save_pretrained(folder, **options)
+    write_tokenizer(folder)
+    return folder
+
+
+def write_llama(folder, **changes):
+    """For tests that need no reference: transformers takes seconds to import."""
+    from safetensors.numpy import save_file
+
+    settings = _COMMON | SETTINGS["llama"] | {"model_type": "llama"} | changes
+    config, rng = folder_config(text_settings(Settings(settings, "tiny")), None), np.random.default_rng(0)
+    tensors = {
+        "model." * (name != "lm_head.weight") + name: 0.1 * rng.standard_normal(each.shape, np.float32)
+        for name, (each,) in by_stored_name(config, families.FAMILIES["llama"].folder_names, "layers").items()
+    }
+    save_file(tensors, folder / "model.safetensors")
+    (folder / "config.json").write_text(json.dumps(settings))
+    (folder / "generation_config.json").write_text(json.dumps(_COMMON))
     write_tokenizer(folder)
     return folder
 

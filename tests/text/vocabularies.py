@@ -5,9 +5,9 @@ from pathlib import Path
 
 import pytest
 
-from hybrid.text.gguf_vocabulary import BYTE, CONTROL, NORMAL, UNKNOWN, USER_DEFINED
-from hybrid.text.tokenizer import tokenizer_of
-from hybrid.text.tokens import BYTE_OF
+from hybrid.text.tokens.gguf_vocabulary import BYTE, CONTROL, NORMAL, UNKNOWN, USER_DEFINED
+from hybrid.text.tokens.tokenizer import tokenizer_of
+from hybrid.text.tokens.vocabulary import BYTE_OF
 
 AWKWARD_TEXTS = [
     *("", " ", "  Hello  world \n\n\tI'LL say it's 1234567 or 3.14", "a\r\nb   \n", "naïve Привет 你好 नमस्ते 🦙"),

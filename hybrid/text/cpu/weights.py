@@ -1,0 +1,73 @@
+"""A decoder's weights in memory, as the CPU's kernels read them: matrices in panels, and vectors in float32."""
+
+from __future__ import annotations
+
+import ctypes
+from collections.abc import Callable, Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import accumulate
+
+import numpy as np
+
+from hybrid.codegen.cpu.schedules.panel_packing import Packer
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.pages import Pages
+from hybrid.ir.ops.panels import FORMATS, WIDTH
+from hybrid.runtime.cpu import jit
+from hybrid.runtime.cpu.host import host_target, memory_bytes
+from hybrid.runtime.cpu.memory import aligned
+from hybrid.text.files.stored import StoredTensor, Weights
+
+_PIECE_BYTES = 512 << 10  # read and packed while it is in the second cache
+_PIECES_PER_JOB = 32  # threads that fill one huge page would wait for each other
+_MAX_THREADS = 8
+
+
+def _nbytes(tensor: StoredTensor) -> int:
+    if len(tensor.shape) == 1:
+        return 4 * tensor.shape[0]
+    return tensor.row_count // tensor.shape[-2] * FORMATS[tensor.kind].matrix_bytes(*tensor.shape[-2:])
+
+
+def _packer(kind: str) -> Callable[[int, int, int, int], None]:
+    jit.load([module := Packer(kind)], host_target(None))
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(jit.address(module.symbol))
+
+
+def packed(weights: Weights, threads: int) -> dict[str, Array]:
+    """By name, in one block of memory."""
+    sizes = list(map(_nbytes, weights.values()))
+    *starts, total = accumulate(map(aligned, sizes), initial=0)
+    if total > memory_bytes():  # the system would promise it, and then kill the process
+        raise MemoryError(f"the weights take {total:,} bytes, but this process may have {memory_bytes():,}")
+    memory = np.frombuffer(Pages(total).whole, np.uint8)
+    arrays = {name: memory[start : start + size] for name, start, size in zip(weights, starts, sizes, strict=True)}
+    packers = {kind: _packer(kind) for kind in {x.kind for x in weights.values() if len(x.shape) > 1}}
+    for name, tensor in weights.items():
+        if len(tensor.shape) == 1:
+            arrays[name] = arrays[name].view(np.float32)
+            arrays[name][...] = tensor.floats()
+    pieces = [(x, *each) for name, x in weights.items() if len(x.shape) > 1 for each in _pieces(x, arrays[name])]
+
+    def fill(first: int) -> None:
+        for tensor, start, stop, out in pieces[first : first + _PIECES_PER_JOB]:
+            rows, form = tensor.rows(start, stop), FORMATS[tensor.kind]
+            if any(padding := (-len(rows) % WIDTH, -rows.shape[1] % form.nbytes)):
+                rows = np.pad(rows, [(0, each) for each in padding])
+            assert rows.flags.c_contiguous and rows.nbytes == out.nbytes
+            packers[tensor.kind](rows.ctypes.data, out.ctypes.data, len(out), rows.shape[1] // form.nbytes)
+
+    with ThreadPoolExecutor(min(threads, _MAX_THREADS)) as pool:
+        list(pool.map(fill, range(0, len(pieces), _PIECES_PER_JOB)))
+    return arrays
+
+
+def _pieces(tensor: StoredTensor, out: Array) -> Iterator[tuple[int, int, Array]]:
+    """Ranges of rows, each with its panels."""
+    columns, depth = tensor.shape[-2:]
+    panel_bytes = FORMATS[tensor.kind].panel_bytes(depth)
+    step = max(_PIECE_BYTES // panel_bytes, 1)
+    for number, matrix in enumerate(out.reshape(tensor.row_count // columns, -1, panel_bytes)):
+        for panel in range(0, len(matrix), step):
+            start, stop = (number * columns + min(each * WIDTH, columns) for each in (panel, panel + step))
+            yield start, stop, matrix[panel : panel + step]

@@ -1,0 +1,1 @@
+"""From logits to text: the engine that shares steps, its jobs, and sampling."""
