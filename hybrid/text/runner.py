@@ -37,7 +37,7 @@ class Runner(Protocol):
     position_bytes: int  # what a cache takes for each position
 
     def new_cache(self) -> Cache:
-        """An empty one."""
+        """An empty one. Any thread may ask for it."""
 
     def step(self, feeds: Sequence[Feed]) -> Array:
         """Appends to each cache. Gives the logits that the feeds ask for, in order, as float32 [rows, vocabulary]."""

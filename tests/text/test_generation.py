@@ -152,6 +152,13 @@ def test_a_shared_prefix_is_not_computed_again(model, runner):
     assert (runner.computed, runner.held) == (104 + 4 + 5, 104 + 109)
 
 
+def test_a_generation_that_grows_long_is_computed_again_and_shares_only_with_long_ones(model, runner):
+    model._engine._long_after, ids = 600, some(598)
+    text = model.generate(ids, max_tokens=6)
+    assert (text.ids, runner.computed) == (greedy(ids, 6), 600 + 603)
+    assert [model.generate(x, max_tokens=1).usage.cached_tokens for x in (ids, ids + text.ids)] == [0, 603]
+
+
 def test_idle_caches_are_bounded_and_go_with_the_model(tokenizer):
     model, runner = scripted_model(tokenizer)
     for id in range(3, 40):

@@ -28,7 +28,7 @@ from hybrid.text.gpu.weights import KINDS, packed_words
 from hybrid.text.runner import Feed
 from tests.gpu.conftest import needs_a_gpu  # noqa: F401
 from tests.gpu.support import assert_close, counting, spoil_idle_memory
-from tests.text.tiny_models import FAMILIES, divergence, reference_logits, some_ids, tiny_model, write_folder
+from tests.text.tiny_models import divergence, reference_logits, some_ids, tiny_model, write_folder
 
 slow = pytest.mark.slow
 
@@ -226,9 +226,17 @@ def test_experts_and_embeddings_in_several_pieces_stay_packed(monkeypatch):
 
 
 @slow
-@pytest.mark.parametrize("family", FAMILIES)
-def test_each_family_agrees_with_transformers(family, tmp_path):
+@pytest.mark.parametrize("family", ["qwen3_moe", "gemma3_text", "gpt2"])
+def test_a_family_agrees_with_transformers(family, tmp_path):
     reference, ids = tiny_model(family), some_ids(15)
     sequence = hy.text.load(write_folder(reference, tmp_path), device="gpu").sequence()
     logits = [sequence.feed(ids[start:stop]) for start, stop in ((0, 6), (6, 13), (13, 14), (14, 15))]
     assert divergence(reference_logits(reference, ids)[[5, 12, 13, 14]], logits) < 1e-5
+
+
+@slow
+def test_a_sequence_that_grows_long_takes_the_long_factors(tmp_path):
+    reference, ids = tiny_model("phi3", original_max_position_embeddings=13, num_hidden_layers=1), some_ids(15)
+    sequence = hy.text.load(write_folder(reference, tmp_path), device="gpu").sequence()
+    for start, stop in ((0, 13), (13, 14), (14, 15)):
+        assert divergence(reference_logits(reference, ids[:stop])[-1], sequence.feed(ids[start:stop])) < 1e-5

@@ -72,8 +72,9 @@ def exact_rows(rng, count, depth):
 
 
 def cases():
+    """Past the best two targets, one kind for each way in which a target decodes or multiplies."""
     for number, name in enumerate(TARGETS):
-        for kind in FORMATS:
+        for kind in FORMATS if number < 2 else ("F16", "Q8_0", "Q4_K", "Q6_K", "IQ4_NL"):
             yield pytest.param(kind, name, marks=() if not number and kind == "Q4_0" else pytest.mark.slow)
 
 

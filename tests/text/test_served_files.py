@@ -14,14 +14,15 @@ from benchmarks import load
 from hybrid.cli import main
 from hybrid.model_files import by_name
 from tests.shipping.test_cluster import isolated, on_linux
-from tests.text.tiny_models import divergence, reference_logits, some_ids, tiny_model, write_folder
+from tests.text.tiny_models import divergence, reference_logits, some_ids, tiny_model, write_llama
 
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
-    return write_folder("llama", tmp_path_factory.mktemp("models") / "tiny-0.1B")
+    (folder := tmp_path_factory.mktemp("models") / "tiny-0.1B").mkdir()
+    return write_llama(folder)
 
 
 @pytest.mark.slow

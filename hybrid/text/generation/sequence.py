@@ -33,10 +33,7 @@ class TokenSequence:
     def __init__(self, engine: Engine, config: Config) -> None:
         self._engine, self._config, self._lock = engine, config, threading.Lock()
         self._ids: list[int] = []
-        caches: list[Cache] = []
-        engine.soon(lambda: caches.append(engine.runner.new_cache()))
-        engine.run_until(lambda: caches)
-        self._cache = caches[0]
+        self._cache = engine.runner.new_cache()
         weakref.finalize(self, engine.soon, partial(self._cache.truncate, 0)).atexit = False
 
     @property
