@@ -64,9 +64,11 @@ class GraphModule(Module):
             if member.role == "transient":
                 owner._non_persistent_buffers_set.add(name)
 
-    def forward(self, *inputs: Any, **named: Any) -> Any:
-        """Takes the graph's inputs by position or by name. One output comes back bare, and several as a tuple."""
-        graph, replaced = self.__schedules.source_graph, self.__replaced()
+    def forward(self, /, *inputs: Any, **named: Any) -> Any:
+        """Takes the graph's inputs by position or by name, and gives its outputs, as its program would."""
+        graph, nests, replaced = self.__schedules.source_graph, self.__schedules.port_nests, self.__replaced()
+        if nests and (ports := nests.flattened(inputs, named)) is not None:
+            inputs, named = (), ports
         given = list(map(as_tensor, _in_order(graph, inputs, named)))
         device = given[0].device if given else devices.CPU
 
@@ -86,9 +88,10 @@ class GraphModule(Module):
         for state in graph.states:
             if targets[state.input] is not kept.get(RANDOM_KEY):
                 targets[state.input].detach().copy_(results[state.output].detach())
-        states = {state.output for state in graph.states}
-        outputs = [_unshared(graph.results[n], result) for n, result in enumerate(results) if n not in states]
-        return outputs[0] if len(outputs) == 1 else tuple(outputs)
+        outputs = {name: _unshared(graph.results[n], results[n]) for name, n in self.__schedules.output_ports.items()}
+        if nests:
+            return nests.nested(outputs)
+        return tuple(outputs.values()) if len(outputs) > 1 else next(iter(outputs.values()))
 
     def __replaced(self) -> dict[str, Module]:
         """The modules that have taken the place of the original's, by path."""

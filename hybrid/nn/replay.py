@@ -7,12 +7,14 @@ from typing import Any, NamedTuple, NoReturn, TypeAlias, cast
 
 from hybrid.core import dispatch
 from hybrid.core.capture import active_trace
+from hybrid.core.nests import nests_in
 from hybrid.core.traced_size import as_size
 from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from hybrid.ir.base.sizes import Atom, Size, as_atom, dim, substitute
 from hybrid.ir.base.types import Condition, Several, TensorType, require_at_least, require_equal
 from hybrid.ir.graph.members import Member
 from hybrid.ir.graph.nodes import Graph, Node, Origin, dims_in, map_sizes
+from hybrid.ir.graph.state import given_inputs
 from hybrid.ops import control
 from hybrid.ops.creation import zeros
 from hybrid.tensors import Tensor
@@ -33,10 +35,14 @@ class Step(NamedTuple):
 class Schedules:
     """A graph, and its steps for each set of replaced modules. A compiled step need not look inside."""
 
-    __slots__ = ("_known", "source_graph")
+    __slots__ = ("_known", "output_ports", "port_nests", "source_graph")
 
     def __init__(self, graph: Graph) -> None:
+        states = {state.output for state in graph.states}
         self.source_graph = graph
+        self.output_ports = {name: number for number, name in enumerate(graph.output_names) if number not in states}
+        inputs = [port.name for port in given_inputs(graph)]
+        self.port_nests = nests_in(graph.interface.metadata, inputs, list(self.output_ports))
         self._known: dict[tuple[Graph, frozenset[str]], list[Step]] = {}
 
     def steps(self, graph: Graph, replaced: Collection[str]) -> list[Step]:

@@ -1,0 +1,120 @@
+"""Weights that `torch.compile` passes in at each call, frozen into a program for as long as they stay the same."""
+
+from __future__ import annotations
+
+import weakref
+import zlib
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
+from typing import Any, TypeAlias
+
+import numpy as np
+import torch
+
+from hybrid.core.torch_tensors import as_array
+from hybrid.ir.base.dtypes import Array
+
+Runner: TypeAlias = Callable[[Sequence[Any]], list[Any]]
+
+_SAMPLES, _WHOLE_BYTES = 16, 4096
+_PATIENCE = 8  # calls without a change before weights that have changed are frozen again; it grows with each change
+_MAX_MODELS = 256
+
+# For each storage, how often a possible write to it was seen. Several programs may watch one.
+_writes: weakref.WeakKeyDictionary[torch.UntypedStorage, list[int]] = weakref.WeakKeyDictionary()
+
+
+def _stamp(weight: torch.Tensor) -> tuple[int, int]:
+    return -1 if weight.is_inference() else weight._version, weight.const_data_ptr()  # type: ignore[attr-defined]
+
+
+class Watch:
+    """Tells whether a weight still has the elements that it had.
+
+    `_version` misses writes through `.data`. So the storage is also marked as copy-on-write, with no second owner:
+    PyTorch clears that mark whenever it hands out a pointer to write through. That leaves memory that is not PyTorch's,
+    and arrays that were made of it earlier, for which some elements are compared.
+    """
+
+    def __init__(self, weight: torch.Tensor) -> None:
+        self._writes = _writes.setdefault(weight.untyped_storage(), [0])
+        self.array = as_array(weight)
+        self._stamp, self._checksum = _stamp(weight), self._summed()
+        whole = self.array.nbytes <= _WHOLE_BYTES
+        self._places = None if whole else np.linspace(0, self.array.size - 1, _SAMPLES).astype(np.intp)
+        self._sample = self._sampled()
+        self._mark(weight)
+
+    def _summed(self) -> int:
+        return zlib.crc32(np.ascontiguousarray(self.array).reshape(-1).view(np.uint8).data)
+
+    def _sampled(self) -> bytes:
+        return (self.array if self._places is None else self.array.flat[self._places]).tobytes()
+
+    def _mark(self, weight: torch.Tensor) -> None:
+        if self._places is not None and not torch._C._is_cow_tensor(weight):  # type: ignore[attr-defined]
+            self._writes[0] += 1
+            with suppress(RuntimeError):  # the memory is another library's, or a file's
+                weight.detach()._lazy_clone()
+        self._marked = self._places is not None and torch._C._is_cow_tensor(weight)  # type: ignore[attr-defined]
+        self._seen = self._writes[0]
+
+    def holds(self, weight: torch.Tensor) -> bool:
+        if _stamp(weight) != self._stamp or self._sampled() != self._sample:
+            return False
+        if self._marked and not (torch._C._is_cow_tensor(weight) and self._seen == self._writes[0]):  # type: ignore[attr-defined]
+            self._mark(weight)
+            return self._summed() == self._checksum  # most who ask for such a pointer only read
+        return True
+
+
+@dataclass
+class _Model:
+    """One set of weights. Modules of one class share a graph, and so there may be several."""
+
+    owners: list[weakref.ref[torch.Tensor]]
+    patience: int
+    steady: int = 0
+    versions: list[tuple[int, int]] = field(default_factory=list)
+    frozen: tuple[list[Watch], Runner] | None = None
+
+
+class Freezer:
+    """`build` compiles the graph with some inputs, by position, as constants."""
+
+    def __init__(self, positions: Sequence[int], build: Callable[[Mapping[int, Array]], Runner]) -> None:
+        self._positions, self._build = positions, build
+        self._models: dict[tuple[int, ...], _Model] = {}
+        self._general: Runner | None = None
+        self._first = True
+
+    def runner(self, inputs: Sequence[Any]) -> Runner:
+        """One with these weights packed if they have been steady, and else one that takes them as inputs."""
+        weights = [inputs[position] for position in self._positions]
+        if weights and (model := self._model(weights)) and (frozen := self._frozen(model, weights)):
+            return frozen
+        if self._general is None:
+            self._general = self._build({})
+        return self._general
+
+    def _model(self, weights: Sequence[torch.Tensor]) -> _Model | None:
+        key, models = tuple(map(id, weights)), self._models
+        if key not in models and len(models) < _MAX_MODELS:
+            owners = [weakref.ref(each, lambda _: models.pop(key, None)) for each in weights]
+            models[key], self._first = _Model(owners, 0 if self._first else 1), False
+        return models.get(key)
+
+    def _frozen(self, model: _Model, weights: Sequence[torch.Tensor]) -> Runner | None:
+        if frozen := model.frozen:
+            if all(map(Watch.holds, frozen[0], weights)):
+                return frozen[1]
+            model.frozen, model.versions, model.patience = None, [], max(_PATIENCE, 4 * model.patience)
+        versions = list(map(_stamp, weights))
+        model.steady, model.versions = model.steady + 1 if versions == model.versions else 0, versions
+        if model.steady < model.patience:
+            return None
+        watches = list(map(Watch, weights))
+        runner = self._build({position: each.array for position, each in zip(self._positions, watches, strict=True)})
+        model.frozen = watches, runner
+        return runner
