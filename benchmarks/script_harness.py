@@ -53,6 +53,8 @@ def pin_weights(lib: Any) -> None:
 
     def pinning_call(module: Any, *args: Any, **options: Any) -> Any:
         pin(module.parameters())
+        if isinstance(vars(module).get("dropout"), float):  # as in attention
+            module.dropout = 0.0
         return call(module, *args, **options)
 
     def pinning_make(optimizer: Any, *args: Any, **options: Any) -> None:
@@ -84,6 +86,7 @@ def pin_draws(lib: Any, source: str) -> None:
     for_script("randperm", lambda count, **_: lib.from_numpy(numpy.permutation(count)))
     for_script("randint", lambda high, size, **_: lib.from_numpy(numpy.integers(high, size=size)))
     lib.nn.functional.dropout = lib.nn.functional.dropout2d = lambda x, *_, **__: x
+    lib.nn.Dropout.forward = lib.nn.Dropout2d.forward = lambda _, x: x
     lib.utils.data.RandomSampler.__iter__ = lambda self: itertools.islice(
         itertools.cycle(range(len(self.data_source))), len(self)
     )

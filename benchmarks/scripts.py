@@ -108,7 +108,7 @@ def run(script: Script, copy: Path, library: str, pinned: bool) -> tuple[str, li
     command = [sys.executable, harness, library, str(int(pinned)), str(script.steps), report, *words]
     job = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     if job.returncode:
-        print(f"{script.name} on {library}:\n{job.stderr[-1500:]}", file=sys.stderr)
+        print(f"{script.name} on {library}:\n{job.stderr[-700:]}", file=sys.stderr)
         return f"fails: {job.stderr.strip().rpartition(chr(10))[2][:120]}", []
     return f"runs its first {script.steps} steps" if script.steps else "runs", json.loads(report.read_text())
 

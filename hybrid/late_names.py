@@ -40,3 +40,9 @@ NAMES = {
     "set_num_threads": "settings",
     "use_deterministic_algorithms": "settings",
 }
+_ALSO_AT_THE_TOP = (
+    "adaptive_avg_pool1d", "avg_pool1d", "bilinear", "celu", "channel_shuffle", "conv1d", "conv2d", "conv3d",
+    "conv_transpose1d", "conv_transpose2d", "conv_transpose3d", "cosine_similarity", "hardshrink", "max_pool1d",
+    "max_pool2d", "pairwise_distance", "pixel_shuffle", "pixel_unshuffle", "prelu", "selu",
+)  # fmt: skip
+NAMES |= dict.fromkeys(_ALSO_AT_THE_TOP, "nn.functional")

@@ -298,7 +298,7 @@ class Tensor(TensorBase):
     def device(self) -> Device:
         return devices.device_of(self)
 
-    is_cuda = is_mps = is_meta = is_sparse = is_quantized = is_nested = False
+    is_cuda = is_xpu = is_mps = is_meta = is_sparse = is_quantized = is_nested = False
     is_cpu, layout = property(lambda self: self.device == devices.CPU), formats.strided
     itemsize, nbytes = property(lambda self: self.dtype.itemsize), property(lambda self: self.numel() * self.itemsize)
 

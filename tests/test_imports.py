@@ -26,7 +26,7 @@ LAYERS = """
     core late_names
     ops
     autograd
-    tensors numpy_protocols linalg catalog special sparse late_methods
+    tensors numpy_protocols linalg catalog special sparse
     nn optim utils random cpu cuda gpu amp accelerator backends mps xpu version settings testing multiprocessing
     distributions
     compiler pytorch

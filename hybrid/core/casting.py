@@ -25,6 +25,7 @@ _WIDENED = frozenset({
     "poisson_nll_loss", "prod", "quantile", "smooth_l1_loss", "soft_margin_loss", "solve", "svd", "svdvals",
     "triplet_margin_loss",
 })  # fmt: skip
+_NORMS = ("batch_norm", "group_norm", "instance_norm", "layer_norm")  # float32 weights leave their input's type
 _ABSENT_DEVICES = ("cuda", "mps", "xpu")
 
 active: ContextVar[DType | None] = ContextVar("autocast", default=None)
@@ -52,6 +53,8 @@ def call(function: Callable[..., Any], name: str, args: Any, options: dict[str, 
     """Calls the public function `name` while autocast is on. It is off for whatever that function calls."""
     dtype = active.get() if name in _LOWERED else float32 if name in _WIDENED else None
     with using(None):
+        if name in _NORMS:
+            return function(*args, **options).to((args[0] if args else options["input"]).dtype)
         if dtype is not None:
             args, options = _converted(args, dtype), {key: _converted(each, dtype) for key, each in options.items()}
         return function(*args, **options)

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Callable, Mapping, MutableMapping, MutableSequence
 from typing import Any
 
-from hybrid.ir.base.dtypes import bfloat16
+from hybrid.core.torch_tensors import as_array
 from hybrid.ops.creation import from_numpy
 
 _PLAIN = frozenset({bool, int, float, str, bytes, type(None)})
@@ -45,12 +45,8 @@ def mapped(nest: Any, kind: type, function: Callable[[Any], Any]) -> Any:
 
 
 def from_pytorch(nest: Any) -> Any:
-    """The nest with our tensors in place of PyTorch's. They share memory, except in bfloat16, which NumPy lacks."""
+    """The nest with our tensors in place of PyTorch's, on the same memory."""
     torch = sys.modules.get("torch")
-
-    def converted(tensor: Any) -> Any:
-        if str(tensor.dtype) == "torch.bfloat16":
-            return converted(tensor.float()).to(bfloat16)
-        return from_numpy(tensor.numpy(force=True))
-
-    return mapped(nest, torch.Tensor, converted) if torch and torch.__name__ == "torch" else nest
+    if torch is None or torch.__name__ != "torch":  # a script may have put hybrid under that name
+        return nest
+    return mapped(nest, torch.Tensor, lambda each: from_numpy(as_array(each)))

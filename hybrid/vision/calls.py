@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from hybrid.core.generator import new_key
+from hybrid.core.torch_tensors import as_torch
 from hybrid.tensors import Tensor
 from hybrid.utils.nests import from_pytorch, mapped
 
@@ -19,8 +20,8 @@ def pass_on_seed() -> None:
     torch.default_generator.manual_seed(int(new_key()[0]))
 
 
-def _theirs(tensor: Tensor) -> torch.Tensor:
-    return torch.from_numpy(np.require(tensor.cpu().numpy(), requirements="W"))
+def _theirs(tensor: Tensor) -> Any:
+    return as_torch(np.require(tensor.cpu().numpy(), requirements="W"))
 
 
 def taking_ours(function: Callable[..., Any]) -> Callable[..., Any]:
