@@ -70,7 +70,7 @@ x.cumprod(1), ties.cumprod(1), z.cumprod(0), k.cumprod(0), s.cumprod(0), none.cu
 x.cummax(1), ties.cummax(1), ties.cummin(-1), z.cummin(1), s.cummax(0)
 flat lib.special.modified_bessel_i0(wide), lib.special.modified_bessel_i1(wide)
 flat x.scatter(0, picks, y, reduce='add'), x.clone().scatter_(0, picks, 2, reduce='multiply'), reversed(x), 1 << k, 99 >> rows
-plus.polygamma(1), lib.relu_(x * 1)
+plus.polygamma(1), lib.relu_(x * 1), v.expand(size=(2, 4)), s * lib.randint(3, 4, (2,), requires_grad=False)
 host lib.triangular_solve(z, square, transpose=True), x.triangular_solve(square, False, False, True).solution
 flat holes.cummax(1), holes.cummin(0), edges.flip(0)[1:].logcumsumexp(0)
 x.diff(), x.diff(2, 0), lib.diff(x, prepend=y, append=y), mask.diff()

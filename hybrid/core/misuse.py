@@ -11,7 +11,13 @@ from hybrid.core import casting, dispatch, tape
 from hybrid.ir.base.dtypes import is_number
 from hybrid.ir.base.errors import ArgumentError, AutogradError, DTypeError, Error, ShapeError
 
-_SPELLINGS = {"axis": "dim", "keepdims": "keepdim", "value": "src", "split_size": "split_size_or_sections"}
+_SPELLINGS = {
+    "axis": "dim",
+    "keepdims": "keepdim",
+    "value": "src",
+    "size": "sizes",
+    "split_size": "split_size_or_sections",
+}
 # Older scripts give these their factor by position, before the tensors: its keyword, and the count of arguments.
 _FACTOR_FIRST = {"add": ("alpha", 3), "sub": ("alpha", 3), "addcmul": ("value", 4), "addcdiv": ("value", 4)}
 
@@ -33,11 +39,11 @@ def explaining(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     def call(*args: Any, **options: Any) -> Any:
         if options:
             known, spread, spellings = _parameters(function)
-            if spread in options:  # as in zeros(size=(2, 3))
-                args = (*args, options.pop(spread))
             for other, own in spellings:
                 if other in options and own not in options:
                     options[own] = options.pop(other)
+            if spread in options:  # as in zeros(size=(2, 3))
+                args = (*args, options.pop(spread))
             if "device" in known or "options" in known:
                 _drop_hints(options)
             if "out" in options and (out := options.pop("out")) is not None:

@@ -75,6 +75,7 @@ def randint(
     generator: Generator | None = None,
     dtype: DType | None = None,
     device: DeviceLike = None,
+    requires_grad: bool = False,
 ) -> Tensor:
     """`randint(high, size)` or `randint(low, high, size)`; `high` itself is never drawn."""
     if size is None:
@@ -90,7 +91,8 @@ def randint(
         raise ArgumentError(f"randint: the range from {low} to {high} does not fit in {dtype}")
     bits = _draw("random_bits", as_shape([size]), uint64, generator, devices.CPU)
     span = int(high) - int(low)
-    return devices.moved(((bits if span == 1 << 64 else bits.fmod(span)).long() + low).to(dtype), device)
+    drawn = ((bits if span == 1 << 64 else bits.fmod(span)).long() + low).to(dtype)
+    return devices.moved(drawn, device).requires_grad_(requires_grad)
 
 
 def randperm(
