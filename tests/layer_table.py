@@ -187,6 +187,10 @@ MORE_LAYERS = [
     Layer("DataParallel", lambda nn: nn.DataParallel(nn.Linear(8, 2)), [ROWS]),
     given("MSELoss", [ROWS, ROWS], None, size_average=False),
     called("reduce=False", lambda F, x, y: F.nll_loss(x, y, reduce=False), ROWS, Index((3,), 8)),
+    called("weighted errors", lambda F, x, y, w: [loss(x, y, weight=w.exp()) for loss in (
+        F.mse_loss, F.l1_loss, F.huber_loss)], ROWS, ROWS, ROWS),
+    given("AdaptiveLogSoftmaxWithLoss", [(12, 8), Index((12,), 9)],
+          lambda layer, x, y: [*layer(x, y), layer.log_prob(x), layer.predict(x)], 8, 9, [2, 5], 2.0, True),
     given("MarginRankingLoss", [ROWS] * 3, signs, 0.3), given("HingeEmbeddingLoss", [ROWS] * 2, signs, 0.3),
     given("CosineEmbeddingLoss", [(9, 4), (9, 4), (9,)], signs, -0.1), given("SoftMarginLoss", [ROWS] * 2, signs),
     given("MultiLabelSoftMarginLoss", [ROWS] * 2, None, reduction="none"),

@@ -84,6 +84,31 @@ def test_random_layers():
     assert F.gumbel_softmax(chances.log().expand(3000, 3), hard=True).mean(0).allclose(chances, atol=0.03)
 
 
+@pytest.mark.parametrize("name", ["Conv1d", "ConvTranspose1d", "Linear"])
+def test_a_norm_folds_into_the_layer_before_it(name):
+    layer = nn.Linear(4, 6, False) if name == "Linear" else getattr(nn, name)(4, 6, 2, groups=2)
+    pair, x = nn.Sequential(layer, nn.BatchNorm1d(6, momentum=1)), hy.randn(5, 4, *[3] * (name != "Linear"))
+    pair(x * 2 + 1)
+    nn.init.normal_(pair[1].weight), nn.init.normal_(pair[1].bias)
+    fuse = nn.utils.fuse_linear_bn_eval if name == "Linear" else nn.utils.fuse_conv_bn_eval
+    assert_close(fuse(*pair.eval())(x), pair(x), 1e-4)
+
+
+def test_sync_batch_norm_sees_both_processes(monkeypatch):
+    """The other process is a stand-in with the same batch, so each sum over the two is a doubling."""
+    ours, theirs = twins(lambda lib: lib.nn.Sequential(lib.nn.BatchNorm1d(2, momentum=None)))
+    ours = nn.SyncBatchNorm.convert_sync_batchnorm(ours)
+    monkeypatch.setattr(hy.distributed, "is_initialized", lambda: True)
+    monkeypatch.setattr(hy.distributed, "get_world_size", lambda group: 2)
+    monkeypatch.setattr(hy.distributed, "all_reduce", lambda tensor, group: tensor.mul_(2))
+    values = np.random.default_rng(0).standard_normal((3, 2, 4))
+    x, both = hy.tensor(values, requires_grad=True), torch.tensor(np.concatenate([values] * 2), requires_grad=True)
+    y, expected = ours(x), theirs(both)
+    y.sin().sum().backward(), expected.sin().sum().backward()
+    for pair in ((y, expected[:3]), (x.grad, both.grad[:3]), *zip(ours.buffers(), theirs.buffers(), strict=True)):
+        assert_close(*pair)
+
+
 CASES = []
 
 
@@ -208,6 +233,12 @@ def sequences(lib):
     packed = rnn.pack_sequence(rows, enforce_sorted=False)
     padded = rnn.pad_sequence(rows, True, -1, "left"), rnn.pad_sequence(rows)
     return padded, tuple(packed), rnn.unpack_sequence(packed), tuple(rnn.pack_sequence(rows[1:]))
+
+
+@case
+def narrow_inputs_of_norms(lib):
+    norms = lib.nn.BatchNorm1d(2), lib.nn.BatchNorm1d(2).eval(), lib.nn.LayerNorm(2), lib.nn.GroupNorm(1, 2)
+    return [(y := norm(lib.eye(2).to(lib.bfloat16))).dtype == lib.bfloat16 and y.float() for norm in norms]
 
 
 @case

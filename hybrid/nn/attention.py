@@ -2,6 +2,10 @@
 
 from __future__ import annotations
 
+import enum
+from collections.abc import Sequence
+from contextlib import nullcontext
+
 from hybrid.core.devices import DeviceLike
 from hybrid.ir.base.dtypes import DType
 from hybrid.ir.base.errors import ArgumentError
@@ -77,6 +81,17 @@ class MultiheadAttention(Module):
         inputs = projected((query, key, value), self.in_proj_weight, separate, self.in_proj_bias)
         heads = [split_heads(each, self.num_heads, self.batch_first) for each in inputs]
         masking, dropout = (attn_mask, key_padding_mask, is_causal), self.dropout if self.training else 0.0
-        added = (self.bias_k, self.bias_v), self.add_zero_attn
-        mixed, weights = attended(heads, *added, *masking, dropout, need_weights)
+        biases = self.bias_k, self.bias_v
+        mixed, weights = attended(heads, biases, self.add_zero_attn, *masking, dropout, need_weights)
         return laid_out_as(query, self.out_proj(mixed), weights, self.batch_first, average_attn_weights)
+
+
+class SDPBackend(enum.Enum):
+    """PyTorch's kernels for attention, which all give the same result."""
+
+    MATH, FLASH_ATTENTION, EFFICIENT_ATTENTION, CUDNN_ATTENTION = range(4)
+
+
+def sdpa_kernel(backends: SDPBackend | Sequence[SDPBackend], set_priority: bool = False) -> nullcontext[None]:
+    """A block that changes nothing, since hybrid chooses its own kernel."""
+    return nullcontext()

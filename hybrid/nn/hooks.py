@@ -2,20 +2,18 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from types import MappingProxyType
 from typing import Any, TypeAlias
 
 from hybrid.autograd.function import Function, FunctionContext
 from hybrid.core import tape
 from hybrid.core.capture import note_effect
-from hybrid.ir.base.errors import AutogradError
+from hybrid.ir.base.errors import AutogradError, UnsupportedError
 from hybrid.tensors import Tensor
 
 Hooks: TypeAlias = "dict[Hook, Callable[..., Any]]"
-TABLES = (
-    "_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks", "_state_dict_hooks",
-    "_state_dict_pre_hooks", "_load_state_dict_pre_hooks", "_load_state_dict_post_hooks",
-)  # fmt: skip
+_NONE: Mapping[Any, Any] = MappingProxyType({})
 
 
 class Hook:
@@ -40,53 +38,62 @@ class Hook:
         self.remove()
 
 
-class Hooked:
-    """The part of `Module` that registers hooks."""
+def _own(module: Hooked, table: str) -> Hooks:
+    hooks: Hooks = vars(module).setdefault(table, {})
+    return hooks
 
-    _forward_hooks: Hooks
-    _forward_pre_hooks: Hooks
-    _backward_hooks: Hooks
-    _backward_pre_hooks: Hooks
-    _state_dict_hooks: Hooks
-    _state_dict_pre_hooks: Hooks
-    _load_state_dict_pre_hooks: Hooks
-    _load_state_dict_post_hooks: Hooks
+
+class Hooked:
+    """The part of `Module` that registers hooks. Tables are made at need, since a compiled step guards each one."""
+
+    _forward_hooks: Mapping[Hook, Callable[..., Any]] = _NONE
+    _forward_pre_hooks: Mapping[Hook, Callable[..., Any]] = _NONE
+    _backward_hooks: Mapping[Hook, Callable[..., Any]] = _NONE
+    _backward_pre_hooks: Mapping[Hook, Callable[..., Any]] = _NONE
+    _state_dict_hooks: Mapping[Hook, Callable[..., Any]] = _NONE
+    _state_dict_pre_hooks: Mapping[Hook, Callable[..., Any]] = _NONE
+    _load_state_dict_pre_hooks: Mapping[Hook, Callable[..., Any]] = _NONE
+    _load_state_dict_post_hooks: Mapping[Hook, Callable[..., Any]] = _NONE
 
     def register_forward_hook(
         self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
     ) -> Hook:
         """Calls `hook(module, inputs, output)` after each `forward`. A result other than None replaces the output."""
-        return Hook(self._forward_hooks, hook, prepend, with_kwargs)
+        return Hook(_own(self, "_forward_hooks"), hook, prepend, with_kwargs)
 
     def register_forward_pre_hook(
         self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
     ) -> Hook:
         """Calls `hook(module, inputs)` before each `forward`. A result other than None replaces the inputs."""
-        return Hook(self._forward_pre_hooks, hook, prepend, with_kwargs)
+        return Hook(_own(self, "_forward_pre_hooks"), hook, prepend, with_kwargs)
 
     def register_full_backward_hook(self, hook: Callable[..., Any], prepend: bool = False) -> Hook:
         """Calls `hook(module, grad_input, grad_output)`. A result other than None replaces `grad_input`."""
-        return Hook(self._backward_hooks, hook, prepend)
+        return Hook(_own(self, "_backward_hooks"), hook, prepend)
+
+    def register_backward_hook(self, hook: Callable[..., Any]) -> Hook:
+        """Refused: PyTorch gives such a hook the gradients of whichever of its own operations came last."""
+        raise UnsupportedError("use register_full_backward_hook, whose grad_input belongs to the module's inputs")
 
     def register_full_backward_pre_hook(self, hook: Callable[..., Any], prepend: bool = False) -> Hook:
         """Calls `hook(module, grad_output)`. A result other than None replaces `grad_output`."""
-        return Hook(self._backward_pre_hooks, hook, prepend)
+        return Hook(_own(self, "_backward_pre_hooks"), hook, prepend)
 
     def register_state_dict_pre_hook(self, hook: Callable[..., Any]) -> Hook:
         """Calls `hook(module, prefix, keep_vars)` before the module's state is gathered."""
-        return Hook(self._state_dict_pre_hooks, hook)
+        return Hook(_own(self, "_state_dict_pre_hooks"), hook)
 
     def register_state_dict_post_hook(self, hook: Callable[..., Any]) -> Hook:
         """Calls `hook(module, state_dict, prefix, local_metadata)`, which may change the gathered state."""
-        return Hook(self._state_dict_hooks, hook)
+        return Hook(_own(self, "_state_dict_hooks"), hook)
 
     def register_load_state_dict_pre_hook(self, hook: Callable[..., Any]) -> Hook:
         """Calls `hook` with the module and the arguments of `_load_from_state_dict`, before that loads."""
-        return Hook(self._load_state_dict_pre_hooks, hook)
+        return Hook(_own(self, "_load_state_dict_pre_hooks"), hook)
 
     def register_load_state_dict_post_hook(self, hook: Callable[..., Any]) -> Hook:
         """Calls `hook(module, incompatible_keys)` once the module and its children are loaded."""
-        return Hook(self._load_state_dict_post_hooks, hook)
+        return Hook(_own(self, "_load_state_dict_post_hooks"), hook)
 
 
 def call(module: Any, args: tuple[Any, ...], options: dict[str, Any]) -> Any:

@@ -90,7 +90,7 @@ class Module(hooks.Hooked):
     def __new__(cls, *args: Any, **options: Any) -> Self:
         # Here, because a subclass need not call `__init__`.
         module = super().__new__(cls)
-        vars(module).update({name: {} for name in (*_TABLES, *hooks.TABLES, _ORDER)})
+        vars(module).update({name: {} for name in (*_TABLES, "_forward_hooks", _ORDER)})
         vars(module).update(_non_persistent_buffers_set=set(), training=True)
         return module
 
@@ -100,7 +100,8 @@ class Module(hooks.Hooked):
     def __copy__(self) -> Self:
         """A module with the same members, in tables of its own."""
         twin = Module.__new__(type(self))
-        tables = {name: vars(self)[name].copy() for name in vars(twin) if name != "training"}
+        names = (vars(twin).keys() - {"training"}) | (vars(self).keys() & hooks.Hooked.__annotations__.keys())
+        tables = {name: vars(self)[name].copy() for name in names}
         vars(twin).update(vars(self) | tables)
         return twin
 

@@ -104,11 +104,15 @@ class _BatchNorm(_NormBase):
 
 
 class BatchNorm1d(_BatchNorm):
+    """Standardises each channel over a batch of rows or signals."""
+
     def _check_input_dim(self, input: Tensor) -> None:
         _require_axes(self, input, 2, 3)
 
 
 class BatchNorm2d(_BatchNorm):
+    """Standardises each channel of a batch of images."""
+
     def _check_input_dim(self, input: Tensor) -> None:
         _require_axes(self, input, 4)
 
@@ -166,6 +170,8 @@ class InstanceNorm3d(_InstanceNorm):
 
 
 class LayerNorm(_Norm):
+    """Standardises over the last axes."""
+
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -184,6 +190,8 @@ class LayerNorm(_Norm):
 
 
 class RMSNorm(_Norm):
+    """Divides by the root mean square over the last axes."""
+
     def __init__(
         self,
         normalized_shape: int | Sequence[int],
@@ -202,6 +210,8 @@ class RMSNorm(_Norm):
 
 
 class GroupNorm(_Norm):
+    """Standardises each group of channels of each item."""
+
     def __init__(
         self,
         num_groups: int,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import importlib
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,6 +11,8 @@ from hybrid.ir.base.errors import DeviceError
 from hybrid.nn.module import Module
 
 __all__ = ["DataParallel", "data_parallel"]
+
+distributed = sys.modules[f"{__name__}.distributed"] = sys.modules[__name__]  # PyTorch's longer path
 
 
 def _require_one_device(device_ids: Sequence[Any] | None) -> None:

@@ -90,7 +90,7 @@ class _FunctionLoss(_Several, _Loss):
 
 
 class _PairLoss(_FunctionLoss):
-    def forward(self, input: Tensor, target: Tensor) -> Tensor:
+    def forward(self, input: Tensor, target: Tensor) -> Tensor:  # type: ignore[override]
         return _result(self, input, target)
 
 
@@ -159,6 +159,8 @@ class Softmax2d(Module):
 
 
 class Identity(Module):
+    """Gives back its input."""
+
     def __init__(self, *args: Any, **options: Any) -> None:
         """Takes any arguments, so that it can stand in for any layer's class."""
 
@@ -167,6 +169,8 @@ class Identity(Module):
 
 
 class Flatten(Module):
+    """Joins a range of axes into one."""
+
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         self.start_dim, self.end_dim = start_dim, end_dim
 
@@ -176,6 +180,8 @@ class Flatten(Module):
 
 
 class Unflatten(Module):
+    """Splits one axis into several."""
+
     def __init__(self, dim: int, unflattened_size: Sequence[int]) -> None:
         self.dim, self.unflattened_size = dim, tuple(unflattened_size)
 

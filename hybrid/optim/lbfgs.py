@@ -85,11 +85,9 @@ def _direction(state: dict[str, Any], gradient: Tensor, history_size: int) -> Te
         for name, value in (("old_dirs", change), ("old_stps", step), ("ro", 1 / curvature)):
             state[name] = [*state[name], value][-history_size:]
         state["H_diag"] = curvature / float(change.dot(change))
-    history, direction, shares = (
-        list(zip(state["old_dirs"], state["old_stps"], state["ro"], strict=True)),
-        -gradient,
-        [],
-    )
+    history = list(zip(state["old_dirs"], state["old_stps"], state["ro"], strict=True))
+    direction: Tensor = -gradient
+    shares = []
     for change, step, inverse in reversed(history):
         shares.append(step.dot(direction) * inverse)
         direction = direction - change * shares[-1]

@@ -99,6 +99,8 @@ class LRScheduler:
 
 
 class StepLR(LRScheduler):
+    """Scales the rates by `gamma` every `step_size` epochs."""
+
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
         require(step_size >= 1, "step_size >= 1", step_size)
         self.step_size, self.gamma = step_size, gamma
@@ -112,6 +114,8 @@ class StepLR(LRScheduler):
 
 
 class MultiStepLR(LRScheduler):
+    """Scales the rates by `gamma` at each milestone."""
+
     def __init__(
         self, optimizer: Optimizer, milestones: Iterable[int], gamma: float = 0.1, last_epoch: int = -1
     ) -> None:
@@ -126,6 +130,8 @@ class MultiStepLR(LRScheduler):
 
 
 class ExponentialLR(LRScheduler):
+    """Scales the rates by `gamma` at every epoch."""
+
     def __init__(self, optimizer: Optimizer, gamma: float, last_epoch: int = -1) -> None:
         self.gamma = gamma
         super().__init__(optimizer, last_epoch)
@@ -138,6 +144,8 @@ class ExponentialLR(LRScheduler):
 
 
 class LinearLR(LRScheduler):
+    """Scales the rates by a factor that goes in a straight line from `start_factor` to `end_factor`."""
+
     def __init__(
         self,
         optimizer: Optimizer,
@@ -237,6 +245,8 @@ def cosine(progress: float) -> float:
 
 
 class CosineAnnealingLR(LRScheduler):
+    """Lowers the rates to `eta_min` along half a cosine wave of `T_max` epochs."""
+
     def __init__(self, optimizer: Optimizer, T_max: int, eta_min: float = 0.0, last_epoch: int = -1) -> None:
         require(T_max >= 1, "T_max >= 1", T_max)
         self.T_max, self.eta_min = T_max, eta_min
@@ -260,6 +270,8 @@ class CosineAnnealingLR(LRScheduler):
 
 
 class CosineAnnealingWarmRestarts(LRScheduler):
+    """Cosine annealing that starts again after `T_0` epochs, each time `T_mult` times as long."""
+
     def __init__(
         self, optimizer: Optimizer, T_0: int, T_mult: int = 1, eta_min: float = 0.0, last_epoch: int = -1
     ) -> None:
@@ -295,6 +307,8 @@ class CosineAnnealingWarmRestarts(LRScheduler):
 
 
 class ReduceLROnPlateau(LRScheduler):
+    """Scales the rates by `factor` when a metric has stopped improving."""
+
     def __init__(
         self,
         optimizer: Optimizer,

@@ -52,10 +52,9 @@ class _Stepwise(Optimizer):
 
 def _kept(state: _State, name: str, like: Tensor) -> Tensor:
     """A tensor of the state, which starts as zeros."""
-    shape, blank = like.shape, like.new_zeros
     if name not in state:
         with outside_trace():
-            state[name] = blank(shape)
+            state[name] = like.new_zeros(like.shape)
     kept: Tensor = state[name]
     return kept
 
@@ -76,7 +75,8 @@ def _nadam(group: Group, state: _State, weight: Tensor, gradient: Tensor) -> Ten
     state["mu_product"] = product = float(state.get("mu_product", 1)) * now
     mean, square = _mean(state, "exp_avg", gradient, 1 - beta1), _mean(state, "exp_avg_sq", gradient**2, 1 - beta2)
     move = gradient * (lr * (1 - now) / (1 - product)) + mean * (lr * following / (1 - product * following))
-    return weight - move / ((square / (1 - beta2**step)).sqrt() + group["eps"])
+    new_weight: Tensor = weight - move / ((square / (1 - beta2**step)).sqrt() + group["eps"])
+    return new_weight
 
 
 class NAdam(_Stepwise):
@@ -103,11 +103,12 @@ class NAdam(_Stepwise):
 
 
 def _asgd(group: Group, state: _State, weight: Tensor, gradient: Tensor) -> Tensor:
-    lr, step, eta = group["lr"], state["step"], float(state.get("eta", group["lr"]))
+    lr, step, eta = group["lr"], state["step"], float(state.setdefault("eta", group["lr"]))
     weight = weight * (1 - (group["lambd"] + group["weight_decay"]) * eta) - gradient * eta
     _mean(state, "ax", weight, float(state.get("mu", 1)))
     state["eta"], state["mu"] = lr / (1 + group["lambd"] * lr * step) ** group["alpha"], 1 / max(1, step - group["t0"])
-    return weight
+    new_weight: Tensor = weight
+    return new_weight
 
 
 class ASGD(_Stepwise):
@@ -170,7 +171,8 @@ def _adafactor(group: Group, state: _State, weight: Tensor, gradient: Tensor) ->
     move = gradient * variance.clamp(min=floor**2).rsqrt()
     size = weight.square().mean().sqrt().clamp(min=least_scale) * min(lr, step**-0.5)
     excess = (move.square().mean().sqrt() / group["d"]).clamp(min=1)
-    return weight * (1 - lr * group["weight_decay"]) - move * (size / excess)
+    new_weight: Tensor = weight * (1 - lr * group["weight_decay"]) - move * (size / excess)
+    return new_weight
 
 
 class Adafactor(_Stepwise):
@@ -210,7 +212,8 @@ def _muon(group: Group, state: _State, weight: Tensor, gradient: Tensor) -> Tens
         move = _rounded(a * move + _rounded(b * gram + c * (gram @ gram)) @ move)
     like_adam = group["adjust_lr_fn"] == "match_rms_adamw"
     scale = 0.2 * math.sqrt(max(rows, columns)) if like_adam else math.sqrt(max(1, rows / columns))
-    return weight * (1 - lr * group["weight_decay"]) - (move.T if rows > columns else move) * (lr * scale)
+    new_weight: Tensor = weight * (1 - lr * group["weight_decay"]) - (move.T if rows > columns else move) * (lr * scale)
+    return new_weight
 
 
 class Muon(_Stepwise):

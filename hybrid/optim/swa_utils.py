@@ -27,7 +27,8 @@ _AverageInPlace = Callable[[Sequence[Tensor], Sequence[Tensor], Any], None]
 
 
 def _equal_mean(mean: Tensor, new: Tensor, count: Any) -> Tensor:
-    return mean + (new - mean) / (count + 1)
+    result: Tensor = mean + (new - mean) / (count + 1)
+    return result
 
 
 def _fading_mean(decay: float, mean: Tensor, new: Tensor, count: Any) -> Tensor:

@@ -41,14 +41,17 @@ def _setting(number: Any, input: Tensor) -> Tensor:
 
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`max(x, 0)`"""
     return _applied(Tensor.relu, input, inplace=inplace)
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
+    """`x` above 0, and else `negative_slope * x`."""
     return _activated(input, activations.leaky_relu, negative_slope, inplace=inplace)
 
 
 def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace: bool = False) -> Tensor:
+    """Keeps each element from `min_val` to `max_val`."""
     if min_val > max_val:
         raise ArgumentError(f"hardtanh: expected min_val <= max_val, got {min_val} and {max_val}")
     if input.dtype.is_floating_point:
@@ -61,28 +64,34 @@ def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
+    """Keeps each element from 0 to 6."""
     return hardtanh(input, 0.0, 6.0, inplace)
 
 
 def elu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
+    """`x` above 0, and else `alpha * (exp(x) - 1)`."""
     return _activated(input, activations.elu, alpha, inplace=inplace)
 
 
 def gelu(input: Tensor, approximate: str = "none") -> Tensor:
+    """`x` times the normal distribution's share below `x`, exactly or through `tanh`."""
     if approximate not in ("none", "tanh"):
         raise ArgumentError(f"gelu: expected approximate='none' or 'tanh', got {approximate!r}")
     return _activated(input, activations.gelu, approximate)
 
 
 def silu(input: Tensor, inplace: bool = False) -> Tensor:
+    """`x * sigmoid(x)`"""
     return _activated(input, activations.silu, inplace=inplace)
 
 
 def logsigmoid(input: Tensor) -> Tensor:
+    """`log(sigmoid(x))`, without overflow."""
     return dispatch.laid_out(_activated(input, activations.logsigmoid), None)
 
 
 def softplus(input: Tensor, beta: float = 1.0, threshold: float = 20.0) -> Tensor:
+    """`log(1 + exp(beta * x)) / beta`, or `x` where `beta * x` passes `threshold`."""
     return _activated(input, activations.softplus, beta, threshold)
 
 
@@ -247,6 +256,7 @@ def _dropped(input: Tensor, mask_shape: Shape, p: float, training: bool, inplace
 
 
 def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
+    """In training, zeroes each element with probability `p`, and scales up the rest."""
     return _dropped(input, input._type.shape, p, training, inplace)
 
 

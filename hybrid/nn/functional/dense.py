@@ -23,6 +23,7 @@ def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
+    """`input @ weight.T + bias`"""
     return _linear(input, weight, bias)
 
 
@@ -37,6 +38,7 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
+    """A new last axis, with a 1 at each index."""
     index = indexing.as_index(tensor)
     count = max(int(index.max()) + 1, 0) if isinstance(num_classes, int) and num_classes == -1 else num_classes
     classes = creation.arange(count, device=index.device)

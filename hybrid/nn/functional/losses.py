@@ -58,31 +58,44 @@ def _weighted(name: str, values: Tensor, weight: Tensor | None) -> Tensor:
     return result
 
 
+def _weighted_mean(name: str, losses: Tensor, weight: Tensor | None, reduction: str) -> Tensor:
+    if weight is None:
+        return reduced(losses, reduction)
+    require_shape(f"{name}: weight", weight, losses._type.shape)
+    return reduced(losses * weight, reduction, weight.sum())
+
+
 def _error(name: str, input: Tensor, target: Tensor) -> Tensor:
     require_target(name, input, target)
     return input - target
 
 
 @with_old_switches
-def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    return reduced(_error("mse_loss", input, target).square(), reduction)
+def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
+    """The squared error."""
+    return _weighted_mean("mse_loss", _error("mse_loss", input, target).square(), weight, reduction)
 
 
 @with_old_switches
-def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean") -> Tensor:
-    return reduced(_error("l1_loss", input, target).abs(), reduction)
+def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
+    """The absolute error."""
+    return _weighted_mean("l1_loss", _error("l1_loss", input, target).abs(), weight, reduction)
 
 
-def huber_loss(input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0) -> Tensor:
+def huber_loss(
+    input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
+) -> Tensor:
+    """Half the squared error up to `delta`, and a straight line beyond."""
     if not delta > 0:
         raise ArgumentError(f"huber_loss: expected delta > 0, got {delta}")
     distance = _error("huber_loss", input, target).abs()
     near = distance.clamp(max=delta)
-    return reduced(near * (distance - near / 2), reduction)
+    return reduced(_weighted("huber_loss", near * (distance - near / 2), weight), reduction)
 
 
 @with_old_switches
 def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
+    """`huber_loss` divided by its `delta`, here `beta`."""
     return huber_loss(input, target, reduction, beta) / beta if beta else l1_loss(input, target, reduction=reduction)
 
 
@@ -110,6 +123,7 @@ class _BinaryCrossEntropy(Function):
 def binary_cross_entropy(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, reduction: str = "mean"
 ) -> Tensor:
+    """The cross-entropy of probabilities against targets from 0 to 1."""
     require_target("binary_cross_entropy", input, target)
     valid = (input >= 0) & (input <= 1) & (target >= 0) & (target <= 1)
     p = dispatch.checked(input, valid, "binary_cross_entropy: expected probabilities and targets from 0 to 1")
@@ -125,6 +139,7 @@ def binary_cross_entropy_with_logits(
     reduction: str = "mean",
     pos_weight: Tensor | None = None,
 ) -> Tensor:
+    """`binary_cross_entropy` of `sigmoid(input)`, without overflow."""
     name = "binary_cross_entropy_with_logits"
     require_target(name, input, target)
     losses = (target - 1) * logsigmoid(-input) - _weighted(name, target, pos_weight) * logsigmoid(input)
@@ -133,6 +148,7 @@ def binary_cross_entropy_with_logits(
 
 @with_old_switches
 def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target: bool = False) -> Tensor:
+    """`target * (log(target) - input)`, where `input` holds log-probabilities."""
     require_target("kl_div", input, target)
     logarithm = target if log_target else where(target == 0, 1, target).log()
     losses = (target.exp() if log_target else target) * (logarithm - input)
@@ -177,6 +193,7 @@ def _negative_likelihood(
 def nll_loss(
     input: Tensor, target: Tensor, weight: Tensor | None = None, *, ignore_index: int = -100, reduction: str = "mean"
 ) -> Tensor:
+    """The negative of each target class's log-probability."""
     require_target("nll_loss", input, target, _class_axis("nll_loss", input))
     weight, ignored = _class_weights("nll_loss", input, weight), dispatch.scalar_tensor(ignore_index, int64)
     return _negative_likelihood(input, target, weight, ignored, reduction, None)

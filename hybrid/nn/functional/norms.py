@@ -30,8 +30,10 @@ def _check_shapes(name: str, input: Tensor, shape: Shape, *vectors: Tensor | Non
 
 
 def _affine(x: Tensor, weight: Tensor | None, bias: Tensor | None) -> Tensor:
-    x = x if weight is None else x * weight
-    return x if bias is None else x + bias
+    """A 16-bit input keeps its type beside float32 weights."""
+    y = x if weight is None else x * weight
+    y = y if bias is None else y + bias
+    return y.to(x.dtype) if x.dtype.is_half else y
 
 
 def _epsilon(eps: float, x: Tensor) -> Epsilon:
@@ -74,6 +76,7 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
+    """Standardises over the last axes."""
     axes = _trailing_axes("layer_norm", input, normalized_shape, weight, bias)
     return _norm(input, weight, bias, "standardize", axes, _epsilon(eps, input))
 
@@ -88,6 +91,7 @@ def _norm(
 def rms_norm(
     input: Tensor, normalized_shape: int | Sequence[int], weight: Tensor | None = None, eps: float | None = None
 ) -> Tensor:
+    """Divides by the root mean square over the last axes."""
     axes = _trailing_axes("rms_norm", input, normalized_shape, weight)
     if eps is None:
         eps = finfo().eps if input.dtype.is_half else finfo(input.dtype).eps
@@ -98,6 +102,7 @@ def rms_norm(
 def group_norm(
     input: Tensor, num_groups: int, weight: Tensor | None = None, bias: Tensor | None = None, eps: float = 1e-5
 ) -> Tensor:
+    """Standardises each group of channels of each item."""
     channels = _channel_count("group_norm", input, weight, bias)
     if num_groups < 1 or channels % num_groups:
         raise ArgumentError(f"group_norm: {channels} channels do not divide into {num_groups} groups")
@@ -156,7 +161,8 @@ def _batch_norm(
 
 @fused.fused(fused.all_but_channels, order=layout.like_image)
 def _rescaled(x: Tensor, mean: Tensor, scale: Tensor, bias: Tensor | None) -> Tensor:
-    return _affine(x - _per_channel(mean, x.ndim), _per_channel(scale, x.ndim), _per_channel(bias, x.ndim))
+    y = _affine(x - _per_channel(mean, x.ndim), _per_channel(scale, x.ndim), _per_channel(bias, x.ndim))
+    return y.to(x.dtype) if x.dtype.is_half else y
 
 
 def instance_norm(
@@ -193,15 +199,18 @@ def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: flo
 
 
 def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
+    """Divides by the p-norm along `dim`."""
     return input / input.norm(p, dim, True).clamp(min=eps)
 
 
 def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
+    """The cosine of the angle between vectors along `dim`."""
     x1, x2 = broadcast_tensors(x1, x2)
     return (normalize(x1, 2, dim, eps) * normalize(x2, 2, dim, eps)).sum(dim)
 
 
 def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
+    """The p-norm of the difference along the last axis."""
     return (x1 - x2 + eps).norm(p, -1, keepdim)
 
 

@@ -45,7 +45,7 @@ def _max_pool(
     return_indices: bool = False,
 ) -> Any:
     """The largest element of each window, and on request its offset in its channel."""
-    geometry = (*_pooling(input, kernel_size, stride, padding, dilation), ceil_mode)
+    geometry: Any = (*_pooling(input, kernel_size, stride, padding, dilation), ceil_mode)
     maxima = _pool(input, spatial.max_pool, geometry)
     if not return_indices:
         return maxima
@@ -92,6 +92,7 @@ def _adaptive(x: Tensor, output_size: Any, reduce: Callable[[Tensor, tuple[int, 
 
 
 def adaptive_avg_pool(input: Tensor, output_size: Any) -> Tensor:
+    """The mean of each cell of an even grid."""
     return dispatch.laid_out(_adaptive(input, output_size, lambda x, axes: x.mean(axes, True)), image_order(input))
 
 

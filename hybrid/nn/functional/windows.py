@@ -97,7 +97,7 @@ def convolution_pads(
 def _kernel_of(weight: Tensor, input: Tensor) -> tuple[int, ...]:
     if weight.ndim != input.ndim:
         raise ShapeError(f"expected a weight of {input.ndim} axes, got shape {list(weight.shape)}")
-    return weight.shape[2:]
+    return tuple(weight.shape[2:])
 
 
 def _with_bias(x: Tensor, bias: Tensor | None) -> Tensor:
@@ -115,6 +115,7 @@ def _conv(
     dilation: Ints = 1,
     groups: int = 1,
 ) -> Tensor:
+    """Slides a weight of [outputs, inputs / groups, *kernel] over the input."""
     kernel = _kernel_of(weight, input)
     strides, dilations = per_axis("stride", stride, len(kernel)), per_axis("dilation", dilation, len(kernel))
     pads = convolution_pads(padding, kernel, strides, dilations)
@@ -155,6 +156,7 @@ def _conv_transpose(
     groups: int = 1,
     dilation: Ints = 1,
 ) -> Tensor:
+    """The transpose of a convolution, with a weight of [inputs, outputs / groups, *kernel]."""
     kernel = _kernel_of(weight, input)
     strides, dilations = per_axis("stride", stride, len(kernel)), per_axis("dilation", dilation, len(kernel))
     pads, extras = (

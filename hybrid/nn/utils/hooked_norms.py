@@ -28,7 +28,8 @@ class WeightNorm(_Recomputing):
 
     def compute_weight(self, module: Module, training: bool = False) -> Tensor:
         direction: Tensor = getattr(module, f"{self.name}_v")
-        return direction * (getattr(module, f"{self.name}_g") / maths.norms_except(direction, self.dim))
+        result: Tensor = direction * (getattr(module, f"{self.name}_g") / maths.norms_except(direction, self.dim))
+        return result
 
 
 class SpectralNorm(_Recomputing):
