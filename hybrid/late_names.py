@@ -5,6 +5,7 @@ MODULES = (
     "amp",
     "backends",
     "distributed",
+    "distributions",
     "grx",
     "mps",
     "multiprocessing",
