@@ -19,7 +19,7 @@ from hybrid.ops.pointwise import where
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
 
-_BLOCK = 96  # queries
+_BLOCK = 48  # queries
 _LEAST_SCORES = 1 << 19  # of one head; fewer are quicker kept than computed again
 
 
@@ -35,7 +35,7 @@ def is_long(query: Tensor, key: Tensor, *others: Tensor | None) -> bool:
 def long_attention(
     query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: Tensor, causal: bool
 ) -> Tensor:
-    """Attention that keeps only its operands for the gradient."""
+    """Attention that keeps only its operands and its result for the gradient."""
     if mask is not None and mask.ndim < 2:
         mask = mask.view(1, -1)
     wide = [each.float() if each is not None and each.dtype.is_half else each for each in (query, key, value, mask)]
@@ -71,23 +71,24 @@ def _attention_backward(
     value: Tensor,
     mask: Tensor | None,
     scale: Tensor,
+    mixed: Tensor,
     seed: Tensor,
     causal: bool,
     mask_learns: bool,
 ) -> tuple[Tensor, ...]:
     length = query._type.shape[-2]
     by_row = mask is not None and mask._type.shape[-2] != 1
+    means = (seed * mixed).sum(-1, keepdim=True)  # of each query's gradients of the weights, under those weights
 
     def turn(number: Any, of_key: Tensor, of_value: Tensor) -> tuple[bool, Sequence[Tensor], Sequence[Tensor]]:
         # The last block repeats the last query, with no gradient.
         positions = dispatch.apply("iota", length=_BLOCK) + number * _BLOCK
         rows = positions.clamp(max=query.shape[-2] - 1)
         queries = query.index_select(-2, rows) * scale
-        seeds = where((positions == rows).unsqueeze(1), seed.index_select(-2, rows), 0)
+        seeds, mean = (where((positions == rows).unsqueeze(1), x.index_select(-2, rows), 0) for x in (seed, means))
         part = mask.index_select(-2, rows) if mask is not None and by_row else mask
         weights = _weights(queries @ key.mT, part, rows, causal)
-        of_weights = seeds @ value.mT
-        of_scores = weights * (of_weights - (of_weights * weights).sum(-1, keepdim=True))
+        of_scores = (seeds @ value.mT - mean) * weights
         of_key = of_key + unbroadcast(of_scores.mT @ queries, key._type)
         of_value = of_value + unbroadcast(weights.mT @ seeds, value._type)
         of_part = [unbroadcast(of_scores, part._type)] if part is not None and mask_learns else []
@@ -105,14 +106,14 @@ class LongAttention(Function):
     @staticmethod
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         *operands, ctx.causal = arguments
-        ctx.save_for_backward(*operands)
-        return _mixed(*arguments)
+        ctx.save_for_backward(*operands, mixed := _mixed(*arguments))
+        return mixed.clone()  # the caller may change it in place
 
     @staticmethod
     def backward(ctx: Any, seed: Tensor) -> tuple[Tensor | None, ...]:
-        operands, wanted = ctx.saved_tensors, ctx.needs_input_grad[:4]
+        (*operands, mixed), wanted = ctx.saved_tensors, ctx.needs_input_grad[:4]
         if not tape.grad_mode.get():
-            return (*_attention_backward(*operands, seed, ctx.causal, wanted[3]), None, None, None)[:6]
+            return (*_attention_backward(*operands, mixed, seed, ctx.causal, wanted[3]), None, None, None)[:6]
         # The gradient is to be differentiated in turn, so the weights go onto the tape after all.
         operands = [None if each is None else each.clone() for each in operands]
         inputs = [each for each, needed in zip(operands, wanted, strict=False) if needed]

@@ -51,8 +51,9 @@ def _sequences(position: int, rank: int) -> Sequence[int]:
 
 
 def _work(cell: Cell, wanted: object, active: Tensor | None, x: Tensor, _: Tensor, weight: Tensor, *rest: Any) -> float:
+    """Only a short run of a toy layer is left to NumPy."""
     steps, batch, _ = x.shape
-    return float(steps * (_TURN_WORK + batch * weight.numel() / 8))
+    return float(steps * max(_TURN_WORK, 32 * weight.numel(), 16 * batch * weight.shape[0]))
 
 
 @fused.fused(_sequences, _work, loops=True)
