@@ -9,7 +9,6 @@ import hybrid as hy
 from hybrid import nn
 from hybrid.autograd import long_attention
 from hybrid.nn import functional as F
-from hybrid.nn import recurrent
 from tests.peers import assert_close, copy_weights, flattened
 
 slow = pytest.mark.slow
@@ -21,7 +20,7 @@ def normal(*shape):
 
 
 def twins(name, **options):
-    theirs, ours = (getattr(each, name)(5, 6, **options) for each in (torch.nn, recurrent))
+    theirs, ours = (getattr(each, name)(5, 6, **options) for each in (torch.nn, nn))
     copy_weights(theirs, ours)
     return ours, theirs
 

@@ -36,7 +36,8 @@ if TYPE_CHECKING:
     from hybrid.compiler.program import Program
     from hybrid.runtime.base.profile import Profile
 
-MAX_SIGNATURES = 64  # the least recently traced one beyond these is dropped
+MAX_SIGNATURES = 64  # the least recently traced one beyond these is dropped,
+_MAX_SHARING, _MAX_STROKES = 1024, 250_000  # unless they share their programs, and stay within these
 _REFUSALS = (AttributeError, TypeError, ValueError)  # how code that is written for tensors fails on an array
 
 
@@ -162,7 +163,7 @@ class CompiledStep:
     def _new_trace(self, arguments: Arguments, objection: str | None) -> StepTrace:
         key, counted, axes = arguments.signature, False, self._dynamic_axes(arguments)
         known = self._signatures[key] = self._signatures.pop(key, None) or _Signature(Sketchbook(self._templates))
-        if len(self._signatures) > MAX_SIGNATURES:
+        while not known.sketchbook.strokes and self._keeps_too_much():
             del self._signatures[next(iter(self._signatures))]
         pairs = zip(known.plain, arguments.plain, strict=False)
         objection = objection or next((change("an argument", *pair) for pair in pairs if not same(*pair)), None)
@@ -192,6 +193,13 @@ class CompiledStep:
             return program
 
         return StepTrace(known.sketchbook, arguments.tensors, axes, compile)
+
+    def _keeps_too_much(self) -> bool:
+        return len(self._signatures) > MAX_SIGNATURES and (
+            len(self._signatures) > _MAX_SHARING
+            or len(self.programs) >= MAX_SIGNATURES
+            or sum(each.sketchbook.strokes for each in self._signatures.values()) > _MAX_STROKES
+        )
 
     def _dynamic_axes(self, arguments: Arguments) -> list[Collection[int]]:
         """Those that are declared, for each of the arguments' tensors."""

@@ -28,7 +28,7 @@ from hybrid.ir.base.errors import Error, TraceError
 from hybrid.ir.base.types import TensorType, inverse_order, type_of
 from hybrid.ir.graph.builder import infer
 from hybrid.ir.graph.interpreter import run_operation
-from hybrid.ir.graph.nodes import Node, Origin
+from hybrid.ir.graph.nodes import Node
 from hybrid.runtime.gpu.resident import Resident
 from hybrid.runtime.gpu.transfers import placed
 from hybrid.tensors import Tensor
@@ -154,7 +154,7 @@ class StepTrace(Trace):
         self, key: object, op: str, operands: Any, attrs: Mapping[str, Any], type: TensorType, on_gpu: bool | None
     ) -> Stroke:
         known = op not in ("input", "host", "call") and all(each.known for each in operands)
-        origin = Origin(user_line(), self.module_path)
+        origin = self.place()
         if op == "permute":
             turned = attrs["order"] == _CHANNELS_FIRST and not on_gpu
         else:
@@ -191,8 +191,11 @@ class StepTrace(Trace):
             return function(*arguments)
         start = self._end
         if (leap := start.leaps.get(key)) is None:
-            known = len(self._values)
-            returned = function(*[dispatch.from_node(each) if type(each) is Stroke else each for each in key[1:]])
+            known, outer, self.origin = len(self._values), self.origin, self.place()  # finding the line takes long
+            try:
+                returned = function(*[dispatch.from_node(each) if type(each) is Stroke else each for each in key[1:]])
+            finally:
+                self.origin = outer
             results = list(map(dispatch.value_of, returned))
             leap = start.leaps[key] = self._end, dict(islice(self._values.items(), known, None)), results
         self._end, values, results = leap
