@@ -36,15 +36,16 @@ _PLAIN = {
     "tanh": Cell(lambda sums, hidden: [sums.tanh()], merged=True),
     "relu": Cell(lambda sums, hidden: [sums.relu()], merged=True),
 }
-_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh")
+_WEIGHTS = ("weight_ih", "weight_hh", "bias_ih", "bias_hh", "weight_hr")
 
 
 def _along(
     cell: Cell, x: Tensor, weights: Sequence[Any], starts: Sequence[Tensor], active: Tensor | None, backward: bool
 ) -> Sequence[Tensor]:
     """One direction of one layer: its outputs, and then its last states."""
-    if (trace := active_trace.get()) and trace.inference:
-        return _in_graph(cell, x, weights, starts, active, backward)
+    if weights[-1] is not None or ((trace := active_trace.get()) and trace.inference):
+        return _scanned(cell, x, weights, starts, active, backward)
+    weights = weights[:-1]
     if casting.active.get() is not None:  # the loops keep the weights' type
         x, *starts = (each.to(weights[0].dtype) for each in (x, *starts))
     if not backward:
@@ -53,15 +54,16 @@ def _along(
     return outputs.flip(0), *last
 
 
-def _in_graph(
+def _scanned(
     cell: Cell, x: Tensor, weights: Sequence[Any], starts: Sequence[Tensor], active: Tensor | None, backward: bool
 ) -> Sequence[Tensor]:
-    """For inference the weights are constants, which are packed once, and nothing is kept for a gradient."""
-    weight_ih, weight_hh, bias_ih, bias_hh = weights
+    """A loop in a graph for inference, where the weights are packed once. Elsewhere each step goes onto the tape."""
+    weight_ih, weight_hh, bias_ih, bias_hh, projection = weights
 
     def step(item: Tensor, *states: Tensor) -> Sequence[Tensor]:
         recalled = F.linear(states[0], weight_hh, bias_hh)
-        return cell.step(item + recalled, *states) if cell.merged else cell.step(item, recalled, *states)
+        hidden, *rest = cell.step(item + recalled, *states) if cell.merged else cell.step(item, recalled, *states)
+        return hidden if projection is None else F.linear(hidden, projection), *rest
 
     items = F.linear(x, weight_ih, bias_ih)
     outputs, last = cells.run_cell(step, [each[0] for each in starts], items, backward, active)
@@ -84,22 +86,26 @@ class RNNBase(Module):
         batch_first: bool = False,
         dropout: float = 0.0,
         bidirectional: bool = False,
-        *,
+        proj_size: int = 0,
         device: DeviceLike = None,
         dtype: DType | None = None,
     ) -> None:
         if min(hidden_size, num_layers) < 1:
             raise ArgumentError(f"expected a positive hidden_size and num_layers, got {hidden_size} and {num_layers}")
+        if proj_size and not (isinstance(self, LSTM) and 0 < proj_size < hidden_size):
+            raise ArgumentError(f"proj_size: only an LSTM takes one, which is below its hidden_size; got {proj_size}")
+        self.proj_size, output_size = proj_size, proj_size or hidden_size
         self.input_size, self.hidden_size, self.num_layers, self.bias = input_size, hidden_size, num_layers, bias
         self.batch_first, self.dropout, self.bidirectional = batch_first, dropout, bidirectional
-        gates = 4 if isinstance(self, LSTM) else 3 if isinstance(self, GRU) else 1
+        rows = hidden_size * (4 if isinstance(self, LSTM) else 3 if isinstance(self, GRU) else 1)
         for layer in range(num_layers):
-            width = hidden_size * len(_directions(self)) if layer else input_size
-            columns: dict[str, tuple[int, ...]] = {"weight_ih": (width,), "weight_hh": (hidden_size,)}
-            columns |= {"bias_ih": (), "bias_hh": ()} if bias else {}
+            width = output_size * len(_directions(self)) if layer else input_size
+            shapes: dict[str, tuple[int, ...]] = {"weight_ih": (rows, width), "weight_hh": (rows, output_size)}
+            shapes |= {"bias_ih": (rows,), "bias_hh": (rows,)} if bias else {}
+            shapes |= {"weight_hr": (proj_size, hidden_size)} if proj_size else {}
             for direction in _directions(self):
-                for name, rest in columns.items():
-                    values = zeros(gates * hidden_size, *rest, device=device, dtype=dtype)
+                for name, shape in shapes.items():
+                    values = zeros(shape, device=device, dtype=dtype)
                     setattr(self, f"{name}_l{layer}{direction}", Parameter(values))
         self.reset_parameters()
 
@@ -114,9 +120,8 @@ class RNNBase(Module):
     @property
     def all_weights(self) -> list[list[Tensor]]:
         """The weights and biases of each layer and direction."""
-        names = _WEIGHTS if self.bias else _WEIGHTS[:2]
         ends = [f"_l{layer}{direction}" for layer in range(self.num_layers) for direction in _directions(self)]
-        return [[getattr(self, name + end) for name in names] for end in ends]
+        return [[getattr(self, name + end) for name in _WEIGHTS if hasattr(self, name + end)] for end in ends]
 
 
 def _run(module: RNNBase, cell: Cell, parts: int, input: Any, given: Sequence[Tensor] | None) -> tuple[Any, Any]:
@@ -143,10 +148,11 @@ def _layers(
     if x.ndim != 3:
         raise ShapeError(f"{name}: expected 2 or 3 axes, got shape {list(x.shape)}")
     require_at_least(x._type.shape[0], 1, lambda: f"{name}: expected a sequence of 1 step or more")
-    shape = (module.num_layers * len(directions), x.shape[1], module.hidden_size)
-    for each in given or ():
+    sizes = (module.proj_size or module.hidden_size, module.hidden_size)[:parts]
+    shapes = [(module.num_layers * len(directions), x.shape[1], size) for size in sizes]
+    for each, shape in zip(given or (), shapes, strict=False):
         require_shape("the hidden state", each, shape)
-    starts = zip(*(each.split(1) for each in given or [x.new_zeros(shape)] * parts), strict=True)
+    starts = zip(*(each.split(1) for each in given or map(x.new_zeros, shapes)), strict=True)
     ends = []
     for layer in range(module.num_layers):
         x = F.dropout(x, module.dropout, module.training) if layer else x
@@ -184,7 +190,7 @@ class RNN(RNNBase):
 
 
 class LSTM(RNNBase):
-    """Long short-term memory."""
+    """Long short-term memory. With `proj_size`, each hidden state is projected to that size."""
 
     def forward(self, input: Tensor | PackedSequence, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Any, Any]:
         """Each step's hidden state, and the last hidden and cell states of each layer and direction."""

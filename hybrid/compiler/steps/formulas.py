@@ -13,7 +13,7 @@ from operator import mul
 from typing import Any, TypeAlias
 
 from hybrid.compiler.steps import loops
-from hybrid.ir.base.sizes import Atom, Shape, Size, dim, evaluate, leaves, of_atom, product, stride_of, substitute
+from hybrid.ir.base.sizes import Atom, Shape, Size, as_atom, dim, evaluate, leaves, of_atom, product, stride_of, substitute
 from hybrid.ir.base.types import Several, TensorType
 from hybrid.ir.graph.builder import Builder, infer
 from hybrid.ir.graph.nodes import Node
@@ -138,6 +138,9 @@ class Formulas:
         if stroke.op not in ("slice", "place"):
             return tuple(unknown(position, may_follow=stroke.op != "conv") for position in range(len(table)))
         extents, sizes = operands[0].shape, []
+        for extent, part in zip(extents, operands[-1].shape if stroke.op == "place" else (), strict=False):
+            if (atom := as_atom(extent)) and atom in self._open:  # as padding is, it may be a fixed amount larger
+                self._open[atom] = functools.partial(self._padded, part, extent, self._open[atom])
         is_table = all(isinstance(each, int) for each in extents)  # as of positions, from which a length is cut
         for position, series in enumerate(table):
             extent, is_count = extents[position % len(extents)], position >= len(extents)
@@ -147,6 +150,10 @@ class Formulas:
                 hints = functools.partial(self._near_end, extent, series)
                 sizes.append(unknown(position, hints, not isinstance(extent, int) or (is_table and is_count)))
         return tuple(sizes)
+
+    def _padded(self, part: Size, whole: Size, others: Hints) -> Sequence[Size]:
+        part, gap = self._resolved(part), self._series(whole - part)[-1]
+        return others() if gap and isinstance(part, int) else [part + gap, *others()]
 
     def _near_end(self, extent: Size, series: Series) -> Sequence[Size]:
         gap = self._series(extent := self._resolved(extent))[-1] - series[-1]

@@ -14,10 +14,10 @@ from hybrid.compiler.authors import Author, author_of
 
 # Code of ours that computes from its arguments alone, or tells the trace what else it reads and does.
 _TRUSTED = re.compile(
-    r"hybrid(\.(core|ops|tensors|numpy_protocols|nn|ir|autograd|linalg|cuda|runtime|codegen"
+    r"hybrid(\.(core|ops|tensors|numpy_protocols|nn|ir|autograd|distributions|linalg|cuda|runtime|codegen"
     r"|compiler\.(steps|authors)|optim\.(?!lr_)\w+|cluster\.mpi)(\..+)?)?"
 )
-_READS_USERS_OBJECTS = ("hybrid.nn.", "hybrid.optim.", "hybrid.autograd.function")
+_READS_USERS_OBJECTS = ("hybrid.nn.", "hybrid.optim.", "hybrid.autograd.function", "hybrid.distributions")
 # Of this code, a step may call only an optimizer's `step` and `zero_grad` directly: the rest reports nothing.
 _INDIRECT = ("hybrid.optim.", "hybrid.runtime.", "hybrid.codegen.")
 _ORDINARY_DUNDERS = ("init", "new", "call", "class", "name", "len", "iter", "getitem", "setitem", "enter", "exit")

@@ -16,7 +16,7 @@ import numpy as np
 from hybrid.compiler.program import Program
 from hybrid.compiler.steps.formulas import GIVEN, Formulas, size_attributes, sizes_of
 from hybrid.compiler.steps.outlines import Family, Outline, Stroke, Work, constant_of
-from hybrid.ir.base.errors import ShapeError, TraceError, UnsupportedError
+from hybrid.ir.base.errors import Error, ShapeError, UnsupportedError
 from hybrid.ir.base.sizes import Shape, evaluate
 from hybrid.ir.base.types import Condition
 from hybrid.ir.graph.nodes import Node, dims_in
@@ -159,7 +159,7 @@ def _compiled(
     try:
         template = Template(outline, samples, declared)
         work = outline.work(values, template.varying, template.sizes, template.loose)
-    except (ShapeError, TraceError, UnsupportedError) as error:
+    except Error as error:
         raise _Obstacle(error) from None
     regions = (region.graph for node in work.graph.all_nodes() for region in node.regions)
     conditions = (condition for graph in (work.graph, *regions) for condition in graph.conditions)
