@@ -114,7 +114,7 @@ def test_declared_sizes_compile_once():
         lambda x: x * (3 if len(x) > 6 else 2),
         lambda x: x[: 2 if len(x) > 6 else None] + 1,
         lambda x: x.view(2, -1).sum(0) if len(x) > 6 else x.view(-1, 2).sum(0),
-        lambda x: sum(row * number for number, row in enumerate(x)),
+        pytest.param(lambda x: sum(row * number for number, row in enumerate(x)), marks=pytest.mark.slow),
         lambda x: x.mul_(2)[:1] * len(x),
     ],
 )
@@ -122,6 +122,7 @@ def test_comparisons_of_sizes_are_guards(function):
     compared(lambda: function, hy.randn, [(4, 2), (6, 2), (5, 2), (8, 2), (1, 2)], dynamic=True)
 
 
+@pytest.mark.slow
 def test_sizes_from_data_become_dynamic():
     step = compared(lambda: lambda x: x[x > 0].square().mean(), hy.randn, [(60,)] * 12, recompile_limit=4)
     assert len(step.programs) <= 4
@@ -148,3 +149,10 @@ def test_a_bad_size_raises_as_in_eager_mode():
 def test_bad_declarations_are_refused(dynamic, error):
     with pytest.raises(error, match="dynamic"):
         hy.jit(hy.exp, dynamic=dynamic)(hy.ones(2))
+
+
+def test_many_sizes_do_not_push_out_the_first_program():
+    step = hy.jit(lambda x: x + 1)
+    for size in range(2, 100):
+        step(hy.ones(size))
+    assert len(step.programs) == 2

@@ -1,5 +1,7 @@
 """Recurrent layers and long attention: their gradients are loops, in eager mode and under `jit`."""
 
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -12,7 +14,7 @@ from hybrid.nn import functional as F
 from tests.peers import assert_close, copy_weights, flattened
 
 slow = pytest.mark.slow
-WRAPS = [pytest.param(lambda function: function, id="eager"), pytest.param(hy.jit, id="jit")]
+WRAPS = [pytest.param(lambda function: function, id="eager", marks=slow), pytest.param(hy.jit, id="jit")]
 
 
 def normal(*shape):
@@ -59,6 +61,14 @@ def test_recurrent_layers_match_pytorch(wrap, name, options):
     assert_all_close(found, run(torch, theirs, *map(torch.tensor, (x, *starts))))
 
 
+def test_a_projecting_lstm_matches_pytorch():
+    def run(lib, layer):
+        return with_gradients(lib, flattened(layer(lib.tensor(normal(3, 2, 5)))), list(layer.parameters()))
+
+    ours, theirs = twins("LSTM", num_layers=2, bidirectional=True, proj_size=2)
+    assert_all_close(run(hy, ours), run(torch, theirs))
+
+
 def test_a_recurrent_gradient_has_a_gradient():
     def run(lib, layer):
         x = lib.tensor(normal(3, 2, 5), requires_grad=True)
@@ -82,6 +92,7 @@ def test_packed_sequences_match_pytorch(wrap, name):
     assert_all_close(wrap(run)(hy, ours, hy.tensor(x)), run(torch, theirs, torch.tensor(x)))
 
 
+@slow
 def test_a_step_has_as_many_kernels_at_any_length():
     layer = nn.LSTM(5, 6)
     step = hy.jit(lambda x: hy.autograd.grad(layer(x)[0].sum(), list(layer.parameters())), dynamic=False)
@@ -101,8 +112,9 @@ ATTENTION = {
 }
 
 
+@slow
 @pytest.mark.parametrize("wrap", WRAPS)
-@pytest.mark.parametrize("case", [pytest.param(case, marks=[slow] * (case != "causal")) for case in ATTENTION])
+@pytest.mark.parametrize("case", ATTENTION)
 def test_attention_in_blocks_matches_pytorch(wrap, case, monkeypatch):
     monkeypatch.setattr(long_attention, "_LEAST_SCORES", 0)
     options, mask, heads = ATTENTION[case]
@@ -126,3 +138,26 @@ def test_attention_in_blocks_has_a_second_gradient(monkeypatch):
     expected = run()
     monkeypatch.setattr(long_attention, "_LEAST_SCORES", 0)
     assert_all_close(run(), expected)
+
+
+GROWTH = """
+import pathlib, re, hybrid as hy
+
+def step(query, key, mask):
+    attention = hy.nn.functional.scaled_dot_product_attention
+    attention(query, key, key, mask, is_causal=True, enable_gqa=True).square().sum().backward()
+
+def peak_after(step, length):
+    step(*(hy.randn(1, heads, length, 32).requires_grad_() for heads in (4, 2)), hy.arange(length) % 7 != 3)
+    return int(re.search("VmHWM:(.*)kB", pathlib.Path("/proc/self/status").read_text())[1])
+
+step = {}(step)
+print(-peak_after(step, 800) + peak_after(step, 4096))
+"""
+
+
+@slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+@pytest.mark.parametrize("wrap", ["", "hy.jit"])
+def test_the_gradient_of_long_attention_takes_little_memory(wrap):
+    assert int(subprocess.check_output([sys.executable, "-c", GROWTH.format(wrap)])) < 60_000

@@ -13,7 +13,19 @@ from operator import mul
 from typing import Any, TypeAlias
 
 from hybrid.compiler.steps import loops
-from hybrid.ir.base.sizes import Atom, Shape, Size, as_atom, dim, evaluate, leaves, of_atom, product, stride_of, substitute
+from hybrid.ir.base.sizes import (
+    Atom,
+    Shape,
+    Size,
+    as_atom,
+    dim,
+    evaluate,
+    leaves,
+    of_atom,
+    product,
+    stride_of,
+    substitute,
+)
 from hybrid.ir.base.types import Several, TensorType
 from hybrid.ir.graph.builder import Builder, infer
 from hybrid.ir.graph.nodes import Node

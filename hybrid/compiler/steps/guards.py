@@ -9,6 +9,8 @@ from typing import Any
 
 import numpy as np
 
+from hybrid.core.size import Size
+
 PLAIN = frozenset({bool, int, float, complex, str, bytes, range, type(None), type(...), type(NotImplemented)})
 _SCALARS = PLAIN | {each for each in np.sctypeDict.values() if issubclass(each, np.number | np.bool_)}
 
@@ -27,7 +29,7 @@ def same(a: Any, b: Any) -> bool:
     """Whether `a` is `b`, or an immutable value that could stand for it."""
     if a is b or type(a) is not type(b):
         return a is b
-    if type(a) is tuple:
+    if type(a) in (tuple, Size):
         return len(a) == len(b) and (all(map(operator.is_, a, b)) or all(map(same, a, b)))
     return is_plain(a) and plain_key(a) == plain_key(b)
 
