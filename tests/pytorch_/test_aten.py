@@ -34,8 +34,8 @@ def places(x, limit):
 
 
 def pointwise(x):
-    unary = """abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor isinf isnan isfinite log log10 log1p
-        log2 logical_not neg reciprocal relu round rsqrt sigmoid sign sin sinh sqrt square tan tanh trunc"""
+    unary = """abs acos acosh asin asinh atan atanh ceil cos cosh erf exp expm1 floor isinf isnan isfinite log log10
+        log1p log2 logical_not neg reciprocal relu round rsqrt sigmoid sign sin sinh sqrt square tan tanh trunc"""
     binary = """add sub rsub mul div atan2 eq ne lt le gt ge fmod remainder maximum minimum max min pow floor_divide
         logical_and logical_or logical_xor true_divide isclose"""
     y, n = x.flip(1), (x * 9).long()
