@@ -2,9 +2,9 @@
 
 python -m benchmarks.pytorch_models [--kernels] [MODEL ...]
 
-Each route has its own process, whose cache starts empty. Compiling counts from the loaded model, or the ONNX file, to the
-first result. hybrid's programs have dynamic sizes, as the ONNX files do; Inductor gets fixed ones, at which it is
-fastest. Rounds are interleaved, and each route's best median counts. Run nothing else meanwhile.
+Each route has its own process, whose cache starts empty. Compiling counts from the loaded model, or the ONNX file,
+to the first result. hybrid's programs have dynamic sizes, as the ONNX files do; Inductor gets fixed ones, at which it
+is fastest. Rounds are interleaved, and each route's best median counts. Run nothing else meanwhile.
 With --kernels nothing is timed, and the kernels of hybrid's two routes are compared.
 """
 
@@ -43,11 +43,15 @@ def module(name: str) -> Any:
     torch.manual_seed(0)
     makers = {
         "resnet50": lambda: hub.AutoModelForImageClassification.from_pretrained("microsoft/resnet-50"),
-        "mobilenetv2": lambda: calibrated(hub.MobileNetV2ForImageClassification(hub.MobileNetV2Config(num_labels=1000))),
-        "minilm": lambda: hub.AutoModel.from_pretrained("sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False),
+        "mobilenetv2": lambda: calibrated(
+            hub.MobileNetV2ForImageClassification(hub.MobileNetV2Config(num_labels=1000))
+        ),
+        "minilm": lambda: hub.AutoModel.from_pretrained(
+            "sentence-transformers/all-MiniLM-L6-v2", add_pooling_layer=False
+        ),
         "dinov2": lambda: hub.AutoModel.from_pretrained("facebook/dinov2-small"),
         "distilgpt2": lambda: hub.AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2", use_cache=False),
-    }  # fmt: skip
+    }
 
     class FirstOutput(torch.nn.Module):
         def __init__(self) -> None:

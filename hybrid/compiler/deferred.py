@@ -21,6 +21,16 @@ MAX_PROGRAMS = 8  # past these, compiling for ever new shapes would cost more th
 _CHAINED = ("train", "eval", "to", "cpu", "cuda", "half", "bfloat16", "float", "double", "apply", "requires_grad_")
 
 
+def _is_used_up(record: tape.Record) -> bool:
+    """Whether a backward pass has been through it, so that no other can."""
+    pending, seen = [record], {record}
+    while pending and not pending[-1].freed:
+        new = set(filter(None, pending.pop().parents)) - seen
+        pending += new
+        seen |= new
+    return bool(pending)
+
+
 class CompiledFunction:
     """`step` is the function under `jit`, with its `programs` and `reasons`."""
 
@@ -28,7 +38,7 @@ class CompiledFunction:
         functools.update_wrapper(self, getattr(function, "forward", function), updated=())
         self._function, self._settings = function, (isa, threads)
         self.step: CompiledStep = jit(function, isa=isa, threads=threads)
-        self._is_whole_step = False
+        self._is_whole_step: bool | None = None  # until its first call with gradients
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         if active_trace.get() or len(self.step.programs) >= MAX_PROGRAMS:
@@ -36,8 +46,9 @@ class CompiledFunction:
         if not tape.grad_mode.get() or self._is_whole_step:
             return self.step(*args, **options)
         returned = self._function(*args, **options)
-        records = [record for x in nests.leaves(returned) if dispatch.is_tensor(x) and (record := x.grad_fn)]
-        self._is_whole_step = bool(records) and all(each.freed for each in records)  # it has called backward itself
+        if self._is_whole_step is None:
+            records = [record for x in nests.leaves(returned) if dispatch.is_tensor(x) and (record := x.grad_fn)]
+            self._is_whole_step = bool(records) and all(map(_is_used_up, records))
         return returned
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:
@@ -51,6 +62,9 @@ class CompiledModule(Module):
     """Stands for `_orig_mod`: all its attributes but `forward` are that module's own."""
 
     __slots__ = ("_orig_mod", "forward")
+
+    def __new__(cls, *args: Any) -> CompiledModule:
+        return object.__new__(cls)  # without tables of its own
 
     def __init__(self, module: Any, isa: str | None, threads: int | None) -> None:
         object.__setattr__(self, "_orig_mod", module)

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import inspect
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -15,9 +16,11 @@ from hybrid.compiler.snapshot import Snapshot
 from hybrid.compiler.stateful import Buffer, MoreState, StateTrace, Way, buffers_of
 from hybrid.compiler.witness import Witness
 from hybrid.core import dispatch, tape
+from hybrid.core.nests import Form, Nests, described, renamed
 from hybrid.core.torch_tensors import as_array, is_torch_model, is_torch_tensor
 from hybrid.ir.base.errors import ArgumentError, TraceError
 from hybrid.ir.base.types import TensorType
+from hybrid.ir.graph.interface import Interface
 from hybrid.ir.graph.nodes import Graph, bind_dims
 from hybrid.ir.graph.state import NEW, keeping
 from hybrid.ir.graph.verify import verify
@@ -95,14 +98,18 @@ def _runner(
             given = stand_ins(parameters)
             untouched = dict(zip(map(dispatch.value_of, given), parameters, strict=True))
             returned = function(*given)
-            results = [dispatch.value_of(each) for each in _returned_tensors(returned)]
+            form, tensors = _returned_tensors(returned, names)
+            results = [dispatch.value_of(each) for each in tensors.values()]
             state = recorder.new_state()
             ends = [untouched.get(node, node) for node in map(dispatch.value_of, given)]
             refuse_lost_writes(parameters, ends, [*results, *state.values()])
-        graph = recorder.builder.finish(results, names or getattr(returned, "_fields", None))
-        if not state:
-            return graph
-        return recorder.builder.finish([*results, *state.values()], [*graph.output_names, *(NEW + x for x in state)])
+        graph = recorder.builder.finish(results, names or list(tensors))
+        if state:
+            graph = recorder.builder.finish(
+                [*results, *state.values()], [*graph.output_names, *(NEW + x for x in state)]
+            )
+        nests = Nests({"kind": "dict", "keys": list(inputs), "items": list(inputs)}, form)
+        return graph if form is None else replace(graph, interface=Interface(nests.as_metadata()))
 
     return run
 
@@ -121,9 +128,21 @@ def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
     return names
 
 
-def _returned_tensors(returned: Any) -> list[Any]:
-    tensors = list(returned) if isinstance(returned, tuple | list) else [returned]
-    if not tensors or not all(map(dispatch.is_tensor, tensors)):
-        kinds = ", ".join(type(each).__name__ for each in tensors) or "nothing"
-        raise TraceError(f"a traced function must return a tensor or a tuple of tensors, got {kinds}")
-    return tensors
+def _returned_tensors(returned: Any, names: Sequence[str] | None) -> tuple[Form, dict[str, Any]]:
+    """The form of a nest, or None for a tensor or a row of them, and the tensors by their default names."""
+    row = list(returned) if isinstance(returned, tuple | list) else [returned]
+    if row and all(map(dispatch.is_tensor, row)):
+        numbered = ["output" if len(row) == 1 else f"output{number}" for number in range(len(row))]
+        return None, dict(zip(getattr(returned, "_fields", numbered), row, strict=True))
+    tensors: dict[str, Any] = {}
+    with suppress(ArgumentError):
+        form = described(returned, "", tensors)
+        if tensors and all(map(dispatch.is_tensor, tensors.values())) and not _has_numbers(form):
+            return renamed(form, dict(zip(tensors, names or (), strict=False))), tensors
+    kinds = ", ".join(type(each).__name__ for each in row) or "nothing"
+    raise TraceError(f"a traced function must return a tensor or a tuple of tensors, or nests of them, got {kinds}")
+
+
+def _has_numbers(form: Form) -> bool:
+    """None may stand among the tensors. A number would look computed, and be fixed."""
+    return isinstance(form, dict) and (form.get("value") is not None or any(map(_has_numbers, form.get("items", ()))))

@@ -57,6 +57,8 @@ def entries_of(nest: Any) -> dict[Any, Any] | None:
 
 
 def _kind_of(nest: Any) -> str:
+    if isinstance(nest, Record):
+        return "record"
     if dataclasses.is_dataclass(nest):
         return f"{type(nest).__module__}.{type(nest).__qualname__}"
     if isinstance(nest, tuple):
@@ -96,6 +98,12 @@ def mapped(nest: Any, change: Callable[[Any], Any]) -> Any:
     if dataclasses.is_dataclass(nest) or hasattr(nest, "_fields"):
         return type(nest)(**entries)  # type: ignore[operator]
     return entries if isinstance(nest, Mapping) else type(nest)(entries.values())
+
+
+def renamed(form: Form, names: Mapping[str, str]) -> Form:
+    if isinstance(form, str):
+        return names.get(form, form)
+    return {**form, "items": [renamed(item, names) for item in form["items"]]} if "items" in form else form
 
 
 class Nests(NamedTuple):

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 _MODULES_OWN = vars(torch.nn.Module()).keys()
+_NUMBERS = (torch.Tensor, tuple, int, float, torch.SymInt, type(None))
 
 
 class Assignments:
@@ -30,6 +31,8 @@ class Assignments:
     def others(self) -> Iterator[str]:
         """The names of all else that has changed, and that a later call could see."""
         for path, module, buffers, attributes in self._modules:
+            if isinstance(module, torch.nn.RNNBase):  # it lists its weights anew when export stands in for them
+                continue
             old, new = buffers | attributes, module._buffers | _attributes(module)
             yield from (f"{path}.{name}".lstrip(".") for name in new if not _same(old.get(name), new[name]))
 
@@ -58,12 +61,9 @@ class _Container:
 
 def _attributes(module: torch.nn.Module) -> dict[str, Any]:
     """Those that can carry numbers from one call to the next."""
-    own = {name: x for name, x in vars(module).items() if name not in _MODULES_OWN and not name.startswith("_flat_w")}
+    own = {name: x for name, x in vars(module).items() if name not in _MODULES_OWN}
     kept = {name: _Container(x) for name, x in own.items() if type(x) in (list, dict)}
     return kept | {name: x for name, x in own.items() if isinstance(x, _NUMBERS)}
-
-
-_NUMBERS = (torch.Tensor, tuple, int, float, torch.SymInt, type(None))
 
 
 def _same(old: Any, new: Any) -> bool:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import inspect
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any
 
@@ -18,6 +18,7 @@ from hybrid.ir.base.errors import ArgumentError, Error, TraceError
 from hybrid.ir.base.sizes import as_atom, evaluate, leaves
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.nodes import Graph, Port, bind_dims
+from hybrid.pytorch.assignments import Assignments
 from hybrid.pytorch.decomposing import runnable
 from hybrid.pytorch.examples import declared_types, described_arguments, type_of_example
 from hybrid.pytorch.importer import Edge, graph_of, imported
@@ -42,43 +43,77 @@ def trace(
     examples = {name: type_of_example(x) for name, x in tensors.items()}
     types = declared_types(form, examples, dynamic)
     dims = bind_dims([Port(name, *each) for name, each in types.items()], {}, [x.shape for x in examples.values()])
-    flat, dims = _Flat(model, args, kwargs), _general(dims)
-    stand_ins = tuple(_stand_in(each, dims) for each in types.values())
+    graph = _graph(call := _Call(model, args, kwargs), form, types, _general(dims), output_names)
+    if changed := call.changed:
+        twice = _graph(_Call(model, args, kwargs, times=2), form, types, _general(dims), None)
+        count = len(call.names)
+        if twice.results[:count] != twice.results[count : 2 * count]:
+            raise TraceError(
+                f"a second call would differ from the first, since the model changes {changed}; only a buffer that "
+                "keeps its type and shape can be state"
+            )
+    return graph
+
+
+def _graph(
+    call: _Call, form: Form, types: Mapping[str, TensorType], dims: Mapping[str, int], names: Sequence[str] | None
+) -> Graph:
+    flat, stand_ins = _Flat(call), tuple(_stand_in(each, dims) for each in types.values())
     axes = tuple({a: Dim.AUTO for a, n in enumerate(each.shape) if not isinstance(n, int)} for each in types.values())
     with _exporting(flat):
         exported = torch.export.export(flat, stand_ins, dynamic_shapes=(axes,) if dims else None, strict=False)
         program = runnable(exported)
     sources = [f"L['tensors'][{number}]" for number in range(len(types))]
-    edge = Edge(Nests(form, flat.outputs[0]), types, list(flat.outputs[1]), sources, _ROOT + ".")
-    return imported(program, edge.renamed(output_names), exported._guards_code)
+    edge = Edge(Nests(form, call.form), types, call.names, sources, _ROOT + ".")
+    return imported(program, edge.renamed(names), exported._guards_code)
+
+
+class _Call:
+    """The model as a function of its tensors, so that `torch.export` need not know the classes around them.
+
+    Two calls in a row, from the same buffers, show whether what else the first one changes matters.
+    """
+
+    def __init__(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any], times: int = 1) -> None:
+        self.module: torch.nn.Module = getattr(model, "__self__", model)
+        self._model, self._examples, self._times = model, (tuple(args), dict(kwargs)), times
+        self.form: Form = None  # of what it returned
+        self.names: list[str] = []  # of the tensors in that
+        self.changed: list[str] = []
+
+    def __call__(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        before, ports = Assignments(self.module), dict[str, Any]()
+        starts = [(each, each.clone()) for each in self.module.buffers() if self._times > 1]
+        try:
+            results = self._once(tensors, before)
+            self.changed = list(before.others())
+            if self._times > 1:
+                for buffer, start in starts:
+                    buffer.copy_(start)
+                results = results, self._once(tensors, before)
+        finally:
+            before.undo()
+        self.form, self.names = described(results, "", ports), list(ports)
+        return tuple(ports.values())
+
+    def _once(self, tensors: Sequence[torch.Tensor], before: Assignments) -> Any:
+        given = (each.clone() if self._times > 1 else each for each in tensors)
+        positional, named = mapped(self._examples, lambda _: next(given))
+        results = _plain(self._model(*positional, **named))
+        if self._times > 1 or any(before.others()):  # a result may be a buffer that is about to be written
+            results = mapped(results, torch.clone)
+        before.write_to_buffers()
+        return results
 
 
 class _Flat(torch.nn.Module):
-    """The model as a function of its tensors, so that `torch.export` need not know the classes around them."""
-
-    def __init__(self, model: Any, args: Sequence[Any], kwargs: Mapping[str, Any]) -> None:
+    def __init__(self, call: _Call) -> None:
         super().__init__()
-        self.add_module(_ROOT, getattr(model, "__self__", model))
-        found: list[Any] = []
-        self._found = lambda: found  # export undoes changes to a module's own attributes
-
-        def call(*tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-            given = iter(tensors)
-            positional, named = mapped((tuple(args), dict(kwargs)), lambda _: next(given))
-            ports: dict[str, Any] = {}
-            found[:] = described(_plain(model(*positional, **named)), "", ports), list(ports)
-            return tuple(ports.values())
-
-        self._call: Callable[..., tuple[torch.Tensor, ...]] = call
-
-    @property
-    def outputs(self) -> tuple[Form, list[str]]:
-        """The form of what the model returned, and the names of its tensors."""
-        form, names = self._found()
-        return form, names
+        self.add_module(_ROOT, call.module)
+        self._call = call
 
     def forward(self, *tensors: torch.Tensor) -> tuple[torch.Tensor, ...]:
-        return self._call(*tensors)
+        return self._call(tensors)
 
 
 def _plain(result: Any) -> Any:
@@ -129,14 +164,21 @@ def _stand_in(declared: TensorType, dims: Mapping[str, int]) -> torch.Tensor:
     return torch.empty(shape, dtype=getattr(torch, declared.dtype.name))
 
 
+def _recurrent_shapes(x: torch.Tensor, given: Any, *settings: Any) -> tuple[torch.Tensor, ...]:
+    """Tells export the results' shapes. PyTorch's own rule walks the sequence, which fixes its length."""
+    states, bidirectional = [given] if isinstance(given, torch.Tensor) else given, settings[-2]
+    shapes = [(*x.shape[:2], states[0].shape[2] * (1 + bidirectional)), *(each.shape for each in states)]
+    return tuple(x.new_full(shape, torch.nan) for shape in shapes)
+
+
 @contextmanager
 def _exporting(model: torch.nn.Module) -> Iterator[None]:
     """In eval mode, and with recurrent layers that do not fix the length of their sequences."""
     modes = {module: module.training for module in model.modules()}
     with ExitStack() as stack:
-        if any(isinstance(module, torch.nn.RNNBase) for module in modes):
-            stack.enter_context(_patches.register_lstm_while_loop_decomposition())
-            stack.enter_context(_patches.register_gru_while_loop_decomposition())
+        for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
+            op = getattr(torch.ops.aten, name).input
+            stack.enter_context(_patches._register_rnn_while_loop_decomposition(op, _recurrent_shapes))
         try:
             model.eval()
             with torch.no_grad():

@@ -12,8 +12,8 @@ from functools import reduce
 from typing import Any
 
 from hybrid.ir.base.errors import UnsupportedError
-from hybrid.ir.base.sizes import Shape
-from hybrid.pytorch.sizes import NUMBERS, require
+from hybrid.ir.base.sizes import Shape, leaves, maximum, minimum, of_atom, substitute
+from hybrid.pytorch.sizes import NUMBERS, Test, require
 
 _OPERATORS = {
     "Add": "add", "Sub": "sub", "Mult": "mul", "FloorDiv": "floordiv", "Mod": "mod", "Div": "truediv", "USub": "neg",
@@ -22,6 +22,7 @@ _OPERATORS = {
 }  # fmt: skip
 _CALLS = {"max": "sym_max", "min": "sym_min", "float": "sym_float", "int": "sym_int", "sqrt": "_sym_sqrt"}
 _LONGEST, _HIGHEST_POWER = 20_000, 8
+_LARGER = (2, 3, 1009)
 
 
 def require_guard(code: str, shapes: Mapping[str, Shape]) -> None:
@@ -31,7 +32,19 @@ def require_guard(code: str, shapes: Mapping[str, Shape]) -> None:
     except (SyntaxError, LookupError, TypeError, ValueError, ArithmeticError, RecursionError):
         raise UnsupportedError(f"the exported program has a guard that is not supported: {code[:200]}") from None
     sizes = re.sub(r"(L\[.*?)\.size\(\)\[(\d+)\]", lambda found: str(_shape(found[1], shapes)[int(found[2])]), code)
+    test = _open_to_ones(test) if isinstance(test, Test) and "==" not in code else test
     require(test, f"the model was exported for sizes with {sizes}")
+
+
+def _open_to_ones(test: Test) -> Test:
+    """A size of 1 runs the code for larger ones, so it passes a guard that those pass, such as `n != batch * n`.
+
+    PyTorch leaves these behind when it compares strides.
+    """
+    if len(dims := sorted(leaves(test.margin))) < 2:
+        return test
+    larger = (minimum(1 - of_atom(dim), *(substitute(test.margin, {dim: n}) for n in _LARGER)) for dim in dims)
+    return Test(maximum(test.margin, *larger))
 
 
 def _shape(source: str, shapes: Mapping[str, Shape]) -> Shape:

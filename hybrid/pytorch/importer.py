@@ -16,7 +16,7 @@ from hybrid.compiler.dynamic_axes import stand_ins
 from hybrid.compiler.input_writes import refuse_lost_writes
 from hybrid.core import dispatch, tape
 from hybrid.core.generator import new_key
-from hybrid.core.nests import Form, Nests, described
+from hybrid.core.nests import Nests, described, renamed
 from hybrid.core.torch_tensors import as_array
 from hybrid.ir.base.errors import ArgumentError, ShapeError, TraceError, UnsupportedError
 from hybrid.ir.base.pages import paged_copy
@@ -53,14 +53,8 @@ class Edge(NamedTuple):
             return self
         if isinstance(outputs, str) or len(outputs) != len(self.outputs):
             raise ArgumentError(f"output_names: expected a name for each of {list(self.outputs)}, got {outputs!r}")
-        form = _renamed(self.nests.outputs, dict(zip(self.outputs, outputs, strict=True)))
+        form = renamed(self.nests.outputs, dict(zip(self.outputs, outputs, strict=True)))
         return self._replace(nests=self.nests._replace(outputs=form), outputs=outputs)
-
-
-def _renamed(form: Form, names: Mapping[str, str]) -> Form:
-    if isinstance(form, str):
-        return names[form]
-    return {**form, "items": [_renamed(item, names) for item in form["items"]]} if "items" in form else form
 
 
 def graph_of(
@@ -152,7 +146,7 @@ def _own_types(examples: Mapping[str, Any]) -> dict[str, TensorType]:
 
 def imported(program: ExportedProgram, edge: Edge, guards: Sequence[str]) -> Graph:
     """The graph of a program that is `runnable`."""
-    interpreter.require_supported(program.graph_module)
+    interpreter.require_supported(program.graph_module, root=edge.root.rstrip("."))
     specs, examples, trace = program.graph_signature, _examples_in(program), ImportTrace()
     if strangers := {
         each.kind.name for each in specs.input_specs if each.kind not in (*_WEIGHTS, InputKind.USER_INPUT)

@@ -30,7 +30,6 @@ Table: TypeAlias = Mapping[str, Callable[..., Any]]
 
 # They say where and how PyTorch keeps a tensor, which changes no element.
 _PLACEMENT = {"layout", "device", "pin_memory", "memory_format", "non_blocking", "implicit", "sparse_grad"}
-_LIBRARIES = (os.path.dirname(torch.__file__) + os.sep, os.path.dirname(__file__) + os.sep)
 
 
 def name_of(target: Any) -> str:
@@ -64,13 +63,13 @@ def calls_in(module: fx.GraphModule) -> Iterator[fx.Node]:
     return (node for graph in graphs for node in graph.nodes if node.op.startswith("call_"))
 
 
-def require_supported(module: fx.GraphModule, extra: Mapping[str, Any] = {}) -> None:
+def require_supported(module: fx.GraphModule, extra: Mapping[str, Any] = {}, root: str = "") -> None:
     """Names all the operators that are missing, each with its first place."""
     missing: dict[str, Origin] = {}
     for node in calls_in(module):
         if node.op != "call_function" or not entry_of(node.target, extra):
             named = isinstance(node.target, OpOverload | str)
-            missing.setdefault(str(node.target) if named else name_of(node.target), origin_of(node))
+            missing.setdefault(str(node.target) if named else name_of(node.target), origin_of(node, root))
     if missing:
         lines = "".join(f"\n  {name}" + (f" (at {at})" if any(at) else "") for name, at in sorted(missing.items()))
         raise UnsupportedError(f"the model uses operators that are not supported:{lines}")
@@ -80,7 +79,8 @@ def require_supported(module: fx.GraphModule, extra: Mapping[str, Any] = {}) -> 
 def _source_in(stack: str) -> str:
     """The innermost line of the model's own code, if it has any."""
     frames = re.findall(r'File "([^"\n]*)", line (\d+)', stack)
-    own = [frame for frame in frames if not frame[0].startswith(_LIBRARIES)]
+    frames = [frame for frame in frames if os.path.dirname(frame[0]) != os.path.dirname(__file__)]
+    own = [frame for frame in frames if not frame[0].startswith(os.path.dirname(torch.__file__) + os.sep)]
     return ":".join((own or frames or [()])[-1])
 
 

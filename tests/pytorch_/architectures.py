@@ -129,7 +129,9 @@ ARCHITECTURES = {
     "swin": vision("SwinModel", 32, image_size=32, embed_dim=8, depths=[2], num_heads=[2], window_size=4),
     "resnet": vision("ResNetForImageClassification", **RESNET),
     "convnextv2": vision("ConvNextV2Model", num_stages=2, hidden_sizes=[8, 16], depths=[1, 1]),
-    "segformer": vision("SegformerForSemanticSegmentation", num_encoder_blocks=2, depths=[1, 1], hidden_sizes=[8, 16]),
+    "segformer": vision(
+        "SegformerForSemanticSegmentation", num_encoder_blocks=2, depths=[1, 1], hidden_sizes=[8, 16], sr_ratios=[2, 1]
+    ),
     "clip": Design(
         built("CLIPModel", {"text_config": {**SMALL, "vocab_size": 99, "eos_token_id": 2}, "vision_config": PATCHES}),
         clip_inputs,
@@ -138,21 +140,28 @@ ARCHITECTURES = {
     "wav2vec2": speech("Wav2Vec2ForCTC"),
     "wavlm": speech("WavLMModel"),
     "whisper": Design(
-        built("WhisperModel", {**SEQUENCES, **TOKEN_IDS, "vocab_size": 99, "num_mel_bins": 8, "max_source_positions": 20}),
+        built(
+            "WhisperModel", {**SEQUENCES, **TOKEN_IDS, "vocab_size": 99, "num_mel_bins": 8, "max_source_positions": 20}
+        ),
         whisper_inputs,
         {"input_features": BATCH, "decoder_input_ids": TEXT},
     ),
     "yolos": vision("YolosForObjectDetection", 24, **{**PATCHES, "image_size": [16, 16]}, num_detection_tokens=5),
     "detr": vision("DetrForObjectDetection", 32, **SEQUENCES, backbone_config=backbone(2), num_queries=5),
     "deformable_detr": vision(
-        "DeformableDetrForObjectDetection", 32, **SEQUENCES, backbone_config=backbone(1, 2), num_feature_levels=2, num_queries=5
+        "DeformableDetrModel",
+        32,
+        **SEQUENCES,
+        backbone_config=backbone(1, 2),
+        num_feature_levels=2,
+        num_queries=5,
     ),
     "timm_efficientnet": from_timm("test_efficientnet"),
     "timm_byobnet": from_timm("test_byobnet", 64),
     "timm_nfnet": from_timm("test_nfnet", 64),
     "timm_eva": from_timm("eva02_tiny_patch14_224", 28, img_size=28, depth=1, embed_dim=48),
     "timm_mixer": from_timm("gmixer_12_224", 32, img_size=32, num_blocks=1, embed_dim=32),
-}  # fmt: skip
+}
 
 
 def check(design, sizes=SIZES):

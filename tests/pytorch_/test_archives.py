@@ -72,7 +72,7 @@ class Touch:
     ("old", "new"),
     [
         ("Symbol(", "CODE or Symbol("),
-        ("Symbol(", "Max(\"CODE\", 1) + Symbol("),
+        ("Symbol(", 'Max("CODE", 1) + Symbol('),
         ("(L['x']", "CODE or (L['x']"),
         ("torch.ops.aten.linear.default", "torch.os.system"),
         ("torch.ops.aten.linear.default", "torch.ops.aten.save.default"),
@@ -85,7 +85,9 @@ def test_code_in_the_graph_is_refused(saved, tmp_path, old, new):
     def in_json(text):
         return json.dumps(text.replace("CODE", f"open('{tmp_path}/ran', 'w')"))[1:-1].replace("\\u0000", '"').encode()
 
-    path = rewritten(saved[0], tmp_path / "bad.pt2", "models/model.json", lambda x: x.replace(in_json(old), in_json(new)))
+    path = rewritten(
+        saved[0], tmp_path / "bad.pt2", "models/model.json", lambda x: x.replace(in_json(old), in_json(new))
+    )
     with pytest.raises((hy.FormatError, hy.UnsupportedError), match="cannot load"):
         load_program(path)
     assert not (tmp_path / "ran").exists()
@@ -94,7 +96,9 @@ def test_code_in_the_graph_is_refused(saved, tmp_path, old, new):
 def test_pickles_are_never_read(saved, tmp_path):
     path = rewritten(saved[0], tmp_path / "a.pt2", "model.pt", lambda _: pickle.dumps(Touch(tmp_path / "ran")))
     assert len(load_program(path).inputs) == 2
-    path = rewritten(saved[0], tmp_path / "b.pt2", "weights_config.json", lambda x: x.replace(b'e": false', b'e": true'))
+    path = rewritten(
+        saved[0], tmp_path / "b.pt2", "weights_config.json", lambda x: x.replace(b'e": false', b'e": true')
+    )
     with pytest.raises(hy.UnsupportedError, match="pickled object"):
         load_program(path)
     assert not (tmp_path / "ran").exists()

@@ -60,6 +60,14 @@ def pointwise(x):
     yield from (x.where(x > y, 2), x.masked_fill(x > 0, -math.inf), x.half().float(), x.view(torch.int32), x.type_as(n))
 
 
+def rarer(x):
+    y, n = x.flip(1), places(x, 5)
+    yield from (getattr(torch, name)(x) for name in ("exp2", "signbit", "lgamma", "erfc", "erfinv"))
+    yield from (getattr(torch, name)(x, y) for name in ("hypot", "copysign", "fmax", "fmin"))
+    yield from (*x.cummax(1), *x.cummin(0), x.logcumsumexp(1), *x.kthvalue(3), x.histc(4, -1, 2), x.abs().digamma())
+    yield from (n.flatten().bincount(), torch.isin(n, torch.tensor([1, 3])))
+
+
 def activations(x):
     names = "gelu silu relu6 leaky_relu softplus logsigmoid hardsigmoid hardswish mish elu selu celu hardtanh softsign"
     yield from (getattr(F, name)(x * 3) for name in names.split())
@@ -296,7 +304,7 @@ def gradients(x):
 
 
 GROUPS = [
-    pointwise, activations, views, writes, indices, reductions, creation, norms, attention, windows, resampling,
+    pointwise, rarer, activations, views, writes, indices, reductions, creation, norms, attention, windows, resampling,
     complex_numbers, gradients,
 ]  # fmt: skip
 

@@ -37,11 +37,15 @@ def nested_inputs(rows):
     return (x, {"a": a, "b": (b, c)}, 2), {"shift": torch.randn(3)}
 
 
+@pytest.mark.slow
 def test_a_module_compiles_as_in_eval_mode_and_stays_as_it_was():
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.ReLU(inplace=True), nn.Dropout())
     graph = hy.trace(model, np.zeros((1, 3), np.float32), dynamic=[BATCH])
     assert all(each.training for each in model.modules())
-    assert [member.names[0] for member in graph.members] == [*dict(model.named_parameters()), *dict(model.named_buffers())]
+    assert [member.names[0] for member in graph.members] == [
+        *dict(model.named_parameters()),
+        *dict(model.named_buffers()),
+    ]
     program, x = hy.compile(graph), torch.randn(5, 3)
     assert_close(program(x), model.eval()(x))
     assert type(program(x.numpy())) is np.ndarray and type(program(hy.tensor(x.numpy()))) is hy.Tensor
@@ -64,7 +68,9 @@ def test_nests_go_in_and_out_and_are_saved(exported, tmp_path):
     args, kwargs = nested_inputs(2)
     if exported:
         rows = {0: Dim("batch")}
-        program = hy.compile(export(Nested(), args, kwargs, dynamic_shapes=(rows, {"a": rows, "b": (rows, rows)}, None, None)))
+        program = hy.compile(
+            export(Nested(), args, kwargs, dynamic_shapes=(rows, {"a": rows, "b": (rows, rows)}, None, None))
+        )
     else:
         program = hy.compile(Nested(), *args, kwargs=kwargs, dynamic=[BATCH, BATCH, None])
     assert [port.name for port in program.inputs] == ["x", "more.a", "more.b.0", "more.b.1", "shift"]
@@ -82,7 +88,7 @@ def test_nests_go_in_and_out_and_are_saved(exported, tmp_path):
         program(x, more, 3, **kwargs)
     with pytest.raises(hy.ArgumentError, match=r"more\.b: expected the entries"):
         program(x, {**more, "b": ()}, scale, **kwargs)
-    assert hy.inspect.compare(program, x, more, **kwargs) is not None
+    assert_close(torch.tensor(hy.inspect.values(program, "y", x, more, **kwargs)["y"]), expected["y"])
 
 
 @pytest.mark.slow
@@ -92,8 +98,11 @@ def test_a_decoder_gives_its_record_and_its_cache():
     model = transformers.GPT2LMHeadModel(transformers.GPT2Config(n_embd=8, n_layer=1, n_head=2, vocab_size=20)).eval()
     ids = torch.tensor([[1, 2, 3]])
     program, expected = hy.compile(model, ids), model(ids)
-    assert type(result := program(ids)) is type(expected)
-    assert_close((result.logits, result.past_key_values[0][0]), (expected.logits, expected.past_key_values.layers[0].keys))
+    result = program(ids)
+    assert type(result) is type(expected)
+    assert_close(
+        (result.logits, result.past_key_values[0][0]), (expected.logits, expected.past_key_values.layers[0].keys)
+    )
     record = program(ids.numpy())
     assert record.logits is record[0] is record["logits"]
     assert ("transformer.wte.weight", "lm_head.weight") in [each.names for each in hy.trace(model, ids).members]
@@ -135,6 +144,31 @@ def test_changed_buffers_become_state():
 
 
 @pytest.mark.slow
+def test_what_else_a_call_leaves_behind_must_not_matter():
+    class Keeping(nn.Module):
+        def __init__(self, uses):
+            super().__init__()
+            self.uses, self.seen, self.calls = uses, None, 0
+
+        def forward(self, x):
+            y = self.uses(self, x)
+            self.seen, self.calls = x * 2, self.calls + 1
+            return y
+
+    x, model = torch.ones(2), Keeping(lambda self, x: x + 1)
+    assert hy.compile(model, x)(x).tolist() == [2, 2] and (model.seen, model.calls) == (None, 0)
+    for uses in (lambda self, x: x + self.calls, lambda self, x: x if self.seen is None else x + self.seen):
+        with pytest.raises(hy.TraceError, match="second call would differ"):
+            hy.trace(Keeping(uses), x)
+
+
+def test_our_own_functions_return_nests():
+    program = hy.compile(lambda x: ({"twice": x * 2}, None), x := np.ones(2, np.float32))
+    result, nothing = program(x)
+    assert result["twice"].tolist() == [2, 2] and nothing is None and program.outputs[0].name == "output0.twice"
+
+
+@pytest.mark.slow
 def test_an_input_is_reworked_but_never_filled():
     x = torch.ones(3)
     assert hy.compile(Function(lambda x: x.mul_(2) + 1), x)(x).tolist() == [3] * 3 and x.tolist() == [1] * 3
@@ -173,6 +207,8 @@ def test_sizes_from_data_and_the_models_checks():
 @pytest.mark.parametrize("kind", [nn.LSTM, nn.GRU, nn.RNN])
 def test_recurrent_layers_are_loops(kind):
     model = kind(3, 4, 2, batch_first=True, bidirectional=True, **({"proj_size": 2} if kind is nn.LSTM else {}))
+    if kind is nn.GRU:  # a write through a view, so that PyTorch rewrites the graph
+        model.register_forward_hook(lambda module, inputs, output: output[0].__setitem__(0, 1))
     graph = hy.trace(model, torch.ones(2, 5, 3), dynamic=[{0: "batch", 1: "length"}])
     assert sum(node.op == "while" for node in graph.nodes) == 4
     assert_close(hy.compile(graph)(x := torch.randn(3, 7, 3)), model(x))
@@ -199,9 +235,13 @@ def test_a_python_branch_on_a_size_is_checked_at_each_call(exported):
 
 @pytest.mark.slow
 def test_what_cannot_be_imported_is_named():
+    class Rare(nn.Module):
+        def forward(self, x):
+            return torch.special.airy_ai(torch.linalg.qr(x)[0])
+
     x = torch.ones(3, 3)
     with pytest.raises(hy.UnsupportedError, match=r"(?s)linalg_qr.*test_importing.py:\d+.*special_airy_ai"):
-        hy.trace(Function(lambda x: torch.special.airy_ai(torch.linalg.qr(x)[0])), x)
+        hy.trace(Rare(), x)
     with pytest.raises(hy.TraceError, match="cannot capture"):
         hy.trace(Function(lambda x: x if x.sum() > 0 else -x), x)
     with pytest.raises(hy.ShapeError, match="axis 1 of 'input' cannot be width"):

@@ -12,9 +12,9 @@ from hybrid.ir.base.dtypes import DType, float64
 from hybrid.ir.base.errors import UnsupportedError
 from hybrid.ir.base.sizes import Size
 from hybrid.ops import creation, indexing, shapes
+from hybrid.ops.elementary import atan2
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
-from hybrid.pytorch.operators.pointwise import atan2
 from hybrid.pytorch.operators.registry import ON_COMPLEX, operator, operators
 from hybrid.pytorch.values import Complex, shape_of
 from hybrid.tensors import Tensor

@@ -2,15 +2,14 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable
 from typing import Any
 
-from hybrid.ir.base.dtypes import bool_, float32, float64, is_number
+from hybrid.ir.base.dtypes import float32, float64, is_number
 from hybrid.nn import functional as F
-from hybrid.ops import activations, pointwise, trigonometry
+from hybrid.ops import activations, elementary, error_functions, gamma_functions, pointwise
 from hybrid.ops.pointwise import where
-from hybrid.ops.promotion import converted, promoted
+from hybrid.ops.promotion import converted
 from hybrid.pytorch.operators.registry import operator, operators
 from hybrid.tensors import Tensor
 
@@ -20,6 +19,7 @@ _SAME_NAME = """
     logical_and logical_not logical_or lt masked_fill maximum minimum mul ne neg pow reciprocal relu remainder rsqrt
     log2 sigmoid sign sin sqrt square sub tan tanh trunc
 """
+_ELEMENTARY = "acos acosh asin asinh atanh cosh sinh atan2 exp2 logical_xor hypot copysign fmax fmin signbit"
 
 
 def widened(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
@@ -32,9 +32,9 @@ def widened(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 operators({name: getattr(pointwise, name) for name in _SAME_NAME.split()})
-operators(
-    {name: widened(getattr(trigonometry, name)) for name in ("acos", "acosh", "asin", "asinh", "atanh", "cosh", "sinh")}
-)
+operators({name: getattr(elementary, name) for name in _ELEMENTARY.split()})
+operators({name: getattr(gamma_functions, name) for name in ("lgamma", "digamma")})
+operators({name: getattr(error_functions, name) for name in ("erfc", "erfinv")})
 operators(
     {
         "__and__": pointwise.bitwise_and,
@@ -50,7 +50,6 @@ operators(
         "min.other": pointwise.minimum,
         "round.default": pointwise.round,
         "round.decimals": widened(lambda x, decimals: (x * 10.0**decimals).round() / 10.0**decimals),
-        "logical_xor": lambda a, b: converted(a, bool_) ^ converted(b, bool_),
         "where.self where.ScalarSelf where.ScalarOther where.Scalar": where,
         "nan_to_num": lambda x, nan, high, low: pointwise.nan_to_num(x, nan or 0.0, high, low),
         "clamp_min": pointwise.maximum,
@@ -79,17 +78,3 @@ def _clamp(x: Tensor, low: Any, high: Any) -> Tensor:
 @operator("hardtanh")
 def _hardtanh(x: Tensor, low: Any, high: Any) -> Tensor:
     return _clamp(x, low, high) if x.dtype.is_floating_point or not is_number(low) else F.hardtanh(x, low, high)
-
-
-def _is_negative(x: Tensor) -> Tensor:
-    """Also for -0.0."""
-    return (x < 0) | (1 / x < 0)
-
-
-@operator("atan2")
-def atan2(y: Tensor, x: Tensor) -> Tensor:
-    y, x = (each.float() if each.dtype.is_half else each for each in promoted(y, x, floating=True))
-    rise, run = y.abs(), x.abs()
-    angle = where(rise == 0, where(x.isnan(), x, 0), where(rise == run, 1, rise / run).atan())
-    angle = where(_is_negative(x), math.pi - angle, angle)
-    return where(_is_negative(y), -angle, angle)

@@ -8,7 +8,8 @@ from typing import Any
 from hybrid.core import dispatch
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import DType, float32, int64
-from hybrid.ops import creation, indexing, products, reductions, sequential
+from hybrid.ir.base.errors import UnsupportedError
+from hybrid.ops import creation, indexing, products, reductions, running, searching, selection, sequential, statistics
 from hybrid.ops.einsum import einsum
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
@@ -32,6 +33,13 @@ operators(
         "argsort": lambda x, dim=-1, descending=False, stable=True: reductions.argsort(x, dim, descending),
         "linalg_vector_norm": reductions.norm,
         "einsum": lambda equation, operands, path=None: einsum(equation, *operands),
+        "histc": searching.histc,
+        "bincount": searching.bincount,
+        "isin": searching.isin,
+        "kthvalue.default": statistics.kthvalue,
+        "cummax.default": running.cummax,
+        "cummin.default": running.cummin,
+        "logcumsumexp.default": running.logcumsumexp,
         "linalg_det": widened(sequential.det),
     }
 )
@@ -73,6 +81,20 @@ _spread("var_mean", lambda variance, mean: (variance, mean))
 def _add_product(x: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
     product = a @ b if alpha == 1 else a @ b * alpha
     return product if beta == 0 else product + (x if beta == 1 else x * beta)
+
+
+@operator("_grouped_mm transformers.grouped_mm_fallback")
+def _grouped_product(x: Tensor, weights: Tensor, ends: Tensor | None, bias: Any = None, _dtype: Any = None) -> Tensor:
+    """A mixture of experts: each run of rows meets its own matrix. Rows after the last run give zeros."""
+    if ends is None or bias is not None or (x.ndim, weights.ndim) != (2, 3):
+        raise UnsupportedError("only runs of a matrix's rows, with a matrix for each and no bias, are supported")
+    bounds = [0, *map(selection.size_of, ends.unbind())]
+    runs = zip(bounds, bounds[1:], weights.unbind(), strict=False)
+    result = creation.zeros(shape_of(x)[0], shape_of(weights)[2], dtype=x.dtype)
+    for start, end, weight in runs:
+        product = x.narrow(0, start, end - start) @ weight
+        result = dispatch.apply("place", result, product, starts=(start, 0), steps=(1, 1))
+    return result
 
 
 @operator("_cdist_forward cdist")
