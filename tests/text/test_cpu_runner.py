@@ -9,6 +9,7 @@ import hybrid as hy
 from hybrid.runtime.cpu.host import host_targets
 from hybrid.text.config import Config, LayerSettings, Rotation
 from hybrid.text.cpu import graph as cpu_graph
+from hybrid.text.cpu.pages import PagedCache, Pool
 from hybrid.text.cpu.runner import CpuRunner
 from hybrid.text.decoder import Decoder
 from hybrid.text.runner import Feed
@@ -111,6 +112,15 @@ def test_forks_and_batches_leave_each_sequence_its_own_past():
     first.truncate(0)
     del second, other
     assert not any(user() for user in runner._pool.taken)
+
+
+def test_a_cache_that_is_lost_to_ctrl_c_frees_its_pages():
+    pool = Pool(page_bytes=8, context=64)
+    (cache := PagedCache(pool)).make_room(200)
+    cache.length = 200
+    cache.fork(150).make_room(100)
+    pool.take()
+    assert [user() is not None for user in pool.taken] == [True] * 4 + [False] * 2
 
 
 def test_what_an_earlier_sequence_left_in_a_page_is_never_read():

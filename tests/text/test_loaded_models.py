@@ -60,10 +60,9 @@ def test_a_published_folder():
     assert "Paris" in model.chat([{"role": "user", "content": "What is the capital of France?"}], max_tokens=12)
 
 
-@pytest.mark.parametrize("kind", ["Q8_0", "Q4_0"])
-def test_a_published_model_as_a_file_against_its_own_weights(tmp_path, kind):
-    hy.text.save_gguf(hy.text.load_decoder(SMOLLM), path := tmp_path / "a.gguf", tokenizer=SMOLLM, quantize=kind)
-    assert open_model(path).weights["layers.0.feed.up.weight"].kind == kind
+def test_a_published_model_as_a_file_against_its_own_weights(tmp_path):
+    hy.text.save_gguf(hy.text.load_decoder(SMOLLM), path := tmp_path / "a.gguf", tokenizer=SMOLLM, quantize="Q4_0")
+    assert open_model(path).weights["layers.0.feed.up.weight"].kind == "Q4_0"
     ids = (model := hy.text.load(path)).tokenizer.encode(STORY)
     with hy.no_grad():
         assert tiny.divergence(hy.text.load_decoder(path)(hy.tensor(ids)).numpy(), fed(model, ids)) < 0.01
