@@ -30,6 +30,8 @@ def _examples(root: Path, random: np.random.Generator) -> None:
             picture.save(_folder(root / folder) / f"{number}.jpg")
     for part in ("train", "valid", "test"):
         (_folder(root / "words") / f"{part}.txt").write_text(" ".join(random.choice(list(string.ascii_letters), 600)))
+    waves = root / "time_sequence_prediction/generate_sine_wave.py"  # it makes that example's data
+    waves.write_text(waves.read_text().replace("L = 1000", "L = 20").replace("N = 100", "N = 8"))
     cora, papers = _folder(root / "gat/cora"), 1700
     rows = np.c_[np.arange(papers), np.ones(papers), random.integers(2, size=(papers, 11)), np.arange(papers) % 7]
     np.savetxt(cora / "cora.content", rows, "%d")

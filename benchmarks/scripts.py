@@ -58,7 +58,7 @@ SCRIPTS = [
     Script("examples", "super_resolution resolve", "super_resolution",
            "super_resolve.py --input_image ../photos/train/0/0.jpg --model model_epoch_1.pth --output_filename a.png"),
     Script("examples", "time_sequence data", "time_sequence_prediction", "generate_sine_wave.py"),
-    Script("examples", "time_sequence", "time_sequence_prediction", "train.py --steps 1", 3),
+    Script("examples", "time_sequence", "time_sequence_prediction", "train.py --steps 1"),
     Script("examples", "vae", "vae", "main.py --epochs 1 --batch-size 64"),
     *(
         Script("examples", f"word_language_model {model}{use}", "word_language_model", command)
@@ -66,7 +66,7 @@ SCRIPTS = [
         for use, command in (("", f"main.py --model {model} {_WORDS}"), (" generate", _GENERATE))
     ),
     Script("nanoGPT", "nanoGPT train", ".", f"train.py {_GPT} --max_iters=3 --compile=False"),
-    Script("nanoGPT", "nanoGPT train, resumed and compiled", ".", f"train.py {_GPT} --max_iters=6 --init_from=resume"),
+    Script("nanoGPT", "nanoGPT resumed and compiled", ".", f"train.py {_GPT} --max_iters=6 --init_from=resume"),
     Script("nanoGPT", "nanoGPT sample", ".", "sample.py --device=cpu --num_samples=1 --max_new_tokens=20 --start=a"),
     Script("minGPT", "minGPT adder", ".", "projects/adder/adder.py --trainer.max_iters=3 --data.ndigit=1"),
     Script("minGPT", "minGPT chargpt", ".", "projects/chargpt/chargpt.py --trainer.max_iters=3 "
@@ -104,7 +104,7 @@ def run(script: Script, copy: Path, library: str, pinned: bool) -> tuple[str, li
     words = [(glob.glob(each, root_dir=folder) or [each])[0] for each in script.command.split()]
     harness = Path(__file__).with_name("script_harness.py")
     paths = os.pathsep.join([str(copy), str(harness.parents[1]), os.environ.get("PYTHONPATH", "")])
-    environment = os.environ | {"PYTHONPATH": paths, "MPLBACKEND": "Agg"}
+    environment = os.environ | {"PYTHONPATH": paths, "MPLBACKEND": "Agg", "TORCH_FORCE_NO_WEIGHTS_ONLY_LOAD": "1"}
     command = [sys.executable, harness, library, str(int(pinned)), str(script.steps), report, *words]
     job = subprocess.run(command, cwd=folder, env=environment, capture_output=True, text=True)
     if job.returncode:

@@ -6,7 +6,7 @@ import functools
 import inspect
 import types
 from collections.abc import Callable
-from typing import Any
+from typing import Any, cast
 
 import torch
 
@@ -50,7 +50,7 @@ def _translated(value: Any, package: str) -> Any:
         top, *path = value.__name__.split(".")
         return _namesake(hybrid, path) if top == "torch" else value
     if isinstance(value, type) and issubclass(value, torch.nn.Module):
-        return _class(value)
+        return _class(cast(Any, value))
     if callable(value) and _package(value) == "torch":
         functional = value.__module__ in ("torch.nn.functional", "torch._C._nn")
         return _namesake(hybrid, [*(["nn", "functional"] if functional else []), value.__name__])
@@ -100,13 +100,14 @@ def rebuilt(model: torch.nn.Module) -> Module:
 
     @functools.cache
     def module(original: torch.nn.Module) -> Module:
-        base = next(each for each in type(original).__mro__ if _package(each) == "torch")
+        kind: Any = type(original)
+        base: Any = next(each for each in kind.__mro__ if _package(each) == "torch")
         base = torch.nn.Linear if issubclass(base, torch.nn.Linear) else base
         ours: Module = _class(base)(**{} if base in _CONTAINERS else _settings(original, base))
-        if _package(type(original)) != "torch":
-            ours.__class__ = _class(type(original))
+        if _package(kind) != "torch":
+            ours.__class__ = _class(kind)
             for name in vars(original).keys() - _BOOKKEEPING - vars(ours).keys():
-                setattr(ours, name, _translated(from_pytorch(getattr(original, name)), _package(type(original))))
+                setattr(ours, name, _translated(from_pytorch(getattr(original, name)), _package(kind)))
         ours.training = original.training
         for name, child in original._modules.items():
             ours.add_module(name, None if child is None else module(child))

@@ -114,12 +114,12 @@ class WeightedRandomSampler(Sampler[int]):
         weights = self.weights.detach().numpy()
         if not (np.isfinite(weights).all() and (weights >= 0).all() and weights.any()):
             raise ArgumentError("weights: expected finite numbers, none negative and not all 0")
-        if not self.replacement:
-            return iter(self.weights.multinomial(self.num_samples, generator=self.generator).tolist())
-        # A search, since both counts are often the data set's size.
-        ends = np.cumsum(weights)
-        points = rand(self.num_samples, dtype=float64, generator=self.generator, device="cpu").numpy()
-        return iter(np.searchsorted(ends / ends[-1], points, side="right").tolist())
+        if self.replacement:  # a search, since both counts are often the data set's size
+            ends = np.cumsum(weights)
+            points = rand(self.num_samples, dtype=float64, generator=self.generator, device="cpu").numpy()
+            yield from np.searchsorted(ends / ends[-1], points, side="right").tolist()
+        else:
+            yield from self.weights.multinomial(self.num_samples, generator=self.generator).tolist()
 
     def __len__(self) -> int:
         return self.num_samples
