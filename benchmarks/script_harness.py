@@ -1,6 +1,7 @@
 """Runs one script for `scripts.py`: notes its losses, stands in for its downloads, and on request pins its draws."""
 
 import contextlib
+import functools
 import importlib
 import io
 import itertools
@@ -31,6 +32,7 @@ def stand_in_for_downloads(source: str) -> None:
     if "Vgg16(" in source:
         import torchvision
 
+        @functools.wraps(torchvision.models.vgg16)
         def untrained_features(**_: Any) -> Any:
             features = torchvision.models.vgg.make_layers(torchvision.models.vgg.cfgs["D"][:14])
             return torchvision.models.vgg.nn.ModuleDict({"features": features})

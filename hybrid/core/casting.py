@@ -15,7 +15,8 @@ from hybrid.ir.base.errors import ArgumentError, UnsupportedError
 
 _LOWERED = frozenset({
     "addbmm", "addmm", "baddbmm", "bmm", "conv1d", "conv2d", "conv3d", "conv_transpose1d", "conv_transpose2d",
-    "conv_transpose3d", "einsum", "linear", "matmul", "mm", "prelu", "scaled_dot_product_attention",
+    "conv_transpose3d", "einsum", "linear", "matmul", "mm", "multi_head_attention_forward", "prelu",
+    "scaled_dot_product_attention",
 })  # fmt: skip
 _WIDENED = frozenset({
     "adaptive_avg_pool3d", "adaptive_max_pool3d", "avg_pool3d", "binary_cross_entropy",
