@@ -1,4 +1,4 @@
-"""Models that people train, written once for any library with PyTorch's names. Each gives logits, a row for each label."""
+"""Models that people train, written once for any library with PyTorch's names. Each gives rows of logits."""
 
 from __future__ import annotations
 

@@ -192,7 +192,8 @@ def whole(operand: Node) -> Node:
 def _routine(reader: Reader, node: Node) -> Anchored:
     (row, m), (column, n) = _loop("m", node.shape[0]), _loop("n", product(node.shape[1:]))
     slots, shapes = tuple(reader.slot(whole(x)) for x in node.inputs), tuple(x.shape for x in node.inputs)
-    flops = node.type.numel * (2 * node.attrs["depth"] if node.kind == "contraction" else 1)
+    terms = node.attrs["depth"] if node.kind == "contraction" else node.attrs.get("terms")
+    flops = node.type.numel * (1 if terms is None else 2 * terms)
     anchor = k.Routine(node.op, slots, shapes, tuple(sorted(node.attrs.items())), row, column, flops)
     return Anchored(anchor, (m, *unflatten(n, node.shape[1:])), _product(node))
 

@@ -13,7 +13,7 @@ from hybrid.ir.kernel.kernels import Kernel, Loops, Store, extent
 def refine(kernel: Kernel) -> Kernel:
     while isinstance(loops := kernel.anchor, Loops):
         used = [store.offset for store in kernel.stores] + [size for each in kernel.expressions for size in each.sizes]
-        change = _split(used) or _merge(loops, used)
+        change = _split(used) or _merge(loops, used) or _reverse(loops, used)
         if change is None:
             break
         swap = Substitution(change)
@@ -38,4 +38,13 @@ def _merge(loops: Loops, used: list[Size]) -> Mapping[Atom, Size] | None:
         strides = [(stride_of(size, outer), stride_of(size, inner)) for size in used]
         if all(fine is not None and coarse == fine * extent(inner) for coarse, fine in strides):
             return {outer: 0, inner: of_atom(var(inner.label, extent(outer, inner)))}
+    return None
+
+
+def _reverse(loops: Loops, used: list[Size]) -> Mapping[Atom, Size] | None:
+    """An outer loop that walks neighbours only backwards, as over a mirrored kernel's taps, turns round."""
+    for axis in loops.axes[:-1]:
+        strides = [stride_of(size, axis) for size in used]
+        if -1 in strides and 1 not in strides and None not in strides:
+            return {axis: extent(axis) - 1 - of_atom(axis)}
     return None

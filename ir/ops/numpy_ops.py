@@ -15,6 +15,7 @@ from hybrid.ir.base.errors import OutOfRangeError
 
 _ERF_STEPS, _ERF_END, _ERF_DEGREE = 256, 6, 5
 _PLAIN_SUM_LIMIT = 4096
+_WIDE_UPDATE = 256  # elements at one index, from which a loop in Python is the faster
 
 
 @cache
@@ -52,13 +53,14 @@ def power(base: Array, exponent: Array) -> Any:
 
 
 def bounded(index: Array, limit: int) -> Array:
-    if index.size and (index.min() < 0 or index.max() >= limit):
+    unsigned = index.view(np.uint64) if index.dtype == np.int64 else index.astype(np.uint64)  # negative is now huge
+    if index.size and np.maximum.reduce(unsigned, None) >= limit:
         culprit = index.min() if index.min() < 0 else index.max()
         raise OutOfRangeError(f"index {culprit} is out of range for a size of {limit}")
     return index
 
 
-def _region(starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> tuple[Any, ...]:
+def region(starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> tuple[Any, ...]:
     slices = (
         slice(start, stop if (stop := start + count * step) >= 0 else None, step) if count else slice(0, 0)
         for start, step, count in zip(starts, steps, shape, strict=True)
@@ -67,12 +69,12 @@ def _region(starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -
 
 
 def slice_(x: Array, starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> Any:
-    return x[_region(starts, steps, shape)]
+    return x[region(starts, steps, shape)]
 
 
 def place(base: Array, x: Array, starts: Sequence[int], steps: Sequence[int]) -> Array:
     result = base.copy()
-    result[_region(starts, steps, x.shape)] = x
+    result[region(starts, steps, x.shape)] = x
     return result
 
 
@@ -81,24 +83,24 @@ def window(x: Array, axis: int, length: int, stride: int, dilation: int) -> Any:
     return spans[(slice(None),) * axis + (slice(None, None, stride), slice(None, None, dilation))]
 
 
-def _accumulator(x: Array, count: int) -> np.dtype[Any]:
+def reduction(op: str, dtype: DType, shape: Sequence[Any], axes: tuple[int, ...]) -> Callable[[Array], Any]:
+    """A sum, max or min, for operands of one type."""
+    if op != "sum":
+        fold, start = (np.maximum, dtype.limits[0]) if op == "max" else (np.minimum, dtype.limits[1])
+        return lambda x: fold.reduce(x, axes, None, None, True, start)
     # NumPy adds in plain order along all but a contiguous axis, which loses long float32 sums.
-    dtype = as_dtype(x.dtype)
-    wide = dtype.is_half or (dtype.is_floating_point and count > _PLAIN_SUM_LIMIT)
-    return np.dtype(np.float64) if wide else x.dtype
+    own = dtype.numpy
+    if dtype.is_half or (dtype.is_floating_point and math.prod(shape[axis] for axis in axes) > _PLAIN_SUM_LIMIT):
+        return lambda x: np.add.reduce(x, axes, np.float64, None, True).astype(own, copy=False)
+    return lambda x: np.add.reduce(x, axes, own, None, True)
 
 
-def sum_(x: Array, axes: tuple[int, ...]) -> Any:
-    accumulator = _accumulator(x, math.prod(x.shape[axis] for axis in axes))
-    return np.add.reduce(x, axes, accumulator, keepdims=True).astype(x.dtype, copy=False)
+def reducing(op: str) -> Callable[..., Any]:
+    return lambda x, axes: reduction(op, as_dtype(x.dtype), x.shape, axes)(x)
 
 
 def cumsum(x: Array, axis: int) -> Array:
     return np.cumsum(x, axis, np.float64 if as_dtype(x.dtype).is_floating_point else x.dtype).astype(x.dtype)
-
-
-def extreme(ufunc: np.ufunc, start: int) -> Callable[..., Any]:
-    return lambda x, axes: ufunc.reduce(x, axes, keepdims=True, initial=as_dtype(x.dtype).limits[start])
 
 
 def argsort(x: Array, axis: int, descending: bool, keep: int | None = None) -> Any:
@@ -149,6 +151,16 @@ def conv(
     return result.transpose(1, 0, 2).reshape(*positions, channels)
 
 
+def filter_gradient(x: Array, gradient: Array, top: int, left: int, parts: int, **_: int) -> Array:
+    """How the sum divides among the parts is left open."""
+    height, width, columns = gradient.shape[1:]
+    x = np.pad(x, [(0, 0), (top, height + 2), (left, width + 2), (0, 0)])
+    result = np.zeros((parts, x.shape[-1], 9, columns), x.dtype)
+    for tap, (i, j) in enumerate(np.ndindex(3, 3)):
+        result[0, :, tap] = np.tensordot(x[:, i : i + height, j : j + width], gradient, ((0, 1, 2), (0, 1, 2)))
+    return result
+
+
 def attend(scores: Array, values: Array, zero_nan_rows: bool = False, narrow: bool = False) -> Any:
     wide = _widened(scores)
     weights = np.exp(wide - wide.max(-1, keepdims=True, initial=-np.inf))
@@ -169,6 +181,16 @@ def scatter(base: Array, index: Array, updates: Array, axis: int, combine: str) 
     result, where = base.copy(), (slice(None),) * axis + (bounded(index, base.shape[axis]),)
     if combine == "set":
         result[where] = updates
-    else:
-        getattr(np, "multiply" if combine == "mul" else combine).at(result, where, updates)
+        return result
+    fold = getattr(np, "multiply" if combine == "mul" else combine)
+    outer, size, inner = math.prod(base.shape[:axis]), base.shape[axis], math.prod(base.shape[axis + 1 :])
+    if outer * inner >= _WIDE_UPDATE:
+        rows, parts = result.reshape(outer, size, inner), updates.reshape(outer, index.size, inner)
+        for number, position in enumerate(index.flat):
+            fold(rows[:, position], parts[:, number], out=rows[:, position])
+        return result
+    offsets = index.reshape(-1)  # `at` is many times as fast with one axis
+    if outer * inner != 1:
+        offsets = (np.arange(outer)[:, None, None] * size + offsets[:, None]) * inner + np.arange(inner)
+    fold.at(result.reshape(-1), offsets.reshape(-1), updates.reshape(-1))
     return result

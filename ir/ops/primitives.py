@@ -101,12 +101,12 @@ PRIMITIVES: dict[str, Operation] = {
         axis="count"
     ),
     # Reduced axes stay, with size 1.
-    "sum": Operation("reduce", rules.reduction(NUMBERS), impl.sum_).taking(axes="count[]"),
+    "sum": Operation("reduce", rules.reduction(NUMBERS), impl.reducing("sum")).taking(axes="count[]"),
     "prod": Operation("reduce", rules.reduction(NUMBERS), lambda x, axes: x.prod(axes, x.dtype, keepdims=True)).taking(
         axes="count[]"
     ),
-    "max": Operation("reduce", rules.reduction(ANY), impl.extreme(np.maximum, 0)).taking(axes="count[]"),
-    "min": Operation("reduce", rules.reduction(ANY), impl.extreme(np.minimum, 1)).taking(axes="count[]"),
+    "max": Operation("reduce", rules.reduction(ANY), impl.reducing("max")).taking(axes="count[]"),
+    "min": Operation("reduce", rules.reduction(ANY), impl.reducing("min")).taking(axes="count[]"),
     "matmul": Operation("contraction", rules.matmul, impl.matmul),
     # Channels last: [batch, *spatial, channels] with a weight of [*kernel, channels / groups, outputs].
     "conv": Operation("contraction", rules.conv, impl.conv).taking(
@@ -140,8 +140,11 @@ CONTROL: dict[str, Operation] = {
     "result": Operation("control", control.result, lambda values, index: values[index]).taking(index="count"),
 }
 
-# What a decoder needs on packed weights and a paged cache. Only the CPU runs these, each by a schedule of its own.
+# Only the CPU runs these, each by a schedule of its own.
 ROUTINES: dict[str, Operation] = {
+    # The gradient of a 3x3 convolution's weights, as [parts to be summed, channels, taps, outputs]. Rewrites make it.
+    "filter_gradient": Operation("sequential", rules.filter_gradient, impl.filter_gradient, version=None),
+    # What a decoder needs on packed weights and a paged cache.
     "slice_rows": Operation("sequential", panels.slices_type, NotImplemented, version=None),
     "panel_product": Operation("contraction", panels.product_type, NotImplemented, version=None),
     "panel_lookup": Operation("sequential", panels.lookup_type, NotImplemented, version=None),

@@ -255,3 +255,7 @@ def scatter(base: TensorType, index: TensorType, updates: TensorType, axis: int,
     expected = take(base, index, axis).shape
     _same_shape(expected, updates.shape, lambda: f"expected updates of {list(expected)}, got {list(updates.shape)}")
     return base
+
+
+def filter_gradient(x: TensorType, gradient: TensorType, parts: int, **_: Size) -> TensorType:
+    return TensorType(x.dtype, (parts, x.shape[-1], 9, gradient.shape[-1]))

@@ -68,7 +68,7 @@ def _through_all_operands(node: Node, permuted: Sequence[Node]) -> Node | None:
 
 def _follows_convolution(node: Node) -> bool:
     for _ in range(_CONVOLUTION_SEARCH_DEPTH):
-        if node.kind == "contraction" or not node.inputs:
+        if node.kind == "contraction" or node.op == "filter_gradient" or not node.inputs:
             break
         node = next((x for x in node.inputs if x.op != "constant" and x.dtype is node.dtype), node.inputs[0])
     return node.op == "conv"

@@ -8,6 +8,7 @@ from typing import TypeAlias
 from hybrid.ir.graph.builder import Rule, rewrite
 from hybrid.ir.graph.nodes import Graph
 from hybrid.ir.passes import algebra, attention, constants, contractions, expansion, layout, spellings, writes
+from hybrid.ir.passes.norm_gradients import scale_after_centring
 
 Pass: TypeAlias = Sequence[Rule] | Callable[[Graph], Graph]
 AfterPass: TypeAlias = Callable[[str, Graph], None]
@@ -25,7 +26,7 @@ CLEAN_UP: list[Rule] = [
     spellings.gelu_multiplies,
 ]
 
-EXPAND: list[Rule] = [expansion.expand_composite, *CLEAN_UP, expansion.widen_half]
+EXPAND: list[Rule] = [expansion.expand_composite, *CLEAN_UP, expansion.widen_half, scale_after_centring]
 
 PASSES: dict[str, Pass] = {
     "expand": EXPAND,

@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from hybrid.codegen.cpu.passes import selection
+from hybrid.codegen.cpu.passes.filter_gradients import transform_filter_gradient
 from hybrid.codegen.cpu.passes.forests import walk_forest
 from hybrid.codegen.cpu.passes.precision import PRECISIONS
 from hybrid.codegen.cpu.passes.quantising import with_int8_weights
@@ -31,7 +32,7 @@ def _settle(options: Options) -> Options:
 
 def _passes(options: Options) -> dict[str, Pass]:
     return {
-        "expand": [walk_forest, *EXPAND],
+        "expand": [walk_forest, transform_filter_gradient, *EXPAND],
         "quantised": keep_codes,
         "precision": [*PRECISIONS[options.precision], selection.sort_only_the_first],
         "decode": partial(decode_in_kernels, expands=may_transform),

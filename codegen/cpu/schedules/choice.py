@@ -7,9 +7,11 @@ from hybrid.codegen.cpu.schedules.blocks import BlockSchedule, coded_in_blocks
 from hybrid.codegen.cpu.schedules.contraction import ContractionSchedule
 from hybrid.codegen.cpu.schedules.decoding import DecodingSchedule, coded_loads
 from hybrid.codegen.cpu.schedules.depthwise import DepthwiseSchedule, is_depthwise_in_bytes
+from hybrid.codegen.cpu.schedules.filter_gradient import FilterGradientSchedule
 from hybrid.codegen.cpu.schedules.forests import ForestSchedule
 from hybrid.codegen.cpu.schedules.integer import IntegerSchedule, lacks_byte_products
 from hybrid.codegen.cpu.schedules.integer_winograd import IntegerWinogradSchedule, gains_by_transforming
+from hybrid.codegen.cpu.schedules.live_winograd import LiveWinogradSchedule, live_side
 from hybrid.codegen.cpu.schedules.loops import LoopsSchedule
 from hybrid.codegen.cpu.schedules.paged_attention import JoinSchedule, RecallSchedule, RememberSchedule
 from hybrid.codegen.cpu.schedules.panel_products import LookupSchedule, PanelProductSchedule, SlicingSchedule
@@ -38,6 +40,7 @@ _ROUTINES: dict[str, type[Schedule]] = {
     "remember": RememberSchedule,
     "recall": RecallSchedule,
     "join_parts": JoinSchedule,
+    "filter_gradient": FilterGradientSchedule,
 }
 
 
@@ -52,6 +55,8 @@ def schedule_for(kernel: k.Kernel, target: Target, threads: int) -> Schedule:
         return SmallGroupsSchedule(kernel, target, crossed)
     if side := best_side(kernel, target, threads):
         return WinogradSchedule(kernel, target, side)
+    if side := live_side(kernel, target):
+        return LiveWinogradSchedule(kernel, target, side)
     if loads := coded_loads(kernel):
         coded = coded_in_blocks(kernel, loads)
         return BlockSchedule(kernel, target, loads, coded) if coded else DecodingSchedule(kernel, target, loads)

@@ -32,6 +32,8 @@ from hybrid.ir.kernel.kernels import Contraction, Kernel, extent
 from hybrid.ir.ops.primitives import SLOW_OPS
 
 _PANEL_BYTES = 192 << 10  # of the right operand, at a time
+_BRIEF_PANEL_BYTES = 32 << 10  # one that is packed for only `_FEW_ROWS` stays in the first-level cache
+_FEW_ROWS = 96
 _RESIDENT_BYTES = 384 << 10  # a right operand this small stays in the cache from block to block
 _MAX_BLOCK_ROWS = 288
 _MAX_DEPTH_BLOCK = 2048
@@ -89,7 +91,10 @@ class ContractionSchedule(Schedule):
         return Epilogue(self.anchor, self.kernel.stores, self.panels)
 
     def _pass_size(self) -> tuple[int, int]:
-        most, depth = min(_PANEL_BYTES // self.panels.row_bytes, _MAX_DEPTH_BLOCK), self.depth
+        rows = extent(*self.anchor.rows)
+        briefly_used = self._streams_live_weights and isinstance(rows, int) and rows <= _FEW_ROWS
+        room = _BRIEF_PANEL_BYTES if briefly_used else _PANEL_BYTES
+        most, depth = min(room // self.panels.row_bytes, _MAX_DEPTH_BLOCK), self.depth
         if not isinstance(depth, int):
             return most // 16 * 16, 1
         if depth > most:
@@ -230,7 +235,23 @@ class ContractionSchedule(Schedule):
 
     def source_of(self, f: Function, unit: Unit, part: Pass, right: Value) -> tuple[Value, int]:
         """Where the pass's weights lie in memory, and the bytes of each row there; 0 if none are to be prefetched."""
+        if self._streams_live_weights:  # each pass packs a part of every column, so they fetch a whole panel ahead
+            anchor, panels = self.anchor, self.panels
+            corner = unit.point.at({anchor.depth: 0, anchor.column: (unit.panel + 1) * panels.width})
+            start = corner.size(anchor.right.offset) + (part.first_k - part.depth) * panels.width
+            return f.at(unit.point.buffers[anchor.right.tag], start, panels.element), panels.row_bytes
         return right, self.panels.row_bytes if self.weights else 0
+
+    @cached_property
+    def _streams_live_weights(self) -> bool:
+        """Whether the right operand is a large run-time matrix whose panels each lie in one piece, as a Linear's do."""
+        anchor, right = self.anchor, self.anchor.right
+        if self.weights or right.op != "load" or right.guard or right.lookups or anchor.taps or anchor.batch:
+            return False
+        length = self.kernel.buffers[right.tag].length
+        strides = [sizes.stride_of(right.offset, each) for each in (anchor.depth, anchor.column)]
+        is_large = isinstance(length, int) and length * right.dtype.itemsize > _PANEL_BYTES
+        return is_large and strides == [1, self.depth]
 
     def _is_shallow(self) -> bool:
         """Whether a call and a trip through memory would cost a good part of a tile, so that it is best inlined."""

@@ -11,6 +11,7 @@ a "no data" mark, its row of the square is summed directly.
 
 from __future__ import annotations
 
+import math
 from collections.abc import Iterator, Sequence
 from functools import cache, reduce
 from itertools import accumulate
@@ -37,10 +38,11 @@ from hybrid.ir.kernel.kernels import Contraction, Kernel, extent
 
 # Where the polynomials are evaluated. Near-reciprocal pairs lose fewer bits than the usual 1 and 2.
 _POINTS = {2: (0, 1, -1), 4: (0, 0.625, -0.625, 1.5, -1.5)}
+SIDES = tuple(_POINTS)
 _MEMORY_BYTES_PER_CYCLE = 7  # for one core, when all stream weights
 _BLOCK_BYTES = 512 << 10  # of transformed inputs and sums
 _ASSUMED_SIDE = 32  # of an image whose size is dynamic
-_LEAST_ENERGY = 2.0**-11  # of an output pixel, as a share of its square's. An energy is a sum of squares.
+LEAST_ENERGY = 2.0**-11  # of an output pixel, as a share of its square's. An energy is a sum of squares.
 
 
 class _Transforms(NamedTuple):
@@ -55,12 +57,14 @@ class _Packed(NamedTuple):
     transformed: Any  # [panel, position, channel, column in the panel]
     direct: Any  # [panel, tap, channel, column in the panel]
     channel_gains: Any  # the most energy that any column's taps have for the channel
-    panel_shares: Any  # the most that any column of the panel has of those gains, times `_LEAST_ENERGY`
+    panel_shares: Any  # the most that any column of the panel has of those gains, times `LEAST_ENERGY`
 
 
 @cache
-def _transforms(side: int) -> _Transforms:
-    """The Toom-Cook construction, with infinity as the last point."""
+def transforms_for(side: int) -> _Transforms:
+    """The Toom-Cook construction, with infinity as the last point. A side of 1 is the direct sum."""
+    if side == 1:
+        return _Transforms(np.eye(3), np.eye(3), np.ones((1, 3)))
     points = np.array(_POINTS[side], np.float64)
     others = [np.delete(points, number) for number in range(len(points))]
     inputs = np.array([*(np.append(polyfromroots(each), 0) for each in others), polyfromroots(points)])
@@ -90,14 +94,14 @@ class Transformed(NamedTuple):
 
     @np.errstate(all="ignore")
     def pack(self, constant: Array, out: Array) -> None:
-        packed, matrix = _Packed(*np.split(out, self.starts[1:])), _transforms(self.side).weights
+        packed, matrix = _Packed(*np.split(out, self.starts[1:])), transforms_for(self.side).weights
         panels, channels = len(packed.panel_shares), len(packed.channel_gains)
         self.direct.pack(constant, packed.direct)
         direct, both_axes = packed.direct.reshape(panels, 9, -1), np.kron(matrix, matrix).astype(np.float32)
         np.matmul(both_axes, direct, packed.transformed.reshape(panels, len(both_axes), -1))
         gains = np.einsum("ptn,ptn->pn", direct, direct).reshape(panels, channels, -1).max(2)
         np.maximum(gains.max(0), np.finfo(np.float32).tiny, out=packed.channel_gains)
-        packed.panel_shares[:] = (gains / packed.channel_gains).max(1) * _LEAST_ENERGY
+        packed.panel_shares[:] = (gains / packed.channel_gains).max(1) * LEAST_ENERGY
 
     def unpack(self, packed: Array) -> Array:
         return self.direct.unpack(packed[self.starts.direct : self.starts.channel_gains])
@@ -145,6 +149,12 @@ class Squares:
         return here, (taps[0] < 3) & (taps[1] < 3)
 
 
+def assumed_extents(anchor: Contraction) -> tuple[int, int, int]:
+    """The count, height and width of the output images, with a guess for each that is dynamic."""
+    *images, height, width = (size if isinstance(size := extent(each), int) else None for each in anchor.rows)
+    return math.prod(each or 1 for each in images), height or _ASSUMED_SIDE, width or _ASSUMED_SIDE
+
+
 def best_side(kernel: Kernel, target: Target, threads: int) -> int | None:
     """The side of the output square that should be fastest, or None if the direct schedule is, or must be used."""
     anchor = kernel.anchor
@@ -153,8 +163,7 @@ def best_side(kernel: Kernel, target: Target, threads: int) -> int | None:
     weights, lanes = constant_weights(kernel), target.lanes(float32)
     if weights is None or weights.depth % lanes:
         return None
-    *images, height, width = (size if isinstance(size := extent(each), int) else None for each in anchor.rows)
-    count, height, width = np.prod([each or 1 for each in images]), height or _ASSUMED_SIDE, width or _ASSUMED_SIDE
+    count, height, width = assumed_extents(anchor)
     pairs = weights.depth * weights.columns
 
     panels = Panels(target, float32, float32, weights.columns)
@@ -169,7 +178,7 @@ def best_side(kernel: Kernel, target: Target, threads: int) -> int | None:
             work = 1.1 * (work + 5 * squares * positions * (weights.depth + weights.columns) / lanes)
         return float(work / min(threads, ceildiv(squares, panels.rows) * ceildiv(weights.columns, panels.width)))
 
-    return min((None, *_POINTS), key=cycles)
+    return min((None, *SIDES), key=cycles)
 
 
 def _combined(matrix: Array, values: Sequence[Value]) -> list[Value]:
@@ -193,24 +202,136 @@ def _combined(matrix: Array, values: Sequence[Value]) -> list[Value]:
     return results
 
 
-class WinogradSchedule(ContractionSchedule):
+def combined_both_ways(matrix: Array, square: Sequence[Value]) -> Iterator[Value]:
+    """`matrix @ square @ matrix.T`, each in row-major order."""
+    side = matrix.shape[1]
+    for row in zip(*(_combined(matrix, square[column::side]) for column in range(side)), strict=True):
+        yield from _combined(matrix, row)
+
+
+def transformed(
+    matrix: Array,
+    sources: Sequence[Value],
+    targets: Sequence[Value],
+    length: Int,
+    lanes: int,
+    carry: Sequence[Variable] = (),
+) -> Iterator[tuple[Int, list[Value], list[Value]]]:
+    """A loop over vectors, which yields the offset of each, its values and its results."""
+    f = sources[0].function
+    for offset in f.loop(0, length, lanes, carry):
+        values = [f.load(f.at(source, offset, "float"), "float", lanes) for source in sources]
+        results = _combined(matrix, values)
+        for target, result in zip(targets, results, strict=False):
+            f.store(result, f.at(target, offset, "float"))
+        yield offset, values, results
+
+
+def energy_of(values: Sequence[Value]) -> Value:
+    first, *rest = values
+    return reduce(lambda total, value: first.function.fma(value, value, total), rest, first * first)
+
+
+class SquaresSchedule(ContractionSchedule):
+    """The transforms of inputs and outputs, wherever the weights come from."""
+
     parameter_count = 1
 
     def __init__(self, kernel: Kernel, target: Target, side: int) -> None:
         super().__init__(kernel, target)
-        self.side, self.span, self.transforms = side, side + 2, _transforms(side)
+        self.side, self.span, self.transforms = side, side + 2, transforms_for(side)
         self.channels, self.positions = evaluate(self.depth, {}), self.span**2
         self.squares = Squares(self.anchor, side)
         # In floats for each square. The extra line keeps squares from sharing cache sets, and holds the inputs' energy.
         self.inputs_stride, self.sums_stride = (
             self.positions * n + CACHE_LINE // 4 for n in (self.channels, self.panels.width)
         )
-        self.panel_count = ceildiv(evaluate(extent(self.anchor.column), {}), self.panels.width)
-        self.packing = Transformed(self._panelled(), side)
+        self.columns = evaluate(extent(self.anchor.column), {})
+        self.panel_count = ceildiv(self.columns, self.panels.width)
 
     @property
     def symbol(self) -> str:
         return f"{super().symbol}_winograd{self.side}"
+
+    def _scratch(self, block_rows: Any) -> tuple[Any, Any, Any]:
+        """Bytes for the table, the sums and the transformed inputs."""
+        return padded(8 * block_rows), 4 * self.sums_stride * block_rows, 4 * self.inputs_stride * block_rows
+
+    def input_columns(
+        self, origin: Point, square: Value, out: Value, carry: Sequence[Variable] = ()
+    ) -> Iterator[tuple[Int, list[Value]]]:
+        """Transforms a square into `out`. On the way it yields each column's vectors, with their first channel."""
+        (image, top, left), span, channels = self.squares.corner(origin, square), self.span, self.channels
+        f, matrix, lanes = origin.f, self.transforms.inputs, self.panels.lanes
+        for j in f.loop(0, span, carry=carry):
+            pixels = [self.row_address(*self.squares.pixel(origin, image, top + i, left + j)) for i in range(span)]
+            column = [f.at(f.at(out, j * channels, "float"), i * span * channels, "float") for i in range(span)]
+            for channel, values, _ in transformed(matrix, pixels, column, channels, lanes, carry):
+                yield channel, values
+        for i in f.loop(0, span):
+            row = [f.at(f.at(out, i * span * channels, "float"), j * channels, "float") for j in range(span)]
+            list(transformed(matrix, row, row, channels, lanes))
+
+    def finish(
+        self,
+        origin: Point,
+        square: Value,
+        panel: Int,
+        sums: Value,
+        least: Value,
+        tile_function: Value,
+        weights: Value,
+        stride: int,
+    ) -> None:
+        """Stores a square's outputs. The panel's untransformed `weights` have a row for each tap and channel."""
+        f, width = origin.f, self.panels.width
+        for first, pixels, row, sound in self._output_rows(origin, square, panel, sums, least):
+            with f.when(~sound):  # one tile has room for a square's side
+                left = (self._taps_table(origin, first, pixels), 9, 9, self.channels, 0, 1)
+                f.call(tile_function, *TileCall(pixels, *left, weights, stride, row, width, 0, weights, 0))
+            self.epilogue.from_memory(origin, first, pixels, panel, row)
+
+    def _output_rows(
+        self, origin: Point, square: Value, panel: Int, sums: Value, least: Value
+    ) -> Iterator[tuple[Value, Value, Value, Value]]:
+        """A loop that transforms the sums back, a row at a time.
+
+        It yields the row's first pixel, how many it has, their address, and whether each has the `least` energy.
+        """
+        (image, top, left), span, width = self.squares.corner(origin, square), self.span, self.panels.width
+        f, height, breadth = origin.f, origin.size(extent(self.squares.y)), origin.size(extent(self.squares.x))
+        count, columns = (
+            f.minimum(breadth - left, self.side),
+            self.panels.columns_of(origin, self.anchor.column, panel)[1],
+        )
+        lines = [f.at(sums, i * span * width, "float") for i in range(span)]
+        list(transformed(self.transforms.outputs, lines, lines, span * width, self.panels.lanes))
+        for i in f.loop(0, f.minimum(height - top, self.side)):
+            row = [f.at(f.at(sums, i * span * width, "float"), j * width, "float") for j in range(span)]
+            margins = [f.variable(-least, "float", self.panels.lanes) for _ in range(self.side)]
+            for _, _, results in transformed(self.transforms.outputs, row, row, columns, self.panels.lanes, margins):
+                for margin, result in zip(margins, results, strict=True):
+                    margin.value = f.fma(result, result, margin.value)
+            # No margin is at least 0 if `least` is NaN or infinite.
+            sound = reduce(and_, (f.any(margin.value >= 0) | (count <= j) for j, margin in enumerate(margins)))
+            yield (image * height + top + i) * breadth + left, count, row[0], sound
+
+    def _taps_table(self, origin: Point, first: Value, count: Value) -> Value:
+        """The address of each tap, for neighbouring pixels."""
+        f, table = origin.f, origin.f.stack("ptr", 9 * self.side)
+        for entry in f.loop(0, count * 9):
+            number, tap = divmod(entry, 9)
+            pixel = origin.at_offset(self.anchor.rows, first + number).at({self.anchor.depth: 0})
+            f.put(table, entry, self.row_address(pixel.at_offset(self.anchor.taps, tap)))
+        return table
+
+
+class WinogradSchedule(SquaresSchedule):
+    """For constant weights, which are transformed once."""
+
+    def __init__(self, kernel: Kernel, target: Target, side: int) -> None:
+        super().__init__(kernel, target, side)
+        self.packing = Transformed(self._panelled(), side)
 
     def arrangement(self, slot: int) -> Arrangement | None:
         return self.packing if slot == self.anchor.right.tag else None
@@ -224,10 +345,6 @@ class WinogradSchedule(ContractionSchedule):
         blocks = shared_evenly(blocks, ceildiv(squares, rows), self.panel_count, threads)
         size = maximum(ceildiv(squares, blocks), 1)
         return Launch(ceildiv(squares, size) * self.panel_count, sum(self._scratch(size)), (size,))
-
-    def _scratch(self, block_rows: Any) -> tuple[Any, Any, Any]:
-        """Bytes for the table, the sums and the transformed inputs."""
-        return padded(8 * block_rows), 4 * self.sums_stride * block_rows, 4 * self.inputs_stride * block_rows
 
     def emit(self, f: Function, frame: Frame) -> None:
         origin, (size,), panels = frame.origin, frame.parameters, self.panels
@@ -262,78 +379,12 @@ class WinogradSchedule(ContractionSchedule):
                 energy = f.get(inputs, square * self.inputs_stride + self.positions * self.channels, "float")
                 least = energy * f.get(packed.panel_shares, panel, "float")
                 own = f.at(sums, square * self.sums_stride, "float")
-                for first, pixels, row, sound in self._output_rows(origin, block * size + square, panel, own, least):
-                    with f.when(~sound):
-                        self._sum_directly(origin, first, pixels, panel, packed, tile_function, row)
-                    self.epilogue.from_memory(origin, first, pixels, panel, row)
-
-    def _transform(
-        self,
-        matrix: Array,
-        sources: Sequence[Value],
-        targets: Sequence[Value],
-        length: Int,
-        carry: Sequence[Variable] = (),
-    ) -> Iterator[tuple[Int, list[Value], list[Value]]]:
-        """A loop over vectors, which yields the offset of each, its values and its results."""
-        f, lanes = sources[0].function, self.panels.lanes
-        for offset in f.loop(0, length, lanes, carry):
-            values = [f.load(f.at(source, offset, "float"), "float", lanes) for source in sources]
-            results = _combined(matrix, values)
-            for target, result in zip(targets, results, strict=False):
-                f.store(result, f.at(target, offset, "float"))
-            yield offset, values, results
+                direct = f.at(packed.direct, panel * (9 * self.channels * panels.width), "float")
+                self.finish(origin, block * size + square, panel, own, least, tile_function, direct, panels.width)
 
     def _transform_input(self, f: Function, origin: Point, square: Value, packed: _Packed, out: Value) -> None:
-        (image, top, left), span, channels = self.squares.corner(origin, square), self.span, self.channels
         energy = f.variable(0, "float", self.panels.lanes)
-        for j in f.loop(0, span, carry=[energy]):
-            pixels = [self.row_address(*self.squares.pixel(origin, image, top + i, left + j)) for i in range(span)]
-            column = [f.at(f.at(out, j * channels, "float"), i * span * channels, "float") for i in range(span)]
-            for channel, (first, *rest), _ in self._transform(
-                self.transforms.inputs, pixels, column, channels, [energy]
-            ):
-                squares = reduce(lambda total, value: f.fma(value, value, total), rest, first * first)
-                gains = f.load(f.at(packed.channel_gains, channel, "float"), "float", first.lanes)
-                energy.value = f.fma(squares, gains, energy.value)
-        f.put(out, self.positions * channels, across_lanes(energy.value, add))
-        for i in f.loop(0, span):
-            row = [f.at(f.at(out, i * span * channels, "float"), j * channels, "float") for j in range(span)]
-            list(self._transform(self.transforms.inputs, row, row, channels))
-
-    def _output_rows(
-        self, origin: Point, square: Value, panel: Int, sums: Value, least: Value
-    ) -> Iterator[tuple[Value, Value, Value, Value]]:
-        """A loop that transforms the sums back, a row at a time.
-
-        It yields the row's first pixel, how many it has, their address, and whether each has the `least` energy.
-        """
-        (image, top, left), span, width = self.squares.corner(origin, square), self.span, self.panels.width
-        f, height, breadth = origin.f, origin.size(extent(self.squares.y)), origin.size(extent(self.squares.x))
-        count, columns = (
-            f.minimum(breadth - left, self.side),
-            self.panels.columns_of(origin, self.anchor.column, panel)[1],
-        )
-        lines = [f.at(sums, i * span * width, "float") for i in range(span)]
-        list(self._transform(self.transforms.outputs, lines, lines, span * width))
-        for i in f.loop(0, f.minimum(height - top, self.side)):
-            row = [f.at(f.at(sums, i * span * width, "float"), j * width, "float") for j in range(span)]
-            margins = [f.variable(-least, "float", self.panels.lanes) for _ in range(self.side)]
-            for _, _, results in self._transform(self.transforms.outputs, row, row, columns, margins):
-                for margin, result in zip(margins, results, strict=True):
-                    margin.value = f.fma(result, result, margin.value)
-            # No margin is at least 0 if `least` is NaN or infinite.
-            sound = reduce(and_, (f.any(margin.value >= 0) | (count <= j) for j, margin in enumerate(margins)))
-            yield (image * height + top + i) * breadth + left, count, row[0], sound
-
-    def _sum_directly(
-        self, origin: Point, first: Value, count: Value, panel: Int, packed: _Packed, tile_function: Value, out: Value
-    ) -> None:
-        """Overwrites the sums of neighbouring pixels, of which one tile has room for a square's side."""
-        f, width, table = origin.f, self.panels.width, origin.f.stack("ptr", 9 * self.side)
-        for entry in f.loop(0, count * 9):
-            number, tap = divmod(entry, 9)
-            pixel = origin.at_offset(self.anchor.rows, first + number).at({self.anchor.depth: 0})
-            f.put(table, entry, self.row_address(pixel.at_offset(self.anchor.taps, tap)))
-        right = f.at(packed.direct, panel * (9 * self.channels * width), "float")
-        f.call(tile_function, *TileCall(count, table, 9, 9, self.channels, 0, 1, right, width, out, width, 0, right, 0))
+        for channel, values in self.input_columns(origin, square, out, [energy]):
+            gains = f.load(f.at(packed.channel_gains, channel, "float"), "float", self.panels.lanes)
+            energy.value = f.fma(energy_of(values), gains, energy.value)
+        f.put(out, self.positions * self.channels, across_lanes(energy.value, add))
