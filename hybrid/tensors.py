@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import copy
 import inspect
+import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Self, cast
@@ -103,11 +104,11 @@ class Tensor(TensorBase):
         return self.shape if dim is None else for_user(self._type.shape[shapes.axis_of(dim, self.ndim)])
 
     def numel(self) -> Any:
-        return for_user(self._type.numel)
+        return for_user(math.prod(self._type.shape))  # type: ignore[arg-type]
 
     @property
     def T(self) -> Tensor:
-        return self.permute(*reversed(range(self.ndim)))
+        return dispatch.apply("permute", self, order=tuple(range(len(self._type.shape) - 1, -1, -1)))
 
     @property
     def mT(self) -> Tensor:

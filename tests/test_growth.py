@@ -4,12 +4,14 @@ import cProfile
 import pstats
 import tracemalloc
 
+import numpy as np
 import pytest
 import torch
 
 import hybrid as hy
 from hybrid.autograd import fused_gradients
 from hybrid.core import fused
+from hybrid.core.storage import Storage
 from hybrid.ir.passes.lowering import lower
 from hybrid.ir.plan.fusion import fuse
 from hybrid.nn import functional as F
@@ -89,14 +91,13 @@ def test_planning_a_loop_makes_calls_in_proportion_to_its_turns(loop):
 
 @pytest.mark.parametrize("loop", LOOPS)
 def test_a_loop_makes_elements_in_proportion_to_its_turns(loop, monkeypatch):
-    made, run_operation = [], hy.core.dispatch.run_operation
+    made, start = [], Storage.__init__
 
-    def counting(op, operands, attrs):
-        result = run_operation(op, operands, attrs)
-        made.append(result.size if result.flags.owndata else 0)
-        return result
+    def counting(storage, data, *others):
+        made.append(data.size if isinstance(data, np.ndarray) and data.flags.owndata else 0)
+        start(storage, data, *others)
 
-    monkeypatch.setattr(hy.core.dispatch, "run_operation", counting)
+    monkeypatch.setattr(Storage, "__init__", counting)
     trained(hy, loop, 100, 16)
     assert 100 * 16 <= sum(made) < 30 * 100 * 16
 

@@ -8,15 +8,23 @@ from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hybrid.autograd import fused_gradients, rules
-from hybrid.autograd.sums import private_total, total_of
+from hybrid.autograd.sums import private_total, sum_of_two, total_of
 from hybrid.core import dispatch, layout
 from hybrid.core.fused import FusedRecord
-from hybrid.core.tape import Leaf, OperationRecord, Part, Record, recording
+from hybrid.core.tape import Leaf, OperationRecord, Part, Record, Spare, recording
+from hybrid.core.tensor_base import TensorBase
 
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
 
 _accumulating = threading.RLock()
+
+
+class Gradients(dict[Record, "Tensor"]):
+    """Nothing else refers to the gradients of the `spare` leaves."""
+
+    def __init__(self) -> None:
+        self.spare: set[Record] = set()
 
 
 def _propagated(entry: Record, gradient: Any, wanted: Sequence[bool]) -> Sequence[Part | None]:
@@ -44,19 +52,20 @@ def _leading_to(targets: Collection[Record], roots: Collection[Record]) -> set[R
 
 def backpropagate(
     seeds: Sequence[tuple[Record, Tensor]], targets: Collection[Record] | None, retain_graph: bool, create_graph: bool
-) -> dict[Record, Tensor]:
+) -> Gradients:
     """The gradients at `targets`, or at every leaf. Records run newest first, which is a valid order."""
     useful = None if targets is None else _leading_to(targets, [entry for entry, _ in seeds])
     pending: dict[Record, list[Part]] = {}
     queue: list[tuple[int, Record]] = []
-    found: dict[Record, Tensor] = {}
+    found = Gradients()
 
     def send(entry: Record, part: Part) -> None:
-        parts = pending.setdefault(entry, [])
-        if not parts:
+        parts = pending.get(entry)
+        if parts is None:
+            pending[entry] = [part]
             heapq.heappush(queue, (-entry.time, entry))
-        if parts and dispatch.is_tensor(part) and dispatch.is_tensor(parts[-1]):
-            parts[-1] = dispatch.apply("add", parts[-1], part)
+        elif not entry.has_outlets and (total := sum_of_two(parts[-1], part)) is not None:
+            parts[-1] = total
         else:
             parts.append(part)
 
@@ -66,8 +75,13 @@ def backpropagate(
         while queue:
             entry = heapq.heappop(queue)[1]
             gradient: Any = pending.pop(entry)
-            if not entry.has_outlets:
-                gradient = private_total(gradient) if entry.edits_gradient else total_of(gradient)
+            if entry.edits_gradient:
+                gradient = private_total(gradient)
+            elif not entry.has_outlets:
+                first = gradient[0] if len(gradient) == 1 else None
+                if type(first) is Spare and entry.hooks is None and isinstance(entry, Leaf):
+                    found.spare.add(entry)
+                gradient = first if isinstance(first, TensorBase) else total_of(gradient)
             if entry.hooks is not None:
                 gradient = entry.hooks.run(gradient)
             if isinstance(entry, Leaf) if targets is None else entry in targets:
@@ -84,12 +98,14 @@ def backpropagate(
 
 def accumulate(gradients: Mapping[Record, Tensor], create_graph: bool) -> None:
     """Adds to the `grad` of each leaf, which never shares memory with another tensor."""
+    spare = gradients.spare if isinstance(gradients, Gradients) else ()
     with recording(create_graph), _accumulating:
         for entry, gradient in gradients.items():
             if isinstance(entry, Leaf) and (leaf := entry.tensor()) is not None and leaf._record is entry:
                 gradient = gradient.to(leaf.device)  # zeros are made on the CPU
                 if leaf.grad is None:
-                    leaf.grad = dispatch.laid_out(dispatch.apply("copy", gradient), layout.preserved(leaf))
+                    own = gradient if entry in spare else dispatch.apply("copy", gradient)
+                    leaf.grad = dispatch.laid_out(own, layout.preserved(leaf))
                 elif create_graph:
                     leaf.grad = leaf.grad + gradient
                 else:

@@ -44,9 +44,9 @@ class _Backward:
             stand_ins = stand_ins_for(trace, forward.signature)
             leaves = [each.requires_grad_() for each, needed in zip(stand_ins, wanted, strict=True) if needed]
             result = listed(forward.function(*stand_ins))[0]
-            kept, seed = (Operand(result._type, order).stand_in(trace) for order in orders)
-            if result._step is None:  # a rule that needs the result reads the one that forward made
-                result._storage.data = dispatch.value_of(kept)
+            *kept, seed = (Operand(result._type, order).stand_in(trace) for order in orders)
+            if kept and result._step is None:  # a rule that needs the result reads the one that forward made
+                result._storage.data = dispatch.value_of(kept[0])
             records = [dispatch.record_of(each) for each in leaves]
             found = backpropagate([(dispatch.record_of(result), seed)], None, False, False)
             operands = [each for each, needed in zip(forward.signature, wanted, strict=True) if needed]
@@ -65,7 +65,7 @@ _backward = functools.lru_cache(maxsize=512)(_Backward)
 
 def propagate(
     entry: FusedRecord, gradient: Tensor, wanted: Sequence[bool], backpropagate: Pass
-) -> Sequence[Tensor | None]:
+) -> Sequence[tape.Part | None]:
     """The gradient of each wanted argument. It takes a backward pass of its own, over the function's operations."""
     if entry.saved is None:
         raise tape.freed(entry.name)
@@ -73,14 +73,15 @@ def propagate(
         return _piece_by_piece(entry, entry.saved, gradient, wanted, backpropagate)
     saved = [each for each in entry.saved if each is not None]
     arrays = [*(dispatch.value_of(each.alias) for each in saved), dispatch.value_of(gradient)]
-    orders = [memory_order(each.shape, each.strides) for each in arrays]
-    backward = _backward(entry.forward, tuple(wanted), tuple(orders[-2:]), backpropagate)
+    orders = [each.order for each in entry.forward.signature if isinstance(each, Operand)]
+    later = tuple([memory_order(each.shape, each.strides) for each in arrays[len(orders) :]])
+    backward = _backward(entry.forward, tuple(wanted), later, backpropagate)
     for each, used in zip(saved, backward.used, strict=False):
         if used:
             each.check(entry.name)
-    results = backward.program.run(list(map(np.ndarray.transpose, arrays, orders)))
+    results = backward.program.run(list(map(np.ndarray.transpose, arrays, (*orders, *later))))
     gradients = map(wrapped, results, backward.orders)
-    return [next(gradients) if needed else None for needed in wanted]
+    return [tape.Spare(next(gradients)) if needed else None for needed in wanted]
 
 
 def _piece_by_piece(

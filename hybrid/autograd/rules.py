@@ -10,15 +10,19 @@ from __future__ import annotations
 import itertools
 import math
 from collections.abc import Callable, Sequence
+from functools import lru_cache
 from types import SimpleNamespace
 from typing import TYPE_CHECKING, Any
 
 from hybrid.autograd.sums import unbroadcast, zeros
+from hybrid.core import dispatch, fused, parts, replay
 from hybrid.core.capture import active_trace
 from hybrid.core.dispatch import apply, scalar_tensor
-from hybrid.core.tape import OperationRecord, Part, Patch, freed, grad_mode
+from hybrid.core.storage import Storage
+from hybrid.core.tape import OperationRecord, Part, Patch, Saved, freed, grad_mode
 from hybrid.ir.base.dtypes import int32
 from hybrid.ir.base.errors import AutogradError
+from hybrid.ir.base.sizes import product
 from hybrid.ir.base.types import TensorType, inverse_order
 from hybrid.ir.ops.primitives import OPERATIONS
 from hybrid.ops import spatial
@@ -92,12 +96,23 @@ def _conv_input(
     return spatial.spread_channels_last(g, b, types[0].shape[1:-1], strides, pads, dilations, groups)
 
 
+def _window_rows(x: Tensor, kernel: Sequence[Any], strides: Any, dilations: Any) -> Tensor:
+    """[positions, taps * channels]. The CPU's `transform_filter_gradient` looks for just these steps."""
+    taps = range(2, 2 * len(kernel) + 1, 2)
+    for tap, length, stride, dilation in zip(taps, kernel, strides, dilations, strict=True):
+        x = apply("window", x, axis=tap - 1, length=length, stride=stride, dilation=dilation)
+    x = x.permute(0, *(tap - 1 for tap in taps), *taps, -1)
+    return x.view(product(x._type.shape[: len(kernel) + 1]), product(x._type.shape[len(kernel) + 1 :]))
+
+
 def _conv_weight(
     g: Tensor, a: Tensor, types: Sequence[TensorType], strides: Any, pads: Any, dilations: Any, groups: int
 ) -> Tensor:
     *kernel, group_channels, channels = types[1].shape
-    patches = spatial.patches(spatial.pad(a, [(0, 0), *pads, (0, 0)]), 1, kernel, strides, dilations)
-    rank = len(kernel)
+    padded, rank = spatial.pad(a, [(0, 0), *pads, (0, 0)]), len(kernel)
+    if groups == 1 and group_channels not in range(_THIN_CHANNELS):
+        return (g.flatten(0, -2).mT @ _window_rows(padded, kernel, strides, dilations)).T.reshape(types[1].shape)
+    patches = spatial.patches(padded, 1, kernel, strides, dilations)
     if groups == channels and group_channels == 1:  # depthwise: no product of matrices, but a sum for each tap
         terms = patches.movedim(rank + 1, -1) * g.view(*g.shape[:-1], *[1] * rank, channels)
         return terms.sum(range(rank + 1)).view(types[1].shape)
@@ -204,27 +219,83 @@ _RULES: dict[str, Any] = {
 }
 
 
+# Rules of several steps, which give new tensors or the gradient itself.
+_REPLAYED = frozenset(
+    {"add", "sub", "mul", "div", "pow", "where", "maximum", "minimum", "tanh", "sqrt", "abs", "max", "min", "matmul"}
+    | {"relu", "sigmoid", "softmax", "log_softmax", "gelu", "standardize"}
+)
+
+
 def propagate(entry: OperationRecord, gradient: Tensor, wanted: Sequence[bool]) -> list[Part | None]:
     """The gradient of each wanted operand."""
     if entry.saved is None:
         raise freed(entry.name)
+    if not (active_trace.get() or grad_mode.get()) and (quick := _quickly(entry, entry.saved, gradient, wanted)):
+        return quick
     saved = {
         name: each.restore(entry.name, entry if name == "out" else entry.parents[name == "b"])
         for name, each in entry.saved.items()
     }
+    return _by_rules(entry.name, {**entry.attrs, "types": entry.types, **saved}, gradient, wanted)
+
+
+def _quickly(
+    entry: OperationRecord, saved: dict[str, Saved], gradient: Tensor, wanted: Sequence[bool]
+) -> list[Part | None] | None:
+    """The same gradients with less work in Python, for host tensors off the tape."""
+    if entry.name == "concat" and dispatch.on_host(gradient):
+        pieces = parts.cut(gradient, entry.attrs["axis"], entry.attrs["starts"], entry.types)
+        return [piece if needed else None for piece, needed in zip(pieces, wanted, strict=True)]
+    if entry.name not in _REPLAYED or fused.pays_off(8 * replay.SMALL - 1):
+        return None
+    rules = _replay_of(entry.name, gradient._type, entry.types, tuple(saved), tuple(wanted), **entry.attrs)
+    if rules is None:
+        return None
+    tensors, placeless = [gradient], gradient._storage.placeless
+    for each in saved.values():
+        each.check(entry.name)
+        tensors.append(each.alias)
+        placeless = placeless and each.alias._storage.placeless
+    if (arrays := rules(tensors)) is None:
+        return None
+    given = dispatch.value_of(gradient)
+    results: list[Part | None] = [None] * len(wanted)
+    for position, array in zip(itertools.compress(itertools.count(), wanted), arrays, strict=True):
+        type = entry.types[position]
+        results[position] = gradient if array is given else dispatch.over(Storage(array, type, None, placeless), type)
+    return results
+
+
+@lru_cache(maxsize=1024)
+def _replay_of(
+    op: str,
+    result: TensorType,
+    types: tuple[TensorType, ...],
+    saved: Sequence[str],
+    wanted: Sequence[bool],
+    **attrs: Any,
+) -> replay.Replay | None:
+    def gradients(gradient: Tensor, *tensors: Tensor) -> list[Any]:
+        call = {**attrs, "types": types, **dict(zip(saved, tensors, strict=True))}
+        return list(itertools.compress(_by_rules(op, call, gradient, wanted), wanted))
+
+    return replay.Replay(gradients) if replay.are_small([result, *types]) else None
+
+
+def _by_rules(op: str, call: dict[str, Any], gradient: Tensor, wanted: Sequence[bool]) -> list[Part | None]:
     gradients: list[Part | None] = [None] * len(wanted)
-    trace, rules = active_trace.get(), _RULES.get(entry.name)
+    trace, rules = active_trace.get(), _RULES.get(op)
     for position in itertools.compress(itertools.count(), wanted):
         rule = rules[position] if isinstance(rules, tuple) else rules
         if rule is None:
-            raise AutogradError(f"{entry.name} has no gradient for operand {position}")
-        call = {**entry.attrs, "types": entry.types, "position": position, **saved}
+            raise AutogradError(f"{op} has no gradient for operand {position}")
+        call["position"] = position
         part: Tensor | Patch
-        if trace and not grad_mode.get() and OPERATIONS[entry.name].kind in ("composite", "contraction"):
+        if trace and not grad_mode.get() and OPERATIONS[op].kind in ("composite", "contraction"):
             (part,) = trace.pure_call(_by_position, [rule, gradient, tuple(call), *call.values()])
         else:
             part = rule(gradient, SimpleNamespace(**call))
-        gradients[position] = part if isinstance(part, Patch) else unbroadcast(part, entry.types[position])
+        gradients[position] = part if isinstance(part, Patch) else unbroadcast(part, call["types"][position])
     return gradients
 
 

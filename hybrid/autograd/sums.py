@@ -6,10 +6,13 @@ import itertools
 from functools import reduce
 from typing import TYPE_CHECKING, Any
 
+import numpy as np
+
 from hybrid.core import dispatch
-from hybrid.core.tape import Patch, Spare, grad_mode
+from hybrid.core.tape import Part, Patch, Spare, grad_mode
 from hybrid.ir.base.sizes import Size
 from hybrid.ir.base.types import TensorType, with_rank
+from hybrid.ir.graph.recipes import QUIET
 
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
@@ -17,6 +20,20 @@ if TYPE_CHECKING:
 
 def zeros(like: TensorType) -> Tensor:
     return dispatch.apply("broadcast", dispatch.scalar_tensor(0, like.dtype), shape=like.shape)
+
+
+def sum_of_two(a: Part, b: Part) -> Part | None:
+    """None unless both are dense. The sum takes the memory of one that is spare."""
+    if isinstance(b, Spare):
+        a, b = b, a
+    x, y = (each.values if isinstance(each, Spare) else each for each in (a, b))
+    if not (dispatch.is_tensor(x) and dispatch.is_tensor(y)):
+        return None
+    if not (isinstance(a, Spare) and x._step is None and _can_edit([x, y])):
+        return dispatch.apply("add", x, y)
+    QUIET.copy().run(np.add, total := dispatch.value_of(x), dispatch.value_of(y), out=total)
+    x._storage.version += 1
+    return a
 
 
 def total_of(parts: list[Any]) -> Tensor:

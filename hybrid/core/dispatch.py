@@ -13,7 +13,7 @@ from hybrid.core.capture import Trace, active_trace, outside_trace, settled, unk
 from hybrid.core.storage import Order, Storage, ViewStep, shortened, steps_between
 from hybrid.core.tensor_base import is_tensor as is_tensor
 from hybrid.core.tensor_base import over as over
-from hybrid.ir.base.dtypes import Array, DType, Number, scalar_array
+from hybrid.ir.base.dtypes import DTYPES, Array, DType, Number, scalar_array
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.base.sizes import Sym
 from hybrid.ir.base.types import TensorType, type_of
@@ -21,6 +21,7 @@ from hybrid.ir.graph.builder import infer
 from hybrid.ir.graph.composites import body_of
 from hybrid.ir.graph.interpreter import run_operation, walk
 from hybrid.ir.graph.nodes import Node
+from hybrid.ir.graph.recipes import QUIET, Call, call_for
 from hybrid.ir.ops.primitives import OPERATIONS
 from hybrid.runtime.gpu.resident import Resident
 
@@ -30,6 +31,9 @@ if TYPE_CHECKING:
 
 Scalar: TypeAlias = "Number | Sym | TracedSize"
 Value = TypeVar("Value")
+
+_HELD_BY_ALL = 1 << 15  # no signed type of two bytes or more overflows below this
+_SIGNED_SCALARS = {each: TensorType(each, ()) for each in DTYPES.values() if each.itemsize > 1 and each.kind != "uint"}
 
 
 def from_array(array: Array) -> Tensor:
@@ -63,6 +67,9 @@ def checked(x: Tensor, valid: Tensor, message: str) -> Tensor:
 
 def scalar_tensor(value: Scalar, dtype: DType) -> Tensor:
     """A number, a size, or a number that a user made of dynamic sizes."""
+    is_modest = type(value) in (int, float) and -_HELD_BY_ALL < value < _HELD_BY_ALL  # type: ignore[operator]
+    if is_modest and (scalar_type := _SIGNED_SCALARS.get(dtype)) and not active_trace.get():
+        return over(Storage(np.array(value, dtype.numpy), scalar_type, None, True), scalar_type)
     size: Tensor | None = apply("size", value=value) if isinstance(value, Sym) else getattr(value, "_tensor", None)
     if size is None:
         return from_array(scalar_array(value, dtype))  # type: ignore[arg-type]
@@ -159,28 +166,38 @@ def _execute(op: str, values: Sequence[Any], attrs: Mapping[str, Any]) -> Any:
 
 def apply(op: str, *operands: Tensor, **attrs: Any) -> Tensor:
     """Runs one primitive or composite. A view's result shares its operand's storage."""
-    kind, trace = OPERATIONS[op].kind, active_trace.get()
-    parents = [record_of(operand) for operand in operands] if tape.grad_mode.get() else []
-    if kind == "composite" and any(parents) and op not in tape.READS:
+    kind, trace, recording = OPERATIONS[op].kind, active_trace.get(), tape.grad_mode.get()
+    parents = [x._record if x._base is None else record_of(x) for x in operands] if recording else ()
+    recorded = recording and any(parents)
+    if recorded and kind == "composite" and op not in tape.READS:
         return apply_body(op, *operands, **attrs)
-    values = [value_of(operand) for operand in operands]
+    # One loop with few calls, since it is most of what a small operation costs.
+    values, types, placeless, on_gpu, turned = [], [], True, False, False
+    for operand in operands:
+        storage, step = operand._storage, operand._step
+        value = storage.data if step is None and trace is None and storage.owner is None else value_of(operand)
+        values.append(value)
+        types.append(operand._type)
+        placeless = placeless and storage.placeless
+        on_gpu = on_gpu or type(value) is Resident
+        turned = turned or storage.order is not None or (step is not None and step.turned)
     if trace:
-        value: Any = trace.emit(op, tuple(values), attrs)
+        value = trace.emit(op, tuple(values), attrs)
         result_type = value.type
+    elif on_gpu:
+        value = gpu_tensors.run(op, operands, values, attrs, result_type := _eager_type(op, *types, **attrs))
     else:
-        result_type = _eager_type(op, *[operand._type for operand in operands], **attrs)
-        if Resident in map(type, values):
-            value = gpu_tensors.run(op, operands, values, attrs, result_type)
-        else:
-            value = run_operation(op, values, attrs)
+        result_type, call = _prepared(op, *types, **attrs)
+        value = call(*values) if kind == "view" else QUIET.copy().run(call, *values)
+        if not result_type.shape:
+            value = np.asarray(value)
     if kind == "view":
-        result = _view(operands[0], ViewStep(operands[0]._step, op, attrs, operands[0]._type), result_type, value)
+        result = _view(operands[0], ViewStep(operands[0]._step, op, attrs, types[0]), result_type, value)
     else:
-        placeless = not operands or (operands[0]._storage.placeless and all(x._storage.placeless for x in operands))
         result = over(Storage(value, result_type, trace, placeless), result_type)
-        if kind == "pointwise" and len(result_type.shape) > 1:
+        if turned and kind == "pointwise" and len(result_type.shape) > 1:
             result._storage.order = layout.preserved(operands[0]) if op == "cast" else layout.elementwise(*operands)
-    if any(parents) and result_type.dtype.kind == "float":
+    if recorded and result_type.dtype.kind == "float":
         result._record = tape.record(op, operands, parents, attrs, result)
     return result
 
@@ -210,16 +227,23 @@ def _eager_type(op: str, *types: TensorType, **attrs: Any) -> TensorType:
     return infer(op, types, attrs)
 
 
+@lru_cache(maxsize=4096)
+def _prepared(op: str, *types: TensorType, **attrs: Any) -> tuple[TensorType, Call]:
+    """The result's type, and the function of host arrays."""
+    return infer(op, types, attrs), call_for(op, types, attrs)
+
+
 def _view(source: Tensor, step: ViewStep, type: TensorType, value: Any) -> Tensor:
     storage, trace, last = source._storage, active_trace.get(), source._step
     root, start = trace.root(source) if trace else (storage.data, None)
     base = source._base[0] if source._base else source
+    recording = tape.grad_mode.get()
     if last is not None:  # the base's own step stays, since writes and gradients find their way from there
-        step = shortened(step, (start, base._step if tape.grad_mode.get() else None))
+        step = shortened(step, (start, base._step if recording else None))
     step.turned = step.op in ("permute", "window") or (last is not None and last.turned)
     result = over(storage, type, step)
     result._viewed = (root, storage.version + trace.epoch if trace else storage.version, value)
-    if tape.grad_mode.get():
+    if recording:
         result._base = (base, base._record)
     return result
 

@@ -17,9 +17,10 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from hybrid.core import casting, dispatch, layout, tape
+from hybrid.core import casting, dispatch, layout, replay, tape
 from hybrid.core.capture import Trace, active_trace
 from hybrid.core.storage import Order, Storage
+from hybrid.core.tensor_base import TensorBase
 from hybrid.ir.base.dtypes import Array, as_dtype, float32, float64
 from hybrid.ir.base.errors import Error
 from hybrid.ir.base.sizes import Size, dim, is_simple
@@ -68,7 +69,11 @@ def rows(position: int, rank: int) -> Sequence[int]:
 
 
 def largest(*arguments: Any) -> int:
-    return max((each._type.numel for each in arguments if dispatch.is_tensor(each)), default=0)  # type: ignore[type-var,return-value]
+    most = 0
+    for each in arguments:
+        if isinstance(each, TensorBase):
+            most = max(most, math.prod(each._type.shape))  # type: ignore[arg-type]
+    return most
 
 
 def many_passes(*arguments: Any) -> int:
@@ -122,18 +127,25 @@ def update(
     Arguments before the first target are settings; the rest are tensors of one shape.
     """
     trace = active_trace.get()
-    arrays = None if trace or work < _threshold.get() else _host_arrays(arguments)
-    if not arrays or not all(arguments[each]._step is None and arrays[each].flags.writeable for each in targets):
+    arrays = None if trace else _host_arrays(arguments)
+    in_place = arrays and all(arguments[each]._step is None and arrays[each].flags.writeable for each in targets)
+    is_small = work < _threshold.get()
+    values = replay.replayed(function, arguments) if in_place and is_small else None
+    if not arrays or not in_place or (is_small and values is None):
         results = trace.pure_call(function, arguments) if trace else function(*arguments)
         for position, result in zip(targets, results, strict=True):
             arguments[position].copy_(result)
         return
     for position in targets:
         arguments[position]._storage.before_write()
-    varying = [range(each.ndim) if position >= targets[0] else () for position, each in enumerate(arrays)]
-    _updater(function, _described(arguments, arrays, varying, by_layout=False), tuple(targets)).run(
-        [each for each in arrays if each is not None]
-    )
+    if values is None:
+        varying = [range(each.ndim) if position >= targets[0] else () for position, each in enumerate(arrays)]
+        _updater(function, _described(arguments, arrays, varying, by_layout=False), tuple(targets)).run(
+            [each for each in arrays if each is not None]
+        )
+    else:
+        for position, value in zip(targets, values, strict=True):
+            arrays[position][...] = value
     for position in targets:
         arguments[position]._storage.version += 1
 
@@ -153,10 +165,7 @@ class Operand(NamedTuple):
     def stand_in(self, trace: Trace) -> Tensor:
         name, shape = f"x{len(trace.builder.parameters)}", tuple(self.type.shape[axis] for axis in self.order)
         # An input's size is a number or a name, so one that is worked out, as after pooling, gets a name of its own.
-        named = tuple(
-            size if is_simple(size) else dim(f"{name}_{axis}")
-            for axis, size in enumerate(shape)
-        )
+        named = tuple(size if is_simple(size) else dim(f"{name}_{axis}") for axis, size in enumerate(shape))
         stored = dispatch.from_node(trace.builder.parameter(name, TensorType(self.type.dtype, named)))
         stored = dispatch.apply("slice", stored, starts=(0,) * len(shape), steps=(1,) * len(shape), shape=shape)
         return dispatch.from_node(dispatch.value_of(stored.permute(inverse_order(self.order))))
@@ -223,8 +232,12 @@ class Forward:
     def __init__(self, function: Callable[..., Any], signature: tuple[Any, ...]) -> None:
         self.function, self.signature, trace = function, signature, Trace()
         with trace.active(), tape.recording(False):
-            returned = function(*stand_ins_for(trace, signature))
-            graph = lower(trace.builder.finish([dispatch.value_of(each) for each in listed(returned)]))
+            returned = function(*(stand_ins := stand_ins_for(trace, signature)))
+            nodes = [dispatch.value_of(each) for each in listed(returned)]
+            graph = lower(trace.builder.finish(nodes))
+            first = dispatch.value_of(stand_ins[0]) if isinstance(signature[0], Operand) else None
+        self.is_relu = nodes[0].op == "relu" and nodes[0].inputs[0] is first
+        self.keeps_result = "out" in "".join(tape.READS.get(nodes[0].op, "out"))
         # A result is left in the layout that it is computed in, and handed out as a transposed array.
         self.orders = [node.attrs["order"] if node.op == "permute" else None for node in graph.results]
         results = tuple(node.inputs[0] if node.op == "permute" else node for node in graph.results)
@@ -244,7 +257,7 @@ class FusedRecord(tape.Record):
     __slots__ = ("forward", "saved")
 
     forward: Forward
-    saved: list[tape.Saved | None] | None  # the arguments, then the result
+    saved: list[tape.Saved | None] | None  # the arguments, then the result if the gradient may read it
 
     @property
     def freed(self) -> bool:
@@ -275,5 +288,8 @@ def _run(function: Callable[..., Any], varying: Varying, arguments: Sequence[Any
         if any(parents):
             results[0]._record = record = FusedRecord(forward.name, parents)
             record.forward = forward
-            record.saved = [tape.Saved(each) if dispatch.is_tensor(each) else None for each in (*arguments, results[0])]
+            if forward.is_relu:  # it has the same gradient at its result, so its operand can go
+                arguments = [results[0], *arguments[1:]]
+            kept = (*arguments, results[0] if forward.keeps_result else None)
+            record.saved = [tape.Saved(each) if dispatch.is_tensor(each) else None for each in kept]
     return tuple(results) if forward.several else results[0]

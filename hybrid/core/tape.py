@@ -176,15 +176,17 @@ def record(
 ) -> Record:
     entry = OperationRecord(op, parents)
     entry.attrs, entry.types = attrs, tuple([operand._type for operand in operands])
-    reads = READS.get(op, "")
-    needed = (reads if isinstance(reads, str) else " ".join(itertools.compress(reads, parents))).split()
     if op == "matmul":
         entry.attrs = {**attrs, "transposed": tuple([_is_transposed(operand._step) for operand in operands])}
     elif op == "concat":
         sizes = (each.shape[attrs["axis"]] for each in entry.types)
         entry.attrs = {**attrs, "starts": tuple(itertools.accumulate(sizes, initial=0))}
-    available = [*zip("ab", operands, strict=False), ("out", result)]
-    entry.saved = {name: Saved(tensor) for name, tensor in available if name in needed}
+    entry.saved = saved = {}
+    if reads := READS.get(op):
+        needed = reads if isinstance(reads, str) else " ".join(itertools.compress(reads, parents))
+        for name in needed.split():
+            if name != "b" or len(operands) > 1:
+                saved[name] = Saved(result if name == "out" else operands[name == "b"])
     return entry
 
 

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, overload
 
 import numpy as np
 
-from hybrid.core import devices, dispatch, gpu_tensors, layout, mutation
+from hybrid.core import devices, dispatch, fused, gpu_tensors, layout, mutation
 from hybrid.core.storage import Order, reshaped_strides
 from hybrid.core.traced_size import TracedSize, as_size, is_from_data
 from hybrid.ir.base import sizes
@@ -112,7 +112,16 @@ def element_offsets(x: Tensor, dim: int, index: Tensor) -> Tensor:
     return offsets
 
 
+def _indexing_work(x: Tensor, axis: int, index: Tensor, *_: object) -> int:
+    return 4 * fused.largest(index)
+
+
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    return _gathered(input, dim, index)
+
+
+@fused.fused(fused.all_axes, _indexing_work)
+def _gathered(input: Tensor, dim: int, index: Tensor) -> Tensor:
     return dispatch.apply("take", _flat(input), element_offsets(input, dim, index), axis=0)
 
 
@@ -133,7 +142,12 @@ def scattered_values(x: Tensor, index: Tensor, source: Any) -> Tensor:
 
 
 def scatter_elements(x: Tensor, dim: int, index: Tensor, source: Any, combine: str) -> Tensor:
-    source, offsets = scattered_values(x, index, source), element_offsets(x, dim, index)
+    return _scattered(x, dim, index, scattered_values(x, index, source), combine)
+
+
+@fused.fused(fused.all_axes, _indexing_work)
+def _scattered(x: Tensor, dim: int, index: Tensor, source: Tensor, combine: str) -> Tensor:
+    offsets = element_offsets(x, dim, index)
     return shapes.view(dispatch.apply("scatter", _flat(x), offsets, source, axis=0, combine=combine), x._type.shape)
 
 

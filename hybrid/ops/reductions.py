@@ -240,6 +240,17 @@ def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool
     return ValuesAndIndices(dispatch.laid_out(indexing.gather(input, dim, indices), layout.preserved(input)), indices)
 
 
+def _selection_work(x: Tensor, *_: object) -> int:
+    return 4 * fused.largest(x)
+
+
+@fused.fused(fused.all_axes, _selection_work)
+def _leading(x: Tensor, axis: int, descending: bool, count: sizes.Size | None) -> Tensor:
+    """The first positions in sorted order, or all. A program finds a few without sorting the rest."""
+    order = argsort(x, axis, descending)
+    return order if count is None else dispatch.unlinked(strided(order, axis, 0, count))
+
+
 def topk(input: Tensor, k: SizeLike, dim: int = -1, largest: bool = True, sorted: bool = True) -> ValuesAndIndices:
     """Always sorted, which satisfies either value of `sorted`."""
     if input.ndim == 0:
@@ -247,5 +258,11 @@ def topk(input: Tensor, k: SizeLike, dim: int = -1, largest: bool = True, sorted
         return sort(input, dim)
     axis, count = axis_of(dim, input.ndim), as_size(k)
     require_at_least(input._type.shape[axis], count, lambda: f"topk: k={k} exceeds dim {dim} of {list(input.shape)}")
-    indices = dispatch.unlinked(strided(argsort(input, axis, largest), axis, 0, count))
+    length, room = input._type.shape[axis], count
+    if (
+        isinstance(count, int) and count > 0 and dispatch.on_host(input) and fused.pays_off(_selection_work(input))
+    ):  # few programs then serve every k
+        room = sizes.minimum(1 << (count - 1).bit_length(), length)
+    order = _leading(input.detach(), axis, bool(largest), None if room == length else room)
+    indices = order if room == count else dispatch.unlinked(strided(order, axis, 0, count))
     return ValuesAndIndices(indexing.gather(input, axis, indices), indices)

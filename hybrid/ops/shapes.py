@@ -8,6 +8,7 @@ from functools import reduce
 from typing import TYPE_CHECKING, Any
 
 from hybrid.core import dispatch, layout
+from hybrid.core.parts import unbound
 from hybrid.core.storage import reshaped_strides
 from hybrid.core.traced_size import SizeLike, as_shape, as_size, for_user
 from hybrid.ir.base.errors import ArgumentError, OutOfRangeError, ShapeError
@@ -22,7 +23,7 @@ if TYPE_CHECKING:
 
 def axis_of(dim: int, rank: int) -> int:
     """The axis that `dim` names, counting from the end if it is negative."""
-    axis = as_size(dim)
+    axis = dim if type(dim) is int else as_size(dim)
     if not isinstance(axis, int) or not -rank <= axis < rank:
         raise OutOfRangeError(f"expected a dim from {-rank} to {rank - 1}, got {dim}")
     return axis % rank
@@ -223,7 +224,18 @@ def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
     return dispatch.laid_out(joined, layout.CHANNELS_LAST if all(map(layout.like_image, tensors)) else None)
 
 
+def _are_plain_and_alike(tensors: Sequence[Tensor]) -> bool:
+    if type(tensors) not in (list, tuple) or len({each._type for each in tensors}) != 1:
+        return False
+    return dispatch.on_host(tensors[0]) and not any(map(layout.is_turned, tensors))
+
+
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    if _are_plain_and_alike(tensors):  # one join, with no view of each part
+        shape = tensors[0]._type.shape
+        if (axis := axis_of(dim, len(shape) + 1)) < len(shape):
+            joined = dispatch.apply("concat", *tensors, axis=axis)
+            return view(joined, (*shape[:axis], len(tensors), *shape[axis:]))
     if len({each.ndim for each in tensors}) > 1:
         raise ShapeError(f"cannot stack {listed([each._type.shape for each in tensors])}")
     stacked = cat([unsqueeze(each, dim) for each in tensors], dim)
@@ -265,6 +277,8 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
 
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
     axis = axis_of(dim, input.ndim)
+    if dispatch.on_host(input):
+        return unbound(input, axis)
     rest = replaced(input._type.shape, axis)
     return tuple(view(strided(input, axis, position, 1), rest) for position in range(input.shape[axis]))
 
