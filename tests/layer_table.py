@@ -77,6 +77,8 @@ LAYERS = [
     Layer("TransformerEncoder",
           lambda nn: nn.TransformerEncoder(encoder(nn, norm_first=True, activation="gelu"), 2, nn.LayerNorm(8)),
           [SEQUENCE, Mask((3, 5))], lambda layer, x, padding: layer(x, src_key_padding_mask=padding)),
+    Layer("TransformerDecoderLayer", lambda nn: nn.TransformerDecoderLayer(8, 2, 16, dropout=0.0, batch_first=True),
+          [SEQUENCE, (3, 4, 8)]),
     Layer("in-place activations", lambda nn: nn.Sequential(
         nn.Linear(8, 8), nn.ReLU(True), nn.BatchNorm1d(8, affine=False), nn.LeakyReLU(0.1, True), nn.Linear(8, 8),
         nn.SiLU(True), nn.LayerNorm(8), nn.ELU(inplace=True)), [ROWS]),

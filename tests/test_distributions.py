@@ -10,6 +10,8 @@ import hybrid as hy
 from hybrid import distributions
 from tests.peers import array, assert_close
 
+pytestmark = pytest.mark.slow
+
 
 def square(x):
     return x[..., :, None] * x[..., None, :] + x.new_tensor(np.eye(3).tolist())
@@ -173,7 +175,6 @@ def test_bad_arguments_are_refused(action, message):
         action(distributions)
 
 
-@pytest.mark.slow
 def test_a_policy_draws_and_learns_the_same_under_jit():
     def run(wrap):
         hy.manual_seed(0)

@@ -109,6 +109,13 @@ def test_sync_batch_norm_sees_both_processes(monkeypatch):
         assert_close(*pair)
 
 
+def test_a_lazy_layer_stays_lazy_after_a_refused_state():
+    layer = nn.LazyLinear(2)
+    with pytest.raises(hy.ArgumentError, match="missing"):
+        layer.load_state_dict({"weight": hy.ones(2, 3)})
+    assert layer(hy.ones(5)).shape == (2,) and layer.weight.shape == (2, 5)
+
+
 CASES = []
 
 
@@ -239,6 +246,15 @@ def sequences(lib):
 def narrow_inputs_of_norms(lib):
     norms = lib.nn.BatchNorm1d(2), lib.nn.BatchNorm1d(2).eval(), lib.nn.LayerNorm(2), lib.nn.GroupNorm(1, 2)
     return [(y := norm(lib.eye(2).to(lib.bfloat16))).dtype == lib.bfloat16 and y.float() for norm in norms]
+
+
+@case
+def attention_under_autocast(lib):
+    with lib.autocast("cpu"):
+        x = lib.nn.Linear(4, 4)(lib.ones(3, 4))
+        return [
+            lib.nn.MultiheadAttention(4, 2)(x, x, x, need_weights=n)[0].dtype == lib.bfloat16 for n in (False, True)
+        ]
 
 
 @case

@@ -67,6 +67,7 @@ def test_optimizer_gives_the_same_under_jit(name, options):
 
 
 @pytest.mark.parametrize("options", [{}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw"}])
+@pytest.mark.slow
 def test_muon_follows_pytorch(options):
     ours, theirs = twins(network, double=False)
     start = copy.deepcopy(theirs)
@@ -102,6 +103,7 @@ def test_a_sparse_embedding_learns_as_in_pytorch(name):
         {"lr": 0.02, "line_search_fn": "strong_wolfe"},
     ],
 )
+@pytest.mark.slow
 def test_lbfgs_visits_the_points_that_pytorch_does(options, start):
     def visited(lib):
         x, seen = lib.tensor(np.array(start), requires_grad=True), []

@@ -9,6 +9,7 @@ from contextlib import nullcontext
 from hybrid.core.devices import DeviceLike
 from hybrid.ir.base.dtypes import DType
 from hybrid.ir.base.errors import ArgumentError
+from hybrid.nn import functional as F
 from hybrid.nn import init
 from hybrid.nn.dense import Linear
 from hybrid.nn.functional.attention import attended, laid_out_as, projected, split_heads
@@ -78,11 +79,13 @@ class MultiheadAttention(Module):
     ) -> tuple[Tensor, Tensor | None]:
         """The mixed values and, if they are needed, the attention weights."""
         separate = self.q_proj_weight, self.k_proj_weight, self.v_proj_weight
-        inputs = projected((query, key, value), self.in_proj_weight, separate, self.in_proj_bias)
+        inputs = projected(F.linear, (query, key, value), self.in_proj_weight, separate, self.in_proj_bias)
         heads = [split_heads(each, self.num_heads, self.batch_first) for each in inputs]
         masking, dropout = (attn_mask, key_padding_mask, is_causal), self.dropout if self.training else 0.0
         biases = self.bias_k, self.bias_v
-        mixed, weights = attended(heads, biases, self.add_zero_attn, *masking, dropout, need_weights)
+        mixed, weights = attended(
+            F.scaled_dot_product_attention, heads, biases, self.add_zero_attn, *masking, dropout, need_weights
+        )
         return laid_out_as(query, self.out_proj(mixed), weights, self.batch_first, average_attn_weights)
 
 

@@ -74,6 +74,7 @@ def persistent(module: Module) -> dict[str, Tensor]:
 def _undone_on_error(root: Module) -> Iterator[set[object]]:
     """Gives the storages that it guards. No check beforehand would do: an override may rename or resize anything."""
     modules = list(root.modules())
+    kinds = list(map(type, modules))  # a lazy layer changes its class as it loads
     holders: list[Any] = [vars(module) for module in modules]
     holders += [value for holder in holders for value in holder.values() if isinstance(value, dict | list | set)]
     contents = list(map(copy.copy, holders))
@@ -82,6 +83,9 @@ def _undone_on_error(root: Module) -> Iterator[set[object]]:
     try:
         yield {alias._storage for alias in tensors.values()}
     except BaseException:
+        for module, kind in zip(modules, kinds, strict=True):
+            if type(module) is not kind:
+                module.__class__ = kind
         for holder, content in zip(holders, contents, strict=True):
             holder.clear()
             (holder.extend if isinstance(holder, list) else holder.update)(content)

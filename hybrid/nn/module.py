@@ -145,7 +145,7 @@ class Module(hooks.Hooked):
             _enter(self, self._modules, name, value, Module)
         elif isinstance(value, Buffer):
             self.__make_room(name, self._buffers)
-            self.register_buffer(name, value, getattr(value, "persistent", True))
+            self.register_buffer(name, value.detach(), getattr(value, "persistent", True))
         elif name in self._buffers:
             _enter(self, self._buffers, name, value, Tensor)
         else:

@@ -1,9 +1,12 @@
-"""Multi-head attention, between its projections."""
+"""Multi-head attention, between its projections.
+
+The layer hands in the public `linear` and `scaled_dot_product_attention`, which follow autocast and users' patches.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 from hybrid.core import dispatch
 from hybrid.ir.base.dtypes import bool_
@@ -33,7 +36,11 @@ def _checked_as_causal(mask: Tensor, like: Tensor) -> Tensor:
 
 
 def projected(
-    inputs: Sequence[Tensor], packed: Tensor | None, separate: Sequence[Tensor | None], bias: Tensor | None
+    linear: Callable[..., Tensor],
+    inputs: Sequence[Tensor],
+    packed: Tensor | None,
+    separate: Sequence[Tensor | None],
+    bias: Tensor | None,
 ) -> tuple[Tensor, ...]:
     """The query, key and value, through one `packed` weight or else three `separate` ones."""
     query, key, value = inputs
@@ -68,6 +75,7 @@ def _mask(query: Tensor, key: Tensor, attn_mask: Tensor | None, padding: Tensor 
 
 
 def attended(
+    attend: Callable[..., Tensor],
     heads: Sequence[Tensor],
     biases: tuple[Tensor | None, Tensor | None],
     add_zero: bool,
@@ -95,7 +103,7 @@ def attended(
         mask = None if mask is None else pad(mask, (0, added))
     if need_weights:
         weights = dropout(attention_weights(q, k, mask, is_causal, 1 / math.sqrt(q.shape[3])), dropout_p)
-    mixed = scaled_dot_product_attention(q, k, v, mask, dropout_p, is_causal) if weights is None else weights @ v
+    mixed = attend(q, k, v, mask, dropout_p, is_causal) if weights is None else weights @ v
     return mixed.transpose(1, 2).flatten(2), weights
 
 
@@ -140,7 +148,17 @@ def multi_head_attention_forward(
         None if use_separate_proj_weight else in_proj_weight,
         (q_proj_weight, k_proj_weight, v_proj_weight),
     )
-    heads = [split_heads(x, num_heads, False) for x in projected((query, key, value), packed, separate, in_proj_bias)]
+    heads = [
+        split_heads(x, num_heads, False) for x in projected(linear, (query, key, value), packed, separate, in_proj_bias)
+    ]
     masking = attn_mask, key_padding_mask, is_causal
-    mixed, weights = attended(heads, (bias_k, bias_v), add_zero_attn, *masking, dropout_p * training, need_weights)
+    mixed, weights = attended(
+        scaled_dot_product_attention,
+        heads,
+        (bias_k, bias_v),
+        add_zero_attn,
+        *masking,
+        dropout_p * training,
+        need_weights,
+    )
     return laid_out_as(query, linear(mixed, out_proj_weight, out_proj_bias), weights, False, average_attn_weights)
