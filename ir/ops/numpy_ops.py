@@ -87,12 +87,12 @@ def reduction(op: str, dtype: DType, shape: Sequence[Any], axes: tuple[int, ...]
     """A sum, max or min, for operands of one type."""
     if op != "sum":
         fold, start = (np.maximum, dtype.limits[0]) if op == "max" else (np.minimum, dtype.limits[1])
-        return lambda x: fold.reduce(x, axes, None, None, True, start)
+        return lambda x: fold.reduce(x, axes, keepdims=True, initial=start)
     # NumPy adds in plain order along all but a contiguous axis, which loses long float32 sums.
     own = dtype.numpy
     if dtype.is_half or (dtype.is_floating_point and math.prod(shape[axis] for axis in axes) > _PLAIN_SUM_LIMIT):
-        return lambda x: np.add.reduce(x, axes, np.float64, None, True).astype(own, copy=False)
-    return lambda x: np.add.reduce(x, axes, own, None, True)
+        return lambda x: np.add.reduce(x, axes, np.float64, keepdims=True).astype(own, copy=False)
+    return lambda x: np.add.reduce(x, axes, own, keepdims=True)
 
 
 def reducing(op: str) -> Callable[..., Any]:

@@ -16,7 +16,9 @@ import numpy as np
 
 from hybrid.codegen.cpu.llvm.dot_products import parts_of
 from hybrid.codegen.cpu.llvm.emitter import Function, Value, module
+from hybrid.codegen.cpu.schedules.filter_gradient import FilterGradientSchedule
 from hybrid.codegen.cpu.schedules.integer_winograd import IntegerWinogradSchedule
+from hybrid.codegen.cpu.schedules.live_winograd import LiveWinogradSchedule
 from hybrid.codegen.cpu.schedules.schedule import Schedule
 from hybrid.codegen.cpu.schedules.winograd import WinogradSchedule
 from hybrid.codegen.cpu.targets import Target
@@ -74,6 +76,8 @@ def as_scheduled(launch: KernelTime, schedule: Schedule) -> KernelTime:
     """Winograd's method multiplies less and reads more weights. Counted as direct, it would pass the roofline."""
     if isinstance(schedule, IntegerWinogradSchedule):
         return launch._replace(flops=launch.flops // 4)
+    if isinstance(schedule, LiveWinogradSchedule | FilterGradientSchedule):
+        return launch._replace(flops=launch.flops * (schedule.side + 2) ** 2 // (9 * schedule.side**2))
     if not isinstance(schedule, WinogradSchedule):
         return launch
     weights = schedule.kernel.buffers[schedule.anchor.right.tag]

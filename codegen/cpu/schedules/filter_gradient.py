@@ -64,11 +64,12 @@ class FilterGradientSchedule(RoutineSchedule):
         super().__init__(kernel, target)
         self.channels, self.columns = (evaluate(shape[-1], {}) for shape in self.anchor.shapes)
         self.panels, self.block = Panels(target, float32, float32, self.columns), min(self.channels, BLOCK_CHANNELS)
+        self.side: int = self.settings["side"]
         self.helpers, width = self.panels.tiles, self.panels.width
         self.blocks, self.panel_count = ceildiv(self.channels, self.block), ceildiv(self.columns, width)
         self.sums_stride = _position_stride(self.block * width)
         strides = [self.sums_stride, *(_position_stride(_SQUARES_AT_ONCE * n) for n in (self.block, width))]
-        self.scratch = [padded(8 * self.block), *(4 * (self.settings["side"] + 2) ** 2 * each for each in strides)]
+        self.scratch = [padded(8 * self.block), *(4 * (self.side + 2) ** 2 * each for each in strides)]
 
     def launch(self, dims: Dims, threads: Number) -> Launch:
         return Launch(self.settings["parts"] * self.blocks * self.panel_count, sum(self.scratch))
@@ -93,9 +94,8 @@ class FilterGradientSchedule(RoutineSchedule):
                 self.panels.tile_for(frame.helpers, columns),
                 f.at(self.result(frame), (part * self.channels + first) * (9 * self.columns) + start, "float"),
             )
-            side = self.settings["side"]
-            least = self._sum_products(unit, side) * LEAST_ENERGY
-            with f.when(~(self._transform_back(unit, side) - least >= 0)):  # also if either is not finite
+            least = self._sum_products(unit, self.side) * LEAST_ENERGY
+            with f.when(~(self._transform_back(unit, self.side) - least >= 0)):  # also if either is not finite
                 self._sum_products(unit, 1)
                 self._transform_back(unit, 1)
 
@@ -103,7 +103,7 @@ class FilterGradientSchedule(RoutineSchedule):
         """Fills the sums, and gives the energy of their terms."""
         f, transforms, parts = unit.origin.f, transforms_for(side), self.settings["parts"]
         images, height, width = (f.like(unit.origin.size(each), "i64") for each in unit.gradients.shape[:3])
-        whole = self.settings["side"]  # parts are cut between squares of this side, so that they always agree
+        whole = self.side  # parts are cut between squares of this side, so that they always agree
         down, across, each_way = ceildiv(height, whole), ceildiv(width, whole), whole // side
         begin, end = (images * down * across * part // parts * each_way**2 for part in (unit.part, unit.part + 1))
         energy = f.variable(0, "float")
