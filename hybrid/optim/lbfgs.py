@@ -75,7 +75,7 @@ def _strong_wolfe(at: Callable[[float], _Point], start: _Point, t: float, reach:
     return best
 
 
-def _direction(state: dict[str, Any], gradient: Tensor, history_size: int) -> Tensor:
+def _direction(state: dict[str, Any], gradient: Tensor, history_size: int) -> Any:
     """Learns from the last step, and applies the estimate of the inverse Hessian."""
     if state["n_iter"] == 1:
         state.update(old_dirs=[], old_stps=[], ro=[], H_diag=1)
@@ -86,8 +86,7 @@ def _direction(state: dict[str, Any], gradient: Tensor, history_size: int) -> Te
             state[name] = [*state[name], value][-history_size:]
         state["H_diag"] = curvature / float(change.dot(change))
     history = list(zip(state["old_dirs"], state["old_stps"], state["ro"], strict=True))
-    direction: Tensor = -gradient
-    shares = []
+    direction, shares = -gradient, []
     for change, step, inverse in reversed(history):
         shares.append(step.dot(direction) * inverse)
         direction = direction - change * shares[-1]

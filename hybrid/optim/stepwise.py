@@ -103,7 +103,8 @@ class NAdam(_Stepwise):
 
 
 def _asgd(group: Group, state: _State, weight: Tensor, gradient: Tensor) -> Tensor:
-    lr, step, eta = group["lr"], state["step"], float(state.setdefault("eta", group["lr"]))
+    lr, step = group["lr"], state["step"]
+    eta = float(state["eta"]) if step > 1 else lr
     weight = weight * (1 - (group["lambd"] + group["weight_decay"]) * eta) - gradient * eta
     _mean(state, "ax", weight, float(state.get("mu", 1)))
     state["eta"], state["mu"] = lr / (1 + group["lambd"] * lr * step) ** group["alpha"], 1 / max(1, step - group["t0"])

@@ -88,8 +88,8 @@ def scaled_dot_product_attention(
         weights = attention_weights(query, key, attn_mask, is_causal, _usual_scale(query) if scale is None else scale)
         return dropout(weights, dropout_p) @ value
     if is_long(query, key, value, attn_mask):
-        factor = fused.setting(_usual_scale(query) if scale is None else scale, query)
-        mixed = long_attention(query, key, value, attn_mask, factor, bool(is_causal))
+        setting = fused.setting(_usual_scale(query) if scale is None else scale, query)
+        mixed = long_attention(query, key, value, attn_mask, setting, bool(is_causal))
         return dispatch.laid_out(mixed, _attention_order(query, key, value))
     factor = None if scale is None else fused.setting(scale, query)
     return _attention(query, key, value, attn_mask, factor, bool(is_causal))
