@@ -17,16 +17,18 @@ from hybrid.ir.base.dtypes import Array
 
 Runner: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 
-_SAMPLES, _WHOLE_BYTES = 16, 4096
+_SAMPLES = 4  # along each of two axes
+_WHOLE_BYTES = 4096
 _PATIENCE = 8  # calls without a change before weights that have changed are frozen again; it grows with each change
 _MAX_MODELS = 256
 
 # For each storage, how often a possible write to it was seen. Several programs may watch one.
 _writes: weakref.WeakKeyDictionary[torch.UntypedStorage, list[int]] = weakref.WeakKeyDictionary()
+_is_marked: Callable[[Any], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
 
 
-def _stamp(weight: torch.Tensor) -> tuple[int, int]:
-    return -1 if weight.is_inference() else weight._version, weight.const_data_ptr()  # type: ignore[attr-defined]
+def _stamp(weight: Any) -> tuple[int, int]:
+    return -1 if weight.is_inference() else weight._version, weight.const_data_ptr()
 
 
 class Watch:
@@ -37,36 +39,39 @@ class Watch:
     and arrays that were made of it earlier, for which some elements are compared.
     """
 
-    def __init__(self, weight: torch.Tensor) -> None:
+    def __init__(self, weight: Any) -> None:
         self._writes = _writes.setdefault(weight.untyped_storage(), [0])
         self.array = as_array(weight)
         self._stamp, self._checksum = _stamp(weight), self._summed()
-        whole = self.array.nbytes <= _WHOLE_BYTES
-        self._places = None if whole else np.linspace(0, self.array.size - 1, _SAMPLES).astype(np.intp)
-        self._sample = self._sampled()
-        self._mark(weight)
+        self._sample = self.array if self.array.nbytes <= _WHOLE_BYTES else _spread_over(self.array)
+        self._sampled, self._marked, self._seen = self._sample.tobytes(), False, 0
+        if self._sample is not self.array:
+            self._mark(weight)
 
     def _summed(self) -> int:
         return zlib.crc32(np.ascontiguousarray(self.array).reshape(-1).view(np.uint8).data)
 
-    def _sampled(self) -> bytes:
-        return (self.array if self._places is None else self.array.flat[self._places]).tobytes()
-
-    def _mark(self, weight: torch.Tensor) -> None:
-        if self._places is not None and not torch._C._is_cow_tensor(weight):  # type: ignore[attr-defined]
+    def _mark(self, weight: Any) -> None:
+        if not _is_marked(weight):
             self._writes[0] += 1
             with suppress(RuntimeError):  # the memory is another library's, or a file's
                 weight.detach()._lazy_clone()
-        self._marked = self._places is not None and torch._C._is_cow_tensor(weight)  # type: ignore[attr-defined]
-        self._seen = self._writes[0]
+        self._marked, self._seen = _is_marked(weight), self._writes[0]
 
-    def holds(self, weight: torch.Tensor) -> bool:
-        if _stamp(weight) != self._stamp or self._sampled() != self._sample:
+    def holds(self, weight: Any) -> bool:
+        if _stamp(weight) != self._stamp or self._sample.tobytes() != self._sampled:
             return False
-        if self._marked and not (torch._C._is_cow_tensor(weight) and self._seen == self._writes[0]):  # type: ignore[attr-defined]
+        if self._marked and not (_is_marked(weight) and self._seen == self._writes[0]):
             self._mark(weight)
             return self._summed() == self._checksum  # most who ask for such a pointer only read
         return True
+
+
+def _spread_over(array: Array) -> Array:
+    """A view of a few elements."""
+    counts = (_SAMPLES**2,) if array.ndim == 1 else (_SAMPLES, _SAMPLES, *[1] * (array.ndim - 2))
+    steps = (-(-size // count) for size, count in zip(array.shape, counts, strict=True))
+    return array[tuple(slice(step // 2, None, step) for step in steps)]
 
 
 @dataclass

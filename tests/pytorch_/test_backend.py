@@ -128,6 +128,15 @@ def test_a_changed_weight_is_never_stale(change, programs):
 
 
 @torch.no_grad()
+def test_a_weight_in_foreign_memory_is_watched_too():
+    layer, x = nn.Linear(64, 64), torch.ones(2, 64)
+    layer.weight.data = torch.from_numpy(array := layer.weight.numpy().copy())
+    (run := compiled(layer))(x)
+    array *= 2
+    assert_close(run(x), layer(x), **CLOSE)
+
+
+@torch.no_grad()
 def test_weights_freeze_only_while_they_are_steady(programs):
     layer, other, x = nn.Linear(4, 4), nn.Linear(4, 4), torch.ones(2, 4)
     run = compiled(lambda layer, x: layer(x))
