@@ -99,7 +99,7 @@ class GraphModule(Module):
         pending: list[tuple[str, Module]] = [("", self)]
         for prefix, owner in pending:
             for name, child in owner._modules.items():
-                if child is self.__parts.get(prefix + name):
+                if child is not None and child is self.__parts.get(prefix + name):
                     pending.append((f"{prefix}{name}.", child))
                 elif prefix + name in self.__parts and child is not None:
                     replaced[prefix + name] = child

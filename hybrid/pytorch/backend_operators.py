@@ -47,7 +47,7 @@ def _encoder_layer(x: Tensor, width: int, *given: Any) -> Tensor:
     mask, mask_type = given[16:]
 
     def attended(x: Tensor) -> Tensor:
-        arguments = (width, *attention, mask, False, False, mask_type)
+        arguments: list[Any] = [width, *attention, mask, False, False, mask_type]
         return _multi_head_attention(x, x, x, *arguments)[0]
 
     def fed(x: Tensor) -> Tensor:

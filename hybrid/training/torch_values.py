@@ -199,7 +199,7 @@ def _tensor(block: Any, offset: Any, shape: Any, strides: Any, dtype: Any = None
 def _numpy_type(arguments: Any, state: Any) -> np.dtype[Any]:
     if not re.fullmatch(r"[biufcSU]\d{1,6}", arguments[0]) or state[1] not in ("<", ">", "|", "="):
         raise ValueError(f"only NumPy arrays of numbers and text are read, got the type {arguments[0]!r}")
-    return np.dtype(state[1] + arguments[0])
+    return np.dtype(f"{state[1]}{arguments[0]}")
 
 
 def _numpy_array(content: Any, dtype: Any, shape: Any = (), order: Any = "C") -> Array:
@@ -223,7 +223,7 @@ def _parameter(data: Any, requires_grad: Any, *_: Any) -> Parameter:
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor": _tensor,
-    "torch._utils._rebuild_tensor_v2": lambda *given: _tensor(*given[:4], None, *given[6:]),
+    "torch._utils._rebuild_tensor_v2": lambda *given: _tensor(*given[:4], *[None, *given[6:]]),
     "torch._utils._rebuild_tensor_v3": lambda *given: _tensor(*given[:4], *given[6:]),
     "torch._utils._rebuild_parameter": _parameter,
     "torch._utils._rebuild_parameter_with_state": _parameter,
