@@ -111,11 +111,12 @@ class LongAttention(Function):
 
     @staticmethod
     def backward(ctx: Any, seed: Tensor) -> tuple[Tensor | None, ...]:
-        (*operands, mixed), wanted = ctx.saved_tensors, ctx.needs_input_grad[:4]
+        (query, key, value, mask, scale, mixed), wanted = ctx.saved_tensors, ctx.needs_input_grad[:4]
         if not tape.grad_mode.get():
-            return (*_attention_backward(*operands, mixed, seed, ctx.causal, wanted[3]), None, None, None)[:6]
+            gradients = _attention_backward(query, key, value, mask, scale, mixed, seed, ctx.causal, wanted[3])
+            return (*gradients, None, None, None)[:6]
         # The gradient is to be differentiated in turn, so the weights go onto the tape after all.
-        operands = [None if each is None else each.clone() for each in operands]
-        inputs = [each for each, needed in zip(operands, wanted, strict=False) if needed]
-        found = iter(grad(_mixed(*operands, ctx.causal), inputs, seed, create_graph=True))
+        query, key, value, mask = (x.clone() if dispatch.is_tensor(x) else x for x in (query, key, value, mask))
+        inputs = [each for each, needed in zip((query, key, value, mask), wanted, strict=True) if needed]
+        found = iter(grad(_mixed(query, key, value, mask, scale, ctx.causal), inputs, seed, create_graph=True))
         return *(next(found) if needed else None for needed in wanted), None, None

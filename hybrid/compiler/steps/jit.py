@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hybrid.compiler.dynamic_axes import Dynamic, with_dynamic_axes
+from hybrid.compiler.dynamic_axes import with_dynamic_axes
 from hybrid.compiler.snapshot import Snapshot
 from hybrid.compiler.steps import histories, nests
 from hybrid.compiler.steps.arguments import Arguments
@@ -60,7 +60,7 @@ class CompiledStep:
     def __init__(
         self,
         function: Callable[..., Any],
-        dynamic: Dynamic | bool | None,
+        dynamic: Sequence[Any] | bool | None,
         recompile_limit: int,
         isa: str | None,
         threads: int | None,
@@ -162,8 +162,9 @@ class CompiledStep:
 
     def _new_trace(self, arguments: Arguments, objection: str | None) -> StepTrace:
         key, counted, axes = arguments.signature, False, self._dynamic_axes(arguments)
-        known = self._signatures[key] = self._signatures.pop(key, None) or _Signature(Sketchbook(self._templates))
-        while not known.sketchbook.strokes and self._keeps_too_much():
+        found = self._signatures.pop(key, None)
+        known = self._signatures[key] = found or _Signature(Sketchbook(self._templates))
+        while not found and self._keeps_too_much():
             del self._signatures[next(iter(self._signatures))]
         pairs = zip(known.plain, arguments.plain, strict=False)
         objection = objection or next((change("an argument", *pair) for pair in pairs if not same(*pair)), None)
@@ -284,7 +285,7 @@ def _agrees(lead: Lead, arguments: Arguments, trace: StepTrace, returned: Any) -
 def jit(
     function: Callable[..., Any],
     *,
-    dynamic: Dynamic | bool | None = None,
+    dynamic: Sequence[Any] | bool | None = None,
     isa: str | None = None,
     threads: int | None = None,
     recompile_limit: int = 32,

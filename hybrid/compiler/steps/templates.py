@@ -110,7 +110,7 @@ class Templates:
 
     def kind_of(self, outline: Outline) -> Kind:
         skeleton = _skeleton(outline)
-        kind = self._kinds[skeleton] = self._kinds.pop(skeleton, None) or Kind()
+        kind = self._kinds[skeleton] = self._kinds.pop(skeleton, Kind())
         if len(self._kinds) > _MAX_KINDS:
             del self._kinds[next(iter(self._kinds))]
         return kind
