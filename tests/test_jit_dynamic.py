@@ -92,6 +92,16 @@ def test_images_of_many_sizes_share_a_program():
     assert len(step.programs) == 2
 
 
+@pytest.mark.slow
+def test_kernels_stay_fixed_when_all_sizes_are_declared():
+    def make():
+        model = nn.Sequential(nn.Conv2d(4, 6, 3, padding=1), nn.GroupNorm(2, 6), nn.AvgPool2d(3, 2))
+        return lambda x: hy.autograd.grad(model(x.clone().requires_grad_()).square().mean(), list(model.parameters()))
+
+    step = compared(make, hy.randn, [(3, 4, 7, 6), (5, 4, 7, 6)], dynamic=True)
+    assert len(step.programs) <= 2 and all(reason.endswith("with dynamic sizes") for reason in step.reasons)
+
+
 def scaled_rows(x):
     return (x[1:] * hy.tensor(np.arange(len(x) - 1, dtype=np.float32))[:, None]).view(-1) / len(x) ** 0.5, x[-1] * 2
 

@@ -68,6 +68,13 @@ def with_sizes(stroke: Node, sizes: Shape) -> Mapping[str, Any]:
     return {**stroke.attrs, **{name: filled(stroke.attrs[name]) for name in size_attributes(stroke.op)}}
 
 
+def _needed_fixed(stroke: Node, types: Mapping[Node, TensorType]) -> Shape:
+    """The sizes of a kernel."""
+    if stroke.op == "overlap_add":
+        return (types[stroke.inputs[0]].shape[stroke.attrs["axis"] + 1],)
+    return types[stroke.inputs[1]].shape if stroke.op == "conv" else ()
+
+
 class Formulas:
     """`sizes` has those of each stroke, and `places` a stroke and a position at which each dimension can be read.
 
@@ -91,6 +98,7 @@ class Formulas:
         table = [list(zip(*sizes, strict=True)) for sizes in zip(*traces, strict=True)]
         stated = {n: self._of_input(n, table[n], declared.get(x, ())) for n, x in enumerate(strokes) if x.op == "input"}
         for number, stroke in enumerate(strokes):
+            self._fix(_needed_fixed(stroke, self._types))
             operands = [self._resolved_type(self._types[each]) for each in stroke.inputs]
             if number not in stated:
                 stated[number] = self._stated(number, stroke, operands, table[number])
@@ -235,7 +243,8 @@ class Formulas:
                 rest = -substitute(difference, {atom: 0})
                 rest, slope = (-rest, -slope) if self._series(slope)[-1] < 0 else (rest, slope)
                 value = rest // slope
-                if value * slope == rest or (len(unknowns) == 1 and isinstance(slope, int)):
+                solves = value * slope == rest or (len(unknowns) == 1 and isinstance(slope, int))
+                if solves and self._series(value) == self._series(of_atom(atom)):
                     return self._bind(atom, value)
         if atoms and difference not in self._equations:
             self._equations.append(difference)
@@ -258,8 +267,12 @@ class Formulas:
                 if (value := next(fitting, series[0] if len(set(series)) == 1 else None)) is not None:
                     self._bind(atom, value)
         for equation in list(self._equations):  # such as a height and a width, whose product a layer fixes
-            atoms = leaves(equation := self._resolved(equation))
-            if substitute(equation, dict.fromkeys(atoms, 0)) != 0:
-                for atom in atoms:
-                    if len(set(series := self._series(of_atom(atom)))) == 1 and atom not in self._bound:
-                        self._bind(atom, series[0])
+            equation = self._resolved(equation)
+            if substitute(equation, dict.fromkeys(leaves(equation), 0)) != 0:
+                self._fix([equation])
+
+    def _fix(self, sizes: Sequence[Size]) -> None:
+        """Makes numbers of their dimensions, if those never changed."""
+        for atom in sorted({atom for size in sizes for atom in leaves(self._resolved(size))}):
+            if len(set(series := self._series(of_atom(atom)))) == 1 and atom not in self._bound:
+                self._bind(atom, series[0])

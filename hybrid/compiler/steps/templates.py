@@ -15,8 +15,8 @@ import numpy as np
 
 from hybrid.compiler.program import Program
 from hybrid.compiler.steps.formulas import GIVEN, Formulas, size_attributes, sizes_of
-from hybrid.compiler.steps.outlines import Family, Outline, Stroke, Work, constant_of
-from hybrid.ir.base.errors import Error, ShapeError, UnsupportedError
+from hybrid.compiler.steps.outlines import Outline, Stroke, Work, constant_of
+from hybrid.ir.base.errors import ShapeError
 from hybrid.ir.base.sizes import Shape, evaluate
 from hybrid.ir.base.types import Condition
 from hybrid.ir.graph.nodes import Node, dims_in
@@ -85,7 +85,7 @@ class Kind:
     def __init__(self) -> None:
         self.samples: list[Sample] = []  # those that were compiled
         self.template: Template | None = None
-        self.obstacle = ""  # why there can be none
+        self.obstacle = ""  # why the last attempt at one failed
 
 
 def _skeleton(outline: Outline) -> object:
@@ -126,27 +126,22 @@ def serve(
     """Gives the outline's family a dynamic program, unless its sizes have never varied or cannot be dynamic."""
     sizes = [sizes_of(each, values) for each in outline.strokes]
     sample = Sample(sizes, outline.numbers(values), [each.shape for each in outline.strokes])
-    template = kind.template
-    if template is None or (dims := template.dims_for(sample)) is None:
-        samples = [*kind.samples[-_MAX_SAMPLES:], sample]
-        varies = any(each.shapes != sample.shapes for each in samples) or not declared.keys().isdisjoint(outline.inputs)
-        if kind.obstacle or not varies:
-            kind.samples = samples
-            return False
-        try:
-            template, dims = _compiled(outline, values, samples, declared, compile)
-        except _Obstacle as obstacle:
-            kind.obstacle = str(obstacle)
-            return False
-        kind.samples, kind.template = samples, template
-    family: Family = outline.family
+    if kind.template is None or (dims := kind.template.dims_for(sample)) is None:
+        kind.samples, dims = [*kind.samples[-_MAX_SAMPLES:], sample], None
+        attempts = [] if declared.keys().isdisjoint(outline.inputs) else [declared]
+        attempts += [{}] if any(each.shapes != sample.shapes for each in kind.samples) else []
+        for axes in attempts:
+            try:
+                kind.template, dims = _compiled(outline, values, kind.samples, axes, compile)
+                break
+            except Exception as error:  # fixed sizes always do, and any fault that is not due to these recurs there
+                kind.obstacle = str(error) or type(error).__name__
+    if kind.template is None or dims is None:
+        return False
+    family, template = outline.family, kind.template
     family.program, family.first, family.varying = template.program, sample.numbers, template.varying
     family.loose, family.compiled = [np.empty((dims[name], 0), np.float32) for name in template.loose], True
     return True
-
-
-class _Obstacle(Exception):
-    pass
 
 
 def _compiled(
@@ -156,18 +151,12 @@ def _compiled(
     declared: Mapping[Any, Collection[int]],
     compile: Callable[[Work], Program],
 ) -> tuple[Template, dict[str, int]]:
-    try:
-        template = Template(outline, samples, declared)
-        work = outline.work(values, template.varying, template.sizes, template.loose)
-    except Error as error:
-        raise _Obstacle(error) from None
+    template = Template(outline, samples, declared)
+    work = outline.work(values, template.varying, template.sizes, template.loose)
     regions = (region.graph for node in work.graph.all_nodes() for region in node.regions)
     conditions = (condition for graph in (work.graph, *regions) for condition in graph.conditions)
     template.conditions = [each for each in conditions if dims_in(each.size) <= template.places.keys()]
     if (dims := template.dims_for(samples[-1])) is None:
-        raise _Obstacle("no formula for its sizes was found")
-    try:
-        template.program = compile(work)
-    except (ShapeError, UnsupportedError) as error:
-        raise _Obstacle(error) from None
+        raise ShapeError("no formula for its sizes was found")
+    template.program = compile(work)
     return template, dims
