@@ -146,6 +146,11 @@ def test_a_size_that_cannot_be_dynamic_is_named():
     assert "cannot be dynamic: conv: expected a weight of fixed shape" in step.reasons[-1]
 
 
+def test_empty_tensors_keep_fixed_sizes():
+    step = compared(lambda: lambda x: x.scatter(0, x.argsort(0), x * 2), hy.randn, [(3, 0), (5, 0)])
+    assert step.reasons[-1].endswith("it has a tensor without elements")
+
+
 def test_a_bad_size_raises_as_in_eager_mode():
     step = hy.jit(lambda x, y, gain: (x + y) * gain, dynamic=[{0: "n"}, {0: "n"}, None])
     assert step(hy.ones(2), hy.ones(2), 3).tolist() == [6, 6]

@@ -151,6 +151,8 @@ def _compiled(
     declared: Mapping[Any, Collection[int]],
     compile: Callable[[Work], Program],
 ) -> tuple[Template, dict[str, int]]:
+    if any(0 in shape for shape in samples[-1].shapes):  # products with 0 say nothing about their other factors
+        raise ShapeError("it has a tensor without elements")
     template = Template(outline, samples, declared)
     work = outline.work(values, template.varying, template.sizes, template.loose)
     regions = (region.graph for node in work.graph.all_nodes() for region in node.regions)
