@@ -45,6 +45,6 @@ def _reverse(loops: Loops, used: list[Size]) -> Mapping[Atom, Size] | None:
     """An outer loop that walks neighbours only backwards, as over a mirrored kernel's taps, turns round."""
     for axis in loops.axes[:-1]:
         strides = [stride_of(size, axis) for size in used]
-        if -1 in strides and 1 not in strides and None not in strides:
+        if isinstance(extent(axis), int) and -1 in strides and 1 not in strides and None not in strides:
             return {axis: extent(axis) - 1 - of_atom(axis)}
     return None

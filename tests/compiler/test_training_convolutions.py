@@ -63,3 +63,10 @@ def test_one_program_serves_every_batch_and_image(isa):
     for images, height, width in [(1, 1, 1), (0, 4, 4), (5, 2, 7), (2, 33, 18)]:
         for actual, expected in both(program, operands(images, 64, 48, height, width, 1), 1):
             assert_close(actual, expected)
+
+
+def test_a_mirrored_axis_turns_at_fixed_and_dynamic_sizes(isa):
+    x = normal(20, 9)
+    for dynamic in ({}, {1: "taps"}):
+        program = hy.compile(lambda x: x.flip(1).T.contiguous(), x, isa=isa, dynamic=[dynamic])
+        assert_close(run_guarded(program, x)[0], x[:, ::-1].T)
