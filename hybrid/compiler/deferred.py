@@ -91,7 +91,7 @@ class CompiledModule(Module):
         return self._orig_mod[key]
 
     def __iter__(self) -> Iterator[Any]:
-        return iter(self._orig_mod)
+        yield from self._orig_mod
 
     def __len__(self) -> int:
         return len(self._orig_mod)

@@ -96,7 +96,7 @@ def mapped(nest: Any, change: Callable[[Any], Any]) -> Any:
         return nest
     entries = {key: mapped(item, change) for key, item in entries.items()}
     if dataclasses.is_dataclass(nest) or hasattr(nest, "_fields"):
-        return type(nest)(**entries)  # type: ignore[operator]
+        return type(nest)(**entries)
     return entries if isinstance(nest, Mapping) else type(nest)(entries.values())
 
 

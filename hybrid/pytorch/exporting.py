@@ -106,7 +106,7 @@ class _Call:
         return results
 
 
-class _Flat(torch.nn.Module):
+class _Flat(torch.nn.Module):  # type: ignore[misc]
     def __init__(self, call: _Call) -> None:
         super().__init__()
         self.add_module(_ROOT, call.module)
@@ -120,7 +120,7 @@ def _plain(result: Any) -> Any:
     """With tensors for dynamic numbers, and tuples for other things that can be iterated, such as a decoder's cache."""
     if isinstance(result, torch.SymInt | torch.SymFloat | torch.SymBool):
         kinds = {torch.SymInt: torch.int64, torch.SymFloat: torch.float64, torch.SymBool: torch.bool}
-        return torch.scalar_tensor(result, dtype=kinds[type(result)])  # type: ignore[arg-type]
+        return torch.scalar_tensor(result, dtype=kinds[type(result)])
     if is_leaf(result) and not is_torch_tensor(result):
         return torch.as_tensor(result)
     if is_leaf(result) or isinstance(result, str):

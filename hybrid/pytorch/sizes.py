@@ -6,7 +6,7 @@ import math
 import operator
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
-from functools import reduce
+from functools import partial, reduce
 from typing import Any, TypeAlias, cast
 
 import torch
@@ -182,7 +182,7 @@ NUMBERS: dict[str, Callable[..., Any]] = {
     "ne": _comparison(operator.ne, lambda gap: sizes.maximum(gap, -gap) - 1),
     "and_": _logic(operator.and_, sizes.minimum),
     "or_": _logic(operator.or_, sizes.maximum),
-    "sym_not": _logic(lambda test: test ^ True, lambda margin: -margin - 1),
+    "sym_not": _logic(partial(operator.xor, True), partial(operator.sub, -1)),
     "sym_max": _extreme(sizes.maximum, "maximum"),
     "sym_min": _extreme(sizes.minimum, "minimum"),
     "sym_int": _on_numbers(math.trunc),

@@ -160,7 +160,7 @@ ARCHITECTURES = {
     "timm_byobnet": from_timm("test_byobnet", 64),
     "timm_nfnet": from_timm("test_nfnet", 64),
     "timm_eva": from_timm("eva02_tiny_patch14_224", 28, img_size=28, depth=1, embed_dim=48),
-    "timm_mixer": from_timm("gmixer_12_224", 32, img_size=32, num_blocks=1, embed_dim=32),
+    "timm_resnet": from_timm("test_resnet"),
 }
 
 

@@ -338,7 +338,7 @@ def check(graph, function, x):
 def test_operators_agree_at_other_sizes(group):
     graph = hy.trace(Function(group), rows(3), dynamic=[{0: "n"}])
     verify(graph)
-    for count in (2, 5):
+    for count in (4, 7):
         check(graph, group, rows(count))
 
 

@@ -56,7 +56,7 @@ def _arange(start: Any, end: Any, step: Any = 1, dtype: DType | None = None) -> 
         values = dispatch.apply("iota", length=simplified(sizes.maximum(count, 0)))
         return values if (start, step) == (0, 1) else values * step + start
     count = NUMBERS["ceil"](NUMBERS["truediv"](NUMBERS["sub"](end, start), step))
-    return converted(dispatch.apply("iota", length=sizes.maximum(count, 0)), float64) * step + start
+    return converted(dispatch.apply("iota", length=sizes.maximum(count, 0)), float64).mul(step).add(start)
 
 
 @operator("linspace.default")

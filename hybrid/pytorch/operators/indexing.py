@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from hybrid.core import dispatch
+from hybrid.core.traced_size import for_user
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import bool_, uint8
 from hybrid.ir.base.sizes import Size
@@ -32,7 +33,7 @@ operators(
         "nonzero_numpy where.default": lambda x: selection.nonzero(x, as_tuple=True),
         "masked_select": selection.masked_select,
         "embedding": lambda table, index, *_: dispatch.apply("take", table, indexing.as_index(index), axis=0),
-        "one_hot": lambda x, count: F.one_hot(x, selection.size_of(x.max() + 1) if count == -1 else count),
+        "one_hot": lambda x, count: F.one_hot(x, for_user(selection.size_of(x.max() + 1)) if count == -1 else count),
         "repeat_interleave.self_int repeat_interleave.self_Tensor": lambda x, repeats, dim, output_size=None: (
             indexing.repeat_interleave(x, repeats, dim)
         ),

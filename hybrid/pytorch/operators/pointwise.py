@@ -54,7 +54,7 @@ operators(
         "nan_to_num": lambda x, nan, high, low: pointwise.nan_to_num(x, nan or 0.0, high, low),
         "clamp_min": pointwise.maximum,
         "clamp_max": pointwise.minimum,
-        "relu6": lambda x: _clamp(x, 0, 6),
+        "relu6": lambda x: x.maximum(0).minimum(6),
         "gelu": F.gelu,
         "silu": F.silu,
         "leaky_relu": widened(activations.leaky_relu),

@@ -59,7 +59,7 @@ def _cumprod(x: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
 def _variance(x: Tensor, dim: Any = None, keepdim: bool = False, correction: Any = 1) -> Tensor:
     x = x.float() if x.dtype.is_half else x
     count = sizes.product(shape_of(x)[axis] for axis in reductions.axes_of(dim, x.ndim))
-    freedom = (dispatch.scalar_tensor(count, x.dtype) - correction).maximum(0)
+    freedom: Tensor = (dispatch.scalar_tensor(count, x.dtype) - correction).maximum(0)
     return (x - x.mean(dim, True)).square().sum(dim, keepdim) / freedom
 
 

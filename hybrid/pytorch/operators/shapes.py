@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from torch.fx.experimental.symbolic_shapes import statically_known_true
@@ -25,7 +25,7 @@ _TO_THE_END = 1 << 62
 
 # The interpreter makes the conversions among these.
 _UNCHANGED = "alias clone contiguous detach lift_fresh lift_fresh_copy _to_copy to type_as prims.convert_element_type"
-_VIEWS = {
+_VIEWS: dict[str, Callable[..., Tensor]] = {
     _UNCHANGED: lambda x, *_, **__: x,
     "view.default _unsafe_view reshape": view,
     "view_as reshape_as": lambda x, other: view(x, shape_of(other)),

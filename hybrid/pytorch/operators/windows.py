@@ -90,10 +90,11 @@ def _only_max_pool(x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilatio
 def _average_pool(
     x: Tensor, kernel: Ints, stride: Ints, padding: Ints, ceil_mode: bool, count_padding: bool, divisor: Any = None
 ) -> Tensor:
-    geometry: Any = (*_geometry(x, kernel, stride, padding, 1), ceil_mode)
+    lengths, strides, pads, dilations = _geometry(x, kernel, stride, padding, 1)
+    geometry = lengths, strides, pads, dilations, ceil_mode
     if divisor is None:
         return spatial.average_pool(x, *geometry, count_padding)
-    return spatial.pooling_windows(x, *geometry, 0).sum(range(x.ndim, 2 * x.ndim - 2)) / divisor
+    return spatial.pooling_windows(x, *geometry, 0).sum(range(x.ndim, 2 * x.ndim - 2)).div(divisor)
 
 
 def _adaptive(x: Tensor, counts: Sequence[Size], largest: bool) -> Tensor:
@@ -182,8 +183,9 @@ def _grid_sample(x: Tensor, grid: Tensor, mode: int, padding: int, corners: bool
 
 
 def _im2col(x: Tensor, kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Tensor:
-    geometry: Any = (*_geometry(x, kernel, stride, padding, dilation), False)
-    return spatial.pooling_windows(x, *geometry, 0).permute(0, 1, 4, 5, 2, 3).flatten(4).flatten(1, 3)
+    lengths, strides, pads, dilations = _geometry(x, kernel, stride, padding, dilation)
+    windows = spatial.pooling_windows(x, lengths, strides, pads, dilations, False, 0)
+    return windows.permute(0, 1, 4, 5, 2, 3).flatten(4).flatten(1, 3)
 
 
 def _col2im(x: Tensor, size: Sequence[Size], kernel: Ints, dilation: Ints, padding: Ints, stride: Ints) -> Tensor:
