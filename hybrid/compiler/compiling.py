@@ -53,9 +53,9 @@ def compile(
     if strangers := [name for name in hints if name not in _PYTORCH_HINTS or not deferred]:
         raise ArgumentError(f"compile takes no {strangers[0]!r} here; a model's keyword inputs go in kwargs={{...}}")
     if deferred:
-        if (str(device), precision) != ("cpu", "float32") or not isinstance(dynamic, bool | None):
-            raise ArgumentError("compile needs example inputs for a device, a precision or dynamic axes")
-        later = partial(_deferred, isa=isa, threads=threads, disable=hints.get("disable", False))
+        if (str(device), precision) != ("cpu", "float32"):
+            raise ArgumentError("compile needs example inputs for a device or a precision")
+        later = partial(_deferred, disable=hints.get("disable", False), dynamic=dynamic, isa=isa, threads=threads)
         return later if model is None else later(model)
     if isinstance(model, Graph):
         if examples or kwargs or dynamic is not None:
@@ -74,7 +74,7 @@ def compile(
     return compiled(graph, with_device(Options(str(device), isa, threads, precision), graph, dims))
 
 
-def _deferred(model: Any, isa: str | None, threads: int | None, disable: bool) -> Any:
+def _deferred(model: Any, disable: bool, **settings: Any) -> Any:
     from hybrid.compiler.deferred import CompiledFunction, CompiledModule
     from hybrid.nn.module import Module
 
@@ -87,4 +87,4 @@ def _deferred(model: Any, isa: str | None, threads: int | None, disable: bool) -
         )
     if disable or isinstance(model, CompiledModule | CompiledFunction):
         return model
-    return (CompiledModule if isinstance(model, Module) else CompiledFunction)(model, isa, threads)
+    return (CompiledModule if isinstance(model, Module) else CompiledFunction)(model, settings)

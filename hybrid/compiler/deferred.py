@@ -34,10 +34,10 @@ def _is_used_up(record: tape.Record) -> bool:
 class CompiledFunction:
     """`step` is the function under `jit`, with its `programs` and `reasons`."""
 
-    def __init__(self, function: Callable[..., Any], isa: str | None, threads: int | None) -> None:
+    def __init__(self, function: Callable[..., Any], settings: dict[str, Any]) -> None:
         functools.update_wrapper(self, getattr(function, "forward", function), updated=())
-        self._function, self._settings = function, (isa, threads)
-        self.step: CompiledStep = jit(function, isa=isa, threads=threads)
+        self._function, self._settings = function, settings
+        self.step: CompiledStep = jit(function, **settings)
         self._is_whole_step: bool | None = None  # until its first call with gradients
 
     def __call__(self, *args: Any, **options: Any) -> Any:
@@ -55,7 +55,7 @@ class CompiledFunction:
         return self if instance is None else types.MethodType(self, instance)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledFunction, (self._function, *self._settings)
+        return CompiledFunction, (self._function, self._settings)
 
 
 class CompiledModule(Module):
@@ -66,9 +66,9 @@ class CompiledModule(Module):
     def __new__(cls, *args: Any) -> CompiledModule:
         return object.__new__(cls)  # without tables of its own
 
-    def __init__(self, module: Any, isa: str | None, threads: int | None) -> None:
+    def __init__(self, module: Any, settings: dict[str, Any]) -> None:
         object.__setattr__(self, "_orig_mod", module)
-        object.__setattr__(self, "forward", CompiledFunction(module, isa, threads))
+        object.__setattr__(self, "forward", CompiledFunction(module, settings))
 
     def __call__(self, *args: Any, **options: Any) -> Any:
         return self.forward(*args, **options)
@@ -100,10 +100,10 @@ class CompiledModule(Module):
         return bool(self._orig_mod)
 
     def __copy__(self) -> CompiledModule:
-        return CompiledModule(copy.copy(self._orig_mod), *cast(CompiledFunction, self.forward)._settings)
+        return CompiledModule(copy.copy(self._orig_mod), cast(CompiledFunction, self.forward)._settings)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return CompiledModule, (self._orig_mod, *cast(CompiledFunction, self.forward)._settings)
+        return CompiledModule, (self._orig_mod, cast(CompiledFunction, self.forward)._settings)
 
     def __repr__(self) -> str:
         return f"CompiledModule({self._orig_mod!r})"

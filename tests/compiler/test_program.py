@@ -219,7 +219,7 @@ def test_results_share_no_memory():
 @pytest.mark.parametrize(
     ("call", "error", "message"),
     [
-        (lambda: hy.compile(nn.Linear(2, 2)), hy.ArgumentError, r"hybrid.compile\(model, x\).*hybrid.jit"),
+        (lambda: hy.compile(nn.Linear(2, 2), precision="int8"), hy.ArgumentError, "needs example inputs"),
         (lambda: hy.compile(hy.trace(hy.exp, normal(2)), normal(2)), hy.ArgumentError, "already has its input types"),
         (lambda: hy.compile(F.relu, normal(2), dynamic={0: "n"}), hy.ArgumentError, "one for each input"),
         (lambda: hy.compile(F.relu, normal(2), dynamic=[{1: "n"}]), hy.ShapeError, "lacks an axis"),
@@ -227,7 +227,7 @@ def test_results_share_no_memory():
         (lambda: hy.compile(hy.exp, normal(2), threads=0), hy.ArgumentError, "threads"),
         (lambda: hy.compile(hy.exp, normal(2), device="tpu"), hy.Error, "tpu"),
         (lambda: hy.compile(hy.exp, normal(2), precision="int3"), hy.ArgumentError, "int3"),
-        (lambda: hy.compile(lambda x: {"y": x}, normal(2)), hy.TraceError, "got dict"),
+        (lambda: hy.compile(lambda x: {"y": 1}, normal(2)), hy.TraceError, "got dict"),
         (lambda: hy.compile(hy.ones(2).add_, normal(2)), hy.TraceError, "changed in place"),
         (lambda: hy.trace(hy.add, normal(2), normal(3), dynamic=[{0: "n"}] * 2), hy.ShapeError, "n is already 2"),
         (lambda: hy.trace(hy.exp, normal(2), output_names=["a", "b"]), hy.ArgumentError, "1 distinct output names"),

@@ -126,7 +126,7 @@ def test_info(hybrid):
         ("compile model.onnx --precision int4 -o new.hyb", 1, "precision: expected"),
         ("compile model.onnx --size rows=1 -o new.hyb", 1, "no dimension 'rows'"),
         ("compile model.hyb --size batch=1 -o new.hyb", 1, "keeps its sizes"),
-        ("run a.npy", 1, "ends in .hyb or .onnx"),
+        ("run a.npy", 1, "ends in .hyb, .onnx or .pt2"),
         ("run cut.hyb named.npz", 1, "truncated"),
         ("run model.hyb a.npy", 1, "expected the inputs (a: float32[batch, 4], b:"),
         ("run model.hyb named.npz a=a.npy", 1, "given twice"),

@@ -40,6 +40,7 @@ operators(
         "cummax.default": running.cummax,
         "cummin.default": running.cummin,
         "logcumsumexp.default": running.logcumsumexp,
+        "_linalg_det": lambda x: [widened(sequential.det)(x), None, None],  # the factors serve only its gradient
         "linalg_det": widened(sequential.det),
     }
 )
