@@ -195,6 +195,8 @@ def test_a_pytorch_models_nests_and_head_are_kept():
     module.fc = nn.Identity()
     result = module({"a": hy.rand(1, 5, 2), "b": hy.rand(2)})
     assert result["logits"].shape == (1, 5, 3) and result["logits"].equal(result["hidden"][0])
+    again = hy.trace(lambda a, b: module({"a": a, "b": b}), hy.ones(1, 5, 2), hy.ones(2))
+    assert again.output_names == ("logits", "hidden.0")
 
 
 def test_draws_follow_the_seed():
