@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeAlias
@@ -16,28 +17,36 @@ if TYPE_CHECKING:
     from hybrid.tensors import Tensor
 
 _KINDS = ("cpu", "gpu")
+_ABSENT = re.compile(r"(cuda|mps|xpu)(?::(\d{1,4}))?")  # scripts name these before they ask whether one is there
+
+
+def _refusal(name: object) -> DeviceError:
+    return DeviceError(f"expected the device {' or '.join(map(repr, _KINDS))}, got {name!r}")
 
 
 @dataclass(frozen=True, init=False, repr=False)
 class Device:
-    """A place for tensors, named by a string."""
+    """A place for tensors, named by a string. One of PyTorch's, such as "cuda", can be named but not used."""
 
     type: str
-    index = None  # there is one of each type
+    index: int | None = None  # of ours there is one each
 
     def __init__(self, type: str | Device, index: int | None = None) -> None:
-        name = type.type if isinstance(type, Device) else type
-        if isinstance(name, str):
-            name = (name if index is None else f"{name}:{index}").removesuffix(":0")
-        if name not in _KINDS:
-            raise DeviceError(f"expected the device {' or '.join(map(repr, _KINDS))}, got {name!r}")
-        object.__setattr__(self, "type", name)
+        if not isinstance(type, str | Device):
+            raise _refusal(type)
+        name = str(type) if index is None else f"{type}:{index}"
+        if name.removesuffix(":0") in _KINDS:
+            vars(self).update(type=name.removesuffix(":0"), index=None)
+        elif absent := _ABSENT.fullmatch(name):
+            vars(self).update(type=absent[1], index=int(absent[2]) if absent[2] else None)
+        else:
+            raise _refusal(name)
 
     def __str__(self) -> str:
-        return self.type
+        return self.type if self.index is None else f"{self.type}:{self.index}"
 
     def __repr__(self) -> str:
-        return f"device(type={self.type!r})"
+        return f"device(type={self.type!r}{'' if self.index is None else f', index={self.index}'})"
 
 
 DeviceLike: TypeAlias = Device | str | None
@@ -49,7 +58,7 @@ _default = CPU
 def set_default_device(device: DeviceLike) -> None:
     """Chooses where factories put tensors when they are given no device. None means the CPU."""
     global _default
-    _default = CPU if device is None else Device(device)
+    _default = CPU if device is None else resolve(device)
 
 
 def get_default_device() -> Device:
@@ -57,7 +66,11 @@ def get_default_device() -> Device:
 
 
 def resolve(device: DeviceLike) -> Device:
-    return _default if device is None else device if isinstance(device, Device) else Device(device)
+    """The device to put a tensor on."""
+    found = _default if device is None else device if isinstance(device, Device) else Device(device)
+    if found.type not in _KINDS:
+        raise _refusal(str(found))
+    return found
 
 
 def device_of(tensor: Tensor) -> Device:

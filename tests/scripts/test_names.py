@@ -84,6 +84,15 @@ def test_the_first_device_of_a_type_is_that_type():
         hy.device("cpu", 1)
 
 
+def test_an_absent_device_can_be_named_but_not_used():
+    device, theirs = hy.device("cuda", 1), torch.device("cuda", 1)
+    assert (device.type, device.index, str(device), repr(device)) == ("cuda", 1, str(theirs), repr(theirs))
+    uses = [hy.ones(1).to, hy.nn.Linear(1, 1).to, hy.set_default_device, hy.Generator, lambda d: hy.rand(1, device=d)]
+    for use in (*uses, lambda d: hy.compile(hy.relu, hy.ones(1), device=d)):
+        with pytest.raises(hy.Error, match="cuda"):
+            use(device)
+
+
 def test_the_summary_writer_takes_tensors(tmp_path):
     from tensorboardX.proto.event_pb2 import Event
 
