@@ -271,7 +271,7 @@ class Surroundings:
             return [name for name in names if name in self._mentions.read or name not in ("param_groups", "state")]
         if isinstance(value, Module):
             self._tables |= {id(attributes[table]): path for table in _MEMBERS}
-            layer = any(_is_ours(each) for each in type(value).__mro__ if each is not Module)
+            layer = any(_is_ours(each) for each in type(value).__mro__ if each not in Module.__mro__)
             shown = "extra_repr" in self._mentions.ours or "extra_repr" in self._mentions.called
             names += [*attributes] if layer or shown else [*_MEMBERS, "training"]  # these may read any setting
         return [*names, *(name for name in ("__wrapped__", "__array_interface__") if name in attributes)]
