@@ -100,7 +100,7 @@ class GraphModule(Module):
         for prefix, owner in pending:
             for name, child in owner._modules.items():
                 if child is not None and child is self.__parts.get(prefix + name):
-                    pending.append((f"{prefix}{name}.", child))
+                    pending.append((f"{prefix}{name}.", self.__parts[prefix + name]))
                 elif prefix + name in self.__parts and child is not None:
                     replaced[prefix + name] = child
                 elif prefix or type(self) is GraphModule:  # a subclass may have modules of its own

@@ -37,13 +37,14 @@ def backend(
     if mode not in _MODES or settings.keys() != _DEFAULTS.keys():
         raise ArgumentError(f"expected a mode of {_MODES} and options of {list(_DEFAULTS)}, got {mode!r} and {options}")
     freezing, ours = settings.pop("freezing"), Options("cpu", **settings)
-    return aot_autograd(
+    function: Callable[..., Any] = aot_autograd(
         fw_compiler=partial(_compiled, ours, False),
         bw_compiler=partial(_compiled, ours, False),
         inference_compiler=partial(_compiled, ours, freezing),
         decompositions=decompositions(),
         partition_fn=min_cut_rematerialization_partition,
     )(module, examples)
+    return function
 
 
 def _compiled(options: Options, freezing: bool, module: fx.GraphModule, _examples: Sequence[Any]) -> Callable[..., Any]:

@@ -24,7 +24,7 @@ _MAX_MODELS = 256
 
 # For each storage, how often a possible write to it was seen. Several programs may watch one.
 _writes: weakref.WeakKeyDictionary[torch.UntypedStorage, list[int]] = weakref.WeakKeyDictionary()
-_is_marked: Callable[[Any], bool] = torch._C._is_cow_tensor  # type: ignore[attr-defined]
+_is_marked: Callable[[Any], bool] = torch._C._is_cow_tensor
 
 
 def _stamp(weight: Any) -> tuple[int, int]:
