@@ -16,9 +16,10 @@ from hybrid.ops.shapes import require_shape
 from hybrid.tensors import Tensor
 
 
-@fused.fused(fused.rows, lambda x, weight, bias: x.numel() * math.prod(weight.shape[:-1]) / 8)
+@fused.fused(fused.rows, lambda x, weight, bias: x.numel() * math.prod(weight._type.shape[:-1]) / 8)
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    product = x.matmul(weight.T)
+    plain = dispatch.is_tensor(x) and len(x._type.shape) > 1 and len(weight._type.shape) == 2
+    product = dispatch.apply("matmul", x, weight.T) if plain else x.matmul(weight.T)
     return product if bias is None else product + bias
 
 
