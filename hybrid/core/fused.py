@@ -139,10 +139,8 @@ def update(
     for position in targets:
         arguments[position]._storage.before_write()
     if values is None:
-        varying = [range(each.ndim) if position >= targets[0] else () for position, each in enumerate(arrays)]
-        _updater(function, _described(arguments, arrays, varying, by_layout=False), tuple(targets)).run(
-            [each for each in arrays if each is not None]
-        )
+        program = _updater_for(function, _given(arguments, arrays), tuple(targets))
+        program.run([each for each in arrays if each is not None])
     else:
         for position, value in zip(targets, values, strict=True):
             arrays[position][...] = value
@@ -184,20 +182,30 @@ def _numbered_dim(number: int) -> Size:
     return dim(f"n{number}")
 
 
-def _described(
-    arguments: Sequence[Any], arrays: Sequence[Any], varying: Sequence[Sequence[int]], by_layout: bool = True
-) -> tuple[Any, ...]:
+class _Given(NamedTuple):
+    """A tensor in one call."""
+
+    type: TensorType
+    strides: tuple[int, ...]
+
+
+def _given(arguments: Sequence[Any], arrays: Sequence[Any]) -> tuple[Any, ...]:
+    pairs = zip(arguments, arrays, strict=True)
+    return tuple([each if array is None else _Given(each._type, array.strides) for each, array in pairs])
+
+
+def _described(given: Sequence[Any], varying: Varying, by_layout: bool = True) -> tuple[Any, ...]:
     """The signature of a call. Varying sizes that are equal in this call share a name."""
     names: dict[int, Size] = {}
-    described = list(arguments)
-    for position, array in enumerate(arrays):
-        if array is not None:
-            shape = list(array.shape)
-            for axis in varying[position]:
+    described = list(given)
+    for position, each in enumerate(given):
+        if isinstance(each, _Given):
+            shape: list[Any] = list(each.type.shape)
+            for axis in varying(position, len(shape)):
                 if shape[axis] > 1:
                     shape[axis] = names.setdefault(shape[axis], _numbered_dim(len(names)))
-            order = memory_order(array.shape, array.strides) if by_layout else tuple(range(len(shape)))
-            described[position] = Operand(TensorType(arguments[position]._type.dtype, tuple(shape)), order)
+            order = memory_order(each.type.shape, each.strides) if by_layout else tuple(range(len(shape)))
+            described[position] = Operand(TensorType(each.type.dtype, tuple(shape)), order)
     return tuple(described)
 
 
@@ -228,6 +236,14 @@ def _updater(
     return compile_graph(graph.updating({n: tensors.index(position) for n, position in enumerate(targets)}), Options())
 
 
+@functools.lru_cache(maxsize=256)
+def _updater_for(
+    function: Callable[..., Sequence[Tensor]], given: tuple[Any, ...], targets: tuple[int, ...]
+) -> Executable:
+    signature = _described(given, lambda position, rank: range(rank) if position >= targets[0] else (), False)
+    return _updater(function, signature, targets)
+
+
 class Forward:
     def __init__(self, function: Callable[..., Any], signature: tuple[Any, ...]) -> None:
         self.function, self.signature, trace = function, signature, Trace()
@@ -251,6 +267,12 @@ class Forward:
 _forward = functools.lru_cache(maxsize=512)(Forward)
 
 
+@functools.lru_cache(maxsize=512)
+def _forward_for(function: Callable[..., Any], varying: Varying, given: tuple[Any, ...]) -> Forward:
+    """Describing a call takes longer than a small program, and a loop repeats its calls."""
+    return _forward(function, _described(given, varying))
+
+
 class FusedRecord(tape.Record):
     """Plain data: the backward pass compiles its gradient."""
 
@@ -269,14 +291,11 @@ class FusedRecord(tape.Record):
 
 def _run(function: Callable[..., Any], varying: Varying, arguments: Sequence[Any], arrays: Sequence[Any]) -> Any:
     """Of several results, only the first has a gradient."""
-    axes = [() if each is None else varying(position, each.ndim) for position, each in enumerate(arrays)]
-    signature = _described(arguments, arrays, axes)
     try:
-        forward = _forward(function, signature)
-        stored = (
-            array.transpose(each.order) for array, each in zip(arrays, signature, strict=True) if array is not None
-        )
-        results = list(map(wrapped, forward.program.run(list(stored)), forward.orders))
+        forward = _forward_for(function, varying, _given(arguments, arrays))
+        pairs = zip(arrays, forward.signature, strict=True)
+        stored = [array.transpose(each.order) for array, each in pairs if array is not None]
+        results = list(map(wrapped, forward.program.run(stored), forward.orders))
     except Error:
         with fusing_from(math.inf):  # raises it again with the real sizes, where the program says n0 and n1
             function(*arguments)

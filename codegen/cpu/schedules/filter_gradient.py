@@ -34,7 +34,7 @@ class _Operand(NamedTuple):
 
     source: Value
     shape: Shape
-    count: Int
+    channels: Int
     room: int  # for the channels of one square
     out: Value
 
@@ -142,19 +142,19 @@ class FilterGradientSchedule(RoutineSchedule):
             column = [
                 f.at(f.at(out, j * operand.stride, "float"), i * span * operand.stride, "float") for i in range(span)
             ]
-            for _, values, _ in transformed(matrix, pixels, column, operand.count, lanes, [energy]):
+            for _, values, _ in transformed(matrix, pixels, column, operand.channels, lanes, [energy]):
                 energy.value += energy_of(values)
         for i in f.loop(0, span):
             row = [
                 f.at(f.at(out, i * span * operand.stride, "float"), j * operand.stride, "float") for j in range(span)
             ]
-            list(transformed(matrix, row[:side], row, operand.count, lanes))
+            list(transformed(matrix, row[:side], row, operand.channels, lanes))
         return across_lanes(energy.value, add)
 
     def _multiply(self, unit: _Unit, position: Value, squares: Value, accumulate: Value) -> None:
         f, width = unit.origin.f, self.panels.width
         right = f.at(unit.gradients.out, position * unit.gradients.stride, "float")
-        for _, row, height in row_tiles(f, unit.inputs.count, self.panels.rows):
+        for _, row, height in row_tiles(f, unit.inputs.channels, self.panels.rows):
             left = (f.at(unit.table, row, "ptr"), 1, 1, squares, position * unit.inputs.stride, self.block)
             out = f.at(unit.sums, position * self.sums_stride + row * width, "float")
             f.call(unit.tile_function, *TileCall(height, *left, right, width, out, width, accumulate, out, 0))
@@ -163,14 +163,14 @@ class FilterGradientSchedule(RoutineSchedule):
         """Stores the result, and gives its energy."""
         f, lanes, span, matrix = unit.origin.f, self.panels.lanes, side + 2, transforms_for(side).weights.T
         energy, stride = f.variable(0, "float", lanes), self.sums_stride
-        for channel in f.loop(0, unit.inputs.count, carry=[energy]):
+        for channel in f.loop(0, unit.inputs.channels, carry=[energy]):
             sums = f.at(unit.sums, channel * self.panels.width, "float")
             for j in f.loop(0, span):
                 column = [f.at(f.at(sums, j * stride, "float"), i * span * stride, "float") for i in range(span)]
-                list(transformed(matrix, column, column, unit.gradients.count, lanes))
+                list(transformed(matrix, column, column, unit.gradients.channels, lanes))
             for i in f.loop(0, 3, carry=[energy]):
                 row = [f.at(f.at(sums, i * span * stride, "float"), j * stride, "float") for j in range(span)]
                 taps = [f.at(unit.result, (channel * 9 + i * 3 + j) * self.columns, "float") for j in range(3)]
-                for _, _, results in transformed(matrix, row, taps, unit.gradients.count, lanes, [energy]):
+                for _, _, results in transformed(matrix, row, taps, unit.gradients.channels, lanes, [energy]):
                     energy.value += energy_of(results)
         return across_lanes(energy.value, add)
