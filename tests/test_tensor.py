@@ -238,7 +238,6 @@ def test_devices():
         (lambda: hy.nn.Linear(2, 2)(np.ones(2)), hy.ArgumentError),
         (lambda: hy.nn.Flatten()(np.ones((2, 2))), hy.ArgumentError),
         (lambda: hy.nn.MSELoss()(hy.ones(2), np.ones(2)), hy.ArgumentError),
-        (lambda: hy.FloatTensor((2, 3)), hy.ArgumentError),
         (lambda: hy.ones(2).sum(dim=0, axis=0), hy.ArgumentError),
         (lambda: hy.ones(2).add_(1, beta=2), hy.ArgumentError),
         (lambda: hy.ones(2).view_as([1, 2]), hy.ArgumentError),

@@ -81,8 +81,6 @@ def typed(data: tuple[Any, ...], dtype: DType, device: DeviceLike = None) -> Ten
     """PyTorch's old constructors take either sizes or one sequence of elements."""
     if len(data) != 1 or dtypes.is_integer(data[0]) or isinstance(data[0], Size | TracedSize):
         return zeros(*data or [0], dtype=dtype, device=device)
-    if isinstance(data[0], tuple) and all(map(dtypes.is_integer, data[0])):
-        raise ArgumentError(f"{data[0]} could be a shape or elements; use hybrid.zeros or hybrid.tensor")
     return as_tensor(data[0], dtype, device)
 
 

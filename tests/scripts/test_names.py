@@ -93,6 +93,14 @@ def test_an_absent_device_can_be_named_but_not_used():
             use(device)
 
 
+def test_old_constructors_tell_a_shape_from_elements():
+    def shapes(lib):
+        size = lib.ones(2, 3).shape
+        return [tuple(lib.Tensor(each).shape) for each in (size, size[1:], size + size, tuple(size), (1,), ())]
+
+    assert shapes(hy) == shapes(torch) and hy.Tensor((2, 3)).tolist() == [2.0, 3.0]
+
+
 def test_the_summary_writer_takes_tensors(tmp_path):
     from tensorboardX.proto.event_pb2 import Event
 
