@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+from collections import OrderedDict
 from collections.abc import Iterator
 from typing import Any
 
 import torch
 
-_MODULES_OWN = vars(torch.nn.Module()).keys()
+# Hooks are put back with the rest, since a model may note in a flag that it has added them.
+_MODULES_OWN = {name for name in vars(torch.nn.Module()) if "hooks" not in name}
 _NUMBERS = (torch.Tensor, tuple, int, float, torch.SymInt, type(None))
 
 
@@ -62,7 +64,7 @@ class _Container:
 def _attributes(module: torch.nn.Module) -> dict[str, Any]:
     """Those that can carry numbers from one call to the next."""
     own = {name: x for name, x in vars(module).items() if name not in _MODULES_OWN}
-    kept = {name: _Container(x) for name, x in own.items() if type(x) in (list, dict)}
+    kept = {name: _Container(x) for name, x in own.items() if type(x) in (list, dict, OrderedDict)}
     return kept | {name: x for name, x in own.items() if isinstance(x, _NUMBERS)}
 
 

@@ -220,6 +220,7 @@ def attention(x):
 
 def windows(x):
     y, z = image(x), volume(x)
+    yield from (F.conv2d(F.pad(y, (0, 1, 2, -1), value=fill), weights(2, 4, 3, 3), None, 2, 1) for fill in (0, 1))
     yield from (
         F.conv1d(y[0], weights(3, 6, 2), padding="same"),
         F.conv2d(y, weights(6, 2, 3, 2), weights(6), 2, 1, 1, 2),

@@ -155,6 +155,13 @@ def test_what_else_a_call_leaves_behind_must_not_matter():
             self.seen, self.calls = x * 2, self.calls + 1
             return y
 
+    def hooking(self, x):
+        if not self.calls:
+            self.register_forward_pre_hook(lambda *_: None)
+        return x + 1
+
+    hy.trace(hooked := Keeping(hooking), torch.ones(2))
+    assert not hooked._forward_pre_hooks
     x, model = torch.ones(2), Keeping(lambda self, x: x + 1)
     assert hy.compile(model, x)(x).tolist() == [2, 2] and (model.seen, model.calls) == (None, 0)
     for uses in (lambda self, x: x + self.calls, lambda self, x: x if self.seen is None else x + self.seen):

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 from hybrid.core import dispatch
 from hybrid.ir.base import sizes
 from hybrid.ir.base.sizes import Size
+from hybrid.ir.passes.patterns import ANY, op
 from hybrid.nn import functional as F
 from hybrid.ops import indexing, spatial
 from hybrid.ops.pointwise import where
@@ -19,6 +20,7 @@ from hybrid.pytorch.values import shape_of
 from hybrid.tensors import Tensor
 
 Ints: TypeAlias = int | Sequence[int]
+_PADDED = op.place(op.broadcast(0), ANY.named("inner"))
 _SMOOTH = ("linear1d", "bilinear2d", "bicubic2d", "trilinear3d")
 
 
@@ -37,6 +39,19 @@ def _batched(function: Callable[..., Any], rank: int) -> Callable[..., Any]:
         return result.squeeze(0) if isinstance(result, Tensor) else [each.squeeze(0) for each in result]
 
     return call
+
+
+def _without_zeros(x: Tensor) -> tuple[Tensor, Sequence[tuple[Size, Size]]]:
+    """An image as it was before `pad`, and the margins. No pass moves these into a model's first convolution."""
+    node = dispatch.value_of(x)
+    if found := _PADDED.match(node):
+        inner = found["inner"]
+        if set(node.attrs["steps"]) == {1} and inner.shape[:2] == node.shape[:2] and not x.requires_grad:
+            axes = zip(node.attrs["starts"], inner.shape, node.shape, strict=True)
+            margins = [(start, whole - size - start) for start, size, whole in axes][2:]
+            if all(isinstance(each, int) for pair in margins for each in pair):
+                return dispatch.from_node(inner), margins
+    return x, [(0, 0)] * (x.ndim - 2)
 
 
 @operator("convolution")
@@ -63,7 +78,9 @@ def convolution(
         extents = [(size - 1) * step + span + 1 - sum(pair) + more for size, step, span, pair, more in axes]
         y = spatial.convolve_transposed(x, weight, extents, strides, pads, dilations, groups)
     else:
-        y = spatial.convolve(x, weight, strides, pads, dilations, groups)
+        x, margins = _without_zeros(x)
+        both = [(a + c, b + d) for (a, b), (c, d) in zip(pads, margins, strict=True)]
+        y = spatial.convolve(x, weight, strides, both, dilations, groups)
     return y if bias is None else y + view(bias, -1, *[1] * rank)
 
 
