@@ -136,7 +136,7 @@ def hook_of_another_shape():
         (lambda: hy._assert(hy.zeros(1), "none"), AssertionError),
         (hook_of_another_shape, hy.AutogradError),
         (lambda: hy.ones(1).register_hook(print), hy.AutogradError),
-        (lambda: (hy.ones(2, requires_grad=True) * 2).unsqueeze_(0), hy.AutogradError),
+        (lambda: hy.ones(2, requires_grad=True).unsqueeze_(0), hy.AutogradError),
         (lambda: hy.exp(hy.ones(2, requires_grad=True), out=hy.empty(2)), hy.AutogradError),
         (lambda: hy.exp(hy.ones(2), out=hy.empty(3)), hy.ShapeError),
         (lambda: hy.exp(hy.ones(2), out=hy.LongTensor(2)), hy.DTypeError),

@@ -10,7 +10,7 @@ import numpy as np
 
 from hybrid.core import gpu_tensors, layout, tape
 from hybrid.core.capture import Trace, active_trace, outside_trace, settled, unknown
-from hybrid.core.storage import Order, Storage, ViewStep, shortened, steps_between
+from hybrid.core.storage import Order, Storage, ViewStep, route, shortened, steps_between
 from hybrid.core.tensor_base import is_tensor as is_tensor
 from hybrid.core.tensor_base import over as over
 from hybrid.ir.base.dtypes import DTYPES, Array, DType, Number, scalar_array
@@ -207,7 +207,7 @@ def record_of(tensor: Tensor) -> tape.Record | None:
     if tensor._base is not None and tensor._base[0]._record is not tensor._base[1]:
         view = base = tensor._base[0]
         with tape.recording(True):
-            for step in steps_between(base._step, tensor._step):
+            for step in route(base, tensor) if base._record else ():
                 view = apply(step.op, view, *step.indices, **step.attrs)
         tensor._record, tensor._base = view._record, (base, base._record)
     return tensor._record

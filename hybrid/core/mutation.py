@@ -9,7 +9,7 @@ import numpy as np
 
 from hybrid.core import devices, dispatch, gpu_tensors, tape
 from hybrid.core.capture import active_trace
-from hybrid.core.storage import ViewStep, steps_between
+from hybrid.core.storage import ViewStep, route
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError, AutogradError
 from hybrid.ir.base.types import inverse_order
@@ -40,7 +40,7 @@ def write(target: Tensor, value: Tensor) -> Tensor:
         _store(target, value)
     if history is not base._record and (trace := active_trace.get()) and not trace.made(base._storage):
         trace.histories.setdefault(base, base._record)
-    _set_history(base, history)
+    set_history(base, history)
     return target
 
 
@@ -64,11 +64,12 @@ def write_at(target: Tensor, key: Key, value: Tensor, adds: bool = False) -> boo
     else:
         _writable(destination)[places] = elements
     target._storage.version += 1
-    _set_history(base, history)
+    set_history(base, history)
     return True
 
 
-def _set_history(base: Tensor, history: tape.Record | None) -> None:
+def set_history(base: Tensor, history: tape.Record | None) -> None:
+    """Gives a tensor that was changed in place its new record."""
     if base._record is not None and base._record.hooks is not None:
         base._record.hooks.follow(history)
     base._record = history
@@ -90,7 +91,7 @@ class _PartialWrite(tape.Record):
 
     def __init__(self, base: Tensor, target: Tensor, value: Tensor, key: Key = (), adds: bool = False) -> None:
         super().__init__("write", [base._record, dispatch.record_of(value)])
-        self.steps, self.key, self.adds = steps_between(base._step, target._step), key, adds
+        self.steps, self.key, self.adds = route(base, target), key, adds
 
     def propagate(self, gradient: Tensor, wanted: Sequence[bool]) -> Sequence[tape.Part | None]:
         region = _followed(gradient, self.steps)
@@ -135,7 +136,7 @@ def _store(target: Tensor, value: Tensor) -> None:
 
 def _merged(base: Tensor, view: Tensor, value: Tensor) -> Tensor:
     """What `base` would be with its view set to `value`."""
-    steps = steps_between(base._step, view._step)
+    steps = route(base, view)
     sources = [base]
     for step in steps[:-1]:
         sources.append(dispatch.apply(step.op, sources[-1], *step.indices, **step.attrs))

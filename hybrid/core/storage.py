@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.errors import AutogradError
 from hybrid.ir.base.sizes import Shape, Size
 from hybrid.ir.base.types import TensorType, inverse_order, replaced, with_rank
 
@@ -108,6 +109,17 @@ def steps_between(first: ViewStep | None, last: ViewStep | None) -> list[ViewSte
         steps.append(last)
         last = last.previous
     return steps[::-1]
+
+
+def route(base: Tensor, view: Tensor) -> list[ViewStep]:
+    """The steps by which a gradient finds its way between a view and its base."""
+    steps = steps_between(base._step, view._step)
+    if (steps[0].previous if steps else view._step) is not base._step:
+        raise AutogradError(
+            "no gradient can pass through a view that was taken before its base was reshaped in place, "
+            "as by unsqueeze_ or t_, or given other data; take the view again"
+        )
+    return steps
 
 
 def shortened(step: ViewStep, kept: tuple[ViewStep | None, ...]) -> ViewStep:

@@ -9,10 +9,14 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hybrid.ir.base.errors import ArgumentError, ShapeError
+from hybrid.nn.parameter import Parameter
+from hybrid.ops import creation
 from hybrid.tensors import Tensor
 
 if TYPE_CHECKING:
     from hybrid.nn.module import Module
+
+_ASSIGN = "assign_to_params_buffers"
 
 
 class IncompatibleKeys(NamedTuple):
@@ -22,7 +26,7 @@ class IncompatibleKeys(NamedTuple):
     unexpected_keys: list[str]
 
 
-def load(root: Module, given: Mapping[str, Any], strict: bool) -> IncompatibleKeys:
+def load(root: Module, given: Mapping[str, Any], strict: bool, assign: bool) -> IncompatibleKeys:
     """Gives each module's `_load_from_state_dict` its part of the state."""
     if not isinstance(given, Mapping):
         raise ArgumentError(f"load_state_dict: expected a dictionary, got {type(given).__name__}")
@@ -33,9 +37,8 @@ def load(root: Module, given: Mapping[str, Any], strict: bool) -> IncompatibleKe
     tensors: dict[str, Tensor] = {}
 
     def visit(module: Module, state: dict[str, Any], prefix: str) -> None:
-        module._load_from_state_dict(
-            state, prefix, dict(metadata.get(prefix[:-1], {})), True, missing, unexpected, errors
-        )
+        settings = {**metadata.get(prefix[:-1], {}), **({_ASSIGN: True} if assign else {})}
+        module._load_from_state_dict(state, prefix, settings, True, missing, unexpected, errors)
         tensors.update((prefix + name, tensor) for name, tensor in persistent(module).items())
         for name, child in module._modules.items():
             if child is not None:
@@ -44,7 +47,8 @@ def load(root: Module, given: Mapping[str, Any], strict: bool) -> IncompatibleKe
         for hook in list(module._load_state_dict_post_hooks.values()):
             hook(module, IncompatibleKeys(missing, unexpected))
 
-    with _undone_on_error(root) as overwritten:
+    with _undone_on_error(root) as guarded:
+        overwritten = set() if assign else guarded
         state = OrderedDict(
             (name, value.detach().clone() if isinstance(value, Tensor) and value._storage in overwritten else value)
             for name, value in given.items()
@@ -59,6 +63,27 @@ def load(root: Module, given: Mapping[str, Any], strict: bool) -> IncompatibleKe
         if errors:
             raise ShapeError("; ".join(errors))
     return IncompatibleKeys(missing, unexpected)
+
+
+def load_own(
+    module: Module, state: Mapping[str, Any], prefix: str, settings: Mapping[str, Any], errors: list[str]
+) -> list[str]:
+    """Loads the module's own tensors, and gives the keys that it looked for."""
+    own = persistent(module)
+    for name, tensor in own.items():
+        if prefix + name not in state:
+            continue
+        value = creation.as_tensor(state[prefix + name])
+        if value.shape != tensor.shape:
+            errors.append(f"{prefix}{name}: expected shape {list(tensor.shape)}, got {list(value.shape)}")
+        elif not settings.get(_ASSIGN):
+            tensor.detach().copy_(value.detach().to(tensor))
+        elif name in module._parameters:
+            parameter = value if isinstance(value, Parameter) else Parameter(value, False)
+            setattr(module, name, parameter.requires_grad_(tensor.requires_grad))
+        else:
+            setattr(module, name, value.detach())
+    return [prefix + name for name in own]
 
 
 def persistent(module: Module) -> dict[str, Tensor]:

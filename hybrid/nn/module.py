@@ -20,7 +20,6 @@ from hybrid.ir.base.errors import ArgumentError, DTypeError, UnsupportedError
 from hybrid.nn import hooks, loading
 from hybrid.nn.parameter import Buffer
 from hybrid.nn.parameter import Parameter as Parameter
-from hybrid.ops import creation
 from hybrid.tensors import Tensor
 
 _TABLES = ("_parameters", "_buffers", "_modules")
@@ -328,9 +327,14 @@ class Module(hooks.Hooked):
         """Takes back what `get_extra_state` gave."""
         raise UnsupportedError(f"{type(self).__name__} has no set_extra_state method")
 
-    def load_state_dict(self, state_dict: Mapping[str, Any], strict: bool = True) -> loading.IncompatibleKeys:
-        """Copies values in, converting their types. If anything does not fit, nothing is changed."""
-        return loading.load(self, state_dict, strict)
+    def load_state_dict(
+        self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
+    ) -> loading.IncompatibleKeys:
+        """Copies values in, converting their types. If anything does not fit, nothing is changed.
+
+        With `assign`, the state's tensors take the place of the module's, so make the optimizer afterwards.
+        """
+        return loading.load(self, state_dict, strict, assign)
 
     def _load_from_state_dict(
         self,
@@ -344,17 +348,9 @@ class Module(hooks.Hooked):
     ) -> None:
         for hook in list(self._load_state_dict_pre_hooks.values()):
             hook(self, state_dict, prefix, local_metadata, strict, missing_keys, unexpected_keys, error_msgs)
-        own = {prefix + name: tensor for name, tensor in loading.persistent(self).items()}
-        for key, tensor in own.items():
-            if key in state_dict:
-                value = creation.as_tensor(state_dict[key]).detach()
-                if value.shape == tensor.shape:
-                    tensor.detach().copy_(value.to(tensor))
-                else:
-                    error_msgs.append(f"{key}: expected shape {list(tensor.shape)}, got {list(value.shape)}")
-        expected = dict.fromkeys(own)
+        expected = loading.load_own(self, state_dict, prefix, local_metadata, error_msgs)
         if type(self).set_extra_state is not Module.set_extra_state:
-            expected[prefix + _EXTRA_STATE] = None
+            expected.append(prefix + _EXTRA_STATE)
             if prefix + _EXTRA_STATE in state_dict:
                 self.set_extra_state(state_dict[prefix + _EXTRA_STATE])
         if strict:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+from typing import Any
+
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ops import creation
 from hybrid.tensors import Tensor
@@ -16,13 +18,14 @@ def _elements(name: str, data: Tensor | None) -> Tensor:
 
 
 class Parameter(Tensor):
-    """A tensor that a module trains. It shares the memory of `data`."""
-
-    __slots__ = ()
+    """A tensor that a module trains. It shares the memory of `data`, and takes attributes of any name."""
 
     def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
         self._adopt(_elements("Parameter", data))
         self.requires_grad_(requires_grad)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return *super().__reduce__(), vars(self)
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING, Any
 
-from hybrid.core import devices, dispatch, tape
+from hybrid.core import devices, dispatch, mutation, tape
 from hybrid.core.capture import note_effect
 from hybrid.core.devices import DeviceLike
 from hybrid.core.traced_size import as_shape
@@ -133,12 +133,13 @@ def fill_diagonal_(input: Tensor, fill_value: Any, wrap: bool = False) -> Tensor
 
 
 def _become(name: str, x: Tensor, other: Tensor) -> Tensor:
-    """Other views find their gradient's way from this tensor's shape, so one that is on the tape keeps it."""
-    if x.requires_grad and (tape.grad_mode.get() or not x.is_leaf or x.grad is not None):
-        raise AutogradError(f"{name}_ cannot change the shape of a tensor that requires a gradient; use {name}")
-    base = x._base
+    """Earlier views of `x` still share its elements, but `storage.route` refuses them a gradient."""
+    if x.requires_grad and (x.is_leaf == tape.grad_mode.get() or (x.is_leaf and x.grad is not None)):
+        raise AutogradError(f"{name}_ cannot change the shape of this tensor, which requires a gradient; use {name}")
+    base, history = x._base if other._storage is x._storage else None, x._record if x.is_leaf else other._record
     x.data = other
     x._base = base
+    mutation.set_history(x, history)
     return x
 
 

@@ -9,9 +9,10 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from hybrid.autograd import looked_up
 from hybrid.core import tape
 from hybrid.core.capture import note_effect, outside_trace
-from hybrid.ir.base.dtypes import bfloat16
+from hybrid.ir.base.dtypes import DType, bfloat16
 from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import finfo
@@ -46,8 +47,11 @@ class _Stepwise(Optimizer):
                     state, dtype = self.state[weight], working_type(weight.dtype)
                     state["step"] = int(state.get("step", 0)) + 1
                     gradient = (-weight.grad if group.get("maximize") else weight.grad).to(dtype)
-                    weight.copy_(self.__update(group, state, weight.to(dtype), gradient))
+                    weight.copy_(self.__update(group, state, self._operand(weight, dtype), gradient))
         return loss
+
+    def _operand(self, weight: Tensor, dtype: DType) -> Tensor:
+        return weight.to(dtype)
 
 
 def _kept(state: _State, name: str, like: Tensor) -> Tensor:
@@ -135,15 +139,15 @@ class ASGD(_Stepwise):
 
 def _sparse_adam(group: Group, state: _State, weight: Tensor, gradient: Tensor) -> Tensor:
     (beta1, beta2), step = group["betas"], state["step"]
-    used = (gradient != 0).any(tuple(range(1, gradient.ndim)), True) if gradient.ndim > 1 else gradient != 0
-    mean = _mean(state, "exp_avg", gradient, used.to(weight.dtype) * (1 - beta1))
-    square = _mean(state, "exp_avg_sq", gradient**2, used.to(weight.dtype) * (1 - beta2))
+    used = looked_up.take_rows(weight, gradient)
+    mean = _mean(state, "exp_avg", gradient, used.to(gradient.dtype) * (1 - beta1))
+    square = _mean(state, "exp_avg_sq", gradient**2, used.to(gradient.dtype) * (1 - beta2))
     size = group["lr"] * math.sqrt(1 - beta2**step) / (1 - beta1**step)
     return where(used, weight - mean * size / (square.sqrt() + group["eps"]), weight)
 
 
 class SparseAdam(_Stepwise):
-    """Adam for embedding tables. A row whose gradient is all zeros stays as it is, and so do its moments."""
+    """Adam for embedding tables. A row that was not looked up stays as it is, and so do its moments."""
 
     def __init__(
         self,
@@ -154,6 +158,14 @@ class SparseAdam(_Stepwise):
         maximize: bool = False,
     ) -> None:
         super().__init__(_sparse_adam, params, lr=lr, betas=betas, eps=eps, maximize=maximize)
+
+    def add_param_group(self, param_group: Group) -> None:
+        super().add_param_group(param_group)
+        for table in self.param_groups[-1]["params"]:
+            looked_up.watch(table)
+
+    def _operand(self, weight: Tensor, dtype: DType) -> Tensor:
+        return weight  # its lookups are found by its identity
 
 
 def _adafactor(group: Group, state: _State, weight: Tensor, gradient: Tensor) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hybrid.autograd import looked_up
 from hybrid.core import dispatch, fused, tape
 from hybrid.ir.base.errors import ArgumentError, OutOfRangeError, ShapeError
 from hybrid.ops import indexing
@@ -46,6 +47,8 @@ def embedding(
     if max_norm is not None:
         _shorten(weight, index, max_norm, norm_type)
     rows = _embedding(index, weight)
+    if sparse:
+        looked_up.note(weight, index, rows)
     if scale_grad_by_freq and rows.requires_grad:
         uses = weight.new_zeros(count).scatter_add(0, index.flatten(), weight.new_ones(index.numel()))
         rows = rows.detach() + (rows - rows.detach()) / uses[index].unsqueeze(-1)
@@ -96,7 +99,7 @@ def embedding_bag(
     if scale_grad_by_freq:
         raise ArgumentError("embedding_bag: scale_grad_by_freq is not supported")
     bags, count = _bag_numbers(input, offsets, include_last_offset)
-    rows = embedding(input.flatten(), weight, padding_idx, max_norm, norm_type)
+    rows = embedding(input.flatten(), weight, padding_idx, max_norm, norm_type, sparse=sparse)
     if padding_idx is not None:
         bags = bags.masked_fill(input.flatten() == padding_idx % weight.shape[0], count)
     if per_sample_weights is not None:
