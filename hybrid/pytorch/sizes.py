@@ -161,6 +161,10 @@ def _extreme(of_sizes: Callable[..., Size], method: str) -> Callable[..., Any]:
     )
 
 
+def _total(*terms: Any) -> Any:
+    return sum(terms[0] if isinstance(terms[0], list | tuple) else terms)
+
+
 def _either(test: Any, a: Any, b: Any) -> Any:
     if isinstance(test, bool):
         return a if test else b
@@ -187,6 +191,6 @@ NUMBERS: dict[str, Callable[..., Any]] = {
     "sym_min": _extreme(sizes.minimum, "minimum"),
     "sym_int": _on_numbers(math.trunc),
     "sym_float": lambda number: number,  # it stays a size, so that rounding its product gives one again
-    "sym_sum": lambda *terms: sum(terms[0] if isinstance(terms[0], list | tuple) else terms),
+    "sym_sum": _total,
     "sym_ite": _either,
 }
