@@ -161,6 +161,10 @@ def _extreme(of_sizes: Callable[..., Size], method: str) -> Callable[..., Any]:
     )
 
 
+def _unchanged(number: Any) -> Any:
+    return number
+
+
 def _total(*terms: Any) -> Any:
     return sum(terms[0] if isinstance(terms[0], list | tuple) else terms)
 
@@ -190,7 +194,7 @@ NUMBERS: dict[str, Callable[..., Any]] = {
     "sym_max": _extreme(sizes.maximum, "maximum"),
     "sym_min": _extreme(sizes.minimum, "minimum"),
     "sym_int": _on_numbers(math.trunc),
-    "sym_float": lambda number: number,  # it stays a size, so that rounding its product gives one again
+    "sym_float": _unchanged,  # it stays a size, so that rounding its product gives one again
     "sym_sum": _total,
     "sym_ite": _either,
 }
