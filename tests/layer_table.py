@@ -174,6 +174,7 @@ MORE_LAYERS = [
     plain("Embedding", Index((9,), 5), 5, 4, scale_grad_by_freq=True),
     bag(), bag(mode="max", padding_idx=1), bag(padding_idx=2),
     plain("EmbeddingBag", Index((3, 4), 5), 5, 4, mode="max"),
+    given("EmbeddingBag", [Index((0,), 5)], lambda layer, x: layer(x, x.new_zeros(2)), 5, 3, mode="max"),
     given("EmbeddingBag", [Index((6,), 5), (6,)], lambda layer, x, weights: layer(x, x.new_tensor([0, 2, 6]), weights),
           5, 4, mode="sum", include_last_offset=True),
     given("MultiheadAttention", [SEQUENCE, Mask((5, 3))], lambda layer, x, padding: layer(x, x, x, padding),

@@ -62,6 +62,14 @@ def test_initial_weights_are_spread_as_in_pytorch(name, arguments):
     np.testing.assert_allclose(ours, theirs, rtol=0.4)
 
 
+@pytest.mark.slow
+def test_adaptive_softmax_compiles_for_targets_in_any_clusters():
+    layer, x = nn.AdaptiveLogSoftmaxWithLoss(8, 9, [2, 5], 2.0), hy.randn(3, 8)
+    program = hy.compile(lambda x, target: layer(x, target).output, x, hy.tensor([0, 3, 8]))
+    for target in hy.tensor([[0, 1, 1], [8, 2, 6]]):
+        assert hy.as_tensor(program(x, target)).allclose(layer(x, target).output, atol=1e-5)
+
+
 def test_initialisers():
     hy.manual_seed(0), torch.manual_seed(0)
     assert_close(*(lib.nn.init.eye_(lib.ones(2, 3)) for lib in (hy, torch)))

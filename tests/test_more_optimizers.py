@@ -174,6 +174,24 @@ def test_a_schedule_jumps_to_an_epoch(name):
     np.testing.assert_allclose(rates(hy), rates(torch), rtol=1e-9, atol=1e-15)
 
 
+@pytest.mark.parametrize("name", [*SCHEDULES, "milestones"])
+def test_a_schedule_resumes_from_pytorchs_file(name, tmp_path):
+    def fresh(lib):
+        optimizer = grouped(lib, network(lib), "Adam", {})
+        make = SCHEDULES.get(name, lambda S, o: S.MultiStepLR(o, [2, 7, 7, 9]))
+        return optimizer, make(lib.optim.lr_scheduler, optimizer)
+
+    def rates(schedule, count):
+        return [schedule.step() or schedule.get_last_lr() for _ in range(count)]
+
+    ours, theirs = fresh(hy), fresh(torch)
+    rates(theirs[1], 5)
+    torch.save([each.state_dict() for each in theirs], tmp_path / "state.pt")
+    for each, state in zip(ours, hy.load(tmp_path / "state.pt"), strict=True):
+        each.load_state_dict(state)
+    np.testing.assert_allclose(rates(ours[1], 8), rates(theirs[1], 8), rtol=1e-9, atol=1e-15)
+
+
 @pytest.mark.parametrize("fading", [False, True])
 def test_averaged_weights_match_pytorch(fading):
     def averaged(lib, model):

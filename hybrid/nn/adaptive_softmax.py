@@ -6,7 +6,7 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from hybrid.core import dispatch
+from hybrid.core import dispatch, tape
 from hybrid.core.devices import DeviceLike
 from hybrid.ir.base.dtypes import DType
 from hybrid.ir.base.errors import ArgumentError
@@ -55,7 +55,7 @@ class AdaptiveLogSoftmaxWithLoss(Module):
         for number, (low, high) in enumerate(itertools.pairwise(self.cutoffs)):
             inside = (target >= low) & (target < high)
             column, (members,) = column.masked_fill(inside, self.shortlist_size + number), inside.nonzero(as_tuple=True)
-            if members.numel():  # an unused cluster gets no gradient
+            if not tape.grad_mode.get() or members.numel():  # an unused cluster gets no gradient
                 logs = self.tail[number](rows[members]).log_softmax(1)
                 output = output.scatter(0, members, logs.gather(1, target[members].unsqueeze(1) - low).squeeze(1))
         output = output + self.head(rows).log_softmax(1).gather(1, column.unsqueeze(1)).squeeze(1)

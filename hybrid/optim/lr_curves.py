@@ -5,6 +5,7 @@ from __future__ import annotations
 import copy
 import inspect
 import math
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
@@ -123,10 +124,12 @@ class MultiStepLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        return _scaled(self, self.gamma ** self.milestones.count(self.last_epoch))
+        # A state from PyTorch has them as a Counter.
+        return _scaled(self, self.gamma ** Counter(self.milestones)[self.last_epoch])
 
     def _get_closed_form_lr(self) -> list[float]:
-        return [base * self.gamma ** sum(each <= self.last_epoch for each in self.milestones) for base in self.base_lrs]
+        passed = sum(each <= self.last_epoch for each in Counter(self.milestones).elements())
+        return [base * self.gamma**passed for base in self.base_lrs]
 
 
 class ExponentialLR(LRScheduler):

@@ -8,7 +8,7 @@ from hybrid.ir.base.errors import ArgumentError, OutOfRangeError, ShapeError
 from hybrid.ops import indexing
 from hybrid.ops.creation import arange
 from hybrid.ops.pointwise import where
-from hybrid.ops.shapes import require_shape
+from hybrid.ops.shapes import cat, require_shape
 from hybrid.tensors import Tensor
 
 
@@ -77,7 +77,7 @@ def _bag_maxima(rows: Tensor, bags: Tensor, count: int) -> Tensor:
     peaks = indexing.scatter_elements(values.new_full(shape, rows.dtype.limits[0]), 0, bags, values, "maximum")
     found = where((values == peaks.gather(0, bags)) | values.isnan(), places, size)
     first = indexing.scatter_elements(bags.new_full(shape, size), 0, bags, found, "minimum")[:count]
-    return where(first < size, rows.gather(0, first.clamp(max=size - 1)), 0)
+    return cat([rows, rows.new_zeros(1, shape[1])]).gather(0, first)
 
 
 def embedding_bag(
