@@ -104,7 +104,7 @@ class Tensor(TensorBase):
         return self.shape if dim is None else for_user(self._type.shape[shapes.axis_of(dim, self.ndim)])
 
     def numel(self) -> Any:
-        return for_user(math.prod(self._type.shape))  # type: ignore[arg-type]
+        return for_user(math.prod(self._type.shape))
 
     @property
     def T(self) -> Tensor:
