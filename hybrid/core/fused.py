@@ -72,7 +72,7 @@ def largest(*arguments: Any) -> int:
     most = 0
     for each in arguments:
         if isinstance(each, TensorBase):
-            most = max(most, math.prod(each._type.shape))  # type: ignore[arg-type]
+            most = max(most, math.prod(each._type.shape))  # type: ignore[type-var, assignment]
     return most
 
 
