@@ -22,7 +22,7 @@ from hybrid.pytorch.decomposing import decompositions
 from hybrid.runtime.base.backend import Options
 
 _MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")  # none changes a result
-_DEFAULTS = {"isa": None, "threads": None, "precision": "float32", "freezing": True}
+_DEFAULTS = {"isa": None, "threads": None, "precision": "float32", "freezing": None}
 
 
 def backend(
@@ -30,8 +30,8 @@ def backend(
 ) -> Callable[..., Any]:
     """Compiles one of Dynamo's graphs, and its backward pass if it has one.
 
-    `options` may have `isa`, `threads` and `precision`, as for `hybrid.compile`, and `freezing=False`, with which
-    weights stay inputs even for inference.
+    `options` may have `isa`, `threads` and `precision`, as for `hybrid.compile`, and `freezing`. With False,
+    weights stay inputs even for inference. With True, those in memory that is not PyTorch's are frozen too.
     """
     settings: dict[str, Any] = {**_DEFAULTS, **(options or {})}
     if mode not in _MODES or settings.keys() != _DEFAULTS.keys():
@@ -47,14 +47,16 @@ def backend(
     return function
 
 
-def _compiled(options: Options, freezing: bool, module: fx.GraphModule, _examples: Sequence[Any]) -> Callable[..., Any]:
+def _compiled(
+    options: Options, freezing: bool | None, module: fx.GraphModule, _examples: Sequence[Any]
+) -> Callable[..., Any]:
     """Machine code is made at the first call, since the examples have no elements to freeze."""
     for example in (node.meta.get("val") for node in module.graph.nodes):
         if isinstance(example, torch.Tensor) and example.device.type != "cpu":
             raise DeviceError(f"the backend takes and gives tensors on the CPU, got one on {example.device}")
     work, views = split_off_views(module)
     interpreter.require_supported(work, FUSED)
-    freezer = Freezer(_weights_of(work) if freezing else [], partial(Runner, work, options))
+    freezer = Freezer([] if freezing is False else _weights_of(work), partial(Runner, work, options), bool(freezing))
     has_work = bool(work.graph.output_node().args[0])
 
     def call(inputs: list[Any]) -> Any:

@@ -35,8 +35,8 @@ class Watch:
     """Tells whether a weight still has the elements that it had.
 
     `_version` misses writes through `.data`. So the storage is also marked as copy-on-write, with no second owner:
-    PyTorch clears that mark whenever it hands out a pointer to write through. That leaves memory that is not PyTorch's,
-    and arrays that were made of it earlier, for which some elements are compared.
+    PyTorch clears that mark whenever it hands out a pointer to write through. That leaves arrays that were made of it
+    earlier, for which some elements are compared. Memory that is not PyTorch's cannot be marked.
     """
 
     def __init__(self, weight: Any) -> None:
@@ -47,6 +47,10 @@ class Watch:
         self._sampled, self._marked, self._seen = self._sample.tobytes(), False, 0
         if self._sample is not self.array:
             self._mark(weight)
+
+    @property
+    def sees_all(self) -> bool:
+        return self._marked or self._sample is self.array
 
     def _summed(self) -> int:
         return zlib.crc32(np.ascontiguousarray(self.array).reshape(-1).view(np.uint8).data)
@@ -82,14 +86,19 @@ class _Model:
     patience: int
     steady: int = 0
     versions: list[tuple[int, int]] = field(default_factory=list)
-    frozen: tuple[list[Watch], Runner] | None = None
+    frozen: tuple[dict[int, Watch], Runner] | None = None
 
 
 class Freezer:
-    """`build` compiles the graph with some inputs, by position, as constants."""
+    """`build` compiles the graph with some inputs, by position, as constants.
 
-    def __init__(self, positions: Sequence[int], build: Callable[[Mapping[int, Array]], Runner]) -> None:
-        self._positions, self._build = positions, build
+    A weight whose changes might go unseen stays an input, unless it is `trusting`.
+    """
+
+    def __init__(
+        self, positions: Sequence[int], build: Callable[[Mapping[int, Array]], Runner], trusting: bool
+    ) -> None:
+        self._positions, self._build, self._trusting = positions, build, trusting
         self._models: dict[tuple[int, ...], _Model] = {}
         self._general: Runner | None = None
         self._first = True
@@ -112,14 +121,14 @@ class Freezer:
 
     def _frozen(self, model: _Model, weights: Sequence[torch.Tensor]) -> Runner | None:
         if frozen := model.frozen:
-            if all(map(Watch.holds, frozen[0], weights)):
+            if all(watch.holds(weights[number]) for number, watch in frozen[0].items()):
                 return frozen[1]
             model.frozen, model.versions, model.patience = None, [], max(_PATIENCE, 4 * model.patience)
         versions = list(map(_stamp, weights))
         model.steady, model.versions = model.steady + 1 if versions == model.versions else 0, versions
         if model.steady < model.patience:
             return None
-        watches = list(map(Watch, weights))
-        runner = self._build({position: each.array for position, each in zip(self._positions, watches, strict=True)})
+        watches = {number: each for number, each in enumerate(map(Watch, weights)) if each.sees_all or self._trusting}
+        runner = self._build({self._positions[number]: each.array for number, each in watches.items()})
         model.frozen = watches, runner
         return runner

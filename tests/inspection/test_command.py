@@ -106,7 +106,7 @@ def test_names_cannot_drive_the_terminal(command):
     ("line", "message"),
     [
         ("absent.onnx", "No such file"),
-        ("x.npy", "ends in .hyb or .onnx"),
+        ("x.npy", "ends in .hyb, .onnx or .pt2"),
         ("net.hyb --after nothing", "expected one of traced, expand"),
         ("net.hyb --kernel 8", "a number below 8"),
         ("net.hyb --show wgsl", "a CPU program has the sources"),

@@ -128,12 +128,14 @@ def test_a_changed_weight_is_never_stale(change, programs):
 
 
 @torch.no_grad()
-def test_a_weight_in_foreign_memory_is_watched_too():
+def test_a_weight_in_foreign_memory_is_frozen_only_on_request(programs):
     layer, x = nn.Linear(64, 64), torch.ones(2, 64)
     layer.weight.data = torch.from_numpy(array := layer.weight.numpy().copy())
     (run := compiled(layer))(x)
-    array *= 2
+    array[5, 7] += 9
     assert_close(run(x), layer(x), **CLOSE)
+    compiled(lambda x: -layer(x), options={"freezing": True})(x)
+    assert programs == [1, 2]
 
 
 @torch.no_grad()
