@@ -13,7 +13,7 @@ from hybrid.codegen.cpu.passes.requantising import keep_codes
 from hybrid.codegen.cpu.schedules.winograd import may_transform
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.graph.nodes import Graph
-from hybrid.ir.passes.lowering import EXPAND, Pass
+from hybrid.ir.passes.lowering import EXPAND, Pass, lower
 from hybrid.ir.passes.narrow import decode_in_kernels
 from hybrid.ir.plan.buffers import write_back
 from hybrid.ir.plan.fusion import fuse
@@ -46,6 +46,11 @@ def _hold(graph: Graph, options: Options) -> Graph:
 def plan_of(lowered: Graph) -> Plan:
     """The plan, which is the same for every instruction set."""
     return write_back(fuse(lowered, share=True), {state.output: state.input for state in lowered.states})
+
+
+def planned(graph: Graph, options: Options) -> Plan:
+    """The plan of a graph that is not lowered yet."""
+    return plan_of(lower(graph, own=_passes(options)))
 
 
 CPU = Backend(_settle, _passes, lambda lowered, options: CpuExecutable(plan_of(lowered), options), _hold)

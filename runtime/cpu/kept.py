@@ -28,12 +28,11 @@ def kept_runner(key: str, inputs: Sequence[Port], trace: Callable[[], Graph], ta
             arrays = {text: np.frombuffer(bytes.fromhex(text), np.uint8) for text in constants}
             addresses = [arrays[text].ctypes.data for text in constants]
             return Runner(Linked(image, inputs, threads, list(arrays.values()), addresses))
-    from hybrid.ir.passes.lowering import lower
-    from hybrid.runtime.cpu.backend import CPU, plan_of
+    from hybrid.runtime.cpu.backend import planned
     from hybrid.runtime.cpu.executable import CpuExecutable, wanted_by  # the compiler takes long to import
 
     options = Options("cpu", target.isa, threads)
-    executable = CpuExecutable(plan_of(lower(trace(), own=CPU.passes(options))), options)
+    executable = CpuExecutable(planned(trace(), options), options)
     wanted = wanted_by(executable.runner.image, executable.plan, executable.schedules)
     assert not any(arrangement for _, arrangement in wanted)
     constants = [weight.read().tobytes().hex() for weight, _ in wanted]

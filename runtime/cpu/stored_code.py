@@ -23,11 +23,10 @@ from hybrid.codegen.cpu.targets import EXTENSIONS, ISAS, VECTOR_TARGETS, Target,
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.graph.nodes import Graph
-from hybrid.ir.passes.lowering import lower
 from hybrid.ir.plan.steps import Plan, Step
 from hybrid.runtime.base.backend import Options
 from hybrid.runtime.cpu import jit
-from hybrid.runtime.cpu.backend import CPU, plan_of
+from hybrid.runtime.cpu.backend import CPU, planned
 from hybrid.runtime.cpu.constants import pack
 from hybrid.runtime.cpu.executable import CpuExecutable, modules_of, schedules_of, wanted_by
 from hybrid.runtime.cpu.host import host_arch, host_target, host_targets
@@ -46,17 +45,13 @@ def _manifest_name(target: Target, precision: str) -> str:
     return f"plan.{target.isa}.{sha256(jit.cache_key(precision, target).encode()).hexdigest()}"
 
 
-def _planned(graph: Graph, options: Options) -> Plan:
-    return plan_of(lower(graph, own=CPU.passes(options)))
-
-
 def native_tensors(graph: Graph, options: Options, isas: Sequence[str]) -> dict[str, Array]:
     """All that a new process needs to start on each target. This machine need not be able to run them."""
     if not (isinstance(isas, list | tuple) and all(isa in ISAS for isa in isas)):
         raise ArgumentError(f"targets: expected a list out of {', '.join(ISAS)}, got {isas!r}")
     if not isas:
         return {}
-    plan, threads, recipes = _planned(graph, options), options.threads or 1, Recipes(graph, "plan.constant")
+    plan, threads, recipes = planned(graph, options), options.threads or 1, Recipes(graph, "plan.constant")
     tensors: dict[str, Array] = {}
     manifests: dict[Target, dict[str, Any]] = {}
     for isa in isas:
@@ -108,7 +103,7 @@ def trusted_executable(graph: Graph, tensors: Mapping[str, Array], options: Opti
         f"system (it has code for {held or 'no target'}), so its graph was compiled",
         stacklevel=4,
     )
-    return CpuExecutable(_planned(graph, options), options)
+    return CpuExecutable(planned(graph, options), options)
 
 
 class _StoredExecutable(CpuExecutable):
@@ -127,7 +122,7 @@ class _StoredExecutable(CpuExecutable):
 
     @cached_property
     def plan(self) -> Plan:  # type: ignore[override]
-        return _planned(self._graph, self.options)
+        return planned(self._graph, self.options)
 
     @cached_property
     def schedules(self) -> dict[Step, Schedule]:  # type: ignore[override]

@@ -165,7 +165,7 @@ def test_a_stored_plan_gives_what_planning_gives(tmp_path, monkeypatch, seed):
     program.save(tmp_path / "model.hyb")
     arrays = random_function(seed, 5)[1]
     with monkeypatch.context() as patch:
-        patch.delattr("hybrid.runtime.cpu.stored_code._planned")
+        patch.delattr("hybrid.runtime.cpu.stored_code.planned")
         loaded = hy.Program.load(tmp_path / "model.hyb", trust=True)
         for actual, expected in zip(loaded(*arrays), program(*arrays), strict=True):
             np.testing.assert_array_equal(actual, expected)
