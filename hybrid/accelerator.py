@@ -6,4 +6,4 @@ __all__ = ["current_accelerator", "device_count", "empty_cache", "is_available",
 
 
 def current_accelerator(check_available: bool = False) -> None:
-    """None."""
+    """None. To use graphics hardware, name the device "gpu"."""

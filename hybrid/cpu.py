@@ -13,6 +13,7 @@ def supported_isas() -> tuple[str, ...]:
 
 
 def default_isa() -> str:
+    """The `isa` that a program gets by default: the best that this CPU can run."""
     return supported_isas()[0]
 
 

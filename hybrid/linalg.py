@@ -69,12 +69,21 @@ class LeastSquares(NamedTuple):
 
 
 def inv(A: Tensor) -> Tensor:
+    """The inverse of a square matrix, or of each in a batch. A singular one raises `LinAlgError`.
+
+    >>> hy.linalg.inv(hy.tensor([[2.0, 0.0], [0.0, 4.0]])).diagonal()
+    tensor([0.5 , 0.25])
+    """
     inverse: Tensor = decompositions.Inverse.apply(A)
     return inverse
 
 
 def solve(A: Tensor, B: Tensor, *, left: bool = True) -> Tensor:
-    """`X` with `A @ X == B`: the inverse's product, refined once against its residual."""
+    """`X` with `A @ X == B`: the inverse's product, refined once against its residual.
+
+    >>> hy.linalg.solve(hy.tensor([[2.0, 0.0], [1.0, 1.0]]), hy.tensor([4.0, 5.0]))
+    tensor([2., 3.])
+    """
     if not left:
         return _solved(A.mT, B.mT).mT
     return _solved(A, B.unsqueeze(-1)).squeeze(-1) if B.ndim == 1 or B.shape == A.shape[:-1] else _solved(A, B)
@@ -87,16 +96,19 @@ def _solved(A: Tensor, B: Tensor) -> Tensor:
 
 
 def svd(A: Tensor, full_matrices: bool = True) -> Decomposition:
+    """`(U, S, Vh)` with `U @ diag(S) @ Vh == A` and `S` falling. With `full_matrices`, `U` and `Vh` are square."""
     return Decomposition(*decompositions.Svd.apply(A, full_matrices))
 
 
 def svdvals(A: Tensor) -> Tensor:
+    """The singular values, largest first."""
     return svd(A, full_matrices=False).S
 
 
 def vector_norm(
     x: Tensor, ord: float = 2, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
+    """The norm of order `ord` of the elements along one axis, several or all."""
     return reductions.norm(x, ord, dim, keepdim, dtype=dtype)
 
 

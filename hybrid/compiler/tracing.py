@@ -44,6 +44,10 @@ def trace(
 
     A PyTorch module or exported program may also have nests of tensors and fixed values as examples, and keyword inputs
     in `kwargs`.
+
+    >>> graph = hy.trace(nn.Linear(4, 2), hy.ones(1, 4), dynamic=[{0: "batch"}])
+    >>> print(*graph.outputs[0].shape)
+    batch 2
     """
     if is_torch_model(function):
         from hybrid.pytorch import exporting

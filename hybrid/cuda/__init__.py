@@ -11,17 +11,17 @@ __all__ = [
 
 
 def is_available() -> bool:
-    """False."""
+    """False, as there is no CUDA here. `hybrid.gpu.is_available` asks about the GPU."""
     return False
 
 
 def is_bf16_supported(including_emulation: bool = True) -> bool:
-    """False."""
+    """False, as there is no CUDA device."""
     return False
 
 
 def device_count() -> int:
-    """0."""
+    """0, as there is no CUDA device."""
     return 0
 
 
@@ -34,7 +34,7 @@ def synchronize(device: Any = None) -> None:
 
 
 def memory_allocated(device: Any = None) -> int:
-    """0 bytes."""
+    """0 bytes, as there is no CUDA device."""
     return 0
 
 

@@ -19,7 +19,16 @@ from hybrid.tensors import Tensor
 
 
 class MultiheadAttention(Module):
-    """Attention in several heads, between learned projections. In its masks, True hides."""
+    """Attention in several heads, between learned projections. In its masks, True hides.
+
+    Inputs are [length, batch, width], or [batch, length, width] with `batch_first`. It gives the output and the
+    attention weights.
+
+    >>> x = hy.ones(2, 5, 8)
+    >>> output, weights = nn.MultiheadAttention(8, num_heads=2, batch_first=True)(x, x, x)
+    >>> output.shape, weights.shape
+    ((2, 5, 8), (2, 5, 5))
+    """
 
     def __init__(
         self,

@@ -37,6 +37,7 @@ class RNNCellBase(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draws the weights anew, as for a new layer."""
         bound = 1 / math.sqrt(max(self.hidden_size, 1))
         for parameter in self.parameters():
             init.uniform_(parameter, -bound, bound)

@@ -90,7 +90,7 @@ class _Listed(Module):
 
 
 class ModuleList(_Listed):
-    """Modules by position."""
+    """A list of modules. Unlike those in a plain list, they are trained and saved with the module that holds it."""
 
     def __init__(self, modules: Iterable[Module] | None = None) -> None:
         if modules is not None:
@@ -106,7 +106,14 @@ class ParameterList(_Listed):
 
 
 class Sequential(_Listed):
-    """Calls its modules in turn. They are given one by one, or by name in one dictionary."""
+    """Calls its modules in turn. They are given one by one, or by name in one dictionary.
+
+    >>> model = nn.Sequential(nn.Linear(4, 8), nn.ReLU(), nn.Linear(8, 2))
+    >>> model(hy.ones(5, 4)).shape
+    (5, 2)
+    >>> model[1]
+    ReLU()
+    """
 
     def __init__(self, *modules: Any) -> None:
         named = len(modules) == 1 and isinstance(modules[0], Mapping)
@@ -168,7 +175,9 @@ class _Named(Module):
 
 
 class ModuleDict(_Named):
-    """Modules by name."""
+    """A dictionary of modules. Unlike those in a plain one, they are trained and saved with the module that holds
+    it.
+    """
 
     def __init__(self, modules: Mapping[str, Module] | Iterable[tuple[str, Module]] | None = None) -> None:
         if modules is not None:
@@ -183,8 +192,10 @@ class ParameterDict(_Named):
             self.update(parameters)
 
     def update(self, parameters: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        """Adds or replaces parameters, from a mapping or from pairs of a name and a parameter."""
         unordered = isinstance(parameters, Mapping) and not isinstance(parameters, OrderedDict)
         super().update(sorted(dict(parameters).items()) if unordered else parameters)
 
     def get(self, key: str, default: Any = None) -> Any:
+        """The parameter of that name, or `default`."""
         return self._parameters.get(key, default)

@@ -119,11 +119,22 @@ def _output_padding(layer: _ConvTranspose, input: Tensor, output_size: Sequence[
 
 
 class Conv1d(_Conv):
-    """A convolution over [batch, channels, length]."""
+    """A convolution over [batch, channels, length].
+
+    >>> nn.Conv1d(2, 8, kernel_size=3)(hy.ones(1, 2, 10)).shape
+    (1, 8, 8)
+    """
 
 
 class Conv2d(_Conv):
-    """A convolution over [batch, channels, height, width]."""
+    """A convolution over [batch, channels, height, width].
+
+    `kernel_size`, `stride`, `padding` and `dilation` are one number or a pair, and `padding` may be "same" or
+    "valid". With `groups`, each output channel sees only its group of the inputs.
+
+    >>> nn.Conv2d(3, 16, kernel_size=3, stride=2, padding=1)(hy.ones(1, 3, 8, 8)).shape
+    (1, 16, 4, 4)
+    """
 
 
 class Conv3d(_Conv):
@@ -135,7 +146,11 @@ class ConvTranspose1d(_ConvTranspose):
 
 
 class ConvTranspose2d(_ConvTranspose):
-    """A transposed convolution over [batch, channels, height, width]."""
+    """A transposed convolution over [batch, channels, height, width].
+
+    >>> nn.ConvTranspose2d(4, 2, kernel_size=2, stride=2)(hy.ones(1, 4, 3, 3)).shape
+    (1, 2, 6, 6)
+    """
 
 
 class ConvTranspose3d(_ConvTranspose):

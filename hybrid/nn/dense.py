@@ -25,7 +25,12 @@ def reset_affine(weight: Tensor, bias: Tensor | None) -> None:
 
 
 class Linear(Module):
-    """`input @ weight.T + bias`"""
+    """`input @ weight.T + bias`, which turns the last axis from `in_features` into `out_features`.
+
+    >>> layer = nn.Linear(4, 2)
+    >>> layer(hy.ones(5, 4)).shape, layer.weight.shape
+    ((5, 2), (2, 4))
+    """
 
     def __init__(
         self,
@@ -41,6 +46,7 @@ class Linear(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draws the weights anew, as for a new layer."""
         reset_affine(self.weight, self.bias)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -65,6 +71,7 @@ class Bilinear(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draws the weights anew, as for a new layer."""
         bound = 1 / math.sqrt(max(self.in1_features, 1))
         for tensor in (self.weight, self.bias):
             if tensor is not None:
@@ -85,6 +92,7 @@ class PReLU(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Puts the slopes back to their first value."""
         init.constant_(self.weight, self.init)
 
     def forward(self, input: Tensor) -> Tensor:
@@ -115,7 +123,11 @@ def _create(
 
 
 class Embedding(_Table):
-    """A table of trained rows, which indices look up."""
+    """A table of trained rows, which indices look up.
+
+    >>> nn.Embedding(100, 8)(hy.tensor([[3, 1, 4]])).shape
+    (1, 3, 8)
+    """
 
     def __init__(
         self,

@@ -21,29 +21,29 @@ __all__ = [
 
 
 def constant_(tensor: Tensor, val: float) -> Tensor:
-    """One value."""
+    """Fills the tensor with one value."""
     tensor.detach().fill_(val)
     return tensor
 
 
 def zeros_(tensor: Tensor) -> Tensor:
-    """Zeros."""
+    """Fills the tensor with zeros."""
     return constant_(tensor, 0)
 
 
 def ones_(tensor: Tensor) -> Tensor:
-    """Ones."""
+    """Fills the tensor with ones."""
     return constant_(tensor, 1)
 
 
 def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generator | None = None) -> Tensor:
-    """Even draws from `a` to `b`."""
+    """Fills the tensor with even draws from `a` to `b`."""
     tensor.detach().uniform_(a, b, generator=generator)
     return tensor
 
 
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None) -> Tensor:
-    """Normal draws."""
+    """Fills the tensor with normal draws."""
     tensor.detach().normal_(mean, std, generator=generator)
     return tensor
 
@@ -145,7 +145,7 @@ def trunc_normal_(
 
 
 def eye_(tensor: Tensor) -> Tensor:
-    """The identity matrix."""
+    """Makes a matrix the identity."""
     if tensor.ndim != 2:
         raise ShapeError(f"eye_: expected a matrix, got shape {list(tensor.shape)}")
     tensor.detach().copy_(eye(*tensor.shape, device=tensor.device))

@@ -40,6 +40,7 @@ def _at(root: Module, path: str, kind: type[_Member]) -> _Member:
 
 
 def _missing_forward(self: Module, *inputs: Any) -> Any:
+    """Computes the module's result. Each subclass defines it, with any arguments."""
     raise UnsupportedError(f"{type(self).__name__} has no forward method")
 
 
@@ -76,7 +77,24 @@ def in_order_of_assignment(module: Module) -> list[tuple[str, Any]]:
 
 
 class Module(hooks.Hooked):
-    """The base of all layers and models. Subclasses define `forward`."""
+    """The base of all layers and models. A subclass assigns its layers and parameters as attributes, and defines
+    `forward`.
+
+    Call the module itself, and not `forward`, so that its hooks run.
+
+    >>> class Residual(nn.Module):
+    ...     def __init__(self, width):
+    ...         super().__init__()
+    ...         self.inner = nn.Linear(width, width)
+    ...
+    ...     def forward(self, x):
+    ...         return x + self.inner(x).relu()
+    >>> block = Residual(4)
+    >>> block(hy.ones(2, 4)).shape
+    (2, 4)
+    >>> [name for name, _ in block.named_parameters()]
+    ['inner.weight', 'inner.bias']
+    """
 
     _parameters: dict[str, Any]
     _buffers: dict[str, Any]
@@ -176,7 +194,9 @@ class Module(hooks.Hooked):
         _enter(self, self._parameters, name, param, Parameter)
 
     def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        """State that is not trained. Only a persistent buffer is in `state_dict`."""
+        """Adds a tensor that is kept but not trained, such as a running mean. Only a persistent one is in
+        `state_dict`.
+        """
         _enter(self, self._buffers, name, tensor, Tensor)
         if persistent:
             self._non_persistent_buffers_set.discard(name)
@@ -214,12 +234,13 @@ class Module(hooks.Hooked):
         return _at(self, target, Tensor)
 
     def named_children(self) -> Iterator[tuple[str, Module]]:
+        """Each module directly inside this one, with its name."""
         return _distinct(_present(self._modules))
 
     def named_modules(
         self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Module]]:
-        """This module and all below it, but for those in `memo`."""
+        """This module and all below it, each with its dotted path, but for those in `memo`."""
         memo = _Identities() if memo is None else memo
         if self not in memo:
             memo.add(self)
@@ -237,23 +258,29 @@ class Module(hooks.Hooked):
     def named_parameters(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Parameter]]:
+        """Each parameter of this module and of those below it, with its dotted path. A shared one comes once."""
         return self.__members("_parameters", prefix, recurse, remove_duplicate)
 
     def named_buffers(
         self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
     ) -> Iterator[tuple[str, Tensor]]:
+        """Each buffer of this module and of those below it, with its dotted path."""
         return self.__members("_buffers", prefix, recurse, remove_duplicate)
 
     def children(self) -> Iterator[Module]:
+        """Each module directly inside this one."""
         return (module for _, module in self.named_children())
 
     def modules(self) -> Iterator[Module]:
+        """This module and all below it."""
         return (module for _, module in self.named_modules())
 
     def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
+        """Each parameter of this module and of those below it, as an optimizer takes them."""
         return (parameter for _, parameter in self.named_parameters(recurse=recurse))
 
     def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
+        """Each buffer of this module and of those below it."""
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
     def apply(self, fn: Callable[[Module], object]) -> Self:
@@ -276,6 +303,7 @@ class Module(hooks.Hooked):
         self.__dict__["training"] = mode
 
     def train(self, mode: bool = True) -> Self:
+        """Puts the module and all below it in training mode, in which dropout drops and batch norm uses the batch."""
         if not isinstance(mode, bool):
             raise ArgumentError(f"train: expected True or False, got {mode!r}")
         self.training = mode
@@ -284,14 +312,17 @@ class Module(hooks.Hooked):
         return self
 
     def eval(self) -> Self:
+        """Leaves training mode. Gradients are still recorded: `no_grad` stops that."""
         return self.train(False)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Lets all the parameters be trained, or with False freezes them."""
         for parameter in self.parameters():
             parameter.requires_grad_(requires_grad)
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the parameters' gradients, or with `set_to_none=False` fills them with zeros."""
         tape.clear_gradients(self.parameters(), set_to_none)
 
     # State
@@ -299,7 +330,11 @@ class Module(hooks.Hooked):
     def state_dict(
         self, destination: dict[str, Any] | None = None, prefix: str = "", keep_vars: bool = False
     ) -> dict[str, Any]:
-        """The parameters, persistent buffers and extra states by name. They share the module's memory."""
+        """The parameters, persistent buffers and extra states by name. They share the module's memory.
+
+        >>> list(nn.Linear(2, 3).state_dict())
+        ['weight', 'bias']
+        """
         if destination is None:
             destination = OrderedDict()
             vars(destination)["_metadata"] = {}
@@ -330,9 +365,14 @@ class Module(hooks.Hooked):
     def load_state_dict(
         self, state_dict: Mapping[str, Any], strict: bool = True, assign: bool = False
     ) -> loading.IncompatibleKeys:
-        """Copies values in, converting their types. If anything does not fit, nothing is changed.
+        """Copies in the values of a `state_dict`, converting their types. If anything does not fit, nothing is
+        changed.
 
-        With `assign`, the state's tensors take the place of the module's, so make the optimizer afterwards.
+        With `strict=False`, names that are missing or unexpected are returned and not refused. With `assign`, the
+        state's tensors take the place of the module's, so make the optimizer afterwards.
+
+        >>> nn.Linear(2, 3).load_state_dict({"bias": hy.zeros(3)}, strict=False).missing_keys
+        ['weight']
         """
         return loading.load(self, state_dict, strict, assign)
 
@@ -389,6 +429,7 @@ class Module(hooks.Hooked):
         return self
 
     def cpu(self) -> Self:
+        """Moves the parameters and buffers to the CPU."""
         return Module.to(self, "cpu")
 
     def cuda(self, device: Any = None) -> Self:
@@ -405,15 +446,19 @@ class Module(hooks.Hooked):
         raise UnsupportedError("processes cannot share a module's memory; use threads, or DistributedDataParallel")
 
     def half(self) -> Self:
+        """Converts the floating-point parameters and buffers to float16."""
         return Module.to(self, dtypes.float16)
 
     def bfloat16(self) -> Self:
+        """Converts the floating-point parameters and buffers to bfloat16."""
         return Module.to(self, dtypes.bfloat16)
 
     def float(self) -> Self:
+        """Converts the floating-point parameters and buffers to float32."""
         return Module.to(self, dtypes.float32)
 
     def double(self) -> Self:
+        """Converts the floating-point parameters and buffers to float64."""
         return Module.to(self, dtypes.float64)
 
     def extra_repr(self) -> str:

@@ -111,7 +111,16 @@ class BatchNorm1d(_BatchNorm):
 
 
 class BatchNorm2d(_BatchNorm):
-    """Standardises each channel of a batch of images."""
+    """Standardises each channel of a batch of images.
+
+    Training uses the batch's mean and variance, and moves the running ones towards them by `momentum`. Eval mode
+    uses the running ones.
+
+    >>> norm = nn.BatchNorm2d(1)
+    >>> _ = norm(hy.full((2, 1, 2, 2), 10.0))
+    >>> norm.running_mean
+    tensor([1.])
+    """
 
     def _check_input_dim(self, input: Tensor) -> None:
         _require_axes(self, input, 4)
@@ -170,7 +179,11 @@ class InstanceNorm3d(_InstanceNorm):
 
 
 class LayerNorm(_Norm):
-    """Standardises over the last axes."""
+    """Gives the last axes a mean of 0 and a variance of 1, and then applies a trained scale and shift.
+
+    >>> nn.LayerNorm(2)(hy.tensor([10.0, 30.0])).detach().round()
+    tensor([-1.,  1.])
+    """
 
     def __init__(
         self,

@@ -18,7 +18,13 @@ def _elements(name: str, data: Tensor | None) -> Tensor:
 
 
 class Parameter(Tensor):
-    """A tensor that a module trains. It shares the memory of `data`, and takes attributes of any name."""
+    """A tensor that a module trains. It shares the memory of `data`, and takes attributes of any name.
+
+    >>> model = nn.Module()
+    >>> model.scale = nn.Parameter(hy.ones(3))
+    >>> list(model.state_dict())
+    ['scale']
+    """
 
     def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
         self._adopt(_elements("Parameter", data))

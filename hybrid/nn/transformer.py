@@ -82,7 +82,12 @@ class TransformerEncoderLayer(_TransformerLayer):
 
 
 class TransformerEncoder(Module):
-    """A stack of copies of one layer. `enable_nested_tensor` and `mask_check` are hints for PyTorch's kernels."""
+    """A stack of copies of one layer. `enable_nested_tensor` and `mask_check` are hints for PyTorch's kernels.
+
+    >>> layer = nn.TransformerEncoderLayer(8, nhead=2, dim_feedforward=16, batch_first=True)
+    >>> nn.TransformerEncoder(layer, num_layers=2)(hy.ones(3, 5, 8)).shape
+    (3, 5, 8)
+    """
 
     def __init__(
         self,

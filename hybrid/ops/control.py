@@ -29,6 +29,11 @@ def cond(pred: Any, then: Callable[..., Any], otherwise: Callable[..., Any], ope
 
     `pred` is a bool, a tensor of one element, or a comparison of dynamic sizes. Both branches give a tensor, or
     tuples, lists and dictionaries of them, of the same types and ranks.
+
+    >>> def safe_root(x):
+    ...     return hy.cond(x.min() < 0, lambda: hy.zeros_like(x), lambda: x.sqrt())
+    >>> safe_root(hy.tensor([4.0, 9.0]))
+    tensor([2., 3.])
     """
     _check_arguments("cond", (then, otherwise), operands)
     test, trace = _test(pred), _inference_trace()
@@ -62,6 +67,9 @@ def while_loop(cond: Callable[..., Any], body: Callable[..., Any], carried: Sequ
 
     The values are tensors, or tuples, lists and dictionaries of them; an integer becomes a tensor. They keep their
     types and ranks from turn to turn, and may change their sizes.
+
+    >>> hy.while_loop(lambda x: x < 100, lambda x: (x * 2,), (hy.tensor(1),))
+    (tensor(128),)
     """
     _check_arguments("while_loop", (cond, body), carried)
     carried = tuple(carried)

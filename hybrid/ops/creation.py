@@ -61,7 +61,15 @@ def to_array(data: Any) -> Array:
 
 
 def tensor(data: Any, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
-    """A copy of `data`. Python floats take the default type; arrays keep their type."""
+    """A tensor with a copy of a number, nested lists or an array. Python's floats become float32, the default type;
+    an array keeps its type.
+
+    >>> hy.tensor([[1, 2], [3, 4]])
+    tensor([[1, 2],
+            [3, 4]])
+    >>> hy.tensor([0.5], requires_grad=True)
+    tensor([0.5], requires_grad=True)
+    """
     if dispatch.is_tensor(data):
         return _finished(data.detach().clone(), dtype, device or data.device, requires_grad)
     if isinstance(data, TracedSize):
@@ -112,7 +120,14 @@ def as_tensor(data: Any, dtype: DType | None = None, device: DeviceLike = None) 
 
 
 def from_numpy(ndarray: Array) -> Tensor:
-    """A tensor that shares the array's memory."""
+    """A tensor that shares the array's memory.
+
+    >>> array = np.zeros(2, np.float32)
+    >>> x = hy.from_numpy(array)
+    >>> array[0] = 5
+    >>> x
+    tensor([5., 0.])
+    """
     if not isinstance(ndarray, np.ndarray):
         raise ArgumentError(f"from_numpy: expected a NumPy array, got {type(ndarray).__name__}")
     if not ndarray.dtype.isnative:
@@ -136,6 +151,11 @@ def _aligned_copy(x: Tensor) -> Tensor:
 def full(
     size: Any, fill_value: Any, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
+    """A tensor of this shape with `fill_value` throughout, by default in that value's type.
+
+    >>> hy.full((3,), 7)
+    tensor([7, 7, 7])
+    """
     value = promoted(fill_value)[0] if dtype is None or dispatch.is_tensor(fill_value) else None
     if value is None:
         value = dispatch.scalar_tensor(fill_value, as_dtype(dtype))
@@ -144,33 +164,43 @@ def full(
 
 
 def zeros(*size: Any, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
+    """A tensor of zeros. Give the sizes one by one, or as a tuple.
+
+    >>> hy.zeros(2, 3).shape
+    (2, 3)
+    """
     return full(as_shape(size), 0.0, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
 def ones(*size: Any, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False) -> Tensor:
+    """A tensor of ones. Give the sizes one by one, or as a tuple."""
     return full(as_shape(size), 1.0, dtype=dtype, device=device, requires_grad=requires_grad)
 
 
 def empty(*size: Any, memory_format: MemoryFormat | None = None, **options: Any) -> Tensor:
-    """Zeros: a tensor never shows memory that nothing wrote."""
+    """A tensor to be filled in later. It starts as zeros, so it never shows memory that nothing wrote."""
     x = zeros(*size, **options)
     return dispatch.laid_out(x, order_for(x, memory_format))
 
 
 def full_like(input: Tensor, fill_value: Any, *, memory_format: MemoryFormat | None = None, **options: Any) -> Tensor:
+    """`full`, with the shape of `input` and by default its type and device."""
     filled = full(input._type.shape, fill_value, **like(input, options))
     return dispatch.laid_out(filled, order_for(input, memory_format))
 
 
 def zeros_like(input: Tensor, **options: Any) -> Tensor:
+    """`zeros`, with the shape of `input` and by default its type and device."""
     return full_like(input, 0, **options)
 
 
 def ones_like(input: Tensor, **options: Any) -> Tensor:
+    """`ones`, with the shape of `input` and by default its type and device."""
     return full_like(input, 1, **options)
 
 
 def empty_like(input: Tensor, **options: Any) -> Tensor:
+    """`empty`, with the shape of `input` and by default its type and device."""
     return zeros_like(input, **options)
 
 
@@ -184,6 +214,7 @@ def from_dlpack(ext_tensor: Any) -> Tensor:
 def eye(
     n: Any, m: Any = None, *, dtype: DType | None = None, device: DeviceLike = None, requires_grad: bool = False
 ) -> Tensor:
+    """The identity matrix, with `n` rows and `m` or `n` columns."""
     rows, columns = (dispatch.apply("iota", length=as_size(size)) for size in (n, n if m is None else m))
     return _finished(rows.unsqueeze(1) == columns, dtype or get_default_dtype(), device, requires_grad)
 
@@ -197,6 +228,11 @@ def linspace(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
+    """`steps` evenly spaced numbers from `start` to `end`, with both ends.
+
+    >>> hy.linspace(0, 1, 3)
+    tensor([0. , 0.5, 1. ])
+    """
     if operator.index(steps) < 0:
         raise ArgumentError(f"linspace: expected steps >= 0, got {steps}")
     array = np.linspace(float(start), float(end), steps)
@@ -212,6 +248,11 @@ def arange(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
+    """The numbers from `start` up to but without `end`, as in `range`. Floats are allowed too.
+
+    >>> hy.arange(4), hy.arange(1, 2, 0.5)
+    (tensor([0, 1, 2, 3]), tensor([1. , 1.5]))
+    """
     bounds = [0, start, step] if end is None else [start, end, step]
     start, end, step = (as_size(x) if is_from_data(x) else x.item() if dispatch.is_tensor(x) else x for x in bounds)
     if not dtypes.is_number(step) or step == 0:

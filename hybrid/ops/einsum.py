@@ -44,6 +44,16 @@ class _Labelled(NamedTuple):
 
 
 def einsum(equation: str, *operands: Any) -> Tensor:
+    """Multiplies tensors and sums over axes, as an equation says. Each letter names an axis, and those that do not
+    follow `->` are summed.
+
+    `...` stands for any other axes, which broadcast.
+
+    >>> hy.einsum("bij,bjk->bik", hy.ones(8, 2, 3), hy.ones(8, 3, 5)).shape
+    (8, 2, 5)
+    >>> hy.einsum("ii", hy.eye(3))
+    tensor(3.)
+    """
     if len(operands) == 1 and isinstance(operands[0], list | tuple):
         operands = tuple(operands[0])
     if not isinstance(equation, str) or not all(map(dispatch.is_tensor, operands)):

@@ -23,10 +23,18 @@ def _diagonal_numbers(name: str, x: Tensor) -> Tensor:
 
 
 def tril(input: Tensor, diagonal: SizeLike = 0) -> Tensor:
+    """A copy with zeros above a diagonal of the last two axes. 0 is the main diagonal, and 1 the one above it.
+
+    >>> hy.tril(hy.ones(3, 3, dtype=hy.int64))
+    tensor([[1, 0, 0],
+            [1, 1, 0],
+            [1, 1, 1]])
+    """
     return input.masked_fill(_diagonal_numbers("tril", input) > diagonal, 0)
 
 
 def triu(input: Tensor, diagonal: SizeLike = 0) -> Tensor:
+    """A copy with zeros below a diagonal of the last two axes. 0 is the main diagonal, and 1 the one above it."""
     return input.masked_fill(_diagonal_numbers("triu", input) < diagonal, 0)
 
 

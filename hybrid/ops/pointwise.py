@@ -38,14 +38,17 @@ def _rounded(op: str, x: Tensor) -> Tensor:
 
 
 def exp(input: Tensor) -> Tensor:
+    """e to the power of each element."""
     return _on_floats("exp", input)
 
 
 def log(input: Tensor) -> Tensor:
+    """The natural logarithm: minus infinity at 0, and NaN below."""
     return _on_floats("log", input)
 
 
 def log1p(input: Tensor) -> Tensor:
+    """`log(1 + x)`, without losing the digits of a small `x`."""
     (x,) = promoted(input, floating=True)
     grown = x + 1
     # What rounding took from 1 + x, put back to first order.
@@ -54,65 +57,84 @@ def log1p(input: Tensor) -> Tensor:
 
 
 def expm1(input: Tensor) -> Tensor:
+    """`exp(x) - 1`, without losing the digits of a small `x`."""
     (x,) = promoted(input, floating=True)
     half = tanh(clamp(x, -1, 1) / 2)
     return where(abs(x) < 1, 2 * half / (1 - half), exp(x) - 1)
 
 
 def tanh(input: Tensor) -> Tensor:
+    """The hyperbolic tangent, which lies between -1 and 1."""
     return _on_floats("tanh", input)
 
 
 def erf(input: Tensor) -> Tensor:
+    """The error function, which rises from -1 to 1."""
     return _in_one_pass(promoted(input, floating=True)[0], "erf")
 
 
 def sigmoid(input: Tensor) -> Tensor:
+    """`1 / (1 + exp(-x))`, which lies between 0 and 1."""
     return _following(_on_floats("sigmoid", input), input)
 
 
 def relu(input: Tensor) -> Tensor:
+    """0 in place of each negative element."""
     return _in_one_pass(promoted(input)[0], "relu")
 
 
 def sqrt(input: Tensor) -> Tensor:
+    """The square root, which is NaN for a negative element."""
     return _on_floats("sqrt", input)
 
 
 def rsqrt(input: Tensor) -> Tensor:
+    """`1 / sqrt(x)` for each element."""
     return reciprocal(sqrt(input))
 
 
 def reciprocal(input: Tensor) -> Tensor:
+    """`1 / x` for each element. Integers give floats."""
     return _on_floats("div", 1, input)
 
 
 def square(input: Tensor) -> Tensor:
+    """Each element times itself."""
     x = converted(input, int64) if input.dtype is bool_ else input
     return mul(x, x)
 
 
 def sin(input: Tensor) -> Tensor:
+    """The sine of angles in radians."""
     return _on_floats("sin", input)
 
 
 def cos(input: Tensor) -> Tensor:
+    """The cosine of angles in radians."""
     return _on_floats("cos", input)
 
 
 def atan(input: Tensor) -> Tensor:
+    """The inverse tangent, in radians."""
     return _on_floats("atan", input)
 
 
 def floor(input: Tensor) -> Tensor:
+    """Rounds down to a whole number, and keeps the type."""
     return _rounded("floor", input)
 
 
 def ceil(input: Tensor) -> Tensor:
+    """Rounds up to a whole number, and keeps the type."""
     return neg(floor(neg(input)))
 
 
 def round(input: Tensor, *, decimals: int = 0) -> Tensor:
+    """Rounds to so many places after the point. A half goes to the even neighbour.
+
+    >>> hy.round(hy.tensor([0.5, 1.5, 2.6]))
+    tensor([0., 2., 3.])
+    """
     if not decimals:
         return _rounded("round", input)
     if not input.dtype.is_floating_point:
@@ -123,24 +145,29 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
 
 
 def trunc(input: Tensor) -> Tensor:
+    """Rounds towards 0, and keeps the type."""
     return where(input < 0, ceil(input), floor(input))
 
 
 def positive(input: Tensor) -> Tensor:
+    """`+input`, which is the tensor itself."""
     if input.dtype is bool_:
         raise DTypeError("expected a tensor of numbers after a plus sign, got bool")
     return input
 
 
 def neg(input: Tensor) -> Tensor:
+    """`-input`: each element with the other sign."""
     return _mixed("neg", input)
 
 
 def abs(input: Tensor) -> Tensor:
+    """Each element without its sign."""
     return _mixed("abs", input)
 
 
 def sign(input: Tensor) -> Tensor:
+    """-1, 0 or 1, as each element is negative, 0 or positive."""
     if input.dtype is bool_:
         return clone(input)
     signs = converted(input > 0, input.dtype) - converted(input < 0, input.dtype)
@@ -148,11 +175,18 @@ def sign(input: Tensor) -> Tensor:
 
 
 def add(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
+    """`input + alpha * other`. As in all arithmetic, shapes broadcast and the wider type wins.
+
+    >>> hy.add(hy.tensor([[0], [10]]), hy.tensor([1.0, 2.0]))
+    tensor([[ 1.,  2.],
+            [11., 12.]])
+    """
     a, b = _scaled(input, other, alpha)
     return dispatch.apply("or" if a.dtype is bool_ else "add", a, b)
 
 
 def sub(input: Operand, other: Operand, *, alpha: Operand = 1) -> Tensor:
+    """`input - alpha * other`, element by element."""
     return dispatch.apply("sub", *_scaled(input, other, alpha))
 
 
@@ -173,6 +207,7 @@ def _half_by_number(op: str, input: Any, other: Any) -> Tensor | None:
 
 
 def mul(input: Operand, other: Operand) -> Tensor:
+    """`input * other`, element by element. `matmul` multiplies matrices."""
     if (scaled := _half_by_number("mul", input, other)) is not None:
         return scaled
     a, b = promoted(input, other)
@@ -180,6 +215,13 @@ def mul(input: Operand, other: Operand) -> Tensor:
 
 
 def div(input: Operand, other: Operand, *, rounding_mode: Literal["trunc", "floor"] | None = None) -> Tensor:
+    """`input / other`. Integers give floats, unless `rounding_mode` is "trunc" (towards 0) or "floor" (down).
+
+    >>> hy.div(hy.tensor([7, -7]), 2)
+    tensor([ 3.5, -3.5])
+    >>> hy.div(hy.tensor([7, -7]), 2, rounding_mode="floor")
+    tensor([ 3, -4])
+    """
     if rounding_mode is None:
         scaled = _half_by_number("div", input, other)
         return _on_floats("div", input, other) if scaled is None else scaled
@@ -209,6 +251,7 @@ def _rounds_up(rest: Tensor, divisor: Tensor) -> Tensor:
 
 
 def floor_divide(input: Operand, other: Operand) -> Tensor:
+    """`input // other`: the quotient, rounded down as in Python."""
     a, b = _dividing(input, other)
     rest = dispatch.apply("fmod", a, b)
     if a.dtype.is_floating_point:  # through the exact remainder, so that 1 // 0.1 is 9, as in Python
@@ -217,16 +260,27 @@ def floor_divide(input: Operand, other: Operand) -> Tensor:
 
 
 def fmod(input: Operand, other: Operand) -> Tensor:
+    """What is left after a division, with the sign of `input`, as in C.
+
+    >>> hy.fmod(hy.tensor([7, -7]), 3)
+    tensor([ 1, -1])
+    """
     return dispatch.apply("fmod", *_dividing(input, other))
 
 
 def remainder(input: Operand, other: Operand) -> Tensor:
+    """`input % other`: what is left after a division, with the sign of `other`, as in Python.
+
+    >>> hy.remainder(hy.tensor([7, -7]), 3)
+    tensor([1, 2])
+    """
     a, b = _dividing(input, other)
     rest = dispatch.apply("fmod", a, b)
     return where(_rounds_up(rest, b), rest + b, rest)
 
 
 def pow(input: Operand, exponent: Operand) -> Tensor:
+    """`input ** exponent`, element by element. Either may be a number."""
     if isinstance(exponent, int | float) and exponent == 2:
         return square(promoted(input, exponent)[0])
     result = _mixed("pow", input, exponent)
@@ -234,14 +288,21 @@ def pow(input: Operand, exponent: Operand) -> Tensor:
 
 
 def maximum(input: Operand, other: Operand) -> Tensor:
+    """The larger of each pair of elements, or NaN if either is NaN."""
     return _mixed("maximum", input, other)
 
 
 def minimum(input: Operand, other: Operand) -> Tensor:
+    """The smaller of each pair of elements, or NaN if either is NaN."""
     return _mixed("minimum", input, other)
 
 
 def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None) -> Tensor:
+    """Keeps each element from `min` to `max`, which are numbers or tensors. One of them may be left out.
+
+    >>> hy.clamp(hy.tensor([-2, 1, 5]), 0, 3)
+    tensor([0, 1, 3])
+    """
     if min is None and max is None:
         raise ArgumentError("clamp: expected min, max or both")
     operands = [each for each in (input, min, max) if each is not None]
@@ -266,71 +327,93 @@ def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
 
 
 def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
+    """A copy with `value` wherever the mask is true.
+
+    >>> x = hy.tensor([1, 2, 3])
+    >>> x.masked_fill(x > 1, 0)
+    tensor([1, 0, 0])
+    """
     fill = converted(value, input.dtype) if dispatch.is_tensor(value) else dispatch.scalar_tensor(value, input.dtype)  # type: ignore[arg-type]
     return dispatch.laid_out(where(mask, fill, input), None)
 
 
 def eq(input: Operand, other: Operand) -> Tensor:
+    """`input == other`, element by element. `equal` compares whole tensors."""
     return _mixed("eq", input, other)
 
 
 def ne(input: Operand, other: Operand) -> Tensor:
+    """`input != other`, element by element."""
     return bitwise_not(eq(input, other))
 
 
 def lt(input: Operand, other: Operand) -> Tensor:
+    """`input < other`, element by element."""
     return _mixed("lt", input, other)
 
 
 def le(input: Operand, other: Operand) -> Tensor:
+    """`input <= other`, element by element."""
     return _mixed("le", input, other)
 
 
 def gt(input: Operand, other: Operand) -> Tensor:
+    """`input > other`, element by element."""
     return _following(lt(other, input), input, other)
 
 
 def ge(input: Operand, other: Operand) -> Tensor:
+    """`input >= other`, element by element."""
     return _following(le(other, input), input, other)
 
 
 def isnan(input: Tensor) -> Tensor:
+    """True where the element is NaN."""
     return ne(input, input)
 
 
 def isinf(input: Tensor) -> Tensor:
+    """True where the element is infinite, with either sign."""
     return eq(abs(input), math.inf)
 
 
 def isfinite(input: Tensor) -> Tensor:
+    """True where the element is neither infinite nor NaN."""
     return lt(abs(input), math.inf)
 
 
 def bitwise_not(input: Tensor) -> Tensor:
+    """`~input`, for integers and bools."""
     return _mixed("not", input)
 
 
 def bitwise_and(input: Operand, other: Operand) -> Tensor:
+    """`input & other`, for integers and bools."""
     return _mixed("and", input, other)
 
 
 def bitwise_or(input: Operand, other: Operand) -> Tensor:
+    """`input | other`, for integers and bools."""
     return _mixed("or", input, other)
 
 
 def bitwise_xor(input: Operand, other: Operand) -> Tensor:
+    """`input ^ other`, for integers and bools."""
     return _mixed("xor", input, other)
 
 
 def bitwise_left_shift(input: Operand, other: Operand) -> Tensor:
+    """`input << other`, for integers."""
     return _mixed("shl", input, other)
 
 
 def bitwise_right_shift(input: Operand, other: Operand) -> Tensor:
+    """`input >> other`, for integers. A negative one stays negative."""
     return _mixed("shr", input, other)
 
 
 def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
+    """A copy with memory of its own. Gradients flow back through it; `detach` stops them."""
     return dispatch.laid_out(dispatch.apply("copy", input), order_for(input, memory_format))
 
 
@@ -343,32 +426,38 @@ def _logarithm(input: Tensor, base: float) -> Tensor:
 
 
 def log2(input: Tensor) -> Tensor:
+    """The logarithm in base 2, exact at the powers of 2."""
     return _logarithm(input, 2.0)
 
 
 def log10(input: Tensor) -> Tensor:
+    """The logarithm in base 10, exact at the powers of 10."""
     return _logarithm(input, 10.0)
 
 
 def tan(input: Tensor) -> Tensor:
+    """The tangent of angles in radians."""
     return sin(input) / cos(input)
 
 
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+    """`input + value * tensor1 * tensor2`, element by element."""
     return add(input, tensor1 * tensor2, alpha=value)
 
 
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
+    """`input + value * tensor1 / tensor2`, element by element."""
     return add(input, tensor1 / tensor2, alpha=value)
 
 
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
-    """Exact at both ends."""
+    """The point that lies the share `weight` of the way from `input` to `end`. It is exact at both ends."""
     gap, share = promoted(end - input, weight)
     return _following(where(share < 0.5, input + gap * share, end - gap * (1 - share)), input, end, weight)
 
 
 def nan_to_num(input: Tensor, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:
+    """Replaces NaN and the infinities, by default with 0 and the type's largest and lowest numbers."""
     if not input.dtype.is_floating_point:
         return clone(input)
     largest = finfo(input.dtype).max
@@ -377,18 +466,22 @@ def nan_to_num(input: Tensor, nan: float = 0.0, posinf: float | None = None, neg
 
 
 def logical_not(input: Tensor) -> Tensor:
+    """True where the element is 0."""
     return ~converted(input, bool_)
 
 
 def logical_and(input: Tensor, other: Tensor) -> Tensor:
+    """True where neither of the two elements is 0."""
     return converted(input, bool_) & converted(other, bool_)
 
 
 def logical_or(input: Tensor, other: Tensor) -> Tensor:
+    """True where at least one of the two elements is not 0."""
     return converted(input, bool_) | converted(other, bool_)
 
 
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
+    """True where `abs(input - other) <= atol + rtol * abs(other)`."""
     gap = abs(sub(*promoted(input, other, floating=True)))
     close = eq(input, other) | (isfinite(gap) & (gap <= abs(other * rtol) + atol))
     return close | (isnan(input) & isnan(other)) if equal_nan else close

@@ -24,6 +24,16 @@ def _matmul(a: Tensor, b: Tensor) -> Tensor:
 
 
 def matmul(input: Tensor, other: Tensor) -> Tensor:
+    """The matrix product, `input @ other`, of the last two axes. The axes before them broadcast.
+
+    A vector counts as one row on the left and as one column on the right, and that axis is left out of the
+    result.
+
+    >>> (hy.ones(8, 2, 3) @ hy.ones(3, 5)).shape
+    (8, 2, 5)
+    >>> hy.tensor([[1, 2], [3, 4]]) @ hy.tensor([10, 1])
+    tensor([12, 34])
+    """
     if not (dispatch.is_tensor(input) and dispatch.is_tensor(other)):
         if getattr(input, "is_sparse", False):
             return input @ other
@@ -47,25 +57,30 @@ def _of_rank(name: str, ranks: tuple[int, int], a: Tensor, b: Tensor) -> None:
 
 
 def dot(input: Tensor, other: Tensor) -> Tensor:
+    """The sum of the products of two vectors' elements."""
     _of_rank("dot", (1, 1), input, other)
     return matmul(input, other)
 
 
 def mv(input: Tensor, vec: Tensor) -> Tensor:
+    """A matrix times a vector."""
     _of_rank("mv", (2, 1), input, vec)
     return matmul(input, vec)
 
 
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
+    """The product of two matrices. `matmul` takes any number of axes."""
     _of_rank("mm", (2, 2), input, mat2)
     return matmul(input, mat2)
 
 
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
+    """The products of two batches of matrices, [batch, n, k] and [batch, k, m]."""
     _of_rank("bmm", (3, 3), input, mat2)
     return matmul(input, mat2)
 
 
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
+    """The matrix of each element of one vector times each element of the other."""
     _of_rank("outer", (1, 1), input, vec2)
     return unsqueeze(input, 1) * vec2

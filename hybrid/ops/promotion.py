@@ -108,6 +108,11 @@ class FloatLimits(NamedTuple):
 
 
 def finfo(dtype: DType | None = None) -> FloatLimits:
+    """The `bits`, `eps`, `max`, `min` and `tiny` of a floating-point type.
+
+    >>> hy.finfo(hy.float16).max
+    65504.0
+    """
     dtype = dtype or _default
     formats = {"float16": (10, 15), "bfloat16": (7, 127), "float32": (23, 127), "float64": (52, 1023)}
     if str(dtype) not in formats:

@@ -67,14 +67,24 @@ def _widened(name: str, x: Tensor) -> Tensor:
 
 
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    """The sum along one axis, several or all. With `keepdim` they stay, with size 1. Integers and bools give int64.
+
+    >>> x = hy.tensor([[1, 2], [3, 4]])
+    >>> x.sum(), x.sum(0)
+    (tensor(10), tensor([4, 6]))
+    >>> x.sum(1, keepdim=True).shape
+    (2, 1)
+    """
     return _reduce("sum", _summable(input, dtype), dim, keepdim)
 
 
 def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    """The product along one axis, several or all."""
     return _reduce("prod", _summable(input, dtype), dim, keepdim)
 
 
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
+    """The mean along one axis, several or all. Integers need a floating-point `dtype`."""
     x = converted(input, dtype or input.dtype)
     return converted(sum(_widened("mean", x), dim, keepdim) / _count(x, dim), x.dtype)
 
@@ -82,6 +92,12 @@ def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType
 def var(
     input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: int = 1
 ) -> Tensor:
+    """The variance along one axis, several or all. It divides by the count less `correction`.
+
+    >>> x = hy.tensor([1.0, 3.0])
+    >>> x.var(), x.var(correction=0)
+    (tensor(2.), tensor(1.))
+    """
     if isinstance(dim, bool):  # PyTorch's var(input, unbiased)
         dim, unbiased = None, dim
     x = _widened("var", input)
@@ -92,6 +108,7 @@ def var(
 def std(
     input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: int = 1
 ) -> Tensor:
+    """The standard deviation, which is the root of `var`."""
     variance = var(_widened("std", input), dim, unbiased, keepdim, correction=correction)
     return converted(_power(variance, 0.5), input.dtype)
 
@@ -122,18 +139,22 @@ def norm(
 
 
 def equal(input: Tensor, other: Tensor) -> bool:
+    """Whether two tensors have the same shape and the same elements."""
     return input.shape == other.shape and bool(all(input == other))
 
 
 def allclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> bool:
+    """Whether `isclose` holds for every pair of elements."""
     return bool(all(pointwise.isclose(input, other, rtol, atol, equal_nan)))
 
 
 def amax(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
+    """The largest element along one axis, several or all. Unlike `max`, it gives no positions."""
     return _reduce("max", _not_empty("max", input, dim), dim, keepdim)
 
 
 def amin(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
+    """The smallest element along one axis, several or all. Unlike `min`, it gives no positions."""
     return _reduce("min", _not_empty("min", input, dim), dim, keepdim)
 
 
@@ -144,10 +165,12 @@ def _logical(op: str, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
 
 
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether no element is 0, along one axis, several or all."""
     return _logical("min", input, dim, keepdim)
 
 
 def any(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:
+    """Whether some element is not 0, along one axis, several or all."""
     return _logical("max", input, dim, keepdim)
 
 
@@ -160,10 +183,16 @@ def _arg_extreme(x: Tensor, dim: int | None, keepdim: bool, smallest: bool) -> T
 
 
 def argmax(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The position of the first largest element along an axis, or without one in the flattened tensor.
+
+    >>> hy.tensor([[1, 9, 2], [7, 3, 7]]).argmax(1)
+    tensor([1, 0])
+    """
     return _arg_extreme(input, dim, keepdim, smallest=False)
 
 
 def argmin(input: Tensor, dim: int | None = None, keepdim: bool = False) -> Tensor:
+    """The position of the first smallest element along an axis, or without one in the flattened tensor."""
     return _arg_extreme(input, dim, keepdim, smallest=True)
 
 
@@ -183,7 +212,12 @@ def _extreme_of_all(x: Tensor, extreme: Callable[[Tensor], Tensor]) -> Tensor:
 
 
 def max(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -> Any:
-    """The largest element; with a dim, `(values, indices)` along it; with a tensor, the larger of each pair."""
+    """The largest element; with a dim, `(values, indices)` along it; with a tensor, the larger of each pair.
+
+    >>> values, indices = hy.tensor([[1, 9], [7, 3]]).max(1)
+    >>> values, indices
+    (tensor([9, 7]), tensor([1, 0]))
+    """
     if dispatch.is_tensor(dim):
         return pointwise.maximum(input, dim)
     return (
@@ -201,6 +235,7 @@ def min(input: Tensor, dim: int | Tensor | None = None, keepdim: bool = False) -
 
 
 def logsumexp(input: Tensor, dim: Dims, keepdim: bool = False) -> Tensor:
+    """`log(sum(exp(input)))` along the axes, without overflow."""
     x = input if input.dtype.is_floating_point else converted(input, get_default_dtype())
     peak = _reduce("max", x.detach(), dim, True)
     peak = pointwise.where(peak.abs() == math.inf, 0, peak)
@@ -219,23 +254,41 @@ def _softmax(x: Tensor, dim: int, op: str) -> Tensor:
 
 
 def softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    """Turns scores into shares that add up to 1 along an axis: each `exp(x)` over their sum.
+
+    >>> hy.softmax(hy.tensor([3.0, 3.0, -hy.inf]), 0)
+    tensor([0.5, 0.5, 0. ])
+    """
     return _softmax(converted(input, dtype or input.dtype), dim, "softmax")
 
 
 def log_softmax(input: Tensor, dim: int, dtype: DType | None = None) -> Tensor:
+    """The logarithm of `softmax`, which stays finite where a share would round to 0."""
     return _softmax(converted(input, dtype or input.dtype), dim, "log_softmax")
 
 
 def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
+    """The running sum along an axis.
+
+    >>> hy.tensor([1, 2, 3]).cumsum(0)
+    tensor([1, 3, 6])
+    """
     return _along("cumsum", _summable(input, dtype), dim)
 
 
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Tensor:
-    """Always stable, which satisfies either value of `stable`."""
+    """The positions that would sort an axis. Equal elements keep their order, whatever `stable` says."""
     return dispatch.laid_out(_along("argsort", input, dim, descending=descending), layout.preserved(input))
 
 
 def sort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = True) -> ValuesAndIndices:
+    """`(values, indices)`: the elements in order along an axis, and where each came from. Equal ones keep their
+    order.
+
+    >>> values, indices = hy.tensor([30, 10, 20]).sort()
+    >>> values, indices
+    (tensor([10, 20, 30]), tensor([1, 2, 0]))
+    """
     indices = argsort(input, dim, descending)
     return ValuesAndIndices(dispatch.laid_out(indexing.gather(input, dim, indices), layout.preserved(input)), indices)
 
@@ -252,7 +305,11 @@ def _leading(x: Tensor, axis: int, descending: bool, count: sizes.Size | None) -
 
 
 def topk(input: Tensor, k: SizeLike, dim: int = -1, largest: bool = True, sorted: bool = True) -> ValuesAndIndices:
-    """Always sorted, which satisfies either value of `sorted`."""
+    """`(values, indices)` of the `k` largest or smallest elements along an axis, in order whatever `sorted` says.
+
+    >>> hy.tensor([1, 9, 4, 7]).topk(2).indices
+    tensor([1, 3])
+    """
     if input.ndim == 0:
         require_at_least(1, as_size(k), lambda: f"topk: k={k} exceeds the one element of a 0-d tensor")
         return sort(input, dim)

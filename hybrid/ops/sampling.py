@@ -52,7 +52,7 @@ def rand(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Uniform from 0 to below 1."""
+    """A tensor of these sizes, drawn evenly from 0 to below 1."""
     return _draw("random_uniform", as_shape(size), _floating(dtype), generator, device).requires_grad_(requires_grad)
 
 
@@ -63,7 +63,11 @@ def randn(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """Standard normal."""
+    """A tensor of these sizes, drawn from the normal distribution with mean 0 and variance 1.
+
+    >>> hy.randn(2, 3).shape
+    (2, 3)
+    """
     return _draw("random_normal", as_shape(size), _floating(dtype), generator, device).requires_grad_(requires_grad)
 
 
@@ -77,7 +81,7 @@ def randint(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """`randint(high, size)` or `randint(low, high, size)`; `high` itself is never drawn."""
+    """Integers drawn evenly: `randint(high, size)` or `randint(low, high, size)`. `high` itself is never drawn."""
     if size is None:
         low, high, size = 0, low, high
     elif high is None:
@@ -98,24 +102,29 @@ def randint(
 def randperm(
     n: int, *, generator: Generator | None = None, dtype: DType | None = None, device: DeviceLike = None
 ) -> Tensor:
+    """The integers from 0 to `n - 1` in a random order."""
     order = _draw("random_bits", as_shape([n]), uint64, generator, devices.CPU).argsort()
     return devices.moved(order.to(dtype or int64), device)
 
 
 def rand_like(input: Tensor, *, memory_format: MemoryFormat | None = None, **options: Any) -> Tensor:
+    """`rand`, with the shape of `input` and by default its type and device."""
     return dispatch.laid_out(rand(input._type.shape, **creation.like(input, options)), order_for(input, memory_format))
 
 
 def randn_like(input: Tensor, *, memory_format: MemoryFormat | None = None, **options: Any) -> Tensor:
+    """`randn`, with the shape of `input` and by default its type and device."""
     return dispatch.laid_out(randn(input._type.shape, **creation.like(input, options)), order_for(input, memory_format))
 
 
 def randint_like(input: Tensor, low: int = 0, high: int | None = None, **options: Any) -> Tensor:
+    """`randint`, with the shape of `input` and by default its type and device."""
     drawn = randint(low, high, input._type.shape, **creation.like(input, options))
     return dispatch.laid_out(drawn, layout.preserved(input))
 
 
 def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, **options: Any) -> Tensor:
+    """Normal draws. Give numbers for `mean` and `std` and a `size`, or a tensor for either and no size."""
     tensors = [each for each in (mean, std) if dispatch.is_tensor(each)]
     if bool(tensors) == (size is not None):
         raise ArgumentError("normal: expected either a size, or tensors for the mean or the deviation")

@@ -70,6 +70,7 @@ class LRScheduler:
             self._is_initial = False
 
     def get_lr(self) -> list[float]:
+        """Computes each group's rate for the present epoch, for `step`. To read the rates, use `get_last_lr`."""
         raise NotImplementedError
 
     def get_last_lr(self) -> list[float]:
@@ -87,6 +88,7 @@ class LRScheduler:
         _set(self, self.get_lr() if epoch is None else getattr(self, "_get_closed_form_lr", self.get_lr)())
 
     def state_dict(self) -> dict[str, Any]:
+        """The schedule's settings and position, for `hybrid.save`."""
         return copy.deepcopy({name: value for name, value in vars(self).items() if name != "optimizer"})
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
@@ -100,7 +102,15 @@ class LRScheduler:
 
 
 class StepLR(LRScheduler):
-    """Scales the rates by `gamma` every `step_size` epochs."""
+    """Scales the rates by `gamma` every `step_size` epochs.
+
+    >>> optimizer = hy.optim.SGD(nn.Linear(1, 1).parameters(), lr=1.0)
+    >>> schedule = hy.optim.lr_scheduler.StepLR(optimizer, step_size=2, gamma=0.5)
+    >>> for epoch in range(4):
+    ...     schedule.step()
+    >>> schedule.get_last_lr()
+    [0.25]
+    """
 
     def __init__(self, optimizer: Optimizer, step_size: int, gamma: float = 0.1, last_epoch: int = -1) -> None:
         require(step_size >= 1, "step_size >= 1", step_size)

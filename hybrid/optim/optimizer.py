@@ -51,7 +51,15 @@ def _restored(value: Any, parameter: Tensor) -> Any:
 
 
 class Optimizer:
-    """The base of optimizers. A subclass defines `step`, from `param_groups` and `state`."""
+    """The base of optimizers. A subclass defines `step`, from `param_groups` and `state`.
+
+    `params` are parameters, or groups of them with settings of their own.
+
+    >>> model = nn.Linear(2, 1)
+    >>> optimizer = hy.optim.SGD([{"params": [model.weight]}, {"params": [model.bias], "lr": 0.5}], lr=0.1)
+    >>> [group["lr"] for group in optimizer.param_groups]
+    [0.1, 0.5]
+    """
 
     def __init__(self, params: Params, defaults: Mapping[str, Any]) -> None:
         if isinstance(params, Tensor):
@@ -66,7 +74,7 @@ class Optimizer:
             self.add_param_group(group)
 
     def add_param_group(self, param_group: Group) -> None:
-        """Fills in the defaults and keeps this very dictionary, so that later changes to it count."""
+        """Adds parameters with settings of their own. The dictionary itself is kept, so later changes to it count."""
         if not isinstance(param_group, dict) or "params" not in param_group:
             raise ArgumentError(f"expected a dictionary with 'params' as a parameter group, got {param_group!r}")
         given = param_group["params"]
@@ -87,15 +95,19 @@ class Optimizer:
         self.param_groups.append(param_group)
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Drops the parameters' gradients. Call it before each `backward`, which adds to them."""
         if trace := active_trace.get():
             trace.assume("the optimizer's parameters", lambda: tuple(parameters_of(self)))
         tape.clear_gradients(parameters_of(self), set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates each parameter that has a gradient. A `closure` is called first, and its loss is returned."""
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
-        """In PyTorch's layout: parameters are numbered in the order of the groups. Their states are the live ones."""
+        """The settings and each parameter's state, for `hybrid.save`. Parameters go by number, and the states are
+        not copied.
+        """
         numbers = {each: number for number, each in enumerate(parameters_of(self))}
         states = {number: self.state[each] for each, number in numbers.items() if self.state.get(each)}
         return {
@@ -104,7 +116,7 @@ class Optimizer:
         }
 
     def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """If anything does not fit, nothing is changed."""
+        """Takes back what `state_dict` gave. If anything does not fit, nothing is changed."""
         note_effect("loading an optimizer's state")
         try:
             saved_groups, saved_state = state_dict["param_groups"], dict(state_dict["state"])

@@ -49,7 +49,15 @@ class _SGDRule(Rule):
 
 
 class SGD(RuleOptimizer, rule=_SGDRule()):
-    """Stochastic gradient descent, with optional momentum."""
+    """Stochastic gradient descent, with optional momentum.
+
+    >>> weight = nn.Parameter(hy.tensor(3.0))
+    >>> optimizer = hy.optim.SGD([weight], lr=0.25)
+    >>> (weight**2).backward()
+    >>> optimizer.step()
+    >>> weight.item()
+    1.5
+    """
 
     def __init__(
         self,
@@ -110,7 +118,17 @@ class _AdamRule(Rule):
 
 
 class Adam(RuleOptimizer, rule=_AdamRule()):
-    """Steps along the gradient's running mean, divided by the root of its running mean square."""
+    """Steps along the gradient's running mean, divided by the root of its running mean square.
+
+    >>> weight = nn.Parameter(hy.tensor(0.0))
+    >>> optimizer = hy.optim.Adam([weight], lr=0.3)
+    >>> for _ in range(80):
+    ...     optimizer.zero_grad()
+    ...     ((weight - 2) ** 2).backward()
+    ...     optimizer.step()
+    >>> round(weight.item())
+    2
+    """
 
     def __init__(
         self,

@@ -39,7 +39,11 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
 
 
 def one_hot(tensor: Tensor, num_classes: int = -1) -> Tensor:
-    """A new last axis, with a 1 at each index."""
+    """A new last axis, with a 1 at each index.
+
+    >>> F.one_hot(hy.tensor([2]), 4)
+    tensor([[0, 0, 1, 0]])
+    """
     index = indexing.as_index(tensor)
     count = max(int(index.max()) + 1, 0) if isinstance(num_classes, int) and num_classes == -1 else num_classes
     classes = creation.arange(count, device=index.device)
@@ -69,7 +73,15 @@ def scaled_dot_product_attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """A boolean mask keeps where it is true; any other is added. A query with no key left gives zeros."""
+    """`softmax(query @ key.mT * scale + mask) @ value`, for tensors of [..., length, width].
+
+    `scale` defaults to `width ** -0.5`. A boolean mask keeps where it is true, and any other is added.
+    `is_causal` hides later keys. A query with no key left gives zeros.
+
+    >>> x = hy.ones(1, 2, 5, 8)
+    >>> F.scaled_dot_product_attention(x, x, x, is_causal=True).shape
+    (1, 2, 5, 8)
+    """
     shapes = [each._type.shape for each in (query, key, value)]
     if min(map(len, shapes)) < 2 + enable_gqa:
         raise ShapeError(f"attention: expected at least {2 + enable_gqa} axes, got {listed(shapes)}")

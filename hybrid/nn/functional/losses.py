@@ -72,7 +72,12 @@ def _error(name: str, input: Tensor, target: Tensor) -> Tensor:
 
 @with_old_switches
 def mse_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: Tensor | None = None) -> Tensor:
-    """The squared error."""
+    """The squared error of each element. As in all losses, `reduction` gives their "mean", their "sum", or with
+    "none" each.
+
+    >>> F.mse_loss(hy.tensor([1.0, 5.0]), hy.tensor([1.0, 3.0]))
+    tensor(2.)
+    """
     return _weighted_mean("mse_loss", _error("mse_loss", input, target).square(), weight, reduction)
 
 
@@ -209,7 +214,15 @@ def cross_entropy(
     reduction: str = "mean",
     label_smoothing: float = 0.0,
 ) -> Tensor:
-    """`input` holds logits; `target` holds class indices, or probabilities in the input's shape."""
+    """The usual loss of a classifier: the negative logarithm of the share that `softmax` gives the right class.
+
+    `input` holds raw scores, [batch, classes, ...]. `target` holds class numbers, or probabilities in the input's
+    shape. `reduction` is "mean", "sum" or "none".
+
+    >>> loss = F.cross_entropy(hy.zeros(2, 4), hy.tensor([0, 3]))
+    >>> round(loss.exp().item())
+    4
+    """
     if not 0 <= label_smoothing <= 1:
         raise ArgumentError(f"label_smoothing: expected a value from 0 to 1, got {label_smoothing}")
     axis, weight = _class_axis("cross_entropy", input), _class_weights("cross_entropy", input, weight)

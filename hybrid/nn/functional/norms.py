@@ -76,7 +76,7 @@ def layer_norm(
     bias: Tensor | None = None,
     eps: float = 1e-5,
 ) -> Tensor:
-    """Standardises over the last axes."""
+    """Gives the last axes a mean of 0 and a variance of 1, and then applies `weight` and `bias`."""
     axes = _trailing_axes("layer_norm", input, normalized_shape, weight, bias)
     return _norm(input, weight, bias, "standardize", axes, _epsilon(eps, input))
 
@@ -126,7 +126,9 @@ def batch_norm(
     momentum: float | Tensor = 0.1,
     eps: float = 1e-5,
 ) -> Tensor:
-    """In training, uses the batch's statistics and moves the running ones towards them."""
+    """Standardises each channel: in training by the batch's statistics, which also move the running ones; else by
+    those.
+    """
     _channel_count("batch_norm", input, running_mean, running_var, weight, bias)
     if (running_mean is None) != (running_var is None):
         raise ArgumentError("batch_norm: expected both running statistics or neither")

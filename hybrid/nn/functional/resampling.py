@@ -62,6 +62,9 @@ def interpolate(
     """Resizes the axes after batch and channels, to `size` or by `scale_factor`.
 
     `mode` is "nearest", "nearest-exact", "area", "linear", "bilinear", "bicubic", "lanczos" or "trilinear".
+
+    >>> F.interpolate(hy.tensor([[[1.0, 2.0]]]), scale_factor=2)
+    tensor([[[1., 1., 2., 2.]]])
     """
     _choose("mode", mode, "nearest", "nearest-exact", "area", *_SMOOTH)
     if input.ndim not in ((_SMOOTH[mode],) if mode in _SMOOTH else (3, 4, 5)):

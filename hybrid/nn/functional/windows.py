@@ -49,7 +49,13 @@ def _spatial(function: Callable[..., Any], rank: int) -> Callable[..., Tensor]:
 
 
 def pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: float | None = None) -> Tensor:
-    """`pad` is (before, after) for the last axis, then for the one before it, and so on."""
+    """Adds elements at the edges. `pad` is (before, after) for the last axis, then for the one before it, and so on.
+
+    `mode` is "constant", "reflect", "replicate" or "circular".
+
+    >>> F.pad(hy.tensor([1, 2]), (2, 1), value=9)
+    tensor([9, 9, 1, 2, 9])
+    """
     counts = as_shape([pad])
     if len(counts) % 2 or len(counts) > 2 * input.ndim:
         raise ArgumentError(f"pad: expected a pair of counts for up to {input.ndim} axes, got {list(counts)}")

@@ -51,7 +51,13 @@ def clip_grad_norm_(
     error_if_nonfinite: bool = False,
     foreach: bool | None = None,
 ) -> Tensor:
-    """Scales the gradients so that their joint norm is at most `max_norm`, and gives the norm that they had."""
+    """Scales the gradients so that their joint norm is at most `max_norm`, and gives the norm that they had.
+
+    >>> weight = nn.Parameter(hy.zeros(2))
+    >>> weight.grad = hy.tensor([3.0, 4.0])
+    >>> nn.utils.clip_grad_norm_([weight], 1.0)
+    tensor(5.)
+    """
     tensors = [parameters] if isinstance(parameters, Tensor) else list(parameters)
     total = get_total_norm(_gradients(tensors), norm_type, error_if_nonfinite)
     clip_grads_with_norm_(tensors, max_norm, total)

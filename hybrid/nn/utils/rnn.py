@@ -34,6 +34,7 @@ class PackedSequence(NamedTuple):
         return self._replace(data=self.data.to(*targets, **options))
 
     def cpu(self) -> PackedSequence:
+        """The same sequences on the CPU."""
         return self.to("cpu")
 
 
@@ -104,7 +105,12 @@ def _lengthened(x: Tensor, before: int, after: int, value: float) -> Tensor:
 def pad_sequence(
     sequences: Iterable[Tensor], batch_first: bool = False, padding_value: float = 0.0, padding_side: str = "right"
 ) -> Tensor:
-    """Stacks sequences of [steps, ...], each padded to the longest."""
+    """Stacks sequences of [steps, ...], each padded to the longest.
+
+    >>> nn.utils.rnn.pad_sequence([hy.tensor([1, 2, 3]), hy.tensor([4])], batch_first=True)
+    tensor([[1, 2, 3],
+            [4, 0, 0]])
+    """
     given = list(sequences)
     if not given or not all(isinstance(each, Tensor) and each.ndim for each in given):
         raise ArgumentError("pad_sequence: expected one or more tensors, each with an axis of steps")
