@@ -10,7 +10,7 @@ import numpy as np
 
 from hybrid.ir.base.errors import ArgumentError, FormatError, ShapeError
 from hybrid.nn import Linear, Module, Parameter
-from hybrid.nn.module import in_order_of_assignment
+from hybrid.nn.tree import in_order_of_assignment
 from hybrid.ops.creation import tensor
 from hybrid.runtime.base.files import PathLike, as_path, replacing
 from hybrid.tensors import Tensor

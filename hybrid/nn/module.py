@@ -1,4 +1,4 @@
-"""Modules: objects whose attributes form a tree of parameters, buffers and other modules.
+"""The base of layers: how one is called, changes its mode, gives and takes its state, converts and prints.
 
 A subclass may use any name for itself. So a private name on a layer is either PyTorch's, with PyTorch's meaning, or
 starts with two underscores, which ties it to one class.
@@ -7,36 +7,20 @@ starts with two underscores, which ties it to one class.
 from __future__ import annotations
 
 import inspect
-import operator
-import sys
 from collections import OrderedDict
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any, Self, TypeVar
+from collections.abc import Callable, Mapping
+from typing import Any, Self
 
 from hybrid.core import tape
 from hybrid.core.capture import active_trace, note_effect
 from hybrid.ir.base import dtypes
 from hybrid.ir.base.errors import ArgumentError, DTypeError, UnsupportedError
 from hybrid.nn import hooks, loading
-from hybrid.nn.parameter import Buffer
 from hybrid.nn.parameter import Parameter as Parameter
+from hybrid.nn.tree import ORDER, TABLES, ModuleTree, enter, present
 from hybrid.tensors import Tensor
 
-_TABLES = ("_parameters", "_buffers", "_modules")
-_ORDER = "_Module__order"
 _EXTRA_STATE = "_extra_state"
-_Member = TypeVar("_Member")
-
-
-def _joined(prefix: str, name: str) -> str:
-    return f"{prefix}.{name}" if prefix else name
-
-
-def _at(root: Module, path: str, kind: type[_Member]) -> _Member:
-    found = operator.attrgetter(path)(root)
-    if not isinstance(found, kind):
-        raise AttributeError(f"{path!r} is not a {kind.__name__}")
-    return found
 
 
 def _missing_forward(self: Module, *inputs: Any) -> Any:
@@ -44,39 +28,7 @@ def _missing_forward(self: Module, *inputs: Any) -> Any:
     raise UnsupportedError(f"{type(self).__name__} has no forward method")
 
 
-def _refuse_pytorch(name: str, value: object) -> None:
-    torch_nn = sys.modules.get("torch.nn")
-    if isinstance(value, (getattr(torch_nn, "Module", ()), getattr(torch_nn, "Parameter", ()))):
-        raise ArgumentError(
-            f"{name!r} is PyTorch's {type(value).__name__}, which would be neither trained nor saved; "
-            "build it from hybrid.nn"
-        )
-
-
-def _enter(module: Module, table: dict[str, Any], name: str, value: object, kind: type) -> None:
-    """Makes `value` a member of the module, in one of its three tables."""
-    if not isinstance(name, str) or not name or "." in name:
-        raise ArgumentError(f"expected a name without dots, got {name!r}")
-    if value is not None and not isinstance(value, kind):
-        _refuse_pytorch(name, value)
-        raise ArgumentError(f"{name}: expected a {kind.__name__} or None, got {type(value).__name__}")
-    if name not in table:
-        if hasattr(type(module), name) or any(name in getattr(module, other) for other in _TABLES):
-            raise ArgumentError(f"{type(module).__name__} already has an attribute {name!r}")
-        vars(module).pop(name, None)
-    table[name] = value
-    vars(module)[_ORDER][name] = None
-    if hasattr(type(module), name) and not isinstance(getattr(type(module), name), property):
-        object.__setattr__(module, name, value)  # or the class's default would hide it
-
-
-def in_order_of_assignment(module: Module) -> list[tuple[str, Any]]:
-    """The module's own parameters and children."""
-    members = module._parameters | module._modules
-    return [(name, members[name]) for name in vars(module)[_ORDER] | members if members.get(name) is not None]
-
-
-class Module(hooks.Hooked):
+class Module(ModuleTree, hooks.Hooked):
     """The base of all layers and models. A subclass assigns its layers and parameters as attributes, and defines
     `forward`.
 
@@ -96,10 +48,6 @@ class Module(hooks.Hooked):
     ['inner.weight', 'inner.bias']
     """
 
-    _parameters: dict[str, Any]
-    _buffers: dict[str, Any]
-    _modules: dict[str, Any]
-    _non_persistent_buffers_set: set[str]
     _version = 1  # `_load_from_state_dict` is told the one that a state was made with
 
     forward: Callable[..., Any] = _missing_forward
@@ -107,7 +55,7 @@ class Module(hooks.Hooked):
     def __new__(cls, *args: Any, **options: Any) -> Self:
         # Here, because a subclass need not call `__init__`.
         module = super().__new__(cls)
-        vars(module).update({name: {} for name in (*_TABLES, "_forward_hooks", _ORDER)})
+        vars(module).update({name: {} for name in (*TABLES, "_forward_hooks", ORDER)})
         vars(module).update(_non_persistent_buffers_set=set(), training=True)
         return module
 
@@ -139,156 +87,6 @@ class Module(hooks.Hooked):
         if self._forward_hooks or self._forward_pre_hooks or self._backward_hooks or self._backward_pre_hooks:
             return hooks.call(self, args, options)
         return self.forward(*args, **options)
-
-    # The tree
-
-    def __getattr__(self, name: str) -> Any:
-        own = self.__dict__
-        for table in _TABLES:
-            if name in own.get(table, ()):
-                return own[table][name]
-        return object.__getattribute__(self, name)  # raises the true cause, even from inside a property
-
-    def __setattr__(self, name: str, value: Any) -> None:
-        default = getattr(type(self), name, None)
-        if isinstance(default, property) and default.fset:
-            object.__setattr__(self, name, value)
-        elif isinstance(value, Parameter) or name in self._parameters:
-            if isinstance(value, Parameter):
-                self.__make_room(name, self._parameters)
-            self.register_parameter(name, value)
-        elif isinstance(value, Module) or name in self._modules:
-            self.__make_room(name, self._modules)
-            _enter(self, self._modules, name, value, Module)
-        elif isinstance(value, Buffer):
-            self.__make_room(name, self._buffers)
-            self.register_buffer(name, value.detach(), getattr(value, "persistent", True))
-        elif name in self._buffers:
-            _enter(self, self._buffers, name, value, Tensor)
-        else:
-            _refuse_pytorch(name, value)
-            object.__setattr__(self, name, value)
-
-    def __make_room(self, name: str, table: dict[str, Any]) -> None:
-        if name not in table:
-            self.__forget(name)
-        if hasattr(type(self), name):
-            table.setdefault(name, None)
-        vars(self).pop(name, None)
-
-    def __forget(self, name: str) -> None:
-        for table in (*_TABLES, _ORDER):
-            vars(self)[table].pop(name, None)
-        self._non_persistent_buffers_set.discard(name)
-
-    def __delattr__(self, name: str) -> None:
-        if name in vars(self) or not any(name in vars(self)[table] for table in _TABLES):
-            object.__delattr__(self, name)
-        self.__forget(name)
-
-    def __dir__(self) -> list[str]:
-        return [*super().__dir__(), *(name for table in _TABLES for name in vars(self)[table] if name.isidentifier())]
-
-    def register_parameter(self, name: str, param: Parameter | None) -> None:
-        """Adds a parameter. None keeps a place in the order."""
-        _enter(self, self._parameters, name, param, Parameter)
-
-    def register_buffer(self, name: str, tensor: Tensor | None, persistent: bool = True) -> None:
-        """Adds a tensor that is kept but not trained, such as a running mean. Only a persistent one is in
-        `state_dict`.
-        """
-        _enter(self, self._buffers, name, tensor, Tensor)
-        if persistent:
-            self._non_persistent_buffers_set.discard(name)
-        else:
-            self._non_persistent_buffers_set.add(name)
-
-    def add_module(self, name: str, module: Module | None) -> None:
-        """Adds a child. None keeps a place in the order."""
-        _enter(self, self._modules, name, module, Module)
-
-    def register_module(self, name: str, module: Module | None) -> None:
-        """Another name of `add_module`."""
-        self.add_module(name, module)
-
-    def get_submodule(self, target: str) -> Module:
-        """The module at a dotted path."""
-        return _at(self, target, Module) if target else self
-
-    def set_submodule(self, target: str, module: Module, strict: bool = False) -> None:
-        """Puts a module at a dotted path. With `strict`, one must be there already."""
-        path, _, name = target.rpartition(".")
-        if strict or hasattr(self.get_submodule(path), name):
-            _at(self, target, Module)
-        self.get_submodule(path).add_module(name, module)
-
-    def get_parameter(self, target: str) -> Parameter:
-        """The parameter at a dotted path."""
-        return _at(self, target, Parameter)
-
-    def get_buffer(self, target: str) -> Tensor:
-        """The buffer at a dotted path."""
-        path, _, name = target.rpartition(".")
-        if name not in self.get_submodule(path)._buffers:
-            raise AttributeError(f"{target!r} is not a buffer")
-        return _at(self, target, Tensor)
-
-    def named_children(self) -> Iterator[tuple[str, Module]]:
-        """Each module directly inside this one, with its name."""
-        return _distinct(_present(self._modules))
-
-    def named_modules(
-        self, memo: set[Module] | None = None, prefix: str = "", remove_duplicate: bool = True
-    ) -> Iterator[tuple[str, Module]]:
-        """This module and all below it, each with its dotted path, but for those in `memo`."""
-        memo = _Identities() if memo is None else memo
-        if self not in memo:
-            memo.add(self)
-            yield prefix, self
-            for name, child in _present(self._modules):
-                yield from child.named_modules(memo, _joined(prefix, name), remove_duplicate)
-            if not remove_duplicate:
-                memo.discard(self)
-
-    def __members(self, table: str, prefix: str, recurse: bool, distinct: bool) -> Iterator[tuple[str, Any]]:
-        modules = self.named_modules(prefix=prefix, remove_duplicate=distinct) if recurse else [(prefix, self)]
-        pairs = ((_joined(path, name), each) for path, owner in modules for name, each in _present(vars(owner)[table]))
-        return _distinct(pairs) if distinct else pairs
-
-    def named_parameters(
-        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
-    ) -> Iterator[tuple[str, Parameter]]:
-        """Each parameter of this module and of those below it, with its dotted path. A shared one comes once."""
-        return self.__members("_parameters", prefix, recurse, remove_duplicate)
-
-    def named_buffers(
-        self, prefix: str = "", recurse: bool = True, remove_duplicate: bool = True
-    ) -> Iterator[tuple[str, Tensor]]:
-        """Each buffer of this module and of those below it, with its dotted path."""
-        return self.__members("_buffers", prefix, recurse, remove_duplicate)
-
-    def children(self) -> Iterator[Module]:
-        """Each module directly inside this one."""
-        return (module for _, module in self.named_children())
-
-    def modules(self) -> Iterator[Module]:
-        """This module and all below it."""
-        return (module for _, module in self.named_modules())
-
-    def parameters(self, recurse: bool = True) -> Iterator[Parameter]:
-        """Each parameter of this module and of those below it, as an optimizer takes them."""
-        return (parameter for _, parameter in self.named_parameters(recurse=recurse))
-
-    def buffers(self, recurse: bool = True) -> Iterator[Tensor]:
-        """Each buffer of this module and of those below it."""
-        return (buffer for _, buffer in self.named_buffers(recurse=recurse))
-
-    def apply(self, fn: Callable[[Module], object]) -> Self:
-        """Calls `fn` on every module of the tree, children first."""
-        for child in self.children():
-            child.apply(fn)
-        fn(self)
-        return self
 
     # Modes
 
@@ -342,7 +140,7 @@ class Module(hooks.Hooked):
         for hook in list(self._state_dict_pre_hooks.values()):
             hook(self, prefix, keep_vars)
         self._save_to_state_dict(destination, prefix, keep_vars)
-        for name, child in _present(self._modules):
+        for name, child in present(self._modules):
             child.state_dict(destination=destination, prefix=f"{prefix}{name}.", keep_vars=keep_vars)
         for hook in list(self._state_dict_hooks.values()):
             hook(self, destination, prefix, {"version": self._version})
@@ -395,7 +193,7 @@ class Module(hooks.Hooked):
                 self.set_extra_state(state_dict[prefix + _EXTRA_STATE])
         if strict:
             missing_keys += [key for key in expected if key not in state_dict]
-            children = tuple(f"{prefix}{name}." for name, _ in _present(self._modules))
+            children = tuple(f"{prefix}{name}." for name, _ in present(self._modules))
             ours = (key for key in state_dict if key.startswith(prefix))
             unexpected_keys += [key for key in ours if key not in expected and not key.startswith(children)]
 
@@ -420,12 +218,12 @@ class Module(hooks.Hooked):
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         for child in self.children() if recurse else ():
             child._apply(fn)
-        for _, tensor in _present(self._parameters):
+        for _, tensor in present(self._parameters):
             for each in (tensor, tensor.grad):
                 if each is not None:
                     each.data = fn(each.detach())
-        for name, tensor in _present(self._buffers):  # whoever else holds one keeps it as it was
-            _enter(self, self._buffers, name, fn(tensor), Tensor)
+        for name, tensor in present(self._buffers):  # whoever else holds one keeps it as it was
+            enter(self, self._buffers, name, fn(tensor), Tensor)
         return self
 
     def cpu(self) -> Self:
@@ -476,32 +274,7 @@ class Module(hooks.Hooked):
         return type(self).__name__
 
     def __repr__(self) -> str:
-        lines = [f"({name}): {child!r}".replace("\n", "\n  ") for name, child in _present(self._modules)]
+        lines = [f"({name}): {child!r}".replace("\n", "\n  ") for name, child in present(self._modules)]
         if not lines:
             return f"{self._get_name()}({self.extra_repr()})"
         return "\n  ".join([f"{self._get_name()}(", *filter(None, [self.extra_repr()]), *lines]) + "\n)"
-
-
-class _Identities(set[Any]):
-    """A set of modules by identity, since one that is a data class has no hash."""
-
-    def __contains__(self, module: object) -> bool:
-        return super().__contains__(id(module))
-
-    def add(self, module: object) -> None:
-        super().add(id(module))
-
-    def discard(self, module: object) -> None:
-        super().discard(id(module))
-
-
-def _present(table: Mapping[str, Any]) -> list[tuple[str, Any]]:
-    return [(name, value) for name, value in table.items() if value is not None]
-
-
-def _distinct(pairs: Iterable[tuple[str, Any]]) -> Iterator[tuple[str, Any]]:
-    seen: set[int] = set()
-    for name, value in pairs:
-        if id(value) not in seen:
-            seen.add(id(value))
-            yield name, value
