@@ -100,14 +100,14 @@ class LiveWinogradSchedule(SquaresSchedule):
                     gain = self._transform_weights(source, columns, f.at(transformed, k * panels.width, "float"))
                     f.put(gains, first + k, gain)
                 for position in f.loop(0, self.positions):
+                    self._prefetch_weights(weights, first + depth, position)
                     right = f.at(transformed, position * self.position_stride, "float")
-                    for tile, row, height in row_tiles(f, count, panels.rows):
+                    for _, row, height in row_tiles(f, count, panels.rows):
                         left = (f.at(table, row, "ptr"), 1, 1, depth, position * self.channels + first, 1)
                         out = f.at(sums, row * self.sums_stride + position * panels.width, "float")
-                        ahead = self._next_weights(weights, first + depth, position, tile)
                         f.call(
                             tile_function,
-                            *TileCall(height, *left, right, panels.width, out, self.sums_stride, first, *ahead),
+                            *TileCall(height, *left, right, panels.width, out, self.sums_stride, first, right, 0),
                         )
             for square in f.loop(0, count):
                 self._prefetch(origin, block * size + f.minimum(square + 1, count - 1), panel)
@@ -122,12 +122,13 @@ class LiveWinogradSchedule(SquaresSchedule):
         for row in origin.f.loop(0, self.side):
             self.epilogue.prefetch(origin, (image * height + top + row) * width + left, self.side, panel)
 
-    def _next_weights(self, weights: Value, channel: Value, position: Value, tile: Int) -> tuple[Value, Value]:
-        """What a tile prefetches, and its step. Each position's first tile takes one line of one tap."""
+    def _prefetch_weights(self, weights: Value, channel: Value, position: Value) -> None:
+        """Each position fetches one line of one tap, for all of the next channels."""
         f = weights.function
         line, tap = divmod(position, 9)
         ahead = f.at(weights, (tap * self.channels + channel) * self.columns + line * _LINE, "float")
-        return ahead, f.select(f.compare("eq", tile, 0), f.constant(4 * self.columns, "i64"), 0)
+        for k in f.loop(0, self.chunk):
+            f.prefetch(f.at(ahead, k * self.columns, "float"), level=2)
 
     def _transform_input(self, origin: Point, square: Value, out: Value) -> None:
         f, lanes = origin.f, self.panels.lanes

@@ -13,6 +13,7 @@ from hybrid.codegen.cpu.llvm.dot_products import Part, parts_of
 from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, Variable, ceildiv, module
 from hybrid.codegen.cpu.llvm.points import Point, is_contiguous
 from hybrid.codegen.cpu.llvm.scalar_ops import element_type
+from hybrid.codegen.cpu.schedules.schedule import CACHE_LINE
 from hybrid.codegen.cpu.schedules.transposes import turned_square
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base.dtypes import DType, bfloat16, float32, int32
@@ -21,7 +22,6 @@ from hybrid.ir.kernel.expressions import Expr, subexpressions
 from hybrid.ir.kernel.kernels import extent
 
 UNROLL = 4
-_PREFETCH_BYTES = 256  # of the right operand, for each prefetch
 _MAX_ROWS = 8  # each row's address takes a general register
 _FMAS_IN_FLIGHT = 8  # two units, four cycles each
 
@@ -41,7 +41,7 @@ class TileCall(NamedTuple):
     out: Value
     out_stride: Int
     accumulate: Int
-    prefetch: Value  # brought into the cache meanwhile, moving on by prefetch_step bytes for each k
+    prefetch: Value  # from here, prefetch_step bytes for each tap and k are brought into the cache meanwhile
     prefetch_step: Int
 
 
@@ -61,6 +61,26 @@ def ways_for(cells: int) -> int:
 def _words(left: DType, right: DType) -> tuple[DType, int]:
     """The type of the sums, and how many neighbours along the depth one multiplication takes."""
     return (float32, 2) if left is bfloat16 else (int32, 4) if left is not right else (left, 1)
+
+
+class Streams:
+    """Prefetches `share` bytes in each of `count` steps, as one stream for each line of a share.
+
+    The hardware runs ahead in every stream, so six of them read about 40% faster than one.
+    """
+
+    def __init__(self, start: Value, share: Int, count: Int) -> None:
+        f = start.function
+        streams = ceildiv(f.like(share, "i64"), CACHE_LINE)
+        self.place, self.step = Variable(start), ceildiv(share, f.maximum(streams, 1))
+        self.gap = self.step * count
+        self.span = self.gap * streams
+
+    def advance(self) -> None:
+        f = self.place.value.function
+        for offset in f.loop(0, self.span, self.gap):
+            f.prefetch(f.at(self.place.value, offset, "i8"), level=2)
+        self.place.value = f.at(self.place.value, self.step, "i8")
 
 
 class Tiles(NamedTuple):
@@ -91,8 +111,17 @@ class Tiles(NamedTuple):
         cells = [(row, vector) for row in range(rows) for vector in range(self.vectors)]
         ways = ways_for(len(cells))
         sums = [{cell: f.variable(0, element, lanes) for cell in cells} for _ in range(ways)]
-        right, ahead = Variable(call.right), Variable(call.prefetch)
-        carry = [right, ahead, *(each for way in sums for each in way.values())]
+
+        # The usual strides get an unrolled loop, where they are constants that cost no instruction.
+        unrolled = isinstance(call.rows, Value) and (ways > 1 or rows >= tile_rows(self.target, self.vectors) - 1)
+        grouped: Int = 0
+        at_once: Int = 1
+        if unrolled:
+            dense = f.compare("eq", call.left_stride, 1) & f.compare("eq", call.right_stride, width)
+            grouped, at_once = f.select(dense, call.depth // UNROLL * UNROLL, 0), f.select(dense, UNROLL, 1)
+        right = Variable(call.right)
+        ahead = Streams(call.prefetch, call.prefetch_step * at_once, call.taps * call.depth // at_once)
+        carry = [right, ahead.place, *(each for way in sums for each in way.values())]
 
         # Where the operands of all parts would not fit in the registers, each part makes a sweep of its own.
         parts = parts_of(group, self.target)
@@ -103,6 +132,8 @@ class Tiles(NamedTuple):
             sweep: Sequence[Part], lefts: Sequence[Value], offset: Variable, count: int, strides: tuple[Int, Int]
         ) -> None:
             """`count` steps along the depth."""
+            if sweep is sweeps[-1] and call.prefetch_step != 0:
+                ahead.advance()
             starts, (left_stride, right_stride) = [f.at(left, offset.value, word) for left in lefts], strides
             for k in range(count):
                 line = f.at(right.value, right_stride * k, word)
@@ -115,23 +146,14 @@ class Tiles(NamedTuple):
                         for vector, column in enumerate(columns):
                             total = sums[k % ways][row, vector]
                             total.value = part.multiply_add(factor, column, total.value)
-                if sweep is sweeps[-1] and call.prefetch_step != 0 and k % max(_PREFETCH_BYTES // (4 * width), 1) == 0:
-                    f.prefetch(f.at(ahead.value, call.prefetch_step * k, "i8"), level=2)
             right.value = f.at(right.value, right_stride * count, word)
-            ahead.value = f.at(ahead.value, call.prefetch_step * count, "i8")
             offset.value += left_stride * count
 
-        # The usual strides get an unrolled loop, where they are constants that cost no instruction.
-        unrolled = isinstance(call.rows, Value) and (ways > 1 or rows >= tile_rows(self.target, self.vectors) - 1)
-        grouped: Int = 0
-        if unrolled:
-            dense = f.compare("eq", call.left_stride, 1) & f.compare("eq", call.right_stride, width)
-            grouped = f.select(dense, call.depth // UNROLL * UNROLL, 0)
         for tap in f.loop(0, call.taps, carry=carry):
             lefts = [f.get(call.table, call.table_stride * row + tap, "ptr") for row in range(rows)]
-            start = right.value, ahead.value
+            start = right.value
             for sweep in sweeps:
-                (right.value, ahead.value), offset = start, f.variable(call.left_offset)
+                right.value, offset = start, f.variable(call.left_offset)
                 for _ in f.loop(0, grouped, UNROLL, [offset, *carry]):
                     steps(sweep, lefts, offset, UNROLL, (1, width))
                 for _ in f.loop(grouped, call.depth, 1, [offset, *carry]):
