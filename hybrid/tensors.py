@@ -56,7 +56,11 @@ def _reflected(function: Callable[[Any, Any], Tensor]) -> _Binary:
 
 
 def _converter(dtype: DType) -> Callable[[Tensor], Tensor]:
-    return lambda self: promotion.converted(self, dtype)
+    def convert(self: Tensor) -> Tensor:
+        return promotion.converted(self, dtype)
+
+    convert.__doc__ = f"The tensor as {dtype}: itself if it has that type, and else a copy."
+    return convert
 
 
 def _rebuilt(kind: type[Tensor], array: Array, device: str, requires_grad: bool) -> Tensor:
@@ -66,7 +70,16 @@ def _rebuilt(kind: type[Tensor], array: Array, device: str, requires_grad: bool)
 
 
 class Tensor(TensorBase):
-    """An N-dimensional array that records what is done to it. `hybrid.tensor` and its like make one."""
+    """An array of any number of axes, which can record what is done to it, to give gradients.
+
+    `hybrid.tensor`, `zeros`, `randn` and their like make one. Most functions of `hybrid` are also its methods,
+    and a method whose name ends in an underscore writes in place.
+
+    >>> x = hy.tensor([1.0, 2.0], requires_grad=True)
+    >>> (x * x).sum().backward()
+    >>> x.grad
+    tensor([2., 4.])
+    """
 
     __slots__ = ()
     __array_ufunc__, __array_function__ = numpy_protocols.array_ufunc, numpy_protocols.array_function
@@ -86,40 +99,50 @@ class Tensor(TensorBase):
 
     @property
     def shape(self) -> Size:
+        """The size of each axis, as a tuple."""
         shape = self._type.shape
         return Size(map(for_user, shape) if Sym in map(type, shape) else shape)
 
     @property
     def dtype(self) -> DType:
+        """The type of the elements, such as `hybrid.float32`."""
         return self._type.dtype
 
     @property
     def ndim(self) -> int:
+        """The count of axes."""
         return len(self._type.shape)
 
     def dim(self) -> int:
+        """The count of axes."""
         return len(self._type.shape)
 
     def size(self, dim: int | None = None) -> Any:
+        """The shape, or the size of one axis."""
         return self.shape if dim is None else for_user(self._type.shape[shapes.axis_of(dim, self.ndim)])
 
     def numel(self) -> Any:
+        """The count of elements."""
         return for_user(math.prod(self._type.shape))
 
     @property
     def T(self) -> Tensor:
+        """A view with the axes in reverse order."""
         return dispatch.apply("permute", self, order=tuple(range(len(self._type.shape) - 1, -1, -1)))
 
     @property
     def mT(self) -> Tensor:
+        """A view with the last two axes swapped."""
         return self.transpose(-2, -1) if self.ndim else self.T
 
-    H, mH, real = T, mT, property(lambda self: self)
+    H, mH = T, mT
+    real = property(lambda self: self, doc="The tensor itself, as there are no complex types.")
 
     # Autograd
 
     @property
     def requires_grad(self) -> bool:
+        """Whether operations on this tensor are recorded, so that `backward` can reach it."""
         return dispatch.record_of(self) is not None
 
     @requires_grad.setter
@@ -127,6 +150,7 @@ class Tensor(TensorBase):
         self.requires_grad_(required)
 
     def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Sets `requires_grad`, and returns the tensor."""
         if requires_grad == self.requires_grad:
             return self
         if not self.is_leaf:
@@ -140,6 +164,7 @@ class Tensor(TensorBase):
 
     @property
     def grad(self) -> Tensor | None:
+        """The sum of the gradients that `backward` has given this tensor, or None before the first."""
         trace = active_trace.get()
         return trace.gradient(self) if trace else self._grad
 
@@ -154,11 +179,13 @@ class Tensor(TensorBase):
 
     @property
     def grad_fn(self) -> tape.Record | None:
+        """The recorded operation that made this tensor, or None for a leaf."""
         record = dispatch.record_of(self)
         return None if isinstance(record, tape.Leaf) else record
 
     @property
     def is_leaf(self) -> bool:
+        """Whether no recorded operation made this tensor. `backward` fills in the `grad` of leaves alone."""
         return self.grad_fn is None
 
     def detach(self) -> Tensor:
@@ -169,6 +196,7 @@ class Tensor(TensorBase):
 
     @property
     def data(self) -> Tensor:
+        """The same elements without history. Assigning to it gives this tensor another's elements."""
         return self.detach()
 
     @data.setter
@@ -188,6 +216,11 @@ class Tensor(TensorBase):
         create_graph: bool = False,
         inputs: Any = None,
     ) -> None:
+        """Adds this tensor's gradient to the `grad` of each leaf that it was computed from.
+
+        A tensor of several elements needs `gradient`, a weight for each. `retain_graph` allows a second call, and
+        `create_graph` gradients of gradients.
+        """
         autograd.backward(self, gradient, retain_graph, create_graph, inputs=inputs)
 
     register_hook, register_post_accumulate_grad_hook = hooks.register_hook, hooks.register_post_accumulate_grad_hook
@@ -207,12 +240,14 @@ class Tensor(TensorBase):
         return np.array(self.numpy(), dtype, copy=copy)
 
     def item(self) -> Any:
+        """The one element, as a Python number."""
         array = dispatch.array_of(self)
         if array.size != 1:
             raise ShapeError(f"expected a tensor of one element, got shape {list(array.shape)}")
         return array.item()
 
     def tolist(self) -> Any:
+        """The elements, as nested lists of Python numbers."""
         return dispatch.array_of(self).tolist()
 
     def __bool__(self) -> bool:
@@ -297,11 +332,14 @@ class Tensor(TensorBase):
 
     @property
     def device(self) -> Device:
+        """Where the elements are: "cpu" or "gpu"."""
         return devices.device_of(self)
 
     is_cuda = is_xpu = is_mps = is_meta = is_sparse = is_quantized = is_nested = False
-    is_cpu, layout = property(lambda self: self.device == devices.CPU), formats.strided
-    itemsize, nbytes = property(lambda self: self.dtype.itemsize), property(lambda self: self.numel() * self.itemsize)
+    layout = formats.strided
+    is_cpu = property(lambda self: self.device == devices.CPU, doc="Whether the elements are on the CPU.")
+    itemsize = property(lambda self: self.dtype.itemsize, doc="The bytes of one element.")
+    nbytes = property(lambda self: self.numel() * self.itemsize, doc="The bytes of all the elements.")
 
     def to(
         self,
@@ -311,7 +349,11 @@ class Tensor(TensorBase):
         memory_format: MemoryFormat | None = None,
         **options: bool,
     ) -> Tensor:
-        """Converts to a type, a device, both, or those of another tensor. Copies always block."""
+        """Converts to a type, a device, both, or those of another tensor. Copies always block.
+
+        >>> hy.tensor([1.7]).to(hy.int64)
+        tensor([1])
+        """
         if not options.keys() <= {"copy", "non_blocking"}:
             raise ArgumentError(f"to: expected dtype, device, memory_format, copy or non_blocking, got {[*options]}")
         for target in targets:
@@ -332,50 +374,65 @@ class Tensor(TensorBase):
         return self
 
     def cpu(self) -> Tensor:
+        """The tensor on the CPU: itself if it is there, and else a copy."""
         return self.to(devices.CPU)
 
     def where(self, condition: Tensor, other: Any) -> Tensor:
+        """This tensor's elements where the condition is true, and else those of `other`."""
         return pointwise.where(condition, self, other)
 
     def type_as(self, other: Tensor) -> Tensor:
+        """The tensor with another's type and device."""
         return self.to(other)
 
     def is_floating_point(self) -> bool:
+        """Whether the elements are floats."""
         return self.dtype.is_floating_point
 
     def element_size(self) -> int:
+        """The bytes of one element."""
         return self.dtype.itemsize
 
     def new_tensor(self, data: Any, **options: Any) -> Tensor:
+        """`hybrid.tensor`, by default with this tensor's type and device."""
         return creation.tensor(data, **creation.like(self, options))
 
     def new_full(self, size: Any, fill_value: Any, **options: Any) -> Tensor:
+        """`hybrid.full`, by default with this tensor's type and device."""
         return creation.full(size, fill_value, **creation.like(self, options))
 
     def new_zeros(self, *size: Any, **options: Any) -> Tensor:
+        """`hybrid.zeros`, by default with this tensor's type and device."""
         return creation.zeros(*size, **creation.like(self, options))
 
     def new_ones(self, *size: Any, **options: Any) -> Tensor:
+        """`hybrid.ones`, by default with this tensor's type and device."""
         return creation.ones(*size, **creation.like(self, options))
 
     # Writing in place
 
     def copy_(self, src: Any, non_blocking: bool = False) -> Tensor:
+        """Overwrites the elements with those of `src`, which is broadcast and converted to fit."""
         return mutation.write(self, creation.as_tensor(src, self.dtype))
 
     def fill_(self, value: Any) -> Tensor:
+        """Sets every element to `value`."""
         return self.copy_(value)
 
     def zero_(self) -> Tensor:
+        """Sets every element to 0."""
         return self.copy_(0)
 
     def uniform_(self, a: float = 0.0, b: float = 1.0, *, generator: Any = None) -> Tensor:
+        """Fills the tensor with even draws from `a` to below `b`."""
         return self.copy_(sampling.rand_like(self, generator=generator) * (b - a) + a)
 
     def normal_(self, mean: float = 0.0, std: float = 1.0, *, generator: Any = None) -> Tensor:
+        """Fills the tensor with normal draws."""
         return self.copy_(sampling.normal(mean, std, self.shape, **creation.like(self, {"generator": generator})))
 
     def bernoulli_(self, p: float | Tensor = 0.5, *, generator: Any = None) -> Tensor:
+        """Sets each element to 1 with the probability `p`, and else to 0."""
         chances = creation.full(self.shape, p, dtype=dtypes.float32, device=self.device)
         return self.copy_(sampling.bernoulli(chances, generator=generator))
 

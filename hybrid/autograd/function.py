@@ -26,14 +26,17 @@ class FunctionContext:
 
     @property
     def saved_tensors(self) -> tuple[Any, ...]:
+        """What `save_for_backward` was given."""
         return self.__call.saved_tensors()
 
     saved_variables = saved_tensors
 
     def save_for_backward(self, *tensors: Tensor | None) -> None:
+        """Keeps tensors for `backward`, which finds them in `saved_tensors`."""
         self.__call.to_save = tensors
 
     def mark_non_differentiable(self, *tensors: Tensor) -> None:
+        """Says that these outputs have no gradient."""
         self.__call.constant = tensors
 
     def set_materialize_grads(self, value: bool) -> None:
@@ -151,7 +154,23 @@ def once_differentiable(fn: Callable[..., Any]) -> Callable[..., Any]:
 
 
 class Function:
-    """Subclasses define the static methods `forward(ctx, *inputs)` and `backward(ctx, *gradients)`."""
+    """Subclasses define the static methods `forward(ctx, *inputs)` and `backward(ctx, *gradients)`.
+
+    Call it through `apply`.
+
+    >>> class RoundThrough(hy.autograd.Function):
+    ...     @staticmethod
+    ...     def forward(ctx, x):
+    ...         return x.round()
+    ...
+    ...     @staticmethod
+    ...     def backward(ctx, gradient):
+    ...         return gradient
+    >>> x = hy.tensor(0.3, requires_grad=True)
+    >>> RoundThrough.apply(x).backward()
+    >>> x.grad
+    tensor(1.)
+    """
 
     forward: Callable[..., Any]
     backward: Callable[..., Any]
@@ -159,6 +178,7 @@ class Function:
 
     @classmethod
     def apply(cls, *arguments: Any) -> Any:
+        """Runs `forward` on these inputs, and records `backward` as its gradient."""
         call = _Call(cls, arguments)
         with tape.recording(False):
             if cls.setup_context is None:

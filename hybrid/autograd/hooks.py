@@ -95,6 +95,7 @@ def retain_grad(input: Tensor) -> None:
 
 
 def retains_grad(input: Tensor) -> bool:
+    """Whether `retain_grad` was called on this tensor."""
     record = dispatch.record_of(input)
     return record is not None and record.hooks is not None and record.hooks.retainer is not None
 

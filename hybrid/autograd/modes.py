@@ -55,7 +55,13 @@ def inference_mode(mode: Any = True) -> Any:
 
 
 def no_grad(function: Callable[..., Any] | None = None, /) -> Any:
-    """Stops recording, in this thread, for a `with` block or a decorated function."""
+    """Stops recording, in this thread, for a `with` block or a decorated function.
+
+    >>> with hy.no_grad():
+    ...     y = nn.Linear(2, 1)(hy.ones(2))
+    >>> y.requires_grad
+    False
+    """
     return _GradMode(False)(function) if function else _GradMode(False)
 
 
@@ -65,4 +71,5 @@ def enable_grad(function: Callable[..., Any] | None = None, /) -> Any:
 
 
 def is_grad_enabled() -> bool:
+    """Whether this thread records operations for gradients now."""
     return tape.grad_mode.get()

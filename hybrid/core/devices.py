@@ -62,6 +62,7 @@ def set_default_device(device: DeviceLike) -> None:
 
 
 def get_default_device() -> Device:
+    """Where new tensors go when they are given no device."""
     return _default
 
 

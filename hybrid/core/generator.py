@@ -40,6 +40,7 @@ class Generator:
         self._seed, self._draws = 0, 0
 
     def manual_seed(self, seed: int) -> Self:
+        """Starts the stream of draws that this seed gives, and returns the generator."""
         note_effect("seeding a generator")
         if not is_integer(seed) or not -(1 << 63) <= seed < 1 << 64:
             raise ArgumentError(f"expected an integer seed that fits in 64 bits, got {seed!r}")
@@ -47,15 +48,18 @@ class Generator:
         return self
 
     def initial_seed(self) -> int:
+        """The seed that the stream started from."""
         if trace := active_trace.get():
             trace.assume("the seed", lambda: (self._seed, _current.get()))
         return self._seed
 
     def get_state(self) -> Tensor:
+        """The seed and the count of draws, as 16 bytes for `set_state`."""
         note_effect("reading a generator's state")
         return dispatch.from_array(np.array([self._seed, self._draws], "<u8").view(np.uint8))
 
     def set_state(self, new_state: Tensor) -> Self:
+        """Goes on from where `get_state` was called."""
         note_effect("setting a generator's state")
         if not dispatch.is_tensor(new_state) or str(new_state._type) != "uint8[16]":
             raise ArgumentError(f"expected the 16 bytes that get_state gave, got {new_state!r}")
@@ -90,18 +94,29 @@ def drawing_from(generator: Generator) -> Iterator[None]:
 
 
 def manual_seed(seed: int) -> Generator:
+    """Seeds the generator that all devices share, so that a run's random numbers repeat.
+
+    >>> _ = hy.manual_seed(7)
+    >>> first = hy.rand(3)
+    >>> _ = hy.manual_seed(7)
+    >>> hy.equal(hy.rand(3), first)
+    True
+    """
     return _current.get().manual_seed(seed)
 
 
 def initial_seed() -> int:
+    """The seed that the default generator started from."""
     return _current.get().initial_seed()
 
 
 def get_rng_state() -> Tensor:
+    """The default generator's state, as a tensor for `set_rng_state` or a checkpoint."""
     return _current.get().get_state()
 
 
 def set_rng_state(new_state: Tensor) -> None:
+    """Makes the default generator go on from where `get_rng_state` was called."""
     _current.get().set_state(new_state)
 
 

@@ -55,7 +55,7 @@ def destroy_process_group(group: Any = None) -> None:
 
 
 def is_available() -> bool:
-    """True."""
+    """True, since a process that runs alone needs no MPI."""
     return True
 
 

@@ -141,6 +141,7 @@ class Binomial(_Trials):
 
     @property
     def support(self) -> Any:
+        """The set that draws lie in."""
         return constraints.integer_interval(0, self.total_count)
 
     @property
@@ -295,6 +296,7 @@ class Categorical(_Choices):
 
     @property
     def support(self) -> Any:
+        """The set that draws lie in."""
         return constraints.integer_interval(0, self._num_events - 1)
 
     @property

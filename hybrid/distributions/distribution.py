@@ -16,7 +16,12 @@ Value: TypeAlias = Tensor | float
 
 
 class Distribution:
-    """A batch of distributions. Draws have the shape `sample_shape + batch_shape + event_shape`."""
+    """A batch of distributions. Draws have the shape `sample_shape + batch_shape + event_shape`.
+
+    >>> normal = hy.distributions.Normal(hy.zeros(3), 1.0)
+    >>> normal.log_prob(normal.sample((5,))).shape
+    (5, 3)
+    """
 
     has_rsample = False
     has_enumerate_support = False
@@ -40,10 +45,12 @@ class Distribution:
 
     @property
     def batch_shape(self) -> Size:
+        """The shape of the batch of separate distributions that this object holds."""
         return self._batch_shape
 
     @property
     def event_shape(self) -> Size:
+        """The shape of one draw from one of the distributions."""
         return self._event_shape
 
     def _extended_shape(self, sample_shape: Shape = ()) -> Size:
@@ -75,18 +82,22 @@ class Distribution:
 
     @property
     def mean(self) -> Tensor:
+        """The expected value of a draw."""
         raise self.__lacks("mean")
 
     @property
     def mode(self) -> Tensor:
+        """The likeliest value of a draw."""
         raise self.__lacks("mode")
 
     @property
     def variance(self) -> Tensor:
+        """The expected squared distance of a draw from the mean."""
         raise self.__lacks("variance")
 
     @property
     def stddev(self) -> Tensor:
+        """The root of the variance."""
         return self.variance.sqrt()
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
@@ -115,9 +126,11 @@ class Distribution:
         raise self.__lacks("enumerate_support")
 
     def entropy(self) -> Tensor:
+        """The expected value of `-log_prob`, for each distribution of the batch."""
         raise self.__lacks("entropy")
 
     def perplexity(self) -> Tensor:
+        """The exponential of the entropy."""
         return self.entropy().exp()
 
     def __repr__(self) -> str:

@@ -195,6 +195,7 @@ class Uniform(Distribution):
 
     @property
     def support(self) -> Any:
+        """The set that draws lie in."""
         return constraints.interval(self.low, self.high)
 
     @property

@@ -136,6 +136,7 @@ class Independent(Distribution):
 
     @property
     def support(self) -> Any:
+        """The set that draws lie in."""
         return self.base_dist.support and constraints.independent(
             self.base_dist.support, self.reinterpreted_batch_ndims
         )

@@ -53,6 +53,7 @@ class TransformedDistribution(Distribution):
 
     @property
     def support(self) -> Any:
+        """The set that draws lie in."""
         return self.transforms[-1].codomain if self.transforms else self.base_dist.support
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
@@ -98,6 +99,7 @@ class LogNormal(_OfScaled):
 
     @property
     def loc(self) -> Tensor:
+        """The mean of a draw's logarithm."""
         return self.base_dist.loc
 
     @property

@@ -41,13 +41,16 @@ class Transform:
 
     @property
     def event_dim(self) -> int:
+        """How many last axes it takes together."""
         return self.domain.event_dim
 
     @property
     def inv(self) -> Transform:
+        """The transform that undoes this one."""
         return _Inverse(self)
 
     def with_cache(self, cache_size: int = 1) -> Transform:
+        """A copy that keeps its last input and output, so that `inv` of that output is exact."""
         twin = copy.copy(self)
         Transform.__init__(twin, cache_size)
         return twin
@@ -75,9 +78,11 @@ class Transform:
         raise UnsupportedError(f"{type(self).__name__} has no Jacobian")
 
     def forward_shape(self, shape: Sequence[Any]) -> Sequence[Any]:
+        """The shape that an input of this shape gives."""
         return shape
 
     def inverse_shape(self, shape: Sequence[Any]) -> Sequence[Any]:
+        """The shape of the input that gives this shape."""
         return shape
 
     def __repr__(self) -> str:
@@ -133,6 +138,7 @@ class ComposeTransform(Transform):
 
     @property
     def sign(self) -> Any:
+        """1 if it rises, and -1 if it falls."""
         return math.prod(each.sign for each in self.parts)
 
     def _call(self, x: Tensor) -> Tensor:
@@ -267,6 +273,7 @@ class AffineTransform(Transform):
 
     @property
     def sign(self) -> Value:
+        """1 if it rises, and -1 if it falls."""
         return _sign_of(self.scale)
 
     def _call(self, x: Tensor) -> Tensor:
@@ -296,6 +303,7 @@ class PowerTransform(Transform):
 
     @property
     def sign(self) -> Value:
+        """1 if it rises, and -1 if it falls."""
         return _sign_of(self.exponent)
 
     def _call(self, x: Tensor) -> Tensor:

@@ -61,6 +61,7 @@ def positions(shape: Sequence[Size], axis: int) -> Tensor:
 
 
 def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """The slices at these positions along an axis, as a copy."""
     if index.ndim > 1:
         raise ShapeError(f"index_select: expected a 1-D index, got shape {list(index.shape)}")
     if input.ndim == 0:
@@ -117,6 +118,13 @@ def _indexing_work(x: Tensor, axis: int, index: Tensor, *_: object) -> int:
 
 
 def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
+    """For each element of `index`, the input's element at that position along `dim`, and at its own along the
+    others.
+
+    >>> hy.tensor([[1, 2], [3, 4]]).gather(1, hy.tensor([[1], [0]]))
+    tensor([[2],
+            [3]])
+    """
     return _gathered(input, dim, index)
 
 
@@ -158,10 +166,16 @@ def _combining(reduce: str | None) -> str:
 
 
 def scatter(input: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str | None = None) -> Tensor:
+    """A copy with the elements of `src`, or one number, written where `gather` would read.
+
+    >>> hy.zeros(4).scatter(0, hy.tensor([2, 0]), hy.tensor([5.0, 7.0]))
+    tensor([7., 0., 5., 0.])
+    """
     return scatter_elements(input, dim, index, src, _combining(reduce))
 
 
 def scatter_add(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """`scatter` that adds to what is there, so that repeated positions sum up."""
     return scatter_elements(input, dim, index, src, "add")
 
 
@@ -174,10 +188,12 @@ def _scatter_in_place(x: Tensor, dim: int, index: Tensor, source: Any, combine: 
 
 
 def scatter_(input: Tensor, dim: int, index: Tensor, src: Any, *, reduce: str | None = None) -> Tensor:
+    """`scatter`, written in place."""
     return _scatter_in_place(input, dim, index, src, _combining(reduce))
 
 
 def scatter_add_(input: Tensor, dim: int, index: Tensor, src: Tensor) -> Tensor:
+    """`scatter_add`, written in place."""
     return _scatter_in_place(input, dim, index, src, "add")
 
 

@@ -50,12 +50,16 @@ def _resolved(x: Tensor, shape: Shape) -> Shape:
 
 
 def view(input: Tensor, *shape: Any) -> Tensor:
-    """A reshape that always stays linked to `input`, whatever its layout."""
+    """The same elements in another shape, in which one size may be -1. A write to either tensor shows in both."""
     return dispatch.apply("reshape", input, shape=_resolved(input, as_shape(shape)))
 
 
 def reshape(input: Tensor, *shape: Any) -> Tensor:
-    """A view where the layout allows one, and otherwise a copy."""
+    """The elements in another shape, in which one size may be -1. It is a view if it can be, and else a copy.
+
+    >>> hy.arange(6).reshape(2, -1).shape
+    (2, 3)
+    """
     result = view(input, *shape)
     is_plain = input._step is None and input._storage.order is None and not input._storage.shared
     if not is_plain and reshaped_strides(input._type.shape, layout.strides_of(input), result._type.shape) is None:
@@ -71,12 +75,14 @@ def stride(input: Tensor, dim: int | None = None) -> Any:
 
 
 def is_contiguous(input: Tensor, memory_format: MemoryFormat | None = None) -> bool:
+    """Whether the elements lie side by side in row-major order, or in that of `memory_format`."""
     order = memory_format.value or None if isinstance(memory_format, MemoryFormat) else None
     fits = order is None or len(order) == input.ndim
     return fits and layout.is_dense(input._type.shape, layout.strides_of(input), order)
 
 
 def contiguous(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
+    """The tensor itself if `is_contiguous`, and else a copy that is."""
     order = None if memory_format is None else order_for(input, memory_format)
     if layout.is_dense(input._type.shape, layout.strides_of(input), order):
         return layout.note_choice(input, input)
@@ -86,6 +92,11 @@ def contiguous(input: Tensor, *, memory_format: MemoryFormat | None = None) -> T
 
 
 def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
+    """Joins the axes from `start_dim` to `end_dim` into one.
+
+    >>> hy.ones(2, 3, 4).flatten(1).shape
+    (2, 12)
+    """
     shape = input._type.shape or (1,)
     first, last = axis_of(start_dim, len(shape)), axis_of(end_dim, len(shape))
     if first > last:
@@ -94,6 +105,7 @@ def flatten(input: Tensor, start_dim: int = 0, end_dim: int = -1) -> Tensor:
 
 
 def unflatten(input: Tensor, dim: int, sizes: Sequence[SizeLike]) -> Tensor:
+    """A view with one axis split into several, of which one size may be -1."""
     shape, parts = input._type.shape, as_shape([sizes])
     axis = axis_of(dim, len(shape))
     if parts.count(-1) == 1:
@@ -102,6 +114,7 @@ def unflatten(input: Tensor, dim: int, sizes: Sequence[SizeLike]) -> Tensor:
 
 
 def unsqueeze(input: Tensor, dim: int) -> Tensor:
+    """A view with a new axis of size 1 at `dim`."""
     shape = input._type.shape
     axis = axis_of(dim, len(shape) + 1)
     result = view(input, (*shape[:axis], 1, *shape[axis:]))
@@ -127,10 +140,16 @@ def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
 
 
 def permute(input: Tensor, *dims: Any) -> Tensor:
+    """A view with the axes in another order: axis `i` of the result is axis `dims[i]` of the input.
+
+    >>> hy.ones(2, 3, 4).permute(2, 0, 1).shape
+    (4, 2, 3)
+    """
     return dispatch.apply("permute", input, order=tuple(axis_of(dim, input.ndim) for dim in as_shape(dims)))  # type: ignore[arg-type]
 
 
 def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
+    """A view with two axes swapped."""
     order = list(range(input.ndim or 1))
     first, second = axis_of(dim0, len(order)), axis_of(dim1, len(order))
     order[first], order[second] = second, first
@@ -138,12 +157,14 @@ def transpose(input: Tensor, dim0: int, dim1: int) -> Tensor:
 
 
 def t(input: Tensor) -> Tensor:
+    """A view of a matrix with rows and columns swapped."""
     if input.ndim > 2:
         raise ShapeError(f"t: expected at most 2 axes, got shape {list(input.shape)}")
     return input.T
 
 
 def movedim(input: Tensor, source: int | Sequence[int], destination: int | Sequence[int]) -> Tensor:
+    """A view with the axes `source` at the places `destination`. The others keep their order."""
     rank = input.ndim or 1
     old, new = ([axis_of(dim, rank) for dim in (x if isinstance(x, Sequence) else [x])] for x in (source, destination))
     if not len(old) == len(new) == len(set(old)) == len(set(new)):
@@ -155,6 +176,7 @@ def movedim(input: Tensor, source: int | Sequence[int], destination: int | Seque
 
 
 def expand(input: Tensor, *sizes: Any) -> Tensor:
+    """A view in which axes of size 1 repeat to these sizes, without a copy. -1 keeps a size."""
     shape = as_shape(sizes)
     pairs = zip(with_rank(input._type.shape, len(shape)), shape, strict=False)
     shape = tuple(old if new == -1 else new for old, new in pairs)
@@ -163,11 +185,17 @@ def expand(input: Tensor, *sizes: Any) -> Tensor:
 
 
 def broadcast_tensors(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Views of the tensors, all expanded to one shape."""
     shape = broadcast_shapes([each._type.shape for each in tensors])
     return tuple(each if each._type.shape == shape else expand(each, shape) for each in tensors)
 
 
 def repeat(input: Tensor, *repeats: Any) -> Tensor:
+    """A copy with the whole tensor so many times along each axis.
+
+    >>> hy.tensor([1, 2]).repeat(2)
+    tensor([1, 2, 1, 2])
+    """
     counts = as_shape(repeats)
     if len(counts) < input.ndim:
         raise ShapeError(f"repeat: expected a count for each axis of {list(input.shape)}, got {list(counts)}")
@@ -200,6 +228,7 @@ def reversed_along(x: Tensor, axis: int) -> Tensor:
 
 
 def narrow(input: Tensor, dim: int, start: SizeLike, length: SizeLike) -> Tensor:
+    """A view of `length` positions along an axis, from `start` on."""
     axis, first = axis_of(dim, input.ndim), as_size(start)
     if isinstance(first, int) and first < 0:
         first += input._type.shape[axis]
@@ -207,6 +236,7 @@ def narrow(input: Tensor, dim: int, start: SizeLike, length: SizeLike) -> Tensor
 
 
 def flip(input: Tensor, *dims: Any) -> Tensor:
+    """A copy with these axes reversed."""
     axes, flipped = [axis_of(dim, input.ndim or 1) for dim in as_shape(dims)], input  # type: ignore[arg-type]
     if len(set(axes)) != len(axes):
         raise ArgumentError(f"flip: expected each dim once, got {list(as_shape(dims))}")
@@ -216,6 +246,11 @@ def flip(input: Tensor, *dims: Any) -> Tensor:
 
 
 def cat(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Joins tensors along an axis that they have. Their other sizes must agree.
+
+    >>> hy.cat([hy.ones(2, 3), hy.ones(4, 3)]).shape
+    (6, 3)
+    """
     if dispatch.is_tensor(tensors) or not tensors or not all(map(dispatch.is_tensor, tensors)):
         raise ArgumentError("cat: expected a list of one or more tensors")
     dtype = reduce(promote_types, (each.dtype for each in tensors))
@@ -231,6 +266,11 @@ def _are_plain_and_alike(tensors: Sequence[Tensor]) -> bool:
 
 
 def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
+    """Joins tensors of one shape along a new axis.
+
+    >>> hy.stack([hy.ones(3), hy.ones(3)]).shape
+    (2, 3)
+    """
     if _are_plain_and_alike(tensors):  # one join, with no view of each part
         shape = tensors[0]._type.shape
         if (axis := axis_of(dim, len(shape) + 1)) < len(shape):
@@ -250,6 +290,11 @@ def stack(tensors: Sequence[Tensor], dim: int = 0) -> Tensor:
 
 
 def split(tensor: Tensor, split_size_or_sections: SizeLike | Sequence[SizeLike], dim: int = 0) -> tuple[Tensor, ...]:
+    """Views of parts along an axis: of one size, but for a smaller last one, or of the listed sizes.
+
+    >>> hy.arange(5).split(3)
+    (tensor([0, 1, 2]), tensor([3, 4]))
+    """
     axis = axis_of(dim, tensor.ndim)
     total = tensor._type.shape[axis]
     if isinstance(split_size_or_sections, Sequence):
@@ -269,6 +314,7 @@ def split(tensor: Tensor, split_size_or_sections: SizeLike | Sequence[SizeLike],
 
 
 def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
+    """Views of at most `chunks` parts along an axis, all of one size but for a smaller last one."""
     if chunks < 1:
         raise ArgumentError(f"chunk: expected a positive count, got {chunks}")
     total = input._type.shape[axis_of(dim, input.ndim)]
@@ -276,6 +322,7 @@ def chunk(input: Tensor, chunks: int, dim: int = 0) -> tuple[Tensor, ...]:
 
 
 def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
+    """A view of each position along an axis, without that axis."""
     axis = axis_of(dim, input.ndim)
     if dispatch.on_host(input):
         return unbound(input, axis)
@@ -284,14 +331,17 @@ def unbind(input: Tensor, dim: int = 0) -> tuple[Tensor, ...]:
 
 
 def view_as(input: Tensor, other: Tensor) -> Tensor:
+    """`view`, with another tensor's shape."""
     return view(input, other._type.shape)
 
 
 def reshape_as(input: Tensor, other: Tensor) -> Tensor:
+    """`reshape`, with another tensor's shape."""
     return reshape(input, other._type.shape)
 
 
 def expand_as(input: Tensor, other: Tensor) -> Tensor:
+    """`expand`, to another tensor's shape."""
     return expand(input, other._type.shape)
 
 
@@ -307,6 +357,7 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
 
 
 def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None) -> Tensor:
+    """Shifts the elements along axes. Those that fall off one end come in at the other."""
     if dims is None:
         return view_as(roll(view(input, input._type.numel), shifts, 0), input)
     moves, axes = as_shape([shifts]), as_shape([dims])

@@ -105,6 +105,10 @@ class DataLoader(Generic[Sample]):
     With `num_workers`, one thread prepares batches ahead. Threads share the data set, with its open files and buffers,
     so all `num_workers` run only if it has the attribute `thread_safe = True`, which also vouches for `collate_fn`.
     `pin_memory`, `pin_memory_device`, `multiprocessing_context` and `in_order` are hints that have no use here.
+
+    >>> rows = hy.utils.data.TensorDataset(hy.ones(5, 3), hy.arange(5))
+    >>> [y.tolist() for x, y in hy.utils.data.DataLoader(rows, batch_size=2)]
+    [[0, 1], [2, 3], [4]]
     """
 
     def __init__(

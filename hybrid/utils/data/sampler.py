@@ -68,6 +68,7 @@ class RandomSampler(Sampler[int]):
 
     @property
     def num_samples(self) -> int:
+        """How many positions one pass gives."""
         return self._num_samples or len(self.data_source)
 
     def __iter__(self) -> Iterator[int]:
