@@ -30,6 +30,10 @@ class GraphModule(Module):
     It computes what the graph does, in either mode: a model that was traced for inference has no dropout, and its
     batch norms keep their statistics. Assign a module in the place of one of the original's, as in
     `model.fc = nn.Linear(512, 10)`, and that runs instead.
+
+    >>> model = nn.GraphModule(hy.trace(nn.Linear(4, 2), hy.ones(1, 4)))
+    >>> [name for name, _ in model.named_parameters()]
+    ['weight', 'bias']
     """
 
     def __init__(self, graph: Graph) -> None:

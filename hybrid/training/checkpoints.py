@@ -36,6 +36,10 @@ def save(
 
     A flat dictionary of tensors keeps its names, so any safetensors reader can use the file. The keywords are
     PyTorch's choices among its pickles, and have no effect.
+
+    >>> hy.save({"epoch": 3, "weights": hy.ones(2)}, "run.safetensors")
+    >>> hy.load("run.safetensors")
+    {'epoch': 3, 'weights': tensor([1., 1.])}
     """
     note_effect("saving")
     encoder = Encoder()

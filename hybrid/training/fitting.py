@@ -92,6 +92,11 @@ def fit(
     `data` and `validation` are tuples `(inputs..., targets)`, data sets, or loaders with batches of their own.
     The loss and each metric take `(output, target)` and give a batch's mean. With `patience`, training stops
     after that many epochs without a lower validation loss, and the best epoch's weights are put back.
+
+    >>> x = hy.randn(32, 2)
+    >>> history = hy.fit(nn.Linear(2, 1), (x, x[:, :1]), nn.MSELoss(), epochs=3, progress=False)
+    >>> len(history["loss"])
+    3
     """
     from rich.progress import Progress
 

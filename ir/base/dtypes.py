@@ -31,6 +31,7 @@ class DType:
 
     @property
     def is_floating_point(self) -> bool:
+        """Whether this is a type of floats."""
         return self.kind == "float"
 
     @property

@@ -170,7 +170,10 @@ class State(NamedTuple):
 
 @dataclass(frozen=True, eq=False, repr=False)
 class Graph:
-    """A function of tensors. `conditions` maps what each call must check to its error message."""
+    """A model's operations and weights, as `hybrid.trace` and `hybrid.onnx.load` give them. Print it, or compile it.
+
+    `conditions` maps what each call must check to its error message.
+    """
 
     parameters: tuple[Node, ...]
     results: tuple[Node, ...]
@@ -192,10 +195,12 @@ class Graph:
 
     @property
     def inputs(self) -> tuple[Port, ...]:
+        """The `name`, `dtype` and `shape` of each input."""
         return tuple(Port(node.attrs["name"], *node.type) for node in self.parameters)
 
     @property
     def outputs(self) -> tuple[Port, ...]:
+        """The `name`, `dtype` and `shape` of each output."""
         return tuple(Port(name, *node.type) for name, node in zip(self.output_names, self.results, strict=True))
 
     @cached_property
@@ -246,9 +251,11 @@ class Graph:
         return json.dumps(export.as_data(self), allow_nan=False)
 
     def to_dot(self) -> str:
+        """The graph as text for Graphviz."""
         return export.to_dot(self)
 
     def to_svg(self) -> str:
+        """The graph as a picture. It needs the `inspect` extra."""
         return export.to_svg(self)
 
     def _repr_svg_(self) -> str | None:
