@@ -197,7 +197,7 @@ def _identity(like: Tensor) -> Tensor:
 
 
 def det(A: Tensor) -> Tensor:
-    """The determinant."""
+    """The determinant of a square matrix, or of each in a batch."""
     value: Tensor = decompositions.Determinant.apply(A)
     return value
 

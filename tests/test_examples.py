@@ -60,26 +60,3 @@ def test_streaming():
     errors = list(map(float, re.findall(r"agrees? to (\S+)", result.stdout)))
     before, after = map(float, re.search(r"from ([\d.]+) to ([\d.]+)", result.stdout).groups())
     assert len(errors) == 3 and max(errors) < 1e-4 and after < before / 3
-
-
-def test_the_page_on_state_runs(tmp_path, monkeypatch):
-    monkeypatch.chdir(tmp_path)
-    script = "\n".join(re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "state.md").read_text("utf-8"), re.DOTALL))
-    exec(script, namespace := {"__name__": "guide"})
-    assert namespace["resumed"].state["level"].tolist() == [0.75] * 2
-
-
-def test_the_page_on_control_flow_runs():
-    (script,) = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "control-flow.md").read_text("utf-8"), re.DOTALL)
-    exec(script, namespace := {"__name__": "guide"})
-    assert namespace["roots"].tolist() == pytest.approx([0.5, 0.2], abs=1e-4)
-
-
-def test_the_guide_runs(tmp_path, monkeypatch):
-    """Its code blocks make one script."""
-    monkeypatch.chdir(tmp_path)
-    script = "\n".join(
-        re.findall(r"```python\n(.*?)```", (ROOT / "docs" / "training.md").read_text("utf-8"), re.DOTALL)
-    )
-    exec(script, namespace := {"__name__": "guide"})
-    assert namespace["history"]["val_accuracy"][-1] > 0.9

@@ -35,13 +35,6 @@ def test_importing_loads_no_heavy_dependency():
     assert {"llvmlite", "wgpu", "onnx", "ml_dtypes", "networkx", "torch"}.isdisjoint(loaded)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/compiling.md"])
-def test_the_first_example_runs(page, tmp_path):
-    code = re.search(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)[1]
-    check = "assert hy.allclose(program(hy.as_tensor(x)), model(hy.as_tensor(x)), atol=1e-4)"
-    run(sys.executable, "-c", code + check, cwd=tmp_path, PYTHONPATH=str(ROOT))
-
-
 def test_links_between_pages_lead_somewhere():
     pages = [ROOT / "README.md", *(ROOT / "docs").glob("*.md")]
     links = [

@@ -9,4 +9,4 @@ benchmark = deterministic = False
 
 
 def version() -> None:
-    """None."""
+    """None, as there is no cuDNN."""

@@ -52,6 +52,7 @@ class _Listed(Module):
         _put(self, self.__name_at(index), item)
 
     def append(self, item: Any) -> Self:
+        """Adds an item at the end."""
         number = len(_items(self))
         while str(number) in _items(self):  # a slice of a Sequential keeps its names
             number += 1
@@ -84,6 +85,7 @@ class _Listed(Module):
         return item
 
     def extend(self, items: Iterable[Any]) -> Self:
+        """Adds each of these items at the end."""
         for item in list(items):
             _Listed.append(self, item)
         return self
@@ -135,6 +137,7 @@ class Sequential(_Listed):
 
 class _Named(Module):
     def update(self, modules: Mapping[str, Any] | Iterable[tuple[str, Any]]) -> None:
+        """Adds or replaces entries, from a mapping or from pairs of a name and an entry."""
         for name, item in dict(modules).items():
             self[name] = item
 
@@ -156,20 +159,25 @@ class _Named(Module):
         return iter(list(_items(self)))
 
     def items(self) -> list[tuple[str, Any]]:
+        """Each name with its entry, in order."""
         return list(_items(self).items())
 
     def keys(self) -> list[str]:
+        """The names, in order."""
         return list(_items(self))
 
     def values(self) -> list[Any]:
+        """The entries, in order."""
         return list(_items(self).values())
 
     def pop(self, key: str) -> Any:
+        """Removes the entry of that name, and returns it."""
         item = self[key]
         del self[key]
         return item
 
     def clear(self) -> None:
+        """Removes all entries."""
         for name in self:
             del self[name]
 

@@ -38,6 +38,7 @@ def _rank(layer: _ConvNd) -> int:
 
 class _ConvNd(Module):
     def reset_parameters(self) -> None:
+        """Draws the weights anew, as for a new layer."""
         reset_affine(self.weight, self.bias)
 
 

@@ -101,6 +101,7 @@ class PReLU(Module):
 
 class _Table(Module):
     def reset_parameters(self) -> None:
+        """Draws the rows anew, as for a new layer."""
         init.normal_(self.weight)
         self._fill_padding_idx_with_zero()
 

@@ -34,6 +34,7 @@ def _require_axes(layer: Module, input: Tensor, *ranks: int) -> None:
 
 class _Norm(Module):
     def reset_parameters(self) -> None:
+        """Puts the scale back to 1, and the shift to 0."""
         for parameter, value in ((self.weight, 1), (getattr(self, "bias", None), 0)):
             if parameter is not None:
                 init.constant_(parameter, value)
@@ -69,11 +70,13 @@ class _NormBase(_Norm):
         self.reset_parameters()
 
     def reset_running_stats(self) -> None:
+        """Puts the running mean back to 0, and the running variance to 1."""
         for buffer, value in ((self.running_mean, 0), (self.running_var, 1), (self.num_batches_tracked, 0)):
             if buffer is not None:
                 buffer.fill_(value)
 
     def reset_parameters(self) -> None:
+        """Puts the scale, the shift and the running statistics back to those of a new layer."""
         self.reset_running_stats()
         super().reset_parameters()
 

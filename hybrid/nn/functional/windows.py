@@ -121,7 +121,7 @@ def _conv(
     dilation: Ints = 1,
     groups: int = 1,
 ) -> Tensor:
-    """Slides a weight of [outputs, inputs / groups, *kernel] over the input."""
+    """Slides a weight of `[outputs, inputs / groups, *kernel]` over the input."""
     kernel = _kernel_of(weight, input)
     strides, dilations = per_axis("stride", stride, len(kernel)), per_axis("dilation", dilation, len(kernel))
     pads = convolution_pads(padding, kernel, strides, dilations)
@@ -162,7 +162,7 @@ def _conv_transpose(
     groups: int = 1,
     dilation: Ints = 1,
 ) -> Tensor:
-    """The transpose of a convolution, with a weight of [inputs, outputs / groups, *kernel]."""
+    """The transpose of a convolution, with a weight of `[inputs, outputs / groups, *kernel]`."""
     kernel = _kernel_of(weight, input)
     strides, dilations = per_axis("stride", stride, len(kernel)), per_axis("dilation", dilation, len(kernel))
     pads, extras = (
