@@ -20,7 +20,7 @@ def written(step: Step) -> list[Node]:
 
 
 def read(step: Step) -> list[Node]:
-    return list(dict.fromkeys(step.buffers[expr.tag] for expr in step.kernel.expressions if expr.op == "load"))
+    return list(dict.fromkeys(step.buffers[slot] for slot, _ in step.kernel.loads))
 
 
 def reasons(step: Step) -> dict[Node, str]:

@@ -149,7 +149,25 @@ class Routine:
     flops: Size
 
 
-Anchor: TypeAlias = Loops | Contraction | Attention | Scan | Sort | Scatter | Forest | Routine
+class Stage(NamedTuple):
+    """A convolution in a band. Its output's line y reads `reach` lines of its input, from `y * stride - above`."""
+
+    kernel: Kernel
+    slots: tuple[int | None, ...]  # the band's for each of the kernel's; None for what passes between stages
+    shape: Shape  # of its output: images, lines, pixels and channels
+    stride: int
+    above: int
+    reach: int
+
+
+@dataclass(frozen=True)
+class Band:
+    """Convolutions that each feed the next and nothing else. The stores are those of the last one's own kernel."""
+
+    stages: tuple[Stage, ...]
+
+
+Anchor: TypeAlias = Loops | Contraction | Attention | Scan | Sort | Scatter | Forest | Routine | Band
 
 
 def extent(*variables: Atom) -> Size:
@@ -183,8 +201,25 @@ class Kernel:
         return subexpressions(roots)
 
     @cached_property
+    def loads(self) -> list[tuple[int, Size]]:
+        """The slot and the offset of each."""
+        if isinstance(self.anchor, Band):
+            inner = ((stage.slots[slot], at) for stage in self.anchor.stages for slot, at in stage.kernel.loads)
+            return [(slot, offset) for slot, offset in inner if slot is not None]
+        return [(expr.tag, expr.offset) for expr in self.expressions if expr.op == "load"]
+
+    @property
+    def accesses(self) -> list[tuple[int, Size]]:
+        """The same for loads and stores together."""
+        last = self.anchor.stages[-1] if isinstance(self.anchor, Band) else None
+        stores = [(last.slots[slot] or 0, at) for slot, at, _ in last.kernel.stores] if last else []
+        return self.loads + stores + [(slot, offset) for slot, offset, _ in self.stores]
+
+    @cached_property
     def dims(self) -> tuple[Atom, ...]:
         """The named dimensions that a launch must pass in."""
+        if isinstance(self.anchor, Band):
+            return tuple(sorted({atom for stage in self.anchor.stages for atom in stage.kernel.dims}))
         loops = list(_flattened(tuple(self._parts().values())))
         used = [extent(each) for each in loops if isinstance(each, Atom)] + [store.offset for store in self.stores]
         used += [each for each in loops if isinstance(each, sizes.Sym)]
@@ -207,14 +242,23 @@ class Kernel:
                 return extent(row, group) * trees * (steps + extent(output))
             case Routine(flops=flops):
                 return flops
+            case Band(stages):
+                return sum(stage.kernel.flops for stage in stages)
 
     @cached_property
     def digest(self) -> str:
         """The text alone would not do: in it, a dimension that is called i0 looks like the loop variable."""
         exact = [expr.digest for expr in self.expressions] + [sizes.identity(store.offset) for store in self.stores]
+        if isinstance(self.anchor, Band):
+            exact += [stage.kernel.digest for stage in self.anchor.stages]
         return sha256(f"{self!r}{exact}".encode()).hexdigest()
 
     def __repr__(self) -> str:
+        if isinstance(self.anchor, Band):
+            return "\n".join(
+                f"Stage({slots=}, {shape=}, {stride=}, {above=}, {reach=})\n{kernel!r}"
+                for kernel, slots, shape, stride, above, reach in self.anchor.stages
+            )
         names = {expr.digest: f"v{number}" for number, expr in enumerate(self.expressions)}
 
         def show(part: Any) -> str:

@@ -146,9 +146,8 @@ class Profile:
 def launch_time(step: Step, dims: Mapping[str, int], seconds: float, stored: Kernel | None = None) -> KernelTime:
     """`stored` is the step's kernel with the types that its buffers have on the device, where those differ."""
     kernel = stored or step.kernel
-    accesses = [(expr.tag, expr.offset) for expr in kernel.expressions if expr.op == "load"]
     points: Counter[int] = Counter()  # a lookup in a large table touches few of its rows
-    for slot, offset in (*accesses, *((store.slot, store.offset) for store in kernel.stores)):
+    for slot, offset in kernel.accesses:
         points[slot] += evaluate(extent(*(atom for atom in leaves(offset) if atom.kind == "var")), dims)
     sizes = [min(points[n], evaluate(each.length, dims)) * each.dtype.itemsize for n, each in enumerate(kernel.buffers)]
     weights = sum(size for size, buffer in zip(sizes, kernel.buffers, strict=True) if buffer.constant)

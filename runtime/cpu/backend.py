@@ -5,6 +5,7 @@ from __future__ import annotations
 from functools import partial
 
 from hybrid.codegen.cpu.passes import selection
+from hybrid.codegen.cpu.passes.bands import with_bands
 from hybrid.codegen.cpu.passes.filter_gradients import transform_filter_gradient
 from hybrid.codegen.cpu.passes.forests import walk_forest
 from hybrid.codegen.cpu.passes.precision import PRECISIONS
@@ -43,14 +44,15 @@ def _hold(graph: Graph, options: Options) -> Graph:
     return with_int8_weights(graph) if options.precision == "int8" else graph
 
 
-def plan_of(lowered: Graph) -> Plan:
+def plan_of(lowered: Graph, options: Options) -> Plan:
     """The plan, which is the same for every instruction set."""
-    return write_back(fuse(lowered, share=True), {state.output: state.input for state in lowered.states})
+    plan = write_back(fuse(lowered, share=True), {state.output: state.input for state in lowered.states})
+    return with_bands(plan, options.threads or 1)
 
 
 def planned(graph: Graph, options: Options) -> Plan:
     """The plan of a graph that is not lowered yet."""
-    return plan_of(lower(graph, own=_passes(options)))
+    return plan_of(lower(graph, own=_passes(options)), options)
 
 
-CPU = Backend(_settle, _passes, lambda lowered, options: CpuExecutable(plan_of(lowered), options), _hold)
+CPU = Backend(_settle, _passes, lambda lowered, options: CpuExecutable(plan_of(lowered, options), options), _hold)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hybrid.codegen.cpu.schedules.attention import AttentionSchedule
+from hybrid.codegen.cpu.schedules.bands import BandSchedule
 from hybrid.codegen.cpu.schedules.blocks import BlockSchedule, coded_in_blocks
 from hybrid.codegen.cpu.schedules.contraction import ContractionSchedule
 from hybrid.codegen.cpu.schedules.decoding import DecodingSchedule, coded_loads
@@ -17,6 +18,7 @@ from hybrid.codegen.cpu.schedules.paged_attention import JoinSchedule, RecallSch
 from hybrid.codegen.cpu.schedules.panel_products import LookupSchedule, PanelProductSchedule, SlicingSchedule
 from hybrid.codegen.cpu.schedules.schedule import Schedule
 from hybrid.codegen.cpu.schedules.sequential import ScanSchedule, ScatterSchedule
+from hybrid.codegen.cpu.schedules.sliding import SlidingSchedule, window_of
 from hybrid.codegen.cpu.schedules.small_groups import SmallGroupsSchedule, crossed_weights
 from hybrid.codegen.cpu.schedules.sorting import SortSchedule
 from hybrid.codegen.cpu.schedules.transposes import TransposeSchedule, crossed_axes
@@ -32,6 +34,7 @@ _SCHEDULES: dict[type, type[Schedule]] = {
     k.Sort: SortSchedule,
     k.Scatter: ScatterSchedule,
     k.Forest: ForestSchedule,
+    k.Band: BandSchedule,
 }
 _ROUTINES: dict[str, type[Schedule]] = {
     "slice_rows": SlicingSchedule,
@@ -60,6 +63,8 @@ def schedule_for(kernel: k.Kernel, target: Target, threads: int) -> Schedule:
     if loads := coded_loads(kernel):
         coded = coded_in_blocks(kernel, loads)
         return BlockSchedule(kernel, target, loads, coded) if coded else DecodingSchedule(kernel, target, loads)
+    if window := window_of(kernel):
+        return SlidingSchedule(kernel, target, window)
     if axes := crossed_axes(kernel, target):
         return TransposeSchedule(kernel, target, *axes)
     return _SCHEDULES[type(kernel.anchor)](kernel, target)

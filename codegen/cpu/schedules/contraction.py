@@ -156,12 +156,16 @@ class ContractionSchedule(Schedule):
                 if self.strips:
                     with f.when(copied.ne(0)):
                         self.strips.copy(point, unit.first_row, rows, strips, table)
-            depth = origin.size(self.depth)
-            for first_tap in f.loop(0, self.taps, self.tap_block):
-                for first_k in f.loop(0, f.maximum(depth, 1), self.depth_block):
-                    taps = f.minimum(self.taps - first_tap, self.tap_block)
-                    part = Pass(first_tap, taps, first_k, f.minimum(depth - first_k, self.depth_block))
-                    self.sweep(f, unit, part, frame.helpers)
+            self.multiply(f, unit, frame.helpers)
+
+    def multiply(self, f: Function, unit: Unit, tile_functions: Sequence[Value]) -> None:
+        """All passes of a unit whose rows are listed."""
+        depth = unit.point.size(self.depth)
+        for first_tap in f.loop(0, self.taps, self.tap_block):
+            for first_k in f.loop(0, f.maximum(depth, 1), self.depth_block):
+                taps = f.minimum(self.taps - first_tap, self.tap_block)
+                part = Pass(first_tap, taps, first_k, f.minimum(depth - first_k, self.depth_block))
+                self.sweep(f, unit, part, tile_functions)
 
     def _list_rows(self, f: Function, unit: Unit) -> None:
         """The address at which each row starts, for each tap."""
