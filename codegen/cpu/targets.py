@@ -17,6 +17,11 @@ class Target(NamedTuple):
     registers: int
     fma: bool
 
+    @property
+    def model(self) -> str:
+        """LLVM's name for the CPU. It is no real one, so the code depends on the target alone."""
+        return {"avx512": "x86-64-v4", "avx2": "x86-64-v3"}.get(self.isa, "")
+
     def lanes(self, dtype: DType) -> int:
         """Types narrower than 32 bits count as 32 bits wide, since they mostly meet floats."""
         return max(self.vector_bytes // max(dtype.itemsize, 4), 1)

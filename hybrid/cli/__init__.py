@@ -19,7 +19,7 @@ from hybrid.ir.base.text import printable
 
 __all__ = ["main"]
 
-_COMMANDS = ("compile", "run", "bench", "generate", "chat", "serve", "inspect", "info")
+_COMMANDS = ("compile", "export", "run", "bench", "generate", "chat", "serve", "inspect", "info")
 _FAILED, _MISUSED, _INTERRUPTED = 1, 2, 130
 
 

@@ -38,6 +38,26 @@ def add_sizes(parser: argparse.ArgumentParser, help: str) -> None:
     )
 
 
+def _named_shape(text: str) -> tuple[str, list[int | str]]:
+    name, _, shape = text.rpartition("=")
+    sizes = [size.strip() for size in shape.split(",") if size]
+    if not name or not all(size.isdecimal() or size.isidentifier() for size in sizes):  # -1 would become a name
+        raise argparse.ArgumentTypeError(f"expected counts and names, as in image=batch,3,224,224, got {text!r}")
+    return name, [int(size) if size.isdecimal() else size for size in sizes]
+
+
+def add_shapes(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "--shape",
+        dest="shapes",
+        type=_named_shape,
+        action="append",
+        default=[],
+        metavar="INPUT=SIZES",
+        help="an input's whole shape, of counts and names, as in image=batch,3,224,224; may be repeated",
+    )
+
+
 def check_destination(path: Path, *suffixes: str) -> None:
     """Refuses a file to write before the long work, and not after it."""
     if suffixes and path.suffix.lower() not in suffixes:

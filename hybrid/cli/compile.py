@@ -11,7 +11,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from hybrid.cli.arguments import add_sizes, check_destination, check_nothing_is_lost
+from hybrid.cli.arguments import add_shapes, add_sizes, check_destination, check_nothing_is_lost
 from hybrid.cli.models import add_device, add_seed, signature, signature_rows
 from hybrid.cli.terminal import progress, report
 from hybrid.model_files import load_program
@@ -19,14 +19,6 @@ from hybrid.model_files import load_program
 
 def _targets(text: str) -> list[str]:
     return [] if text == "none" else text.split(",")
-
-
-def _named_shape(text: str) -> tuple[str, list[int | str]]:
-    name, _, shape = text.rpartition("=")
-    sizes = [size.strip() for size in shape.split(",") if size]
-    if not name or not all(size.isdecimal() or size.isidentifier() for size in sizes):  # -1 would become a name
-        raise argparse.ArgumentTypeError(f"expected counts and names, as in image=batch,3,224,224, got {text!r}")
-    return name, [int(size) if size.isdecimal() else size for size in sizes]
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -41,15 +33,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="store machine code for some of avx512, avx2, sse, neon and generic, or none (default: this CPU's best)",
     )
     add_sizes(parser, "fix a dynamic dimension of an .onnx or .pt2 model; may be repeated")
-    parser.add_argument(
-        "--shape",
-        dest="shapes",
-        type=_named_shape,
-        action="append",
-        default=[],
-        metavar="INPUT=SIZES",
-        help="an input's whole shape, of counts and names, as in image=batch,3,224,224; may be repeated",
-    )
+    add_shapes(parser)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
-from typing import Any, Self
+from typing import TYPE_CHECKING, Any, Self
 
 from hybrid.compiler.state import ProgramState
 from hybrid.compiler.strings import Vocabulary, as_called
@@ -28,6 +28,9 @@ from hybrid.runtime.base.backend import Executable, Options
 from hybrid.runtime.base.profile import Profile
 from hybrid.runtime.gpu.resident import Resident
 from hybrid.runtime.pipeline import compile_graph, held_graph
+
+if TYPE_CHECKING:
+    from hybrid.runtime.export.folder import Exported
 
 
 class Program:
@@ -158,6 +161,27 @@ class Program:
         By default a CPU program stores the code of its own `isa`. The file loads on any target either way.
         """
         saving.save(self._graph, self._executable.options, path, targets, self._state.copy())
+
+    def export(
+        self,
+        folder: str | os.PathLike[str],
+        *,
+        name: str | None = None,
+        target: str | None = None,
+        isa: str | Sequence[str] | None = None,
+        embed: bool = False,
+    ) -> Exported:
+        """Writes the program as a C library that needs no Python, with a header, its weights and an example.
+
+        `name`, by default the folder's, starts the names of the files and functions. `target` is "linux-x86_64",
+        "linux-aarch64", "windows-x86_64" or "macos-arm64", by default this machine. When it is opened, the library
+        picks among the instruction sets in `isa`, by default all that the target's CPUs may have. `embed` puts the
+        weights inside it. The result has the `name`, the `target`, the `variants` of the code, and the `files`.
+        """
+        from hybrid.runtime.export.folder import Exportable, export
+
+        parts = Exportable(self._graph, self._executable.options, self.inputs, self.outputs, self._state.copy())
+        return export(parts, folder, name, target, isa, embed)
 
     @staticmethod
     def load(

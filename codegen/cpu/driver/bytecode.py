@@ -112,6 +112,7 @@ class Image(NamedTuple):
     dims: dict[str, int]  # their registers
     messages: Sequence[str]
     index_checks: Sequence[str]  # for each step, the source lines of the indices that it checks
+    rooms: Sequence[int]  # the first register of each
 
     @staticmethod
     def restored(fields: Sequence[Any]) -> Image:

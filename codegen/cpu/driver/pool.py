@@ -28,6 +28,7 @@ class Pool(IntEnum):
     RELEASE = 4  # void (void *lock)
     START_THREAD = 5  # void (void (*function)(void *), void *argument)
     WORKERS = 6
+    STOPPING = 7  # once it is set, a worker that is awake returns
     TAKEN = 16
     UNFINISHED = 32
     JOB = 48
@@ -43,6 +44,7 @@ class Seat(IntEnum):
     LOCK = 2
     POOL = 3
     NUMBER = 4
+    OWNER = 5  # from here on, for whoever starts the thread
     LENGTH = 16
 
 
@@ -71,11 +73,11 @@ def _job(f: Function, pool: Value) -> Job:
 
 
 def try_to_take(f: Function, pool: Value) -> Value:
-    return _atomic(f, "xchg", pool, Pool.TAKEN, 1).eq(0)
+    return atomic(f, "xchg", pool, Pool.TAKEN, 1).eq(0)
 
 
 def release(f: Function, pool: Value) -> None:
-    _atomic(f, "xchg", pool, Pool.TAKEN, 0)
+    atomic(f, "xchg", pool, Pool.TAKEN, 0)
 
 
 def pool_functions(target: Target) -> list[tuple[Function, None]]:
@@ -86,7 +88,7 @@ def _atomic_load(f: Function, words: Value, position: Int) -> Value:
     return f.here(f"load atomic i64, {f.at(words, position, 'i64')} seq_cst, align 8", "i64")
 
 
-def _atomic(f: Function, op: str, words: Value, position: Int, operand: Int) -> Value:
+def atomic(f: Function, op: str, words: Value, position: Int, operand: Int) -> Value:
     """Gives the value before."""
     return f.here(f"atomicrmw {op} {f.at(words, position, 'i64')}, {f.like(operand, 'i64')} seq_cst", "i64")
 
@@ -100,7 +102,7 @@ def _has_tasks(tasks: Value) -> Value:
     return (tasks & 0xFFFFFFFF) < tasks >> 32
 
 
-def _seat(f: Function, pool: Value, number: Int) -> Value:
+def seat_of(f: Function, pool: Value, number: Int) -> Value:
     return f.at(pool, number * int(Seat.LENGTH) + int(Pool.SEATS), "i64")
 
 
@@ -113,7 +115,7 @@ def _grow(target: Target) -> Function:
     f = Function("pool_grow", ["ptr", "i64"], optimised=False)
     pool, threads = f.parameters
     for number in f.loop(f.get(pool, Pool.WORKERS) + 1, threads):
-        seat, lock = _seat(f, pool, number), f.call(f.get(pool, Pool.NEW_LOCK, "ptr"), result="ptr")
+        seat, lock = seat_of(f, pool, number), f.call(f.get(pool, Pool.NEW_LOCK, "ptr"), result="ptr")
         _acquire(f, pool, lock)
         for position, word in ((Seat.LOCK, lock), (Seat.POOL, pool), (Seat.NUMBER, number)):
             f.put(seat, position, word)
@@ -131,11 +133,11 @@ def _share(target: Target) -> Function:
     f.put(pool, Pool.UNFINISHED, job.tasks)
     for number in f.loop(0, job.threads):
         share = job.tasks * number // job.threads | job.tasks * (number + 1) // job.threads << 32
-        f.do(f"store atomic {share}, {_seat(f, pool, number)} release, align 8")
+        f.do(f"store atomic {share}, {seat_of(f, pool, number)} release, align 8")
     f.do("fence seq_cst")  # a worker either sees its tasks, or is seen to be asleep
     for number in f.loop(1, job.threads):
-        seat = _seat(f, pool, number)
-        with f.when(_atomic_load(f, seat, Seat.ASLEEP).ne(0)), f.when(_atomic(f, "xchg", seat, Seat.ASLEEP, 0).ne(0)):
+        seat = seat_of(f, pool, number)
+        with f.when(_atomic_load(f, seat, Seat.ASLEEP).ne(0)), f.when(atomic(f, "xchg", seat, Seat.ASLEEP, 0).ne(0)):
             f.call(f.get(pool, Pool.RELEASE, "ptr"), f.get(seat, Seat.LOCK, "ptr"))
     f.call("pool_take_tasks", pool, 0)
     spins = f.variable(0)
@@ -153,7 +155,7 @@ def _take_tasks(target: Target) -> Function:
     changing = [mode.current, done, threads]
     with f.repeat([*changing, distance]) as again:
         other = me + distance.value
-        seat = _seat(f, pool, f.select((distance.value > 0) & (other >= threads.value), other - threads.value, other))
+        seat = seat_of(f, pool, f.select((distance.value > 0) & (other >= threads.value), other - threads.value, other))
         tasks = _atomic_load(f, seat, Seat.RANGE)
         available, own = _has_tasks(tasks), distance.value.eq(0)
         rest = f.select(own, tasks + 1, tasks - (1 << 32))
@@ -172,7 +174,7 @@ def _take_tasks(target: Target) -> Function:
         distance.value += (~available).convert("zext", "i64")
         again.value = distance.value < threads.value
     mode.flush(f.constant(0, "i64"))
-    _atomic(f, "sub", pool, Pool.UNFINISHED, done.value)
+    atomic(f, "sub", pool, Pool.UNFINISHED, done.value)
     return f
 
 
@@ -181,21 +183,22 @@ def _worker(target: Target) -> Function:
     (seat,) = f.parameters
     pool, me, spins = f.get(seat, Seat.POOL, "ptr"), f.get(seat, Seat.NUMBER), f.variable(0)
     FloatMode(f, target).keep_denormals()  # a new thread inherits its parent's mode
-    with f.repeat([spins]):
+    with f.repeat([spins]) as again:
         busy = _has_tasks(_atomic_load(f, seat, Seat.RANGE))
         with f.when(busy, [spins]):
             f.call("pool_take_tasks", pool, me)
             spins.value = f.constant(0, "i64")
         _relax(f, target, pool, spins, ~busy)
         with f.when(spins.value > f.get(pool, Pool.SPINS), [spins]):
-            _atomic(f, "xchg", seat, Seat.ASLEEP, 1)
+            atomic(f, "xchg", seat, Seat.ASLEEP, 1)
             # Whoever clears ASLEEP decides: the caller then releases the lock, and the worker does not wait.
             waits = Variable(~_has_tasks(_atomic_load(f, seat, Seat.RANGE)))
             with f.when(~waits.value, [waits]):
-                waits.value = _atomic(f, "xchg", seat, Seat.ASLEEP, 0).eq(0)
+                waits.value = atomic(f, "xchg", seat, Seat.ASLEEP, 0).eq(0)
             with f.when(waits.value):
                 _acquire(f, pool, f.get(seat, Seat.LOCK, "ptr"))
             spins.value = f.constant(0, "i64")
+        again.value = _atomic_load(f, pool, Pool.STOPPING).eq(0)
     return f
 
 

@@ -158,6 +158,7 @@ class _Translator:
             {name: count.register for name, count in self.dims.items()},
             self.messages,
             [_index_checks(step) for step in plan.steps],
+            sorted({self.scratch_room, *self.rooms.values()}),
         )
 
     def _value(self, size: Size) -> Number:
