@@ -1,5 +1,6 @@
 """Builds the manual and the reference as a site: `sphinx-build docs build/site`."""
 
+import inspect
 import sys
 from pathlib import Path
 from typing import Any
@@ -20,7 +21,6 @@ html_theme = "furo"
 html_title = f"hybrid {release}"
 html_copy_source = html_show_copyright = False
 
-add_module_names = False
 toc_object_entries_show_parents = "hide"
 autodoc_default_options = {"members": True, "undoc-members": True}
 autodoc_typehints = "none"
@@ -35,5 +35,14 @@ def drop_borrowed(app: Sphinx, what: str, name: str, value: Any, options: Any, l
         lines.clear()
 
 
+def layer_signature(app: Sphinx, what: str, name: str, value: Any, *_: object) -> tuple[str, None] | None:
+    """autodoc would show the arguments of `Module.__new__`, which takes any."""
+    if what != "class" or not issubclass(value, hybrid.nn.Module):
+        return None
+    parameters = [each.replace(annotation=each.empty) for each in inspect.signature(value.__init__).parameters.values()]
+    return str(inspect.Signature(parameters[1:])), None
+
+
 def setup(app: Sphinx) -> None:
     app.connect("autodoc-process-docstring", drop_borrowed)
+    app.connect("autodoc-process-signature", layer_signature)
