@@ -1,4 +1,4 @@
-"""Linear algebra. The decompositions run on the host, through LAPACK, so they differentiate but do not compile."""
+"""Linear algebra. The decompositions run on the CPU, through LAPACK, so they differentiate but do not compile."""
 
 from __future__ import annotations
 

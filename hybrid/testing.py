@@ -85,6 +85,8 @@ def assert_close(
     """Raises AssertionError unless `|actual - expected| <= atol + rtol * |expected|` throughout.
 
     It takes tensors, arrays and numbers, also in sequences and mappings. The default tolerances follow the type.
+
+    >>> hy.testing.assert_close(hy.tensor(0.1) * 3, hy.tensor(0.3))
     """
     if (rtol is None) != (atol is None):
         raise ArgumentError("expected both of rtol and atol, or neither")

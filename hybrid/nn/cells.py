@@ -79,7 +79,12 @@ class RNNCell(RNNCellBase):
 
 
 class LSTMCell(RNNCellBase):
-    """One step of an LSTM. It takes and gives the pair of the hidden state and the memory."""
+    """One step of an LSTM. It takes and gives the pair of the hidden state and the memory.
+
+    >>> hidden, memory = nn.LSTMCell(4, 8)(hy.ones(2, 4))
+    >>> hidden.shape
+    (2, 8)
+    """
 
     def __init__(
         self,

@@ -161,7 +161,11 @@ class Embedding(_Table):
 
 
 class EmbeddingBag(_Table):
-    """The sums, means or maxima of bags of a table's rows."""
+    """The sums, means or maxima of bags of a table's rows.
+
+    >>> nn.EmbeddingBag(10, 4)(hy.tensor([1, 2, 3, 4, 5]), offsets=hy.tensor([0, 2])).shape
+    (2, 4)
+    """
 
     def __init__(
         self,

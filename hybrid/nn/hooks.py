@@ -58,7 +58,14 @@ class Hooked:
     def register_forward_hook(
         self, hook: Callable[..., Any], *, prepend: bool = False, with_kwargs: bool = False
     ) -> Hook:
-        """Calls `hook(module, inputs, output)` after each `forward`. A result other than None replaces the output."""
+        """Calls `hook(module, inputs, output)` after each `forward`. A result other than None replaces the output.
+
+        >>> layer = nn.ReLU()
+        >>> handle = layer.register_forward_hook(lambda module, inputs, output: print(output.shape))
+        >>> _ = layer(hy.ones(2, 3))
+        (2, 3)
+        >>> handle.remove()
+        """
         return Hook(_own(self, "_forward_hooks"), hook, prepend, with_kwargs)
 
     def register_forward_pre_hook(

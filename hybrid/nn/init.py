@@ -1,4 +1,4 @@
-"""Initial values for parameters. Each function fills its tensor in place, off the tape, and returns it."""
+"""Initial values for parameters. Each function fills its tensor in place, with no gradient, and returns it."""
 
 from __future__ import annotations
 

@@ -226,7 +226,11 @@ class RMSNorm(_Norm):
 
 
 class GroupNorm(_Norm):
-    """Standardises each group of channels of each item."""
+    """Standardises each group of channels of each item.
+
+    >>> nn.GroupNorm(num_groups=2, num_channels=4)(hy.ones(1, 4, 5, 5)).shape
+    (1, 4, 5, 5)
+    """
 
     def __init__(
         self,

@@ -175,7 +175,11 @@ class Identity(Module):
 
 
 class Flatten(Module):
-    """Joins a range of axes into one."""
+    """Joins a range of axes into one.
+
+    >>> nn.Flatten()(hy.ones(8, 3, 4)).shape
+    (8, 12)
+    """
 
     def __init__(self, start_dim: int = 1, end_dim: int = -1) -> None:
         self.start_dim, self.end_dim = start_dim, end_dim
@@ -260,7 +264,11 @@ class LPPool1d(FunctionLayer, function=F.lp_pool1d): ...
 class LPPool2d(FunctionLayer, function=F.lp_pool2d): ...
 class LPPool3d(FunctionLayer, function=F.lp_pool3d): ...
 class Upsample(FunctionLayer, function=F.interpolate):
-    """Resizes its input, with the arguments of `F.interpolate`."""
+    """Resizes its input, with the arguments of `F.interpolate`.
+
+    >>> nn.Upsample(scale_factor=2, mode="bilinear")(hy.ones(1, 3, 4, 4)).shape
+    (1, 3, 8, 8)
+    """
 class UpsamplingNearest2d(Upsample):
     """`Upsample` with the nearest pixel."""
     def __init__(self, size: Any = None, scale_factor: Any = None) -> None:

@@ -179,7 +179,12 @@ class TransformerDecoder(Module):
 
 
 class Transformer(Module):
-    """An encoder, and a decoder that attends to its output."""
+    """An encoder, and a decoder that attends to its output.
+
+    >>> model = nn.Transformer(8, 2, 1, 1, dim_feedforward=16, batch_first=True)
+    >>> model(hy.ones(3, 5, 8), hy.ones(3, 2, 8)).shape
+    (3, 2, 8)
+    """
 
     def __init__(
         self,

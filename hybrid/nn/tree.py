@@ -216,7 +216,14 @@ class ModuleTree:
         return (buffer for _, buffer in self.named_buffers(recurse=recurse))
 
     def apply(self, fn: Callable[[Module], object]) -> Self:
-        """Calls `fn` on every module of the tree, children first."""
+        """Calls `fn` on every module of the tree, children first.
+
+        >>> model = nn.Sequential(nn.Linear(2, 2), nn.ReLU())
+        >>> _ = model.apply(lambda module: print(type(module).__name__))
+        Linear
+        ReLU
+        Sequential
+        """
         for child in self.children():
             child.apply(fn)
         fn(cast("Module", self))

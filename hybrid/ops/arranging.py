@@ -161,7 +161,11 @@ def column_stack(tensors: Sequence[Tensor]) -> Tensor:
 
 
 def tensor_split(input: Tensor, indices_or_sections: Any, dim: int = 0) -> tuple[Tensor, ...]:
-    """Views of so many nearly equal parts, or of the parts between these positions."""
+    """Views of so many nearly equal parts, or of the parts between these positions.
+
+    >>> hy.arange(5).tensor_split(3)
+    (tensor([0, 1]), tensor([2, 3]), tensor([4]))
+    """
     axis = axis_of(dim, input.ndim)
     cuts = indices_or_sections.tolist() if dispatch.is_tensor(indices_or_sections) else indices_or_sections
     if not is_integer(cuts):
@@ -198,7 +202,12 @@ def dsplit(input: Tensor, indices_or_sections: Any) -> tuple[Tensor, ...]:
 
 
 def meshgrid(*tensors: Tensor, indexing: str | None = None) -> tuple[Tensor, ...]:
-    """Each vector spread over the grid that they span. With "xy", the first two axes are swapped."""
+    """Each vector spread over the grid that they span. With "xy", the first two axes are swapped.
+
+    >>> rows, columns = hy.meshgrid(hy.arange(2), hy.arange(3), indexing="ij")
+    >>> rows.tolist(), columns.tolist()
+    ([[0, 0, 0], [1, 1, 1]], [[0, 1, 2], [0, 1, 2]])
+    """
     vectors = _given(tensors)
     if indexing not in (None, "ij", "xy") or any(each.ndim > 1 for each in vectors):
         raise ArgumentError(f"meshgrid: expected vectors, and 'ij' or 'xy' as the indexing, got {indexing!r}")

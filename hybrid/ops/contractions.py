@@ -51,7 +51,11 @@ def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, al
 
 
 def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
-    """The product summed over so many last axes of `a` and first ones of `b`, or over two lists of axes."""
+    """The product summed over so many last axes of `a` and first ones of `b`, or over two lists of axes.
+
+    >>> hy.tensordot(hy.ones(2, 3, 4), hy.ones(3, 4, 5), 2).shape
+    (2, 5)
+    """
     pair = (range(-dims, 0), range(dims)) if is_integer(dims) else dims
     if len(pair) != 2 or len(pair[0]) != len(pair[1]) or (is_integer(dims) and dims < 0):
         raise ArgumentError(f"tensordot: expected a count or two equally long lists of dims, got {dims}")
@@ -104,6 +108,9 @@ def cdist(x1: Tensor, x2: Tensor, p: float = 2.0, compute_mode: str = _CDIST_MOD
     """The p-norm distance from each row of `x1` to each of `x2`.
 
     As in PyTorch, Euclidean ones among over 25 rows come from a matrix product, which is faster and less exact.
+
+    >>> hy.cdist(hy.ones(4, 2), hy.ones(3, 2)).shape
+    (4, 3)
     """
     if compute_mode not in _CDIST_MODES or not p >= 0:
         raise ArgumentError(f"cdist: expected p >= 0 and one of {', '.join(_CDIST_MODES)}; got {p}, {compute_mode!r}")

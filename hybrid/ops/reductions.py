@@ -124,7 +124,11 @@ def _power(x: Tensor, exponent: float) -> Tensor:
 def norm(
     input: Tensor, p: float | str | None = "fro", dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None
 ) -> Tensor:
-    """The p-norm of the elements along `dim`. At a norm of 0 the gradient is 0."""
+    """The p-norm of the elements along `dim`. At a norm of 0 the gradient is 0.
+
+    >>> hy.tensor([3.0, 4.0]).norm()
+    tensor(5.)
+    """
     result_type, order = dtype or input.dtype, 2 if p in ("fro", None) else p
     if not isinstance(order, int | float):
         raise ArgumentError(f"norm: expected a number or 'fro' for p, got {p!r}")

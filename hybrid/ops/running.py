@@ -95,7 +95,11 @@ def _neighbours(x: Tensor, dim: int) -> tuple[Tensor, Tensor]:
 def diff(
     input: Tensor, n: int = 1, dim: int = -1, prepend: Tensor | None = None, append: Tensor | None = None
 ) -> Tensor:
-    """Each element less the one before it, `n` times over."""
+    """Each element less the one before it, `n` times over.
+
+    >>> hy.tensor([1, 4, 9]).diff()
+    tensor([3, 5])
+    """
     if n < 0:
         raise ArgumentError(f"diff: expected n >= 0, got {n}")
     x = shapes.cat([each for each in (prepend, input, append) if each is not None] if n else [input], dim)

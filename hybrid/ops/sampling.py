@@ -144,7 +144,11 @@ def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:
 def multinomial(
     input: Tensor, num_samples: int, replacement: bool = False, *, generator: Generator | None = None
 ) -> Tensor:
-    """Positions along the last axis, drawn in proportion to the weights there."""
+    """Positions along the last axis, drawn in proportion to the weights there.
+
+    >>> hy.multinomial(hy.tensor([0.0, 0.0, 1.0]), 2, replacement=True)
+    tensor([2, 2])
+    """
     if input.ndim not in (1, 2) or input.shape[-1] == 0:
         raise ShapeError(f"multinomial: expected a row of weights or a matrix of rows, got shape {list(input.shape)}")
     count = input.shape[-1]

@@ -27,7 +27,11 @@ def searchsorted(
     side: str | None = None,
     sorter: Tensor | None = None,
 ) -> Tensor:
-    """Where each value would go in the sorted last axis: before its equals, or with `right` after them."""
+    """Where each value would go in the sorted last axis: before its equals, or with `right` after them.
+
+    >>> hy.searchsorted(hy.tensor([10, 20, 30]), hy.tensor([5, 20, 25]))
+    tensor([0, 1, 2])
+    """
     if side not in (None, "left", "right") or (right and side == "left"):
         raise ArgumentError(f"searchsorted: expected the side 'left' or 'right', in line with right, got {side!r}")
     ordered = sorted_sequence if sorter is None else indexing.gather(sorted_sequence, -1, sorter)
@@ -67,7 +71,11 @@ def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = Fal
 
 
 def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -> Tensor:
-    """How often each integer from 0 occurs, or the sum of its weights."""
+    """How often each integer from 0 occurs, or the sum of its weights.
+
+    >>> hy.bincount(hy.tensor([0, 2, 2]))
+    tensor([1, 0, 2])
+    """
     if input.ndim != 1 or minlength < 0:
         raise ArgumentError(f"bincount: expected 1 axis and minlength >= 0, got {list(input.shape)} and {minlength}")
     index = indexing.as_index(input)

@@ -126,7 +126,19 @@ class _Objective:
 
 
 class LBFGS(Optimizer):
-    """A quasi-Newton method. Each `step(closure)` makes up to `max_iter` moves, and calls the closure for each."""
+    """A quasi-Newton method. Each `step(closure)` makes up to `max_iter` moves, and calls the closure for each.
+
+    >>> x = nn.Parameter(hy.zeros(1))
+    >>> optimizer = hy.optim.LBFGS([x])
+    >>> def closure():
+    ...     optimizer.zero_grad()
+    ...     loss = ((x - 3) ** 2).sum()
+    ...     loss.backward()
+    ...     return loss
+    >>> first_loss = optimizer.step(closure)
+    >>> round(x.item(), 2)
+    3.0
+    """
 
     def __init__(
         self,

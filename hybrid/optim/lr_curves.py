@@ -239,7 +239,13 @@ class _ByFunctions(LRScheduler):
 
 
 class LambdaLR(_ByFunctions):
-    """Each rate is the first one times a function of the epoch."""
+    """Each rate is the first one times a function of the epoch.
+
+    >>> optimizer = hy.optim.SGD(nn.Linear(1, 1).parameters(), lr=2.0)
+    >>> warm_up = hy.optim.lr_scheduler.LambdaLR(optimizer, lambda step: min((step + 1) / 4, 1))
+    >>> warm_up.get_last_lr()
+    [0.5]
+    """
 
     def get_lr(self) -> list[float]:
         return [base * factor(self.last_epoch) for base, factor in zip(self.base_lrs, self.lr_lambdas, strict=True)]
@@ -320,7 +326,15 @@ class CosineAnnealingWarmRestarts(LRScheduler):
 
 
 class ReduceLROnPlateau(LRScheduler):
-    """Scales the rates by `factor` when a metric has stopped improving."""
+    """Scales the rates by `factor` when a metric has stopped improving.
+
+    >>> optimizer = hy.optim.SGD(nn.Linear(1, 1).parameters(), lr=1.0)
+    >>> schedule = hy.optim.lr_scheduler.ReduceLROnPlateau(optimizer, factor=0.5, patience=1)
+    >>> for loss in [3.0, 3.0, 3.0]:
+    ...     schedule.step(loss)
+    >>> schedule.get_last_lr()
+    [0.5]
+    """
 
     def __init__(
         self,

@@ -61,7 +61,12 @@ def ctc_loss(
     reduction: str = "mean",
     zero_infinity: bool = False,
 ) -> Tensor:
-    """The negative log-likelihood of label sequences, padded or joined, given [steps, batch, classes]."""
+    """The negative log-likelihood of label sequences, padded or joined, given [steps, batch, classes].
+
+    >>> scores = hy.zeros(6, 1, 4).log_softmax(2)
+    >>> F.ctc_loss(scores, hy.tensor([[1, 2]]), [6], [2], reduction="none").shape
+    (1,)
+    """
     if log_probs.ndim == 2:
         options = blank, reduction, zero_infinity
         return ctc_loss(log_probs.unsqueeze(1), targets.reshape(1, -1), input_lengths, target_lengths, *options).sum()

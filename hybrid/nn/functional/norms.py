@@ -201,7 +201,11 @@ def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: flo
 
 
 def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
-    """Divides by the p-norm along `dim`."""
+    """Divides by the p-norm along `dim`.
+
+    >>> F.normalize(hy.tensor([[0.0, 4.0]]))
+    tensor([[0., 1.]])
+    """
     return input / input.norm(p, dim, True).clamp(min=eps)
 
 

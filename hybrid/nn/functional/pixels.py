@@ -30,7 +30,11 @@ def _each_image(function: Callable[[Tensor, int], Tensor], input: Tensor, factor
 
 
 def pixel_shuffle(input: Tensor, upscale_factor: int) -> Tensor:
-    """Turns [..., channels * r * r, height, width] into [..., channels, height * r, width * r]."""
+    """Turns [..., channels * r * r, height, width] into [..., channels, height * r, width * r].
+
+    >>> F.pixel_shuffle(hy.ones(1, 8, 3, 3), 2).shape
+    (1, 2, 6, 6)
+    """
     _require_multiple("pixel_shuffle", input, -3, upscale_factor * abs(upscale_factor))
     return _each_image(pixels.pixel_shuffle, input, upscale_factor)
 
@@ -56,7 +60,11 @@ def _geometry(
 
 
 def unfold(input: Tensor, kernel_size: Ints, dilation: Ints = 1, padding: Ints = 0, stride: Ints = 1) -> Tensor:
-    """An image's sliding windows, as [batch, channels * taps, windows]."""
+    """An image's sliding windows, as [batch, channels * taps, windows].
+
+    >>> F.unfold(hy.ones(1, 2, 4, 4), kernel_size=3).shape
+    (1, 18, 4)
+    """
     if input.ndim == 3:
         return unfold(input.unsqueeze(0), kernel_size, dilation, padding, stride).squeeze(0)
     if input.ndim != 4:

@@ -130,7 +130,12 @@ def _smooth(x: Tensor, stretch: Stretch, mode: str, align_corners: bool, antiali
 def grid_sample(
     input: Tensor, grid: Tensor, mode: str = "bilinear", padding_mode: str = "zeros", align_corners: bool | None = None
 ) -> Tensor:
-    """Reads an image or a volume at the points of `grid`, which run from -1 to 1 and name the last axis first."""
+    """Reads an image or a volume at the points of `grid`, which run from -1 to 1 and name the last axis first.
+
+    >>> image, centre = hy.tensor([[[[0.0, 2.0], [4.0, 6.0]]]]), hy.zeros(1, 1, 1, 2)
+    >>> F.grid_sample(image, centre, align_corners=False).item()
+    3.0
+    """
     _choose("mode", mode, *grids.MODES)
     _choose("padding_mode", padding_mode, *grids.PADDINGS)
     _require_floats("grid_sample", input)

@@ -110,7 +110,12 @@ def type_before_parametrizations(module: Module) -> type[Module]:
 def register_parametrization(
     module: Module, tensor_name: str, parametrization: Module, *, unsafe: bool = False
 ) -> Module:
-    """From now on the tensor is `parametrization(tensor)`. Unless `unsafe`, that must keep its shape and type."""
+    """From now on the tensor is `parametrization(tensor)`. Unless `unsafe`, that must keep its shape and type.
+
+    >>> layer = nn.utils.parametrize.register_parametrization(nn.Linear(2, 2), "weight", nn.Softplus())
+    >>> (layer.weight > 0).all()
+    tensor(True)
+    """
     further, plain = is_parametrized(module, tensor_name), type_before_parametrizations(module)
     if not further and (module._parameters | module._buffers).get(tensor_name) is None:
         raise ArgumentError(f"{type(module).__name__} has no parameter or buffer {tensor_name!r}")

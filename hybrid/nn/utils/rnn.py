@@ -68,7 +68,12 @@ def repacked(items: Tensor, like: PackedSequence) -> PackedSequence:
 def pack_padded_sequence(
     input: Tensor, lengths: Tensor | Sequence[int], batch_first: bool = False, enforce_sorted: bool = True
 ) -> PackedSequence:
-    """Packs [steps, batch, ...]. With `enforce_sorted`, the lengths must not rise."""
+    """Packs [steps, batch, ...]. With `enforce_sorted`, the lengths must not rise.
+
+    >>> packed = nn.utils.rnn.pack_padded_sequence(hy.tensor([[1, 4], [2, 0], [3, 0]]), [3, 1])
+    >>> packed.data, packed.batch_sizes
+    (tensor([1, 4, 2, 3]), tensor([2, 1, 1]))
+    """
     if input.ndim < 2 or input._type.numel == 0:
         raise ShapeError(f"pack_padded_sequence: expected items with steps and a batch, got {list(input.shape)}")
     items, counts = input.transpose(0, 1) if batch_first else input, as_tensor(lengths, int64).cpu()
