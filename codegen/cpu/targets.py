@@ -22,6 +22,11 @@ class Target(NamedTuple):
         """LLVM's name for the CPU. It is no real one, so the code depends on the target alone."""
         return {"avx512": "x86-64-v4", "avx2": "x86-64-v3"}.get(self.isa, "")
 
+    @property
+    def tile_vectors(self) -> int:
+        """The most across a register tile. SSE's tile is as wide as AVX2's, so they share packed weights."""
+        return 4 if self.registers >= 32 or self.isa == "sse" else 2
+
     def lanes(self, dtype: DType) -> int:
         """Types narrower than 32 bits count as 32 bits wide, since they mostly meet floats."""
         return max(self.vector_bytes // max(dtype.itemsize, 4), 1)

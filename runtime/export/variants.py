@@ -4,15 +4,17 @@ from __future__ import annotations
 
 import platform
 import sys
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 from hybrid.codegen.cpu.driver.bytecode import Image
 from hybrid.codegen.cpu.driver.translation import translate
 from hybrid.codegen.cpu.library.systems import SYSTEMS, System
+from hybrid.codegen.cpu.schedules.schedule import Schedule
+from hybrid.codegen.cpu.schedules.winograd import WinogradSchedule, best_side
 from hybrid.codegen.cpu.targets import EXTENSIONS, VECTOR_TARGETS, Target, generic_target
 from hybrid.ir.base.errors import ArgumentError
-from hybrid.ir.plan.steps import Plan
+from hybrid.ir.plan.steps import Plan, Step
 from hybrid.runtime.cpu.constants import Wanted
 from hybrid.runtime.cpu.executable import modules_of, schedules_of, wanted_by
 
@@ -66,6 +68,8 @@ def variants_of(plan: Plan, targets: Sequence[Target], threads: int) -> list[Sch
         for count in range(len(gained) + 1):
             target = basic._replace(features=(*basic.features, *gained[:count]))
             schedules = schedules_of(plan, target, threads)
+            if basic.isa == "sse" and (avx2 := next((each for each in targets if each.isa == "avx2"), None)):
+                schedules = _transforming_as(avx2, schedules, threads)
             texts = {module.text(): module.symbol for module in modules_of(schedules)}
             if count and texts.keys() == {kernel.text for kernel in variants[-1].kernels}:
                 continue
@@ -74,3 +78,12 @@ def variants_of(plan: Plan, targets: Sequence[Target], threads: int) -> list[Sch
             image = translate(plan, schedules)
             variants.append(Scheduled(target, image, [kernels[x] for x in texts], wanted_by(image, plan, schedules)))
     return variants[::-1]
+
+
+def _transforming_as(other: Target, schedules: Mapping[Step, Schedule], threads: int) -> dict[Step, Schedule]:
+    """With the Winograd transforms that another target picks, whose weights then serve both."""
+    changed: dict[Schedule, Schedule] = {}
+    for each in dict.fromkeys(schedules.values()):
+        if type(each) is WinogradSchedule and (side := best_side(each.kernel, other, threads)):
+            changed[each] = WinogradSchedule(each.kernel, each.target, side)
+    return {step: changed.get(schedule, schedule) for step, schedule in schedules.items()}
