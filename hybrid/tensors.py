@@ -2,31 +2,29 @@
 
 from __future__ import annotations
 
-import copy
 import inspect
 import math
 import operator
 from collections.abc import Callable, Iterator
 from typing import Any, Self, cast
 
-import numpy as np
-
 from hybrid import autograd, catalog, numpy_protocols
 from hybrid.autograd import hooks
-from hybrid.core import devices, dispatch, misuse, mutation, printing, tape
+from hybrid.core import devices, dispatch, misuse, mutation, tape
 from hybrid.core.capture import active_trace
 from hybrid.core.devices import Device, DeviceLike
 from hybrid.core.size import Size
 from hybrid.core.tensor_base import TensorBase
-from hybrid.core.traced_size import TracedSize, for_user
+from hybrid.core.traced_size import for_user
 from hybrid.ir.base import dtypes
 from hybrid.ir.base.dtypes import Array, DType, as_dtype
-from hybrid.ir.base.errors import ArgumentError, AutogradError, DTypeError, ShapeError
+from hybrid.ir.base.errors import ArgumentError, AutogradError, DTypeError
 from hybrid.ir.base.sizes import Sym
 from hybrid.ops import (
     creation,
     formats,
     indexing,
+    leaving,
     matrices,
     pointwise,
     products,
@@ -35,24 +33,12 @@ from hybrid.ops import (
     sampling,
     selection,
     shapes,
+    subscripts,
     tensor_types,
 )
 from hybrid.ops.formats import MemoryFormat
 from hybrid.ops.in_place import in_place
-
-_Binary = Callable[["Tensor", Any], "Tensor"]
-
-
-def _is_operand(value: object) -> bool:
-    return isinstance(value, Tensor | np.ndarray | Sym | TracedSize) or dtypes.is_number(value)
-
-
-def _forward(function: Callable[[Any, Any], Tensor]) -> _Binary:
-    return lambda self, other: function(self, other) if _is_operand(other) else NotImplemented
-
-
-def _reflected(function: Callable[[Any, Any], Tensor]) -> _Binary:
-    return lambda self, other: function(other, self) if _is_operand(other) else NotImplemented
+from hybrid.ops.operators import Binary, arithmetic, forward, reflected
 
 
 def _converter(dtype: DType) -> Callable[[Tensor], Tensor]:
@@ -123,7 +109,8 @@ class Tensor(TensorBase):
 
     def numel(self) -> Any:
         """The count of elements."""
-        return for_user(math.prod(self._type.shape))
+        count = math.prod(self._type.shape)
+        return count if type(count) is int else for_user(count)
 
     @property
     def T(self) -> Tensor:
@@ -226,29 +213,16 @@ class Tensor(TensorBase):
     register_hook, register_post_accumulate_grad_hook = hooks.register_hook, hooks.register_post_accumulate_grad_hook
     retain_grad, retains_grad = hooks.retain_grad, property(hooks.retains_grad)
 
-    # Leaving the library
+    # Python's protocols
 
-    def numpy(self, *, force: bool = False) -> Array:
-        """The elements as an array that shares their memory. `force` first detaches them, and takes them to the CPU."""
-        if force:
-            return self.detach().cpu().numpy()
-        if self.requires_grad and tape.grad_mode.get():
-            raise AutogradError("an array would lose this tensor's gradient; use tensor.detach().numpy()")
-        return dispatch.shared_array(self)
+    numpy, item, tolist, __array__ = leaving.numpy, leaving.item, leaving.tolist, leaving.as_array
+    __repr__, __format__ = leaving.described, leaving.formatted
+    __copy__, __deepcopy__ = leaving.copied, leaving.deep_copied
+    __dlpack__, __dlpack_device__ = leaving.dlpack, leaving.dlpack_device
 
-    def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
-        return np.array(self.numpy(), dtype, copy=copy)
-
-    def item(self) -> Any:
-        """The one element, as a Python number."""
-        array = dispatch.array_of(self)
-        if array.size != 1:
-            raise ShapeError(f"expected a tensor of one element, got shape {list(array.shape)}")
-        return array.item()
-
-    def tolist(self) -> Any:
-        """The elements, as nested lists of Python numbers."""
-        return dispatch.array_of(self).tolist()
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Serves `pickle`: the elements and `requires_grad`, without the history."""
+        return _rebuilt, (type(self), self.detach().cpu().numpy(), self.device.type, self.requires_grad)
 
     def __bool__(self) -> bool:
         return bool(self.item())
@@ -270,63 +244,13 @@ class Tensor(TensorBase):
         return operator.index(for_user(self._type.shape[0]))
 
     def __iter__(self) -> Iterator[Tensor]:
-        return (self[position] for position in range(len(self)))
+        return iter(shapes.unbind(self) if len(self) else ())
 
     def __reversed__(self) -> Tensor:
         return shapes.flip(self, 0)
 
     def __contains__(self, element: Any) -> bool:
         return bool(pointwise.eq(self, element).any())
-
-    def __format__(self, spec: str) -> str:
-        return format(self.item(), spec) if spec or not (self.ndim or self._is_symbolic()) else repr(self)
-
-    def _is_symbolic(self) -> bool:
-        """Whether it has no elements to show, as in a trace for inference."""
-        trace = active_trace.get() or self._storage.owner
-        return trace is not None and trace.inference
-
-    def __repr__(self) -> str:
-        if self._is_symbolic():
-            return f"tensor(<traced {self._type}>)"
-        parts = [np.array2string(dispatch.array_of(self), separator=", ", prefix="tensor(", **printing.options)]
-        if self.device != devices.CPU:
-            parts.append(f"device='{self.device}'")
-        if self.dtype not in (promotion.get_default_dtype(), dtypes.int64, dtypes.bool_):
-            parts.append(f"dtype={self.dtype!r}")
-        if self.requires_grad:
-            parts.append("requires_grad=True" if self.is_leaf else f"grad_fn={self.grad_fn}")
-        return f"tensor({', '.join(parts)})"
-
-    def __dlpack__(self, **options: Any) -> Any:
-        return self.numpy().__dlpack__(**options)
-
-    def __dlpack_device__(self) -> Any:
-        return self.detach().numpy().__dlpack_device__()
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        """Serves `pickle`: the elements and `requires_grad`, without the history."""
-        return _rebuilt, (type(self), self.detach().cpu().numpy(), self.device.type, self.requires_grad)
-
-    def _leaf_on(self, elements: Tensor) -> Self:
-        leaf = object.__new__(type(self))
-        leaf._adopt(elements)
-        return leaf.requires_grad_(self.requires_grad)
-
-    def __copy__(self) -> Self:
-        """Shares the elements, as in PyTorch."""
-        return self._leaf_on(self)
-
-    def __deepcopy__(self, memo: dict[Any, Any]) -> Self:
-        """As in PyTorch, tensors that share elements still do so, and `grad` is kept. A parameter stands alone."""
-        if type(self) is not Tensor:
-            return self._leaf_on(self.detach().clone())
-        storage = self._storage
-        if storage not in memo:
-            memo[storage] = dispatch.over(storage, storage.type).clone()._storage
-        result = self._leaf_on(dispatch.over(memo[storage], self._type, self._step))
-        result.grad = copy.deepcopy(self.grad, memo)
-        return result
 
     # Types and devices
 
@@ -413,7 +337,10 @@ class Tensor(TensorBase):
 
     def copy_(self, src: Any, non_blocking: bool = False) -> Tensor:
         """Overwrites the elements with those of `src`, which is broadcast and converted to fit."""
-        return mutation.write(self, creation.as_tensor(src, self.dtype))
+        dtype = self._type.dtype
+        if type(src) in (int, float) and dtype in (dtypes.float32, dtypes.float64):
+            src = dispatch.scalar_tensor(src, dtype)
+        return mutation.write(self, src if isinstance(src, TensorBase) else creation.as_tensor(src, dtype))
 
     def fill_(self, value: Any) -> Tensor:
         """Sets every element to `value`."""
@@ -458,26 +385,26 @@ class Tensor(TensorBase):
 
     # Operators
 
-    __add__, __radd__ = _forward(pointwise.add), _reflected(pointwise.add)
-    __sub__, __rsub__ = _forward(pointwise.sub), _reflected(pointwise.sub)
-    __mul__, __rmul__ = _forward(pointwise.mul), _reflected(pointwise.mul)
-    __truediv__, __rtruediv__ = _forward(pointwise.div), _reflected(pointwise.div)
-    __floordiv__, __rfloordiv__ = _forward(pointwise.floor_divide), _reflected(pointwise.floor_divide)
-    __mod__, __rmod__ = _forward(pointwise.remainder), _reflected(pointwise.remainder)
-    __pow__, __rpow__ = _forward(pointwise.pow), _reflected(pointwise.pow)
-    __and__, __rand__ = _forward(pointwise.bitwise_and), _reflected(pointwise.bitwise_and)
-    __or__, __ror__ = _forward(pointwise.bitwise_or), _reflected(pointwise.bitwise_or)
-    __xor__, __rxor__ = _forward(pointwise.bitwise_xor), _reflected(pointwise.bitwise_xor)
-    __lshift__, __rshift__ = _forward(pointwise.bitwise_left_shift), _forward(pointwise.bitwise_right_shift)
-    __rlshift__, __rrshift__ = _reflected(pointwise.bitwise_left_shift), _reflected(pointwise.bitwise_right_shift)
-    __lt__, __le__ = _forward(pointwise.lt), _forward(pointwise.le)
-    __gt__, __ge__ = _forward(pointwise.gt), _forward(pointwise.ge)
-    __eq__, __ne__ = _forward(pointwise.eq), _forward(pointwise.ne)  # type: ignore[assignment]
+    __add__, __radd__ = arithmetic(pointwise.add), arithmetic(pointwise.add, mirrored=True)
+    __sub__, __rsub__ = arithmetic(pointwise.sub), arithmetic(pointwise.sub, mirrored=True)
+    __mul__, __rmul__ = arithmetic(pointwise.mul), arithmetic(pointwise.mul, mirrored=True)
+    __truediv__, __rtruediv__ = arithmetic(pointwise.div), arithmetic(pointwise.div, mirrored=True)
+    __floordiv__, __rfloordiv__ = forward(pointwise.floor_divide), reflected(pointwise.floor_divide)
+    __mod__, __rmod__ = forward(pointwise.remainder), reflected(pointwise.remainder)
+    __pow__, __rpow__ = forward(pointwise.pow), reflected(pointwise.pow)
+    __and__, __rand__ = forward(pointwise.bitwise_and), reflected(pointwise.bitwise_and)
+    __or__, __ror__ = forward(pointwise.bitwise_or), reflected(pointwise.bitwise_or)
+    __xor__, __rxor__ = forward(pointwise.bitwise_xor), reflected(pointwise.bitwise_xor)
+    __lshift__, __rshift__ = forward(pointwise.bitwise_left_shift), forward(pointwise.bitwise_right_shift)
+    __rlshift__, __rrshift__ = reflected(pointwise.bitwise_left_shift), reflected(pointwise.bitwise_right_shift)
+    __lt__, __le__ = forward(pointwise.lt), forward(pointwise.le)
+    __gt__, __ge__ = forward(pointwise.gt), forward(pointwise.ge)
+    __eq__, __ne__ = forward(pointwise.eq), forward(pointwise.ne)  # type: ignore[assignment]
     __hash__ = object.__hash__
     __neg__, __abs__, __invert__ = pointwise.neg, pointwise.abs, pointwise.bitwise_not
     __pos__ = pointwise.positive
-    __matmul__ = cast(_Binary, misuse.explaining(products.matmul, "matmul"))
-    __getitem__, __setitem__ = indexing.getitem, indexing.setitem
+    __matmul__ = cast(Binary, misuse.explaining(products.matmul, "matmul"))
+    __getitem__, __setitem__ = subscripts.getitem, subscripts.setitem
 
     # Methods. These come last, since some hide the built-ins that the annotations above use.
 

@@ -10,9 +10,10 @@ import numpy as np
 from hybrid.autograd import anomalies, finale, hooks
 from hybrid.autograd.backward_pass import accumulate, backpropagate
 from hybrid.autograd.sums import zeros
-from hybrid.core import casting, dispatch, layout, tape
+from hybrid.core import casting, devices, dispatch, gpu_tensors, layout, tape
 from hybrid.ir.base.dtypes import Array, float64
 from hybrid.ir.base.errors import ArgumentError, AutogradError, DTypeError, ShapeError
+from hybrid.ops.promotion import converted
 
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
@@ -43,10 +44,11 @@ def _seeds(outputs: Tensors, gradients: Gradients) -> list[tuple[tape.Record, Te
         if gradient is None:
             if output._type.numel != 1:
                 raise AutogradError(f"an output of shape {list(output.shape)} is no scalar, so it needs a gradient")
-            gradient = dispatch.scalar_tensor(1, output.dtype).view(output._type.shape).to(output.device)
+            one = dispatch.scalar_tensor(1, output.dtype)
+            gradient = devices.moved_to(one.view(output._type.shape) if output.ndim else one, gpu_tensors.holds(output))
         if gradient._type.shape != output._type.shape:
             raise ShapeError(f"expected a gradient of shape {list(output.shape)}, got {list(gradient.shape)}")
-        seeds.append((record, gradient.to(output.dtype)))
+        seeds.append((record, converted(gradient, output._type.dtype)))
     return seeds
 
 

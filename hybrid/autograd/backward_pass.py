@@ -7,11 +7,13 @@ import threading
 from collections.abc import Collection, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
-from hybrid.autograd import fused_gradients, rules
+from hybrid.autograd import fused_gradients, rules, shortcut_gradients
 from hybrid.autograd.sums import private_total, sum_of_two, total_of
-from hybrid.core import dispatch, layout
+from hybrid.core import devices, dispatch, gpu_tensors, layout
 from hybrid.core.fused import FusedRecord
-from hybrid.core.tape import Leaf, OperationRecord, Part, Record, Spare, recording
+from hybrid.core.parts import Position
+from hybrid.core.shortcuts import ShortcutRecord
+from hybrid.core.tape import Leaf, OperationRecord, Part, Record, Share, Spare, recording
 from hybrid.core.tensor_base import TensorBase
 
 if TYPE_CHECKING:
@@ -30,6 +32,8 @@ class Gradients(dict[Record, "Tensor"]):
 def _propagated(entry: Record, gradient: Any, wanted: Sequence[bool]) -> Sequence[Part | None]:
     if isinstance(entry, OperationRecord):
         return rules.propagate(entry, gradient, wanted)
+    if isinstance(entry, ShortcutRecord):
+        return shortcut_gradients.propagate(entry, gradient, wanted, backpropagate)
     if isinstance(entry, FusedRecord):
         return fused_gradients.propagate(entry, gradient, wanted, backpropagate)
     return entry.propagate(gradient, wanted)
@@ -60,6 +64,8 @@ def backpropagate(
     found = Gradients()
 
     def send(entry: Record, part: Part) -> None:
+        if type(entry) is Position and targets is None and entry.hooks is None and isinstance(part, TensorBase):
+            entry, part = entry.parents[0], Share(entry.position, part)  # type: ignore[assignment]
         parts = pending.get(entry)
         if parts is None:
             pending[entry] = [part]
@@ -102,7 +108,7 @@ def accumulate(gradients: Mapping[Record, Tensor], create_graph: bool) -> None:
     with recording(create_graph), _accumulating:
         for entry, gradient in gradients.items():
             if isinstance(entry, Leaf) and (leaf := entry.tensor()) is not None and leaf._record is entry:
-                gradient = gradient.to(leaf.device)  # zeros are made on the CPU
+                gradient = devices.moved_to(gradient, gpu_tensors.holds(leaf))  # zeros are made on the CPU
                 if leaf.grad is None:
                     own = gradient if entry in spare else dispatch.apply("copy", gradient)
                     leaf.grad = dispatch.laid_out(own, layout.preserved(leaf))

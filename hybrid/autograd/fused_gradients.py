@@ -7,8 +7,6 @@ import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
-import numpy as np
-
 from hybrid.autograd.sums import zeros
 from hybrid.core import dispatch, tape
 from hybrid.core.capture import Trace, active_trace
@@ -20,6 +18,7 @@ from hybrid.core.fused import (
     listed,
     memory_order,
     stand_ins_for,
+    stored,
     wrapped,
 )
 from hybrid.ir.base.types import inverse_order
@@ -73,13 +72,13 @@ def propagate(
         return _piece_by_piece(entry, entry.saved, gradient, wanted, backpropagate)
     saved = [each for each in entry.saved if each is not None]
     arrays = [*(dispatch.value_of(each.alias) for each in saved), dispatch.value_of(gradient)]
-    orders = [each.order for each in entry.forward.signature if isinstance(each, Operand)]
+    orders = entry.forward.operand_orders
     later = tuple([memory_order(each.shape, each.strides) for each in arrays[len(orders) :]])
     backward = _backward(entry.forward, tuple(wanted), later, backpropagate)
     for each, used in zip(saved, backward.used, strict=False):
         if used:
             each.check(entry.name)
-    results = backward.program.run(list(map(np.ndarray.transpose, arrays, (*orders, *later))))
+    results = backward.program.run(list(map(stored, arrays, (*orders, *later))))
     gradients = map(wrapped, results, backward.orders)
     return [tape.Spare(next(gradients)) if needed else None for needed in wanted]
 

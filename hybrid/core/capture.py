@@ -71,6 +71,7 @@ class Trace:
     """A trace for inference. Tensors from outside it, such as weights, become constants."""
 
     inference = True
+    stands_for_eager = False  # whether the graph must make just the NumPy calls that eager mode would
 
     def __init__(self) -> None:
         self.builder = Builder()

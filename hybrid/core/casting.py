@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import warnings
-from collections.abc import Callable, Iterator
-from contextlib import ContextDecorator, contextmanager
+from collections.abc import Callable
+from contextlib import ContextDecorator
 from contextvars import ContextVar
 from typing import Any
 
@@ -33,14 +33,17 @@ active: ContextVar[DType | None] = ContextVar("autocast", default=None)
 _outer: ContextVar[tuple[DType | None, ...]] = ContextVar("outer autocasts", default=())
 
 
-@contextmanager
-def using(dtype: DType | None) -> Iterator[None]:
+class using:
     """Sets the type for a block. None turns autocast off."""
-    token = active.set(dtype)
-    try:
-        yield
-    finally:
-        active.reset(token)
+
+    def __init__(self, dtype: DType | None) -> None:
+        self._dtype = dtype
+
+    def __enter__(self) -> None:
+        self._token = active.set(self._dtype)
+
+    def __exit__(self, *_: object) -> None:
+        active.reset(self._token)
 
 
 def _converted(value: Any, dtype: DType) -> Any:

@@ -13,10 +13,10 @@ from hybrid.core.capture import Trace, active_trace, outside_trace, settled, unk
 from hybrid.core.storage import Order, Storage, ViewStep, route, shortened, steps_between
 from hybrid.core.tensor_base import is_tensor as is_tensor
 from hybrid.core.tensor_base import over as over
-from hybrid.ir.base.dtypes import DTYPES, Array, DType, Number, scalar_array
+from hybrid.ir.base.dtypes import DTYPES, Array, DType, Number, as_dtype, scalar_array
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.base.sizes import Sym
-from hybrid.ir.base.types import TensorType, type_of
+from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.builder import infer
 from hybrid.ir.graph.composites import body_of
 from hybrid.ir.graph.interpreter import run_operation, walk
@@ -41,8 +41,13 @@ def from_array(array: Array) -> Tensor:
     if trace := active_trace.get():
         node = trace.emit("constant", (), {"value": array})
         return over(Storage(node, node.type, trace, not array.ndim), node.type)
-    array_type = type_of(array)
+    array_type = type_for(array.dtype, array.shape)
     return over(Storage(array, array_type, None, not array.ndim), array_type)
+
+
+@lru_cache(maxsize=1024)
+def type_for(dtype: np.dtype[Any], shape: tuple[int, ...]) -> TensorType:
+    return TensorType(as_dtype(dtype), shape)
 
 
 def from_node(node: Node) -> Tensor:
@@ -198,7 +203,7 @@ def apply(op: str, *operands: Tensor, **attrs: Any) -> Tensor:
         if turned and kind == "pointwise" and len(result_type.shape) > 1:
             result._storage.order = layout.preserved(operands[0]) if op == "cast" else layout.elementwise(*operands)
     if recorded and result_type.dtype.kind == "float":
-        result._record = tape.record(op, operands, parents, attrs, result)
+        result._record = tape.record(op, operands, tuple(types), parents, attrs, result)
     return result
 
 
@@ -273,6 +278,8 @@ def unlinked(view: Tensor) -> Tensor:
     value, storage = value_of(view), view._storage
     if type(value) is np.ndarray and (_is_window(value, storage.data) or not value.flags.writeable):
         value = value.copy()
+    elif (trace := active_trace.get()) and trace.stands_for_eager:
+        value = trace.emit("copy", (value,), {})
     result = over(Storage(value, view._type, active_trace.get(), storage.placeless), view._type)
     result._record = record_of(view)
     return result

@@ -12,16 +12,17 @@ import functools
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
-from contextvars import ContextVar
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
 
-from hybrid.core import casting, dispatch, layout, replay, tape
+from hybrid.core import casting, dispatch, layout, replay, shortcuts, tape
 from hybrid.core.capture import Trace, active_trace
+from hybrid.core.rehearsal import require
+from hybrid.core.shortcuts import threshold
 from hybrid.core.storage import Order, Storage
 from hybrid.core.tensor_base import TensorBase
-from hybrid.ir.base.dtypes import Array, as_dtype, float32, float64
+from hybrid.ir.base.dtypes import Array, float32, float64
 from hybrid.ir.base.errors import Error
 from hybrid.ir.base.sizes import Size, dim, is_simple
 from hybrid.ir.base.types import TensorType, inverse_order
@@ -33,9 +34,6 @@ from hybrid.runtime.pipeline import compile_graph
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
 
-# Below this many elements of work, NumPy is done before a program is found, and nothing is ever compiled.
-_threshold: ContextVar[float] = ContextVar("threshold", default=1 << 15)
-
 # For an operand's position and rank, the axes that one program serves at every size, as it does a batch.
 Varying: TypeAlias = Callable[[int, int], Sequence[int]]
 F = TypeVar("F", bound=Callable[..., Any])
@@ -43,16 +41,16 @@ F = TypeVar("F", bound=Callable[..., Any])
 
 @contextmanager
 def fusing_from(work: float) -> Iterator[None]:
-    token = _threshold.set(work)
+    token = threshold.set(work)
     try:
         yield
     finally:
-        _threshold.reset(token)
+        threshold.reset(token)
 
 
 def pays_off(work: float) -> bool:
     """Whether a fused function with this much work runs as a program."""
-    return not active_trace.get() and work >= _threshold.get()
+    return not active_trace.get() and work >= threshold.get()
 
 
 def all_axes(position: int, rank: int) -> Sequence[int]:
@@ -95,19 +93,23 @@ def fused(
     """
 
     def decorate(function: F) -> F:
-        @functools.wraps(function)
-        def call(*arguments: Any) -> Any:
-            if casting.active.get() is not None:  # no cached program may be traced with autocast on
-                return casting.call(call, "", arguments, {})
+        def run(*arguments: Any) -> Any:
             if trace := active_trace.get():
+                require(not trace.stands_for_eager or work(*arguments) < threshold.get())
                 returned = trace.looping_call(function, arguments) if loops else function(*arguments)
-            elif work(*arguments) < _threshold.get() or not (arrays := _host_arrays(arguments)):
+            elif work(*arguments) < threshold.get() or not (arrays := _host_arrays(arguments)):
                 returned = function(*arguments)
             else:
                 returned = _run(function, varying, arguments, arrays)
             if isinstance(returned, tuple):
                 return dispatch.laid_out(returned[0], order(*arguments)), *returned[1:]
             return dispatch.laid_out(returned, order(*arguments))
+
+        @functools.wraps(function)
+        def call(*arguments: Any) -> Any:
+            if casting.active.get() is not None:  # no cached program may be traced with autocast on
+                return casting.call(call, "", arguments, {})
+            return run(*arguments) if loops else shortcuts.call(run, arguments)
 
         return cast(F, call)
 
@@ -120,38 +122,53 @@ def setting(value: float, like: Tensor) -> Tensor:
 
 
 def update(
-    function: Callable[..., Sequence[Tensor]], arguments: Sequence[Any], targets: Sequence[int], work: int
+    function: Callable[..., Sequence[Tensor]], arguments: Sequence[Any], targets: tuple[int, ...], work: int
 ) -> None:
     """Writes the results of an element-wise function into the arguments at `targets`, off the tape.
 
     Arguments before the first target are settings; the rest are tensors of one shape.
     """
     trace = active_trace.get()
-    arrays = None if trace else _host_arrays(arguments)
-    in_place = arrays and all(arguments[each]._step is None and arrays[each].flags.writeable for each in targets)
-    is_small = work < _threshold.get()
-    values = replay.replayed(function, arguments) if in_place and is_small else None
-    if not arrays or not in_place or (is_small and values is None):
+    if trace or not _updated_on_host(function, arguments, targets, work):
         results = trace.pure_call(function, arguments) if trace else function(*arguments)
         for position, result in zip(targets, results, strict=True):
             arguments[position].copy_(result)
-        return
+
+
+def _updated_on_host(
+    function: Callable[..., Sequence[Tensor]], arguments: Sequence[Any], targets: tuple[int, ...], work: int
+) -> bool:
+    if (arrays := _host_arrays(arguments)) is None:
+        return False
     for position in targets:
+        if arguments[position]._step is not None or not arrays[position].flags.writeable:
+            return False
         arguments[position]._storage.before_write()
-    if values is None:
-        program = _updater_for(function, _given(arguments, arrays), tuple(targets))
+    if work >= threshold.get():
+        program = _updater_for(function, _given(arguments, arrays), targets)
         program.run([each for each in arrays if each is not None])
-    else:
+    elif values := replay.replayed(function, arguments):
         for position, value in zip(targets, values, strict=True):
             arrays[position][...] = value
+    else:
+        return False
     for position in targets:
         arguments[position]._storage.version += 1
+    return True
 
 
 def _host_arrays(arguments: Sequence[Any]) -> list[Any] | None:
     """Each tensor's array, with None for the other arguments; or None, if a tensor is on another device."""
-    values = [dispatch.value_of(each) if dispatch.is_tensor(each) else None for each in arguments]
-    return values if all(each is None or type(each) is np.ndarray for each in values) else None
+    arrays = []
+    for each in arguments:
+        array = None
+        if isinstance(each, TensorBase):
+            storage = each._storage
+            array = storage.data if each._step is None and storage.owner is None else dispatch.value_of(each)  # type: ignore[arg-type]
+            if type(array) is not np.ndarray:
+                return None
+        arrays.append(array)
+    return arrays
 
 
 class Operand(NamedTuple):
@@ -182,30 +199,24 @@ def _numbered_dim(number: int) -> Size:
     return dim(f"n{number}")
 
 
-class _Given(NamedTuple):
-    """A tensor in one call."""
-
-    type: TensorType
-    strides: tuple[int, ...]
-
-
 def _given(arguments: Sequence[Any], arrays: Sequence[Any]) -> tuple[Any, ...]:
+    """Each argument in one call. A tensor has its type and strides."""
     pairs = zip(arguments, arrays, strict=True)
-    return tuple([each if array is None else _Given(each._type, array.strides) for each, array in pairs])
+    return tuple([(each, None) if array is None else (each._type, array.strides) for each, array in pairs])
 
 
 def _described(given: Sequence[Any], varying: Varying, by_layout: bool = True) -> tuple[Any, ...]:
     """The signature of a call. Varying sizes that are equal in this call share a name."""
     names: dict[int, Size] = {}
-    described = list(given)
-    for position, each in enumerate(given):
-        if isinstance(each, _Given):
-            shape: list[Any] = list(each.type.shape)
+    described = [each for each, _ in given]
+    for position, (each, strides) in enumerate(given):
+        if strides is not None:
+            shape: list[Any] = list(each.shape)
             for axis in varying(position, len(shape)):
                 if shape[axis] > 1:
                     shape[axis] = names.setdefault(shape[axis], _numbered_dim(len(names)))
-            order = memory_order(each.type.shape, each.strides) if by_layout else tuple(range(len(shape)))
-            described[position] = Operand(TensorType(each.type.dtype, tuple(shape)), order)
+            order = memory_order(each.shape, strides) if by_layout else tuple(range(len(shape)))
+            described[position] = Operand(TensorType(each.dtype, tuple(shape)), order)
     return tuple(described)
 
 
@@ -217,9 +228,14 @@ def listed(results: Any) -> list[Any]:
     return list(results) if isinstance(results, tuple) else [results]
 
 
+def stored(array: Array, order: Sequence[int]) -> Array:
+    """The array as a program takes it."""
+    return np.asarray(array.transpose(order), None, "C")
+
+
 def wrapped(array: Array, order: Sequence[int] | None) -> Tensor:
     array = array if order is None else array.transpose(order)
-    array_type = TensorType(as_dtype(array.dtype), array.shape)
+    array_type = dispatch.type_for(array.dtype, array.shape)
     return dispatch.over(Storage(array, array_type), array_type)
 
 
@@ -261,6 +277,7 @@ class Forward:
         self.name = next(
             (each for each in signature if isinstance(each, str) and each in OPERATIONS), function.__name__.lstrip("_")
         )
+        self.operand_orders = [each.order for each in signature if isinstance(each, Operand)]
         self.several = isinstance(returned, tuple)
 
 
@@ -293,9 +310,8 @@ def _run(function: Callable[..., Any], varying: Varying, arguments: Sequence[Any
     """Of several results, only the first has a gradient."""
     try:
         forward = _forward_for(function, varying, _given(arguments, arrays))
-        pairs = zip(arrays, forward.signature, strict=True)
-        stored = [array.transpose(each.order) for array, each in pairs if array is not None]
-        results = list(map(wrapped, forward.program.run(stored), forward.orders))
+        inputs = list(map(stored, [each for each in arrays if each is not None], forward.operand_orders))
+        results = list(map(wrapped, forward.program.run(inputs), forward.orders))
     except Error:
         with fusing_from(math.inf):  # raises it again with the real sizes, where the program says n0 and n1
             function(*arguments)
@@ -310,5 +326,5 @@ def _run(function: Callable[..., Any], varying: Varying, arguments: Sequence[Any
             if forward.is_relu:  # it has the same gradient at its result, so its operand can go
                 arguments = [results[0], *arguments[1:]]
             kept = (*arguments, results[0] if forward.keeps_result else None)
-            record.saved = [tape.Saved(each) if dispatch.is_tensor(each) else None for each in kept]
+            record.saved = [tape.Saved(each) if isinstance(each, TensorBase) else None for each in kept]  # type: ignore[arg-type]
     return tuple(results) if forward.several else results[0]

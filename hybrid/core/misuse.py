@@ -7,7 +7,7 @@ import inspect
 from collections.abc import Callable
 from typing import Any
 
-from hybrid.core import casting, dispatch, tape
+from hybrid.core import casting, dispatch, shortcuts, tape
 from hybrid.ir.base.dtypes import is_number
 from hybrid.ir.base.errors import ArgumentError, AutogradError, DTypeError, Error, ShapeError
 
@@ -20,6 +20,16 @@ _SPELLINGS = {
 }
 # Older scripts give these their factor by position, before the tensors: its keyword, and the count of arguments.
 _FACTOR_FIRST = {"add": ("alpha", 3), "sub": ("alpha", 3), "addcmul": ("value", 4), "addcdiv": ("value", 4)}
+# The functions of these modules depend on their arguments alone, and most give new tensors. So they may take shortcuts.
+_PURE = frozenset(
+    [f"hybrid.ops.{name}" for name in (
+        "bessel", "contractions", "einsum", "elementary", "error_functions", "gamma_functions", "indexing", "matrices",
+        "pointwise", "products", "reductions", "running", "scattering", "searching", "statistics",
+    )]
+    + [f"hybrid.nn.functional.{name}" for name in (
+        "activations", "dense", "losses", "margins", "norms", "pixels", "pooling", "resampling", "windows",
+    )]
+)  # fmt: skip
 
 
 def explain_misuse(namespace: dict[str, Any]) -> None:
@@ -34,6 +44,7 @@ def explain_misuse(namespace: dict[str, Any]) -> None:
 def explaining(function: Callable[..., Any], name: str) -> Callable[..., Any]:
     """Other spellings are translated before the call. The rest is examined only once it has failed."""
     factor, count = _FACTOR_FIRST.get(name.rstrip("_"), ("", 0))
+    is_pure = function.__module__ in _PURE and not name.endswith("_")
 
     @functools.wraps(function)
     def call(*args: Any, **options: Any) -> Any:
@@ -52,7 +63,7 @@ def explaining(function: Callable[..., Any], name: str) -> Callable[..., Any]:
                 return _written(name, out, call(*args, **options))
         try:
             if casting.active.get() is None:
-                return function(*args, **options)
+                return shortcuts.call(function, args, options) if is_pure else function(*args, **options)
             return casting.call(function, name, args, options)
         except (AttributeError, TypeError) as error:
             if count and len(args) == count and is_number(args[1]) and not options:

@@ -23,6 +23,8 @@ Key: TypeAlias = "tuple[Tensor | slice, ...]"
 
 def write(target: Tensor, value: Tensor) -> Tensor:
     """Sets the target's elements to `value`, broadcast and converted."""
+    if _written_plainly(target, value):
+        return target
     if value._type.dtype is not target._type.dtype:
         value = dispatch.apply("cast", value, dtype=target._type.dtype)
     if gpu_tensors.holds(value) != gpu_tensors.holds(target):
@@ -42,6 +44,26 @@ def write(target: Tensor, value: Tensor) -> Tensor:
         trace.histories.setdefault(base, base._record)
     set_history(base, history)
     return target
+
+
+def _written_plainly(target: Tensor, value: Tensor) -> bool:
+    """Serves the usual write: to a whole host tensor, off the tape, of a number or a tensor of the same type."""
+    storage, (dtype, shape) = target._storage, value._type
+    if (
+        target._step is not None
+        or target._base is not None
+        or storage.owner is not None
+        or type(array := storage.data) is not np.ndarray
+        or (dtype, shape or target._type.shape) != target._type
+        or active_trace.get()
+        or (tape.grad_mode.get() and (target._record or dispatch.record_of(value)))
+        or type(elements := dispatch.value_of(value)) is not np.ndarray
+    ):
+        return False
+    storage.before_write()
+    _writable(array)[...] = elements
+    storage.version += 1
+    return True
 
 
 def write_at(target: Tensor, key: Key, value: Tensor, adds: bool = False) -> bool:

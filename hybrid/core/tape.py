@@ -122,16 +122,20 @@ class Saved:
 
     def check(self, operation: str) -> None:
         if self.alias._storage.version != self.version:
-            raise AutogradError(
-                f"a {self.alias._type} tensor that {operation} saved for its gradient was changed in place "
-                "afterwards; change a clone of it instead"
-            )
+            raise changed(self.alias._type, operation)
 
     def restore(self, operation: str, record: Record | None) -> Tensor:
         self.check(operation)
         tensor = self.alias.detach()
         tensor._record = record
         return tensor
+
+
+def changed(type: TensorType, operation: str) -> AutogradError:
+    return AutogradError(
+        f"a {type} tensor that {operation} saved for its gradient was changed in place afterwards; "
+        "change a clone of it instead"
+    )
 
 
 def freed(operation: str) -> AutogradError:
@@ -164,22 +168,26 @@ class Outlet(Record):
     __slots__ = ("position",)
 
     def __init__(self, call: Record, position: int) -> None:
-        super().__init__(call.name, [call])
-        self.position = position
+        self.name, self.parents, self.time, self.hooks, self.position = call.name, (call,), next(_clock), None, position
 
     def propagate(self, gradient: Tensor, wanted: Sequence[bool]) -> Sequence[Share]:
         return [Share(self.position, gradient)]
 
 
 def record(
-    op: str, operands: Sequence[Tensor], parents: Sequence[Record | None], attrs: Mapping[str, Any], result: Tensor
+    op: str,
+    operands: Sequence[Tensor],
+    types: tuple[TensorType, ...],
+    parents: Sequence[Record | None],
+    attrs: Mapping[str, Any],
+    result: Tensor,
 ) -> Record:
     entry = OperationRecord(op, parents)
-    entry.attrs, entry.types = attrs, tuple([operand._type for operand in operands])
+    entry.attrs, entry.types = attrs, types
     if op == "matmul":
-        entry.attrs = {**attrs, "transposed": tuple([_is_transposed(operand._step) for operand in operands])}
+        entry.attrs = {**attrs, "transposed": tuple([is_transposed(operand._step) for operand in operands])}
     elif op == "concat":
-        sizes = (each.shape[attrs["axis"]] for each in entry.types)
+        sizes = [each.shape[attrs["axis"]] for each in types]
         entry.attrs = {**attrs, "starts": tuple(itertools.accumulate(sizes, initial=0))}
     entry.saved = saved = {}
     if reads := READS.get(op):
@@ -190,8 +198,8 @@ def record(
     return entry
 
 
-def _is_transposed(step: ViewStep | None) -> bool:
-    return step is not None and step.op == "permute" and step.attrs["order"][-2] == len(step.attrs["order"]) - 1
+def is_transposed(step: ViewStep | None) -> bool:
+    return step is not None and step.op == "permute" and step.attrs["order"][-2:-1] == (len(step.source.shape) - 1,)
 
 
 def clear_gradients(leaves: Iterable[Tensor], set_to_none: bool) -> None:

@@ -156,6 +156,11 @@ def full(
     >>> hy.full((3,), 7)
     tensor([7, 7, 7])
     """
+    if type(fill_value) in (int, float) and dtype in (None, dtypes.float32, dtypes.float64) and not active_trace.get():
+        shape, own = as_shape([size]), dtype or (get_default_dtype() if type(fill_value) is float else dtypes.int64)
+        if min(shape, default=0) >= 0 and math.prod(shape) < _WORTH_ALIGNING:  # type: ignore[operator,type-var]
+            (array := np.empty(shape, own.numpy))[...] = dispatch.value_of(dispatch.scalar_tensor(fill_value, own))  # type: ignore[arg-type]
+            return _finished(dispatch.from_array(array), None, device, requires_grad)
     value = promoted(fill_value)[0] if dtype is None or dispatch.is_tensor(fill_value) else None
     if value is None:
         value = dispatch.scalar_tensor(fill_value, as_dtype(dtype))

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from hybrid.core import dispatch
+from hybrid.core import dispatch, shortcuts
 from hybrid.core.capture import note_effect
 from hybrid.core.traced_size import TracedFloat, TracedSize, TracedTest
 from hybrid.ir.base import dtypes
@@ -31,6 +31,7 @@ def set_default_dtype(d: DType) -> None:
         raise DTypeError(f"set_default_dtype: expected a floating-point type, got {d!r}")
     note_effect("setting the default type")
     _default = d
+    shortcuts.forget()
 
 
 def get_default_dtype() -> DType:

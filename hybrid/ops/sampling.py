@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING, Any
 
-from hybrid.core import devices, dispatch, fused, layout
+from hybrid.core import devices, dispatch, fused, layout, shortcuts
 from hybrid.core.devices import DeviceLike
 from hybrid.core.generator import Generator, next_key
 from hybrid.core.storage import Storage
@@ -28,8 +28,12 @@ def _draw(op: str, shape: Shape, dtype: DType, generator: Generator | None, devi
     if any(isinstance(size, int) and size < 0 for size in shape) or (isinstance(count, int) and count > _WORD):
         raise ShapeError(f"expected a shape of 0 to 2**32 elements for one random draw, got {list(shape)}")
     key = devices.moved(next_key(generator), device)
-    drawn = _random(key[:0].expand(count, 0), key, op, dtype).view(shape)
+    drawn = shortcuts.call(_drawn, (key, op, shape, dtype))
     return dispatch.over(Storage(dispatch.value_of(drawn), drawn._type, drawn._storage.owner), drawn._type)
+
+
+def _drawn(key: Tensor, op: str, shape: Shape, dtype: DType) -> Tensor:
+    return _random(key[:0].expand(product(shape), 0), key, op, dtype).view(shape)
 
 
 @fused.fused(lambda position, rank: () if position else (0,), lambda empty, *_: 8 * empty.shape[0])
@@ -155,16 +159,28 @@ def multinomial(
     if num_samples < 1 or (not replacement and num_samples > count):
         raise ArgumentError(f"multinomial: cannot draw {num_samples} of {count} with replacement={replacement}")
     weights = input.detach().to(float64 if _floating(input.dtype) is float64 else float32)
-    valid = (weights >= 0) & weights.isfinite() & ((weights > 0).sum(-1, True) >= (1 if replacement else num_samples))
-    weights = dispatch.checked(weights, valid, "multinomial: expected finite weights >= 0, and enough of them above 0")
-    if not replacement:  # exponential clocks ring in the order of successive draws
-        waits = -(1 - rand_like(weights, generator=generator)).log()
-        race = pointwise.where(weights > 0, weights.log() - waits.log(), -math.inf)
-        return reductions.argmax(race, -1, True) if num_samples == 1 else reductions.topk(race, num_samples).indices
-    ends = weights.cumsum(-1)
-    shape = (*input.shape[:-1], num_samples)
-    darts = (1 - rand(shape, generator=generator, dtype=weights.dtype, device=input.device)) * ends[..., -1:]
-    passed = creation.zeros(shape, dtype=int64, device=input.device)
+    if not replacement:
+        return shortcuts.call(_first_to_ring, (weights, rand_like(weights, generator=generator), num_samples))  # type: ignore[no-any-return]
+    noise = rand((*input.shape[:-1], num_samples), generator=generator, dtype=weights.dtype, device=input.device)
+    return shortcuts.call(_hit_by_darts, (weights, noise))  # type: ignore[no-any-return]
+
+
+def _checked_weights(weights: Tensor, least: int) -> Tensor:
+    valid = (weights >= 0) & weights.isfinite() & ((weights > 0).sum(-1, True) >= least)
+    return dispatch.checked(weights, valid, "multinomial: expected finite weights >= 0, and enough of them above 0")
+
+
+def _first_to_ring(weights: Tensor, noise: Tensor, count: int) -> Tensor:
+    """Exponential clocks ring in the order of successive draws."""
+    weights, waits = _checked_weights(weights, count), -(1 - noise).log()
+    race = pointwise.where(weights > 0, weights.log() - waits.log(), -math.inf)
+    return reductions.argmax(race, -1, True) if count == 1 else reductions.topk(race, count).indices
+
+
+def _hit_by_darts(weights: Tensor, noise: Tensor) -> Tensor:
+    count, ends = weights.shape[-1], _checked_weights(weights, 1).cumsum(-1)
+    darts = (1 - noise) * ends[..., -1:]
+    passed = creation.zeros(noise._type.shape, dtype=int64, device=weights.device)
     for bit in reversed(range(count.bit_length())):  # a binary search for how many ends lie below each dart
         further = (passed + (1 << bit)).clamp(max=count)
         passed = pointwise.where(ends.gather(-1, further - 1) < darts, further, passed)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hybrid.core import dispatch
+from hybrid.core import devices, dispatch
 from hybrid.core.capture import active_trace
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import bool_, int64
@@ -44,7 +44,8 @@ def _scattered(length: Size, index: Tensor, values: Tensor, combine: str) -> Ten
 def true_positions(mask: Tensor) -> Tensor:
     """Where a mask is true, as offsets in row-major order."""
     if not _is_traced(mask):
-        return creation.tensor(np.flatnonzero(dispatch.array_of(mask)), dtype=int64, device=mask.device)
+        found = dispatch.array_of(mask).ravel().nonzero()[0]
+        return devices.moved(dispatch.from_array(found.astype(np.int64, copy=False)), mask.device)
     flat = shapes.view(mask, mask._type.numel)
     count = size_of(flat.sum())
     slots = where(flat, flat.cumsum(0) - 1, dispatch.scalar_tensor(count, int64))

@@ -42,9 +42,6 @@ def extended(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tens
     if (before, after) == (0, 0):
         return x
     size = x._type.shape[axis]
-    if mode == "reflect" and dispatch.on_host(x) and before in range(1, size) and after in range(1, size):  # type: ignore[arg-type]
-        ends = shapes.strided(x, axis, before, before, -1), shapes.strided(x, axis, size - 2, after, -1)
-        return dispatch.apply("concat", ends[0], x, ends[1], axis=axis)  # NumPy picks single elements slowly
     index = dispatch.apply("iota", length=before + size + after) - before
     if mode == "replicate":
         index = index.maximum(0).minimum(size - 1)

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.core import devices, dispatch, fused, tape
+from hybrid.core import devices, dispatch, fused, gpu_tensors, tape
 from hybrid.core.capture import active_trace, outside_trace
 from hybrid.ir.base.dtypes import Array, float32, float64
 from hybrid.ir.base.errors import ArgumentError, ShapeError
@@ -117,7 +117,7 @@ class RuleOptimizer(Optimizer):
 
 
 def _kept_names(moments: Sequence[str], parameter: Tensor) -> Sequence[str]:
-    return moments if working_type(parameter.dtype) is parameter.dtype else (MASTER, *moments)
+    return moments if working_type(dtype := parameter._type.dtype) is dtype else (MASTER, *moments)
 
 
 def _update(optimizer: Optimizer, rule: Rule, group: Group, params: Sequence[Tensor]) -> None:
@@ -126,12 +126,12 @@ def _update(optimizer: Optimizer, rule: Rule, group: Group, params: Sequence[Ten
     with outside_trace():
         for parameter, state, kept in zip(params, states, names, strict=True):
             rule.prepare(group, state)
-            dtype = working_type(parameter.dtype)
+            dtype, on_gpu = working_type(parameter._type.dtype), gpu_tensors.holds(parameter)
             for name in kept:
-                if state.get(name) is None:
+                if (moment := state.get(name)) is None:
                     state[name] = zeros_like(parameter, dtype=dtype)
-                elif state[name].dtype is not dtype or state[name].device != parameter.device:
-                    state[name] = state[name].to(parameter.device, dtype)
+                elif moment._type.dtype is not dtype or gpu_tensors.holds(moment) != on_gpu:
+                    state[name] = moment.to(parameter.device, dtype)
 
     def cohorts() -> tuple[int, ...]:
         """For each parameter, the position of the first that has taken as many steps."""
@@ -149,8 +149,8 @@ def _update(optimizer: Optimizer, rule: Rule, group: Group, params: Sequence[Ten
         wide = any(params[at].dtype is float64 for at in members)
         numbers = _next_numbers(rule, group, [states[at] for at in members], wide)
         for at in members:
-            weight, tensors = params[at], (states[at][name] for name in names[at])
-            operands = (form, devices.moved(numbers, weight.device), weight, weight.grad, *tensors)
+            weight, tensors = params[at], map(states[at].get, names[at])
+            operands = (form, devices.moved_to(numbers, gpu_tensors.holds(weight)), weight, weight.grad, *tensors)
             function = rule.widened_update if MASTER in names[at] else rule.update
             fused.update(function, operands, (2, *range(4, len(operands))), work)
 

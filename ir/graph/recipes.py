@@ -24,6 +24,7 @@ Call: TypeAlias = Callable[..., Any]
 QUIET = Context()
 QUIET.run(np.seterr, all="ignore")
 _CHECK_INDICES = ("bounded", "take", "scatter")
+_FOLDED_ELEMENTS = 1 << 12  # a smaller value that depends on no input is computed once
 
 
 def call_for(op: str, types: Sequence[TensorType], attrs: Mapping[str, Any]) -> Call:
@@ -33,13 +34,17 @@ def call_for(op: str, types: Sequence[TensorType], attrs: Mapping[str, Any]) -> 
         return methodcaller("argmin" if attrs["smallest"] else "argmax", attrs["axis"], keepdims=True)
     if operation.kind == "composite":
         recipe = Recipe(body_of(op, types, attrs))
-        return _naming_errors(op, lambda *operands: recipe.steps(operands)[0])
+        return _naming_errors(op, lambda *operands: recipe.steps(*operands)[0])
     if op == "slice":
         return itemgetter(numpy_ops.region(**attrs))
     if op in ("reshape", "permute"):
         return methodcaller("reshape", attrs["shape"]) if op == "reshape" else methodcaller("transpose", attrs["order"])
     if op == "matmul" and not attrs and not types[0].dtype.is_half and len(types[0].shape) == 2:
         return np.matmul
+    if op == "div" and types[0].dtype.is_floating_point:
+        return np.divide
+    if op == "copy":
+        return methodcaller("copy")
     if op in ("sum", "max", "min"):
         return numpy_ops.reduction(op, types[0].dtype, types[0].shape, **attrs)
     call = partial(operation.run, **attrs) if attrs else operation.run
@@ -57,35 +62,34 @@ def _naming_errors(op: str, call: Call) -> Call:
 
 
 class Recipe:
-    """A graph of fixed sizes without control flow. Its results have the same bits as the interpreter's."""
+    """A graph of fixed sizes without control flow, as a Python function of one NumPy call to a line.
+
+    Its results have the same bits as the interpreter's. `steps` is for a caller that has silenced NumPy.
+    """
+
+    steps: Call
 
     def __init__(self, graph: Graph) -> None:
-        constants = [node for node in graph.nodes if node.op == "constant"]
-        computed = [node for node in graph.nodes if node.op not in ("input", "constant")]
-        slots = {node: slot for slot, node in enumerate((*graph.parameters, *constants, *computed))}
-        last_readers = {operand: node for node in computed for operand in node.inputs if operand not in graph.results}
-        self._constants = [node.weight.read() for node in constants]
-        self._results = [slots[node] for node in graph.results]
-        self._steps = [
-            (
-                call_for(node.op, [each.type for each in node.inputs], node.attrs),
-                [slots[each] for each in node.inputs],
-                [slots[each] for each in node.inputs if last_readers.get(each) is node],
-                not node.shape,
-            )
-            for node in computed
-        ]
+        names = {node: f"v{number}" for number, node in enumerate(graph.nodes)}
+        scope: dict[str, Any] = {"asarray": np.asarray}
+        last_readers = {each: node for node in graph.nodes for each in node.inputs if each not in graph.results}
+        lines = [f"def steps({', '.join(names[node] for node in graph.parameters)}):"]
+        for node in graph.nodes[len(graph.parameters) :]:
+            name, operands = names[node], [names[each] for each in node.inputs]
+            if node.op == "constant":
+                scope[name] = node.weight.read()
+                continue
+            call = call_for(node.op, [each.type for each in node.inputs], node.attrs)
+            if node.type.numel < _FOLDED_ELEMENTS and all(each in scope for each in operands):  # type: ignore[operator]
+                scope[name] = np.asarray(QUIET.copy().run(call, *map(scope.get, operands)))
+                continue
+            scope[f"make_{name}"], value = call, f"make_{name}({', '.join(operands)})"
+            lines.append(f"{name} = {value}" if node.shape else f"{name} = asarray({value})")
+            spent = {names[each] for each in node.inputs if last_readers.get(each) is node}
+            lines += [f"del {each}" for each in spent.difference(scope)]
+        results = (f"{names[node]}.copy()" if names[node] in scope else names[node] for node in graph.results)
+        exec("\n ".join([*lines, f"return [{', '.join(results)}]"]), scope)
+        self.steps = scope.pop("steps")
 
     def run(self, inputs: Sequence[Array]) -> list[Array]:
-        return QUIET.copy().run(self.steps, inputs)
-
-    def steps(self, inputs: Sequence[Array]) -> list[Array]:
-        """`run`, for a caller that has silenced NumPy."""
-        values: list[Any] = [*inputs, *self._constants]
-        value_at = values.__getitem__
-        for call, operands, spent, is_scalar in self._steps:
-            result = call(*map(value_at, operands))
-            values.append(np.asarray(result) if is_scalar else result)
-            for slot in spent:
-                values[slot] = None
-        return list(map(value_at, self._results))
+        return QUIET.copy().run(self.steps, *inputs)  # type: ignore[no-any-return]

@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
+from numpy.lib.stride_tricks import as_strided
 
 from hybrid.ir.base.dtypes import Array, DType, as_dtype
 from hybrid.ir.base.errors import OutOfRangeError
@@ -68,6 +68,15 @@ def region(starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) ->
     return (*slices, ...)
 
 
+def broadcast(x: Array, shape: Sequence[int]) -> Any:
+    if not (x.flags.c_contiguous and x.size):
+        return np.broadcast_to(x, shape)
+    strides = [0] * (len(shape) - x.ndim) + [step * (size != 1) for size, step in zip(x.shape, x.strides, strict=True)]
+    view = np.ndarray(shape, x.dtype, x, 0, strides)  # in a fifth of the time
+    view.setflags(False)
+    return view
+
+
 def slice_(x: Array, starts: Sequence[int], steps: Sequence[int], shape: Sequence[int]) -> Any:
     return x[region(starts, steps, shape)]
 
@@ -79,20 +88,28 @@ def place(base: Array, x: Array, starts: Sequence[int], steps: Sequence[int]) ->
 
 
 def window(x: Array, axis: int, length: int, stride: int, dilation: int) -> Any:
-    spans = np.moveaxis(sliding_window_view(x, (length - 1) * dilation + 1, axis), -1, axis + 1)
-    return spans[(slice(None),) * axis + (slice(None, None, stride), slice(None, None, dilation))]
+    count, step = (x.shape[axis] - (length - 1) * dilation - 1) // stride + 1, x.strides[axis]
+    shape = (*x.shape[:axis], count, length, *x.shape[axis + 1 :])
+    strides = (*x.strides[:axis], step * stride, step * dilation, *x.strides[axis + 1 :])
+    return as_strided(x, shape, strides, writeable=False)
 
 
 def reduction(op: str, dtype: DType, shape: Sequence[Any], axes: tuple[int, ...]) -> Callable[[Array], Any]:
     """A sum, max or min, for operands of one type."""
     if op != "sum":
         fold, start = (np.maximum, dtype.limits[0]) if op == "max" else (np.minimum, dtype.limits[1])
-        return lambda x: fold.reduce(x, axes, keepdims=True, initial=start)
+        return lambda x: fold.reduce(x, axes, None, None, True, start)
     # NumPy adds in plain order along all but a contiguous axis, which loses long float32 sums.
     own = dtype.numpy
-    if dtype.is_half or (dtype.is_floating_point and math.prod(shape[axis] for axis in axes) > _PLAIN_SUM_LIMIT):
-        return lambda x: np.add.reduce(x, axes, np.float64, keepdims=True).astype(own, copy=False)
-    return lambda x: np.add.reduce(x, axes, own, keepdims=True)
+    if not (dtype.is_half or (dtype.is_floating_point and math.prod(shape[axis] for axis in axes) > _PLAIN_SUM_LIMIT)):
+        return lambda x: np.add.reduce(x, axes, own, None, True)
+    in_pairs = not dtype.is_half and axes == tuple(range(len(shape) - len(axes), len(shape)))
+
+    def long_sum(x: Array) -> Any:
+        wide = own if in_pairs and x.flags.c_contiguous else np.float64
+        return np.add.reduce(x, axes, wide, None, True).astype(own, copy=False)
+
+    return long_sum
 
 
 def reducing(op: str) -> Callable[..., Any]:
@@ -109,12 +126,13 @@ def argsort(x: Array, axis: int, descending: bool, keep: int | None = None) -> A
         return np.take(argsort(x, axis, descending), range(keep), axis)
     x = _widened(x)
     if descending:
-        return x.shape[axis] - 1 - np.flip(argsort(np.flip(x, axis), axis, False), axis)
-    return np.argsort(x, axis, kind="stable").astype(np.int64, copy=False)
+        backwards = (slice(None),) * axis + (slice(None, None, -1),)
+        return x.shape[axis] - 1 - argsort(x[backwards], axis, False)[backwards]
+    return x.argsort(axis, "stable").astype(np.int64, copy=False)
 
 
 def _widened(x: Array) -> Array:
-    return x.astype(np.float32) if as_dtype(x.dtype).is_half else x
+    return x.astype(np.float32) if x.itemsize == 2 and as_dtype(x.dtype).is_half else x
 
 
 def matmul(a: Array, b: Array, dtype: DType | None = None, coarse: bool = False) -> Any:
@@ -140,7 +158,7 @@ def conv(
 ) -> Any:
     *kernel, group_channels, channels = weight.shape
     rank, taps = len(kernel), math.prod(kernel)
-    patches = np.pad(x, [(0, 0), *pads, (0, 0)], constant_values=fill or 0)
+    patches = np.pad(x, [(0, 0), *pads, (0, 0)], constant_values=fill or 0) if any(map(any, pads)) else x
     for axis in reversed(range(rank)):
         patches = window(patches, axis + 1, kernel[axis], strides[axis], dilations[axis])
     patches = patches.transpose(0, *range(1, 2 * rank, 2), *range(2, 2 * rank + 1, 2), -1)
@@ -173,7 +191,7 @@ def attend(scores: Array, values: Array, zero_nan_rows: bool = False, narrow: bo
 def take(x: Array, index: Array, axis: int) -> Any:
     index = bounded(index, x.shape[axis])
     if x.flags.c_contiguous or not index.ndim:
-        return np.take(x, index, axis)
+        return x.take(index, axis)
     return x[(slice(None),) * axis + (index,)]  # np.take would first copy all of it
 
 

@@ -89,7 +89,7 @@ PRIMITIVES: dict[str, Operation] = {
     ),
     "reshape": Operation("view", rules.reshape, lambda x, shape: x.reshape(shape)).taking(shape="size[]"),
     "permute": Operation("view", rules.permute, lambda x, order: x.transpose(order)).taking(order="count[]"),
-    "broadcast": Operation("view", rules.broadcast, lambda x, shape: np.broadcast_to(x, shape)).taking(shape="size[]"),
+    "broadcast": Operation("view", rules.broadcast, impl.broadcast).taking(shape="size[]"),
     "slice": Operation("view", rules.slice_, impl.slice_).taking(starts="size[]", steps="integer[]", shape="size[]"),
     # One axis becomes two: the sliding windows along it, and the positions inside a window.
     "window": Operation("view", rules.window, impl.window).taking(

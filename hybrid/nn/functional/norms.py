@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
-from hybrid.core import dispatch, fused, layout, tape
+from hybrid.core import dispatch, fused, layout, shortcuts, tape
 from hybrid.core.capture import active_trace
 from hybrid.core.traced_size import as_shape
 from hybrid.ir.base.errors import ArgumentError, ShapeError
@@ -145,9 +145,17 @@ def batch_norm(
     output, mean, variance = _batch_norm(input, weight, bias, axes, _epsilon(eps, input))
     if running_mean is not None and running_var is not None:
         with tape.recording(False):
-            running_mean += (mean - running_mean) * momentum
-            running_var += (variance * count / (count - 1) - running_var) * momentum
+            moved = shortcuts.call(_moved, (running_mean, running_var, mean, variance, count, momentum))
+            running_mean.copy_(moved[0])
+            running_var.copy_(moved[1])
     return output
+
+
+def _moved(
+    old_mean: Tensor, old_variance: Tensor, mean: Tensor, variance: Tensor, count: Any, momentum: float | Tensor
+) -> tuple[Tensor, Tensor]:
+    unbiased = variance * count / (count - 1)
+    return old_mean + (mean - old_mean) * momentum, old_variance + (unbiased - old_variance) * momentum
 
 
 @fused.fused(fused.all_but_channels, fused.many_passes, layout.like_image)

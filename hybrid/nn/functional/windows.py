@@ -69,13 +69,18 @@ def pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: float 
         raise ArgumentError(
             f"pad: expected 'constant', or with no value 'reflect', 'replicate' or 'circular': {mode!r}"
         )
-    result = input
+    return _with_own_elements(input, tuple(pairs), mode)
+
+
+@fused.fused(
+    fused.all_axes, fused.many_passes, lambda x, pairs, mode: None if mode == "circular" else layout.like_image(x)
+)
+def _with_own_elements(x: Tensor, pairs: spatial.Pads, mode: str) -> Tensor:
+    result = x
     for axis, (before, after) in enumerate(pairs):
         if (before, after) != (0, 0):
             result = _extended(result, axis, before, after, mode)
-    return dispatch.laid_out(
-        input.clone() if result is input else result, None if mode == "circular" else layout.like_image(input)
-    )
+    return x.clone() if result is x else result
 
 
 def _extended(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
