@@ -23,6 +23,7 @@ from hybrid.ir.graph.interpreter import run_operation, walk
 from hybrid.ir.graph.nodes import Node
 from hybrid.ir.graph.recipes import QUIET, Call, call_for
 from hybrid.ir.ops.primitives import OPERATIONS
+from hybrid.runtime.cpu.recycling import recycled_empty
 from hybrid.runtime.gpu.resident import Resident
 
 if TYPE_CHECKING:
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 Scalar: TypeAlias = "Number | Sym | TracedSize"
 Value = TypeVar("Value")
 
+_WORTH_RECYCLING = 1 << 18  # bytes; the system would give such a result fresh pages, which are slow to touch
 _HELD_BY_ALL = 1 << 15  # no signed type of two bytes or more overflows below this
 _SIGNED_SCALARS = {each: TensorType(each, ()) for each in DTYPES.values() if each.itemsize > 1 and each.kind != "uint"}
 
@@ -235,7 +237,17 @@ def _eager_type(op: str, *types: TensorType, **attrs: Any) -> TensorType:
 @lru_cache(maxsize=4096)
 def _prepared(op: str, *types: TensorType, **attrs: Any) -> tuple[TensorType, Call]:
     """The result's type, and the function of host arrays."""
-    return infer(op, types, attrs), call_for(op, types, attrs)
+    result, call = infer(op, types, attrs), call_for(op, types, attrs)
+    if result.nbytes < _WORTH_RECYCLING or not (op == "concat" or isinstance(call, np.ufunc)):  # type: ignore[operator]
+        return result, call
+
+    def recycling(*arrays: Array) -> Any:
+        if not all(each.flags.c_contiguous for each in arrays):  # NumPy then chooses the result's layout
+            return call(*arrays)
+        out = recycled_empty(result.shape, result.dtype.numpy)  # type: ignore[arg-type]
+        return np.concatenate(arrays, attrs["axis"], out) if op == "concat" else call(*arrays, out)
+
+    return result, recycling
 
 
 def _view(source: Tensor, step: ViewStep, type: TensorType, value: Any) -> Tensor:

@@ -29,6 +29,7 @@ from hybrid.ir.base.types import TensorType, inverse_order
 from hybrid.ir.ops.primitives import OPERATIONS
 from hybrid.ir.passes.lowering import lower
 from hybrid.runtime.base.backend import Executable, Options
+from hybrid.runtime.cpu.recycling import recycled_empty
 from hybrid.runtime.pipeline import compile_graph
 
 if TYPE_CHECKING:
@@ -93,23 +94,24 @@ def fused(
     """
 
     def decorate(function: F) -> F:
-        def run(*arguments: Any) -> Any:
-            if trace := active_trace.get():
-                require(not trace.stands_for_eager or work(*arguments) < threshold.get())
-                returned = trace.looping_call(function, arguments) if loops else function(*arguments)
-            elif work(*arguments) < threshold.get() or not (arrays := _host_arrays(arguments)):
-                returned = function(*arguments)
-            else:
-                returned = _run(function, varying, arguments, arrays)
+        def laid_out(returned: Any, arguments: Sequence[Any]) -> Any:
             if isinstance(returned, tuple):
                 return dispatch.laid_out(returned[0], order(*arguments)), *returned[1:]
             return dispatch.laid_out(returned, order(*arguments))
+
+        def plainly(*arguments: Any) -> Any:
+            return laid_out(function(*arguments), arguments)
 
         @functools.wraps(function)
         def call(*arguments: Any) -> Any:
             if casting.active.get() is not None:  # no cached program may be traced with autocast on
                 return casting.call(call, "", arguments, {})
-            return run(*arguments) if loops else shortcuts.call(run, arguments)
+            if trace := active_trace.get():
+                require(not trace.stands_for_eager or work(*arguments) < threshold.get())
+                return laid_out(trace.looping_call(function, arguments), arguments) if loops else plainly(*arguments)
+            if work(*arguments) >= threshold.get() and (arrays := _host_arrays(arguments)):
+                return laid_out(_run(function, varying, arguments, arrays), arguments)
+            return plainly(*arguments) if loops else shortcuts.call(plainly, arguments)
 
         return cast(F, call)
 
@@ -230,7 +232,11 @@ def listed(results: Any) -> list[Any]:
 
 def stored(array: Array, order: Sequence[int]) -> Array:
     """The array as a program takes it."""
-    return np.asarray(array.transpose(order), None, "C")
+    array = array.transpose(order)
+    if array.flags.c_contiguous:
+        return array
+    (copy := recycled_empty(array.shape, array.dtype))[...] = array
+    return copy
 
 
 def wrapped(array: Array, order: Sequence[int] | None) -> Tensor:

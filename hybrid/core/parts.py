@@ -89,7 +89,9 @@ class _Unbinding(tape.Record):
         if len(totals) == self.count and axis < len(thin) - 1:
             joined = dispatch.apply("concat", *map(totals.__getitem__, range(self.count)), axis=axis)
             return [tape.Spare(dispatch.apply("reshape", joined, shape=whole))]
-        given = dispatch.apply("concat", *[dispatch.apply("reshape", g, shape=thin) for g in totals.values()], axis=axis)
+        given = dispatch.apply(
+            "concat", *[dispatch.apply("reshape", g, shape=thin) for g in totals.values()], axis=axis
+        )
         positions = dispatch.from_array(np.array(list(totals), np.int64))
         zeros = dispatch.apply("broadcast", dispatch.scalar_tensor(0, dtype), shape=whole)
         return [dispatch.apply("scatter", zeros, positions, given, axis=axis, combine="set")]

@@ -68,7 +68,7 @@ def call(function: Callable[..., Any], arguments: Sequence[Any], options: dict[s
             parents.append(parent)
         elif type(each) in _PLAIN:
             key.append(each)
-        elif (spelling := spelled(each)) is None:
+        elif (spelling := _spelled(each)) is None:
             break
         else:
             key.append(spelling)
@@ -84,7 +84,7 @@ def call(function: Callable[..., Any], arguments: Sequence[Any], options: dict[s
     return function(*arguments, **options) if options else function(*arguments)
 
 
-def spelled(value: Any) -> tuple[Any, ...] | None:
+def _spelled(value: Any) -> tuple[Any, ...] | None:
     """Equal only for values that mean the same, which 1, 1.0 and True do not, nor 0.0 and -0.0."""
     kind = type(value)
     if kind is float:
@@ -95,7 +95,7 @@ def spelled(value: Any) -> tuple[Any, ...] | None:
         value = value.start, value.stop, value.step
     elif not isinstance(value, tuple | list):
         return None
-    parts = tuple(map(spelled, value))
+    parts = tuple(map(_spelled, value))
     return None if None in parts else (kind, parts)
 
 

@@ -23,9 +23,8 @@ from hybrid.ops.promotion import converted
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
 
-_MOST_PLANS = 4096
-# For a shape and a key of numbers and slices, the arguments of `_sliced`.
-_plans: dict[Any, Any] = {}
+
+_BOUNDS = frozenset({int, type(None)})
 
 
 def _bound(value: Any, size: Size, step: int) -> Size | None:
@@ -103,9 +102,8 @@ def _parsed(x: Tensor, key: Any) -> list[Any]:
 
 def _basic_view(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
     """The view that the key's slices and integers pick, and the index tensors left for its axes."""
-    spelling = shortcuts.spelled(key)
-    if plan := spelling and _plans.get((x._type.shape, spelling)):
-        return _sliced(x, *plan), {}
+    if (view := _plain_view(x, key if type(key) is tuple else (key,))) is not None:
+        return view, {}
     extents = iter(x._type.shape)
     picks: list[tuple[Size, int, Size]] = []
     shape: list[Size] = []
@@ -136,18 +134,47 @@ def _basic_view(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
         sources.append((len(picks), step))
         picks.append((first, step, count))
         shape.append(count)
+    return _sliced(x, picks, tuple(shape), sources), indices
+
+
+def _plain_view(x: Tensor, key: tuple[Any, ...]) -> Tensor | None:
+    """`_basic_view` at fixed sizes, for the usual key: integers in range, slices without a step, None and `...`."""
+    extents: Any = x._type.shape
+    spare = len(extents) - len([each for each in key if each is not None and each is not ...])
+    if spare < 0 or Sym in map(type, extents):
+        return None
+    picks: list[Any] = []
+    shape, sources, has_ellipsis = [], [], False
+    for entry in key:
+        axis = len(picks)
+        if type(entry) is int and -extents[axis] <= entry < extents[axis]:
+            picks.append((entry % extents[axis], 1, 1))
+        elif type(entry) is slice and {type(entry.start), type(entry.stop)} <= _BOUNDS and entry.step is None:
+            start, stop, _ = entry.indices(extents[axis])
+            picks.append((start, 1, count := max(stop - start, 0)))
+            shape.append(count)
+            sources.append((axis, 1))
+        elif entry is None:
+            shape.append(1)
+            sources.append((axis, 0))
+        elif entry is ... and not has_ellipsis:
+            has_ellipsis, whole = True, extents[axis : axis + spare]
+            picks += [(0, 1, size) for size in whole]
+            shape += whole
+            sources += [(each, 1) for each in range(axis, len(picks))]
+        else:
+            return None
+    for axis in range(len(picks), len(extents)):
+        picks.append((0, 1, extents[axis]))
+        shape.append(extents[axis])
+        sources.append((axis, 1))
+    return _sliced(x, picks, tuple(shape), sources)
+
+
+def _sliced(x: Tensor, picks: Sequence[Any], shape: Shape, sources: Sequence[tuple[int, int]]) -> Tensor:
     starts, steps, counts = zip(*picks, strict=True) if picks else ((), (), ())
-    plan = {"starts": starts, "steps": steps, "shape": counts}, tuple(shape), sources
-    if spelling and not indices and Sym not in map(type, x._type.shape):
-        if len(_plans) > _MOST_PLANS:
-            _plans.clear()
-        _plans[x._type.shape, spelling] = plan
-    return _sliced(x, *plan), indices
-
-
-def _sliced(x: Tensor, attrs: dict[str, Any], shape: Shape, sources: Sequence[tuple[int, int]]) -> Tensor:
-    view = dispatch.apply("slice", x, **attrs)
-    if shape != attrs["shape"]:
+    view = dispatch.apply("slice", x, starts=starts, steps=steps, shape=counts)
+    if shape != counts:
         view = dispatch.apply("reshape", view, shape=shape)
         if layout.is_turned(x):
             strides = layout.strides_of(x)
