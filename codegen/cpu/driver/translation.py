@@ -9,6 +9,7 @@ from __future__ import annotations
 
 from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
+from itertools import takewhile
 from typing import Any, NamedTuple, assert_never
 
 from hybrid.codegen.cpu.counts import Count, Dims, Number, choose, counted, maximum, minimum
@@ -26,6 +27,7 @@ from hybrid.codegen.cpu.driver.bytecode import (
     Status,
     is_late,
 )
+from hybrid.codegen.cpu.schedules.openings import Opening
 from hybrid.codegen.cpu.schedules.schedule import SCRATCH_HEADER, Schedule, padded
 from hybrid.ir.base.errors import UnsupportedError
 from hybrid.ir.base.sizes import Size, as_atom
@@ -38,6 +40,7 @@ MAX_BUFFER_BYTES = 1 << 46
 _CYCLES_PER_THREAD = 4_000  # less work than this does not repay handing it over
 _CYCLES_PER_TASK = 40_000
 _TASKS_PER_THREAD = 8  # enough for the fast to relieve the slow, and few enough to keep each one's data warm
+_STEPS_AHEAD = 3  # past these, weights that were fetched early would have left the cache again
 _TYPICAL_DIM = 64
 _SMALL_BYTES = 1 << 16
 
@@ -47,7 +50,9 @@ class _Work(NamedTuple):
     units: Number
     tasks: Number
     scratch_bytes: Number
+    threads: Number
     parameters: tuple[Number, ...]
+    opening: Opening | None
 
 
 def translate(plan: Plan, schedules: Mapping[Step, Schedule]) -> Image:
@@ -166,10 +171,10 @@ class _Translator:
 
     def _entries(self, schedule: Sequence[Entry]) -> None:
         code = self.code
-        for entry in schedule:
+        for position, entry in enumerate(schedule, 1):
             match entry:
                 case Step():
-                    self._launch(entry)
+                    self._launch(entry, schedule[position : position + _STEPS_AHEAD])
                 case Assign(values):
                     first = code.row(map(self._value, values.values()))
                     for register, name in enumerate(values, first):
@@ -220,15 +225,15 @@ class _Translator:
         cycles = schedule.cycles(self.dims)
         worthwhile = maximum(cycles // _CYCLES_PER_THREAD, 1)
         sharing = 1 if worthwhile == 1 else minimum(worthwhile, self.threads)
-        units, scratch_bytes, parameters = schedule.launch(self.dims, sharing)
+        units, scratch_bytes, parameters, opening = schedule.launch(self.dims, sharing)
         rounds = choose(sharing > 1, maximum(minimum(cycles // sharing // _CYCLES_PER_TASK, _TASKS_PER_THREAD), 1), 1)
         scratch_bytes = SCRATCH_HEADER + (0 if scratch_bytes == 0 else (units > 0) * padded(scratch_bytes))
-        work = _Work(cycles, units, minimum(units, sharing * rounds), scratch_bytes, parameters)
-        if not any(map(is_late, (*work[:-1], *parameters))):
+        work = _Work(cycles, units, minimum(units, sharing * rounds), scratch_bytes, sharing, parameters, opening)
+        if not any(map(is_late, (*work[:-2], *parameters))):
             self.early_work[schedule] = work
         return work
 
-    def _launch(self, step: Step) -> None:
+    def _launch(self, step: Step, upcoming: Sequence[Entry]) -> None:
         code, schedule, zero = self.code, self.schedules[step], self.code.register(0)
         for node in step.written:
             self._make_room(node)
@@ -245,6 +250,8 @@ class _Translator:
             addresses.append((self.constants[-1][0], zero) if node.op == "constant" else self._address(node))
         addresses += [(self.functions[helper.symbol], zero) for helper in schedule.helpers]
         integers = [*(self.dims[atom.args[0]] for atom in step.kernel.dims), *work.parameters]
+        if schedule.streamed is not None:
+            integers += (work.threads, *self._first_weights(upcoming))
         arguments = [*addresses, *((code.register(each), zero) for each in integers)]
         if len(arguments) > MAX_ARGUMENTS:
             raise UnsupportedError(f"a kernel would need more than {MAX_ARGUMENTS} tensors and sizes")
@@ -252,6 +259,20 @@ class _Translator:
         code.body += (len(addresses), len(arguments), int(schedule.flushes_denormals))
         code.body += (code.register(work.units), code.register(work.tasks), *scratch)
         code.body += (register for pair in arguments for register in pair)
+
+    def _first_weights(self, upcoming: Sequence[Entry]) -> tuple[Number, ...]:
+        """The address and the `Opening` of the first of these steps to stream weights, if its sizes are known by now."""
+        for step in takewhile(lambda entry: isinstance(entry, Step), upcoming):
+            assert isinstance(step, Step)
+            schedule, sizes = self.schedules[step], (self.dims[atom.args[0]] for atom in step.kernel.dims)
+            if (
+                schedule.streamed is not None
+                and not any(map(is_late, sizes))
+                and (opening := self._work(schedule).opening)
+            ):
+                self.constants.append((register := self.code.new(), self.numbers[step], schedule.streamed))
+                return Count(self.code, register), *opening
+        return (0,) * (1 + len(Opening._fields))
 
     def _address(self, node: Node) -> tuple[int, int]:
         if node in self.offsets:

@@ -45,13 +45,13 @@ class LinesSchedule(ContractionSchedule):
     parameter_count = 0
     units_per_line = 1
 
+    def __init__(self, kernel: Kernel, target: Target) -> None:
+        super().__init__(kernel, target)
+        self.streamed, self.scratch_bytes = None, int(sum(self._scratch(_BLOCK_TILES * self.panels.rows)))
+
     @property
     def symbol(self) -> str:
         return f"{super().symbol}_lines"
-
-    @property
-    def scratch_bytes(self) -> int:
-        return int(sum(self._scratch(_BLOCK_TILES * self.panels.rows)))
 
     def source_of(self, f: Function, unit: Unit, part: Pass, right: Value) -> tuple[Value, int]:
         return right, 0

@@ -19,6 +19,7 @@ from hybrid.codegen.cpu.llvm.points import Point
 from hybrid.codegen.cpu.llvm.scalar_ops import memory_type
 from hybrid.codegen.cpu.schedules.denormals import may_flush
 from hybrid.codegen.cpu.schedules.epilogue import Epilogue
+from hybrid.codegen.cpu.schedules.openings import Opening
 from hybrid.codegen.cpu.schedules.schedule import Arrangement, Frame, Launch, Schedule, padded
 from hybrid.codegen.cpu.schedules.strips import strips_for
 from hybrid.codegen.cpu.schedules.tiles import Panels, TileCall, row_tiles
@@ -35,6 +36,7 @@ _PANEL_BYTES = 192 << 10  # of the right operand, at a time
 _BRIEF_PANEL_BYTES = 32 << 10  # one that is packed for only `_FEW_ROWS` stays in the first-level cache
 _FEW_ROWS = 96
 _RESIDENT_BYTES = 384 << 10  # a right operand this small stays in the cache from block to block
+_STREAMED_BYTES = 32 << 10
 _MAX_BLOCK_ROWS = 288
 _MAX_DEPTH_BLOCK = 2048
 _MAX_STRIPS_BYTES = 16 << 20  # for each thread; a deeper operand is read in place
@@ -52,6 +54,7 @@ class Unit(NamedTuple):
     sums: Value
     workspace: Value  # for a panel that is packed on the way
     left_stride: Int
+    ahead: tuple[Value, Int] | None = None  # what its last pass fetches, and how many bytes
 
 
 class Pass(NamedTuple):
@@ -85,6 +88,9 @@ class ContractionSchedule(Schedule):
             raise UnsupportedError("a product of narrow types needs constant weights")
         self.taps, self.depth = evaluate(extent(*anchor.taps), {}), extent(anchor.depth) // self.panels.group
         self.depth_block, self.tap_block = self._pass_size()
+        if (weights := self.weights) and not weights.batch:
+            is_large = self.taps * weights.depth * weights.columns * anchor.right.dtype.itemsize >= _STREAMED_BYTES
+            self.streamed = weights.slot if is_large else None
 
     @cached_property
     def epilogue(self) -> Epilogue:
@@ -125,7 +131,14 @@ class ContractionSchedule(Schedule):
             block_rows = choose(fits, padded(block_rows, math.lcm(panels.rows, self.strips.rows)), block_rows)
             by_panel, copied = (1 - fits) * by_panel, fits * self.strips.bytes_for(block_rows, depth)
         scratch = sum(self._scratch(block_rows)) + copied
-        return Launch(batch * ceildiv(rows, block_rows) * count, scratch, (block_rows, by_panel, copied))
+        blocks = ceildiv(rows, block_rows)
+        units, divisor = batch * blocks * count, threads * choose(by_panel, blocks, 1)
+        opening = Opening(units, divisor, count, self.taps * depth * panels.row_bytes, self._pass_bytes)
+        return Launch(units, scratch, (block_rows, by_panel, copied), opening)
+
+    @property
+    def _pass_bytes(self) -> int:
+        return self.tap_block * self.depth_block * self.panels.row_bytes
 
     def _scratch(self, block_rows: Any) -> tuple[Any, Any, Any]:
         """Bytes for a unit's table, sums and workspace."""
@@ -151,6 +164,15 @@ class ContractionSchedule(Schedule):
             rows = f.minimum(total_rows - block * block_rows, block_rows)
             point = origin.at_offset(anchor.batch, batch)
             unit = Unit(point, block * block_rows, rows, panel, table, sums, workspace, left_stride)
+            if frame.following:
+                stays = by_panel.ne(0) & (block + 1 < blocks)
+                upcoming = f.select(panel + 1 < panels, panel + 1, 0) * origin.size(self.taps * self.depth)
+                own = f.at(origin.buffers[anchor.right.tag], upcoming * self.panels.row_bytes, "i8")
+                units, own_bytes = (
+                    origin.size(extent(*anchor.batch)) * blocks * panels,
+                    f.select(stays, 0, self._pass_bytes),
+                )
+                unit = unit._replace(ahead=frame.following.after(number, units, own, own_bytes))
             with frame.unless_prepared(blocks * batch + block):
                 self._list_rows(f, unit)
                 if self.strips:
@@ -191,7 +213,12 @@ class ContractionSchedule(Schedule):
         one_pass = (self.depth, self.taps) == (self.depth_block, self.tap_block)
         # Between them, the tiles prefetch as many bytes as this pass reads, from where it ends.
         source, row_bytes = self.source_of(f, unit, part, right)
-        step = row_bytes // ceildiv(unit.rows, panels.rows) if row_bytes else 0
+        last_pass, steps, step = self.is_last(f, unit, part), part.taps * part.depth, 0
+        if row_bytes:
+            source, nbytes = f.at(source, row_bytes * steps, "i8"), row_bytes * steps
+            if unit.ahead:
+                source, nbytes = (f.select(last_pass, *pair) for pair in zip(unit.ahead, (source, nbytes), strict=True))
+            step = ceildiv(nbytes, ceildiv(unit.rows, panels.rows) * steps)
 
         def call(tile: Int, row: Int, height: Int) -> TileCall:
             return TileCall(
@@ -207,9 +234,7 @@ class ContractionSchedule(Schedule):
                 out=unit.sums if one_pass else f.at(unit.sums, row * panels.width, panels.element),
                 out_stride=panels.width,
                 accumulate=part.first_tap + part.first_k,
-                prefetch=f.at(source, (tile * step + row_bytes) * part.taps * part.depth, "i8")
-                if row_bytes
-                else source,
+                prefetch=f.at(source, tile * step * steps, "i8") if row_bytes else source,
                 prefetch_step=step,
             )
 
@@ -220,7 +245,6 @@ class ContractionSchedule(Schedule):
                 self.epilogue.prefetch(point, unit.first_row + row, panels.rows, unit.panel)
                 sums = panels.tiles[-1].multiply(f, call(row // panels.rows, row, panels.rows), panels.rows)
                 self.epilogue.from_registers(point, unit.first_row + row, unit.panel, sums)
-        last_pass = self.is_last(f, unit, part)
         for tile, row, height in row_tiles(f, unit.rows - done, panels.rows):
             place = point, unit.first_row + done + row, height, unit.panel
             with f.when(last_pass):

@@ -10,6 +10,7 @@ from typing import Any, ClassVar, NamedTuple, Protocol
 from hybrid.codegen.cpu.counts import Dims, Number, choose, counted, minimum
 from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, ceildiv, module
 from hybrid.codegen.cpu.llvm.points import Point
+from hybrid.codegen.cpu.schedules.openings import FOLLOWING_WORDS, Following, Opening
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.kernel.kernels import Kernel, Routine
@@ -46,6 +47,7 @@ class Launch(NamedTuple):
     units: Number
     scratch_bytes: Number = 0  # for each thread
     parameters: tuple[Number, ...] = ()
+    opening: Opening | None = None
 
 
 class Frame(NamedTuple):
@@ -57,6 +59,7 @@ class Frame(NamedTuple):
     scratch: Value
     parameters: Sequence[Value]
     helpers: Sequence[Value]
+    following: Following | None
 
     @contextmanager
     def unless_prepared(self, key: Int) -> Iterator[None]:
@@ -73,6 +76,7 @@ class Schedule(ABC):
 
     The function is `void (ptr addresses, ptr integers, i64 begin, i64 end, ptr scratch, ptr status)`.
     Addresses are the buffers, then the `helpers`; integers are the kernel's dims, then the launch's parameters.
+    With `streamed`, the slot of weights that come from memory panel by panel, a `Following` comes last.
     """
 
     parameter_count: ClassVar[int] = 0
@@ -81,6 +85,7 @@ class Schedule(ABC):
         self.kernel, self.target = kernel, target
         self.helpers: Sequence[Module] = ()
         self.flushes_denormals = False
+        self.streamed: int | None = None
 
     @property
     def symbol(self) -> str:
@@ -93,9 +98,12 @@ class Schedule(ABC):
         pointers = [f.get(addresses, slot, "ptr") for slot in range(buffers + len(self.helpers))]
         numbers = [f.get(integers, position) for position in range(len(dims) + self.parameter_count)]
         origin = Point(f, self.target, pointers[:buffers], status, dict(zip(dims, numbers, strict=False)))
-        self.emit(
-            f, Frame(origin, begin, end, f.at(scratch, SCRATCH_HEADER, "i8"), numbers[len(dims) :], pointers[buffers:])
-        )
+        following = None
+        if self.streamed is not None:
+            threads, weights, *opening = (f.get(integers, len(numbers) + n) for n in range(FOLLOWING_WORDS))
+            following = Following(threads, weights, Opening(*opening))
+        scratch = f.at(scratch, SCRATCH_HEADER, "i8")
+        self.emit(f, Frame(origin, begin, end, scratch, numbers[len(dims) :], pointers[buffers:], following))
         return module([(f, None)], self.target.vector_bytes)
 
     @abstractmethod

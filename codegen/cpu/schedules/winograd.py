@@ -26,6 +26,7 @@ from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, Variable, ceil
 from hybrid.codegen.cpu.llvm.points import Point
 from hybrid.codegen.cpu.llvm.scalar_ops import across_lanes
 from hybrid.codegen.cpu.schedules.contraction import ContractionSchedule, shared_evenly
+from hybrid.codegen.cpu.schedules.openings import Opening
 from hybrid.codegen.cpu.schedules.schedule import CACHE_LINE, Arrangement, Frame, Launch, padded
 from hybrid.codegen.cpu.schedules.tiles import Panels, TileCall, row_tiles
 from hybrid.codegen.cpu.schedules.weights import Panelled, constant_weights
@@ -332,6 +333,7 @@ class WinogradSchedule(SquaresSchedule):
     def __init__(self, kernel: Kernel, target: Target, side: int) -> None:
         super().__init__(kernel, target, side)
         self.packing = Transformed(self._panelled(), side)
+        self.position_bytes = self.channels * self.panels.row_bytes
 
     def arrangement(self, slot: int) -> Arrangement | None:
         return self.packing if slot == self.anchor.right.tag else None
@@ -344,7 +346,9 @@ class WinogradSchedule(SquaresSchedule):
         blocks = maximum(ceildiv(squares, max(min(cached, 4), sharing) * rows), 1)
         blocks = shared_evenly(blocks, ceildiv(squares, rows), self.panel_count, threads)
         size = maximum(ceildiv(squares, blocks), 1)
-        return Launch(ceildiv(squares, size) * self.panel_count, sum(self._scratch(size)), (size,))
+        units = ceildiv(squares, size) * self.panel_count
+        opening = Opening(units, threads, self.panel_count, self.positions * self.position_bytes, self.position_bytes)
+        return Launch(units, sum(self._scratch(size)), (size,), opening)
 
     def emit(self, f: Function, frame: Frame) -> None:
         origin, (size,), panels = frame.origin, frame.parameters, self.panels
@@ -363,14 +367,26 @@ class WinogradSchedule(SquaresSchedule):
                     f.put(table, square, own := f.at(inputs, square * self.inputs_stride, "float"))
                     self._transform_input(f, origin, block * size + square, packed, own)
             tile_function = panels.tile_for(frame.helpers, panels.columns_of(origin, self.anchor.column, panel)[1])
-            step = panels.row_bytes // ceildiv(count, panels.rows)
+            upcoming = f.select(f.compare("slt", panel + 1, self.panel_count), panel + 1, 0) * self.positions
+            last: tuple[Value, Int] = (
+                f.at(packed.transformed, upcoming * self.position_bytes, "i8"),
+                self.position_bytes,
+            )
+            if frame.following:
+                last = frame.following.after(
+                    unit, ceildiv(origin.size(self.squares.count), size) * self.panel_count, *last
+                )
             for position in f.loop(0, self.positions):
-                first_row = (panel * self.positions + position) * self.channels
-                right = f.at(packed.transformed, first_row * panels.width, "float")
+                right = f.at(packed.transformed, (panel * self.positions + position) * self.position_bytes, "i8")
+                goes_on = position + 1 < self.positions
+                source = f.select(goes_on, f.at(right, self.position_bytes, "i8"), last[0])
+                step = ceildiv(
+                    f.select(goes_on, self.position_bytes, last[1]), ceildiv(count, panels.rows) * self.channels
+                )
                 for tile, row, height in row_tiles(f, count, panels.rows):
                     left = (f.at(table, row, "ptr"), 1, 1, self.channels, position * self.channels, 1)
                     out = f.at(sums, row * self.sums_stride + position * panels.width, "float")
-                    ahead = f.at(right, (tile * step + panels.row_bytes) * self.channels, "i8")
+                    ahead = f.at(source, tile * step * self.channels, "i8")
                     f.call(
                         tile_function,
                         *TileCall(height, *left, right, panels.width, out, self.sums_stride, 0, ahead, step),
