@@ -4,10 +4,15 @@ import numpy as np
 import pytest
 
 import hybrid as hy
+from hybrid.codegen.wgsl.language.module import Target
+from hybrid.codegen.wgsl.passes.preparation import PASSES
 from hybrid.codegen.wgsl.schedules import choice
 from hybrid.codegen.wgsl.schedules.contraction import Tile
 from hybrid.core import dispatch
+from hybrid.ir.base.sizes import evaluate
 from hybrid.ir.graph.interpreter import interpret
+from hybrid.ir.passes.lowering import lower
+from hybrid.ir.plan.fusion import fuse
 from hybrid.nn import functional as F
 from hybrid.runtime.gpu.device import shared_device
 from tests.gpu.support import assert_close, check, counting, floats
@@ -50,6 +55,20 @@ def test_every_tile_with_ragged_edges(tile, monkeypatch):
     assert uses(program, str(tile))
     x = floats(3, 70)
     assert_close(program(x), np.maximum(x @ weights.numpy() + bias.numpy(), 0))
+    check(hy.matmul, floats(5, 9, 8), floats(5, 8, 37), dynamic=[{0: "batch", 1: "rows"}, {0: "batch"}])
+
+
+@pytest.mark.parametrize("busy_threads", [1 << 7, 1 << 12, 1 << 15])
+def test_few_rows_leave_no_invocation_idle(busy_threads):
+    """A product takes its share of the invocations that 1,024 rows take in the same tiles."""
+    weights = hy.tensor(floats(32, 1024))
+    plan = fuse(lower(hy.trace(lambda x: x @ weights, floats(2, 32), dynamic=[{0: "rows"}]), own=PASSES), 7)
+    (kernel,) = (step.kernel for step in plan.steps)
+    shaders = choice.generate(kernel, Target(busy_threads, 1 << 27), [1] * len(kernel.buffers))
+    for rows in (1, 4, 16, 24, 136):
+        shader = next(shader for suits, shader in shaders if evaluate(suits, {"rows": rows}) >= 0)
+        few, many = (evaluate(shader.workgroups, {"rows": count}) for count in (rows, 1024))
+        assert few == many * rows // 1024
 
 
 @sizes([(1, 64, 36), (5, 7, 3), (130, 36, 68)], [(2, 1, 1), (33, 517, 131), (4, 0, 4), (3, 20_000, 5)])

@@ -11,6 +11,7 @@ from hybrid.codegen.wgsl.language.scope import Scope, power_of_two_within
 from hybrid.codegen.wgsl.language.writer import plus, times
 from hybrid.codegen.wgsl.schedules import blocks
 from hybrid.codegen.wgsl.schedules.blocks import Block, block_named
+from hybrid.codegen.wgsl.schedules.grid import Grid
 from hybrid.ir.base.dtypes import float32
 from hybrid.ir.base.sizes import Atom, ceildiv
 from hybrid.ir.kernel.expressions import Expr
@@ -46,20 +47,19 @@ def _team(anchor: Attention, busy_threads: int) -> _Team:
 def emit_attention(module: Module, anchor: Attention) -> None:
     _declare_functions(module, anchor)
     scope, team, positions = Scope(module), _team(anchor, module.target.busy_threads), extent(anchor.position)
-    row_tiles = ceildiv(extent(anchor.row), 4 * _THREADS // team.size)
-    column_tiles = ceildiv(extent(anchor.column), 4 * team.across * team.owned)
+    extents = extent(*anchor.batch), extent(anchor.row), extent(anchor.column)
+    grid = Grid(*extents, 4, 4 * team.across * team.owned, _THREADS // team.size)
     row_values = module.shared("row_values", "vec4<f32>", _THREADS)
     lines = module.shared("lines", "vec4<f32>", 4 * _THREADS)
-    with scope.entry(f"attention by teams of {team.size}", extent(*anchor.batch) * row_tiles * column_tiles, _THREADS):
-        rest, row_tile = scope.split("group", scope.size(row_tiles))
-        batch, column_tile = scope.split(rest, scope.size(column_tiles))
-        module.line(f"let batch = {batch};")
+    with scope.entry(f"attention by teams of {team.size}", grid.workgroups, _THREADS):
+        row, first_column, exists = grid.place(module, f"thread / {team.size}")
         module.line(f"let member = thread & {team.size - 1};")
         module.line("let leader = thread - member;")
-        module.line(f"let row = 4 * ({row_tile} * {_THREADS // team.size} + thread / {team.size});")
+        module.line(f"let row = {row};")
         layer, x = (module.let("at", text) for text in scope.split("member", str(team.across)))
-        first_quad = plus(times(column_tile, team.owned * team.across), x)
-        columns = [module.let("column", times(plus(first_quad, n * team.across), 4)) for n in range(team.owned)]
+        columns = [
+            module.let("column", plus(first_column, times(x, 4), 4 * n * team.across)) for n in range(team.owned)
+        ]
         # The lanes of `peak` and `mass` are the team's four rows.
         module.line("var peak = vec4(-infinity());")
         module.line("var mass = vec4<f32>();")
@@ -76,7 +76,7 @@ def emit_attention(module: Module, anchor: Attention) -> None:
         module.assign("mass", " + ".join(_from_each_member(module, team, row_values, "mass")))
         for mix, column in zip(mixes, columns, strict=True):
             _share_block(module, lines, mix)
-            with module.loop("line", layer, "4", team.layers, 4) as line:
+            with module.when(exists), module.loop("line", layer, "4", team.layers, 4) as line:
                 first = module.let("first", f"{line} * {_THREADS} + leader + {x}")
                 total = " + ".join(lines.read(plus(first, n * team.across)) for n in range(team.layers))
                 module.line(f"finish(batch, row + {line}, {column}, {total}, mass[{line}]);")

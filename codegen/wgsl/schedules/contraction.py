@@ -13,6 +13,7 @@ from hybrid.codegen.wgsl.language.scope import Scope, is_multiple
 from hybrid.codegen.wgsl.language.writer import plus, times
 from hybrid.codegen.wgsl.schedules import blocks
 from hybrid.codegen.wgsl.schedules.blocks import Block
+from hybrid.codegen.wgsl.schedules.grid import Grid
 from hybrid.ir.base.sizes import Size, ceildiv
 from hybrid.ir.kernel.expressions import Expr
 from hybrid.ir.kernel.kernels import Contraction, extent
@@ -37,8 +38,18 @@ class Tile(NamedTuple):
         """The rows in one register block."""
         return min(self.rows, 4)
 
+    @property
+    def teams(self) -> int:
+        """Unless they share staged operands, the workgroup's lines of invocations each have a tile of their own."""
+        return 1 if self.staged else self.down
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """Of the results that one team computes."""
+        return self.rows * self.down // self.teams, self.columns * self.across
+
     def __str__(self) -> str:
-        shape = f"{self.rows * self.down}x{self.columns * self.across}"
+        shape = "x".join(map(str, self.shape))
         if self.staged:
             return f"{shape} tiles, staged in workgroup memory"
         return f"{shape} tiles, depth in {self.depth} parts" if self.depth > 1 else f"{shape} tiles"
@@ -55,9 +66,7 @@ class Operands:
     def __init__(self, module: Module, anchor: Contraction, tile: Tile) -> None:
         self.module, self.anchor, self.tile, self.dtype = module, anchor, tile, anchor.left.dtype
         self.rows, self.columns, self.quads = extent(*anchor.rows), extent(anchor.column), quad_count(anchor)
-        self._row_tiles = ceildiv(self.rows, tile.rows * tile.down)
-        self._column_tiles = ceildiv(self.columns, tile.columns * tile.across)
-        self.workgroups = extent(*anchor.batch) * self._row_tiles * self._column_tiles
+        self.grid = Grid(extent(*anchor.batch), self.rows, self.columns, *tile.shape, tile.teams)
         self._size = Scope(module).size
         self._declare_finish()
         self._declare_right()
@@ -92,25 +101,14 @@ class Operands:
             blocks.return_block(module, blocks.zero_lines_beyond(scope, self.dtype, block, anchor.depth, depth))
 
     def _declare_finish(self) -> None:
-        module, anchor, tile = self.module, self.anchor, self.tile
+        module, anchor, grid = self.module, self.anchor, self.grid
         with module.function(f"fn finish(batch: i32, row: i32, column: i32, product: {type_name(self.dtype, True)})"):
-            limits = (("row", self.rows, tile.rows * tile.down), ("column", self.columns, tile.columns * tile.across))
+            limits = (("row", self.rows, grid.height), ("column", self.columns, grid.width))
             with module.when(*(f"{at} < {self._size(end)}" for at, end, step in limits if not is_multiple(end, step))):
                 scope = Scope(module).at_flat(anchor.batch, "batch").at_flat(anchor.rows, "row")
                 scope = scope.at({anchor.column: "column"}, lanes=anchor.column)
                 scope.define(Expr("product", self.dtype), Value("product", True))
                 scope.store(module.kernel.stores)
-
-    def origin(self) -> tuple[str, str]:
-        """Names `batch`, and gives the first row and column of the workgroup's tile."""
-        scope, tile = Scope(self.module), self.tile
-        rest, row_tile = scope.split("group", scope.size(self._row_tiles))
-        batch, column_tile = scope.split(rest, scope.size(self._column_tiles))
-        self.module.line(f"let batch = {batch};")
-        return (
-            self.module.let("row", times(row_tile, tile.rows * tile.down)),
-            self.module.let("column", times(column_tile, tile.columns * tile.across)),
-        )
 
     def zeros(self) -> list[list[Block]]:
         """One invocation's totals: a block for each of its row blocks and column quads."""

@@ -45,8 +45,8 @@ def emit_staged(module: Module, anchor: Contraction, tile: Tile) -> None:
     threads, element = tile.across * tile.down, type_name(operands.dtype, True)
     widths = tile.rows * tile.down // 4, tile.columns * tile.across // 4
     lefts, rights = (_Stage(module.shared("stage", element, 4 * tile.depth * width), width) for width in widths)
-    with scope.entry(f"matmul in {tile}", operands.workgroups, threads):
-        first_row, first_column = operands.origin()
+    with scope.entry(f"matmul in {tile}", operands.grid.workgroups, threads):
+        first_row, first_column, _ = operands.grid.place(module, "0")
         y, x = (module.let("at", text) for text in scope.split("thread", str(tile.across)))
         fetches: dict[_Stage, Callable[[str, str], str]] = {
             lefts: lambda quad, block: f"left(batch, {first_row} + 4 * {block}, {quad})",
