@@ -6,6 +6,8 @@ import pytest
 from hypothesis import HealthCheck, settings
 
 import hybrid as hy
+from hybrid.codegen.wgsl.language.module import Module
+from tests.tint import tint
 
 settings.register_profile(
     "seeded", derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -26,6 +28,23 @@ def baseline_device():
     """Every test runs within the limits that WebGPU guarantees, whatever the adapter offers."""
     if hy.gpu.is_available():
         hy.gpu.select(baseline_limits=True)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def unchecked_shaders(tmp_path_factory):
+    """In CI, every shader that any test generates must pass a browser's compiler, after the last test."""
+    sources, finish = set(), Module.finish
+
+    def noted(module):
+        sources.add((shader := finish(module)).source)
+        return shader
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Module, "finish", noted)
+        yield sources
+    if sources and os.environ.get("CI") == "true":
+        with tint(tmp_path_factory.mktemp("tint")) as errors_of:
+            assert errors_of(sources) == []
 
 
 @pytest.fixture

@@ -40,6 +40,7 @@ class Adapter:
 
     @property
     def is_hardware(self) -> bool:
+        """Whether this is a real GPU, and no software driver."""
         return self.kind != "software"
 
 

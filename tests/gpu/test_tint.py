@@ -1,7 +1,5 @@
-"""Generated shaders pass Tint, the WGSL compiler of Chromium, which is stricter than wgpu's own."""
+"""Shaders for small and large devices pass Tint. In CI, `unchecked_shaders` adds all that other tests generate."""
 
-import os
-import shutil
 from dataclasses import replace
 from importlib.resources import files
 
@@ -26,53 +24,24 @@ from hybrid.text.gpu.weights import KINDS
 from tests.compiler.test_control import FUNCTIONS, INPUTS
 from tests.gpu.support import floats
 from tests.gpu.test_models import model_file
-from tests.inspection.conftest import missing
 from tests.op_table import OPS
 from tests.random_graphs import random_function
 from tests.text.test_gpu_runner import PLAIN, TURNS, random_tensor
+from tests.tint import tint
 
 pytestmark = pytest.mark.slow
 
 TARGETS = [Target(1 << 7, 128 << 20), Target(1 << 15, 128 << 20)]  # a software driver and a discrete GPU
 
-_FLAGS = [
-    "--no-first-run",
-    "--enable-unsafe-webgpu",
-    "--use-webgpu-adapter=swiftshader",
-    *(f"--disable-{name}" for name in ("quic", "background-networking", "component-update", "sync")),
-]
-_ERRORS_OF = """async (sources) => {
-    window.device ??= await (await navigator.gpu.requestAdapter()).requestDevice();
-    const errors = [];
-    for (const code of sources) {
-        device.pushErrorScope("validation");
-        const { messages } = await device.createShaderModule({ code }).getCompilationInfo();
-        const refusal = await device.popErrorScope();
-        const first = messages.find((message) => message.type === "error");
-        if (first) errors.push(`${first.message}: ${code.split("\\n")[first.lineNum - 1]}`);
-        else if (refusal) errors.push(refusal.message);
-    }
-    return errors;
-}"""
-
 
 @pytest.fixture(scope="module")
-def errors_of(tmp_path_factory):
-    """A function that gives Tint's first error for each shader that it refuses."""
-    from playwright.sync_api import sync_playwright
+def errors_of(tmp_path_factory, unchecked_shaders):
+    def check(sources):
+        unchecked_shaders.difference_update(sources)
+        return errors(sources)
 
-    if (path := shutil.which("chromium")) is None:
-        missing("there is no chromium on PATH")
-    (blank := tmp_path_factory.mktemp("tint") / "blank.html").write_text("")  # WebGPU is hidden from about:blank
-    environment = {name: value for name, value in os.environ.items() if not name.startswith("VK_")}
-    as_root = hasattr(os, "geteuid") and os.geteuid() == 0
-    with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(
-            executable_path=path, args=_FLAGS, env=environment, chromium_sandbox=not as_root
-        )
-        page = browser.new_context(offline=True).new_page()
-        page.goto(blank.as_uri())
-        yield lambda sources: sorted(set(page.evaluate(_ERRORS_OF, sorted(sources))))
+    with tint(tmp_path_factory.mktemp("tint")) as errors:
+        yield check
 
 
 def shaders_of(graph, half=False, pages=1):
