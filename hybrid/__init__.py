@@ -1,7 +1,6 @@
 """Train eagerly, ship compiled."""
 
 import importlib as _importlib
-import math as _math
 import os as _os
 from typing import TYPE_CHECKING as _TYPE_CHECKING
 from typing import Any as _Any
@@ -10,281 +9,35 @@ from typing import Any as _Any
 if not _os.path.isdir(_os.path.join(__path__[0], "ir")):
     __path__.append(_os.path.dirname(__path__[0]))
 
-from hybrid import autograd, cpu, cuda, gpu, random
-from hybrid import catalog as _catalog
 from hybrid import late_names as _late
-from hybrid.autograd.modes import enable_grad, inference_mode, is_grad_enabled, no_grad, set_grad_enabled
-from hybrid.compiler.compiling import compile
-from hybrid.compiler.program import Program
-from hybrid.core.devices import Device as device
-from hybrid.core.devices import get_default_device, set_default_device
-from hybrid.core.dispatch import is_tensor
-from hybrid.core.misuse import explain_misuse as _explain_misuse
-from hybrid.core.size import Size
-from hybrid.ir.base.dtypes import DType as dtype
-from hybrid.ir.base.dtypes import (
-    bfloat16,
-    float16,
-    float32,
-    float64,
-    int8,
-    int16,
-    int32,
-    int64,
-    uint8,
-    uint16,
-    uint32,
-    uint64,
-)
-from hybrid.ir.base.dtypes import bool_ as bool
-from hybrid.ir.base.errors import (
-    ArgumentError,
-    AutogradError,
-    DeviceError,
-    DTypeError,
-    Error,
-    FormatError,
-    OutOfRangeError,
-    ShapeError,
-    TraceError,
-    UnsupportedError,
-)
 from hybrid.ir.base.version import __version__ as __version__
-from hybrid.ir.graph.nodes import Graph
-from hybrid.ops.control import cond, while_loop
-from hybrid.ops.creation import (
-    arange,
-    as_tensor,
-    empty,
-    empty_like,
-    eye,
-    from_dlpack,
-    from_numpy,
-    full,
-    full_like,
-    linspace,
-    ones,
-    ones_like,
-    tensor,
-    zeros,
-    zeros_like,
-)
-from hybrid.ops.einsum import einsum
-from hybrid.ops.formats import Layout as layout
-from hybrid.ops.formats import (
-    channels_last,
-    channels_last_3d,
-    contiguous_format,
-    memory_format,
-    preserve_format,
-    sparse_coo,
-    strided,
-)
-from hybrid.ops.indexing import gather, index_select, repeat_interleave, scatter, scatter_add, where
-from hybrid.ops.matrices import diag, diagonal, tril, triu
-from hybrid.ops.pointwise import (
-    abs,
-    add,
-    addcdiv,
-    addcmul,
-    atan,
-    bitwise_and,
-    bitwise_left_shift,
-    bitwise_not,
-    bitwise_or,
-    bitwise_right_shift,
-    bitwise_xor,
-    ceil,
-    clamp,
-    clone,
-    cos,
-    div,
-    eq,
-    erf,
-    exp,
-    expm1,
-    floor,
-    floor_divide,
-    fmod,
-    ge,
-    gt,
-    isclose,
-    isfinite,
-    isinf,
-    isnan,
-    le,
-    lerp,
-    log,
-    log1p,
-    log2,
-    log10,
-    logical_and,
-    logical_not,
-    logical_or,
-    lt,
-    masked_fill,
-    maximum,
-    minimum,
-    mul,
-    nan_to_num,
-    ne,
-    neg,
-    pow,
-    reciprocal,
-    relu,
-    remainder,
-    round,
-    rsqrt,
-    sigmoid,
-    sign,
-    sin,
-    sqrt,
-    square,
-    sub,
-    tan,
-    tanh,
-    trunc,
-)
-from hybrid.ops.products import bmm, dot, matmul, mm, mv, outer
-from hybrid.ops.promotion import finfo, get_default_dtype, set_default_dtype
-from hybrid.ops.reductions import (
-    all,
-    allclose,
-    amax,
-    amin,
-    any,
-    argmax,
-    argmin,
-    argsort,
-    cumsum,
-    equal,
-    log_softmax,
-    logsumexp,
-    max,
-    mean,
-    min,
-    norm,
-    prod,
-    softmax,
-    sort,
-    std,
-    sum,
-    topk,
-    var,
-)
-from hybrid.ops.sampling import (
-    bernoulli,
-    multinomial,
-    normal,
-    rand,
-    rand_like,
-    randint,
-    randint_like,
-    randn,
-    randn_like,
-    randperm,
-)
-from hybrid.ops.selection import masked_select, nonzero, unique
-from hybrid.ops.shapes import (
-    broadcast_tensors,
-    cat,
-    chunk,
-    flatten,
-    flip,
-    movedim,
-    narrow,
-    permute,
-    reshape,
-    roll,
-    split,
-    squeeze,
-    stack,
-    t,
-    transpose,
-    unbind,
-    unflatten,
-    unsqueeze,
-)
-from hybrid.ops.tensor_types import (
-    BFloat16Tensor,
-    BoolTensor,
-    ByteTensor,
-    CharTensor,
-    DoubleTensor,
-    FloatTensor,
-    HalfTensor,
-    IntTensor,
-    LongTensor,
-    ShortTensor,
-    set_default_tensor_type,
-)
-from hybrid.random import Generator, get_rng_state, initial_seed, manual_seed, set_rng_state
-from hybrid.tensors import Tensor
 
-e, inf, nan, newaxis, pi = _math.e, _math.inf, _math.nan, None, _math.pi
-clip, concat = clamp, cat
-half, float, double, short, int, long = float16, float32, float64, int16, int32, int64
+_own_modules = {"codegen", "ir", "runtime", *(name.removesuffix(".py") for name in _os.listdir(__path__[0]))}
 
 if _TYPE_CHECKING:
-    from hybrid import grx, linalg, nn, optim, sparse, special, utils
     from hybrid import inspect as inspect
     from hybrid import onnx as onnx
     from hybrid import onnxruntime as onnxruntime
     from hybrid import text as text
-    from hybrid.compiler.steps.jit import jit
-    from hybrid.compiler.tracing import trace
-    from hybrid.training.checkpoints import load, save
-    from hybrid.training.fitting import History, fit
+    from hybrid.names import *  # noqa: F403
 
 
 def __getattr__(name: str) -> _Any:
-    if name in _catalog.FUNCTIONS:
-        return globals().setdefault(name, _catalog.function(name))
-    if name in _catalog.MODULES or name in _late.MODULES or name in _late.OPTIONAL_MODULES:
+    """Each name is imported on first use, so a process that only runs a kept program never loads tensors."""
+    if name in _late.MODULES or name in _late.OPTIONAL_MODULES:
         return _importlib.import_module(f"hybrid.{name}")
-    if name not in _late.NAMES:
-        raise AttributeError(f"module 'hybrid' has no attribute {name!r}")
-    globals()[name] = getattr(_importlib.import_module(f"hybrid.{_late.NAMES[name]}"), name)
-    return globals()[name]
+    if name in _late.NAMES:
+        return globals().setdefault(name, getattr(_importlib.import_module(f"hybrid.{_late.NAMES[name]}"), name))
+    if name not in _own_modules and (name == "__all__" or not name.startswith("__")):
+        for public, value in _importlib.import_module("hybrid.names").DEFINED.items():
+            globals().setdefault(public, value)
+        if name in (catalog := _importlib.import_module("hybrid.catalog")).FUNCTIONS:
+            globals().setdefault(name, catalog.function(name))
+        if name in globals():
+            return globals()[name]
+    raise AttributeError(f"module 'hybrid' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
     """Leaves out the internal packages, which importing made attributes."""
-    return [*__all__, *_late.OPTIONAL_MODULES, "__version__"]
-
-
-__all__ = [
-    "ArgumentError", "AutogradError", "DTypeError", "DeviceError", "Error", "FloatTensor", "FormatError", "Generator",
-    "Graph", "History", "LongTensor", "OutOfRangeError", "Program", "ShapeError", "Size", "Tensor", "TraceError",
-    "UnsupportedError", "abs", "add", "addcdiv", "addcmul", "all", "allclose", "amax", "amin", "any", "arange",
-    "argmax", "argmin", "argsort", "as_tensor", "atan", "autograd", "bernoulli", "bfloat16", "bitwise_and",
-    "bitwise_left_shift", "bitwise_not", "bitwise_or", "bitwise_right_shift", "bitwise_xor", "bmm", "bool",
-    "broadcast_tensors", "cat", "ceil", "chunk", "clamp", "clip", "clone", "compile", "concat", "cond", "cos", "cpu",
-    "cuda", "cumsum", "device", "diag", "diagonal", "div", "dot", "double", "dtype", "einsum", "empty", "empty_like",
-    "enable_grad", "eq", "equal", "erf", "exp", "expm1", "eye", "finfo", "fit", "flatten", "flip", "float", "float16",
-    "float32", "float64", "floor", "floor_divide", "fmod", "from_dlpack", "from_numpy", "full", "full_like", "gather",
-    "ge", "get_default_device", "get_rng_state", "gpu", "grx", "gt", "half", "index_select", "inf", "inference_mode",
-    "initial_seed", "int", "int8", "int16", "int32", "int64", "is_grad_enabled", "is_tensor", "isclose", "isfinite",
-    "isinf", "isnan", "jit", "le", "lerp", "linalg", "linspace", "load", "log", "log1p", "log2", "log10", "log_softmax",
-    "logical_and", "logical_not", "logical_or", "logsumexp", "long", "lt", "manual_seed", "masked_fill",
-    "masked_select", "matmul", "max", "maximum", "mean", "min", "minimum", "mm", "movedim", "mul", "multinomial", "mv",
-    "nan", "nan_to_num", "narrow", "ne", "neg", "nn", "no_grad", "nonzero", "norm", "normal", "ones", "ones_like",
-    "optim", "outer", "permute", "pi", "pow", "prod", "rand", "rand_like", "randint", "randint_like", "randn",
-    "randn_like", "random", "randperm", "reciprocal", "relu", "remainder", "repeat_interleave", "reshape", "roll",
-    "round", "rsqrt", "save", "scatter", "scatter_add", "set_default_device", "set_grad_enabled", "set_rng_state",
-    "sigmoid", "sign", "sin", "softmax", "sort", "split", "sqrt", "square", "squeeze", "stack", "std", "sub", "sum",
-    "t", "tan", "tanh", "tensor", "topk", "trace", "transpose", "tril", "triu", "trunc", "uint8", "uint16", "uint32",
-    "uint64", "unbind", "unflatten", "unique", "unsqueeze", "utils", "var", "where", "while_loop", "zeros",
-    "zeros_like",
-]  # fmt: skip
-__all__ += [
-    "BFloat16Tensor", "BoolTensor", "ByteTensor", "CharTensor", "DoubleTensor", "HalfTensor", "IntTensor",
-    "ShortTensor", "channels_last", "channels_last_3d", "contiguous_format", "e", "get_default_dtype", "layout",
-    "memory_format", "newaxis", "preserve_format", "set_default_dtype", "set_default_tensor_type", "short", "sparse",
-    "sparse_coo", "special", "strided",
-]  # fmt: skip
-__all__ += sorted(
-    {*_late.MODULES, *_late.NAMES, *_catalog.FUNCTIONS}.difference(__all__, ["_assert", "_standard_gamma"])
-)
-
-_explain_misuse(globals())
+    return [*__getattr__("__all__"), *_late.OPTIONAL_MODULES, "__version__"]

@@ -7,7 +7,7 @@ __all__ = ["default_isa", "default_threads", "supported_isas"]
 
 def supported_isas() -> tuple[str, ...]:
     """The values of `isa=` that this CPU can run, best first."""
-    from hybrid.runtime.cpu import host  # loads LLVM
+    from hybrid.runtime.cpu import host
 
     return tuple(target.isa for target in host.host_targets())
 

@@ -1,17 +1,25 @@
-"""Top-level names that are imported on first use, so that a process that only runs a stored model starts sooner."""
+"""Top-level names that are imported one by one. Those in `names.py` come all at once."""
 
 MODULES = (
     "accelerator",
     "amp",
+    "autograd",
     "backends",
+    "cpu",
+    "cuda",
     "distributed",
     "distributions",
+    "gpu",
     "grx",
+    "linalg",
     "mps",
     "multiprocessing",
     "nn",
     "optim",
+    "random",
     "serialization",
+    "sparse",
+    "special",
     "testing",
     "utils",
     "version",
@@ -21,6 +29,8 @@ MODULES = (
 OPTIONAL_MODULES = ("inspect", "onnx", "onnxruntime", "text", "vision")
 # Each name, and the module under `hybrid` that defines it.
 NAMES = {
+    "compile": "compiler.compiling",
+    "Program": "compiler.program",
     "jit": "compiler.scripting",
     "trace": "compiler.tracing",
     "load": "training.checkpoints",

@@ -8,11 +8,10 @@ from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
 
-from hybrid.compiler.compiling import compile
 from hybrid.compiler.program import Program, without_nests
-from hybrid.core.generator import seeded_key
 from hybrid.ir.base.errors import ArgumentError, UnsupportedError
-from hybrid.ir.graph.state import RANDOM_KEY
+from hybrid.ir.graph.ports import RANDOM_KEY
+from hybrid.runtime.model_copies import ITSELF, Copy
 
 PROGRAM_SUFFIXES = (".hyb", ".onnx", ".pt2")
 
@@ -31,7 +30,8 @@ def load_program(
 ) -> Program:
     """It takes and gives its tensors one by one, whatever nests the model had."""
     if path.suffix.lower() == ".onnx":
-        from hybrid.onnx.loading import load  # a saved program starts without the importer
+        from hybrid.compiler.compiling import compile  # a saved program starts without these
+        from hybrid.onnx.loading import load
 
         graph = load(path, sizes=sizes, shapes=shapes, seed=seed)
         precision = "float32" if precision is None else precision
@@ -41,6 +41,7 @@ def load_program(
     if path.suffix.lower() == ".pt2":
         if not find_spec("torch"):
             raise UnsupportedError(f"{path}: reading a .pt2 file needs PyTorch; pip install torch")
+        from hybrid.compiler.compiling import compile
         from hybrid.pytorch import archive
 
         graph, precision = archive.load(path, sizes or {}, shapes or {}), "float32" if precision is None else precision
@@ -50,6 +51,8 @@ def load_program(
     else:
         program = Program.load(path, device=device, isa=isa, threads=threads, precision=precision, trust=trust)
     if seed is not None and RANDOM_KEY in program.state:
+        from hybrid.core.generator import seeded_key
+
         program.state[RANDOM_KEY] = seeded_key(seed)
     return without_nests(program)
 
@@ -58,6 +61,8 @@ def files_of(path: Path) -> set[Path]:
     """A model's file, and those of its external data."""
     if path.suffix.lower() != ".onnx":
         return {path}
+    if copy := Copy.of(str(path.absolute())):
+        return {path, *(path.parent / location for location in copy.digests if location != ITSELF)}
     from hybrid.onnx.model import opened
 
     with opened(path) as model:

@@ -12,11 +12,12 @@ import math
 import os
 import reprlib
 import zlib
+from collections.abc import Callable
 from itertools import pairwise
 from pathlib import Path
 from typing import Any, NamedTuple
 
-import safetensors.numpy
+import numpy as np
 
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import FormatError
@@ -36,6 +37,8 @@ class Contents(NamedTuple):
 
 
 def write(path: Path, contents: Contents) -> None:
+    import safetensors.numpy
+
     program = json.dumps(contents.program, separators=(",", ":"))
     metadata = {"format": FORMAT, "version": VERSION, "crc32": _NO_CHECKSUM, "program": program}
     try:
@@ -57,7 +60,7 @@ def read(path: Path) -> Contents:
         entries, metadata = _header(text)
         pages = Pages(size - 8 - len(text))
         stream.readinto(pages.whole)
-    tensors = {name: _tensor(name, entry, pages) for name, entry in entries.items()}
+    tensors = {name: _tensor(name, entry, len(pages.whole), pages.part) for name, entry in entries.items()}
     spans = sorted(entry["data_offsets"] for entry in entries.values())
     if any(first[1] > second[0] for first, second in pairwise(spans)):
         raise FormatError("its header is damaged: two tensors overlap")
@@ -65,6 +68,14 @@ def read(path: Path) -> Contents:
     blank = text.replace(claimed, _CHECKSUM_KEY + _NO_CHECKSUM.encode(), 1)
     if metadata.get("crc32") != f"{zlib.crc32(pages.whole, zlib.crc32(start + blank)):08x}":
         raise FormatError("it was altered or damaged: its contents do not match its checksum")
+    return Contents(_parsed(metadata.get("program")), tensors)
+
+
+def read_again(content: memoryview) -> Contents:
+    """Bytes that `read` has accepted before, and that cannot change. The tensors are parts of them."""
+    end = 8 + int.from_bytes(content[:8], "little")
+    (entries, metadata), body = _header(bytes(content[8:end])), np.frombuffer(content[end:], np.uint8)
+    tensors = {name: _tensor(name, entry, len(body), lambda a, b: body[a:b]) for name, entry in entries.items()}
     return Contents(_parsed(metadata.get("program")), tensors)
 
 
@@ -96,16 +107,16 @@ def _header(text: bytes) -> tuple[dict[Any, Any], dict[str, Any]]:
     raise FormatError("it is a safetensors file without a program; hybrid.load reads weights and checkpoints")
 
 
-def _tensor(name: str, entry: Any, pages: Pages) -> Array:
+def _tensor(name: str, entry: Any, size: int, part: Callable[[int, int], Array]) -> Array:
     match entry:
         case {"dtype": str(code), "shape": list(shape), "data_offsets": [int(start), int(end)]} if (
             code in SAFETENSORS_TYPES
         ):
-            if end > len(pages.whole):
+            if end > size:
                 raise FormatError(f"it is truncated: it ends before its tensor {reprlib.repr(name)} does")
             dtype = SAFETENSORS_TYPES[code]
-            if len(shape) <= 32 and all(type(size) is int and size >= 0 for size in (*shape, start)):
-                fits = math.prod(size or 1 for size in shape) < 1 << 56
+            if len(shape) <= 32 and all(type(each) is int and each >= 0 for each in (*shape, start)):
+                fits = math.prod(each or 1 for each in shape) < 1 << 56
                 if fits and end - start == math.prod(shape) * dtype.itemsize and start % dtype.itemsize == 0:
-                    return pages.part(start, end).view(dtype.numpy).reshape(shape)
+                    return part(start, end).view(dtype.numpy).reshape(shape)
     raise FormatError(f"its header is damaged at the tensor {reprlib.repr(name)}")

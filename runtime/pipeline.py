@@ -4,15 +4,20 @@ from __future__ import annotations
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from hybrid.ir.base.errors import ArgumentError
-from hybrid.ir.graph.nodes import Graph
-from hybrid.ir.passes.lowering import AfterPass, NodeCounts, lower
 from hybrid.runtime.base.backend import Backend, Executable, Options
+
+if TYPE_CHECKING:
+    from hybrid.ir.graph.nodes import Graph
+    from hybrid.ir.passes.lowering import AfterPass
 
 
 def compile_graph(graph: Graph, options: Options) -> Executable:
     """The device is "cpu" or "gpu"."""
+    from hybrid.ir.passes.lowering import NodeCounts  # a kept program starts without the passes
+
     backend = _backend(options.device)
     options = backend.settle(options)
     counts = NodeCounts(graph)
@@ -29,6 +34,8 @@ def held_graph(graph: Graph, options: Options) -> Graph:
 
 def lowered(graph: Graph, options: Options, after_pass: AfterPass | None = None) -> Graph:
     """The graph after the shared passes and the device's own."""
+    from hybrid.ir.passes.lowering import lower
+
     return lower(graph, after_pass, _backend(options.device).passes(options))
 
 

@@ -2,11 +2,11 @@
 
 from __future__ import annotations
 
-import importlib
 import json
+import warnings
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 
+from hybrid.codegen.cpu.targets import ISAS
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError, FormatError, UnsupportedError
 from hybrid.ir.formats import read_graph, stripped, write_graph
@@ -15,6 +15,7 @@ from hybrid.ir.graph.state import initial_state
 from hybrid.runtime import hyb_file
 from hybrid.runtime.base.backend import Executable, Options
 from hybrid.runtime.base.files import PathLike, as_path
+from hybrid.runtime.cpu.trusted import trusted_executable
 from hybrid.runtime.pipeline import compile_graph, held_graph, with_device
 
 
@@ -31,7 +32,7 @@ def save(
     except FormatError as error:
         raise UnsupportedError(f"the graph is past what a saved program can hold: {error}") from None
     if options.device == "cpu":
-        from hybrid.runtime.cpu.stored_code import native_tensors  # loads LLVM
+        from hybrid.runtime.cpu.stored_code import native_tensors  # with the whole compiler
 
         isas = [str(options.isa)] if targets is None else targets
         tensors |= native_tensors(graph, options, isas)
@@ -44,32 +45,23 @@ def save(
     hyb_file.write(destination, hyb_file.Contents(stored, tensors))
 
 
-def load(
-    path: PathLike,
+def restored(
+    contents: hyb_file.Contents,
     device: str | None,
     isa: str | None,
     threads: int | None,
     precision: str | None,
     trust: bool,
 ) -> tuple[Graph, Executable, dict[str, Array]]:
-    """Reads what `Program.load` describes."""
-    if not isinstance(trust, bool):  # the text "false", from a setting, must not count as consent
-        raise ArgumentError(f"trust: expected True or False, got {trust!r}")
-    with ThreadPoolExecutor(1) as reader:
-        reading = reader.submit(hyb_file.read, as_path(path))
-        if device != "gpu":
-            importlib.import_module("hybrid.runtime.cpu.stored_code")  # takes as long as reading 100 MB
-    try:
-        stored, tensors = reading.result()
-        match stored:
-            case {"device": "cpu" | "gpu" as saved_device, "precision": str(saved_precision), "graph": document}:
-                graph = read_graph(document, tensors)
-                state = _present_state(graph, tensors)
-            case _:
-                raise FormatError("its program lacks a device, a precision or a graph")
-    except FormatError as error:
-        raise FormatError(f"cannot load {path}: {error}") from None
-    options = Options(saved_device if device is None else str(device), isa, threads, precision or "float32")
+    """What `Program.load` describes, from a file's contents."""
+    stored, tensors = contents
+    match stored:
+        case {"device": "cpu" | "gpu" as saved_device, "precision": str(saved_precision), "graph": document}:
+            graph = read_graph(document, tensors)
+            state = _present_state(graph, tensors)
+        case _:
+            raise FormatError("its program lacks a device, a precision or a graph")
+    options = Options(saved_device if device is None else device, isa, threads, precision or "float32")
     options = with_device(options, graph, {})
     if precision is None and options.device == saved_device:  # the narrow ones belong to one device each
         options = options._replace(precision=saved_precision)
@@ -77,12 +69,26 @@ def load(
         options = options._replace(precision=precision)
     for name in [name for name in tensors if name.startswith("weight.")]:
         del tensors[name]  # the graph has them, and lets each go once it is packed
-    if not trust or options.device != "cpu":
-        graph = held_graph(graph, options)
-        return graph, compile_graph(graph, options), state
-    from hybrid.runtime.cpu.stored_code import trusted_executable
+    if (wants_code := trust and options.device == "cpu") and (
+        stored_code := trusted_executable(graph, tensors, options)
+    ):
+        return graph, stored_code, state
+    graph = held_graph(graph, options)
+    executable = compile_graph(graph, options)
+    if wants_code:
+        held = ", ".join(each for each in ISAS if any(name.startswith(f"code.{each}.") for name in tensors))
+        warnings.warn(
+            f"the file has no machine code from this release of hybrid for {executable.options.isa} and "
+            f"{options.precision} on this system (it has code for {held or 'no target'}), so its graph was compiled",
+            stacklevel=5,
+        )
+    return graph, executable, state
 
-    return graph, trusted_executable(graph, tensors, options), state
+
+def graph_in(content: memoryview) -> Graph:
+    """Of a file that has loaded before."""
+    stored, tensors = hyb_file.read_again(content)
+    return read_graph(stored["graph"], tensors)
 
 
 def _present_state(graph: Graph, tensors: Mapping[str, Array]) -> dict[str, Array]:

@@ -33,7 +33,7 @@ LAYERS = """
     training grx serialization
     onnx model_files
     onnxruntime
-    text inspect serve cluster distributed vision cli __main__
+    names text inspect serve cluster distributed vision cli __main__
 """
 RANKS = {name: rank for rank, line in enumerate(LAYERS.splitlines()) for name in line.split()}
 

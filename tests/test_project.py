@@ -30,7 +30,7 @@ def test_every_package_is_installed():
 
 
 def test_importing_loads_no_heavy_dependency():
-    loaded = run(sys.executable, "-c", "import sys, hybrid; print(*sys.modules)", cwd=ROOT).split()
+    loaded = run(sys.executable, "-c", "import sys, hybrid; hybrid.Tensor; print(*sys.modules)", cwd=ROOT).split()
     assert "hybrid.ir.graph.nodes" in loaded
     assert {"llvmlite", "wgpu", "onnx", "ml_dtypes", "networkx", "torch"}.isdisjoint(loaded)
 

@@ -4,19 +4,21 @@ from __future__ import annotations
 
 from collections.abc import Callable, Mapping
 from functools import partial
-from typing import Any, overload
+from typing import TYPE_CHECKING, Any, overload
 
 import numpy as np
 
-from hybrid.compiler.dynamic_axes import Dynamic
 from hybrid.compiler.program import Program, compiled
-from hybrid.core.devices import Device
 from hybrid.core.nests import mapped
 from hybrid.core.torch_tensors import is_exported_program, is_torch_model
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.graph.nodes import Graph, bind_dims
 from hybrid.runtime.base.backend import Options
 from hybrid.runtime.pipeline import with_device
+
+if TYPE_CHECKING:
+    from hybrid.compiler.dynamic_axes import Dynamic
+    from hybrid.core.devices import Device
 
 _PYTORCH_HINTS = ("backend", "fullgraph", "mode", "options", "disable")
 
@@ -70,7 +72,7 @@ def compile(
         mapped((examples, kwargs), lambda each: shapes.append(tuple(each.shape)))
     elif device == "auto":
         shapes = [np.shape(each) for each in (*examples, *(kwargs or {}).values())]
-    dims = bind_dims(graph.inputs[: len(shapes)], {}, shapes)
+    dims = bind_dims(graph.inputs[: len(shapes)], {}, shapes) if shapes else {}
     return compiled(graph, with_device(Options(str(device), isa, threads, precision), graph, dims))
 
 

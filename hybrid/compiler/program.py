@@ -9,25 +9,25 @@ from typing import TYPE_CHECKING, Any, Self
 
 from hybrid.compiler.state import ProgramState
 from hybrid.compiler.strings import Vocabulary, as_called
-from hybrid.core import dispatch
-from hybrid.core.capture import active_trace, note_effect
-from hybrid.core.generator import KEY_TYPE, new_key
+from hybrid.compiler.tensor_side import tensor_side
 from hybrid.core.nests import NESTS, nests_in
-from hybrid.core.storage import Storage
+from hybrid.core.tensor_base import is_tensor
 from hybrid.core.torch_tensors import as_array, as_torch, is_torch_tensor
 from hybrid.ir.base.dtypes import Array, is_integer
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.base.text import Table
 from hybrid.ir.base.types import type_of
 from hybrid.ir.graph.interface import Labels
-from hybrid.ir.graph.nodes import Graph
-from hybrid.ir.graph.state import RANDOM_KEY, given_inputs, initial_state
-from hybrid.ir.plan.steps import Step
-from hybrid.runtime import saving
+from hybrid.ir.graph.ports import RANDOM_KEY
+from hybrid.runtime import loading
 from hybrid.runtime.base.backend import Executable, Options
-from hybrid.runtime.base.profile import Profile
 from hybrid.runtime.gpu.resident import Resident
-from hybrid.runtime.pipeline import compile_graph, held_graph
+from hybrid.runtime.kept_programs import LateGraph, compiled_or_found, outline
+
+if TYPE_CHECKING:
+    from hybrid.ir.graph.nodes import Graph
+    from hybrid.ir.plan.steps import Step
+    from hybrid.runtime.base.profile import Profile
 
 if TYPE_CHECKING:
     from hybrid.runtime.export.folder import Exported
@@ -43,16 +43,21 @@ class Program:
     A program can be copied, and pickled; unpickling compiles it again, through the kernel cache.
     """
 
-    def __init__(self, graph: Graph, executable: Executable, state: Mapping[str, Array] | None = None) -> None:
-        self._graph, self._executable, self._initial = graph, executable, initial_state(graph)
+    def __init__(
+        self, graph: Graph | LateGraph, executable: Executable, state: Mapping[str, Array] | None = None
+    ) -> None:
+        self._source, self._executable = graph, executable
         self.device, self.isa, self.threads, self.precision = executable.options
-        states = {state.output for state in graph.states}
-        interface, self._ports = graph.interface, given_inputs(graph)
-        outputs = [port for n, port in enumerate(graph.outputs) if n not in states]
+        self._ports, outputs, interface, self._initial = outline(graph)
+        self._interface = interface
         self.inputs, self.outputs = as_called(self._ports, interface), as_called(outputs, interface)
         self._vocabulary = Vocabulary(interface, self._ports, outputs) if interface.string_ports else None
         self._nests = nests_in(interface.metadata, *([port.name for port in each] for each in (self._ports, outputs)))
         self._hold(state or self._initial)
+
+    @property
+    def _graph(self) -> Graph:
+        return self._source() if isinstance(self._source, LateGraph) else self._source
 
     def _hold(self, values: Mapping[str, Array]) -> None:
         self._state = ProgramState(values, self.device == "gpu")
@@ -67,12 +72,12 @@ class Program:
     @property
     def metadata(self) -> dict[str, str]:
         """The keys and values that the model's ONNX file came with."""
-        return {key: text for key, text in self._graph.interface.metadata.items() if key != NESTS}
+        return {key: text for key, text in self._interface.metadata.items() if key != NESTS}
 
     @property
     def labels(self) -> dict[str, Labels]:
         """For each input or output that is a map in the model's ONNX file, the key of each column."""
-        return dict(self._graph.interface.labels)
+        return dict(self._interface.labels)
 
     @property
     def state(self) -> ProgramState:
@@ -91,6 +96,8 @@ class Program:
 
     def spawn(self) -> Self:
         """A program for another stream: the same code and weights, the initial state, and other random numbers."""
+        from hybrid.core.generator import KEY_TYPE, new_key
+
         values = dict(self._initial)
         if RANDOM_KEY in values and type_of(values[RANDOM_KEY]) == KEY_TYPE:
             values[RANDOM_KEY] = new_key()
@@ -130,22 +137,22 @@ class Program:
         values, new_strings = self._converted(given)
         results = self._executable.run(values) if self._run_directly else self._run_with_state(values)
         if self._vocabulary:
-            on_host = [_as_tensor(x).cpu().numpy() if type(x) is Resident else x for x in results]
+            on_host = [tensor_side().as_tensor(x).cpu().numpy() if type(x) is Resident else x for x in results]
             results = self._vocabulary.spelled(on_host, new_strings)
-        elif any(map(dispatch.is_tensor, given)):
-            results = [_as_tensor(result) for result in results]
+        elif any(map(is_tensor, given)):
+            results = [tensor_side().as_tensor(result) for result in results]
         elif any(map(is_torch_tensor, given)):
             results = [as_torch(result) for result in results]
         return results
 
     def _run_directly_with_state(self, *inputs: Any) -> Any:
-        if len(inputs) != len(self.inputs) or active_trace.get() or self._vocabulary:
+        if len(inputs) != len(self.inputs) or tensor_side().active_trace.get() or self._vocabulary:
             return None
         with (state := self._state)._lock:
             return self._executable.run_directly(*inputs, *state._values.values())
 
     def _run_with_state(self, values: list[Any]) -> list[Any]:
-        note_effect("calling a program with state")
+        tensor_side().note_effect("calling a program with state")
         with (state := self._state)._lock:
             return self._executable.run([*values, *state._values.values()])
 
@@ -160,6 +167,8 @@ class Program:
 
         By default a CPU program stores the code of its own `isa`. The file loads on any target either way.
         """
+        from hybrid.runtime import saving
+
         saving.save(self._graph, self._executable.options, path, targets, self._state.copy())
 
     def export(
@@ -199,7 +208,7 @@ class Program:
         With `trust=True` the file's machine code runs instead, if it fits this CPU and this release. That code
         can do whatever the process can, so trust only a file of your own.
         """
-        return Program(*saving.load(path, device, isa, threads, precision, trust))
+        return Program(*loading.load(path, device, isa, threads, precision, trust))
 
     def __copy__(self) -> Self:
         return self._with(self._state.copy())
@@ -230,7 +239,9 @@ class Program:
 
     def _converted(self, given: Sequence[Any]) -> tuple[list[Any], list[str]]:
         """The inputs of the executable, and the strings among them that the model does not know."""
-        values = [_value_of(x) if dispatch.is_tensor(x) else as_array(x) if is_torch_tensor(x) else x for x in given]
+        values = [
+            tensor_side().value_of(x) if is_tensor(x) else as_array(x) if is_torch_tensor(x) else x for x in given
+        ]
         values, new_strings = self._vocabulary.numbered(values) if self._vocabulary else (values, [])
         return list(map(self._executable.accept, self._ports, values)), new_strings
 
@@ -262,18 +273,4 @@ def without_nests(program: Program) -> Program:
 
 def compiled(graph: Graph, options: Options, state: Mapping[str, Array] | None = None) -> Program:
     """The program for a graph, on "cpu" or "gpu"."""
-    graph = held_graph(graph, options)
-    return Program(graph, compile_graph(graph, options), state)
-
-
-def _value_of(tensor: Any) -> Any:
-    if active_trace.get() is None:
-        return dispatch.value_of(tensor)
-    refusal = "a compiled program cannot be traced; call the model that it was made from"
-    return dispatch.revealed(tensor, dispatch.value_of, refusal)
-
-
-def _as_tensor(value: Any) -> Any:
-    if type(value) is Resident:
-        return dispatch.over(Storage(value, value.type), value.type)
-    return dispatch.from_array(value)
+    return Program(*compiled_or_found(graph, options), state)

@@ -8,12 +8,12 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.core import dispatch
-from hybrid.core.capture import note_effect
+from hybrid.compiler.tensor_side import tensor_side
+from hybrid.core.tensor_base import is_tensor
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
 from hybrid.ir.base.types import type_of
-from hybrid.ir.graph.nodes import Port
+from hybrid.ir.graph.ports import Port
 from hybrid.runtime.base.inputs import host_input
 from hybrid.runtime.cpu.memory import aligned_empty
 from hybrid.runtime.gpu.transfers import placed
@@ -35,7 +35,7 @@ class ProgramState(Mapping[str, Array]):
 
     def _read(self, names: Sequence[str]) -> dict[str, Array]:
         if names:
-            note_effect("reading a program's state")
+            tensor_side().note_effect("reading a program's state")
         with self._lock:
             values = {name: np.array(placed(self._values[name], False)) for name in names}
         for value in values.values():
@@ -74,7 +74,7 @@ class ProgramState(Mapping[str, Array]):
         if not isinstance(values, Mapping):
             raise ArgumentError(f"expected a mapping from names to values, got {type(values).__name__}")
         if values:
-            note_effect("setting a program's state")
+            tensor_side().note_effect("setting a program's state")
         checked = {name: self._own(self._checked(name, value)) for name, value in values.items()}
         with self._lock:
             self._values.update(checked)
@@ -84,7 +84,7 @@ class ProgramState(Mapping[str, Array]):
             raise ArgumentError(f"the program has no state {name!r}; it has {list(self._ports)}")
         port = self._ports[name]
         try:
-            array = host_input(port, dispatch.array_of(value) if dispatch.is_tensor(value) else value)
+            array = host_input(port, tensor_side().array_of(value) if is_tensor(value) else value)
         except (DTypeError, ShapeError) as error:
             raise type(error)(f"state{str(error).removeprefix('input')}") from None
         if array.shape != port.shape:

@@ -10,7 +10,7 @@ import numpy as np
 from hybrid.ir.base.dtypes import Array, string
 from hybrid.ir.base.errors import OutOfRangeError
 from hybrid.ir.graph.interface import Interface
-from hybrid.ir.graph.nodes import Port
+from hybrid.ir.graph.ports import Port
 from hybrid.runtime.base.inputs import host_input
 
 

@@ -17,7 +17,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 
-from hybrid.core.dispatch import is_tensor
+from hybrid.core.tensor_base import is_tensor
 from hybrid.core.torch_tensors import is_torch_tensor
 from hybrid.ir.base.errors import ArgumentError, FormatError
 

@@ -2,14 +2,21 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard
-
-from hybrid.core import tape
-from hybrid.core.storage import Storage, ViewStep
-from hybrid.ir.base.types import TensorType
+from importlib import import_module
+from typing import TYPE_CHECKING, Any, ClassVar, TypeGuard, cast
 
 if TYPE_CHECKING:
+    from hybrid.core import tape
+    from hybrid.core.storage import Storage, ViewStep
+    from hybrid.ir.base.types import TensorType
     from hybrid.tensors import Tensor
+
+
+class _NotImportedYet:
+    """Stands for `Tensor`, as `hybrid` imports nothing until it is used. Defining that class replaces it."""
+
+    def __get__(self, instance: object, owner: type) -> Any:
+        return import_module("hybrid.tensors").Tensor
 
 
 class TensorBase:
@@ -17,7 +24,7 @@ class TensorBase:
 
     __slots__ = ("__weakref__", "_base", "_grad", "_leaf", "_record", "_step", "_storage", "_type", "_viewed")
 
-    _concrete: ClassVar[type[Tensor]]
+    _concrete: ClassVar[type[Tensor]] = cast("Any", _NotImportedYet())
     _storage: Storage
     _step: ViewStep | None  # the last of the steps that lead from the storage to this view
     _type: TensorType

@@ -16,10 +16,11 @@ from hybrid.compiler.program import Program
 from hybrid.ir.base.errors import ArgumentError, DeviceError, UnsupportedError
 from hybrid.ir.graph.nodes import ancestors
 from hybrid.onnx import standard
-from hybrid.onnx.edges import is_setting, port_dtype
+from hybrid.onnx.declarations import port_dtype
+from hybrid.onnx.edges import is_setting
 from hybrid.onnx.known import NotKnownError
-from hybrid.onnx.loading import as_declared, specialised
 from hybrid.onnx.model import Model, parse_model
+from hybrid.onnx.specialising import as_declared, specialised
 from hybrid.onnx.survey import check_supported
 from hybrid.ops.creation import to_array
 

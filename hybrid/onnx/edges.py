@@ -11,15 +11,16 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import TypeAlias
 
 from hybrid.core import dispatch
-from hybrid.ir.base.dtypes import Array, DType, int64, string
+from hybrid.ir.base.dtypes import Array, int64, string
 from hybrid.ir.base.errors import FormatError, UnsupportedError
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.interface import Interface, Labels
 from hybrid.ir.graph.nodes import Node
-from hybrid.onnx.element_types import CODES, STRING, dtype_of
+from hybrid.onnx.declarations import Declared, item_name, lengths_name
+from hybrid.onnx.element_types import CODES, STRING
 from hybrid.onnx.known import import_trace
 from hybrid.onnx.labels import Maps, Strings, plain, strings
-from hybrid.onnx.model import Declared, Model
+from hybrid.onnx.model import Model
 from hybrid.onnx.operators.registry import Joined, Stacked, Value
 from hybrid.tensors import Tensor
 
@@ -27,24 +28,6 @@ _SETTING_ELEMENTS = 64
 
 # What is known of an input when importing. An array is a constant.
 Given: TypeAlias = "TensorType | list[TensorType] | Array | None"
-
-
-def item_name(sequence: str, position: int) -> str:
-    return f"{sequence}.{position}"
-
-
-def lengths_name(sequence: str) -> str:
-    return f"{sequence}.lengths"
-
-
-def port_dtype(declared: Declared) -> DType:
-    """Of a tensor, of a sequence's items, or of a map's values."""
-    if declared.element_type == STRING and declared.kind in ("tensor", "optional") and not declared.is_sequence:
-        return string
-    if declared.spelling.count("seq(") + declared.spelling.count("map(") > 1 or not declared.element_type:
-        kind = declared.spelling if declared.element_type else declared.kind or "value without a type"
-        raise UnsupportedError(f"the input {declared.name!r} is of the kind {kind}, which is not supported")
-    return dtype_of(declared.element_type)
 
 
 def is_setting(given: TensorType | Array) -> bool:

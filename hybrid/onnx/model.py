@@ -14,49 +14,17 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from hybrid.ir.base.errors import ArgumentError, FormatError, UnsupportedError
+from hybrid.onnx.declarations import About, Declared, Summary
 from hybrid.onnx.element_types import tensor_type_name, type_name
 from hybrid.onnx.limits import MAX_NESTING
-from hybrid.onnx.weights import Source, TensorProto, refuse_lfs_pointer
+from hybrid.onnx.weights import Source, TensorProto, may_read, refuse_lfs_pointer
 from hybrid.onnx.wire import Buffer, Message, TruncatedError
+from hybrid.runtime.model_copies import ITSELF, Copy
 
 _IR_VERSION_KEY = b"\x08"  # how every writer's ModelProto starts
 _ATTRIBUTE_TYPES = 15
 _TYPE_KINDS = {1: "tensor", 4: "sequence", 5: "map", 7: "opaque value", 8: "sparse tensor", 9: "optional"}
 _CONTAINERS = {"sequence": "seq(", "map": "map({},", "optional": "optional("}
-
-
-class Declared(NamedTuple):
-    """A graph's input or output. A size is a count, a name or None; so is a shape of unknown rank None.
-
-    The element type and the shape are those of the innermost tensors, and `spelling` reads "seq(tensor(float))".
-    """
-
-    name: str
-    kind: str
-    element_type: int
-    shape: tuple[int | str | None, ...] | None
-    spelling: str = ""
-
-    @property
-    def is_sequence(self) -> bool:
-        return self.spelling.removeprefix("optional(").startswith("seq(")
-
-    @property
-    def sizes(self) -> list[int | str | None]:
-        """With None for all that converters write for a dimension without a name."""
-        return [None if size in (-1, "?", "*", "None", "-1") else size for size in self.shape or ()]
-
-
-class About(NamedTuple):
-    """What a model says about itself."""
-
-    producer: str
-    domain: str
-    version: int
-    description: str
-    graph_name: str
-    graph_description: str
-    metadata: dict[str, str]
 
 
 class Reference(NamedTuple):
@@ -122,23 +90,39 @@ class Model(NamedTuple):
         """What a caller must give: old exporters list the weights as inputs too."""
         return [each for each in self.graph.inputs if each.name not in self.graph.weights]
 
+    @property
+    def summary(self) -> Summary:
+        initialised = frozenset(each.name for each in self.graph.inputs if each.name in self.graph.weights)
+        return Summary(self.graph.inputs, initialised, self.graph.outputs, self.ir_version, self.about)
+
     def external_files(self) -> set[Path]:
         """Where its tensors lie, if not in the model itself."""
+        return {path.parent / location for path, location in self._external_data()}
+
+    def external_locations(self) -> list[str]:
+        """As the model spells them, and only those that it may read."""
+        return sorted(location for path, location in self._external_data() if may_read(path, location))
+
+    def _external_data(self) -> set[tuple[Path, str]]:
         pending: list[Any] = [self.graph]
         for function in self.functions.values():
             pending += [function.body, *function.defaults.values()]
-        files = set()
+        found = set()
         while pending:
             if isinstance(each := pending.pop(), Block):
                 pending += [*each.weights.values(), *(x for call in each.calls for x in call.attributes.values())]
             elif isinstance(each, TensorProto) and each.source.path and each.location:
-                files.add(each.source.path.parent / each.location)
-        return files
+                found.add((each.source.path, each.location))
+        return found
 
 
 @contextmanager
 def opened(path: object) -> Iterator[Model]:
-    """The model in a file, in bytes or in a ModelProto. Its weights can be read until the block ends."""
+    """The model in a file, in the cache, in bytes or in a ModelProto. Its weights can be read until the block ends."""
+    if isinstance(path, Copy):
+        contents = path.contents()
+        yield _model(contents[ITSELF], Source(contents[ITSELF], None, contents), path.model)
+        return
     if getattr(getattr(path, "DESCRIPTOR", None), "name", None) == "ModelProto":
         path = path.SerializeToString()  # type: ignore[attr-defined]
     if isinstance(path, bytes | bytearray | memoryview):
@@ -167,7 +151,7 @@ def parse_function(content: bytes) -> Function:
 
 
 def _model(buffer: Buffer, source: Source, label: str) -> Model:
-    refuse_lfs_pointer(buffer[:64], label)
+    refuse_lfs_pointer(bytes(buffer[:64]), label)
     try:
         message = Message(buffer, slice(0, len(buffer)))
         if not message.has(7):

@@ -3,6 +3,8 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Mapping
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cached_property
 from io import BufferedIOBase
@@ -29,10 +31,11 @@ _LOCATIONS = 2  # in the model, or external
 
 
 class Source(NamedTuple):
-    """The model's bytes, and its file if it has one."""
+    """The model's bytes, and its file if it has one. The cache's copy of a model is views, of its external data too."""
 
-    stream: BufferedIOBase
+    stream: BufferedIOBase | memoryview
     path: Path | None
+    copies: Mapping[str, memoryview] = {}
 
 
 @dataclass(eq=False)
@@ -106,9 +109,11 @@ class TensorProto:
         field = {dtypes.int64: _INT64_DATA, dtypes.uint32: _UINT64_DATA, dtypes.uint64: _UINT64_DATA}
         return self.message.integer_array(field.get(dtype, _INT32_DATA)).astype(dtype.numpy)
 
-    def _read(self, stream: BufferedIOBase, offset: int, length: int, dtype: DType, count: int) -> Array:
+    def _read(self, stream: BufferedIOBase | memoryview, offset: int, length: int, dtype: DType, count: int) -> Array:
         if length != count * dtype.itemsize:
             raise FormatError(f"tensor {self.name!r} declares {count * dtype.itemsize:,} bytes, but holds {length:,}")
+        if isinstance(stream, memoryview):  # the cache's copy never changes
+            return np.frombuffer(stream, dtype.numpy, count, offset)
         content = paged_empty((length,), np.dtype(np.uint8))
         stream.seek(offset)
         if stream.readinto(content.data) != length:
@@ -118,6 +123,9 @@ class TensorProto:
     def _external(self, dtype: DType, count: int) -> Array:
         entries, location = self._external_entries(), self.location
         subject = f"the external data {location!r} of tensor {self.name!r}"
+        if location in self.source.copies:
+            length = count * dtype.itemsize
+            return self._read(self.source.copies[location], int(entries.get("offset", 0)), length, dtype, count)
         if self.source.path is None:
             raise FormatError(f"{subject} has no folder to lie in; load the model from its file")
         try:
@@ -142,6 +150,12 @@ def _beside(model: Path, location: str) -> Path | None:
     path = (model.parent / location).resolve()
     inside = path.is_relative_to(model.parent.resolve()) or path.parent == model.resolve().parent
     return path if inside and not Path(location).is_absolute() else None
+
+
+def may_read(model: Path, location: str) -> bool:
+    with suppress(OSError, ValueError, RuntimeError):
+        return _beside(model, location) is not None
+    return False
 
 
 def refuse_lfs_pointer(start: bytes, subject: str) -> None:

@@ -16,7 +16,7 @@ import numpy as np
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import FormatError
 
-Buffer: TypeAlias = bytes | mmap.mmap
+Buffer: TypeAlias = bytes | memoryview | mmap.mmap
 
 _VARINT, _FIXED64, _DELIMITED, _GROUP_START, _GROUP_END, _FIXED32 = range(6)
 _RUN = 8  # added to an encoding, for many values that are read at once
@@ -106,7 +106,7 @@ class Message:
         return Message(self.buffer, *self.spans(number))
 
     def texts(self, number: int) -> list[str]:
-        return [self.buffer[span].decode(errors="backslashreplace") for span in self.spans(number)]
+        return [str(self.buffer[span], errors="backslashreplace") for span in self.spans(number)]
 
     def text(self, number: int) -> str:
         return (self.texts(number) or [""])[-1] if number in self._fields else ""

@@ -4,9 +4,9 @@ from __future__ import annotations
 
 from dataclasses import dataclass
 
-from hybrid.ir.graph.nodes import Port
+from hybrid.ir.graph.ports import Port
+from hybrid.onnx.declarations import Declared
 from hybrid.onnx.element_types import CODES, STRING, tensor_type_name
-from hybrid.onnx.model import Declared
 
 
 @dataclass(frozen=True)

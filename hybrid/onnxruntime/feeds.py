@@ -9,9 +9,8 @@ import numpy as np
 
 from hybrid.ir.base.dtypes import Array, string
 from hybrid.ir.base.errors import DTypeError, ShapeError
-from hybrid.ir.graph.nodes import Port
-from hybrid.onnx.edges import port_dtype
-from hybrid.onnx.model import Declared
+from hybrid.ir.graph.ports import Port
+from hybrid.onnx.declarations import Declared, port_dtype
 from hybrid.onnxruntime.errors import InvalidArgument
 from hybrid.onnxruntime.values import unwrapped
 from hybrid.runtime.base.inputs import host_input

@@ -7,7 +7,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from hybrid import gpu
-from hybrid.core.generator import manual_seed
 from hybrid.ir.base.version import __version__
 from hybrid.onnxruntime import errors
 
@@ -60,6 +59,8 @@ def get_device() -> str:
 
 def set_seed(seed: int) -> None:
     """Seeds the random operators of the sessions that are made afterwards. It is `hybrid.manual_seed`."""
+    from hybrid.core.generator import manual_seed
+
     manual_seed(seed)
 
 

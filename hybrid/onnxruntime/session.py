@@ -10,15 +10,13 @@ from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from operator import itemgetter
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
 from hybrid.compiler.program import Program
 from hybrid.ir.base.errors import Error, FormatError
-from hybrid.onnx.edges import item_name, lengths_name
-from hybrid.onnx.model import Declared, Model, in_file, parse_model
-from hybrid.onnx.survey import check_supported
+from hybrid.onnx.declarations import Declared, Summary, item_name, lengths_name
 from hybrid.onnxruntime import errors
 from hybrid.onnxruntime.descriptions import ModelMetadata, NodeArg, described
 from hybrid.onnxruntime.feeds import checked_feed
@@ -29,6 +27,10 @@ from hybrid.onnxruntime.variants import Variants
 from hybrid.runtime.base.backend import Options
 from hybrid.runtime.base.files import replacing
 from hybrid.runtime.base.oversight import overseen_by
+from hybrid.runtime.kept_programs import Source, source_of
+
+if TYPE_CHECKING:
+    from hybrid.onnx.model import Model
 
 
 class _Route(NamedTuple):
@@ -69,39 +71,56 @@ class InferenceSession:
             raise errors.NotImplemented("read_config_from_model is not supported")
         self._model_path = None if isinstance(path_or_bytes, bytes) else os.fspath(path_or_bytes)
         self._model_bytes = path_or_bytes if isinstance(path_or_bytes, bytes) else None
+        provider, settings, source = chosen_provider(providers, provider_options), self._options, None
+        if provider == CPU and self._model_path and not (settings._initializers or settings.optimized_model_filepath):
+            source = source_of(self._model_path, ("session", [*settings._sizes.items()]))
         self._open_model = _opener(path_or_bytes)
-        self._build(chosen_provider(providers, provider_options))
+        self._build(provider, source)
 
-    def _build(self, provider: str) -> None:
-        settings = self._options
-        threads = settings.intra_op_num_threads if settings.intra_op_num_threads > 0 else None
+    def _build(self, provider: str, source: Source | None = None) -> None:
+        threads = self._options.intra_op_num_threads if self._options.intra_op_num_threads > 0 else None
+        options = Options("cpu", threads=threads) if provider == CPU else Options("gpu")
         try:
-            with self._open_model() as model:
-                try:
-                    check_supported(model)
-                    inputs = {each.name: _with_sizes(each, settings._sizes) for each in model.graph.inputs}
-                    weights = {name: x for name, x in settings._initializers.items() if name in model.graph.weights}
-                    options = Options("cpu", threads=threads) if provider == CPU else Options("gpu")
-                    variants = Variants(self._open_model, inputs, weights, options)
-                    program = variants.general(model)
-                except errors.TRANSLATED as error:
-                    raise errors.translated(error) from error
-                if settings.optimized_model_filepath:
-                    self._write_copy(model, Path(settings.optimized_model_filepath))
-                self._required = [each.name for each in model.inputs]
-                self._overridable = [name for name in inputs if name in model.graph.weights and model.ir_version > 3]
-                self._outputs, self._about = model.graph.outputs, ModelMetadata(*model.about)
+            summary, variants, program = (self._found if source and source.note else self._read)(options, source)
         except FormatError as error:
             raise errors.InvalidProtobuf(str(error)) from error
         except errors.TRANSLATED as error:
             raise errors.translated(error) from error
-        self._provider, self._variants = provider, variants
+        self._provider, self._variants, inputs = provider, variants, self._sized(summary)
+        self._required = [name for name in inputs if name not in summary.initialised]
+        self._overridable = [name for name in inputs if name in summary.initialised and summary.ir_version > 3]
+        self._outputs, self._about = summary.outputs, ModelMetadata(*summary.about)
         self._inputs = {name: inputs[name] for name in (*self._required, *self._overridable)}
         self._ports = {port.name: port for port in program.outputs} if program else {}
         self._route = self._route_into(program, self._required) if program else _Route(None, None, (), {}, False)
 
+    def _sized(self, summary: Summary) -> dict[str, Declared]:
+        return {each.name: _with_sizes(each, self._options._sizes) for each in summary.inputs}
+
+    def _found(self, options: Options, source: Any) -> tuple[Summary, Variants, Program | None]:
+        variants = Variants(self._open_model, inputs := self._sized(summary := source.note), {}, options)
+        return summary, variants, variants.kept_general(source, [x for x in inputs if x not in summary.initialised])
+
+    def _read(self, options: Options, source: Any) -> tuple[Summary, Variants, Program | None]:
+        from hybrid.onnx.survey import check_supported
+
+        settings = self._options
+        with self._open_model() as model:
+            try:
+                check_supported(model)
+                if source:
+                    source.files.note(model.external_locations())
+                weights = {name: x for name, x in settings._initializers.items() if name in model.graph.weights}
+                variants = Variants(self._open_model, self._sized(model.summary), weights, options)
+                program = variants.general(model, source and source._replace(note=model.summary))
+            except errors.TRANSLATED as error:
+                raise errors.translated(error) from error
+            if settings.optimized_model_filepath:
+                self._write_copy(model, Path(settings.optimized_model_filepath))
+            return model.summary, variants, program
+
     def _write_copy(self, model: Model, path: Path) -> None:
-        """Programs load this file next time. What makes that quick here is the kernel cache."""
+        """Programs load this file next time. What makes that quick here is the cache."""
         if model.external_files() or self._options._initializers:
             raise errors.NotImplemented("optimized_model_filepath needs a model whose file holds all its weights")
         content = self._model_bytes or Path(str(self._model_path)).read_bytes()
@@ -254,6 +273,8 @@ class InferenceSession:
 def _opener(source: str | bytes | os.PathLike[str]) -> Callable[[], AbstractContextManager[Model]]:
     """A file stays open, so a later variant finds it even if it is deleted or replaced."""
     if isinstance(source, bytes):
+        from hybrid.onnx.model import parse_model
+
         return lambda: nullcontext(parse_model(source))
     try:
         stream = (path := Path(source).absolute()).open("rb")
@@ -265,6 +286,8 @@ def _opener(source: str | bytes | os.PathLike[str]) -> Callable[[], AbstractCont
         return status.st_size, status.st_mtime_ns
 
     def open_model() -> AbstractContextManager[Model]:
+        from hybrid.onnx.model import in_file  # a kept program starts without the parser
+
         if stamp() != first:
             raise errors.Fail(f"this call needs another program, but {path} has changed since the session read it")
         return in_file(stream, path)
@@ -299,6 +322,6 @@ def _reader(declared: Declared, program: Program) -> Callable[[Sequence[Any]], A
     items: list[int] = []
     while item_name(name, len(items)) in positions:
         items.append(positions[item_name(name, len(items))])
-    if items or name in program._graph.interface.empty_sequences:
+    if items or name in program._interface.empty_sequences:
         return lambda results: [results[at] for at in items]
     return lambda results: None

@@ -9,9 +9,9 @@ from __future__ import annotations
 
 import threading
 from collections import OrderedDict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -19,12 +19,14 @@ from hybrid.compiler.program import Program, compiled
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ShapeError, UnsupportedError
 from hybrid.ir.graph.nodes import Graph
-from hybrid.onnx.edges import is_setting, item_name
+from hybrid.onnx.declarations import Declared, item_name
 from hybrid.onnx.element_types import DTYPES
-from hybrid.onnx.known import NotKnownError
-from hybrid.onnx.loading import specialised
-from hybrid.onnx.model import Declared, Model
+from hybrid.onnx.loading import kept_graph
 from hybrid.runtime.base.backend import Options
+from hybrid.runtime.kept_programs import Source, sources
+
+if TYPE_CHECKING:
+    from hybrid.onnx.model import Model
 
 _KEPT_PROGRAMS, _KEPT_REFUSALS = 16, 256
 _INTEGERS = {code for code, dtype in DTYPES.items() if not dtype.is_floating_point}
@@ -54,15 +56,25 @@ class Variants:
         self._refusals: dict[_Form, tuple[type[Exception], str]] = {}
         self._lock = threading.Lock()
 
-    def general(self, model: Model) -> Program | None:
-        """The program for the declared types, unless it takes a call to tell more."""
+    def kept_general(self, source: Source, required: Sequence[str]) -> Program:
+        """What `general` gave in an earlier process. Only the other methods load the importer."""
+        form = _general_form(self._inputs[name] for name in required)
+        self._programs[form] = compiled(kept_graph(source, {}, dict(form.shapes), None), self._options)
+        return self._programs[form]
+
+    def general(self, model: Model, source: Source | None) -> Program | None:
+        """The program for the declared types, unless it takes a call to tell more. With a source, it is kept."""
+        from hybrid.onnx.known import NotKnownError
+
         inputs = [self._inputs[each.name] for each in model.inputs]
         if any(each.is_sequence or (each.shape is None and each.kind != "map") for each in inputs):
             return None
-        tensors = [each for each in inputs if each.kind != "map"]
-        form = _Form(tuple((each.name, _declared_shape(each)) for each in tensors), ())
+        form = _general_form(inputs)
         try:
-            self._programs[form] = compiled(self._graph(model, form), self._options)
+            graph = self._graph(model, form)
+            if source and not graph.states:  # each session draws a random key of its own
+                sources[graph] = source
+            self._programs[form] = compiled(graph, self._options)
         except NotKnownError:
             return None
         except (UnsupportedError, ShapeError) as error:
@@ -70,7 +82,7 @@ class Variants:
             try:
                 self._graph(model, _Form(ones, ()))
             except (UnsupportedError, ShapeError) as other:
-                has_settings = any(each.element_type in _INTEGERS for each in tensors)
+                has_settings = any(each.element_type in _INTEGERS for each in inputs if each.kind != "map")
                 if str(other) == str(error) and not (has_settings and isinstance(error, UnsupportedError)):
                     raise error from None
             self._refusals[form] = type(error), str(error)
@@ -89,6 +101,9 @@ class Variants:
                         return self._call(self._program(form, _Refused), feed)
                 return self._call(self._program(exact, None), feed)
             except UnsupportedError as error:  # such as a loop that must be unrolled, whose count is an input
+                from hybrid.onnx.edges import is_setting
+                from hybrid.onnx.known import NotKnownError
+
                 arrays = {name: x for name, x in feed.items() if isinstance(x, np.ndarray) and x.dtype != object}
                 wanted = (
                     error.inputs if isinstance(error, NotKnownError) else {n for n in arrays if is_setting(arrays[n])}
@@ -132,6 +147,8 @@ class Variants:
         return _Form(tuple(shapes), tuple(constants))
 
     def _graph(self, model: Model, form: _Form) -> Graph:
+        from hybrid.onnx.specialising import specialised
+
         values = {name: x and np.frombuffer(x[2], x[1]).reshape(x[0]) for name, x in form.constants}
         shapes = dict(form.shapes)
         weights = {name: x for name, x in self._weights.items() if name not in shapes}
@@ -145,6 +162,8 @@ class Variants:
         """If the model cannot be compiled for the form, the error is its own, or else a `refusal`."""
         with self._lock:
             if form not in self._programs and form not in self._refusals:
+                from hybrid.onnx.known import NotKnownError
+
                 try:
                     with self._open_model() as model:
                         self._programs[form] = compiled(self._graph(model, form), self._options)
@@ -165,6 +184,10 @@ class Variants:
 
 class _Refused(Exception):
     """The model has no program as general as this."""
+
+
+def _general_form(inputs: Iterable[Declared]) -> _Form:
+    return _Form(tuple((each.name, _declared_shape(each)) for each in inputs if each.kind != "map"), ())
 
 
 def _declared_shape(declared: Declared) -> tuple[int | str, ...] | None:

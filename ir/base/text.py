@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import html
 import re
 from collections.abc import Iterable, Sequence
 
@@ -54,6 +53,8 @@ class Table:
         return "\n".join("  ".join(cells).rstrip() for cells in lines)
 
     def html(self, caption: str) -> str:
+        import html
+
         def line(tag: str, cells: Sequence[str]) -> str:
             pairs = zip(cells, ("right" if right else "left" for right in self._right), strict=True)
             return "".join(f'<{tag} style="text-align:{side}">{html.escape(cell)}</{tag}>' for cell, side in pairs)

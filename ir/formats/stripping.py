@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
 import re
 from collections.abc import Mapping
 from dataclasses import fields, replace
@@ -26,7 +25,7 @@ def stripped(graph: Graph) -> Graph:
     return _with_constants(graph, blanked_values(graph))
 
 
-def _pickled(graph: Graph) -> tuple[Any, ...]:
+def pickled(graph: Graph) -> tuple[Any, ...]:
     graph = stripped(graph)
     # Operands come first, or pickling a deep graph would overflow the stack.
     return _unpickled, (graph.nodes, {each.name: getattr(graph, each.name) for each in fields(graph)})
@@ -34,9 +33,6 @@ def _pickled(graph: Graph) -> tuple[Any, ...]:
 
 def _unpickled(nodes: object, parts: Mapping[str, Any]) -> Graph:
     return Graph(**parts)
-
-
-copyreg.pickle(Graph, _pickled)
 
 
 def _spelled(weight: Weight) -> Node:

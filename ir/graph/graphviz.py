@@ -6,7 +6,6 @@ pygraphviz's Linux wheels bring a second libxcb. In a process that has loaded it
 from __future__ import annotations
 
 import json
-import subprocess
 import sys
 from collections.abc import Sequence
 from importlib.util import find_spec
@@ -28,6 +27,8 @@ def require(module: str) -> None:
 
 def render(sources: Sequence[str], format: str) -> list[str]:
     """Lays out each DOT text, and gives it in one of Graphviz's formats."""
+    import subprocess  # takes as long to import as the graph does
+
     require("pygraphviz")
     command = [sys.executable, "-P", "-c", _SCRIPT, format]  # -P: a json.py beside the model is not imported
     try:

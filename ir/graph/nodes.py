@@ -2,23 +2,27 @@
 
 from __future__ import annotations
 
-import copyreg
 import json
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any, NamedTuple
 
 from hybrid.ir.base.dtypes import Array, DType
 from hybrid.ir.base.errors import ShapeError
-from hybrid.ir.base.sizes import Shape, Sym, as_atom, leaves
+from hybrid.ir.base.sizes import Shape
 from hybrid.ir.base.text import printable, without_folders
-from hybrid.ir.base.types import Condition, TensorType, check_conditions
+from hybrid.ir.base.types import Condition, TensorType
 from hybrid.ir.graph import export
 from hybrid.ir.graph.interface import Interface
 from hybrid.ir.graph.members import Member
+from hybrid.ir.graph.ports import Port as Port
+from hybrid.ir.graph.ports import bind_dims as bind_dims
+from hybrid.ir.graph.ports import dims_in as dims_in
+from hybrid.ir.graph.ports import map_sizes as map_sizes
 from hybrid.ir.graph.weights import Weight
 from hybrid.ir.ops.primitives import OPERATIONS, Kind
 
@@ -26,8 +30,6 @@ if TYPE_CHECKING:
     import networkx
 
 _MAX_NOTEBOOK_NODES = 1000
-
-copyreg.pickle(Sym, lambda size: (Sym, (size.terms,)))  # its hash differs from process to process
 
 
 class Origin(NamedTuple):
@@ -146,17 +148,6 @@ def regions_of(operands: tuple[Node, ...], attrs: Mapping[str, Any]) -> tuple[Re
     return Region("then", attrs["then"], operands[1:split]), Region("otherwise", attrs["otherwise"], operands[split:])
 
 
-class Port(NamedTuple):
-    """An input or output of a graph or program. A size is an int or an expression of named dimensions."""
-
-    name: str
-    dtype: DType
-    shape: Shape
-
-    def __repr__(self) -> str:
-        return printable(f"{self.name}: {self.dtype}{list(self.shape)}")
-
-
 class State(NamedTuple):
     """An input, by position, that takes the value of an output when a call has succeeded.
 
@@ -242,6 +233,10 @@ class Graph:
     def __deepcopy__(self, memo: object) -> Graph:
         return replace(self)  # nodes never change, so copies share them
 
+    def __reduce__(self) -> Any:
+        """A pickle must lose private data, whichever modules happen to be loaded. So this one call goes upward."""
+        return import_module("hybrid.ir.formats.stripping").pickled(self)
+
     def to_networkx(self) -> networkx.MultiDiGraph[int]:
         """Nodes are numbered as when printed, and an edge's key is the operand's position."""
         return export.to_networkx(self)
@@ -281,33 +276,3 @@ def ancestors(results: Iterable[Node], stop: Callable[[Node], bool] = lambda _: 
             if not stop(node):
                 pending += [(operand, False) for operand in reversed(node.inputs)]
     return ordered
-
-
-def map_sizes(value: Any, change: Callable[[Sym], Any]) -> Any:
-    """An attribute with `change` applied to each symbolic size in it."""
-    if isinstance(value, Sym):
-        return change(value)
-    return tuple(map_sizes(item, change) for item in value) if isinstance(value, tuple) else value
-
-
-def dims_in(value: Any) -> frozenset[str]:
-    """The names of the dimensions in a size, or in tuples that hold sizes."""
-    sizes: list[Sym] = []
-    map_sizes(value, sizes.append)
-    return frozenset(atom.args[0] for size in sizes for atom in leaves(size))
-
-
-def bind_dims(ports: Sequence[Port], conditions: Mapping[Condition, str], shapes: Sequence[Any]) -> dict[str, int]:
-    """The value of each named dimension in a call, after checking what the call's shapes alone decide."""
-    dims: dict[str, int] = {}
-    for port, shape in zip(ports, shapes, strict=True):
-        problem = f"input {port.name!r}: expected shape {list(port.shape)}, got {list(shape)}"
-        if len(shape) != len(port.shape):
-            raise ShapeError(problem)
-        for declared, given in zip(port.shape, shape, strict=True):
-            atom = as_atom(declared)
-            expected = dims.setdefault(atom.args[0], given) if atom else declared
-            if given != expected:
-                raise ShapeError(problem + (f", where {declared} is already {expected}" if atom else ""))
-    check_conditions({each: text for each, text in conditions.items() if dims_in(each.size) <= dims.keys()}, dims)
-    return dims

@@ -10,10 +10,11 @@ from hybrid.ir.base.errors import FormatError
 from hybrid.ir.base.types import type_of
 from hybrid.ir.graph.builder import rewrite
 from hybrid.ir.graph.nodes import Graph, Port, State
+from hybrid.ir.graph.ports import RANDOM_KEY as RANDOM_KEY
+from hybrid.ir.graph.ports import Outline
 
 # What comes before a state's name in its input's and in its output's.
 OLD, NEW = "state.", "next."
-RANDOM_KEY = "<random>"
 
 
 def keeping(graph: Graph, initial: Sequence[Array]) -> Graph:
@@ -39,6 +40,12 @@ def initial_state(graph: Graph) -> dict[str, Array]:
 def given_inputs(graph: Graph) -> tuple[Port, ...]:
     """Those that a caller passes."""
     return graph.inputs[: len(graph.parameters) - len(initial_state(graph))]
+
+
+def outline_of(graph: Graph) -> Outline:
+    states = {state.output for state in graph.states}
+    outputs = tuple(port for number, port in enumerate(graph.outputs) if number not in states)
+    return Outline(given_inputs(graph), outputs, graph.interface, initial_state(graph))
 
 
 def without_state(graph: Graph) -> Graph | None:

@@ -4,13 +4,14 @@ from __future__ import annotations
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple
 
-from hybrid.ir.base.dtypes import Array
-from hybrid.ir.graph.nodes import Graph, Node, Port
-from hybrid.ir.passes.lowering import Pass
-from hybrid.ir.plan.steps import Plan, Step
-from hybrid.runtime.base.profile import Profile
+if TYPE_CHECKING:
+    from hybrid.ir.base.dtypes import Array
+    from hybrid.ir.graph.nodes import Graph, Node, Port
+    from hybrid.ir.passes.lowering import Pass
+    from hybrid.ir.plan.steps import Plan, Step
+    from hybrid.runtime.base.profile import Profile
 
 
 class Options(NamedTuple):

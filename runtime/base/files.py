@@ -9,6 +9,7 @@ import sys
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
+from functools import partial
 from pathlib import Path
 from typing import BinaryIO, TypeAlias
 
@@ -34,31 +35,34 @@ def as_path(path: PathLike) -> Path:
 
 
 @contextmanager
-def replacing(path: PathLike, durable: bool = True) -> Iterator[BinaryIO]:
+def replacing(path: PathLike, durable: bool = True, private: bool = False) -> Iterator[BinaryIO]:
     """A stream whose content takes the place of `path` if the block ends without an error.
 
     If `durable`, even a power cut leaves either the old content or all of the new. Permissions stay as they were.
+    If `private`, they are for the user alone, and a link at `path` is replaced and not followed.
     The hidden draft that a killed process leaves is removed by the next write of the same path.
     """
-    target = Path(os.path.realpath(as_path(path)))  # a link keeps pointing at the file
-    if target.exists() and not target.is_file():  # a device or a pipe would be replaced, not written to
+    target = as_path(path) if private else Path(os.path.realpath(as_path(path)))
+    if not private and target.exists() and not target.is_file():  # a device would be replaced, not written to
         raise ArgumentError(f"cannot write {path}: it exists, and is no regular file")
     try:
-        draft, stream = _new_draft(target)
+        draft, stream = _new_draft(target, 0o600 if private else 0o666)
     except OSError as error:
         error.filename = os.fspath(path)
         raise
     with stream:  # its lock lasts until the draft's name is free again
         identity = os.fstat(stream.fileno())
         try:
-            _copy_permissions(target, draft, also=0o200)  # a sweep must be able to open it
+            if not private:
+                _copy_permissions(target, draft, also=0o200)  # a sweep must be able to open it
             yield stream
             stream.flush()
             if durable:
                 _flush_to_drive(stream.fileno())
             if not _names(draft, identity):
                 raise FileNotFoundError(errno.ENOENT, "another program removed the unfinished file", os.fspath(path))
-            _copy_permissions(target, draft)
+            if not private:
+                _copy_permissions(target, draft)
             if sys.platform == "win32":
                 stream.close()
             draft.replace(target)
@@ -74,7 +78,7 @@ def replacing(path: PathLike, durable: bool = True) -> Iterator[BinaryIO]:
             _flush_to_drive(folder)
 
 
-def _new_draft(target: Path) -> tuple[Path, BinaryIO]:
+def _new_draft(target: Path, mode: int) -> tuple[Path, BinaryIO]:
     """Drafts are numbered, so that those of killed processes are found without listing a folder that may be huge."""
     stem = f".{target.name[:40]}.{zlib.crc32(os.fsencode(target.name)):08x}"
     for number in itertools.count():
@@ -83,7 +87,8 @@ def _new_draft(target: Path) -> tuple[Path, BinaryIO]:
         _remove_if_abandoned(draft)
     for number in itertools.count():
         with suppress(FileExistsError):
-            stream = (draft := target.with_name(f"{stem}.{number}")).open("xb")
+            draft = target.with_name(f"{stem}.{number}")
+            stream = open(draft, "xb", opener=partial(os.open, mode=mode))  # noqa: SIM115
             if sys.platform != "win32":
                 with suppress(OSError):  # where there are no locks, nothing is swept either
                     fcntl.flock(stream, fcntl.LOCK_EX)

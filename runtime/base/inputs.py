@@ -8,7 +8,7 @@ import numpy as np
 
 from hybrid.ir.base.dtypes import Array, as_dtype, string
 from hybrid.ir.base.errors import DTypeError, ShapeError
-from hybrid.ir.graph.nodes import Port
+from hybrid.ir.graph.ports import Port
 
 
 def host_input(port: Port, value: Any) -> Array:

@@ -1,38 +1,43 @@
-"""A plan with its machine code, its bytecode and its packed weights."""
+"""A plan with its machine code, its bytecode and its packed weights.
+
+A kept program needs none of the compiler to run, so the methods import that themselves.
+"""
 
 from __future__ import annotations
 
 import time
 from collections.abc import Callable, Mapping, Sequence
-from functools import partial
-from typing import Any
+from functools import cached_property, partial
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from hybrid.codegen.cpu.driver.bytecode import Image
-from hybrid.codegen.cpu.driver.translation import arena_of, translate
-from hybrid.codegen.cpu.schedules.choice import schedule_for
-from hybrid.codegen.cpu.schedules.schedule import Module, Schedule
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError, DeviceError
 from hybrid.ir.base.sizes import evaluate
-from hybrid.ir.graph.nodes import Port
-from hybrid.ir.plan.steps import HostCall, Plan, Step, entries
+from hybrid.ir.graph.ports import Port
 from hybrid.runtime.base.backend import Executable, Memory, Options
 from hybrid.runtime.base.inputs import host_input
-from hybrid.runtime.base.profile import KernelTime, Profile, launch_time, profile_of
-from hybrid.runtime.cpu import jit, roofline
-from hybrid.runtime.cpu.constants import Wanted, pack
+from hybrid.runtime.cpu import jit
 from hybrid.runtime.cpu.host import host_target
 from hybrid.runtime.cpu.runner import Call, Linked, Runner
 from hybrid.runtime.gpu.resident import Resident
+
+if TYPE_CHECKING:
+    from hybrid.codegen.cpu.schedules.schedule import Module, Schedule
+    from hybrid.ir.plan.steps import Plan, Step
+    from hybrid.runtime.base.profile import Profile
+    from hybrid.runtime.cpu.constants import Wanted
 
 _PROFILE_SECONDS, _PROFILE_RUNS = 0.2, 200
 
 
 def schedules_of(plan: Plan, target: Target, threads: int = 1) -> dict[Step, Schedule]:
     """Equal kernels share a schedule."""
+    from hybrid.codegen.cpu.schedules.choice import schedule_for
+
     distinct = {step.kernel.digest: step.kernel for step in plan.steps}
     made = {digest: schedule_for(kernel, target, threads) for digest, kernel in distinct.items()}
     return {step: made[step.kernel.digest] for step in plan.steps}
@@ -50,7 +55,12 @@ def wanted_by(image: Image, plan: Plan, schedules: Mapping[Step, Schedule]) -> l
 
 class CpuExecutable(Executable):
     def __init__(self, plan: Plan, options: Options) -> None:
-        self.plan, self.options, self.threads = plan, options, options.threads or 1
+        from hybrid.codegen.cpu.driver.translation import translate
+        from hybrid.ir.plan.steps import HostCall, entries
+        from hybrid.runtime.cpu.constants import pack
+
+        self.plan, self.options = plan, options
+        self.threads = self.scheduled_threads = options.threads or 1
         self.target = target = host_target(options.isa)
         self.schedules = schedules_of(plan, target, self.threads)
         jit.load(modules_of(self.schedules), target)
@@ -62,6 +72,8 @@ class CpuExecutable(Executable):
 
     def link(self, plan: Plan) -> Linked:
         """The plan has this executable's entries."""
+        from hybrid.codegen.cpu.driver.translation import translate
+
         return self.runner.linked._replace(image=translate(plan, self.schedules))
 
     def source(self, language: str, steps: Sequence[Step]) -> str:
@@ -76,6 +88,8 @@ class CpuExecutable(Executable):
 
     def memory(self, dims: Mapping[str, int]) -> Memory:
         """Temporaries that get their memory only when they are written count as empty."""
+        from hybrid.codegen.cpu.driver.translation import arena_of
+
         offsets: dict[Any, Any]
         arena: Any
         offsets, arena = arena_of(self.plan, dims)
@@ -100,6 +114,9 @@ class CpuExecutable(Executable):
 
     def profile(self, inputs: Sequence[Array]) -> Profile:
         """Cycle counts from inside the native call, as medians over calls. Each starts from a copy of the state."""
+        from hybrid.runtime.base.profile import KernelTime, launch_time, profile_of
+        from hybrid.runtime.cpu import roofline
+
         steps, state = self.plan.steps, set(self.runner.image.state)
         launches: list[KernelTime] = []
 
@@ -123,3 +140,19 @@ class CpuExecutable(Executable):
         seconds = np.median(np.diff(readings, axis=0), axis=0)[1:] * tick
         launches += map(KernelTime, steps, seconds.tolist())
         return profile_of(steps, launches, partial(roofline.measure, self.target, self.threads))
+
+
+class LinkedExecutable(CpuExecutable):
+    """One whose code is there already. Its plan is made again only when something asks for it."""
+
+    def __init__(self, plan: Callable[[], Plan], options: Options, scheduled_threads: int, linked: Linked) -> None:
+        self.options, self.threads, self.target = options, options.threads or 1, host_target(options.isa)
+        self._plan, self.scheduled_threads, self.runner = plan, scheduled_threads, Runner(linked)
+
+    @cached_property
+    def plan(self) -> Plan:  # type: ignore[override]
+        return self._plan()
+
+    @cached_property
+    def schedules(self) -> dict[Step, Schedule]:  # type: ignore[override]
+        return schedules_of(self.plan, self.target, self.scheduled_threads)

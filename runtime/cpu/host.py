@@ -5,43 +5,40 @@ from __future__ import annotations
 import math
 import os
 import sys
+import sysconfig
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
-import llvmlite.binding as llvm
-import numpy as np
-
 from hybrid.codegen.cpu.targets import EXTENSIONS, ISAS, VECTOR_TARGETS, Target, generic_target
 from hybrid.ir.base.errors import ArgumentError, DeviceError
+from hybrid.runtime.cpu.features import arm_features, x86_features
 
 MAX_THREADS = 256
+_ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 _chosen_threads: int | None = None
 
 
 @cache
 def host_arch() -> str:
-    arch: str = llvm.get_process_triple().partition("-")[0]
-    return "aarch64" if arch == "arm64" else arch
+    """Of this process, which under emulation is not the machine's."""
+    name = sysconfig.get_platform().removeprefix("win-") if sys.platform == "win32" else os.uname().machine
+    if name not in _ARCHITECTURES or sys.maxsize < 1 << 32:
+        raise DeviceError(f"compiling for the CPU needs a 64-bit Python on x86-64 or AArch64, got {name}")
+    return _ARCHITECTURES[name]
 
 
 @cache
 def host_targets() -> tuple[Target, ...]:
-    """Best first. LLVM's list of features already leaves out what the operating system has not enabled."""
+    """Best first."""
     arch = host_arch()
-    features = llvm.get_host_cpu_features() if arch == "x86_64" else _arm_features()
+    features = x86_features() if arch == "x86_64" else arm_features()
     runnable = [each for each in VECTOR_TARGETS if each.arch == arch and all(map(features.get, each.features))]
     extended = (
         each._replace(features=(*each.features, *filter(features.get, EXTENSIONS.get(each.isa, ()))))
         for each in runnable
     )
     return (*extended, generic_target(arch))
-
-
-def _arm_features() -> dict[str, bool]:
-    """Every AArch64 has NEON. LLVM does not report its dot product, but NumPy does."""
-    found = np.show_config("dicts")["SIMD Extensions"]
-    return {"neon": True, "dotprod": "ASIMDDP" in (*found.get("baseline", ()), *found.get("found", ()))}
 
 
 def host_target(isa: str | None) -> Target:

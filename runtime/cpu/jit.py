@@ -1,88 +1,62 @@
-"""From LLVM IR to addresses in this process. Each module is compiled once, and stays loaded."""
+"""From LLVM IR to code in this process. Each module is compiled once, and only that loads LLVM."""
 
 from __future__ import annotations
 
-import ctypes
-import os
-import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from concurrent.futures import ThreadPoolExecutor
+import sys
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import cache
-from hashlib import sha256
 from itertools import zip_longest
-from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import llvmlite.binding as llvm
+import llvmlite
 
-import hybrid.codegen.cpu
-import hybrid.ir
-import hybrid.runtime.cpu
-from hybrid.codegen.cpu.schedules.schedule import Module
 from hybrid.codegen.cpu.targets import Target
-from hybrid.runtime.base.interrupts import deliver_swallowed_interrupts
+from hybrid.runtime.base.digests import source_digest
 from hybrid.runtime.cpu import cache as disk
-from hybrid.runtime.cpu.host import host_arch, host_target
+from hybrid.runtime.cpu import loader
+from hybrid.runtime.cpu.host import host_arch
+from hybrid.runtime.cpu.loader import address as address
 
-_PYTHON_FUNCTIONS = (
-    "PyEval_RestoreThread",
-    "PyEval_SaveThread",
-    "PyList_Append",
-    "PyLong_FromLongLong",
-    "PyObject_Vectorcall",
-    "PyTuple_GetItem",
-    "PyTuple_New",
-    "PyTuple_SetItem",
-    "PyTuple_Size",
-    "Py_DecRef",
-)
+if TYPE_CHECKING:
+    from hybrid.codegen.cpu.schedules.schedule import Module
 
-lock = threading.RLock()
-_addresses: dict[str, int] = {}
 
-if hasattr(os, "register_at_fork"):  # a child must not inherit LLVM in the middle of a call
-    os.register_at_fork(before=lock.acquire, after_in_parent=lock.release, after_in_child=lock.release)
+@cache
+def _llvm() -> Any:
+    from llvmlite import binding
 
-deliver_swallowed_interrupts()
+    from hybrid.runtime.base.interrupts import deliver_swallowed_interrupts
+
+    deliver_swallowed_interrupts()
+    binding.initialize_all_targets()
+    binding.initialize_all_asmprinters()
+    return binding
 
 
 def _triple(target: Target) -> str:
-    return llvm.get_process_triple() if target.arch == host_arch() else f"{target.arch}-unknown-linux-gnu"
-
-
-def _new_machine(target: Target) -> Any:
-    llvm.initialize_all_targets()
-    llvm.initialize_all_asmprinters()
-    features = ",".join(f"+{name}" for name in target.features)
-    # No host CPU is named, so the code depends on the target alone. The model only tunes the instruction order.
-    model = {"avx512": "x86-64-v4", "avx2": "x86-64-v3"}.get(target.isa, "")
-    return llvm.Target.from_triple(_triple(target)).create_target_machine(cpu=model, features=features, opt=2, jit=True)
-
-
-_machine = cache(_new_machine)
+    """Always for ELF, which the loader reads. Only Windows calls functions in a way of its own."""
+    is_windows = sys.platform == "win32" and target.arch == host_arch()
+    return f"{target.arch}-{'pc-windows-msvc' if is_windows else 'unknown-none'}-elf"
 
 
 @cache
-def _engine() -> Any:
-    machine = _new_machine(host_target("generic"))  # an engine owns its machine
-    for name in _PYTHON_FUNCTIONS:
-        llvm.add_symbol(name, ctypes.cast(getattr(ctypes.pythonapi, name), ctypes.c_void_p).value)
-    engine = llvm.create_mcjit_compiler(llvm.parse_assembly(""), machine)
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(engine))  # workers may still run its code while Python exits
-    return engine
+def _machine(target: Target) -> Any:
+    features = [f"+{name}" for name in target.features]
+    if target.arch == "aarch64":  # macOS and Windows keep that register for themselves
+        settings = {"codemodel": "small", "reloc": "pic", "features": ",".join([*features, "+reserve-x18"])}
+    else:
+        settings = {"codemodel": "large", "reloc": "static", "features": ",".join(features)}
+    return _llvm().Target.from_triple(_triple(target)).create_target_machine(cpu=target.model, opt=2, **settings)
 
 
-@cache
 def generator_digest() -> str:
-    folders = (Path(package.__path__[0]) for package in (hybrid.codegen.cpu, hybrid.ir, hybrid.runtime.cpu))
-    sources = [path for folder in folders for path in sorted(folder.rglob("*.py"))]
-    return sha256(b"".join(path.read_bytes() for path in sources)).hexdigest()
+    return source_digest("codegen/cpu", "ir", "runtime/cpu")
 
 
 @contextmanager
 def _parsed(text: str, target: Target) -> Iterator[Any]:
-    with lock, llvm.create_context() as context, llvm.parse_assembly(text, context) as parsed:
+    with loader.lock, _llvm().create_context() as context, _llvm().parse_assembly(text, context) as parsed:
         parsed.triple, parsed.data_layout = _triple(target), _data_layout(target)
         parsed.verify()
         yield parsed
@@ -100,52 +74,38 @@ def assembly(module: Module, target: Target) -> str:
 
 
 def cache_key(name: str, target: Target) -> str:
-    return f"{name} {target} {_triple(target)} {llvm.llvm_version_info} {generator_digest()}"
+    return f"{name} {target} {_triple(target)} {llvmlite.__version__} {generator_digest()}"
 
 
 def objects_of(modules: Iterable[Module], target: Target) -> dict[str, bytes]:
-    """By symbol. While LLVM compiles one module, for which it needs no GIL, another thread writes the next."""
+    """By symbol."""
     objects: dict[str, bytes] = {}
     missing = []
     for module in modules:
-        if code := disk.read(cache_key(module.symbol, target)):
-            objects[module.symbol] = code
+        if entry := disk.read(disk.Key(cache_key(module.symbol, target))):
+            objects[module.symbol] = entry.note
         else:
             missing.append(module)
+    return objects | _compiled(missing, target) if missing else objects
+
+
+def _compiled(modules: Sequence[Module], target: Target) -> dict[str, bytes]:
+    """While LLVM compiles one module, for which it needs no GIL, another thread writes the next."""
+    from concurrent.futures import ThreadPoolExecutor
+
+    objects = {}
     with ThreadPoolExecutor(1) as writer:
         ahead: Callable[[], str] | None = None
-        for module, following in zip_longest(missing, missing[1:]):
+        for module, following in zip_longest(modules, modules[1:]):
             with _parsed((ahead or module.text)(), target) as parsed:
                 machine, ahead = _machine(target), None
                 with suppress(RuntimeError):  # Python starts no thread once it has begun to exit
                     ahead = writer.submit(following.text).result if following else None
                 objects[module.symbol] = machine.emit_object(parsed)
-            disk.write(cache_key(module.symbol, target), objects[module.symbol])
+            disk.write(disk.Key(cache_key(module.symbol, target)), objects[module.symbol])
     return objects
 
 
 def load(modules: Iterable[Module], target: Target) -> None:
-    with lock:
-        load_objects(objects_of((each for each in modules if each.symbol not in _addresses), target))
-
-
-def load_objects(objects: Mapping[str, bytes]) -> None:
-    """By the symbol of its module."""
-    with lock:
-        missing = [symbol for symbol in objects if symbol not in _addresses]
-        for symbol in missing:
-            _engine().add_object_file(llvm.ObjectFileRef.from_data(objects[symbol]))
-        if missing:
-            _engine().finalize_object()
-        for symbol in missing:
-            address(symbol)
-
-
-def address(symbol: str) -> int:
-    """Of a function in a loaded module."""
-    if symbol not in _addresses:
-        with lock:
-            found = _engine().get_function_address(symbol)
-        assert found, f"{symbol} is not loaded"
-        _addresses[symbol] = found
-    return _addresses[symbol]
+    with loader.lock:
+        loader.load_objects(objects_of((each for each in modules if each.symbol not in loader.objects), target))

@@ -1,40 +1,80 @@
-"""Whole programs in the cache on disk, for graphs that take their weights as inputs. A hit compiles nothing."""
+"""Whole programs in the cache on disk: code, bytecode and packed weights. A hit compiles and packs nothing."""
 
 from __future__ import annotations
 
-import json
+import os
+import pickle
+import sys
 from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import numpy as np
 
-from hybrid.codegen.cpu.driver.bytecode import Image
 from hybrid.codegen.cpu.targets import Target
-from hybrid.ir.graph.nodes import Graph, Port
+from hybrid.ir.graph.ports import Port
 from hybrid.runtime.base.backend import Options
+from hybrid.runtime.base.digests import memory_digest, source_digest
 from hybrid.runtime.cpu import cache as disk
-from hybrid.runtime.cpu import jit
+from hybrid.runtime.cpu import loader
+from hybrid.runtime.cpu.huge_pages import promote_soon
+from hybrid.runtime.cpu.memory import as_aligned, end_to_end
+from hybrid.runtime.cpu.native import DRIVER_SYMBOLS
 from hybrid.runtime.cpu.runner import Linked, Runner
 
+if TYPE_CHECKING:
+    from hybrid.ir.graph.nodes import Graph
 
-def kept_runner(key: str, inputs: Sequence[Port], trace: Callable[[], Graph], target: Target, threads: int) -> Runner:
-    """`key` must change whenever the graph that `trace` gives would."""
-    key = jit.cache_key(f"program {key} {threads}", target)
-    if stored := disk.read(key):
-        fields, constants = json.loads(stored)
-        image = Image.restored(fields)
-        objects = {symbol: disk.read(jit.cache_key(symbol, target)) or b"" for symbol in image.functions}
-        if all(objects.values()):
-            jit.load_objects(objects)
-            arrays = {text: np.frombuffer(bytes.fromhex(text), np.uint8) for text in constants}
-            addresses = [arrays[text].ctypes.data for text in constants]
-            return Runner(Linked(image, inputs, threads, list(arrays.values()), addresses))
-    from hybrid.runtime.cpu.backend import planned
-    from hybrid.runtime.cpu.executable import CpuExecutable, wanted_by  # the compiler takes long to import
+
+def key_of(name: object, content: object = None) -> disk.Key:
+    """`name` says which program it is, and `content` what it was made from. Each installation has its own entries."""
+    return disk.Key(
+        repr((name, os.path.dirname(__file__), sys.implementation.cache_tag, np.__version__, sys.platform)),
+        "program",
+        repr((content, source_digest(), object.__basicsize__)),
+    )
+
+
+def keep(key: disk.Key, linked: Linked, details: Any = None) -> None:
+    """It calls no host functions, and `details` can be pickled."""
+    starts, offsets = end_to_end(linked.blocks, linked.constants)
+    objects = {symbol: loader.objects[symbol] for symbol in (*DRIVER_SYMBOLS, *linked.image.functions)}
+
+    def fill(stream: BinaryIO) -> bytes:
+        spans = []
+        for start, block in zip(starts, linked.blocks, strict=True):
+            content = block.reshape(-1).view(np.uint8).data
+            stream.write(bytes(start - stream.tell()))
+            stream.write(content)
+            spans.append((start, len(content), memory_digest(content)))
+        return pickle.dumps((objects, linked._replace(blocks=(), constants=offsets), spans, details))
+
+    disk.write_with_payload(key, sum(block.nbytes for block in linked.blocks), fill)
+
+
+def find(key: disk.Key) -> tuple[Linked, Any] | None:
+    """What `keep` was given."""
+    if (entry := disk.read(key)) is None:
+        return None
+    objects, linked, spans, details = pickle.loads(entry.note)
+    if any(memory_digest(entry.payload[start : start + size]) != digest for start, size, digest in spans):
+        return None
+    payload = as_aligned(np.frombuffer(entry.payload, np.uint8))
+    blocks, base = [payload[start : start + size] for start, size, _ in spans], payload.ctypes.data
+    promote_soon(blocks[0])
+    loader.load_objects(objects)
+    return linked._replace(blocks=blocks, constants=[base + offset for offset in linked.constants]), details
+
+
+def kept_runner(
+    name: object, inputs: Sequence[Port], trace: Callable[[], Graph], target: Target, threads: int
+) -> Runner:
+    """For a graph that takes its weights as inputs. Only `name` and our own source may decide what `trace` gives."""
+    if found := find(key := key_of((name, inputs, target, threads))):
+        return Runner(found[0])
+    from hybrid.runtime.cpu.backend import planned  # the compiler takes long to import
+    from hybrid.runtime.cpu.executable import CpuExecutable
 
     options = Options("cpu", target.isa, threads)
-    executable = CpuExecutable(planned(trace(), options), options)
-    wanted = wanted_by(executable.runner.image, executable.plan, executable.schedules)
-    assert not any(arrangement for _, arrangement in wanted)
-    constants = [weight.read().tobytes().hex() for weight, _ in wanted]
-    disk.write(key, json.dumps([executable.runner.image, constants]).encode())
-    return executable.runner
+    runner = CpuExecutable(planned(trace(), options), options).runner
+    keep(key, runner.linked)
+    return runner

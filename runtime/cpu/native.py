@@ -8,21 +8,22 @@ import sys
 import time
 from collections.abc import Callable
 from functools import cache
-from typing import NamedTuple
+from typing import TYPE_CHECKING, NamedTuple
 
-from hybrid.codegen.cpu.driver.builtin import Builtin
-from hybrid.codegen.cpu.driver.interpreter import Driver
 from hybrid.codegen.cpu.driver.pool import Pool, Seat
-from hybrid.codegen.cpu.schedules.schedule import Module
 from hybrid.codegen.cpu.targets import Target
-from hybrid.runtime.cpu import jit
+from hybrid.runtime.cpu import loader
 from hybrid.runtime.cpu.host import MAX_THREADS, host_target
+
+if TYPE_CHECKING:
+    from hybrid.codegen.cpu.schedules.schedule import Module
+
+DRIVER_SYMBOLS = ("hybrid_run", f"enter_driver_{object.__basicsize__}")  # of `driver_modules`
 
 _SPIN_SECONDS = 300e-6  # how long an idle worker stays awake
 _TIMED_SPINS = 2048
 _POOL_WORDS = Pool.SEATS + MAX_THREADS * Seat.LENGTH
 _METH_FASTCALL = 0x80
-_BUILTIN = Builtin(object.__basicsize__)
 
 
 class _MethodDef(ctypes.Structure):
@@ -41,17 +42,23 @@ class Native(NamedTuple):
 
 
 def driver_modules(generic: Target) -> list[Module]:
-    return [Driver(generic), _BUILTIN]
+    from hybrid.codegen.cpu.driver.builtin import Builtin
+    from hybrid.codegen.cpu.driver.interpreter import Driver
+
+    return [Driver(generic), Builtin(object.__basicsize__)]
 
 
 def native() -> Native:
-    with jit.lock:
+    with loader.lock:
         return _start()
 
 
 @cache
 def _start() -> Native:
-    jit.load(driver_modules(generic := host_target("generic")), generic)
+    if not loader.objects.keys() >= set(DRIVER_SYMBOLS):  # a kept or a trusted program brings them along
+        from hybrid.runtime.cpu import jit
+
+        jit.load(driver_modules(generic := host_target("generic")), generic)
     memory = (ctypes.c_int64 * (_POOL_WORDS + 16))()
     words = (ctypes.c_int64 * _POOL_WORDS).from_buffer(memory, -ctypes.addressof(memory) % 128)
     if sys.platform == "win32":
@@ -71,16 +78,16 @@ def _start() -> Native:
     if hasattr(os, "register_at_fork"):  # a child has no workers; the next call starts new ones
         fresh = bytes(words)
         os.register_at_fork(after_in_child=lambda: ctypes.memmove(words, fresh, len(fresh)))
-    definition = _MethodDef(b"enter_driver", jit.address(_BUILTIN.symbol), _METH_FASTCALL, None)
+    definition = _MethodDef(b"enter_driver", loader.address(DRIVER_SYMBOLS[1]), _METH_FASTCALL, None)
     ctypes.pythonapi.Py_IncRef(ctypes.py_object((words, definition)))  # workers outlive the interpreter
     make = ctypes.PYFUNCTYPE(ctypes.py_object, *[ctypes.c_void_p] * 3)(("PyCFunction_NewEx", ctypes.pythonapi))
-    resume = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(jit.address("hybrid_resume"))
+    resume = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p)(loader.address("hybrid_resume"))
     return Native(ctypes.addressof(words), make(ctypes.addressof(definition), None, None), resume)
 
 
 def _spins_for(seconds: float, pool: int) -> int:
     """A pause takes from 10 to 150 cycles, depending on the CPU."""
-    spin = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(jit.address("pool_spin"))
+    spin = ctypes.PYFUNCTYPE(None, ctypes.c_void_p, ctypes.c_int64)(loader.address("pool_spin"))
     times = []
     for _ in range(3):
         start = time.perf_counter()

@@ -17,9 +17,9 @@ from hybrid.codegen.cpu.driver.translation import MAX_BUFFER_BYTES
 from hybrid.ir.base.dtypes import Array, as_dtype
 from hybrid.ir.base.errors import ArgumentError, Error, OutOfRangeError, ShapeError
 from hybrid.ir.base.types import condition_error
-from hybrid.ir.graph.nodes import Port, bind_dims
+from hybrid.ir.graph.ports import Port, bind_dims
 from hybrid.runtime.base.oversight import ask_to_go_on
-from hybrid.runtime.cpu import jit
+from hybrid.runtime.cpu import loader
 from hybrid.runtime.cpu.host import memory_bytes
 from hybrid.runtime.cpu.memory import aligned_empty
 from hybrid.runtime.cpu.native import native
@@ -82,7 +82,7 @@ class Runner:
         self.image = image = linked.image
         pool, self._enter, self._resume = native()
         self._code, self._registers = np.asarray(image.code, np.int64), np.array(image.registers, np.int64)
-        links = {register: jit.address(symbol) for symbol, register in image.functions.items()}
+        links = {register: loader.address(symbol) for symbol, register in image.functions.items()}
         links |= {link[0]: address for link, address in zip(image.constants, linked.constants, strict=True)}
         links |= {Context.CODE: _address(self._code), Context.POOL: pool, Context.THREADS: linked.threads}
         links[Context.CLOCK] = 0 if clock is None else _address(clock)

@@ -7,42 +7,29 @@ only ever found for exactly what this release would have compiled.
 from __future__ import annotations
 
 import json
-import warnings
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Iterator, Sequence
 from hashlib import sha256
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 
-from hybrid.codegen.cpu.driver.bytecode import Image
 from hybrid.codegen.cpu.driver.translation import translate
 from hybrid.codegen.cpu.schedules.schedule import Schedule
-from hybrid.codegen.cpu.targets import EXTENSIONS, ISAS, VECTOR_TARGETS, Target, generic_target
+from hybrid.codegen.cpu.targets import EXTENSIONS, ISAS, Target, generic_target
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.graph.nodes import Graph
 from hybrid.ir.plan.steps import Plan, Step
 from hybrid.runtime.base.backend import Options
 from hybrid.runtime.cpu import jit
-from hybrid.runtime.cpu.backend import CPU, planned
-from hybrid.runtime.cpu.constants import pack
-from hybrid.runtime.cpu.executable import CpuExecutable, modules_of, schedules_of, wanted_by
-from hybrid.runtime.cpu.host import host_arch, host_target, host_targets
+from hybrid.runtime.cpu.backend import planned
+from hybrid.runtime.cpu.executable import modules_of, schedules_of, wanted_by
 from hybrid.runtime.cpu.native import driver_modules
-from hybrid.runtime.cpu.runner import Linked, Runner
-from hybrid.runtime.cpu.stored_weights import Recipes, followed
+from hybrid.runtime.cpu.stored_weights import Recipes
+from hybrid.runtime.cpu.trusted import basic_targets, manifest_name
 
 _SMALL_BYTES = 1 << 20
-
-
-def _basic_targets() -> dict[str, Target]:
-    return {target.isa: target for target in (*VECTOR_TARGETS, generic_target(host_arch()))}
-
-
-def _manifest_name(target: Target, precision: str) -> str:
-    return f"plan.{target.isa}.{sha256(jit.cache_key(precision, target).encode()).hexdigest()}"
 
 
 def native_tensors(graph: Graph, options: Options, isas: Sequence[str]) -> dict[str, Array]:
@@ -55,7 +42,7 @@ def native_tensors(graph: Graph, options: Options, isas: Sequence[str]) -> dict[
     tensors: dict[str, Array] = {}
     manifests: dict[Target, dict[str, Any]] = {}
     for isa in isas:
-        for target, schedules, objects in _variants(plan, _basic_targets()[isa], threads):
+        for target, schedules, objects in _variants(plan, basic_targets()[isa], threads):
             names = {symbol: f"code.{isa}.{sha256(code).hexdigest()}" for symbol, code in objects.items()}
             tensors |= {names[symbol]: np.frombuffer(code, np.uint8) for symbol, code in objects.items()}
             image = translate(plan, schedules)
@@ -66,7 +53,7 @@ def native_tensors(graph: Graph, options: Options, isas: Sequence[str]) -> dict[
     small = sum(each.nbytes for each in recipes.tensors.values()) < _SMALL_BYTES + 0.6 * weight_bytes
     for target, manifest in manifests.items():
         text = json.dumps(manifest if small else manifest | {"start": None}, separators=(",", ":"))
-        tensors[_manifest_name(target, options.precision)] = np.frombuffer(text.encode(), np.uint8)
+        tensors[manifest_name(target, options.precision)] = np.frombuffer(text.encode(), np.uint8)
     return tensors | recipes.tensors if small else tensors
 
 
@@ -86,44 +73,3 @@ def _variants(
             yield target, schedules, driver | {x.symbol: changed.get(x.symbol) or objects[x.symbol] for x in modules}
         elif chosen == extensions:
             return
-
-
-def trusted_executable(graph: Graph, tensors: Mapping[str, Array], options: Options) -> CpuExecutable:
-    """Unless `isa` is given, it is the best one that the file has code for and this CPU can run."""
-    for target in host_targets() if options.isa is None else [host_target(options.isa)]:
-        for name in (_manifest_name(each, options.precision) for each in (target, _basic_targets()[target.isa])):
-            if name in tensors:
-                manifest = json.loads(tensors[name].tobytes())
-                jit.load_objects({symbol: tensors[each].tobytes() for symbol, each in manifest["objects"].items()})
-                return _StoredExecutable(graph, CPU.settle(options._replace(isa=target.isa)), manifest, tensors)
-    options = CPU.settle(options)
-    held = ", ".join(each for each in ISAS if any(name.startswith(f"code.{each}.") for name in tensors))
-    warnings.warn(
-        f"the file has no machine code from this release of hybrid for {options.isa} and {options.precision} on this "
-        f"system (it has code for {held or 'no target'}), so its graph was compiled",
-        stacklevel=4,
-    )
-    return CpuExecutable(planned(graph, options), options)
-
-
-class _StoredExecutable(CpuExecutable):
-    """It lowers its graph only when something asks for the plan."""
-
-    def __init__(self, graph: Graph, options: Options, manifest: Any, tensors: Mapping[str, Array]) -> None:
-        self.options, self.threads, self.target = options, options.threads or 1, host_target(options.isa)
-        self._graph, self._scheduled_threads = graph, manifest["threads"]
-        if start := manifest["start"]:
-            image = Image.restored(start["image"])
-            wanted = followed(graph, start["recipes"], tensors, start["wanted"])
-        else:
-            image = translate(self.plan, self.schedules)
-            wanted = wanted_by(image, self.plan, self.schedules)
-        self.runner = Runner(Linked(image, graph.inputs, self.threads, *pack(wanted, self.threads)))
-
-    @cached_property
-    def plan(self) -> Plan:  # type: ignore[override]
-        return planned(self._graph, self.options)
-
-    @cached_property
-    def schedules(self) -> dict[Step, Schedule]:  # type: ignore[override]
-        return schedules_of(self.plan, self.target, self._scheduled_threads)

@@ -9,7 +9,7 @@ import llvmlite.binding as llvm
 from hybrid.codegen.cpu.driver.interpreter import Driver
 from hybrid.codegen.cpu.library.systems import System
 from hybrid.codegen.cpu.targets import Target, generic_target
-from hybrid.runtime.cpu import jit
+from hybrid.runtime.cpu import loader
 from hybrid.runtime.export.variants import Kernel
 
 _ATTRIBUTES = "attributes #0 = { "
@@ -25,7 +25,7 @@ def object_file(library: str, public: Sequence[str], kernels: Iterable[Kernel], 
         head = f'target datalayout = "{machine.target_data}"\ntarget triple = "{system.triple}"\n'
         return head + text.replace(_ATTRIBUTES, _ATTRIBUTES + own)
 
-    with jit.lock, llvm.create_context() as context:
+    with loader.lock, llvm.create_context() as context:
         llvm.initialize_all_targets()
         llvm.initialize_all_asmprinters()
         machine = llvm.Target.from_triple(system.triple).create_target_machine(reloc="pic", codemodel="small")

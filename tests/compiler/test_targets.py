@@ -75,6 +75,6 @@ def test_one_missing_feature_rules_a_target_out():
     features = {name: name != "fma" for target in VECTOR_TARGETS for name in target.features}
     with (
         mock.patch.object(host, "host_arch", lambda: "x86_64"),
-        mock.patch.object(host.llvm, "get_host_cpu_features", lambda: features),
+        mock.patch.object(host, "x86_features", lambda: features),
     ):
         assert [target.isa for target in host.host_targets.__wrapped__()] == ["sse", "generic"]

@@ -3,15 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from hashlib import sha256
-from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-import hybrid
 from hybrid.ir.base.dtypes import Array, as_dtype, int64, uint8
 from hybrid.ir.base.sizes import dim
-from hybrid.ir.graph.nodes import Graph, Port
+from hybrid.ir.graph.ports import Port
 from hybrid.ir.ops.paged import PAGE, SEGMENT, PageLayout, Run
 from hybrid.runtime.cpu.host import checked_threads, host_target
 from hybrid.runtime.cpu.kept import kept_runner
@@ -21,8 +19,10 @@ from hybrid.text.cpu.weights import packed
 from hybrid.text.files.stored import Weights
 from hybrid.text.runner import Feed
 
+if TYPE_CHECKING:
+    from hybrid.ir.graph.nodes import Graph
+
 _UNITS_PER_THREAD = 6  # of attention, below which they would not share it evenly
-_TRACING_PACKAGES = ("core", "ops", "nn", "text")
 
 
 class CpuRunner:
@@ -51,7 +51,8 @@ class CpuRunner:
 
             return step_graph(config, weights, layout, ports)
 
-        self._program = kept_runner(_key(config, weights), ports, trace, target, self._threads)
+        kinds = [(name, tensor.kind, tensor.shape) for name, tensor in weights.items()]
+        self._program = kept_runner((config, kinds), ports, trace, target, self._threads)
 
     def new_cache(self) -> PagedCache:
         return PagedCache(self._pool)
@@ -77,10 +78,3 @@ class CpuRunner:
         for cache, own, _ in feeds:
             cache.length += len(own)
         return result
-
-
-def _key(config: Config, weights: Weights) -> str:
-    folder = Path(hybrid.__path__[0])
-    sources = [folder / "tensors.py", *(x for name in _TRACING_PACKAGES for x in sorted((folder / name).rglob("*.py")))]
-    description = repr((config, [(name, tensor.kind, tensor.shape) for name, tensor in weights.items()]))
-    return sha256(b"".join([description.encode(), *map(Path.read_bytes, sources)])).hexdigest()
