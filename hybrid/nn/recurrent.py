@@ -110,6 +110,7 @@ class RNNBase(Module):
         self.reset_parameters()
 
     def reset_parameters(self) -> None:
+        """Draws the weights anew, as for a new layer."""
         bound = 1 / math.sqrt(self.hidden_size)
         for parameter in self.parameters():
             init.uniform_(parameter, -bound, bound)
@@ -190,7 +191,15 @@ class RNN(RNNBase):
 
 
 class LSTM(RNNBase):
-    """Long short-term memory. With `proj_size`, each hidden state is projected to that size."""
+    """Long short-term memory. With `proj_size`, each hidden state is projected to that size.
+
+    It takes [length, batch, features], or the batch first with `batch_first`. It gives each step's output, and
+    each layer's last hidden state and memory.
+
+    >>> output, (hidden, memory) = nn.LSTM(4, 8)(hy.ones(5, 2, 4))
+    >>> output.shape, hidden.shape
+    ((5, 2, 8), (1, 2, 8))
+    """
 
     def forward(self, input: Tensor | PackedSequence, hx: tuple[Tensor, Tensor] | None = None) -> tuple[Any, Any]:
         """Each step's hidden state, and the last hidden and cell states of each layer and direction."""

@@ -28,9 +28,11 @@ def fuse(graph: Graph, max_buffers: int = 32, share: bool = False) -> Plan:
     tests = (f"{OWN_DIM_PREFIX}?{number}" for number in itertools.count())  # no graph can define these names
 
     def plan(region: Graph, rows: Sequence[Row]) -> Plan:
-        fuser = _Fuser(region, rows, max_buffers, "an output" if region is graph else "a result of a branch or a turn")
+        fuser = _Fuser(
+            region, rows, max_buffers, "an output" if region is graph else "a result of a branch or of a loop's body"
+        )
         schedule: list[Entry] = []
-        for group in sorted(fuser.groups, key=lambda group: group.time):
+        for group in fuser.in_order():
             if not (first := group.jobs[0]).controls:
                 schedule.append(fuser.step(group))
                 continue
@@ -75,6 +77,7 @@ class _Fuser:
             outputs[output] = None
         jobs += [self._copy(value, stack, (position, *(0,) * len(value.shape))) for value, stack, position in rows]
         self.outputs, self.stacks = tuple(outputs), {row.stack for row in rows}
+        self.replaced = {self.outputs[state.output]: graph.parameters[state.input] for state in graph.states}
         self.is_output = outputs.__contains__
         self.barrier = -1  # when a dimension was last defined
         self.consumers: defaultdict[Node, set[Job]] = defaultdict(set)
@@ -120,6 +123,8 @@ class _Fuser:
         if home is None:
             home = Group([job], next(self.clock))
             self.groups[home] = None
+        else:
+            home = self._tried_merging_back(home)
         for node in job.loads:
             if home not in self.writers.get(node, (home,)):
                 joined = f"its reader joined the {home.jobs[0].node.label} that gives its other operand"
@@ -154,15 +159,29 @@ class _Fuser:
                     self._try_absorb(group, other)
         return True
 
+    def _tried_merging_back(self, group: Group) -> Group:
+        """A reduction that nothing reads yet moves into the last one that feeds it, as a loss's gradient can."""
+        sources = [each for each in self._sources(group.jobs) if each is not group]
+        pair = (*sources[:1], group)
+        if group.readers or not sources or not all(x.is_plain and any(job.reduces for job in x.jobs) for x in pair):
+            return group
+        merged = [*sources[0].jobs, *group.jobs]
+        if sources[0].time < self.barrier or self._refusal(sources[0], merged, sources) is not None:
+            return group
+        self._merge(sources[0], group, merged)
+        return sources[0]
+
     def _try_absorb(self, group: Group, other: Group) -> None:
         """Takes in a map or reduction that feeds the group's newest job, and nothing else so far."""
         merged = [*group.jobs[:-1], *other.jobs, group.jobs[-1]]
-        if merged[0].anchors or self._refusal(group, merged, [group]) is not None:
-            return
-        group.jobs = merged
+        if not merged[0].anchors and self._refusal(group, merged, [group]) is None:
+            self._merge(group, other, merged)
+
+    def _merge(self, group: Group, other: Group, jobs: list[Job]) -> None:
+        group.jobs = jobs
         del self.groups[other]
         for job in other.jobs:
-            del self.writers[job.target][other]
+            self.writers[job.target].pop(other, None)
             self.writers[job.target][group] = None
         for source in self._sources(other.jobs):
             source.readers.discard(other)
@@ -202,6 +221,23 @@ class _Fuser:
             for job in jobs
             if job.starts is not None or self.is_output(job.target) or not self.consumers[job.target].issubset(jobs)
         ]
+
+    def in_order(self) -> list[Group]:
+        """An update that no kernel reads runs as soon as the old value may go, while its operands are in the cache."""
+        places: dict[Group, tuple[int, int]] = {}
+        last_read: dict[Node, int] = {}
+        last_control = -1
+        for group in sorted(self.groups, key=lambda group: group.time):
+            after, old = group.time, [self.replaced[job.target] for job in group.jobs if job.target in self.replaced]
+            if group.jobs[0].controls:
+                last_control = after
+            elif old and not group.readers:
+                sources = (places[each][0] for each in self._sources(group.jobs) if each is not group)
+                after = max(last_control, *sources, *(last_read.get(each, -1) for each in old))
+            places[group] = after, group.time
+            for node in (node for job in group.jobs for node in job.loads):
+                last_read[node] = max(last_read.get(node, -1), after)
+        return sorted(places, key=places.__getitem__)
 
     def step(self, group: Group) -> Step:
         """The launch of a group that is no control flow."""

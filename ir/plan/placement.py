@@ -4,10 +4,10 @@ from __future__ import annotations
 
 import math
 from collections import Counter
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 
 from hybrid.ir.base.dtypes import uint8
-from hybrid.ir.graph.nodes import Node
+from hybrid.ir.graph.nodes import Node, ancestors
 from hybrid.ir.kernel.anchors import ANCHORS, needs_own_copy, whole
 from hybrid.ir.kernel.indexing import Reader, is_literal
 from hybrid.ir.ops.primitives import ROUTINES, SLOW_OPS
@@ -46,6 +46,7 @@ class Placement:
         self._costs: dict[Node, int] = {}
         self._max_reads = max_buffers - 1
         self._inside_attention: set[Node] = set()
+        self._multiplied: set[Node] = set()
         computed = [node for node in nodes if node not in self.given and node.kind != "control"]
         self._decoders = decoders(computed)
         self._place_anchors(computed)
@@ -102,17 +103,44 @@ class Placement:
 
     def _place_epilogues(self, nodes: Sequence[Node]) -> None:
         """A contraction's result goes to memory anyway, so the pointwise work after it is best done before that."""
-        epilogue: set[Node] = set()
-        for node in nodes:
+        epilogue: dict[Node, int] = {}  # with the number of the latest contraction that it follows
+        readers = Counter(each for node in nodes for each in set(node.inputs))
+        for number, node in enumerate(nodes):
             continued = [each for each in node.inputs if each in epilogue]
+            if node in self._inside_attention and (node.kind in ("contraction", "pointwise") or node.op == "reshape"):
+                continue
             if node.kind == "contraction":
-                epilogue.update({node} - self._inside_attention)
+                epilogue[node] = number
             elif node.kind == "pointwise" or node.op in ("reshape", "permute"):
-                if node not in self._inside_attention and any(not _repeats(node, each) for each in continued):
-                    epilogue.add(node)
+                if whole := [each for each in continued if not _repeats(node, each)]:
+                    epilogue[node] = max(epilogue[each] for each in whole)
+                    for each in whole:
+                        if epilogue[each] < epilogue[node] and self._gathers_saved(each, epilogue, readers):
+                            self._store(each)
             elif node.op != "concat":
-                for each in continued:
-                    self._store(self._under_views(each))
+                for each in map(self._under_views, continued):
+                    if node.kind == "reduce":
+                        each = self._shared_factor(each, epilogue, readers)
+                    self._store(each)
+
+    def _gathers_saved(self, node: Node, epilogue: Mapping[Node, int], readers: Counter[Node]) -> bool:
+        """Whether it is made of several values that a contraction would keep for it, as an activation's slope is."""
+
+        def is_saved(each: Node) -> bool:
+            return each.kind != "pointwise" or each not in epilogue or readers[each] > 1
+
+        parts = [each for each in ancestors([node], is_saved) if is_saved(each) and each.type.numel == node.type.numel]
+        return len(parts) > 1 and all(epilogue.get(each) == epilogue[node] for each in parts)
+
+    def _shared_factor(self, node: Node, epilogue: Mapping[Node, int], readers: Counter[Node]) -> Node:
+        """A sum multiplies as it goes, so where others read a term's factor too, that alone is stored."""
+        if node.op != "mul" or node in self:
+            return node
+        latest = [each for each in node.inputs if epilogue.get(each) == epilogue[node] and not _repeats(node, each)]
+        if len(latest) != 1 or readers[latest[0]] == 1:
+            return node
+        self._multiplied.add(node)
+        return self._shared_factor(self._under_views(latest[0]), epilogue, readers)
 
     def _place_shared(self, nodes: Sequence[Node]) -> None:
         """Stores what would otherwise be computed more than once, unless that is cheaper than loading it."""
@@ -124,7 +152,9 @@ class Placement:
         visits: Counter[Node] = Counter()
         for node in reversed(nodes):
             only_indexes = node.kind == "view" or (node.op == "place" and node.inputs[0].op == "broadcast")
-            if visits[node] > 1 and not (only_indexes or node in light or node in self._inside_attention):
+            if visits[node] > 1 and not (
+                only_indexes or node in light or node in self._inside_attention or node in self._multiplied
+            ):
                 self._store(node)
             for operand in set(node.inputs):
                 visits[operand] += 2 if _repeats(node, operand) else 1 if node in self else min(visits[node], 2)

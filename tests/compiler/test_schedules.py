@@ -7,7 +7,6 @@ import pytest
 import torch
 
 import hybrid as hy
-from hybrid.codegen.cpu.schedules import contraction
 from tests.compiler.guarded import ISAS, assert_close, normal, run_guarded
 
 everywhere = pytest.mark.parametrize("isa", [ISAS[0], *(pytest.param(isa, marks=pytest.mark.slow) for isa in ISAS[1:])])
@@ -67,22 +66,12 @@ def test_batched_matmul_with_every_size_dynamic(left_turned, right_turned, dtype
         (0, 2, 2, 2),
         (1, 300, 31, 33),
         (2, 5, 2100, 130),
+        (2, 101, 530, 270),
+        (1, 803, 130, 200),
+        (1, 150, 500, 400),
+        (1, 99, 4096, 3),
     ]:
         check(product, program, [normal(*shape, dtype=dtype) for shape in shapes(*sizes)])
-
-
-@everywhere
-@pytest.mark.parametrize(("rows", "columns"), [(128, 130), (613, 5)])
-def test_a_wide_transposed_operand_is_copied_unless_too_deep(rows, columns, isa, monkeypatch):
-    def gradient(_, a, b):
-        return a[:, 1:].T @ b
-
-    program = compiled(gradient, [normal(2, rows + 1), normal(2, columns)], isa, [{0: "k"}] * 2)
-    (schedule,) = program._executable.schedules.values()
-    monkeypatch.setattr(contraction, "_MAX_STRIPS_BYTES", 150_000)
-    for depth in (0, 1, 33, 2100):
-        assert bool(schedule.launch({"k": depth}, 1).parameters[-1]) == (depth < 2100 and isa != "generic")
-        check(gradient, program, [normal(depth, rows + 1), normal(depth, columns)])
 
 
 @everywhere

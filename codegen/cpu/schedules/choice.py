@@ -12,6 +12,7 @@ from hybrid.codegen.cpu.schedules.filter_gradient import FilterGradientSchedule
 from hybrid.codegen.cpu.schedules.forests import ForestSchedule
 from hybrid.codegen.cpu.schedules.integer import IntegerSchedule, lacks_byte_products
 from hybrid.codegen.cpu.schedules.integer_winograd import IntegerWinogradSchedule, gains_by_transforming
+from hybrid.codegen.cpu.schedules.live_products import LiveProductSchedule, is_live_product
 from hybrid.codegen.cpu.schedules.live_winograd import LiveWinogradSchedule, live_side
 from hybrid.codegen.cpu.schedules.loops import LoopsSchedule
 from hybrid.codegen.cpu.schedules.paged_attention import JoinSchedule, RecallSchedule, RememberSchedule
@@ -65,6 +66,8 @@ def schedule_for(kernel: k.Kernel, target: Target, threads: int) -> Schedule:
         return BlockSchedule(kernel, target, loads, coded) if coded else DecodingSchedule(kernel, target, loads)
     if window := window_of(kernel):
         return SlidingSchedule(kernel, target, window)
+    if is_live_product(kernel, target):
+        return LiveProductSchedule(kernel, target)
     if axes := crossed_axes(kernel, target):
         return TransposeSchedule(kernel, target, *axes)
     return _SCHEDULES[type(kernel.anchor)](kernel, target)

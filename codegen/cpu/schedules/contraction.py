@@ -1,4 +1,4 @@
-"""The schedule of matmul and convolution.
+"""The schedule of convolution, and of matmul with constant weights.
 
 A unit of work is one panel of columns for one block of rows. The panel stays in the second-level cache
 while register tiles sweep down the block, and those tiles fetch the next panel on their way. Each tile's
@@ -7,7 +7,6 @@ epilogue runs straight after it, so its stores drain behind the next tile's arit
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from functools import cached_property
 from itertools import accumulate
@@ -21,7 +20,6 @@ from hybrid.codegen.cpu.schedules.denormals import may_flush
 from hybrid.codegen.cpu.schedules.epilogue import Epilogue
 from hybrid.codegen.cpu.schedules.openings import Opening
 from hybrid.codegen.cpu.schedules.schedule import Arrangement, Frame, Launch, Schedule, padded
-from hybrid.codegen.cpu.schedules.strips import strips_for
 from hybrid.codegen.cpu.schedules.tiles import Panels, TileCall, row_tiles
 from hybrid.codegen.cpu.schedules.weights import Panelled, constant_weights
 from hybrid.codegen.cpu.targets import Target
@@ -33,13 +31,10 @@ from hybrid.ir.kernel.kernels import Contraction, Kernel, extent
 from hybrid.ir.ops.primitives import SLOW_OPS
 
 _PANEL_BYTES = 192 << 10  # of the right operand, at a time
-_BRIEF_PANEL_BYTES = 32 << 10  # one that is packed for only `_FEW_ROWS` stays in the first-level cache
-_FEW_ROWS = 96
 _RESIDENT_BYTES = 384 << 10  # a right operand this small stays in the cache from block to block
 _STREAMED_BYTES = 32 << 10
 _MAX_BLOCK_ROWS = 288
 _MAX_DEPTH_BLOCK = 2048
-_MAX_STRIPS_BYTES = 16 << 20  # for each thread; a deeper operand is read in place
 _UNITS_PER_THREAD = 8
 _UNROLLED_TAPS = 9
 _SHALLOW_WORDS = 128
@@ -75,7 +70,7 @@ def shared_evenly(blocks: Number, most: Number, units_each: Number, threads: Num
 class ContractionSchedule(Schedule):
     """Along the depth, all counts are in the tile's words: see `Panels.group`."""
 
-    parameter_count = 3
+    parameter_count = 2
 
     def __init__(self, kernel: Kernel, target: Target) -> None:
         super().__init__(kernel, target)
@@ -83,7 +78,7 @@ class ContractionSchedule(Schedule):
         self.anchor = anchor = kernel.anchor
         self.panels = Panels(target, anchor.left.dtype, anchor.right.dtype, extent(anchor.column))
         self.helpers, self.flushes_denormals = self.panels.tiles, may_flush(kernel.stores)
-        self.weights, self.strips = constant_weights(kernel), strips_for(anchor, self.panels)
+        self.weights = constant_weights(kernel)
         if self.panels.group > 1 and not self.weights:
             raise UnsupportedError("a product of narrow types needs constant weights")
         self.taps, self.depth = evaluate(extent(*anchor.taps), {}), extent(anchor.depth) // self.panels.group
@@ -97,10 +92,7 @@ class ContractionSchedule(Schedule):
         return Epilogue(self.anchor, self.kernel.stores, self.panels)
 
     def _pass_size(self) -> tuple[int, int]:
-        rows = extent(*self.anchor.rows)
-        briefly_used = self._streams_live_weights and isinstance(rows, int) and rows <= _FEW_ROWS
-        room = _BRIEF_PANEL_BYTES if briefly_used else _PANEL_BYTES
-        most, depth = min(room // self.panels.row_bytes, _MAX_DEPTH_BLOCK), self.depth
+        most, depth = min(_PANEL_BYTES // self.panels.row_bytes, _MAX_DEPTH_BLOCK), self.depth
         if not isinstance(depth, int):
             return most // 16 * 16, 1
         if depth > most:
@@ -125,16 +117,10 @@ class ContractionSchedule(Schedule):
         block_rows = maximum(ceildiv(tiles, blocks), 1) * panels.rows
         # Threads take neighbouring units, and should divide the larger operand between them.
         by_panel = (1 - resident) * (columns * self.taps > rows) * (rows <= 2 * _MAX_BLOCK_ROWS)
-        copied = 0
-        if self.strips:
-            fits = self.strips.bytes_for(block_rows, depth) <= _MAX_STRIPS_BYTES
-            block_rows = choose(fits, padded(block_rows, math.lcm(panels.rows, self.strips.rows)), block_rows)
-            by_panel, copied = (1 - fits) * by_panel, fits * self.strips.bytes_for(block_rows, depth)
-        scratch = sum(self._scratch(block_rows)) + copied
         blocks = ceildiv(rows, block_rows)
         units, divisor = batch * blocks * count, threads * choose(by_panel, blocks, 1)
         opening = Opening(units, divisor, count, self.taps * depth * panels.row_bytes, self._pass_bytes)
-        return Launch(units, scratch, (block_rows, by_panel, copied), opening)
+        return Launch(units, sum(self._scratch(block_rows)), (block_rows, by_panel), opening)
 
     @property
     def _pass_bytes(self) -> int:
@@ -150,11 +136,10 @@ class ContractionSchedule(Schedule):
         )
 
     def emit(self, f: Function, frame: Frame) -> None:
-        anchor, origin, (block_rows, by_panel, copied) = self.anchor, frame.origin, frame.parameters
-        starts = accumulate(self._scratch(block_rows), initial=0)
-        table, sums, workspace, strips = (f.at(frame.scratch, start, "i8") for start in starts)
+        anchor, origin, (block_rows, by_panel) = self.anchor, frame.origin, frame.parameters
+        starts = accumulate(self._scratch(block_rows)[:-1], initial=0)
+        table, sums, workspace = (f.at(frame.scratch, start, "i8") for start in starts)
         left_stride = origin.size(sizes.stride_of(anchor.left.offset, anchor.depth) or 0)
-        left_stride = f.select(copied.ne(0), self.strips.rows, left_stride) if self.strips else left_stride
         total_rows = origin.size(extent(*anchor.rows))
         blocks, panels = ceildiv(total_rows, block_rows), ceildiv(origin.size(extent(anchor.column)), self.panels.width)
         for number in f.loop(frame.begin, frame.end):
@@ -175,9 +160,6 @@ class ContractionSchedule(Schedule):
                 unit = unit._replace(ahead=frame.following.after(number, units, own, own_bytes))
             with frame.unless_prepared(blocks * batch + block):
                 self._list_rows(f, unit)
-                if self.strips:
-                    with f.when(copied.ne(0)):
-                        self.strips.copy(point, unit.first_row, rows, strips, table)
             self.multiply(f, unit, frame.helpers)
 
     def multiply(self, f: Function, unit: Unit, tile_functions: Sequence[Value]) -> None:
@@ -263,23 +245,7 @@ class ContractionSchedule(Schedule):
 
     def source_of(self, f: Function, unit: Unit, part: Pass, right: Value) -> tuple[Value, int]:
         """Where the pass's weights lie in memory, and the bytes of each row there; 0 if none are to be prefetched."""
-        if self._streams_live_weights:  # each pass packs a part of every column, so they fetch a whole panel ahead
-            anchor, panels = self.anchor, self.panels
-            corner = unit.point.at({anchor.depth: 0, anchor.column: (unit.panel + 1) * panels.width})
-            start = corner.size(anchor.right.offset) + (part.first_k - part.depth) * panels.width
-            return f.at(unit.point.buffers[anchor.right.tag], start, panels.element), panels.row_bytes
         return right, self.panels.row_bytes if self.weights else 0
-
-    @cached_property
-    def _streams_live_weights(self) -> bool:
-        """Whether the right operand is a large run-time matrix whose panels each lie in one piece, as a Linear's do."""
-        anchor, right = self.anchor, self.anchor.right
-        if self.weights or right.op != "load" or right.guard or right.lookups or anchor.taps or anchor.batch:
-            return False
-        length = self.kernel.buffers[right.tag].length
-        strides = [sizes.stride_of(right.offset, each) for each in (anchor.depth, anchor.column)]
-        is_large = isinstance(length, int) and length * right.dtype.itemsize > _PANEL_BYTES
-        return is_large and strides == [1, self.depth]
 
     def _is_shallow(self) -> bool:
         """Whether a call and a trip through memory would cost a good part of a tile, so that it is best inlined."""

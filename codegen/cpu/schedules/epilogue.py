@@ -10,6 +10,8 @@ from hybrid.codegen.cpu.llvm.scalar_ops import memory_type
 from hybrid.codegen.cpu.schedules.schedule import CACHE_LINE
 from hybrid.codegen.cpu.schedules.tiles import Panels
 from hybrid.ir.base import sizes
+from hybrid.ir.base.dtypes import DType
+from hybrid.ir.base.sizes import Size
 from hybrid.ir.kernel.expressions import Substitution, subexpressions
 from hybrid.ir.kernel.kernels import Contraction, Store, extent
 
@@ -25,19 +27,27 @@ class Epilogue:
         self.stores = [Store(slot, swap.size(offset), swap(value)) for slot, offset, value in stores]
         self.results = [store.value for store in self.stores]
 
-    def prefetch(self, point: Point, first_row: Int, rows: Int, panel: Int) -> None:
-        """Fetches the destination and any residual: a panel's short pieces of rows escape the hardware's prefetcher."""
-        f, width = point.f, self.panels.width
+    def streams(self, point: Point) -> list[tuple[int, Size, DType]]:
+        """The slot, offset and type of each destination and residual that has a piece for each row of a panel."""
         places = [(expr.tag, expr.offset, expr.dtype) for expr in subexpressions(self.results) if expr.op == "load"]
         places += [(slot, offset, value.dtype) for slot, offset, value in self.stores]
+        known = {*point.bound, self.row, self.column}
+        return [
+            (slot, offset, dtype)
+            for slot, offset, dtype in places
+            if self.row in (leaves := sizes.leaves(offset)) and leaves <= known
+            if sizes.stride_of(offset, self.column) == 1
+        ]
+
+    def prefetch(self, point: Point, first_row: Int, rows: Int, panel: Int) -> None:
+        """Fetches the streams: a panel's short pieces of rows escape the hardware's prefetcher."""
+        f, width = point.f, self.panels.width
         for row in f.loop(0, rows):
             line = point.at({self.row: first_row + row, self.column: panel * width})
-            for slot, offset, dtype in places:
-                leaves = sizes.leaves(offset)
-                if self.row in leaves and leaves <= line.bound.keys() and sizes.stride_of(offset, self.column) == 1:
-                    start, _ = line.address(slot, offset, memory_type(dtype))
-                    for byte in range(0, width * dtype.itemsize, CACHE_LINE):
-                        f.prefetch(f.at(start, byte, "i8"), level=2)
+            for slot, offset, dtype in self.streams(point):
+                start, _ = line.address(slot, offset, memory_type(dtype))
+                for byte in range(0, width * dtype.itemsize, CACHE_LINE):
+                    f.prefetch(f.at(start, byte, "i8"), level=2)
 
     def from_memory(self, point: Point, first_row: Int, rows: Int, panel: Int, sums: Value) -> None:
         f, panels = point.f, self.panels

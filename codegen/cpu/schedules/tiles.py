@@ -100,7 +100,7 @@ class Tiles(NamedTuple):
         call = TileCall(*f.parameters)
         for rows in range(tile_rows(self.target, self.vectors), 0, -1):
             with f.when(f.compare("eq", call.rows, rows)):
-                self._store(f, call, self.multiply(f, call, rows))
+                store_sums(f, self.multiply(f, call, rows), call.out, call.out_stride, call.accumulate)
         return module([(f, None)], self.target.vector_bytes)
 
     def multiply(self, f: Function, call: TileCall, rows: int) -> dict[tuple[int, int], Value]:
@@ -160,15 +160,16 @@ class Tiles(NamedTuple):
                     steps(sweep, lefts, offset, 1, (call.left_stride, call.right_stride))
         return {cell: sum((way[cell].value for way in sums[1:]), sums[0][cell].value) for cell in cells}
 
-    def _store(self, f: Function, call: TileCall, sums: dict[tuple[int, int], Value]) -> None:
-        element, lanes = sums[0, 0].element, sums[0, 0].lanes
-        results = {cell: Variable(value) for cell, value in sums.items()}
-        places = {(r, v): f.at(f.at(call.out, call.out_stride * r, element), v * lanes, element) for r, v in sums}
-        with f.when(f.compare("ne", call.accumulate, 0), list(results.values())):
-            for cell, result in results.items():
-                result.value += f.load(places[cell], element, lanes)
+
+def store_sums(f: Function, sums: dict[tuple[int, int], Value], out: Value, stride: Int, accumulate: Int) -> None:
+    element, lanes = sums[0, 0].element, sums[0, 0].lanes
+    results = {cell: Variable(value) for cell, value in sums.items()}
+    places = {(r, v): f.at(f.at(out, stride * r, element), v * lanes, element) for r, v in sums}
+    with f.when(f.compare("ne", accumulate, 0), list(results.values())):
         for cell, result in results.items():
-            f.store(result.value, places[cell])
+            result.value += f.load(places[cell], element, lanes)
+    for cell, result in results.items():
+        f.store(result.value, places[cell])
 
 
 class Panels:

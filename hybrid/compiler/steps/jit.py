@@ -297,6 +297,17 @@ def jit(
 
     Sizes that vary become dynamic. `dynamic` names them in advance, as for `compile`; True means all sizes of the
     arguments, and False that each set of sizes gets a program of its own.
+
+    >>> weight = nn.Parameter(hy.tensor(8.0))
+    >>> optimizer = hy.optim.SGD([weight], lr=0.25)
+    >>> @hy.jit
+    ... def step(target):
+    ...     optimizer.zero_grad()
+    ...     ((weight - target) ** 2).backward()
+    ...     optimizer.step()
+    >>> step(hy.tensor(0.0))
+    >>> weight.item()
+    4.0
     """
     if not callable(function):
         raise ArgumentError(f"jit: expected a function, got {type(function).__name__}")
