@@ -21,7 +21,7 @@ from hybrid.ir.plan.steps import Plan, Step
 from hybrid.runtime.base.profile import KernelTime
 from hybrid.runtime.gpu.arrays import DeviceArray, copied, download, upload
 from hybrid.runtime.gpu.device import shared_device
-from hybrid.runtime.gpu.layout import Layout, Planner
+from hybrid.runtime.gpu.layout import Dispatch, Layout, Planner
 from hybrid.runtime.gpu.memory import Block
 from hybrid.runtime.gpu.pipelines import TooManyBindings
 from hybrid.runtime.gpu.precision import HalfOverflow, half_buffers
@@ -118,11 +118,7 @@ class Executor:
         key = (*[array.block.number for array in inputs], *[block.number for block in outputs], *temporaries)
         if (launches := known.get(key)) is None:
             numbers = (*key[: len(inputs)], *(block.number for block in constants), *key[len(inputs) :])
-            launches = []
-            for pipeline, sizes, pages, grid in layout.dispatches:
-                can_fail, bound = pipeline.shader.can_fail, tuple([(numbers[place], page) for place, page in pages])
-                bind_group = self.device.pipelines.bind_group(pipeline.layout, sizes, can_fail, bound)
-                launches.append(Launch(pipeline.handle, bind_group, grid, can_fail, (0,) if sizes else ()))
+            launches = [self._launch(dispatch, numbers) for dispatch in layout.dispatches]
             _remembered(known, key, launches, _BINDINGS_KEPT)
         verdict = self.device.queue.add(launches, layout.can_fail and not cannot_fail)
         arrays = [DeviceArray(block, *type) for block, type in zip(outputs, layout.output_types, strict=True)]
@@ -130,6 +126,15 @@ class Executor:
             made = iter(arrays)
             arrays = [inputs[planner.patched[x]] if x in planner.patched else next(made) for x in planner.plan.outputs]
         return arrays, [verdict] if verdict else []
+
+    def _launch(self, dispatch: Dispatch, numbers: Sequence[int]) -> Launch:
+        """`numbers` are those of the call's blocks."""
+        pipeline, sizes, pages, grid = dispatch
+        pipelines, can_fail = self.device.pipelines, pipeline.shader.can_fail
+        uniform, offset = pipelines.place_of(sizes) if sizes else (None, 0)
+        bound = tuple([(numbers[place], page) for place, page in pages])
+        bind_group = pipelines.bind_group(pipeline.layout, uniform, len(sizes), can_fail, bound)
+        return Launch(pipeline.handle, bind_group, grid, can_fail, (offset,) if sizes else ())
 
     def _undo(self, inputs: Sequence[DeviceArray], notes: Sequence[DeviceArray], dims: Mapping[str, int]) -> None:
         """Puts back what a failed run's patches overwrote. That is rare, so it goes through the host."""

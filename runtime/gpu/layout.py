@@ -58,6 +58,21 @@ class Layout(NamedTuple):
     can_fail: bool
 
 
+class _Placement(NamedTuple):
+    """Where a call's values are among its blocks. That holds while the temporaries keep their size classes."""
+
+    classes: list[int]
+    places: dict[Node, int]
+    shared_classes: list[int]
+    pages: dict[tuple[Step, tuple[int, ...]], tuple[tuple[int, int], ...]]  # by how many each buffer takes
+
+    def pages_of(self, step: Step, counts: tuple[int, ...]) -> tuple[tuple[int, int], ...]:
+        if (pages := self.pages.get((step, counts))) is None:
+            pairs = zip(step.buffers, counts, strict=True)
+            pages = self.pages[step, counts] = tuple((self.places[x], n) for x, count in pairs for n in range(count))
+        return pages
+
+
 class Planner:
     def __init__(self, device: Device, plan: Plan, halves: Collection[Node], recipes: Mapping[Node, Graph]) -> None:
         """`recipes` are for the plan's last inputs, which the host makes from the dimensions."""
@@ -67,6 +82,7 @@ class Planner:
         self._pipelines: dict[tuple[Step, tuple[int, ...]], list[tuple[Size, Pipeline]]] = {}
         self._deciding: dict[tuple[Step, Pipeline], tuple[str, ...]] = {}
         self._geometries: dict[Step, Geometry] = {}
+        self._placement: _Placement | None = None
         # The outputs that are inputs, written in place, each with its position among those.
         self.patched = {node: number for number, node in enumerate(plan.inputs) if node in plan.outputs}
         self.made = [node for node in plan.outputs if node not in self.patched]
@@ -105,21 +121,43 @@ class Planner:
         for step in self.plan.steps:
             self.pipelines(step)
 
+    @cached_property
+    def _first_alike(self) -> dict[Step, Step]:
+        """A model's layers repeat their steps, and one geometry serves all that are alike."""
+        firsts: dict[object, Step] = {}
+        return {
+            step: firsts.setdefault((kernel, *[(node.shape, self.dtype(node)) for node in step.buffers]), step)
+            for step, kernel in self._kernels.items()
+        }
+
+    @cached_property
+    def _temporary_sizes(self) -> set[Size]:
+        return {node.type.numel * stored_bytes(self.dtype(node)) for node in self.plan.lifetimes}
+
+    def _placed(self, dims: Mapping[str, int]) -> _Placement:
+        classes = [self.device.memory.size_class(evaluate(size, dims)) for size in self._temporary_sizes]
+        if self._placement is None or self._placement.classes != classes:
+            places = {node: number for number, node in enumerate((*self.plan.inputs, *self.constants, *self.made))}
+            shares, shared_classes = self.sharing({node: self.nbytes(node, dims) for node in self.plan.lifetimes})
+            places.update({node: len(places) + number for node, number in shares.items()})
+            self._placement = _Placement(classes, places, shared_classes, {})
+        return self._placement
+
     def layout(self, dims: Mapping[str, int]) -> Layout:
-        plan, size_class = self.plan, self.device.memory.size_class
-        places = {node: number for number, node in enumerate((*plan.inputs, *self.constants, *self.made))}
-        shares, shared_classes = self.sharing({node: self.nbytes(node, dims) for node in plan.lifetimes})
-        places.update({node: len(places) + number for node, number in shares.items()})
+        placement, size_class = self._placed(dims), self.device.memory.size_class
+        known: dict[Step, tuple[Geometry, list[tuple[int, ...]]]] = {}
         dispatches = []
-        for step in plan.steps:
-            pipeline, _, counts, grid, rounds, *_ = self.geometry(step, dims)
-            pages = tuple(
-                (places[node], n) for node, count in zip(step.buffers, counts, strict=True) for n in range(count)
-            )
-            dispatches += [Dispatch(pipeline, sizes_for(pipeline.shader, dims, n), pages, grid) for n in range(rounds)]
+        for step, first in self._first_alike.items():
+            if step is first:
+                geometry = self.geometry(step, dims)
+                known[step] = geometry, [sizes_for(geometry.pipeline.shader, dims, n) for n in range(geometry.rounds)]
+            geometry, rounds = known[first]
+            for sizes in rounds:
+                pages = placement.pages_of(step, geometry.pages)
+                dispatches.append(Dispatch(geometry.pipeline, sizes, pages, geometry.grid))
         return Layout(
             [size_class(self.nbytes(node, dims)) for node in self.made],
-            shared_classes,
+            placement.shared_classes,
             [self.type(node, dims) for node in self.made],
             dispatches,
             any(dispatch.pipeline.shader.can_fail for dispatch in dispatches),

@@ -16,10 +16,11 @@ from hybrid.ir.base.errors import DeviceError
 from hybrid.ir.base.sizes import Size
 from hybrid.ir.kernel.kernels import Kernel
 from hybrid.runtime.gpu.memory import Memory
-from hybrid.runtime.gpu.queue import STATUS_BYTES, Queue
+from hybrid.runtime.gpu.queue import OFFSET_ALIGNMENT, STATUS_BYTES, Queue
 
 _MAX_BINDINGS = 16  # Metal has 31, and keeps some for itself
 SHARED_SIZES_BYTES = 128 << 10
+_TABLE_BYTES = 1 << 20
 
 
 class TooManyBindings(DeviceError):
@@ -39,13 +40,13 @@ class Pipelines:
         self.max_bindings = min(handle.limits["max-storage-buffers-per-shader-stage"], _MAX_BINDINGS)
         self.built = self.bound = 0
         # Where a plan's sizes change from launch to launch, they all go here, and one bind group serves them all.
-        self.shared_sizes = handle.create_buffer(size=SHARED_SIZES_BYTES, usage="UNIFORM|COPY_DST")
-        handle.queue.write_buffer(self.shared_sizes, 0, bytes(SHARED_SIZES_BYTES))  # as for the queue's status
+        self.shared_sizes = self._uniform(SHARED_SIZES_BYTES)
         self.of_kernel = lru_cache(2048)(self._of_kernel)
         self.bind_group = lru_cache(16384)(self._bind_group)
         self._compiled = lru_cache(2048)(self._compile)
-        self._sizes = lru_cache(4096)(self._uniform)
         self._layout = cache(self._make_layout)
+        self._table, self._table_end = self._uniform(_TABLE_BYTES), 0
+        self._rows: dict[tuple[int, ...], tuple[Any, int]] = {}
 
     def _of_kernel(self, kernel: Kernel, pages: tuple[int, ...]) -> list[tuple[Size, Pipeline]]:
         """A pipeline for each of the kernel's shaders, after the size that is at least 0 where it suits."""
@@ -83,19 +84,27 @@ class Pipelines:
         ]
         return self._handle.create_bind_group_layout(entries=entries)
 
-    def _uniform(self, values: tuple[int, ...]) -> Any:
-        words = np.array([*values, *[0] * (-len(values) % 4)], np.int32)
-        buffer = self._handle.create_buffer(size=words.nbytes, usage="UNIFORM|COPY_DST")
-        self._handle.queue.write_buffer(buffer, 0, words)
+    def _uniform(self, nbytes: int) -> Any:
+        buffer = self._handle.create_buffer(size=nbytes, usage="UNIFORM|COPY_DST")
+        self._handle.queue.write_buffer(buffer, 0, bytes(nbytes))  # as for the queue's status
         return buffer
 
-    def _bind_group(
-        self, layout: Any, sizes: tuple[int, ...] | int, can_fail: bool, pages: Sequence[tuple[int, int]]
-    ) -> Any:
-        """`sizes` are the values, or how many a launch has in `shared_sizes`.
+    def place_of(self, sizes: tuple[int, ...]) -> tuple[Any, int]:
+        """A buffer that has these sizes for good, and their offset. Many share one, so new sizes need no bind group."""
+        if sizes not in self._rows:
+            nbytes = -(-4 * len(sizes) // OFFSET_ALIGNMENT) * OFFSET_ALIGNMENT
+            if self._table_end + nbytes > self._table.size:  # the full one lives on in the launches that use it
+                self._table, self._table_end, self._rows = self._uniform(_TABLE_BYTES), 0, {}
+                self.bind_group.cache_clear()
+            offset, self._table_end = self._table_end, self._table_end + nbytes
+            self._handle.queue.write_buffer(self._table, offset, np.array(sizes, np.int32))
+            self._rows[sizes] = self._table, offset
+        return self._rows[sizes]
 
-        `pages` has a buffer's number and a page of it for each binding.
-        """
+    def _bind_group(
+        self, layout: Any, uniform: Any, size_count: int, can_fail: bool, pages: Sequence[tuple[int, int]]
+    ) -> Any:
+        """A launch's sizes are in the buffer `uniform`. `pages` has a buffer's number and a page for each binding."""
         resources: dict[int, dict[str, Any]] = {}
         for binding, (number, page) in enumerate(pages, FIRST_BUFFER_BINDING):
             buffer, start = self._memory.buffers[number], page * self._target.page_bytes
@@ -104,10 +113,8 @@ class Pipelines:
                 "offset": start,
                 "size": min(buffer.size - start, self._target.page_bytes),
             }
-        if sizes and isinstance(sizes, int):
-            resources[SIZES_BINDING] = {"buffer": self.shared_sizes, "size": -(-sizes // 4) * 16}
-        elif sizes:
-            resources[SIZES_BINDING] = {"buffer": self._sizes(sizes)}
+        if size_count:
+            resources[SIZES_BINDING] = {"buffer": uniform, "size": -(-size_count // 4) * 16}
         if can_fail:
             resources[STATUS_BINDING] = {"buffer": self._queue.status, "size": STATUS_BYTES}
         self.bound += 1

@@ -126,8 +126,8 @@ class Walker:
         pages = tuple(
             [(number, n) for number, count in zip(numbers, geometry.pages, strict=True) for n in range(count)]
         )
-        layout, shader = geometry.pipeline.layout, geometry.pipeline.shader
-        return self._device.pipelines.bind_group(layout, len(shader.dims), shader.can_fail, pages)
+        pipelines, layout, shader = self._device.pipelines, geometry.pipeline.layout, geometry.pipeline.shader
+        return pipelines.bind_group(layout, pipelines.shared_sizes, len(shader.dims), shader.can_fail, pages)
 
     def _room(self, node: Node, nbytes: int) -> Block:
         """The node's block, after it has grown to `nbytes`. A branch that is not taken thus costs no memory."""

@@ -10,6 +10,7 @@ import wgpu
 import hybrid as hy
 from hybrid import nn
 from hybrid.nn import functional as F
+from hybrid.runtime.gpu import pipelines
 from hybrid.runtime.gpu.device import shared_device
 from tests.gpu.support import assert_close, check, counting, floats
 
@@ -59,6 +60,18 @@ def test_dynamic_sizes_build_no_shaders(program, model):
         for batch in (0, 1, 2, 3, 64, 1001):
             assert_close(program(floats(batch, 8)), model(hy.tensor(floats(batch, 8))))
     assert grown["pipelines"] == 0
+
+
+def test_sizes_outlive_the_table_that_they_were_put_in(monkeypatch):
+    """A new size that meets the same buffers needs no new bind group, until the table of sizes is full."""
+    program = hy.compile(lambda x: x.flip(0), floats(2), dynamic=[{0: "n"}], device="gpu")
+    shared_device().pipelines._table_end = pipelines._TABLE_BYTES
+    shared_device().pipelines._rows.clear()
+    monkeypatch.setattr(pipelines, "_TABLE_BYTES", 10 * 256)
+    with counting() as grown:
+        for length in 2 * [*range(1, 41)]:
+            assert_close(program(floats(length)), floats(length)[::-1])
+    assert 4 <= grown["bind_groups"] <= 8
 
 
 @pytest.mark.slow
