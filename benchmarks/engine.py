@@ -84,19 +84,13 @@ def least_seconds(program: Any, arguments: tuple[Any, ...]) -> float:
     return sum(row["roofline"] * row["seconds"] for row in program.profile(*arguments).rows())
 
 
-def peak_bytes() -> int | None:
-    status = Path("/proc/self/status")
-    return int(status.read_text().split("VmHWM:")[1].split()[0]) * 1024 if status.exists() else None
-
-
 def main(engine: str, threads: int) -> None:
     name, *options = engine.split(":")
     for line in sys.stdin:
         request = json.loads(line)
         if "model" in request:
             function, arguments = ENGINES[name](request["model"], dict(np.load(request["inputs"])), threads, *options)
-            result = function(*arguments)
-            reply = peak_bytes()
+            result, reply = function(*arguments), None
         elif "save" in request:
             reply = np.save(request["save"], result if isinstance(result, np.ndarray) else result[0])
         elif "limit" in request:

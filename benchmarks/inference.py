@@ -27,6 +27,7 @@ from unittest import mock
 import numpy as np
 
 import hybrid as hy
+from benchmarks.startup import PEER, WAYS, starts
 from benchmarks.workloads import GROUPS, files, prepare
 from hybrid.ir.base.text import quantity
 
@@ -44,10 +45,9 @@ class Engine:
             sys.exit(f"{self.process.args[-2]} failed on {request}")
         return json.loads(reply)
 
-    def load(self, folder: Path, workload: str) -> int | None:
-        """Gives the process's peak memory after the first result."""
+    def load(self, folder: Path, workload: str) -> None:
         model, inputs = files(folder, workload)
-        return self.ask(model=model, inputs=inputs)
+        self.ask(model=model, inputs=inputs)
 
     def output(self) -> np.ndarray:
         with tempfile.TemporaryDirectory() as folder:
@@ -158,24 +158,16 @@ def targets(options: argparse.Namespace) -> None:
 
 
 def startup(options: argparse.Namespace) -> None:
-    """From process start to first result, best of three, and the peak memory up to then."""
-    header("Workload", "Empty cache", "Warm cache", "ONNX Runtime", "Peak memory", "ONNX Runtime's")
-
-    def first_result(name: str, workload: str, cache: str) -> tuple[float, int]:
-        start = time.perf_counter()
-        with started(name, options.threads, HYBRID_CACHE_DIR=cache) as engine:
-            peak = engine.load(options.models, workload)
-            return time.perf_counter() - start, peak or 0
-
-    for workload in (each for each in GROUPS["models"] if each.endswith(("b1", "b1s128", "b1s64"))):
-        prepare(options.models, workload)
-        runs = []
-        for _ in range(3):
-            with tempfile.TemporaryDirectory() as cache:
-                runs.append([first_result(name, workload, cache) for name in ("hybrid", "hybrid", "onnxruntime")])
-        cold, warm, peer = (min(column) for column in zip(*runs, strict=True))
-        megabytes = (f"{peak / 1e6:.0f} MB" for peak in (max(cold[1], warm[1]), peer[1]))
-        row(workload.replace(".", " "), *(f"{each[0]:.2f} s" for each in (cold, warm, peer)), *megabytes)
+    """Times with a warm cache are shares of ONNX Runtime's. Peak memory is that of the first start from .onnx."""
+    header("Workload", *WAYS, ".onnx, empty cache", "Peak memory", "ONNX Runtime's")
+    for workload in (x for x in GROUPS["models"] if x.endswith(("b1", "b1s128", "b1s64")) and options.only in x):
+        cold, best = starts(workload, options)
+        peer = best.pop(PEER)
+        if not all(np.abs(x.result - peer.result).max() < TOLERANCE * np.abs(peer.result).max() for x in best.values()):
+            sys.exit(f"{workload}: an output differs from ONNX Runtime's")
+        shares = (f"{each.seconds / peer.seconds:.2f}x" for each in best.values())
+        megabytes = (f"{each.peak_bytes / 1e6:.0f} MB" for each in (cold, peer))
+        row(workload.replace(".", " "), f"{peer.seconds:.2f} s", *shares, f"{cold.seconds:.2f} s", *megabytes)
 
 
 _TIMED_COMPILE = """
@@ -200,7 +192,9 @@ def main() -> None:
     sections = {each.__name__: each for each in (bfloat16, int8, avx2, targets, startup, compiling)}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", nargs="*", default=[*GROUPS, *sections])
-    parser.add_argument("--only", default="", help="in bfloat16, int8 and avx2: the workloads whose names hold this")
+    parser.add_argument(
+        "--only", default="", help="in bfloat16, int8, avx2 and startup: the workloads whose names hold this"
+    )
     parser.add_argument("--models", type=Path, default=Path(os.environ.get("HYBRID_MODELS", "build/models")))
     parser.add_argument("--threads", type=int, default=hy.cpu.default_threads())
     parser.add_argument("--chart", type=Path, help="an image file for the models' results")

@@ -1,6 +1,6 @@
 """Saved programs and the server, beside ONNX Runtime.
 
-    python -m benchmarks.serving [startup throughput soak]
+    python -m benchmarks.serving [throughput soak]
 
 Rounds are interleaved, and each contender's best counts. Every output must be within 1e-4 of ONNX
 Runtime's, as a share of the largest. The clients share the machine with the server. Run nothing else meanwhile.
@@ -30,20 +30,6 @@ from benchmarks.soak import soak
 from benchmarks.workloads import files, prepare
 
 _CLIENTS, _SENTENCES, _SOAK_REQUESTS = 32, 64, 100_000
-_FIRST_RESULT = """
-import sys, time, numpy as np
-model, inputs, threads = sys.argv[1], dict(np.load(sys.argv[2])), int(sys.argv[3])
-{}
-print(time.time())
-np.save(sys.argv[4], result)
-"""
-_HYBRID = "import hybrid as hy; result = hy.Program.load(model, threads=threads, trust={})(**inputs)"
-_PEER = """
-import onnxruntime as ort
-options = ort.SessionOptions()
-options.intra_op_num_threads = threads
-result = ort.InferenceSession(model, options, providers=["CPUExecutionProvider"]).run(None, inputs)[0]
-"""
 
 
 class Rate(NamedTuple):
@@ -66,34 +52,6 @@ def saved(workload: str, options: argparse.Namespace) -> Path:
             [sys.executable, "-m", "hybrid", "compile", model, "-o", path], check=True, stdout=subprocess.PIPE
         )
     return path
-
-
-def startup(options: argparse.Namespace) -> None:
-    """From process start to first result. The kernel cache is empty; Python's bytecode is there, as after pip."""
-    environment = {**os.environ, "PYTHONPYCACHEPREFIX": str(options.scratch / "bytecode")}
-    environment.pop("PYTHONDONTWRITEBYTECODE", None)
-
-    def first_result(code: str, model: Path, inputs: Path) -> tuple[float, np.ndarray]:
-        with tempfile.TemporaryDirectory() as folder:
-            arguments = [model, inputs, str(options.threads), result := Path(folder, "result.npy")]
-            command, start = [sys.executable, "-c", _FIRST_RESULT.format(code), *arguments], time.time()
-            end = subprocess.check_output(command, env={**environment, "HYBRID_CACHE_DIR": folder})
-            return float(end) - start, np.load(result)
-
-    header("First result", "Trusted .hyb", "ONNX Runtime", "Speed-up", "Untrusted .hyb")
-    for workload in ("resnet50.b1", "minilm.b1s16"):
-        path, (model, inputs) = saved(workload, options), files(options.models, workload)
-        ours, theirs = [], []
-        for _ in range(options.rounds + 1):  # the first writes the bytecode
-            theirs.append(first_result(_PEER, model, inputs))
-            ours.append(first_result(_HYBRID.format(True), path, inputs))
-        untrusted = first_result(_HYBRID.format(False), path, inputs)
-        for _, result in (*ours, untrusted):
-            check(result, theirs[0][1])
-        best, peer = (min(seconds for seconds, _ in runs) for runs in (ours, theirs))
-        row(
-            workload.replace(".", " "), f"{best:.2f} s", f"{peer:.2f} s", f"{peer / best:.2f}x", f"{untrusted[0]:.2f} s"
-        )
 
 
 def measure(port: int, clients: int, requests: list[bytes], expected: list[np.ndarray], seconds: float) -> Rate:
@@ -147,7 +105,7 @@ def mixed(options: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    sections = {"startup": startup, "throughput": throughput, "soak": mixed}
+    sections = {"throughput": throughput, "soak": mixed}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", nargs="*", default=list(sections))
     parser.add_argument("--models", type=Path, default=Path(os.environ.get("HYBRID_MODELS", "build/models")))
