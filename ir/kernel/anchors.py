@@ -69,7 +69,8 @@ def _matmul(reader: Reader, node: Node) -> Anchored:
         batch, (*outer,) = loops_over(node.shape[:-2], "b")  # type: ignore[assignment]
     left = _left(reader, a, (*broadcast_index(a.shape[:-2], tuple(outer)), m, d))
     right = _right(reader, b, (*broadcast_index(b.shape[:-2], tuple(outer)), d, n))
-    anchor = k.Contraction(batch, (row,), column, (), depth, left, right, coarse=node.attrs.get("coarse", False))
+    promises = {name: node.attrs[name] for name in ("coarse", "small_quads") if name in node.attrs}
+    anchor = k.Contraction(batch, (row,), column, (), depth, left, right, **promises)
     return Anchored(anchor, (*outer, m, n), _product(node))
 
 

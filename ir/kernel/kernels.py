@@ -60,6 +60,7 @@ class Contraction:
     right: Expr
     fill: int | None = None  # what the padding of bytes reads, if not 0: their zero point
     small_sums: bool = False  # no bytes can bring a sum's magnitude to 2**25
+    small_quads: bool = False  # among each 8 weights along the depth, no bytes can overflow 16 bits in either half
     coarse: bool = False  # `left` may be rounded, as `coarse_matmul` describes
 
 

@@ -135,7 +135,7 @@ def _widened(x: Array) -> Array:
     return x.astype(np.float32) if x.itemsize == 2 and as_dtype(x.dtype).is_half else x
 
 
-def matmul(a: Array, b: Array, dtype: DType | None = None, coarse: bool = False) -> Any:
+def matmul(a: Array, b: Array, dtype: DType | None = None, coarse: bool = False, small_quads: bool = False) -> Any:
     if dtype is not None:
         a, b = a.astype(dtype.numpy), b.astype(dtype.numpy)
     rows = a

@@ -193,7 +193,9 @@ def _product_dtype(a: TensorType, b: TensorType, sums: DType | None, depthwise: 
     return sums
 
 
-def matmul(a: TensorType, b: TensorType, dtype: DType | None = None, coarse: bool = False) -> TensorType:
+def matmul(
+    a: TensorType, b: TensorType, dtype: DType | None = None, coarse: bool = False, small_quads: bool = False
+) -> TensorType:
     def message() -> str:
         return f"cannot multiply matrices of {listed([a.shape, b.shape])}"
 

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 from functools import partial
 
+from hybrid.codegen.cpu.llvm.dot_products import has_byte_pairs, has_only_word_pairs
 from hybrid.codegen.cpu.passes import selection
 from hybrid.codegen.cpu.passes.bands import with_bands
 from hybrid.codegen.cpu.passes.filter_gradients import transform_filter_gradient
 from hybrid.codegen.cpu.passes.forests import walk_forest
-from hybrid.codegen.cpu.passes.precision import PRECISIONS
+from hybrid.codegen.cpu.passes.precision import PRECISIONS, rules_for
 from hybrid.codegen.cpu.passes.quantising import with_int8_weights
 from hybrid.codegen.cpu.passes.requantising import keep_codes
 from hybrid.codegen.cpu.schedules.winograd import may_transform
@@ -21,7 +22,7 @@ from hybrid.ir.plan.fusion import fuse
 from hybrid.ir.plan.steps import Plan
 from hybrid.runtime.base.backend import Backend, Options
 from hybrid.runtime.cpu.executable import CpuExecutable
-from hybrid.runtime.cpu.host import checked_threads, host_target
+from hybrid.runtime.cpu.host import checked_threads, host_target, host_targets
 
 
 def _settle(options: Options) -> Options:
@@ -31,17 +32,23 @@ def _settle(options: Options) -> Options:
     return options._replace(isa=host_target(isa).isa, threads=checked_threads(threads))
 
 
+def _wants_small_quads(options: Options) -> bool:
+    return any(
+        each.isa == options.isa and has_byte_pairs(each) and has_only_word_pairs(each) for each in host_targets()
+    )
+
+
 def _passes(options: Options) -> dict[str, Pass]:
     return {
         "expand": [walk_forest, transform_filter_gradient, *EXPAND],
         "quantised": keep_codes,
-        "precision": [*PRECISIONS[options.precision], selection.sort_only_the_first],
+        "precision": [*rules_for(options.precision, _wants_small_quads(options)), selection.sort_only_the_first],
         "decode": partial(decode_in_kernels, expands=may_transform),
     }
 
 
 def _hold(graph: Graph, options: Options) -> Graph:
-    return with_int8_weights(graph) if options.precision == "int8" else graph
+    return with_int8_weights(graph, _wants_small_quads(options)) if options.precision == "int8" else graph
 
 
 def plan_of(lowered: Graph, options: Options) -> Plan:

@@ -5,7 +5,9 @@ import pytest
 
 import hybrid as hy
 from hybrid import nn
+from hybrid.codegen.cpu.passes.quantising import has_small_quads, int8_columns
 from hybrid.ir.graph.interpreter import interpret
+from hybrid.ir.graph.weights import Stored
 from hybrid.ir.kernel.kernels import Contraction
 from hybrid.nn import functional as F
 from hybrid.runtime import pipeline
@@ -28,7 +30,7 @@ def test_linear_layers(depth, columns, precision, operand, error, isa):
     for rows in (0, 1, 2, 7, 50):
         x = normal(rows, depth)
         (result,) = run_guarded(program, x)
-        assert_close(result, interpret(pipeline.lowered(graph, Options(precision=precision)), [x])[0])
+        assert_close(result, interpret(pipeline.lowered(graph, Options(isa=isa, precision=precision)), [x])[0])
         assert_close(result, layer(hy.tensor(x)), error)
 
 
@@ -106,6 +108,27 @@ def test_a_quantised_models_product_runs_on_bytes_and_is_exact(dtype, isa):
     program = hy.compile(lambda x, zero: (x.int() - zero) @ hy.tensor(weights), x, zero, isa=isa)
     assert operand_types(program) == [hy.uint8]
     np.testing.assert_array_equal(run_guarded(program, x, zero)[0], (x.astype(np.int32) - zero) @ weights)
+
+
+@pytest.mark.parametrize("isa", ISAS)
+@pytest.mark.parametrize(
+    ("quad", "small"), [((32, 32, 32, 32), True), ((-127, -1, 127, 1), True), ((33, 32, 32, 32), False)]
+)
+def test_sums_in_16_bits_take_only_weights_that_cannot_overflow_them(quad, small, isa):
+    x, weights = np.full((4, 44), 255, np.uint8), np.ones((44, 20), np.int32)
+    weights[[32, 33, 36, 37], 19] = quad
+    weights[40:] = 127  # the depth's last word is summed widely
+    program = hy.compile(lambda x: x.int() @ hy.tensor(weights), x, isa=isa)
+    assert [step.kernel.anchor.small_quads for step in program.kernels] == [small]
+    np.testing.assert_array_equal(run_guarded(program, x)[0], x.astype(np.int32) @ weights)
+
+
+def test_weights_are_rounded_for_16_bit_sums_where_the_cpu_needs_that():
+    weights = np.concatenate([normal(256, 30), np.ones((256, 1), np.float32), -np.ones((256, 1), np.float32)], 1)
+    for small in (False, True):
+        codes, scales = int8_columns(Stored(weights), small)
+        assert has_small_quads(codes.read()) == small
+        assert (np.abs(codes.read() * scales - weights) <= 0.5001 * scales).all()
 
 
 def test_weights_fix_the_depth_of_a_product_whose_input_calls_it_dynamic():

@@ -261,7 +261,7 @@ class _Translator:
         code.body += (register for pair in arguments for register in pair)
 
     def _first_weights(self, upcoming: Sequence[Entry]) -> tuple[Number, ...]:
-        """The address and the `Opening` of the first of these steps to stream weights, if its sizes are known by now."""
+        """The address and the `Opening` of the first of these to stream weights, if its sizes are known by now."""
         for step in takewhile(lambda entry: isinstance(entry, Step), upcoming):
             assert isinstance(step, Step)
             schedule, sizes = self.schedules[step], (self.dims[atom.args[0]] for atom in step.kernel.dims)

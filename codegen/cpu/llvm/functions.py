@@ -44,6 +44,7 @@ _FORMATS = {
     ),
 }
 _EXP2_SERIES = (1.0, 0.6931513, 0.24016444, 0.05579992, 0.009017021, 0.0018671341)  # 2**x from 0 to 1
+_CENTRED_EXP2_SERIES = (1.0, 0.693147, 0.24022242, 0.055507336, 0.009671513, 0.0013264727)  # from -1/2 to 1/2
 _PI_HEAD = math.floor(math.pi * 2**25) / 2**25  # its multiples are exact up to the largest angle
 _PI = _PI_HEAD, math.pi - _PI_HEAD + math.sin(math.pi)  # the last term is what a double leaves out
 _LARGEST_ANGLE = 2.0**24
@@ -115,6 +116,19 @@ def softmax_exp(x: Value, target: Target) -> Value:
     power = x * (1 / math.log(2))
     above_floor = _avx512("reduce", power, x.function.constant(9, "i32"))  # 0 for an infinity
     return _avx512("scalef", _polynomial(above_floor, _EXP2_SERIES), power)
+
+
+def attention_exp(x: Value, target: Target) -> Value:
+    """As `softmax_exp`, for a weight that only meets larger ones in a sum, so that it may be 0 for a denormal."""
+    if target.isa == "avx512" or x.element != "float":
+        return softmax_exp(x, target)
+    f, form = x.function, _FORMATS[x.element]
+    power = x * (1 / math.log(2))
+    power = f.select(power < -form.bias, -form.bias, power)
+    shifter = 1.5 * 2.0**form.fraction_bits + form.bias  # the sum's low bits are the exponent field
+    shifted = power + shifter
+    scale = (shifted.convert("bitcast", form.integer) << form.fraction_bits).convert("bitcast", x.element)
+    return _polynomial(power - (shifted - shifter), _CENTRED_EXP2_SERIES) * scale
 
 
 def exp(x: Value, target: Target) -> Value:

@@ -10,8 +10,8 @@ import math
 import numpy as np
 
 from hybrid.codegen.cpu.passes.codes import product_of_bytes
-from hybrid.codegen.cpu.passes.quantising import as_int8, int8_columns
-from hybrid.ir.base.dtypes import DType, bfloat16, float32, int8, int32, uint8
+from hybrid.codegen.cpu.passes.quantising import as_int8, has_small_quads, int8_columns
+from hybrid.ir.base.dtypes import Array, DType, bfloat16, float32, int8, int32, uint8
 from hybrid.ir.graph.builder import Rule, constant, emit, scalar, uses
 from hybrid.ir.graph.nodes import Node
 from hybrid.ir.graph.weights import Derived, Weight, derived
@@ -73,20 +73,26 @@ def skip_in_bfloat16(node: Node, branch: Node, skip: Node) -> Node | None:
     return emit("add", branch, emit("cast", _cast_under_views(skip, bfloat16), dtype=float32))
 
 
-@rule(op.matmul(X, _WEIGHTS).such_that(lambda layer: _fills_words(layer, float32, 4)))
-def multiply_in_int8(node: Node, x: Node, weights: Node) -> Node | None:
+def _summed_bytes(levels: Node, codes: Weight) -> tuple[Node, Array]:
+    """The product of unsigned and signed bytes, and the total of each column of the latter."""
+    elements = codes.read()
+    sums = emit("matmul", levels, constant(codes), dtype=int32, small_quads=has_small_quads(elements))
+    return sums, elements.sum(0, dtype=np.int32)
+
+
+def _multiply_in_int8(small_quads: bool, node: Node, x: Node, weights: Node) -> Node | None:
     """Weights get a scale for each column. Each row of activations is spread over 0 to 255 as it comes."""
-    if not (found := int8_columns(weights.weight)):
+    if not (found := int8_columns(weights.weight, small_quads)):
         return None
     codes, scales = found
     axes = (len(x.shape) - 1,)
     low = emit("min", x, axes=axes)
     step = emit("maximum", emit("div", emit("sub", emit("max", x, axes=axes), low), 255), 1e-30)
     levels = emit("add", emit("mul", emit("sub", x, low), emit("div", 1, step)), 0.5)
-    sums = emit("matmul", emit("cast", levels, dtype=uint8), constant(codes), dtype=int32)
+    sums, totals = _summed_bytes(emit("cast", levels, dtype=uint8), codes)
     # x = low + step * level, so the product is low times each column's total, and step times the sums.
-    totals = constant(codes.read().sum(0, dtype=np.int32).astype(np.float32))
-    unscaled = emit("add", emit("mul", emit("cast", sums, dtype=float32), step), emit("mul", low, totals))
+    offsets = emit("mul", low, constant(totals.astype(np.float32)))
+    unscaled = emit("add", emit("mul", emit("cast", sums, dtype=float32), step), offsets)
     return emit("mul", unscaled, constant(scales))
 
 
@@ -126,12 +132,19 @@ def multiply_bytes_exactly(node: Node, x: Node, codes: Node, weights: Node, zero
     zero = zero or constant(np.int32(0))
     if codes.dtype is int8:
         codes, zero = emit("xor", emit("bitcast", codes, dtype=uint8), 128), emit("add", zero, 128)
-    sums = emit("matmul", codes, constant(matrix), dtype=int32)
-    return emit("sub", sums, emit("mul", zero, constant(matrix.read().sum(0, dtype=np.int32))))
+    sums, totals = _summed_bytes(codes, matrix)
+    return emit("sub", sums, emit("mul", zero, constant(totals)))
 
 
-PRECISIONS: dict[str, list[Rule]] = {
-    "float32": [multiply_bytes_exactly],
-    "bfloat16": [multiply_bytes_exactly, multiply_in_bfloat16, skip_in_bfloat16],
-    "int8": [multiply_bytes_exactly, multiply_in_int8, convolve_in_int8],
-}
+PRECISIONS = ("float32", "bfloat16", "int8")
+
+
+def rules_for(precision: str, small_quads: bool) -> list[Rule]:
+    """`small_quads` is as `quantising.py` describes."""
+
+    @rule(op.matmul(X, _WEIGHTS).such_that(lambda layer: _fills_words(layer, float32, 4)))
+    def multiply_in_int8(node: Node, x: Node, weights: Node) -> Node | None:
+        return _multiply_in_int8(small_quads, node, x, weights)
+
+    narrowing = {"bfloat16": [multiply_in_bfloat16, skip_in_bfloat16], "int8": [multiply_in_int8, convolve_in_int8]}
+    return [multiply_bytes_exactly, *narrowing.get(precision, ())]

@@ -1,8 +1,13 @@
-"""Weight matrices as int8 codes with a scale for each column."""
+"""Weight matrices as int8 codes with a scale for each column.
+
+x86 processors without VNNI multiply bytes quickly only if four products at a time add up within 16 bits. For those,
+`small_quads` chooses scales at which they always do, which costs the weights about half a bit.
+"""
 
 from __future__ import annotations
 
 import math
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,6 +22,7 @@ from hybrid.ir.passes.narrow import normalised
 
 _MIN_DEPTH = 32  # below it, quantising costs more than it saves
 _MAX_DEPTH = 2**31 // (255 * 128)  # above it, a sum may overflow
+_QUAD_LIMIT = 2**15 // 255
 _CHUNK = 1 << 18  # elements that are quantised at a time
 
 
@@ -59,9 +65,32 @@ def _held_columns(matrix: Weight) -> Columns | None:
     return Columns(codes, found.scales) if found and (codes := as_int8(found.codes)) else None
 
 
-def _rounded_columns(weight: Weight) -> Columns | None:
+def _quad_peaks(matrix: Array, dtype: type) -> Iterator[Array]:
+    """For some rows at a time and each column, the most that a quad's positive or negative weights add up to.
+
+    Of eight rows, 0, 1, 4 and 5 are one quad, and the others another.
+    """
+    count = max(_CHUNK // matrix.shape[1] // 8, 8) * 8
+    for start in range(0, len(matrix) // 8 * 8, count):
+        rows = matrix[: len(matrix) // 8 * 8][start : start + count].astype(dtype, order="C")
+        parts = (np.maximum(each, 0).reshape(-1, 2, 2, 2, rows.shape[1]) for each in (rows, -rows))
+        yield np.maximum(
+            *(((x[:, 0, :, 0] + x[:, 0, :, 1]) + (x[:, 1, :, 0] + x[:, 1, :, 1])).max((0, 1)) for x in parts)
+        )
+
+
+def has_small_quads(codes: Array) -> bool:
+    return all(peaks.max() <= _QUAD_LIMIT for peaks in _quad_peaks(codes, np.int16))
+
+
+@np.errstate(over="ignore")
+def _rounded_columns(weight: Weight, small_quads: bool) -> Columns | None:
     matrix = weight.read()
     peaks = np.maximum(matrix.max(0), -matrix.min(0))
+    for each in _quad_peaks(matrix, np.float32) if small_quads else ():
+        peaks = np.maximum(
+            peaks, each * np.float32(127 / (_QUAD_LIMIT - 2))
+        )  # each of four may be rounded up by a half
     if not np.isfinite(peaks).all():
         return None
     scales, int8_type = np.maximum(peaks / 127, np.finfo(np.float32).tiny), np.dtype(np.int8)
@@ -78,28 +107,29 @@ def _suits(matrix: Weight) -> bool:
     return len(matrix.shape) == 2 and _MIN_DEPTH <= matrix.shape[0] <= _MAX_DEPTH and matrix.shape[0] % 4 == 0
 
 
-def int8_columns(matrix: Weight) -> Columns | None:
+def int8_columns(matrix: Weight, small_quads: bool = False) -> Columns | None:
     """None if the matrix is better left as it is."""
-    return _held_columns(matrix) or _rounded_columns(matrix) if _suits(matrix) and matrix.size else None
+    return _held_columns(matrix) or _rounded_columns(matrix, small_quads) if _suits(matrix) and matrix.size else None
 
 
-def with_int8_weights(graph: Graph) -> Graph:
+def with_int8_weights(graph: Graph, small_quads: bool) -> Graph:
     """A traced graph with the matrices rounded that only int8 products will read. It holds just their codes."""
     builder, depths = Builder(), _depth_axes(graph)
 
     def copy(node: Node, operands: tuple[Node, ...]) -> Node:
-        if node.op == "constant" and (depth := depths.get(node)) is not None and (weight := _rounded(node, depth)):
+        depth = depths.get(node) if node.op == "constant" else None
+        if depth is not None and (weight := _rounded(node, depth, small_quads)):
             return constant(weight)
         return builder.add(node.op, operands, node.attrs, node.type)
 
     return clone(graph, builder, copy)
 
 
-def _rounded(node: Node, depth: int) -> Weight | None:
+def _rounded(node: Node, depth: int, small_quads: bool) -> Weight | None:
     order = (depth, 1 - depth)
     matrix = derived("permute", node.weight, order=order)
     wide = node.dtype is float32 and matrix.size > SMALL and not matrix.is_narrow
-    if not (wide and _suits(matrix) and (found := _rounded_columns(matrix))):
+    if not (wide and _suits(matrix) and (found := _rounded_columns(matrix, small_quads))):
         return None
     codes, scales = found.codes.read().transpose(order), found.scales[None].transpose(order)
     return derived("mul", derived("cast", codes, dtype=float32), scales)

@@ -8,18 +8,20 @@ from typing import Any, NamedTuple
 
 from hybrid.codegen.cpu.counts import Dims, Number, counted
 from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, ceildiv
-from hybrid.codegen.cpu.llvm.functions import softmax_exp
+from hybrid.codegen.cpu.llvm.functions import attention_exp
 from hybrid.codegen.cpu.llvm.points import Point
-from hybrid.codegen.cpu.llvm.scalar_ops import across_lanes, round_to_bfloat16
+from hybrid.codegen.cpu.llvm.scalar_ops import across_lanes, memory_type, round_to_bfloat16
 from hybrid.codegen.cpu.schedules.denormals import may_flush
-from hybrid.codegen.cpu.schedules.schedule import Frame, Launch, Schedule, padded
+from hybrid.codegen.cpu.schedules.schedule import CACHE_LINE, Frame, Launch, Schedule, padded
 from hybrid.codegen.cpu.schedules.tiles import Panels, TileCall, row_tiles
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import bfloat16
+from hybrid.ir.kernel.expressions import subexpressions
 from hybrid.ir.kernel.kernels import Attention, Kernel, extent
 
 _BLOCK_ROWS = 24
+_PREFETCHED_BYTES = 512  # of a row
 _KEYS_PER_PASS = 512  # of the values, which then stay in the cache for the whole block
 
 
@@ -79,7 +81,7 @@ class AttentionSchedule(Schedule):
             rows = f.minimum(origin.size(extent(anchor.row)) - first, _BLOCK_ROWS)
             visible = self._visible_keys(head.at({anchor.row: first + rows - 1}))
             self._score(head, at, frame, first, rows, visible)
-            self._softmax(head, at, first, rows, visible)
+            self._softmax(head, origin.at_offset(anchor.batch, batch + 1), at, first, rows, visible)
             self._mix(head, at, frame, first, rows, visible)
 
     def _pack_head(self, head: Point, at: _Scratch) -> None:
@@ -142,7 +144,7 @@ class AttentionSchedule(Schedule):
                 out = f.at(at.scores, row * stride + start, self.element)
                 f.call(tile, *TileCall(height, *left, panel, keys.width, out, stride, 0, panel, 0))
 
-    def _softmax(self, head: Point, at: _Scratch, first: Value, rows: Value, visible: Int) -> None:
+    def _softmax(self, head: Point, upcoming: Point, at: _Scratch, first: Value, rows: Value, visible: Int) -> None:
         """Leaves exp(score - peak) in place of each product. Two loops let the rows' long chains overlap."""
         f, anchor, element, lanes = head.f, self.anchor, self.element, self.lanes
 
@@ -167,13 +169,34 @@ class AttentionSchedule(Schedule):
                 f.variable(0, element, lanes),
                 f.get(at.peaks, row, element),
             )
+            self._prefetch(head, upcoming, first + row)
             for key in f.loop(0, visible, lanes, [total]):
-                weight = softmax_exp(f.load(f.at(line, key, element), element, lanes) - shift, self.target)
+                weight = attention_exp(f.load(f.at(line, key, element), element, lanes) - shift, self.target)
                 total.value += weight
                 if self.group > 1:
                     weight = round_to_bfloat16(weight, self.target)
                 f.store(weight, f.at(line, key, weight.element))
             f.put(at.totals, row, across_lanes(total.value, lambda a, b: a + b))
+
+    def _prefetch(self, head: Point, upcoming: Point, row: Value) -> None:
+        """While the exponentials leave memory idle: a row's destination, and that row of the next head's operands.
+
+        A head's short pieces of rows escape the hardware's prefetcher.
+        """
+        anchor, (store, *_) = self.anchor, self.kernel.stores
+        operands = ((anchor.query, anchor.depth), (anchor.key, anchor.depth), (anchor.value, anchor.column))
+        places = [(head, store.slot, store.offset, store.value.dtype, anchor.column)] + [
+            (upcoming, load.tag, load.offset, load.dtype, along)
+            for operand, along in operands
+            for load in subexpressions([operand])
+            if load.op == "load" and not load.lookups and not load.variables.isdisjoint((anchor.row, anchor.position))
+        ]
+        for point, slot, offset, dtype, along in places:
+            if isinstance(length := extent(along), int) and sizes.stride_of(offset, along) == 1:
+                line = point.at({anchor.row: row, anchor.position: row, along: 0})
+                start, _ = line.address(slot, offset, memory_type(dtype))
+                for byte in range(0, min(length * dtype.itemsize, _PREFETCHED_BYTES), CACHE_LINE):
+                    head.f.prefetch(head.f.at(start, byte, "i8"), level=2)
 
     def _mix(self, head: Point, at: _Scratch, frame: Frame, first: Value, rows: Value, visible: Int) -> None:
         f, anchor, values, element = head.f, self.anchor, self.values, self.element

@@ -2,7 +2,8 @@
 
 Words of 16 bits multiply in pairs, at twice the rate of floats. Bytes multiply in fours, but their sums have only
 16 bits. That is enough wherever four unsigned bytes add up to at most 256, as nearly all do after a ReLU. So
-`sort_steps` lists the steps of a tile that are safe in that way, and the others take a longer road.
+`sort_steps` lists the steps of a tile that are safe in that way, and the others take a longer road. Weights
+can also be small enough to make every step safe.
 """
 
 from __future__ import annotations
@@ -62,8 +63,8 @@ class Tile(NamedTuple):
         steps(whole, pairs - whole)
         return [[total.value for total in row] for row in totals]
 
-    def of_bytes(self, left: Value, right: Value, listing: Value, ahead: Prefetcher | None = None) -> Sums:
-        """The right operand is [depth / 4, column, 4]. `listing` is what `sort_steps` wrote for these rows."""
+    def of_bytes(self, left: Value, right: Value, listing: Value | None, ahead: Prefetcher | None = None) -> Sums:
+        """The right operand is [depth / 4, column, 4]. `listing` is from `sort_steps`, or None if all are safe."""
         f, lanes, target, count = left.function, self.lanes, self.target, self.depth // STEP
         totals = self._zeros(f)
         carry = [each for row in totals for each in row]
@@ -82,11 +83,11 @@ class Tile(NamedTuple):
                     for total, column in zip(row, words, strict=True):
                         total.value = part.multiply_add(factor, column, total.value)
 
-        def listed(first: Int, stop: Int, carry: list[Variable]) -> Iterator[Value]:
+        def listed(first: Int, stop: Int, carry: list[Variable]) -> Iterator[Int]:
             for position in f.loop(first, stop, 1, carry):
-                yield f.get(listing, position + 1, "i32").convert("zext", "i64")
+                yield f.get(listing, position + 1, "i32").convert("zext", "i64") if listing else position * STEP
 
-        safe = f.get(listing, 0, "i32").convert("zext", "i64")
+        safe = f.get(listing, 0, "i32").convert("zext", "i64") if listing else count
         for start in listed(0, safe, [*carry, *([ahead.place] if ahead else [])]):
             words = columns(start, 0), columns(start, 1)
             for number, row in enumerate(totals):

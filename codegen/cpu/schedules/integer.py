@@ -47,12 +47,20 @@ class IntegerSchedule(ContractionSchedule):
         anchor, self.helpers = self.anchor, ()
         self.channels, self.columns = (evaluate(extent(each), {}) for each in (anchor.depth, anchor.column))
         self.panel_count, depth = ceildiv(self.columns, self.panels.width), self.taps * self.channels
-        self.in_bytes = has_byte_pairs(target) and anchor.fill is not None and anchor.fill < _LOW_ZERO
+        self.is_listed = has_byte_pairs(target) and anchor.fill is not None and anchor.fill < _LOW_ZERO
+        self.in_bytes = self.is_listed or (has_byte_pairs(target) and anchor.small_quads)
         self.element = "i8" if self.in_bytes else "i16"
         stride = padded(depth if self.in_bytes else 2 * depth, SCANNED)
         stride += CACHE_LINE * (stride % 1024 == 0)  # so that a tile's rows do not share cache sets
-        self.tile = Tile(target, 3 if self.in_bytes else 6, self.panels.vectors, depth, stride, self.panels.width)
-        self.listing_bytes = 4 * (depth // STEP + 1) * self.in_bytes
+        self.tile = Tile(
+            target,
+            3 if self.in_bytes else 6,
+            self.panels.vectors,
+            depth,
+            stride,
+            self.panels.width,
+        )
+        self.listing_bytes = 4 * (depth // STEP + 1) * self.is_listed
         self.panel_bytes = depth * self.panels.width
 
     def arrangement(self, slot: int) -> Arrangement | None:
@@ -81,7 +89,7 @@ class IntegerSchedule(ContractionSchedule):
             )
             with frame.unless_prepared(number):
                 self._copy(point, first, rows, frame.scratch)
-                for each in f.loop(0, ceildiv(rows, tile.rows)) if self.in_bytes else ():
+                for each in f.loop(0, ceildiv(rows, tile.rows)) if self.is_listed else ():
                     left = f.at(frame.scratch, each * (tile.rows * tile.left_stride), "i8")
                     tile.sort_steps(left, f.at(listings, each * self.listing_bytes, "i8"))
             for panel, columns in panels:
@@ -137,7 +145,8 @@ class IntegerSchedule(ContractionSchedule):
         def multiply(tile: Tile, row: Value, number: Value, ahead: Prefetcher | None) -> None:
             left = f.at(copies, row * tile.left_stride, "i8")
             if self.in_bytes:
-                sums = tile.of_bytes(left, right, f.at(listings, number * self.listing_bytes, "i8"), ahead)
+                listing = f.at(listings, number * self.listing_bytes, "i8") if self.is_listed else None
+                sums = tile.of_bytes(left, right, listing, ahead)
             else:
                 sums = tile.of_words(left, right, "i8", ahead)
             self._finish_tile(point, first + row, panel, columns, sums)
