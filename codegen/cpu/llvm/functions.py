@@ -133,11 +133,12 @@ def attention_exp(x: Value, target: Target) -> Value:
 
 def exp(x: Value, target: Target) -> Value:
     form = _FORMATS[x.element]
-    x = _clamped(x, -(form.bias + form.fraction_bits + 2) * math.log(2), (form.bias + 2) * math.log(2))
-    n, whole, r = _reduce_exponent(x)
+    lowest = -(form.bias + form.fraction_bits + 2) * math.log(2)
+    n, whole, r = _reduce_exponent(_clamped(x, lowest, (form.bias + 2) * math.log(2)))
     fraction = _polynomial(r, [1, 1, *form.expm1_series])
     if target.isa == "avx512" and x.type in ("<16 x float>", "<8 x double>"):
         return _avx512("scalef", fraction, n)
+    fraction = x.function.select(x < lowest, 0, fraction)  # a product that underflows is slow, and masks make many
     half = whole >> 1  # two factors reach the denormals and infinity, which one exponent field cannot
     return fraction * _power_of_two(half, x.element) * _power_of_two(whole - half, x.element)
 

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from hybrid.codegen.cpu.passes.quantising import as_int8, scaled_integers
+from hybrid.codegen.cpu.passes.quantising import as_int8, has_small_quads, scaled_integers
 from hybrid.codegen.cpu.schedules.integer_winograd import SUM_LIMIT
 from hybrid.ir.base.dtypes import Array, float32, int8, int32, uint8
 from hybrid.ir.base.types import TensorType, replaced
@@ -145,6 +145,8 @@ def product_of_bytes(name: str, codes: Node, weights: Weight, elements: Array, a
         canvas = emit("broadcast", scalar(0, uint8), shape=replaced(codes.shape, rank - 1, codes.shape[-1] + missing))
         codes = emit("place", canvas, codes, starts=(0,) * rank, steps=(1,) * rank)
         weights = Stored(np.pad(elements, [*[(0, 0)] * (elements.ndim - 2), (0, missing), (0, 0)]))
+    if name == "matmul" and len(weights.shape) == 2:
+        attrs = {**attrs, "small_quads": not missing and has_small_quads(elements)}
     if weights.shape[-4:-2] == (3, 3):
         others = tuple(range(elements.ndim - 1))
         total, positive = (each.sum(others, np.int32) for each in (elements, np.maximum(elements, 0)))

@@ -10,7 +10,7 @@ import math
 import numpy as np
 
 from hybrid.codegen.cpu.passes.codes import product_of_bytes
-from hybrid.codegen.cpu.passes.quantising import as_int8, has_small_quads, int8_columns
+from hybrid.codegen.cpu.passes.quantising import as_int8, int8_columns
 from hybrid.ir.base.dtypes import Array, DType, bfloat16, float32, int8, int32, uint8
 from hybrid.ir.graph.builder import Rule, constant, emit, scalar, uses
 from hybrid.ir.graph.nodes import Node
@@ -76,8 +76,7 @@ def skip_in_bfloat16(node: Node, branch: Node, skip: Node) -> Node | None:
 def _summed_bytes(levels: Node, codes: Weight) -> tuple[Node, Array]:
     """The product of unsigned and signed bytes, and the total of each column of the latter."""
     elements = codes.read()
-    sums = emit("matmul", levels, constant(codes), dtype=int32, small_quads=has_small_quads(elements))
-    return sums, elements.sum(0, dtype=np.int32)
+    return product_of_bytes("matmul", levels, codes, elements, {}), elements.sum(0, dtype=np.int32)
 
 
 def _multiply_in_int8(small_quads: bool, node: Node, x: Node, weights: Node) -> Node | None:

@@ -52,14 +52,8 @@ class IntegerSchedule(ContractionSchedule):
         self.element = "i8" if self.in_bytes else "i16"
         stride = padded(depth if self.in_bytes else 2 * depth, SCANNED)
         stride += CACHE_LINE * (stride % 1024 == 0)  # so that a tile's rows do not share cache sets
-        self.tile = Tile(
-            target,
-            3 if self.in_bytes else 6,
-            self.panels.vectors,
-            depth,
-            stride,
-            self.panels.width,
-        )
+        rows = min(3 if self.in_bytes else 6, self.panels.rows)
+        self.tile = Tile(target, rows, self.panels.vectors, depth, stride, self.panels.width)
         self.listing_bytes = 4 * (depth // STEP + 1) * self.is_listed
         self.panel_bytes = depth * self.panels.width
 

@@ -178,7 +178,7 @@ class Panels:
     def __init__(self, target: Target, left: DType, right: DType, columns: Size) -> None:
         dtype, self.group = _words(left, right)  # narrow operands count in words of a sum's size
         self.lanes, self.element, self.product = target.lanes(dtype), element_type(dtype), Expr("product", dtype)
-        widest = 4 if target.registers >= 32 else 2
+        widest = target.tile_vectors
         if isinstance(columns, int):
             needed = max(ceildiv(columns, self.lanes), 1)
             even = [vectors for vectors in (widest, 3) if vectors <= widest and needed % vectors == 0]

@@ -287,9 +287,14 @@ class SquaresSchedule(ContractionSchedule):
         """Stores a square's outputs. The panel's untransformed `weights` have a row for each tap and channel."""
         f, width = origin.f, self.panels.width
         for first, pixels, row, sound in self._output_rows(origin, square, panel, sums, least):
-            with f.when(~sound):  # one tile has room for a square's side
-                left = (self._taps_table(origin, first, pixels), 9, 9, self.channels, 0, 1)
-                f.call(tile_function, *TileCall(pixels, *left, weights, stride, row, width, 0, weights, 0))
+            with f.when(~sound):
+                table = self._taps_table(origin, first, pixels)
+                for _, pixel, count in row_tiles(f, pixels, self.panels.rows):
+                    left, out = (
+                        (f.at(table, 9 * pixel, "ptr"), 9, 9, self.channels, 0, 1),
+                        f.at(row, pixel * width, "float"),
+                    )
+                    f.call(tile_function, *TileCall(count, *left, weights, stride, out, width, 0, weights, 0))
             self.epilogue.from_memory(origin, first, pixels, panel, row)
 
     def _output_rows(
