@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from bisect import bisect_left, bisect_right
 from collections import defaultdict
 
 from hybrid.compiler.program import Program
@@ -9,7 +10,7 @@ from hybrid.inspect.flow import surroundings
 from hybrid.inspect.inputs import executable_of, graph_of
 from hybrid.ir.graph.export import names_in
 from hybrid.ir.graph.nodes import Node
-from hybrid.ir.plan.steps import Step
+from hybrid.ir.plan.steps import Step, buffers_of, entries
 
 
 def written(step: Step) -> list[Node]:
@@ -34,11 +35,12 @@ class Index:
     def __init__(self, program: Program) -> None:
         self.executable, self.graph = executable_of(program), graph_of(program)
         self.plan, self.names = self.executable.plan, names_in(self.graph)
+        self.numbers = {step: number for number, step in enumerate(self.plan.steps)}
         self.around = dict(surroundings(self.plan.schedule))
         self._order = {node: number for number, node in enumerate(self.names)}
         self.writers: defaultdict[Node, list[int]] = defaultdict(list)
         self.readers: defaultdict[Node, list[int]] = defaultdict(list)
-        for number, step in enumerate(self.plan.steps):
+        for step, number in self.numbers.items():
             for users, buffers in ((self.writers, written(step)), (self.readers, read(step))):
                 for buffer in buffers:
                     users[buffer].append(number)
@@ -52,6 +54,16 @@ class Index:
         if node.op == "constant" and node.weight.held_as != node.dtype.name:
             return f"constant as {node.weight.held_as}"
         return self.buffers.get(node, "constant")
+
+    def lives(self) -> dict[Node, range]:
+        """For each temporary, the kernels that run while it holds its memory. In a loop, that may be all of them."""
+        # The plan's clock also counts the entries that read a size or call Python.
+        timed = filter(buffers_of, entries(self.plan.schedule))
+        times = [time for time, entry in enumerate(timed) if isinstance(entry, Step)]
+        return {
+            node: range(bisect_left(times, first), bisect_right(times, last))
+            for node, (first, last) in self.plan.lifetimes.items()
+        }
 
     def operation(self, source: Node) -> str:
         """A node that only the rewrites made has no number."""

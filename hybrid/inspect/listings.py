@@ -32,7 +32,6 @@ def passes(model: Graph | Program) -> dict[str, Graph]:
 def plan(program: Program) -> Text:
     """What a call does, in order: its kernels, and the branches, loops, checks and sizes from data around them."""
     index = Index(program)
-    numbers = {step: number for number, step in enumerate(index.plan.steps)}
 
     def listed(nodes: list[Node]) -> str:
         return ", ".join(index.buffer(node) for node in nodes if node.op != "constant")
@@ -41,7 +40,8 @@ def plan(program: Program) -> Text:
         for entry in schedule:
             match entry:
                 case Step():
-                    yield f"{listed(written(entry))} = kernel {numbers[entry]} {entry.name}({listed(read(entry))})"
+                    kernel = f"kernel {index.numbers[entry]} {entry.name}"
+                    yield f"{listed(written(entry))} = {kernel}({listed(read(entry))})"
                 case Assign(values):
                     yield assignment_text(values)
                 case ReadSize(name, buffer):
@@ -94,21 +94,25 @@ def why_not_fused(program: Program) -> Text:
 
 
 def memory_plan(program: Program, sizes: Mapping[str, int] | None = None) -> Text:
-    """Where each temporary lies in the arena, and which kernels use it. Sizes are as for `summary`."""
+    """Where each temporary buffer lies in the working memory, which kernels use it, and during which it is live.
+
+    A dynamic dimension is 1 unless `sizes` gives it.
+    """
     index = Index(program)
     memory = index.executable.memory(dims_of(index.graph, sizes))
     rows, apart = [], []
-    for node in index.plan.lifetimes:
-        place = ["", "late"]
+    for node, life in index.lives().items():
+        place = ["", "from data"]
         if not index.plan.is_late(node.type.numel):
             place = [f"{each:,}" for each in memory.places[node]]
             apart.append(memory.places[node][1])
-        rows.append((index.buffer(node), node.type, *place, _listed(index.writers[node]), _listed(index.readers[node])))
-    table = Table(("buffer", "type", ">offset", ">bytes", "written by", "read by"), rows)
+        users = _listed(index.writers[node]), _listed(index.readers[node])
+        rows.append((index.buffer(node), node.type, *place, *users, f"{life[0]} to {life[-1]}" if life else ""))
+    table = Table(("buffer", "type", ">offset", ">bytes", "written by", "read by", "live"), rows)
     own, shared = quantity(sum(apart), "B"), quantity(memory.arena, "B")
-    total = f"{len(apart)} temporaries of {own} in all share an arena of {shared}"
+    total = f"{len(apart)} buffers of {own} in all share {shared} of working memory"
     if late := len(rows) - len(apart):
-        total += f"; {late} late ones get their memory as the call goes"
+        total += f"; {late} more, with sizes from data, get their memory during the call"
     return Text(f"{table}\n{total}")
 
 

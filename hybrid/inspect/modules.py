@@ -46,7 +46,7 @@ def layers(module: Module, *examples: Any) -> Text:
         )
         for path, layer in module.named_modules()
     ]
-    return Text(Table(("layer", "class", "output", ">calls", ">parameters", ">FLOPs"), [*rows[1:], rows[0]]))
+    return Text(Table(("layer", "class", "output", ">calls", ">parameters", ">model FLOPs"), [*rows[1:], rows[0]]))
 
 
 def _outermost(trace: Trace | None) -> Trace | None:

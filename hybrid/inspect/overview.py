@@ -46,14 +46,14 @@ class Summary:
             ("sizes", ", ".join(f"{name}={size}" for name, size in self.sizes.items())),
             ("target", ", ".join(f"{name}={value}" for name, value in self.target.items())),
             ("parameters", f"{self.parameters:,}"),
-            ("FLOPs", quantity(self.flops)),
-            ("weights", quantity(self.weight_bytes, "B")),
-            ("held as", ", ".join(f"{quantity(size, 'B')} of {name}" for name, size in self.encodings.items())),
-            ("arena", "" if self.arena_bytes is None else quantity(self.arena_bytes, "B")),
+            ("model FLOPs", quantity(self.flops)),
+            ("weights" if self.arena_bytes is None else "packed weights", quantity(self.weight_bytes, "B")),
+            ("weights held as", ", ".join(f"{quantity(size, 'B')} of {name}" for name, size in self.encodings.items())),
+            ("working memory", "" if self.arena_bytes is None else quantity(self.arena_bytes, "B")),
         ]
         kinds = [(kind, sum(counts.values()), _counted(counts)) for kind, counts in self.operations.items()]
         parts = [
-            "\n".join(f"{label:10}  {printable(value)}" for label, value in facts if value),
+            "\n".join(f"{label:15}  {printable(value)}" for label, value in facts if value),
             Table(("kind", ">nodes", "operations"), kinds),
         ]
         if self.control:
@@ -118,9 +118,9 @@ def _control_text(node: Node, names: Mapping[Node, str]) -> str:
     elif node.op == "if":
         text = f"a branch on {names[node.inputs[0]]}"
     else:
-        count, turns = node.attrs["count"], node.attrs["turns"]
-        text = "a loop" if count is None else f"a loop of {'at most ' if turns else ''}{count} turns"
-        if turns:
+        count, tested = node.attrs["count"], node.attrs["turns"]
+        text = "a loop" if count is None else f"a loop of {'at most ' if tested else ''}{count} iterations"
+        if tested:
             text += f" while {names[node.attrs['body'].parameters[0]]}"
     if node.regions and node.defines:
         text += f", which defines {', '.join(str(dim(name)) for name in node.defines)}"

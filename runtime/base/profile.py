@@ -25,14 +25,14 @@ class Roofline(NamedTuple):
     peaks: Mapping[str, float]  # operations per second, by the type of a product's operands
     bandwidths: tuple[tuple[int, float], ...]  # working sets in bytes, smallest first, and the bytes read per second
 
-    def peak(self, kernel: Kernel) -> float:
-        """Types that were not measured count as float32."""
+    def precision(self, kernel: Kernel) -> str:
+        """Which of `peaks` holds for the kernel. Types that were not measured count as float32."""
         match kernel.anchor:
             case Contraction(right=right) if right.dtype.name in self.peaks:
-                return self.peaks[right.dtype.name]
+                return right.dtype.name
             case Attention(narrow=True):
-                return max(self.peaks["bfloat16"], self.peaks["float32"])
-        return self.peaks["float32"]
+                return max("float32", "bfloat16", key=self.peaks.__getitem__)
+        return "float32"
 
     def bandwidth(self, working_set: float) -> float:
         """Of the nearest smaller working set, so that it errs on the fast side."""
@@ -52,29 +52,40 @@ class KernelTime(NamedTuple):
 
 @dataclass(frozen=True, repr=False)
 class Profile:
-    """`kernels` has an entry for each of `program.kernels`. One that had nothing to do has no launches."""
+    """The time and the work of each kernel in one call. It prints as a table.
+
+    `kernels` has an entry for each of `program.kernels`. One that had nothing to do has no launches.
+    """
 
     kernels: tuple[KernelTime, ...]
     _measure_roofline: Callable[[], Roofline]
 
     @property
     def seconds(self) -> float:
+        """The time of all kernels together."""
         return sum(each.seconds for each in self.kernels)
 
     @cached_property
     def roofline(self) -> Roofline:
-        """Measured on first use."""
+        """The device's peak rates of arithmetic and of reading, measured on first use."""
         return self._measure_roofline()
 
     def rows(self) -> list[dict[str, Any]]:
-        """Each kernel's figures as plain data. `roofline` is its least possible time as a share of its time."""
+        """Each kernel's figures as plain data.
+
+        `flops` are those that it executes. Its limits are `peak`, the FLOP/s of its `precision`, and `bandwidth`, the
+        bytes per second that the caches allow it. `bound` says which limit takes longer, and `roofline` is that least
+        possible time as a share of its time.
+        """
         roofline, total = self.roofline, self.seconds
         # All the other weights pass through the caches before a kernel meets its own again.
         for_weights = roofline.bandwidth(sum(each.weight_bytes / max(each.launches, 1) for each in self.kernels))
         rows = []
         for number, (step, seconds, flops, size, weight_bytes, launches) in enumerate(self.kernels):
-            computing = flops / roofline.peak(step.kernel)
-            moving = max(size / roofline.bandwidth(size / max(launches, 1)), weight_bytes / for_weights)
+            precision, bandwidth = roofline.precision(step.kernel), roofline.bandwidth(size / max(launches, 1))
+            if weight_bytes:
+                bandwidth = min(bandwidth, for_weights * (size / weight_bytes))
+            computing, moving = flops / roofline.peaks[precision], size / bandwidth
             per_second = 1 / seconds if seconds > 0 else 0.0
             rows.append(
                 {
@@ -89,6 +100,9 @@ class Profile:
                     "bytes": size,
                     "flops_per_second": flops * per_second,
                     "bytes_per_second": size * per_second,
+                    "precision": precision,
+                    "peak": roofline.peaks[precision],
+                    "bandwidth": bandwidth,
                     "roofline": max(computing, moving) * per_second,
                     "bound": "compute" if computing > moving else "memory",
                 }
@@ -126,10 +140,10 @@ class Profile:
             )
             for row in rows
         )
-        peak, bandwidth = self.roofline.peaks["float32"], self.roofline.bandwidth(math.inf)
+        peaks = {row["precision"]: f"{quantity(row['peak'], 'FLOP/s')} in {row['precision']}, " for row in rows}
         footer = (
             f"{quantity(self.seconds, 's')} in all, at {sum(row['roofline'] * row['share'] for row in rows):.0%} of "
-            f"the roofline: {quantity(peak, 'FLOP/s')} in float32, and {quantity(bandwidth, 'B/s')} from memory"
+            f"the roofline: {''.join(peaks.values())}{quantity(self.roofline.bandwidth(math.inf), 'B/s')} from memory"
         )
         return Table(
             (">#", ">launches", ">us", ">share", ">GFLOP/s", ">GB/s", ">roofline", "bound", "kernel", "where"), cells

@@ -4,6 +4,7 @@ import shutil
 import pytest
 
 import hybrid as hy
+from tests.inspection import firefox
 from tests.inspection.models import net_graph
 
 _OFFLINE = ["gpu", "quic", "background-networking", "component-update", "sync"]
@@ -45,16 +46,38 @@ def browser():
 @pytest.fixture
 def open_page(browser):
     """Opens a report. A script error, a refused resource or any request but for the file itself fails the test."""
-    context, problems = browser.new_context(viewport={"width": 1600, "height": 950}, offline=True), []
+    context, problems = browser.new_context(viewport={"width": 1280, "height": 720}, offline=True), []
 
-    def opened(path):
+    def opened(path, address=""):
         page = context.new_page()
         page.on("pageerror", problems.append)
         page.on("console", lambda message: problems.append(message.text))
         page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
-        page.goto(path.as_uri())
+        page.goto(f"{path.as_uri()}#{address}")
         return page
 
     yield opened
     context.close()
     assert not problems
+
+
+@pytest.fixture(scope="module")
+def firefox_tab(tmp_path_factory):
+    if (path := shutil.which("firefox-esr") or shutil.which("firefox")) is None:
+        missing("there is no firefox on PATH")
+    with firefox.running(path, tmp_path_factory.mktemp("firefox")) as tab:
+        yield tab
+
+
+@pytest.fixture
+def open_in_firefox(firefox_tab):
+    """As `open_page`, but each report takes the place of the one before."""
+
+    def opened(path, address=""):
+        firefox_tab.goto("about:blank")
+        firefox_tab.goto(f"{path.as_uri()}#{address}")
+        return firefox_tab
+
+    firefox_tab.problems.clear()
+    yield opened
+    assert not firefox_tab.problems

@@ -44,6 +44,30 @@ def net_graph():
     return hy.trace(Net(), images(), dynamic=[{0: "batch"}])
 
 
+class Steered(nn.Module):
+    """A loop, branches, a size from data, and state."""
+
+    def __init__(self):
+        super().__init__()
+        hy.manual_seed(0)
+        self.even, self.odd, self.never = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)
+        self.register_buffer("total", hy.zeros(8))
+
+    def step(self, n, x):
+        return n + 1, hy.cond(n != 1, lambda: self.even(x).erf(), lambda: self.odd(x[[2, 1, 0, 3, 4, 5]]).tanh())
+
+    def forward(self, x):
+        x = hy.while_loop(lambda n, x: n < 3, self.step, (0, x))[1]
+        x = hy.cond(x.sum() > 100, lambda: self.never(self.never(x).exp()), lambda: x * 2)
+        kept = x[x > 0]
+        self.total += kept.sum()
+        return kept
+
+
+def steered_input():
+    return np.random.default_rng(0).standard_normal((6, 8), np.float32)
+
+
 def spelled_attention(q, k, v):
     scores = q @ k.transpose(-1, -2) / 4
     weights = hy.softmax(scores, -1)
@@ -66,7 +90,7 @@ HOSTILE = (
 
 def hostile_graph():
     """Every name that a model can carry is `HOSTILE`."""
-    inner = nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4))
+    inner = nn.Sequential(nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 4)))
     model = nn.Sequential()
     model.add_module(HOSTILE, inner)
     x = np.ones((2, 4), np.float32)

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import hybrid as hy
-from hybrid import inspect, nn
+from hybrid import inspect
 from hybrid.ir.base.encodings import Bits
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph import graphviz
@@ -15,27 +15,10 @@ from hybrid.ir.graph.builder import Builder, emit
 from hybrid.ir.graph.weights import Stored
 from hybrid.ir.passes import lowering
 from hybrid.runtime import pipeline
-from tests.inspection.test_page import FLAWS
+from tests.inspection.models import Steered, steered_input
+from tests.inspection.pages import ALL_TEXT, FLAWS
 
-X = np.random.default_rng(0).standard_normal((6, 8), np.float32)
-
-
-class Steered(nn.Module):
-    def __init__(self):
-        super().__init__()
-        hy.manual_seed(0)
-        self.even, self.odd, self.never = nn.Linear(8, 8), nn.Linear(8, 8), nn.Linear(8, 8)
-        self.register_buffer("total", hy.zeros(8))
-
-    def turn(self, n, x):
-        return n + 1, hy.cond(n != 1, lambda: self.even(x).erf(), lambda: self.odd(x[[2, 1, 0, 3, 4, 5]]).tanh())
-
-    def forward(self, x):
-        x = hy.while_loop(lambda n, x: n < 3, self.turn, (0, x))[1]
-        x = hy.cond(x.sum() > 100, lambda: self.never(self.never(x).exp()), lambda: x * 2)
-        kept = x[x > 0]
-        self.total += kept.sum()
-        return kept
+X = steered_input()
 
 
 @pytest.fixture(scope="module")
@@ -93,11 +76,11 @@ def test_the_summary_uses_what_compiling_recorded(program, monkeypatch):
 def test_the_listings_place_each_kernel(program):
     text = inspect.plan(program)
     assert re.findall(r"= kernel (\d+)", text) == list(map(str, range(len(program.kernels))))
-    number = re.search(r"\nfor #turn\d+ while #test\d+:\n(?:  .*\n)*?    .* = kernel (\d+) matmul_add_erf", text)[1]
+    number = re.search(r"\nfor #\w+ while #test\d+:\n(?:  .*\n)*?    .* = kernel (\d+) matmul_add_erf", text)[1]
     assert re.match(
         r".*inside `if #test\d+`, inside `for.*\n.*\n  %\d+\.\d+\.\d+ matmul", inspect.kernels(program, int(number))
     )
-    assert re.search(r"int64\[#n\d+ \+ 1\] +late", inspect.memory_plan(program))
+    assert re.search(r"int64\[#n\d+ \+ 1\] +from data", inspect.memory_plan(program))
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("gpu", marks=pytest.mark.slow)], indirect=True)
@@ -149,11 +132,11 @@ def test_a_weights_encoding_shows():
 def test_the_report_nests_regions(graph, device, open_page, tmp_path):
     inspect.report(hy.compile(graph, device=device), tmp_path / "report.html", X)
     page = open_page(tmp_path / "report.html")
-    assert re.search(r"STATE\s+total.*CONTROL FLOW.*a loop while", page.locator("#details").inner_text(), re.DOTALL)
+    assert re.search(r"State\s+total.*Control flow.*a loop while", page.locator("#details").inner_text(), re.DOTALL)
     page.click("#open-all")
     assert (page.locator(".box.region").count(), page.locator(".box.region .box.region").count()) == (5, 2)
     assert page.locator(".box.size").count() == 5 and not page.evaluate(FLAWS)
     assert page.locator(".box.input .note, .box.output .note").all_text_contents().count("state") == 2
-    page.evaluate("boxes.slice(1).forEach(chooseAndReveal)")
+    assert not re.search("NaN|undefined|null", page.evaluate(ALL_TEXT))
     page.evaluate("chooseAndReveal(kernels.find((kernel) => kernel.module === 'even').box)")
-    assert "2 launched in this call, inside: for #turn" in page.locator("#details").inner_text()
+    assert "Ran 2 times, inside: for #" in page.locator("#details").inner_text()

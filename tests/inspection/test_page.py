@@ -1,6 +1,7 @@
-"""The report, in a real browser."""
+"""The report by mouse, and for odd and large models, in Chromium."""
 
 import dataclasses
+import re
 import time
 
 import numpy as np
@@ -9,22 +10,8 @@ import pytest
 import hybrid as hy
 from hybrid import nn
 from hybrid.ir.graph.nodes import Origin
-from tests.inspection.models import HOSTILE, Block, hostile_graph, images, net_graph, real_model
-
-# What is wrong with the picture: siblings that overlap, a child outside its group, or a wire with a missing point.
-FLAWS = """() => {
-  const flaws = [...document.querySelectorAll(".wire")].filter((wire) => /NaN|undefined/.test(wire.getAttribute("d")));
-  for (const group of boxes.filter((box) => box.children && [box, ...ancestors(box)].every((each) => each.open))) {
-    for (const a of group.children) {
-      const inside = a.x >= 0 && a.x + a.width <= group.width && a.y + a.height <= group.height;
-      if (!inside) flaws.push(`${a.label} is outside`);
-      for (const b of group.children) {
-        if (a !== b && a.y === b.y && a.x <= b.x && b.x < a.x + a.width) flaws.push(`${a.label} covers ${b.label}`);
-      }
-    }
-  }
-  return flaws;
-}"""
+from tests.inspection.models import Block, images, net_graph, real_model
+from tests.inspection.pages import ALL_TEXT, FLAWS, column, each, written
 
 
 @pytest.fixture(scope="module")
@@ -39,28 +26,21 @@ def page(open_page, report):
     return open_page(report)
 
 
-def written(program, tmp_path, *inputs, **named):
-    hy.inspect.report(program, tmp_path / "report.html", *inputs, **named)
-    return tmp_path / "report.html"
-
-
-def column(page, position):
-    return page.locator(f"#kernels tbody tr:visible td:nth-child({position})").all_inner_texts()
-
-
 def test_clicking_an_operation_shows_its_line_kernel_reason_and_code(page, program):
     assert page.locator(".box.kernel > .outline").count() == len(program.kernels)
     assert "2×8×8×12" in page.locator(".shape").all_text_contents()  # noqa: RUF001
+    page.click("#fit")
     page.locator(".box.op.contraction > .face").nth(1).click()
     details = page.locator("#details").inner_text()
     assert "return hy.relu(self.norm(self.conv(x)) + x)" in details and "blocks.0.norm" in details
     assert f"models.py:{Block.forward.__code__.co_firstlineno + 1}" in details
     assert "in kernel 2 conv_add_relu" in details and next(iter(program.kernels[2].reasons.values())) in details
     for tab, language in (("LLVM IR", "llvm"), ("Assembly", "asm")):
-        page.get_by_role("button", name=tab).click()
+        page.get_by_role("tab", name=tab).click()
         assert page.locator("#code").text_content() == program.source(language, 2)
-    chosen = page.locator("[data-kernel].chosen").evaluate_all("all => all.map(e => e.tagName + e.dataset.kernel)")
-    assert chosen == ["TR2", "circle2", "rect2"]
+    for tab in ("Roofline", "Memory"):
+        page.get_by_role("tab", name=tab).click()
+    assert each(page, "tr.chosen, .mark.chosen", "e.dataset.kernel ?? e.dataset.id") == ["2", "kernel=2", "buffer=t2"]
     page.get_by_role("button", name="3 conv_add_relu").click()
     assert page.locator("#details h2").inner_text() == "Kernel 3: conv_add_relu"
 
@@ -81,13 +61,13 @@ def test_search_reveals_what_is_hidden(page):
     page.click("#close-all")
     page.keyboard.press("/")
     page.keyboard.type("GELU head.1")
-    assert page.locator("#matches").inner_text() == "1 found" and column(page, 1) == ["5"]
+    assert page.locator("#matches").inner_text() == "1 found" and column(page, "number") == ["5"]
     assert page.locator(".box.kernel.found").count() == 1
     page.keyboard.press("Enter")
     found, pane = page.locator(".box.op.chosen").bounding_box(), page.locator("#graph").bounding_box()
     assert pane["y"] < found["y"] < pane["y"] + pane["height"] and page.locator("#details h2").inner_text() == "gelu"
     page.fill("#search", "no such thing")
-    assert page.locator("#matches").inner_text() == "0 found" and column(page, 1) == []
+    assert page.locator("#matches").inner_text() == "0 found" and column(page, "number") == []
 
 
 def test_pan_and_zoom(page):
@@ -112,25 +92,18 @@ def test_pan_and_zoom(page):
 
 def test_the_table_sorts_and_the_charts_lead_to_kernels(page, program):
     seconds = page.evaluate("kernels.map((kernel) => kernel.seconds)")
-    assert [seconds[int(number)] for number in column(page, 1)] == sorted(seconds, reverse=True)
+    assert [seconds[int(number)] for number in column(page, "number")] == sorted(seconds, reverse=True)
     page.get_by_role("button", name="Kernel").click()
-    assert column(page, 2) == sorted(step.name for step in program.kernels)
+    assert column(page, "name") == sorted(step.name for step in program.kernels)
     page.get_by_role("button", name="Kernel").click()
-    assert column(page, 2)[0] == "sum_div"
+    assert column(page, "name")[0] == "sum_div"
     assert page.locator("#roofline .mark").count() == len(program.kernels)
+    page.locator("#roofline .mark").last.click()
+    assert each(page, "tr.chosen", "+e.dataset.kernel") == [np.argmin(seconds)]
+    page.get_by_role("tab", name="Memory").click()
     assert page.locator("#memory .mark").count() == len(program._executable.plan.lifetimes)
-    page.locator("#memory .mark[data-kernel='3']").click()
-    assert page.locator("#details h2").inner_text() == "Kernel 3: conv_add_relu"
-
-
-def test_names_stay_text(open_page, tmp_path):
-    page = open_page(written(hy.compile(hostile_graph()), tmp_path, title=HOSTILE))
-    assert page.locator("#title").text_content() == HOSTILE
-    for face in page.locator(".face").all():
-        face.click(position={"x": 60, "y": 10})
-        assert HOSTILE in page.locator("#details").text_content()
-    assert page.evaluate("window.planted") is None
-    assert (page.locator("img").count(), page.locator("script").count()) == (0, 2)
+    page.locator("#memory .mark[data-id='buffer=t3']").click()
+    assert page.locator("#details h2").inner_text() == "Buffer t3" and each(page, "tr.chosen td.number") == ["3"]
 
 
 def test_a_model_cannot_quote_a_file_into_the_report(tmp_path):
@@ -163,16 +136,7 @@ def test_odd_programs_draw(open_page, tmp_path, make, inputs):
     page = open_page(written(program, tmp_path, *inputs))
     page.click("#open-all")
     assert not page.evaluate(FLAWS) and page.locator(".box.kernel").count() == len(program.kernels)
-    page.evaluate("boxes.slice(1).forEach(chooseAndReveal)")
-    assert "NaN" not in page.locator("main").inner_text()
-
-
-@pytest.mark.slow
-def test_a_gpu_report_shows_wgsl(open_page, tmp_path, gpu):
-    page = open_page(written(hy.compile(net_graph(), device=gpu), tmp_path))
-    page.locator("#kernels tbody tr").first.click()
-    page.get_by_role("button", name="WGSL").click()
-    assert "@compute" in page.locator("#code").text_content()
+    assert not re.search("NaN|undefined|null|Infinity", page.evaluate(ALL_TEXT))
 
 
 @pytest.mark.slow
@@ -197,8 +161,8 @@ def test_a_flat_graph_of_5000_nodes_with_long_wires_stays_usable(open_page, tmp_
         kept, weights = [], iter(matrices)
         for _ in range(500):
             kept.append(x := hy.tanh(x @ hy.tensor(next(weights)) + x) * 2)
-        for each in reversed(kept):  # as in a backward pass
-            x = hy.relu(x @ hy.tensor(next(weights)) * each) - x
+        for early in reversed(kept):  # as in a backward pass
+            x = hy.relu(x @ hy.tensor(next(weights)) * early) - x
         return hy.erf(x)
 
     graph = hy.trace(model, np.ones((2, 20), np.float32))

@@ -30,7 +30,7 @@ def test_the_summary_counts_what_the_model_has(program):
     assert result.weight_bytes >= 4 * (floats - 8 * 12)  # the norms are folded away
     counts = [len(graph.nodes) for graph in passes(program).values()]
     assert [row[1:] for row in result.passes] == list(pairwise(counts))
-    assert re.search(r"parameters +3,794\nFLOPs +1.12 M\n", str(result))
+    assert re.search(r"parameters +3,794\nmodel FLOPs +1.12 M\n", str(result))
 
 
 def test_weights_include_a_large_table():
@@ -41,7 +41,7 @@ def test_weights_include_a_large_table():
 def test_a_graph_has_a_summary_without_being_compiled():
     result = summary(net_graph())
     assert (result.flops, result.weight_bytes, result.arena_bytes) == (FLOPS, 4 * result.parameters, None)
-    assert "arena" not in str(result)
+    assert "working memory" not in str(result)
 
 
 def test_flops_include_those_inside_composites_and_loops():

@@ -18,7 +18,10 @@ from hybrid.ir.base.errors import ArgumentError, UnsupportedError
 from hybrid.runtime.base.files import replacing
 
 MAX_NODES = 100_000
-_SCRIPTS = ("common.js", "geometry.js", "graph.js", "table.js", "charts.js", "details.js", "main.js")
+_SCRIPTS = (
+    *("common", "items", "focus", "geometry", "viewport", "graph", "table"),
+    *("charts", "roofline", "memory", "views", "details", "search", "choice", "main"),
+)
 
 
 def report(program: Program, path: str | os.PathLike[str], /, *inputs: Any, title: str = "", **named: Any) -> None:
@@ -35,7 +38,7 @@ def report(program: Program, path: str | os.PathLike[str], /, *inputs: Any, titl
     with replacing(path) as stream:
         content = content_of(program, arrays, dims, title or Path(path).stem)
         folder = files(__package__)
-        script = "\n".join(folder.joinpath(name).read_text("utf-8") for name in _SCRIPTS)
+        script = "\n".join(folder.joinpath(f"{name}.js").read_text("utf-8") for name in _SCRIPTS)
         page = Template(folder.joinpath("page.html").read_text("utf-8")).substitute(
             style=folder.joinpath("page.css").read_text("utf-8"),
             script=script,

@@ -6,10 +6,10 @@ import linecache
 import sys
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import asdict
-from itertools import accumulate
 from typing import Any
 
 from hybrid.compiler.program import Program
+from hybrid.inspect.flow import blocks_of
 from hybrid.inspect.index import Index, reasons
 from hybrid.inspect.overview import summary
 from hybrid.inspect.page.diagram import Box, diagram_of
@@ -18,17 +18,18 @@ from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.sizes import evaluate
 from hybrid.ir.base.text import without_folders
 from hybrid.ir.graph.nodes import Node, dims_in
-from hybrid.ir.plan.steps import Step, buffers_of
+from hybrid.ir.plan.steps import Loop, entries, flattened
 
 
 def content_of(program: Program, inputs: Sequence[Array], dims: Mapping[str, int], title: str) -> dict[str, Any]:
     index = Index(program)
     root, backend = diagram_of(index), index.executable
     numbers = {box: number for number, box in enumerate(root.walk())}
-    layouts, memory, profile = layouts_of(root, numbers), backend.memory(dims), backend.profile(inputs)
+    layouts, profile = layouts_of(root, numbers), backend.profile(inputs)
     sources = _Sources(index)
     texts: dict[str, int] = {}  # equal layers have equal code
 
+    buffers = {node: number for number, node in enumerate(index.writers)}
     code = {step.kernel.digest: step for step in index.plan.steps}
     listings = {digest: backend.code(step) for digest, step in code.items()}
 
@@ -40,35 +41,17 @@ def content_of(program: Program, inputs: Sequence[Array], dims: Mapping[str, int
             **row,
             "around": index.around[step],
             "sources": sources.of(index.sources(step)),
-            "writes": [
-                {"buffer": index.buffer(node), **_type(node, dims), "reason": why, "readers": index.readers[node]}
-                for node, why in reasons(step).items()
-            ],
+            "writes": [{"buffer": buffers[node], "reason": why} for node, why in reasons(step).items()],
             "code": {"loops": shared(repr(step.kernel))}
             | {k: shared(*v) for k, v in listings[step.kernel.digest].items()},
         }
         for step, row in zip(program.kernels, profile.rows(), strict=False)
     ]
     boxes = [
-        {"kind": box.kind, "label": box.label, "kernel": box.kernel}
+        {"kind": box.kind, "label": box.label, "kernel": box.kernel, "module": box.module}
         | ({"children": [numbers[child] for child in box.children], **layouts[box]} if box.children else {})
         | (_leaf(box, sources, dims) if box.nodes else {})
         for box in numbers
-    ]
-    # A lifetime also counts the entries that read a size or call Python, which here go with the kernel before them.
-    timed = (isinstance(entry, Step) for entry in index.around if buffers_of(entry))
-    kernel_at = [max(count - 1, 0) for count in accumulate(map(int, timed))]
-    buffers = [
-        {
-            "buffer": index.buffer(node),
-            "offset": offset,
-            "bytes": size,
-            "first": kernel_at[first],
-            "last": kernel_at[last],
-        }
-        for node, (first, last) in index.plan.lifetimes.items()
-        if not index.plan.is_late(node.type.numel)
-        for offset, size in [memory.places[node]]
     ]
     return {
         "title": title,
@@ -76,10 +59,34 @@ def content_of(program: Program, inputs: Sequence[Array], dims: Mapping[str, int
         "roofline": profile.roofline._asdict(),
         "boxes": boxes,
         "kernels": kernels,
-        "buffers": buffers,
+        "buffers": _buffers(index, dims),
+        "loops": _loops(index),
         "sources": sources.entries,
         "texts": list(texts),
     }
+
+
+def _buffers(index: Index, dims: Mapping[str, int]) -> list[dict[str, Any]]:
+    """All that kernels write, and then what Python does. A temporary has its life, and a place if its size is known."""
+    places, lives = index.executable.memory(dims).places, {node: life for node, life in index.lives().items() if life}
+    buffers = []
+    for node in dict.fromkeys([*index.writers, *lives]):
+        users = {"writers": index.writers.get(node, []), "readers": index.readers.get(node, [])}
+        buffers.append(buffer := {"label": index.buffer(node), **_type(node, dims), **users})
+        if node in lives:
+            buffer.update(first=lives[node][0], last=lives[node][-1])
+            if not index.plan.is_late(node.type.numel):
+                buffer.update(offset=places[node][0], bytes=places[node][1])
+    return buffers
+
+
+def _loops(index: Index) -> list[dict[str, Any]]:
+    loops = (block for entry in entries(index.plan.schedule) if isinstance(entry, Loop) for block in blocks_of(entry))
+    return [
+        {"label": loop.heading, "first": index.numbers[steps[0]], "last": index.numbers[steps[-1]]}
+        for loop in loops
+        if (steps := flattened(loop.schedule))
+    ]
 
 
 def _type(node: Node, dims: Mapping[str, int]) -> dict[str, Any]:

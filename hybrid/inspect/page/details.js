@@ -1,85 +1,87 @@
-// The panel about the chosen box, or about the whole model.
-
-const LANGUAGES = { loops: "Loops", llvm: "LLVM IR", asm: "Assembly", wgsl: "WGSL" };
-let language = "loops";
+// The panel about the chosen item, or about the whole model.
 
 const heading = (text) => html("h3", {}, text);
-const section = (title, parts) => (parts.length ? [heading(title), ...parts] : []);
-const muted = (text) => html("div", { class: "muted" }, text);
-const rowsOf = (rows) => html("table", {}, rows.map((cells) => html("tr", {}, cells.map((cell) => html("td", {}, cell)))));
-const kernelLink = (kernel) =>
-  html("button", { class: "link", onclick: () => chooseAndReveal(kernel.box) }, `${kernel.kernel} ${kernel.name}`);
+const section = (title, parts) => (parts.length ? [heading(title), parts] : []);
+const entry = (...parts) => html("div", { class: "entry" }, parts);
 
-function showDetails(box) {
-  const parts = !box ? aboutModel() : box.kernel !== null ? aboutKernel(box) : box.children ? aboutGroup(box) : aboutPort(box);
-  replaceContent(byId("details"), parts);
+function showDetails() {
+  redraw(byId("about"), html("h2", {}, breakable(chosen?.title ?? "The model")), about(chosen));
   byId("details").scrollTop = 0;
 }
 
+function about(item) {
+  if (!item) return aboutModel();
+  if (item.kind === "buffer") return aboutBuffer(item);
+  if (item.kernel !== null) return aboutKernel(item);
+  return item.children ? aboutGroup(item) : muted(`${roleOf(item)}, ${typeText(item)}`);
+}
+
 function aboutModel() {
-  const ports = (types) => Object.entries(types).map(([name, type]) => html("div", { class: "entry" }, name, html("code", {}, type)));
+  const ports = (types) => Object.entries(types).map(([name, type]) => entry(name, html("code", {}, type)));
   const counts = (operations) => Object.entries(operations).map(([name, count]) => `${count} ${name}`).join(", ");
   const passes = summary.passes.map(([name, before, after]) => [muted(name), `${before} → ${after}`]);
   return [
-    html("h2", {}, "The model"),
-    muted("Click an operation, a row or a mark to see its source, its kernel and its code."),
-    heading("Inputs"), ...ports(summary.inputs),
-    heading("Outputs"), ...ports(summary.outputs),
-    ...section("State", ports(summary.state)),
-    ...section("Control flow", ports(summary.control)),
-    ...section("Weights", Object.entries(summary.encodings).map(([name, bytes]) => html("div", {}, `${quantity(bytes, "B")} of ${name}`))),
-    heading("Operations as traced"),
+    muted("Choose a box, a row or a mark to see where it comes from, its time and its code."),
+    section("Inputs", ports(summary.inputs)),
+    section("Outputs", ports(summary.outputs)),
+    section("State", ports(summary.state)),
+    section("Control flow", ports(summary.control)),
+    section("Weights before packing", Object.entries(summary.encodings).map(([name, bytes]) => html("div", {}, `${quantity(bytes, "B")} of ${name}`))),
+    heading("Operations in the model"),
     rowsOf(Object.entries(summary.operations).map(([kind, operations]) => [muted(kind), counts(operations)])),
-    ...section("Nodes before and after each pass", passes.length ? [rowsOf(passes)] : []),
+    section("Nodes before and after each compiler pass", passes.length ? [rowsOf(passes)] : []),
   ];
-}
-
-function aboutPort(box) {
-  return [html("h2", {}, box.label), muted(`${roleOf(box)}, ${typeText(box)}`)];
 }
 
 function aboutGroup(box) {
   const total = (key) => sum(box.kernels.map((kernel) => kernel[key]));
-  const path = [box, ...ancestors(box)].filter((each) => each.kind === "module" && each.label).reverse();
   const slowest = box.kernels.toSorted((a, b) => b.seconds - a.seconds).slice(0, 12);
   return [
-    html("h2", {}, box.label),
-    muted(path.map((each) => each.label).join(".")),
+    box.kind === "region" ? muted(breakable(box.module)) : null,
     html("dl", {}, figures([
       ["time", quantity(box.seconds, "s")],
-      ["share", percent(total("share"), 1)],
+      ["of the call", percent(total("share"), 1)],
       ["kernels", `${box.kernels.length}`],
-      ["FLOPs", quantity(total("flops"))],
+      ["executed FLOPs", quantity(total("flops"))],
     ])),
-    heading("Slowest kernels"),
-    rowsOf(slowest.map((kernel) => [quantity(kernel.seconds, "s"), kernelLink(kernel)])),
+    section("Slowest kernels", slowest.length ? [rowsOf(slowest.map((kernel) => [quantity(kernel.seconds, "s"), kernelLink(kernel)]))] : []),
+  ];
+}
+
+function aboutBuffer(buffer) {
+  const life = `${sizeText(buffer)}${buffer.offset === undefined ? "" : ` at offset ${buffer.offset.toLocaleString("en")}`}, live ${lifeText(buffer)}`;
+  const writes = buffer.writers.flatMap((number) => kernels[number].writes.filter((write) => write.buffer === buffer.id));
+  return [
+    muted(typeText(buffer)),
+    muted(buffer.first === undefined ? "an output or state, outside the working memory" : life),
+    section("Why it is written to memory", [...new Set(writes.map((write) => write.reason))].map((reason) => entry(`Because ${reason}.`))),
+    section("Written by", kernelLinks(buffer.writers)),
+    section("Read by", kernelLinks(buffer.readers)),
   ];
 }
 
 function aboutKernel(box) {
   const kernel = kernels[box.kernel];
-  const isOperation = box.kind === "op";
   const constants = box.constants?.length ? `; constants ${box.constants.map(typeText).join(", ")}` : "";
   return [
-    html("h2", {}, isOperation ? box.label : `Kernel ${kernel.kernel}: ${kernel.name}`),
-    isOperation ? muted(`${typeText(box)}${constants}`) : muted(kernel.module),
-    isOperation ? html("div", {}, "in kernel ", kernelLink(kernel)) : null,
+    box.kind === "op" ? [muted(`${typeText(box)}${constants}`), html("div", {}, "in kernel ", kernelLink(kernel))] : muted(breakable(kernel.module)),
     html("dl", {}, figures([
       ["time", quantity(kernel.seconds, "s")],
-      ["share", percent(kernel.share, 1)],
-      ["GFLOP/s", (kernel.flops_per_second / 1e9).toFixed(1)],
-      ["GB/s", (kernel.bytes_per_second / 1e9).toFixed(1)],
-      ["roofline", percent(kernel.roofline)],
+      ["of the call", percent(kernel.share, 1)],
+      ["of the roofline", percent(kernel.roofline)],
+      ["executed FLOPs", quantity(kernel.flops)],
+      ["bytes touched", quantity(kernel.bytes, "B")],
     ])),
-    muted(`${quantity(kernel.flops, "FLOP")} on ${quantity(kernel.bytes, "B")}, bound by ${kernel.bound}`),
-    kernel.around.length ? muted(`${kernel.launches.toLocaleString("en")} launched in this call, inside: ${kernel.around.join(" › ")}`) : null,
-    heading("Source"),
-    ...sourceEntries(kernel.sources, new Set(box.sources)),
-    heading("Why the kernel ends here"),
-    ...kernel.writes.map(writeEntry),
-    heading("Code"),
-    ...codeViewer(kernel),
+    muted(kernel.launches ? `Bound by ${kernel.bound}: ${rateText(kernel)}.` : "It did not run in this call."),
+    kernel.around.length ? muted(`Ran ${counted(kernel.launches, "time")}, inside: ${kernel.around.join(" › ")}`) : null,
+    section("Source", sourceEntries(kernel.sources, new Set(box.sources))),
+    section("Why the kernel ends here", kernel.writes.map(writeEntry)),
   ];
+}
+
+function rateText(kernel) {
+  if (kernel.bound === "memory") return `${quantity(kernel.bytes_per_second, "B/s")} of a possible ${quantity(kernel.bandwidth, "B/s")}`;
+  return `${quantity(kernel.flops_per_second, "FLOP/s")} of a possible ${quantity(kernel.peak, "FLOP/s")} in ${kernel.precision}`;
 }
 
 // One entry for each place in the model. Those of the chosen operation are marked.
@@ -90,25 +92,18 @@ function sourceEntries(numbers, own) {
     return html("div", { class: members.some((n) => own.has(n)) ? "entry chosen" : "entry" },
       html("b", {}, members.map((n) => content.sources[n].operation).join(", ")),
       line && html("code", {}, line),
-      muted([module, source].filter(Boolean).join(" · ")));
+      muted(breakable([module, source].filter(Boolean).join(" · "))));
   });
 }
 
 function writeEntry(write) {
-  const readers = write.readers.slice(0, 8).flatMap((number, position) => [position ? ", " : "Read by ", kernelLink(kernels[number])]);
-  return html("div", { class: "entry" },
-    html("b", {}, write.buffer), ` (${typeText(write)}) is written to memory because ${write.reason}.`,
-    muted([...readers, write.readers.length > 8 ? ` and ${write.readers.length - 8} more` : ""]));
+  const buffer = buffers[write.buffer];
+  return entry(
+    link(buffer, buffer.label), ` (${typeText(buffer)}) is written to memory because ${write.reason}.`,
+    buffer.readers.length ? muted("Read by ", kernelLinks(buffer.readers)) : null);
 }
 
-function codeViewer(kernel) {
-  const code = html("pre", { id: "code" });
-  const tabs = Object.keys(kernel.code).map((name) => html("button", { value: name, onclick: () => show(name) }, LANGUAGES[name]));
-  function show(name) {
-    language = name;
-    code.textContent = kernel.code[name].map((number) => content.texts[number]).join("\n");
-    for (const tab of tabs) tab.setAttribute("aria-pressed", tab.value === name);
-  }
-  show(language);
-  return [html("div", { class: "tabs" }, tabs), code];
+function kernelLinks(numbers, most = 8) {
+  const links = numbers.slice(0, most).flatMap((number, position) => [position ? ", " : "", kernelLink(kernels[number])]);
+  return numbers.length > most ? [...links, ` and ${numbers.length - most} more`] : links;
 }

@@ -32,6 +32,7 @@ class Box:
     kernel: int | None = None
     nodes: list[Node] = field(default_factory=list)  # a leaf's: it stands for the last one's value
     operands: dict[Box, None] = field(default_factory=dict)
+    module: str = ""  # the full path of a module, or of the one that a region lies in
 
     def walk(self) -> Iterator[Box]:
         """Itself and all inside it, parents first."""
@@ -61,11 +62,10 @@ def diagram_of(index: Index) -> Box:
 
 
 class _Drawing:
-    """Follows a plan once. Wires run only forwards, so none shows what a loop's turn takes from the one before."""
+    """Follows a plan once. Wires run only forwards, so none shows what a loop's iteration takes from the one before."""
 
     def __init__(self, index: Index) -> None:
         self._index = index
-        self._numbers = {step: number for number, step in enumerate(index.plan.steps)}
         self.makers: defaultdict[Node, list[Box]] = defaultdict(list)
         self._readings: dict[str, dict[Box, None]] = {}  # by dimension, the boxes that read what it comes from
 
@@ -82,7 +82,7 @@ class _Drawing:
                 case Step():
                     given = self._sources(tuple(size for node in read(entry) for size in node.shape))
                     sizes = self._sources(tuple(size for node in written(entry) for size in node.shape))
-                    placed.append((_path(entry.origin), box := _kernel(self._numbers[entry], entry, self.makers)))
+                    placed.append((_path(entry.origin), box := _kernel(self._index.numbers[entry], entry, self.makers)))
                     box.children[0].operands.update({each: None for each in sizes if each not in given})
                 case Assign(values):
                     self._readings.update({name: self._sources((size,)) for name, size in values.items()})
@@ -104,7 +104,7 @@ class _Drawing:
                 path = min((each for each, _ in inside if each), default=[])
                 while not all(each[: len(path)] == path for each, _ in inside if each):
                     path = path[:-1]
-                region = Box("region", heading, _in_ranges(_nested(inside, len(path))))
+                region = Box("region", heading, _in_ranges(_nested(inside, len(path))), module=".".join(path))
                 next(box for box in region.walk() if not box.children).operands.update(tests)
                 yield path, region
             after.update({node: list(dict.fromkeys([*after[node], *boxes])) for node, boxes in self.makers.items()})
@@ -136,8 +136,9 @@ def _kernel(number: int, step: Step, makers: defaultdict[Node, list[Box]]) -> Bo
 
 
 def _path(origin: Origin) -> list[str]:
-    """A number stays with its list's name, as in `layers.3`."""
-    return [part for part in re.split(r"\.(?!\d+(?:\.|$))", origin.module, maxsplit=_MAX_DEPTH) if part]
+    """A number stays with its list's name, as in `layers.3`. What lies deeper than the limit is one part."""
+    parts = re.findall(r"(?!\d+\.)[^.]+\.\d+(?![^.])|[^.]+", origin.module)
+    return parts if len(parts) <= _MAX_DEPTH else [*parts[:_MAX_DEPTH], ".".join(parts[_MAX_DEPTH:])]
 
 
 def _nested(kernels: Sequence[_Placed], depth: int) -> list[Box]:
@@ -147,7 +148,7 @@ def _nested(kernels: Sequence[_Placed], depth: int) -> list[Box]:
         members = list(run)
         children = _nested(members, depth + 1) if name else [box for _, box in members]
         if name and len(children) > 1:
-            children = [Box("module", name[0], _in_ranges(children))]
+            children = [Box("module", name[0], _in_ranges(children), module=".".join(members[0][0][: depth + 1]))]
         elif name and children[0].kind == "module":
             children[0].label = f"{name[0]}.{children[0].label}"
         boxes += children

@@ -1,10 +1,14 @@
-// Draws the graph, and pans and zooms it.
+// Draws the graph, and opens and closes its groups.
 
 const FONT_FAMILY = getComputedStyle(document.body).fontFamily;
 const [LABEL_FONT, NOTE_FONT] = [`600 12px ${FONT_FAMILY}`, `10.5px ${FONT_FAMILY}`];
+const SHAPE_LETTER_WIDTH = 6;
 const ruler = document.createElement("canvas").getContext("2d");
-const view = { x: 0, y: 0, scale: 1 };
-const graphState = { chosen: null, found: new Set() };
+const groups = boxes.slice(1).filter((box) => box.children);
+
+// The box itself, or the closed group that hides it.
+const inView = (box) => ancestors(box).findLast((each) => !each.open) ?? box;
+const focusBox = (box) => byId("canvas").querySelector(`.box[data-id="${box.id}"]`)?.focus({ preventScroll: true });
 
 function textWidth(text, font) {
   if (ruler.font !== font) ruler.font = font;
@@ -21,7 +25,9 @@ function shortened(text, font, room, keepEnd = false) {
 }
 
 function drawGraph() {
+  const focused = boxes[byId("canvas").querySelector(":focus")?.dataset.id];
   replaceContent(byId("canvas"), drawInside(measure(boxes[0])));
+  if (focused) focusBox(inView(focused));
   markGraph();
 }
 
@@ -33,25 +39,36 @@ function drawInside(group) {
       return svg("path", { class: `wire from-${value.kind} ${far ? "far" : ""}`, d: path, "data-id": value.id, "marker-end": marker });
     }),
   ]);
-  const shapes = group.wires
-    .filter((wire) => wire.shapes.length)
-    .map(({ origin, shapes }) =>
-      svg("text", { class: "shape", x: origin.x + 7, y: origin.y + 9 }, shapes.slice(0, 2).join(", "), shapes[2] ? ", …" : ""));
-  return [...wires, ...group.children.map(drawBox), ...shapes];
+  return [...wires, ...group.children.map(drawBox), ...shapeLabels(group.wires)];
+}
+
+// From the right, leaving out those that would run into their neighbour.
+function shapeLabels(wires) {
+  const taken = new Map(); // by height, where the last label starts
+  const labelled = wires.filter((wire) => wire.shapes.length).sort((a, b) => b.origin.x - a.origin.x);
+  return labelled.flatMap(({ origin: { x, y }, shapes }) => {
+    const text = shapes.slice(0, 2).join(", ") + (shapes[2] ? ", …" : "");
+    if (x + 7 + text.length * SHAPE_LETTER_WIDTH > (taken.get(y) ?? Infinity)) return [];
+    taken.set(y, x);
+    return [svg("text", { class: "shape", x: x + 7, y: y + 9 }, text)];
+  });
 }
 
 function drawBox(box) {
   const { width, height } = box;
   const rx = box.kind === "input" || box.kind === "output" ? height / 2 : 6;
   const family = box.kind === "op" ? box.family : "";
+  const description = [box.title, box.kind === "kernel" && kernels[box.kernel].module].filter(Boolean).join(", ");
   const face = svg("g", { class: "face", onclick: () => choose(box), ondblclick: () => toggle(box) },
     svg("rect", { class: "body", width, height: box.children && box.open ? HEADER_HEIGHT : height, rx }),
     box.children ? groupFace(box) : leafFace(box),
-    svg("title", {}, box.kind === "kernel" ? `${box.label}\n${kernels[box.kernel].module}` : box.label));
-  return svg("g", { class: `box ${box.kind} ${family}`, "data-id": box.id, transform: `translate(${box.x} ${box.y})` },
-    box.children && box.open ? drawInside(box) : null,
+    svg("title", {}, description));
+  const role = { role: "treeitem", tabindex: -1, "aria-label": description, "aria-expanded": box.children && box.open };
+  return svg("g", { class: `box ${box.kind} ${family}`, "data-id": box.id, transform: `translate(${box.x} ${box.y})`, ...role },
+    box.children && box.open ? svg("g", { role: "group" }, drawInside(box)) : null,
     face,
-    svg("rect", { class: "outline", width, height, rx }));
+    svg("rect", { class: "outline", width, height, rx }),
+    svg("rect", { class: "ring", x: -4, y: -4, width: width + 8, height: height + 8, rx: rx + 4 }));
 }
 
 function leafFace(box) {
@@ -86,37 +103,34 @@ function groupFace(box) {
 
 // A closed group takes the marks of what is hidden in it.
 function markGraph() {
-  const shown = (box) => ancestors(box).findLast((each) => !each.open) ?? box;
-  const found = new Set([...graphState.found].map(shown));
-  const chosen = graphState.chosen && shown(graphState.chosen);
+  const found = new Set(matches.map((item) => inView(item.box)));
+  const marked = chosen && inView(chosen.box);
   for (const element of byId("canvas").querySelectorAll(".box")) {
     element.classList.toggle("found", found.has(boxes[element.dataset.id]));
-    element.classList.toggle("chosen", boxes[element.dataset.id] === chosen);
   }
+  markChosen(byId("canvas"), ".box", (element) => boxes[element.dataset.id] === marked);
   for (const element of byId("canvas").querySelectorAll(".wire")) {
-    element.classList.toggle("lit", boxes[element.dataset.id] === graphState.chosen);
+    element.classList.toggle("lit", boxes[element.dataset.id] === chosen);
   }
 }
 
-function moveView(x, y, scale = view.scale) {
-  Object.assign(view, { x, y, scale });
-  byId("canvas").setAttribute("transform", `translate(${x} ${y}) scale(${scale})`);
+// Opens or closes groups, while `steady`, or the group that hides it, stays where it is on the screen.
+function setOpen(groups, open, steady) {
+  const before = position(inView(steady));
+  for (const group of groups) group.open = open;
+  drawGraph();
+  const after = position(inView(steady));
+  panBy((before.x - after.x) * view.scale, (before.y - after.y) * view.scale);
 }
 
-// The box's header stays under the pointer.
 function toggle(box) {
-  if (!box.children) return;
-  const before = position(box);
-  box.open = !box.open;
-  drawGraph();
-  const after = position(box);
-  moveView(view.x + (before.x - after.x) * view.scale, view.y + (before.y - after.y) * view.scale);
+  if (box.children) setOpen([box], !box.open, box);
 }
 
 function openAll(open) {
-  for (const box of boxes.slice(1)) box.open = open;
-  drawGraph();
-  fitGraph(0.6);
+  setOpen(groups, open, boxes[0]);
+  if (chosen) centreOn(inView(chosen.box));
+  else fitGraph(0.6);
 }
 
 // Opens level after level, for as long as the result can be taken in at a glance.
@@ -127,48 +141,36 @@ function openOverview(budget = 16) {
     if (budget < 0) break;
     level = modules;
     for (const box of level) box.open = true;
+    if (measure(boxes[0]).width * 0.6 > graphArea().width) return level.forEach((box) => (box.open = false));
   }
-}
-
-// Shows the whole graph, or its top if that would take a smaller scale than `least`.
-function fitGraph(least = 0) {
-  const { width, height } = byId("graph").getBoundingClientRect();
-  const root = boxes[0];
-  const scale = clamp(Math.min(width / root.width, Math.max(height / root.height, least)), least * 0.7, 1.15);
-  const top = Math.max((height - root.height * scale) / 2, 0) - HEADER_HEIGHT * scale * 0.5;
-  moveView((width - root.width * scale) / 2, top, scale);
 }
 
 function reveal(box) {
   const closed = [...ancestors(box), ...(box.kind === "kernel" ? [box] : [])].filter((each) => !each.open);
-  for (const each of closed) each.open = true;
-  if (closed.length) drawGraph();
-  const { width, height } = byId("graph").getBoundingClientRect();
-  const { x, y } = position(box);
-  const scale = clamp(width / boxes[0].width, 0.66, Math.max(view.scale, 1));
-  const whole = boxes[0].width * scale <= width + 1;
-  const centre = whole ? boxes[0].width / 2 : x + box.width / 2;
-  moveView(width / 2 - centre * scale, Math.max((height - box.height * scale) / 2, PADDING) - y * scale, scale);
+  if (closed.length) setOpen(closed, true, box);
+  centreOn(box);
 }
 
-function listenToGestures() {
+// As in a tree of folders: Right opens a group and then enters it, and Left closes it and then leaves it.
+function listenToGraphKeys() {
   const graph = byId("graph");
-  graph.addEventListener("wheel", (event) => {
-    event.preventDefault();
-    if (!event.ctrlKey && !event.metaKey) return moveView(view.x - event.deltaX, view.y - event.deltaY);
-    const { left, top } = graph.getBoundingClientRect();
-    const [x, y] = [event.clientX - left, event.clientY - top];
-    const factor = clamp(view.scale * Math.exp(-clamp(event.deltaY, -25, 25) / 100), 0.002, 4) / view.scale;
-    moveView(x - (x - view.x) * factor, y - (y - view.y) * factor, view.scale * factor);
-  }, { passive: false });
-  let grip = null;
-  graph.addEventListener("pointerdown", (event) => (grip = { x: event.clientX, y: event.clientY, view: { ...view } }));
-  graph.addEventListener("pointerup", () => (grip = null));
-  graph.addEventListener("pointermove", (event) => {
-    if (!grip || !event.buttons) return;
-    const [dx, dy] = [event.clientX - grip.x, event.clientY - grip.y];
-    // Capturing the pointer keeps a drag from ending as a click.
-    if (Math.hypot(dx, dy) > 4) graph.setPointerCapture(event.pointerId);
-    if (graph.hasPointerCapture(event.pointerId)) moveView(grip.view.x + dx, grip.view.y + dy);
+  const boxOf = (element) => boxes[element.dataset.id] ?? boxes[0].children[0]; // a click beside the boxes leaves the focus on the graph
+  onKeys(graph, {
+    ArrowRight(element) {
+      const box = boxOf(element);
+      if (box.children && box.open) focusBox(box.children[0]);
+      else toggle(box);
+    },
+    ArrowLeft(element) {
+      const box = boxOf(element);
+      if (box.children && box.open) toggle(box);
+      else focusBox(box.parent);
+    },
+  });
+  walkByKeys(graph, ".box", (element) => choose(boxOf(element)), ["ArrowUp"], ["ArrowDown"]);
+  // Only after a key, since a box that is redrawn takes the focus again, and the pointer must not lose what it points at.
+  graph.addEventListener("keyup", ({ key, target }) => key === "Tab" && keepInView(boxOf(target)));
+  graph.addEventListener("keydown", ({ key, shiftKey }) => {
+    if (!shiftKey && /^(Arrow|Page|Home|End)/.test(key)) keepInView(boxOf(document.activeElement));
   });
 }
