@@ -36,10 +36,12 @@ _EXITING = -1
 
 
 def get_rank() -> int:
+    """This process's number in the job, from 0."""
     return _world.Get_rank()
 
 
 def get_world_size() -> int:
+    """The number of processes in the job, which is 1 without a launcher."""
     return _world.Get_size()
 
 
@@ -86,7 +88,7 @@ def average_gradients(parameters: Iterable[Tensor]) -> None:
 
 
 def average(tensor: Tensor) -> Tensor:
-    """The mean over the ranks, as of a loss to report. It has no history."""
+    """A tensor's mean over the ranks, such as a loss to report. No gradient flows through it."""
     if not (isinstance(tensor, Tensor) and tensor.is_floating_point()):
         raise DTypeError(f"expected a floating-point tensor, got {getattr(tensor, 'dtype', type(tensor).__name__)}")
     return _means([tensor], "a tensor")[0]

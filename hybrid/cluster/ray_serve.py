@@ -31,8 +31,9 @@ def application(
     context: int | None = None,
     quantize: str | None = None,
 ) -> serve.Application:
-    """For `ray.serve.run`. Each replica reserves `threads` cores and loads the files, so every node needs them.
+    """The inference server for these model files, as an application for `ray.serve.run`.
 
+    Each replica reserves `threads` cores and loads the files, so every node needs them.
     The files are .hyb, .onnx, or what `hybrid.text.load` takes, with its `context` and `quantize`.
     Each model is named by its file's stem, or by its key in a mapping.
     """

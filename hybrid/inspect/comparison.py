@@ -3,10 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import suppress
-from dataclasses import dataclass, replace
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -14,46 +12,48 @@ import numpy as np
 from hybrid.compiler.program import Program
 from hybrid.inspect.index import Index, read, written
 from hybrid.inspect.inputs import arrays_for, executable_of, graph_of
+from hybrid.inspect.kept_run import KeptRun
 from hybrid.ir.base.dtypes import Array, as_dtype
 from hybrid.ir.base.errors import ArgumentError
-from hybrid.ir.base.sizes import Shape, evaluate
 from hybrid.ir.base.text import Table, printable
-from hybrid.ir.base.types import Several, inverse_order
 from hybrid.ir.graph.export import names_in
 from hybrid.ir.graph.interpreter import interpret
-from hybrid.ir.graph.nodes import Graph, Node, ancestors, dims_in
-from hybrid.ir.graph.provenance import REORDERINGS
+from hybrid.ir.graph.nodes import Graph, Node, ancestors
 from hybrid.ir.ops.primitives import PRIMITIVES
 from hybrid.ir.plan.steps import Loop, Step, entries, flattened
-from hybrid.runtime.gpu.precision import HalfOverflow
-from hybrid.runtime.gpu.transfers import placed
 
 _TOLERANCES = {"float32": 1e-4, "float16": 1e-2, "bfloat16": 5e-2, "int8": 1e-1}
 
 
 class Check(NamedTuple):
-    """One buffer, as the last kernel that writes it leaves it."""
+    """One buffer in a `Comparison`, as the last kernel that writes it leaves it.
 
-    number: int  # of that kernel
+    `kernel` is that kernel and `number` its number; `writers` has the numbers of all that write the `buffer`.
+    `against` names what it was compared with, and is empty if the reference has no such value. `error` is the
+    largest difference, over the reference's largest finite magnitude, and past the tolerance the buffer `diverges`.
+    It `makes_nan` if it holds a NaN that did not come from an input or from an earlier kernel.
+    """
+
+    number: int
     kernel: Step
     buffer: str
-    writers: tuple[int, ...]  # several if it is put together from parts
-    against: str  # what it was compared with; empty if the reference has nothing like it
-    error: float  # the largest difference, over the reference's largest finite magnitude
+    writers: tuple[int, ...]
+    against: str
+    error: float
     diverges: bool
-    makes_nan: bool  # it holds a NaN, and nothing that its kernels read from earlier ones or the inputs does
+    makes_nan: bool
 
 
 @dataclass(frozen=True, repr=False)
 class Comparison:
-    """`checks` are in the order of the kernels."""
+    """What `compare` found: `checks` has a `Check` for each buffer, in the kernels' order. It prints as a table."""
 
     checks: tuple[Check, ...]
     tolerance: float
 
     @property
     def first(self) -> Check | None:
-        """The first that diverges or makes a NaN."""
+        """The first check that diverges or makes a NaN, or None if all is well."""
         return next((check for check in self.checks if check.diverges or check.makes_nan), None)
 
     def __repr__(self) -> str:
@@ -86,11 +86,18 @@ def _findings(check: Check) -> str:
 def compare(
     program: Program, /, *inputs: Any, reference: Program | None = None, tolerance: float | None = None, **named: Any
 ) -> Comparison:
-    """Runs the program's own kernels, and checks all that they write against the reference interpreter.
+    """Runs a program, and checks all that its kernels write against a plain interpreter of the traced graph.
 
-    `reference` may instead be another program of the same model, for another target or precision.
+    `reference` may instead be another program of the same model, for another device or precision.
     `tolerance` defaults to what suits the coarsest precision involved, and is 1e-4 for float32.
     Integers and booleans must be equal, and so must the places of NaNs and infinities.
+    Without inputs it uses `example_inputs`.
+
+    >>> program = hy.compile(lambda x: x.log(), hy.ones(2))
+    >>> hy.inspect.compare(program, hy.ones(2)).first is None
+    True
+    >>> hy.inspect.compare(program, -hy.ones(2)).first.makes_nan
+    True
     """
     precisions = [executable_of(each).options.precision for each in (program, reference) if each is not None]
     if tolerance is None:
@@ -99,7 +106,7 @@ def compare(
     if not isinstance(tolerance, int | float | np.floating) or not 0 <= tolerance < math.inf:
         raise ArgumentError(f"tolerance: expected a finite number of at least 0, got {tolerance!r}")
     arrays, dims = arrays_for(program, inputs, named)
-    run = _Run(program, arrays, dims)
+    run = KeptRun(program, arrays, dims)
     found = _interpreted(run) if reference is None else _computed_by(reference, run)
     errors = {buffer: (against, error) for buffer, against, error in found}
     given_nan, has_nan = _with_nan(run.given), _with_nan(run.buffers)
@@ -128,87 +135,8 @@ def _operands(index: Index, buffer: Node) -> set[Node]:
     return {each for step in makers for each in read(step)} - {each for step in makers for each in written(step)}
 
 
-class _Run:
-    """One call in which no buffer is overwritten, but by a loop's next turn."""
-
-    def __init__(self, program: Program, arrays: Sequence[Array], dims: Mapping[str, int]) -> None:
-        self.index, self.arrays, self.dims = Index(program), arrays, dims
-        self.graph, executable, plan = self.index.graph, self.index.executable, self.index.plan
-        states = {state.output: state.input for state in self.graph.states}
-        returned = [number for number in range(len(self.graph.results)) if number not in states]
-        # The buffer of each result. A plan that writes its state in place has no outputs for it.
-        self.results = {output: plan.inputs[position] for output, position in states.items()}
-        self.results.update(zip(returned, plan.outputs, strict=False))
-        if len(plan.outputs) > len(returned):
-            self.results = dict(enumerate(plan.outputs[: len(self.graph.results)]))
-
-        def inputs(on_gpu: bool) -> list[Any]:
-            return [placed(x.copy(), on_gpu) if n in states.values() else x for n, x in enumerate(arrays)]
-
-        self.temporaries = self._with_values()
-        kept, updated = replace(plan, outputs=(*plan.outputs, *self.temporaries)), inputs(False)
-        self.given = dict(zip(plan.inputs, arrays, strict=False))
-        self.buffers = dict(zip(kept.outputs, executable.run_plan(kept, updated, dims), strict=True))
-        self.buffers.update(
-            (node, x) for node, x in zip(plan.inputs, updated, strict=False) if node in self.index.writers
-        )
-        # From an ordinary call, so that a fault in the sharing of memory shows too.
-        with suppress(HalfOverflow):
-            results = executable.run(inputs(program.device == "gpu"))
-            self.buffers.update((self.results[n], placed(x, False)) for n, x in zip(returned, results, strict=True))
-
-    def _with_values(self) -> list[Node]:
-        """The temporaries that a kernel writes in this call, and whose shapes are still known at its end."""
-        index, steps = self.index, self.index.plan.steps
-        outside = {step for step in steps if not index.around[step]}
-        ran = set(outside)
-        if len(ran) < len(steps):
-            with suppress(HalfOverflow):
-                ran.update(each.kernel for each in index.executable.profile(self.arrays).kernels if each.launches)
-        final = {*self.dims, *self.graph.defined}
-        steady = final.difference(*(node.attrs["dims"] for node in self.graph.nodes if node.op == "while"))
-        writers = {node: {steps[number] for number in index.writers.get(node, ())} for node in index.plan.lifetimes}
-        return [
-            node
-            for node, by in writers.items()
-            if by & ran and dims_in(node.shape) <= (final if by & outside else steady)
-        ]
-
-    def traced_values(self) -> dict[Node, list[tuple[Node, Array]]]:
-        """By traced node, the buffers that hold its value, each laid out as that node is."""
-        found, tensors = defaultdict(list), {node for node in self.index.names if not isinstance(node.type, Several)}
-        for number, buffer in self.results.items():
-            if buffer in self.buffers:
-                found[self.graph.results[number]].append((buffer, self.buffers[buffer]))
-        for buffer in self.temporaries:
-            with suppress(ValueError):  # several sizes from data leave a shape open
-                node, value = buffer, self.buffers[buffer]
-                while node.op in REORDERINGS or (node.op == "cast" and _only_rounds(node)):
-                    if node.op == "permute":
-                        value = value.transpose(inverse_order(node.attrs["order"]))
-                    node = node.inputs[0]
-                    value = self._reshaped(value, node.shape)
-                if node.lineage and node.lineage.equals in tensors:
-                    for view in node.lineage.after:
-                        is_permute = view.op == "permute"
-                        value = (
-                            value.transpose(view.attrs["order"]) if is_permute else self._reshaped(value, view.shape)
-                        )
-                    found[node.lineage.equals].append((buffer, value))
-        return found
-
-    def _reshaped(self, value: Array, shape: Shape) -> Array:
-        return value.reshape([evaluate(size, self.dims) if dims_in(size) <= self.dims.keys() else -1 for size in shape])
-
-
-def _only_rounds(cast: Node) -> bool:
-    """A cast that a lower precision added, and the model knows nothing of."""
-    between_floats = cast.dtype.is_floating_point and cast.inputs[0].dtype.is_floating_point
-    return between_floats and (cast.lineage is None or cast.lineage.equals is None)
-
-
-def _interpreted(run: _Run) -> list[tuple[Node, str, float]]:
-    """Compares as the interpreter goes, so that it need not keep its values. In a loop, the last turn counts."""
+def _interpreted(run: KeptRun) -> list[tuple[Node, str, float]]:
+    """Compares as the interpreter goes, so that it need not keep its values. In a loop, the last iteration counts."""
     actual, index = run.traced_values(), run.index
     errors: dict[Node, tuple[str, float]] = {}
 
@@ -230,10 +158,10 @@ def _interpreted(run: _Run) -> list[tuple[Node, str, float]]:
     return [(buffer, *found) for buffer, found in errors.items()]
 
 
-def _computed_by(reference: Program, run: _Run) -> Iterator[tuple[Node, str, float]]:
+def _computed_by(reference: Program, run: KeptRun) -> Iterator[tuple[Node, str, float]]:
     if _structure(graph_of(reference)) != _structure(run.graph):
         raise ArgumentError("reference: expected a program of the same model, but the two traced graphs differ")
-    other = _Run(reference, run.arrays, run.dims)
+    other = KeptRun(reference, run.arrays, run.dims)
     expected = {other.index.names[node]: pairs[0][1] for node, pairs in other.traced_values().items()}
     for node, pairs in run.traced_values().items():
         for buffer, got in pairs if (name := run.index.names[node]) in expected else ():

@@ -14,7 +14,7 @@ from hybrid.ir.graph.weights import Weight
 def flops(graph: Graph, dims: Mapping[str, int]) -> Counter[Node]:
     """Two for each multiply-add of a matrix product or a convolution, as papers count them.
 
-    The costlier side of a branch counts. A size from data is 1, and a loop that its data ends makes one turn.
+    The costlier side of a branch counts. A size from data is 1, and a loop that its data ends runs once.
     """
     known, work = defaultdict(lambda: 1, dims), Counter[Node]()
     for node in graph.nodes:
@@ -24,9 +24,9 @@ def flops(graph: Graph, dims: Mapping[str, int]) -> Counter[Node]:
         elif node.kind == "composite":
             work[node] = flops(body_of(node.op, [operand.type for operand in node.inputs], node.attrs), known).total()
         elif node.regions:
-            turns = evaluate(node.attrs["count"], known) if node.op == "while" and not node.attrs["turns"] else 1
+            iterations = evaluate(node.attrs["count"], known) if node.op == "while" and not node.attrs["turns"] else 1
             inside = max((flops(region.graph, known) for region in node.regions), key=Counter.total)
-            work.update({each: turns * count for each, count in inside.items()})
+            work.update({each: iterations * count for each, count in inside.items()})
     return +work
 
 

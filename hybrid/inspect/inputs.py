@@ -63,9 +63,13 @@ def concrete(shape: Sequence[Any], dims: Mapping[str, int]) -> list[int]:
 
 
 def example_inputs(model: Graph | Program, sizes: Mapping[str, int] | None = None) -> dict[str, Array]:
-    """Inputs by name: seeded normal floats, and ones for the rest, since 1 suits both a token and a mask.
+    """Made-up inputs by name: seeded normal floats, and ones for the rest, since 1 suits both a token and a mask.
 
-    A named dimension is 1 unless `sizes` gives it.
+    A dynamic dimension is 1 unless `sizes` gives it.
+
+    >>> graph = hy.trace(lambda x: x * 2, hy.ones(4, 3), dynamic=[{0: "batch"}])
+    >>> hy.inspect.example_inputs(graph, {"batch": 8})["x"].shape
+    (8, 3)
     """
     graph = graph_of(model)
     dims, generator, inputs = dims_of(graph, sizes), np.random.default_rng(0), {}

@@ -20,7 +20,12 @@ from hybrid.runtime.pipeline import lowered
 
 
 def passes(model: Graph | Program) -> dict[str, Graph]:
-    """The graph as "traced", and then after each pass by the pass's name. No program keeps these, so the passes run."""
+    """The graph as "traced", and then after each of the compiler's passes, by the pass's name.
+
+    >>> graphs = hy.inspect.passes(hy.trace(lambda x: x * 1, hy.ones(3)))
+    >>> [node.op for node in graphs["traced"].nodes], [node.op for node in graphs["fold"].nodes]
+    (['input', 'constant', 'mul'], ['input'])
+    """
     graphs = {"traced": graph_of(model)}
     if isinstance(model, Program):
         lowered(graphs["traced"], executable_of(model).options, graphs.__setitem__)
@@ -30,7 +35,11 @@ def passes(model: Graph | Program) -> dict[str, Graph]:
 
 
 def plan(program: Program) -> Text:
-    """What a call does, in order: its kernels, and the branches, loops, checks and sizes from data around them."""
+    """What a call does, in order: its kernels, and the branches, loops, checks and sizes from data around them.
+
+    >>> hy.inspect.plan(hy.compile(lambda x: (x @ x).relu(), hy.ones(4, 4)))
+    output = kernel 0 matmul_relu(x)
+    """
     index = Index(program)
 
     def listed(nodes: list[Node]) -> str:
@@ -58,7 +67,7 @@ def plan(program: Program) -> Text:
 
 
 def kernels(program: Program, kernel: int | None = None) -> Text:
-    """Each kernel, or one: the operations in it and their origins, its buffers, why it ends, and its loops."""
+    """For each kernel, or one by number: its operations and their source lines, its buffers and its loops."""
     index = Index(program)
     numbers = range(len(program.kernels))
     if kernel is None:
@@ -83,7 +92,7 @@ def _kernel(index: Index, number: int) -> str:
 
 
 def why_not_fused(program: Program) -> Text:
-    """For each tensor that a kernel writes to memory, the reason that the fuser recorded."""
+    """A table of the tensors that kernels write to memory, with the reason why each could not stay in registers."""
     index = Index(program)
     rows = [
         (index.buffer(node), node.type, f"{number} {step.name}", _listed(index.readers[node]), reason)

@@ -17,11 +17,15 @@ from hybrid.runtime.pipeline import compile_graph
 
 
 def values(model: Graph | Program, names: str | Sequence[str], /, *inputs: Any, **named: Any) -> dict[str, Array]:
-    """Values of the traced graph, even those that fusion keeps out of memory.
+    """Intermediate values by name, as arrays, even those that the compiled program never writes to memory.
 
     A name is `%n` as in the printed graph, an input's or output's name, or the last value made by an ONNX
     node, a module path or a line such as `model.py:12`. A graph is interpreted; for a program, the part
-    that leads to the values is compiled with the program's options.
+    that leads to the values is compiled with the program's options. Without inputs it uses `example_inputs`.
+
+    >>> graph = hy.trace(nn.Sequential(nn.Linear(3, 5), nn.ReLU(), nn.Linear(5, 2)), hy.ones(1, 3))
+    >>> hy.inspect.values(graph, "1", hy.ones(1, 3))["1"].shape
+    (1, 5)
     """
     graph = graph_of(model)
     given = list(names) if isinstance(names, Iterable) and not isinstance(names, str) else [names]

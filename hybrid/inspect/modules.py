@@ -17,7 +17,16 @@ from hybrid.nn.module import Module
 
 
 def layers(module: Module, *examples: Any) -> Text:
-    """Each layer's class, output, parameters and FLOPs, the layers inside it included. The module is only traced."""
+    """A table of each layer's class, output, calls, parameters and FLOPs, the layers inside it included.
+
+    The module is traced on the examples, and not run.
+
+    >>> hy.inspect.layers(nn.Sequential(nn.Linear(3, 5), nn.ReLU()), hy.ones(2, 3))
+    layer  class       output         calls  parameters  model FLOPs
+    0      Linear      float32[2, 5]      1          20           60
+    1      ReLU        float32[2, 5]      1           0            0
+    (all)  Sequential  float32[2, 5]      1          20           60
+    """
     if not isinstance(module, Module):
         raise ArgumentError(f"expected a module, got {type(module).__name__}")
     runs: defaultdict[object, defaultdict[int, list[str]]] = defaultdict(lambda: defaultdict(list))

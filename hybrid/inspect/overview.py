@@ -21,22 +21,32 @@ from hybrid.ir.passes.lowering import NodeCounts, lower
 
 @dataclass(frozen=True, repr=False)
 class Summary:
-    """Figures hold for `sizes`. `target`, `kernels` and `arena_bytes` are empty for a graph."""
+    """The figures that `summary` gives, which hold for the dynamic dimensions in `sizes`. It prints as a page of text.
+
+    - `inputs`, `outputs` and `state` give types by name, and `control` describes each branch and loop.
+    - `operations` counts the traced graph's nodes, by kind and then by name.
+    - `parameters` counts the elements of all constant tensors, running statistics included.
+    - `flops` is two for each multiply-add of a matrix product or a convolution.
+    - `encodings` has the bytes of the model's weights by type, such as `int4`. `weight_bytes` is their sum for a graph,
+      and for a program the size of the weights as packed for its kernels.
+    - `passes` has each compiler pass's name, and the number of nodes before and after it.
+    - Only for a program: its `target`, its `kernels` counted by name, and `arena_bytes`, the working memory of a call.
+    """
 
     inputs: dict[str, str]
     outputs: dict[str, str]
     sizes: dict[str, int]
-    operations: dict[str, dict[str, int]]  # of the traced graph: by kind, then by name
+    operations: dict[str, dict[str, int]]
     parameters: int
     flops: int
-    weight_bytes: int  # for a program, as it has arranged them
-    passes: list[tuple[str, int, int]]  # each one's name, and the nodes before and after it
+    weight_bytes: int
+    passes: list[tuple[str, int, int]]
     target: dict[str, Any] = field(default_factory=dict)
-    kernels: dict[str, int] = field(default_factory=dict)  # by name
+    kernels: dict[str, int] = field(default_factory=dict)
     arena_bytes: int | None = None
     state: dict[str, str] = field(default_factory=dict)
-    encodings: dict[str, int] = field(default_factory=dict)  # the bytes of the traced graph's weights, by what they are
-    control: dict[str, str] = field(default_factory=dict)  # each branch, loop and size from data, by its node's name
+    encodings: dict[str, int] = field(default_factory=dict)
+    control: dict[str, str] = field(default_factory=dict)
 
     def __repr__(self) -> str:
         facts = [
@@ -70,7 +80,14 @@ def _counted(counts: Mapping[str, int]) -> str:
 
 
 def summary(model: Graph | Program, sizes: Mapping[str, int] | None = None) -> Summary:
-    """A named dimension counts as 1 unless `sizes` gives it."""
+    """A model's inputs, outputs, operations, parameters, FLOPs and memory.
+
+    A dynamic dimension is 1 unless `sizes` gives it.
+
+    >>> figures = hy.inspect.summary(hy.trace(nn.Linear(3, 5), hy.ones(2, 3)))
+    >>> figures.parameters, figures.flops
+    (20, 60)
+    """
     graph = graph_of(model)
     dims, weights = dims_of(graph, sizes), costs.weights(graph)
     operations: dict[str, dict[str, int]] = {}

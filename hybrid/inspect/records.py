@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from hybrid.core import dispatch
+from hybrid.core.shortcuts import ShortcutRecord
 from hybrid.core.tape import Leaf, OperationRecord, Outlet, Record
 from hybrid.ir.base.errors import ArgumentError, AutogradError
 from hybrid.ir.base.text import Text, printable
@@ -11,9 +12,14 @@ from hybrid.tensors import Tensor
 
 
 def tape(loss: Tensor, module: Module | None = None) -> Text:
-    """The steps that `backward` would undo, oldest first. `module` lends its parameters' names.
+    """The operations that `loss.backward()` would go back through, oldest first, with what each keeps for it.
 
-    An operand that needs no gradient shows as `_`.
+    `module` lends its parameters' names. An operand that needs no gradient shows as `_`.
+
+    >>> x = hy.ones(3, requires_grad=True)
+    >>> hy.inspect.tape(x.exp())
+    %0 = leaf: float32[3]
+    %1 = exp(%0: float32[3])  # saves float32[3]
     """
     if not dispatch.is_tensor(loss):
         raise ArgumentError(f"expected a tensor, got {type(loss).__name__}")
@@ -26,9 +32,14 @@ def tape(loss: Tensor, module: Module | None = None) -> Text:
         fresh = {parent for parent in pending.pop().parents if parent} - reached
         reached |= fresh
         pending += fresh
-    names = {entry: f"%{number}" for number, entry in enumerate(sorted(reached, key=lambda entry: entry.time))}
     parameters = {id(tensor): name for name, tensor in module.named_parameters()} if module is not None else {}
-    return Text("\n".join(printable(f"{name} = {_step(entry, names, parameters)}") for entry, name in names.items()))
+    names: dict[Record, str] = {}
+    lines: list[str] = []
+    for entry in sorted(reached, key=lambda entry: entry.time):
+        for step in entry.written_out() if isinstance(entry, ShortcutRecord) else [entry]:
+            names[step] = names[entry] = f"%{len(lines)}"
+            lines.append(printable(f"{names[step]} = {_step(step, names, parameters)}"))
+    return Text("\n".join(lines))
 
 
 def _step(entry: Record, names: dict[Record, str], parameters: dict[int, str]) -> str:

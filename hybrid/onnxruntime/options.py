@@ -30,7 +30,7 @@ _MET_ENTRIES = {
 
 
 class GraphOptimizationLevel(IntEnum):
-    """Every level compiles alike."""
+    """Accepted for `SessionOptions`, but every level compiles alike."""
 
     ORT_DISABLE_ALL = 0
     ORT_ENABLE_BASIC = 1
@@ -40,14 +40,14 @@ class GraphOptimizationLevel(IntEnum):
 
 
 class ExecutionMode(IntEnum):
-    """In either mode, kernels run one after another, each on all threads."""
+    """Accepted for `SessionOptions`, but kernels always run one after another, each on all threads."""
 
     ORT_SEQUENTIAL = 0
     ORT_PARALLEL = 1
 
 
 class ExecutionOrder(IntEnum):
-    """The compiler chooses the order."""
+    """Accepted for `SessionOptions`, but the compiler chooses the order."""
 
     DEFAULT = 0
     PRIORITY_BASED = 1
@@ -70,7 +70,7 @@ def _entry(entries: dict[str, str], key: str) -> str:
 
 @dataclass(slots=True, eq=False)
 class SessionOptions:
-    """`intra_op_num_threads` is the session's threads; 0 means all cores. The other fields change no result."""
+    """A session's settings. `intra_op_num_threads` is its threads, and 0 means all cores. The rest change no result."""
 
     intra_op_num_threads: int = 0
     inter_op_num_threads: int = 0
@@ -93,11 +93,11 @@ class SessionOptions:
     _initializers: dict[str, Array] = field(default_factory=dict, repr=False)
 
     def add_session_config_entry(self, key: str, value: str) -> None:
-        """Refuses an entry unless it cannot change a result."""
+        """Adds one of ONNX Runtime's settings for a session. One that could change a result is refused."""
         self._entries |= _checked_entry(key, value)
 
     def get_session_config_entry(self, key: str) -> str:
-        """The value that was added."""
+        """The value that `add_session_config_entry` set."""
         return _entry(self._entries, key)
 
     def add_free_dimension_override_by_name(self, name: str, size: int) -> None:
@@ -114,17 +114,17 @@ class SessionOptions:
             self.add_initializer(name, value)
 
     def add_free_dimension_override_by_denotation(self, denotation: str, size: int) -> NoReturn:
-        """Not supported."""
+        """Raises `NotImplemented`: dimensions can be fixed only by name."""
         raise errors.NotImplemented("dimensions can be fixed only by name")
 
     def register_custom_ops_library(self, path: str) -> NoReturn:
-        """Not supported."""
+        """Raises `NotImplemented`: such libraries are made for ONNX Runtime itself."""
         raise errors.NotImplemented("libraries of custom operators are made for ONNX Runtime itself")
 
 
 @dataclass(slots=True, eq=False)
 class RunOptions:
-    """With `terminate`, a call fails at its start, or in a loop. The other fields change no result."""
+    """A call's settings. With `terminate`, it fails at its start or in a loop. The other fields change no result."""
 
     terminate: bool = False
     only_execute_path_to_fetches: bool = False
@@ -134,9 +134,9 @@ class RunOptions:
     _entries: dict[str, str] = field(default_factory=dict, repr=False)
 
     def add_run_config_entry(self, key: str, value: str) -> None:
-        """Refuses an entry unless it cannot change a result."""
+        """Adds one of ONNX Runtime's settings for a call. One that could change a result is refused."""
         self._entries |= _checked_entry(key, value)
 
     def get_run_config_entry(self, key: str) -> str:
-        """The value that was added."""
+        """The value that `add_run_config_entry` set."""
         return _entry(self._entries, key)

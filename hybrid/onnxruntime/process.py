@@ -81,16 +81,16 @@ def set_default_logger_severity(level: int) -> None:
 
 
 def set_default_logger_verbosity(level: int) -> None:
-    """There is no log."""
+    """Does nothing, since there is no log."""
 
 
 def disable_telemetry_events() -> None:
-    """There is no telemetry."""
+    """Does nothing, since there is no telemetry to turn off."""
 
 
 def enable_telemetry_events() -> None:
-    """There is no telemetry."""
+    """Does nothing, since there is no telemetry to turn on."""
 
 
 def preload_dlls(cuda: bool = True, cudnn: bool = True, msvc: bool = True, directory: str | None = None) -> None:
-    """No provider here needs a library."""
+    """Does nothing, since no provider here needs a library."""

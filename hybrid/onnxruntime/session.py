@@ -229,7 +229,7 @@ class InferenceSession:
         iobinding._deliver(results)
 
     def get_inputs(self) -> list[NodeArg]:
-        """Those that have no initializer."""
+        """The inputs that a call must give."""
         return [described(self._inputs[name]) for name in self._required]
 
     def get_overridable_initializers(self) -> list[NodeArg]:
@@ -237,7 +237,7 @@ class InferenceSession:
         return [described(self._inputs[name]) for name in self._overridable]
 
     def get_outputs(self) -> list[NodeArg]:
-        """In the order of `run`."""
+        """The outputs, in the order in which `run` gives them."""
         return [described(each, self._ports.get(each.name)) for each in self._outputs]
 
     def get_modelmeta(self) -> ModelMetadata:
@@ -245,15 +245,15 @@ class InferenceSession:
         return deepcopy(self._about)
 
     def get_session_options(self) -> SessionOptions:
-        """Those that it was made with."""
+        """The options that the session was made with."""
         return self._options
 
     def get_providers(self) -> list[str]:
-        """The one that it runs on."""
+        """A list of the one provider that the session runs on."""
         return [self._provider]
 
     def get_provider_options(self) -> dict[str, dict[str, str]]:
-        """No provider has any."""
+        """The provider's options by its name, which are always empty."""
         return {self._provider: {}}
 
     def set_providers(
@@ -264,7 +264,7 @@ class InferenceSession:
             self._build(provider)
 
     def disable_fallback(self) -> None:
-        """A session never falls back on another provider."""
+        """Does nothing, since a session never falls back on another provider."""
 
     def enable_fallback(self) -> None:
         """Changes nothing: a provider's failure is always an error."""

@@ -43,7 +43,7 @@ class OrtValue:
     def ortvalue_from_numpy(
         cls, numpy_obj: Array, /, device_type: str = "cpu", device_id: int = 0, vendor_id: int = -1
     ) -> OrtValue:
-        """An array that is not contiguous is copied."""
+        """Wraps an array, and shares its memory unless it is not contiguous."""
         _check_device(device_type)
         return cls(np.asarray(numpy_obj, order="C"))
 
@@ -89,7 +89,7 @@ class OrtValue:
         return STRING if (dtype := self.numpy().dtype).kind in "OU" else CODES[as_dtype(dtype)]
 
     def data_type(self) -> str:
-        """Such as "tensor(float)"."""
+        """The type as ONNX spells it, such as "tensor(float)"."""
         return tensor_type_name(self.element_type())
 
     def data_ptr(self) -> int:
@@ -97,15 +97,15 @@ class OrtValue:
         return self.numpy().ctypes.data
 
     def tensor_size_in_bytes(self) -> int:
-        """Of all elements."""
+        """The bytes that all elements take together."""
         return self.numpy().nbytes
 
     def device_name(self) -> str:
-        """Always "cpu"."""
+        """Where the value is, which is always "cpu"."""
         return "cpu"
 
     def has_value(self) -> bool:
-        """False for an empty optional."""
+        """Whether it holds anything, which an empty optional does not."""
         return self._value is not None
 
     def is_tensor(self) -> bool:
@@ -117,7 +117,7 @@ class OrtValue:
         return isinstance(self._value, list) and all(isinstance(each, np.ndarray) for each in self._value)
 
     def is_sparse_tensor(self) -> bool:
-        """Always false."""
+        """False, since no value here is sparse."""
         return False
 
     def __array__(self, dtype: Any = None, copy: bool | None = None) -> Array:
@@ -144,19 +144,19 @@ class IOBinding:
         self._results: list[OrtValue] = []
 
     def bind_cpu_input(self, name: str, arr_on_cpu: Array) -> None:
-        """Each call reads what the array holds by then."""
+        """Binds an array to an input. Each call reads what the array holds by then."""
         if all(each.name != name for each in self._session.get_inputs() + self._session.get_overridable_initializers()):
             raise RuntimeError(f"the model has no input {name!r}")
         self._inputs[name] = arr_on_cpu
 
     def bind_ortvalue_input(self, name: str, ortvalue: OrtValue) -> None:
-        """Each call reads what the value holds by then."""
+        """Binds a value to an input. Each call reads what the value holds by then."""
         self.bind_cpu_input(name, unwrapped(ortvalue))
 
     def bind_input(
         self, name: str, device_type: str, device_id: int, element_type: Any, shape: Sequence[int], buffer_ptr: int
     ) -> None:
-        """An input at an address."""
+        """Binds the memory at an address to an input."""
         _check_device(device_type)
         self.bind_cpu_input(name, _memory_at(buffer_ptr, element_type, shape))
 
@@ -169,7 +169,7 @@ class IOBinding:
         shape: Sequence[int] | None = None,
         buffer_ptr: int | None = None,
     ) -> None:
-        """An output at an address, or without one in new memory at each call."""
+        """Binds an output to the memory at an address, or without one to new memory at each call."""
         _check_device(device_type)
         if buffer_ptr is None:
             self._destinations[name] = None
@@ -179,11 +179,11 @@ class IOBinding:
             self._destinations[name] = OrtValue(_memory_at(buffer_ptr, element_type, shape))
 
     def bind_ortvalue_output(self, name: str, ortvalue: OrtValue) -> None:
-        """Each call overwrites the value, which must have the output's type and shape."""
+        """Binds an output to a value of its type and shape, which each call overwrites."""
         self._destinations[name] = ortvalue
 
     def get_outputs(self) -> list[OrtValue]:
-        """The last call's, in the order of binding."""
+        """The last call's outputs, in the order of binding."""
         return list(self._results)
 
     def copy_outputs_to_cpu(self) -> list[Any]:
@@ -199,10 +199,10 @@ class IOBinding:
         self._destinations, self._results = {}, []
 
     def synchronize_inputs(self) -> None:
-        """Host memory is always up to date."""
+        """Does nothing, since inputs in host memory are always up to date."""
 
     def synchronize_outputs(self) -> None:
-        """Host memory is always up to date."""
+        """Does nothing, since outputs in host memory are always up to date."""
 
     def _deliver(self, results: Sequence[Any]) -> None:
         """Nothing is written unless all fit."""

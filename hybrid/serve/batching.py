@@ -20,7 +20,10 @@ from hybrid.ir.base.sizes import Size, Sym, evaluate, leaves
 from hybrid.ir.graph.nodes import Node, bind_dims
 from hybrid.ir.passes.rows import Batch, independent_batch
 from hybrid.runtime.base.oversight import overseen_by
-from hybrid.serve.limits import Limits, Refusal
+from hybrid.serve.limits import Limits
+from hybrid.serve.refusals import (
+    Refusal,
+)
 
 _Outcome = list[Array] | Exception
 

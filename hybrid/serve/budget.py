@@ -5,7 +5,9 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hybrid.serve.limits import Refusal
+from hybrid.serve.refusals import (
+    Refusal,
+)
 
 
 class Budget:

@@ -21,9 +21,15 @@ from hybrid.serve import protocol
 from hybrid.serve.batching import Batcher, foreseen_bytes
 from hybrid.serve.bodies import header_count, read_body
 from hybrid.serve.budget import Budget, Share
-from hybrid.serve.limits import CLIENT_LEFT, Limits, Refusal
+from hybrid.serve.limits import Limits
 from hybrid.serve.metrics import Metrics
-from hybrid.serve.replies import PIECE_BYTES, Reply, reply_to
+from hybrid.serve.refusals import (
+    Refusal,
+    check_device,
+    check_queue,
+    client_left,
+)
+from hybrid.serve.replies import Reply, counted, reply_to
 from hybrid.serve.sequences import Sequences, Turn
 from hybrid.serve.statistics import Statistics
 
@@ -41,7 +47,7 @@ def _reply_cost(inference: protocol.Inference, output_bytes: Sequence[int]) -> t
     for position, binary in inference.outputs.items():
         size += output_bytes[position] * (1 if binary else _JSON_BYTES_PER_BYTE)
         work += output_bytes[position] * (1 if binary else _JSON_SLOWDOWN)
-    return size if size > PIECE_BYTES else 0, work
+    return counted(size), work
 
 
 class Model:
@@ -68,7 +74,7 @@ class Model:
         try:
             with self._budget.share() as share:
                 reply = await self._measured(request, share)
-                share.settle(reply.size if reply.size > PIECE_BYTES else 0)
+                share.settle(counted(reply.size))
                 await reply.send(send)
         finally:
             self._in_flight -= 1
@@ -88,9 +94,8 @@ class Model:
             self.statistics.note_request(status == 200, time.perf_counter() - start)
 
     async def _reply(self, request: Request, share: Share) -> Reply:
-        self._check_device()
-        if self._in_flight > self._limits.max_queue:
-            raise Refusal(f"the model already has {self._in_flight - 1} requests; try again later", 503)
+        check_device(self.fault())
+        check_queue(self._in_flight, self._limits.max_queue)
         inference = await self._parsed(request, share)
         try:
             dims = self.batcher.checked_dims(inference.inputs)
@@ -102,7 +107,7 @@ class Model:
         except (ShapeError, OutOfRangeError) as error:
             raise Refusal(re.sub(r" \(at .*\)", "", str(error))) from None  # the server's source paths stay private
         except DeviceError:
-            self._check_device()
+            check_device(self.fault())
             raise
         size, work = _reply_cost(inference, [result.nbytes for result in results])
         if size > claimed and not inference.mark:  # a sequence has moved on, so its client must hear the reply
@@ -113,10 +118,6 @@ class Model:
 
     def fault(self) -> str | None:
         return self.program._executable.fault()
-
-    def _check_device(self) -> None:
-        if fault := self.fault():
-            raise Refusal(f"the model cannot run: {fault}", 503)
 
     async def _parsed(self, request: Request, share: Share) -> protocol.Inference:
         json_length = header_count(request, protocol.JSON_LENGTH_HEADER)
@@ -136,7 +137,7 @@ class Model:
 
         async def watch() -> None:
             if (await receive())["type"] == "http.disconnect" and not results.done():
-                results.set_exception(Refusal("the client left before its reply", CLIENT_LEFT))
+                results.set_exception(client_left())
 
         timer = loop.call_later(_UNWATCHED_SECONDS, lambda: watchers.append(loop.create_task(watch())))
         try:

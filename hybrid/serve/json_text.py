@@ -10,7 +10,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import orjson
 
-from hybrid.serve.limits import MAX_JSON_MARKS, Refusal
+from hybrid.serve.limits import MAX_JSON_MARKS
+from hybrid.serve.refusals import (
+    Refusal,
+)
 
 PIECE_BYTES = 64 << 10
 

@@ -7,8 +7,10 @@ import time
 from collections.abc import Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
-from hybrid.serve.limits import Refusal
 from hybrid.serve.openai_requests import Order
+from hybrid.serve.refusals import (
+    Refusal,
+)
 from hybrid.text.generation.completion import Completion
 from hybrid.text.generation.jobs import Generation
 from hybrid.text.generation.sampling import TokenLogprob

@@ -11,7 +11,11 @@ from typing import Any, NamedTuple
 import orjson
 
 from hybrid.ir.base.errors import ArgumentError
-from hybrid.serve.limits import MAX_CHOICES, Refusal
+from hybrid.serve.limits import MAX_CHOICES
+from hybrid.serve.refusals import (
+    JSON_KINDS,
+    Refusal,
+)
 from hybrid.text.generation.options import checked_number
 
 _RANGES: dict[str, tuple[type, float, float]] = {
@@ -38,7 +42,6 @@ _WITHOUT_EFFECT = {
 }
 _NEUTRAL = {"suffix": "", "modalities": ["text"], "verbosity": "medium", "functions": [], "function_call": "none"}
 _ROLES = ("system", "developer", "user", "assistant", "tool")
-_KINDS = {str: "a string", list: "a list", dict: "an object", bool: "true or false"}
 _DEFAULT_MAX_TOKENS = 16  # of /v1/completions
 
 
@@ -101,7 +104,7 @@ def _field(entry: Any, name: str, kind: type, default: Any = None, within: str =
     if (value := default if entry.get(name) is None else entry[name]) is None:
         raise Refusal(f"{within}{name} is missing", param=within + name, code="missing_required_parameter")
     if type(value) is not kind:
-        message = f"expected {within}{name} to be {_KINDS[kind]}, got {reprlib.repr(value)}"
+        message = f"expected {within}{name} to be {JSON_KINDS[kind]}, got {reprlib.repr(value)}"
         raise Refusal(message, param=within + name, code="invalid_type")
     return value
 

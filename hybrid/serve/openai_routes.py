@@ -15,9 +15,12 @@ from starlette.types import Receive, Scope, Send
 from hybrid.serve.bodies import read_body
 from hybrid.serve.budget import Budget, Share
 from hybrid.serve.json_text import PIECE_BYTES
-from hybrid.serve.limits import MAX_TEXT_BODY_BYTES, Limits, Refusal
+from hybrid.serve.limits import MAX_TEXT_BODY_BYTES, Limits
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.openai_requests import parsed_body
+from hybrid.serve.refusals import (
+    Refusal,
+)
 from hybrid.serve.text_inference import TextModel
 
 

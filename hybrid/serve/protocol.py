@@ -12,7 +12,10 @@ from hybrid.compiler.program import Program
 from hybrid.ir.base.dtypes import Array, string
 from hybrid.ir.graph.nodes import Port
 from hybrid.serve import json_text, tensors
-from hybrid.serve.limits import Refusal
+from hybrid.serve.refusals import (
+    JSON_KINDS,
+    Refusal,
+)
 from hybrid.serve.sequences import Mark
 
 JSON_LENGTH_HEADER = "inference-header-content-length"
@@ -21,7 +24,6 @@ MODEL_VERSION = "1"
 # Extensions that would change a request's meaning. The protocol lets a server ignore other parameters.
 _UNSUPPORTED = ("classification", "shared_memory_region")
 _MAX_JSON_WITH_STRINGS = 2 << 20
-_TYPE_NAMES = {str: "a string", list: "a list", dict: "an object", bool: "true or false", int: "an integer"}
 
 Field = TypeVar("Field")
 
@@ -38,7 +40,7 @@ def _field(entry: Mapping[str, Any], name: str, kind: type[Field], default: Fiel
     value = default if entry.get(name) is None else entry[name]
     if type(value) is not kind:
         raise Refusal(
-            f'expected "{name}" to be {_TYPE_NAMES[kind]}, got {reprlib.repr(value) if name in entry else "none"}'
+            f'expected "{name}" to be {JSON_KINDS[kind]}, got {reprlib.repr(value) if name in entry else "none"}'
         )
     return value
 

@@ -22,6 +22,11 @@ PIECE_BYTES = 256 << 10  # what a connection's own buffer may hold, uncounted
 _PIECE_ELEMENTS = 8192
 
 
+def counted(size: int) -> int:
+    """How much of the memory budget a reply of this size takes."""
+    return size if size > PIECE_BYTES else 0
+
+
 class Reply(NamedTuple):
     """The pieces are copies: a view would keep the results of a whole batch alive."""
 

@@ -13,7 +13,11 @@ from typing import Any, NamedTuple
 
 from hybrid.compiler.program import Program
 from hybrid.ir.graph.state import initial_state
-from hybrid.serve.limits import CLIENT_LEFT, Limits, Refusal
+from hybrid.serve.limits import Limits
+from hybrid.serve.refusals import (
+    CLIENT_LEFT,
+    Refusal,
+)
 
 
 class Mark(NamedTuple):

@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, NoReturn
 
 import orjson
 from starlette.types import Message, Receive, Send
@@ -15,11 +15,19 @@ from starlette.types import Message, Receive, Send
 from hybrid.ir.base.errors import DeviceError, Error, UnsupportedError
 from hybrid.serve import limits
 from hybrid.serve.budget import Share
-from hybrid.serve.limits import CLIENT_LEFT, Limits, Refusal
+from hybrid.serve.limits import Limits
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.openai_replies import Answer, error_body
 from hybrid.serve.openai_requests import Order, parse_order
-from hybrid.serve.replies import PIECE_BYTES, Reply, json_reply
+from hybrid.serve.refusals import (
+    CLIENT_LEFT,
+    Refusal,
+    check_device,
+    check_queue,
+    client_left,
+    server_failed,
+)
+from hybrid.serve.replies import Reply, counted, json_reply
 from hybrid.serve.text_batching import TextBatcher
 from hybrid.text.generation.caches import Pool
 from hybrid.text.generation.jobs import Generation, OvertimeError
@@ -70,10 +78,8 @@ class TextModel:
         status, start = 500, time.perf_counter()
         self._in_flight += 1
         try:
-            if fault := self.fault():
-                raise Refusal(f"the model cannot run: {fault}", 503)
-            if self._in_flight > self._limits.max_queue:
-                raise Refusal(f"the model already has {self._in_flight - 1} requests; try again later", 503)
+            check_device(self.fault())
+            check_queue(self._in_flight, self._limits.max_queue)
             answer = await asyncio.to_thread(self._prepared, request, is_chat)
             status = await self._answer(answer, share, receive, send)
             if status == 200:
@@ -129,9 +135,9 @@ class TextModel:
                 await news.wait()
                 news.clear()
                 if left.done():
-                    raise Refusal("the client left before its reply", CLIENT_LEFT)
+                    raise client_left()
                 if error := next((job.error for job in answer.jobs if job.error), None):
-                    raise self._refusal(error)
+                    self._refuse(error)
 
             try:
                 if answer.order.stream:
@@ -143,7 +149,7 @@ class TextModel:
                 self._count(answer.usage())
         is_long = answer.jobs[0].task.options.logprobs is not None
         reply = await asyncio.to_thread(_whole, answer) if is_long else _whole(answer)
-        share.settle(reply.size if reply.size > PIECE_BYTES else 0)
+        share.settle(counted(reply.size))
         await reply.send(send)
         return 200
 
@@ -153,13 +159,13 @@ class TextModel:
         for kind, count in counts.items():
             self._metrics.tokens.labels(self.name, kind).inc(count)
 
-    def _refusal(self, error: Exception) -> Refusal:
+    def _refuse(self, error: Exception) -> NoReturn:
         if isinstance(error, OvertimeError):
-            return Refusal(f"{error} (max_run_seconds)", 504)
-        if isinstance(error, DeviceError) and (fault := self.fault()):
-            return Refusal(f"the model cannot run: {fault}", 503)
+            raise Refusal(f"{error} (max_run_seconds)", 504)
+        if isinstance(error, DeviceError):
+            check_device(self.fault())
         logging.getLogger("hybrid.serve").error("a generation of %r failed", self.name, exc_info=error)
-        return Refusal(str(error) if isinstance(error, Error) else "the server failed; its log has the cause", 500)
+        raise Refusal(str(error), 500) if isinstance(error, Error) else server_failed()
 
 
 def _whole(answer: Answer) -> Reply:

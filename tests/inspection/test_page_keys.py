@@ -1,5 +1,6 @@
 """The report by keyboard alone, its search and its URLs, in Chromium and in Firefox."""
 
+import re
 from urllib.parse import parse_qs, urlsplit
 
 import numpy as np
@@ -243,4 +244,6 @@ def test_a_gpu_report(visit, tmp_path, gpu):
     assert len(each(page, "#memory .mark")) == len(program._executable.plan.lifetimes)
     assert one(page, "#live h3").startswith("Live at kernel 2") and each(page, "#live .link")
     press(page, "End", "Enter")
-    assert program.source("wgsl", 2).endswith(one(page, "#code")) and "@compute" in one(page, "#code")
+    assert one(page, "#code") == re.sub("// Kernel 2 .*\n", "", program.source("wgsl", 2)) and "@compute" in one(
+        page, "#code"
+    )

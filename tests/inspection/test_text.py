@@ -8,6 +8,7 @@ import pytest
 
 import hybrid as hy
 from hybrid import nn
+from hybrid.core import dispatch, shortcuts
 from hybrid.inspect import example_inputs, kernels, layers, memory_plan, passes, summary, tape, why_not_fused
 from tests.inspection.models import HOSTILE, Block, Net, hostile_graph, images, net_graph
 
@@ -107,6 +108,14 @@ def test_a_kernel_names_its_operations_modules_and_lines(program):
     assert "blocks.1" not in text and "Contraction(" in text and text in kernels(program)
 
 
+def test_the_tape_reads_the_same_after_many_equal_calls(monkeypatch):
+    monkeypatch.setattr(shortcuts, "CALLS_BEFORE", 2)
+    layer, x = nn.Linear(3, 7), hy.ones(2, 3)
+    losses = [nn.functional.mse_loss(layer(x), hy.ones(2, 7)) for _ in range(4)]
+    assert isinstance(dispatch.record_of(losses[-1]), shortcuts.ShortcutRecord)
+    assert tape(losses[-1], layer) == tape(losses[0], layer)
+
+
 def test_every_written_tensor_has_the_fusers_reason(program):
     recorded = [reason for step in program.kernels for reason in step.reasons.values()]
     rows = cells(why_not_fused(program))
@@ -115,10 +124,11 @@ def test_every_written_tensor_has_the_fusers_reason(program):
 
 def test_the_memory_plan_is_sound_and_shares(device):
     text = memory_plan(hy.compile(net_graph(), device=device), {"batch": 4})
-    rows = [[int(cell.replace(",", "")) for cell in row[2:]] for row in cells(text)[:-1]]
+    rows = [[int(n) for cell in row[2:] for n in cell.replace(",", "").split(" to ")] for row in cells(text)[:-1]]
     assert rows[1][1] == 4 * 64 * 12 * 4 and len({offset for offset, *_ in rows}) < len(rows)
-    for number, (offset, size, _, last) in enumerate(rows):
-        for other, length, first, _ in rows[number + 1 :]:
+    for number, (offset, size, writer, reader, start, last) in enumerate(rows):
+        assert (start, last) == (writer, reader)
+        for other, length, first, *_ in rows[number + 1 :]:
             assert first > last or other >= offset + size or offset >= other + length
 
 

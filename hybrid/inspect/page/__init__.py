@@ -25,9 +25,9 @@ _SCRIPTS = (
 
 
 def report(program: Program, path: str | os.PathLike[str], /, *inputs: Any, title: str = "", **named: Any) -> None:
-    """Writes the graph, the kernels with their code, their times for these inputs, and the memory plan.
+    """Writes one HTML file with the graph, the kernels and their code, their times for these inputs, and the memory.
 
-    Without inputs it uses `example_inputs`. The title defaults to the file's stem.
+    Without inputs it uses `example_inputs`. The title defaults to the file's stem. It needs the `inspect` extra.
     """
     executable_of(program)
     if not isinstance(title, str):
