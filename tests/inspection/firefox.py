@@ -10,6 +10,7 @@ from websockets.sync.client import connect
 
 # WebDriver's code points for the keys that type no character.
 _KEYS = {"Tab": "\ue004", "Enter": "\ue006", "Shift": "\ue008", "Escape": "\ue00c", "End": "\ue010", "Home": "\ue011"}
+_KEYS |= {"Control": "\ue009"}
 _KEYS |= {"ArrowLeft": "\ue012", "ArrowUp": "\ue013", "ArrowRight": "\ue014", "ArrowDown": "\ue015"}
 
 

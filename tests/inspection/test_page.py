@@ -98,6 +98,10 @@ def test_the_table_sorts_and_the_charts_lead_to_kernels(page, program):
     page.get_by_role("button", name="Kernel").click()
     assert column(page, "name")[0] == "sum_div"
     assert page.locator("#roofline .mark").count() == len(program.kernels)
+    page.locator("#roofline").click(position={"x": 5, "y": 30})
+    page.keyboard.press("Enter")  # on no mark
+    page.locator("#roofline .mark").last.hover()
+    assert page.inner_text("#roofline-note").startswith(f"Kernel {np.argmin(seconds)}:") and each(page, ".roof.own")
     page.locator("#roofline .mark").last.click()
     assert each(page, "tr.chosen", "+e.dataset.kernel") == [np.argmin(seconds)]
     page.get_by_role("tab", name="Memory").click()

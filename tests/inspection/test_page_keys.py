@@ -109,6 +109,8 @@ def test_the_table_the_details_and_the_code(visit, deep):
     tab_to(page, "[role=tab]")
     press(page, "End", "Enter", "Tab")
     assert focused(page) == "Code" and ".globl" in one(page, "#code")
+    press(page, "Control+a")
+    assert page.evaluate("getSelection().getRangeAt(0).toString()") == one(page, "#code")
     tab_to(page, "tbody tr", "Shift+Tab")
     assert focused(page).startswith("23")  # the way back in is at the chosen row
 

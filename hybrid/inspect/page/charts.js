@@ -46,11 +46,11 @@ function mark(tag, item, classes, attributes, description) {
 
 const itemOf = (element) => itemsByAddress.get(element.dataset.id);
 
-// `point` gets the mark under the pointer or with the focus, and null when that ends.
-function listenToMarks(chart, point) {
+const pointedMark = (chart) => chart.querySelector(".mark:focus-visible") ?? chart.querySelector(".mark:hover");
+
+function listenToMarks(chart, onPoint) {
   walkByKeys(chart, ".mark", (element) => chooseAndReveal(itemOf(element)));
-  for (const name of ["pointerover", "focusin"]) chart.addEventListener(name, ({ target }) => point(target.closest(".mark")));
-  for (const name of ["pointerleave", "focusout"]) chart.addEventListener(name, () => point(null));
+  for (const name of ["pointerover", "pointerleave", "focusin", "focusout"]) chart.addEventListener(name, onPoint);
 }
 
 // Marks overlap, so the one that matters is outlined again on top of them all.

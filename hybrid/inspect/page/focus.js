@@ -16,9 +16,10 @@ function walkByKeys(container, selector, activate, backwards = ["ArrowUp", "Arro
     const next = parts[clamp(parts.indexOf(element) + count, 0, parts.length - 1)];
     next?.focus({ preventScroll: next instanceof SVGElement });
   };
+  const enter = (element) => element.matches(selector) && activate(element); // a click can leave the focus on the container
   onKeys(container, {
     ...Object.fromEntries([...backwards.map((key) => [key, step(-1)]), ...forwards.map((key) => [key, step(1)])]),
-    PageUp: step(-10), PageDown: step(10), Home: step(-Infinity), End: step(Infinity), Enter: activate, " ": activate,
+    PageUp: step(-10), PageDown: step(10), Home: step(-Infinity), End: step(Infinity), Enter: enter, " ": enter,
   });
   container.addEventListener("focusin", ({ target }) => target.matches(selector) && setTabStop(container, target));
 }

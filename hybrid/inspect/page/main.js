@@ -34,6 +34,6 @@ listenToSearch();
 window.addEventListener("hashchange", followAddress);
 byId("open-all").addEventListener("click", () => openAll(true));
 byId("close-all").addEventListener("click", () => openAll(false));
-byId("back").addEventListener("click", goBack);
+byId("back").addEventListener("click", () => (goBack(), trail.length || byId("details").focus()));
 byId("to-details").addEventListener("click", () => (byId("details").focus(), byId("details").scrollIntoView()));
 onKeys(document, { Escape: () => (byId("help").matches(":popover-open") ? byId("help").hidePopover() : goBack()) });

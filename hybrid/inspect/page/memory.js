@@ -37,7 +37,7 @@ function drawMemory() {
   redraw(chart, grid, loops, marks, peak, kernels[chosen?.kernel] ? line("now", chosen.kernel) : null, svg("g", { class: "overlay" }));
   const isChosen = (buffer) => (chosen?.kind === "buffer" ? buffer === chosen : buffer.writers.includes(chosen?.kernel));
   markChosen(chart, ".mark", (element) => isChosen(itemOf(element)));
-  pointAtMemory(chart.querySelector(".mark:focus"));
+  pointAtMemory();
   redraw(byId("peak"), placed.length
     ? [`peak of ${quantity(liveBytes[peakKernel], "B")}, at `, link(kernels[peakKernel].box, `kernel ${peakKernel}`)]
     : "no peak: there is no working memory");
@@ -45,7 +45,8 @@ function drawMemory() {
   listLiveBuffers(chosen?.kernel ?? peakKernel);
 }
 
-function pointAtMemory(element) {
+function pointAtMemory() {
+  const element = pointedMark(byId("memory"));
   byId("memory-note").textContent = element?.getAttribute("aria-label") ?? "Each block is a buffer, for as long as it holds its memory.";
   byId("memory").querySelector(".overlay")?.replaceChildren(...(element ? [outline(element)] : []));
 }

@@ -8,7 +8,7 @@ let roofPath;
 function drawRoofline() {
   const chart = byId("roofline");
   const peaks = new Map(plotted.map((kernel) => [kernel.precision, kernel.peak]));
-  if (!peaks.size) return replaceContent(chart), pointAtRoofline(null);
+  if (!peaks.size) return replaceContent(chart), pointAtRoofline();
   const ridges = plotted.map((kernel) => kernel.peak / kernel.bandwidth);
   const xAxis = logAxis("executed FLOPs per byte", [...plotted.map(intensityOf), smallest(ridges) / 4, largest(ridges) * 3]);
   const rates = plotted.flatMap((kernel) => [kernel.flops_per_second, kernel.peak, kernel.peak / 8]);
@@ -35,12 +35,12 @@ function drawRoofline() {
     [...new Set(plotted.map(roofPath))].map((d) => svg("path", { class: "roof", d })),
     marks, labels, svg("g", { class: "overlay" }));
   markChosen(chart, ".mark", (element) => itemOf(element).kernel === chosen?.kernel);
-  pointAtRoofline(chart.querySelector(".mark:focus"));
+  pointAtRoofline();
 }
 
-function pointAtRoofline(pointed) {
+function pointAtRoofline() {
   const chart = byId("roofline");
-  const element = pointed ?? chart.querySelector(".mark.chosen");
+  const element = pointedMark(chart) ?? chart.querySelector(".mark.chosen");
   const missing = kernels.length - plotted.length;
   const idle = kernels[chosen?.kernel] && `${kernels[chosen.kernel].box.title} did no arithmetic in this call, so it has no mark.`;
   const left = missing ? ` Not shown: ${counted(missing, "kernel")} with no arithmetic.` : "";

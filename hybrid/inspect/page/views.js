@@ -14,6 +14,11 @@ function drawTabs() {
   walkByKeys(byId("tabs"), "button", (tab) => tab.click());
   listenToMarks(byId("roofline"), pointAtRoofline);
   listenToMarks(byId("memory"), pointAtMemory);
+  byId("code").addEventListener("keydown", (event) => {
+    if (event.key !== "a" || !(event.ctrlKey || event.metaKey)) return;
+    event.preventDefault(); // which would select the whole page
+    getSelection().selectAllChildren(byId("code"));
+  });
   new ResizeObserver(drawView).observe(byId("views"));
 }
 
