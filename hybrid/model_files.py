@@ -7,11 +7,13 @@ import re
 from collections.abc import Iterable, Mapping, Sequence
 from importlib.util import find_spec
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from hybrid.compiler.program import Program, without_nests
 from hybrid.ir.base.errors import ArgumentError, UnsupportedError
-from hybrid.ir.graph.ports import RANDOM_KEY
 from hybrid.runtime.model_copies import ITSELF, Copy
+
+if TYPE_CHECKING:
+    from hybrid.compiler.program import Program
 
 PROGRAM_SUFFIXES = (".hyb", ".onnx", ".pt2")
 
@@ -29,6 +31,9 @@ def load_program(
     seed: int | None = None,
 ) -> Program:
     """It takes and gives its tensors one by one, whatever nests the model had."""
+    from hybrid.compiler.program import Program, without_nests  # the commands for text models need none
+    from hybrid.ir.graph.ports import RANDOM_KEY
+
     if path.suffix.lower() == ".onnx":
         from hybrid.compiler.compiling import compile  # a saved program starts without these
         from hybrid.onnx.loading import load

@@ -108,17 +108,26 @@ class Original:
     def _size(self) -> int:
         return sum(stamp[0] for stamp in self._stamps.values())
 
+    def looks_unchanged(self) -> bool:
+        """By the files' dates, which show even a change that was undone. False if they are not to be kept at all."""
+        try:
+            return self._can_keep and all(_stamp(_file(self.model, x)) == stamp for x, stamp in self._stamps.items())
+        except OSError:
+            return False
+
+    def is_unchanged(self) -> bool:
+        """By their bytes too."""
+        with suppress(OSError):
+            same = (file_digest(_file(self.model, location)) == each for location, each in self.digests.items())
+            return self.looks_unchanged() and all(same)
+        return False
+
     def keep(self, program_bytes: int) -> bool:
         """Whether the cache now has a copy, with room for a program beside it.
 
         It gets none if a file changed while it was read, or has changed since.
         """
-        if not self._can_keep or self._size + program_bytes >= disk.limit_bytes():
-            return False
-        try:
-            if any(_stamp(_file(self.model, location)) != stamp for location, stamp in self._stamps.items()):
-                return False
-        except OSError:
+        if self._size + program_bytes >= disk.limit_bytes() or not self.looks_unchanged():
             return False
         is_there = (copy := Copy.of(self.model)) is not None and copy.digests == self.digests
         return is_there or disk.write_with_payload(_key(self.model), self._size, self._fill)

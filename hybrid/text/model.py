@@ -10,7 +10,9 @@ from pathlib import Path
 from typing import Any, Literal, overload
 
 from hybrid.ir.base.errors import ArgumentError, FormatError, UnsupportedError
+from hybrid.runtime.model_copies import Original
 from hybrid.text.config import Config
+from hybrid.text.files.gguf_file import shard_names
 from hybrid.text.files.sources import TOKENIZER_FILES, locate, open_model
 from hybrid.text.files.stored import Weights
 from hybrid.text.generation.caches import Pool
@@ -48,11 +50,18 @@ def load(
     if device == "gpu" and (threads is not None or isa is not None):
         raise ArgumentError("threads and isa apply only to device='cpu'")
     path = locate(source)
+    files = _gguf_files(path) if device == "cpu" and path.is_file() else None
     opened = open_model(path, quantize=quantize, context=context)
     with ThreadPoolExecutor(1, "hybrid-tokenizer") as beside:
         tokenizer = beside.submit(_tokenizer_if_any, path, opened.metadata)
-        runner = _runner(opened.config, opened.weights, device, threads, isa)
+        runner = _runner(opened.config, opened.weights, device, threads, isa, files)
         return Model(opened.config, runner, tokenizer.result(), opened.stop_ids, device)
+
+
+def _gguf_files(path: Path) -> Original:
+    files = Original(str(path.absolute()))
+    files.note(name for name in shard_names(path.name) if name != path.name)
+    return files
 
 
 def _tokenizer_if_any(path: Path, metadata: dict[str, Any] | None) -> Tokenizer | None:
@@ -63,7 +72,9 @@ def _tokenizer_if_any(path: Path, metadata: dict[str, Any] | None) -> Tokenizer 
     return tokenizer_of(path, metadata) if present else None
 
 
-def _runner(config: Config, weights: Weights, device: str, threads: int | None, isa: str | None) -> Runner:
+def _runner(
+    config: Config, weights: Weights, device: str, threads: int | None, isa: str | None, files: Original | None
+) -> Runner:
     """Imported late, since each loads a large library."""
     if device == "gpu":
         from hybrid.text.gpu.runner import GpuRunner
@@ -71,7 +82,7 @@ def _runner(config: Config, weights: Weights, device: str, threads: int | None, 
         return GpuRunner(config, weights)
     from hybrid.text.cpu.runner import CpuRunner
 
-    return CpuRunner(config, weights, threads=threads, isa=isa)
+    return CpuRunner(config, weights, threads=threads, isa=isa, files=files)
 
 
 class Model:

@@ -14,6 +14,7 @@ from hybrid.runtime.base.parallel import in_parallel
 
 _PIECE_BYTES = 4 << 20  # that one thread takes
 _BUFFER_BYTES = 256 << 10  # stays in the second cache
+_SOURCE_BYTES = 1 << 16
 _LOWER_PACKAGES = ("codegen", "ir", "runtime")
 
 
@@ -27,8 +28,12 @@ def source_digest(*packages: str) -> str:
     digest = xxh3_128(version.__version__.encode())
     for folder in folders:
         for path in _sources(folder):
-            with open(path, "rb", buffering=0) as stream:
-                digest.update(stream.read())
+            descriptor = os.open(path, os.O_RDONLY)  # a file object would take as long as all the rest
+            try:
+                while content := os.read(descriptor, _SOURCE_BYTES):
+                    digest.update(content)
+            finally:
+                os.close(descriptor)
     return digest.hexdigest()
 
 

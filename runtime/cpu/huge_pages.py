@@ -19,6 +19,7 @@ from hybrid.ir.base.dtypes import Array
 
 DELAY_SECONDS = 1.0  # a process that ends sooner would gain nothing
 _HUGE_BYTES = 2 << 20
+_STEP_BYTES = 32 * _HUGE_BYTES  # that are there twice for a moment
 _WANT_HUGE_PAGES, _MAY_MOVE_TO = 14, 3  # MADV_HUGEPAGE, and MREMAP_MAYMOVE | MREMAP_FIXED
 _FAILED = ctypes.c_void_p(-1).value
 
@@ -34,13 +35,17 @@ def promote_soon(block: Array) -> None:
 
 
 def _promote(block: Array) -> None:
+    if _would_gain(block):
+        start, end = block.ctypes.data, block.ctypes.data + block.nbytes
+        end -= end % _HUGE_BYTES
+        for first in range(start + -start % _HUGE_BYTES, end, _STEP_BYTES):
+            _replace(first, min(_STEP_BYTES, end - first))
+
+
+def _replace(first: int, length: int) -> None:
     """The copy takes the addresses of the original in one step, so calls may run meanwhile."""
-    if not _would_gain(block):
-        return
     system, address, size = ctypes.CDLL(None), ctypes.c_void_p, ctypes.c_size_t
     system.mmap.restype = system.mremap.restype = address
-    first = block.ctypes.data + -block.ctypes.data % _HUGE_BYTES
-    length = (block.ctypes.data + block.nbytes - first) // _HUGE_BYTES * _HUGE_BYTES
     access, flags = mmap.PROT_READ | mmap.PROT_WRITE, mmap.MAP_PRIVATE | mmap.MAP_ANONYMOUS
     if (room := system.mmap(None, size(length + _HUGE_BYTES), access, flags, -1, size(0))) == _FAILED:
         return

@@ -3,9 +3,6 @@
 from __future__ import annotations
 
 import math
-from bisect import bisect
-from collections.abc import Sequence
-from itertools import accumulate
 from typing import Any
 
 import numpy as np
@@ -31,11 +28,3 @@ def as_aligned(array: Array) -> Array:
         return array
     np.copyto(copy := aligned_empty(array.shape, array.dtype), array)
     return copy
-
-
-def end_to_end(blocks: Sequence[Array], addresses: Sequence[int]) -> tuple[list[int], list[int]]:
-    """The layout of packed weights in a file: the aligned offset of each block, and that of each address in them."""
-    starts = list(accumulate((aligned(block.nbytes) for block in blocks[:-1]), initial=0))
-    shifts = sorted((block.__array_interface__["data"][0], start) for block, start in zip(blocks, starts, strict=True))
-    owners = (shifts[bisect(shifts, (address, math.inf)) - 1] for address in addresses)
-    return starts, [start + address - first for address, (first, start) in zip(addresses, owners, strict=True)]

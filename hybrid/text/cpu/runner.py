@@ -13,9 +13,10 @@ from hybrid.ir.graph.ports import Port
 from hybrid.ir.ops.paged import PAGE, SEGMENT, PageLayout, Run
 from hybrid.runtime.cpu.host import checked_threads, host_target
 from hybrid.runtime.cpu.kept import kept_runner
+from hybrid.runtime.model_copies import Original
 from hybrid.text.config import Config
 from hybrid.text.cpu.pages import PagedCache, Pool
-from hybrid.text.cpu.weights import packed
+from hybrid.text.cpu.weights import described, packed
 from hybrid.text.files.stored import Weights
 from hybrid.text.runner import Feed
 
@@ -28,11 +29,19 @@ _UNITS_PER_THREAD = 6  # of attention, below which they would not share it evenl
 class CpuRunner:
     """A `Runner`."""
 
-    def __init__(self, config: Config, weights: Weights, *, threads: int | None = None, isa: str | None = None) -> None:
+    def __init__(
+        self,
+        config: Config,
+        weights: Weights,
+        *,
+        threads: int | None = None,
+        isa: str | None = None,
+        files: Original | None = None,
+    ) -> None:
         self._threads, target = checked_threads(threads), host_target(isa)
         self._layout = layout = PageLayout(len(config.layers), config.heads, config.key_heads, config.head_size)
         self._pool, self.position_bytes = Pool(layout.page_bytes, config.context), layout.page_bytes // PAGE
-        arrays = packed(weights, self._threads)
+        arrays = packed(weights, self._threads, files)
         self._weights = list(arrays.values())
         ports = [
             Port("ids", int64, (dim("tokens"),)),
@@ -51,8 +60,7 @@ class CpuRunner:
 
             return step_graph(config, weights, layout, ports)
 
-        kinds = [(name, tensor.kind, tensor.shape) for name, tensor in weights.items()]
-        self._program = kept_runner((config, kinds), ports, trace, target, self._threads)
+        self._program = kept_runner((config, described(weights)), ports, trace, target, self._threads)
 
     def new_cache(self) -> PagedCache:
         return PagedCache(self._pool)

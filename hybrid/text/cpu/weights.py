@@ -3,19 +3,20 @@
 from __future__ import annotations
 
 import ctypes
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterator, Mapping
 from itertools import accumulate
 
 import numpy as np
 
-from hybrid.codegen.cpu.schedules.panel_packing import Packer
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.pages import Pages
 from hybrid.ir.ops.panels import FORMATS, WIDTH
+from hybrid.runtime.base.parallel import in_parallel
 from hybrid.runtime.cpu import jit
 from hybrid.runtime.cpu.host import host_target, memory_bytes
+from hybrid.runtime.cpu.kept import find_blocks, keep_blocks, key_of
 from hybrid.runtime.cpu.memory import aligned
+from hybrid.runtime.model_copies import Original
 from hybrid.text.files.stored import StoredTensor, Weights
 
 _PIECE_BYTES = 512 << 10  # read and packed while it is in the second cache
@@ -30,22 +31,43 @@ def _nbytes(tensor: StoredTensor) -> int:
 
 
 def _packer(kind: str) -> Callable[[int, int, int, int], None]:
+    from hybrid.codegen.cpu.schedules.panel_packing import Packer  # kept weights need no code generator
+
     jit.load([module := Packer(kind)], host_target(None))
     return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(jit.address(module.symbol))
 
 
-def packed(weights: Weights, threads: int) -> dict[str, Array]:
-    """By name, in one block of memory."""
+def packed(weights: Weights, threads: int, files: Original | None = None) -> dict[str, Array]:
+    """By name, in one block of memory. If the weights follow from `files` alone, the cache keeps that block."""
     sizes = list(map(_nbytes, weights.values()))
     *starts, total = accumulate(map(aligned, sizes), initial=0)
     if total > memory_bytes():  # the system would promise it, and then kill the process
         raise MemoryError(f"the weights take {total:,} bytes, but this process may have {memory_bytes():,}")
+
+    def parts(memory: Array) -> dict[str, Array]:
+        return {
+            name: memory[start : start + size].view(np.float32 if len(tensor.shape) == 1 else np.uint8)
+            for (name, tensor), start, size in zip(weights.items(), starts, sizes, strict=True)
+        }
+
+    key = files and key_of((files.model, described(weights)), files.digests)
+    if key and files and files.looks_unchanged() and (found := find_blocks(key)):
+        return parts(found[0][0])
     memory = np.frombuffer(Pages(total).whole, np.uint8)
-    arrays = {name: memory[start : start + size] for name, start, size in zip(weights, starts, sizes, strict=True)}
+    _fill(arrays := parts(memory), weights, threads)
+    if key and files and files.is_unchanged():
+        keep_blocks(key, [memory])
+    return arrays
+
+
+def described(weights: Weights) -> list[tuple[str, str, tuple[int, ...]]]:
+    return [(name, tensor.kind, tensor.shape) for name, tensor in weights.items()]
+
+
+def _fill(arrays: Mapping[str, Array], weights: Weights, threads: int) -> None:
     packers = {kind: _packer(kind) for kind in {x.kind for x in weights.values() if len(x.shape) > 1}}
     for name, tensor in weights.items():
         if len(tensor.shape) == 1:
-            arrays[name] = arrays[name].view(np.float32)
             arrays[name][...] = tensor.floats()
     pieces = [(x, *each) for name, x in weights.items() if len(x.shape) > 1 for each in _pieces(x, arrays[name])]
 
@@ -57,9 +79,7 @@ def packed(weights: Weights, threads: int) -> dict[str, Array]:
             assert rows.flags.c_contiguous and rows.nbytes == out.nbytes
             packers[tensor.kind](rows.ctypes.data, out.ctypes.data, len(out), rows.shape[1] // form.nbytes)
 
-    with ThreadPoolExecutor(min(threads, _MAX_THREADS)) as pool:
-        list(pool.map(fill, range(0, len(pieces), _PIECES_PER_JOB)))
-    return arrays
+    in_parallel(fill, range(0, len(pieces), _PIECES_PER_JOB), min(threads, _MAX_THREADS))
 
 
 def _pieces(tensor: StoredTensor, out: Array) -> Iterator[tuple[int, int, Array]]:
