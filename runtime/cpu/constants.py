@@ -6,17 +6,19 @@ import threading
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import TypeAlias
+from typing import TYPE_CHECKING, TypeAlias
 
 import numpy as np
 
-from hybrid.codegen.cpu.schedules.schedule import Arrangement
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.graph.handover import Handover
 from hybrid.ir.graph.weights import Weight
 from hybrid.runtime.cpu.memory import aligned, aligned_empty
 
-Wanted: TypeAlias = tuple[Weight, Arrangement | None]
+if TYPE_CHECKING:
+    from hybrid.codegen.cpu.schedules.schedule import Arrangement
+
+Wanted: TypeAlias = tuple[Weight, "Arrangement | None"]
 
 _IN_PLACE_BYTES = 1 << 20
 _SHARED_BYTES = 32 << 20  # from here two threads pack; more would raise the peak of memory
@@ -36,18 +38,14 @@ def pack(wanted: Sequence[Wanted], threads: int) -> tuple[list[Array], list[int]
             tables[weight] = np.asarray(weight.read(), order="C")
             handover.offer(weight, tables[weight].view)
         else:
-            end = size + (arrangement.length if arrangement else weight.size) * weight.dtype.itemsize
+            end = size + length_of((weight, arrangement)) * weight.dtype.itemsize
             spans[weight, arrangement], size = slice(size, end), aligned(end)
     block = aligned_empty((size,), np.dtype(np.uint8))
     arrays: dict[Wanted, Array] = {(weight, None): table for weight, table in tables.items()}
     arrays |= {each: block[span].view(each[0].dtype) for each, span in spans.items()}
 
     def fill(each: Wanted) -> Wanted:
-        (weight, arrangement), packed = each, arrays[each]
-        if arrangement:
-            arrangement.pack(weight.read(), packed)
-        else:
-            packed.reshape(weight.shape)[...] = weight.read()
+        pack_into(arrays[each], each)
         return each
 
     # Most of the time goes on faulting pages in. Python starts no thread once its main one has ended.
@@ -58,6 +56,20 @@ def pack(wanted: Sequence[Wanted], threads: int) -> tuple[list[Array], list[int]
     for weight, table in tables.items():  # of a weight's copies, this one is the quickest to read
         handover.offer(weight, table.view)
     return [block, *tables.values()], [arrays[each].__array_interface__["data"][0] for each in wanted]
+
+
+def pack_into(out: Array, wanted: Wanted) -> None:
+    """`out` has `length_of(wanted)` elements of the weight's type. Programs and exported libraries share this."""
+    weight, arrangement = wanted
+    if arrangement:
+        arrangement.pack(weight.read(), out)
+    else:
+        out.reshape(weight.shape)[...] = weight.read()
+
+
+def length_of(wanted: Wanted) -> int:
+    weight, arrangement = wanted
+    return arrangement.length if arrangement else weight.size
 
 
 def _unpacked(packed: Array, arrangement: Arrangement | None, shape: tuple[int, ...]) -> Array:

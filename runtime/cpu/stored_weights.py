@@ -3,21 +3,24 @@
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
+from importlib import import_module
 from typing import Any
 
 import numpy as np
 
-from hybrid.codegen.cpu.schedules.small_groups import Crossed
-from hybrid.codegen.cpu.schedules.weights import Panelled
-from hybrid.codegen.cpu.schedules.winograd import Transformed
 from hybrid.ir.base.dtypes import DTYPES, Array, DType
-from hybrid.ir.base.encodings import Bits
-from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.nodes import Graph
 from hybrid.ir.graph.weights import Derived, Stored, Weight
 from hybrid.runtime.cpu.constants import Wanted
 
-_RECORDS: dict[str, Any] = {kind.__name__: kind for kind in (Bits, Crossed, Panelled, TensorType, Transformed)}
+# Each with its module, which is imported only for a file that has one: schedules take long.
+_RECORDS = {
+    "Bits": "ir.base.encodings",
+    "TensorType": "ir.base.types",
+    "Crossed": "codegen.cpu.schedules.small_groups",
+    "Panelled": "codegen.cpu.schedules.weights",
+    "Transformed": "codegen.cpu.schedules.winograd",
+}
 
 
 class Recipes:
@@ -61,17 +64,21 @@ def _weights_of(graph: Graph) -> list[Weight]:
     return list({node.weight: None for node in graph.all_nodes() if node.op == "constant"})
 
 
+def _record(name: str) -> Any:
+    return getattr(import_module(f"hybrid.{_RECORDS[name]}"), name)
+
+
 def _plain(value: Any) -> Any:
     if isinstance(value, DType):
         return {"DType": value.name}
     if isinstance(value, tuple | list):
         parts = list(map(_plain, value))
-        return {_RECORDS[type(value).__name__].__name__: parts} if hasattr(value, "_fields") else parts
+        return {_record(type(value).__name__).__name__: parts} if hasattr(value, "_fields") else parts
     return value.item() if isinstance(value, np.generic) else value
 
 
 def _restored(value: Any) -> Any:
     if isinstance(value, dict):
         ((kind, parts),) = value.items()
-        return DTYPES[parts] if kind == "DType" else _RECORDS[kind](*_restored(parts))
+        return DTYPES[parts] if kind == "DType" else _record(kind)(*_restored(parts))
     return tuple(map(_restored, value)) if isinstance(value, list) else value
