@@ -75,6 +75,11 @@ def _instruction(name: str, element: str) -> Part:
     return Part(multiply_add)
 
 
+def signed_dot(left: Value, right: Value, total: Value) -> Value:
+    """NEON's `dotprod`, for which both operands are signed bytes."""
+    return _call("llvm.aarch64.neon.sdot.v4i32.v16i8", total, total, viewed(left, "i8"), viewed(right, "i8"))
+
+
 def _bfloat16_pairs(target: Target) -> list[Part]:
     if "avx512bf16" in target.features:
         return [_instruction("llvm.x86.avx512bf16.dpbf16ps.512", "bfloat")]

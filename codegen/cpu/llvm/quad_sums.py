@@ -12,6 +12,7 @@ from hybrid.codegen.cpu.llvm.dot_products import (
     has_byte_pairs,
     has_only_word_pairs,
     parts_of,
+    signed_dot,
     viewed,
     word_pairs,
 )
@@ -30,7 +31,7 @@ class QuadSums(NamedTuple):
 def quad_sums(bits: int, quads: int, target: Target) -> QuadSums:
     """For runs of at most `quads`."""
     if "dotprod" in target.features:
-        return QuadSums(_signed_dot, signed=bits == 8)
+        return QuadSums(lambda total, codes, levels: signed_dot(codes[0], levels[0], total), signed=bits == 8)
     if has_byte_pairs(target) and has_only_word_pairs(target):
         return _in_pairs(bits, quads, target)
 
@@ -41,11 +42,6 @@ def quad_sums(bits: int, quads: int, target: Target) -> QuadSums:
         return total
 
     return QuadSums(add_quad)
-
-
-def _signed_dot(total: Value, codes: Sequence[Value], levels: Sequence[Value]) -> Value:
-    f, operands = total.function, [total, viewed(codes[0], "i8"), viewed(levels[0], "i8")]
-    return f.pure(f.call_text("llvm.aarch64.neon.sdot.v4i32.v16i8", total.type, operands), "i32", 4, operands)
 
 
 def _in_pairs(bits: int, quads: int, target: Target) -> QuadSums:

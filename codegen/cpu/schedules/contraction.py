@@ -32,7 +32,8 @@ from hybrid.ir.ops.primitives import SLOW_OPS
 
 _PANEL_BYTES = 192 << 10  # of the right operand, at a time
 _RESIDENT_BYTES = 384 << 10  # a right operand this small stays in the cache from block to block
-_STREAMED_BYTES = 32 << 10
+_STREAMED_BYTES = 32 << 10  # smaller weights are not worth fetching before their kernel starts
+_BLOCK_BYTES = 768 << 10  # of the left operand, which each panel reads again
 _MAX_BLOCK_ROWS = 288
 _MAX_DEPTH_BLOCK = 2048
 _UNITS_PER_THREAD = 8
@@ -112,7 +113,8 @@ class ContractionSchedule(Schedule):
         count = ceildiv(columns, panels.width)
         resident = self.taps * depth * count * panels.row_bytes <= _RESIDENT_BYTES if self.weights else 0
         tiles = ceildiv(rows, panels.rows)
-        blocks = maximum(ceildiv(rows, choose(resident, 8 * panels.rows, _MAX_BLOCK_ROWS)), 1)
+        most_rows = minimum(maximum(_BLOCK_BYTES // (4 * maximum(depth, 1)), _MAX_BLOCK_ROWS // 2), _MAX_BLOCK_ROWS)
+        blocks = maximum(ceildiv(rows, choose(resident, 8 * panels.rows, most_rows)), 1)
         blocks = shared_evenly(blocks, tiles, batch * count, threads)
         block_rows = maximum(ceildiv(tiles, blocks), 1) * panels.rows
         # Threads take neighbouring units, and should divide the larger operand between them.
@@ -153,11 +155,9 @@ class ContractionSchedule(Schedule):
                 stays = by_panel.ne(0) & (block + 1 < blocks)
                 upcoming = f.select(panel + 1 < panels, panel + 1, 0) * origin.size(self.taps * self.depth)
                 own = f.at(origin.buffers[anchor.right.tag], upcoming * self.panels.row_bytes, "i8")
-                units, own_bytes = (
-                    origin.size(extent(*anchor.batch)) * blocks * panels,
-                    f.select(stays, 0, self._pass_bytes),
-                )
-                unit = unit._replace(ahead=frame.following.after(number, units, own, own_bytes))
+                units = origin.size(extent(*anchor.batch)) * blocks * panels
+                ahead = frame.following.after(number, units, own, f.select(stays, 0, self._pass_bytes))
+                unit = unit._replace(ahead=ahead)
             with frame.unless_prepared(blocks * batch + block):
                 self._list_rows(f, unit)
             self.multiply(f, unit, frame.helpers)

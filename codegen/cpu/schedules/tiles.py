@@ -9,7 +9,7 @@ from __future__ import annotations
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
-from hybrid.codegen.cpu.llvm.dot_products import Part, parts_of
+from hybrid.codegen.cpu.llvm.dot_products import Part, parts_of, signed_dot
 from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, Variable, ceildiv, module
 from hybrid.codegen.cpu.llvm.points import Point, is_contiguous
 from hybrid.codegen.cpu.llvm.scalar_ops import element_type
@@ -22,6 +22,7 @@ from hybrid.ir.kernel.expressions import Expr, subexpressions
 from hybrid.ir.kernel.kernels import extent
 
 UNROLL = 4
+_SIGN_BITS = 0x80808080
 _MAX_ROWS = 8  # each row's address takes a general register
 _FMAS_IN_FLIGHT = 8  # two units, four cycles each
 
@@ -105,6 +106,16 @@ class Tiles(NamedTuple):
 
     def multiply(self, f: Function, call: TileCall, rows: int) -> dict[tuple[int, int], Value]:
         """The sums of one tile in registers, by row and vector. It leaves `call.out` alone."""
+        _, group = _words(self.left, self.right)
+        if group < 4 or "dotprod" not in self.target.features:
+            return self._sums(f, call, rows, parts_of(group, self.target))
+        # The instruction takes a left byte less 128. What that leaves out is the same for all rows.
+        lowered = Part(signed_dot, lambda words: words ^ _SIGN_BITS)
+        lowest = Part(signed_dot, lambda words: f.constant(_SIGN_BITS, "i32", words.lanes))
+        missing = self._sums(f, call._replace(prefetch_step=0), 1, [lowest])
+        return {cell: total - missing[0, cell[1]] for cell, total in self._sums(f, call, rows, [lowered]).items()}
+
+    def _sums(self, f: Function, call: TileCall, rows: int, parts: list[Part]) -> dict[tuple[int, int], Value]:
         dtype, group = _words(self.left, self.right)
         element, lanes = element_type(dtype), self.target.lanes(dtype)
         word, width = element if group == 1 else "i32", self.vectors * lanes
@@ -124,7 +135,6 @@ class Tiles(NamedTuple):
         carry = [right, ahead.place, *(each for way in sums for each in way.values())]
 
         # Where the operands of all parts would not fit in the registers, each part makes a sweep of its own.
-        parts = parts_of(group, self.target)
         crowded = len(cells) + len(parts) * (self.vectors + 1) + 1 > self.target.registers
         sweeps = [[part] for part in parts] if crowded else [parts]
 
