@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from typing import Any
 
+from hybrid.core import casting
 from hybrid.core.casting import autocast
-from hybrid.ir.base.dtypes import float32
+from hybrid.ir.base.dtypes import DType, float32
 from hybrid.ir.base.errors import ArgumentError, AutogradError
 from hybrid.tensors import Tensor
 
-__all__ = ["GradScaler", "autocast"]
+__all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd"]
 
 _LARGEST_SCALE = 3.4e38  # it must fit in float32
 
@@ -113,3 +115,31 @@ class GradScaler:
             if missing := self.__state.keys() - state_dict.keys():
                 raise ArgumentError(f"the state lacks {', '.join(sorted(missing))}; was that scaler off?")
             self.__state = {name: state_dict[name] for name in self.__state}
+
+
+def custom_fwd(fwd: Any = None, *, device_type: str, cast_inputs: DType | None = None) -> Any:
+    """Decorates a `Function`'s forward. Under autocast, `cast_inputs` converts its tensors and turns autocast off."""
+    if fwd is None:
+        return functools.partial(custom_fwd, device_type=device_type, cast_inputs=cast_inputs)
+
+    @functools.wraps(fwd)
+    def forward(ctx: Any, *args: Any) -> Any:
+        casts = cast_inputs is not None and casting.is_autocast_enabled(device_type)
+        ctx._autocast = None if casts else casting.active.get()
+        with casting.using(ctx._autocast):
+            return fwd(ctx, *(casting.converted(args, cast_inputs) if cast_inputs and casts else args))
+
+    return forward
+
+
+def custom_bwd(bwd: Any = None, *, device_type: str) -> Any:
+    """Decorates a `Function`'s backward, which then runs with autocast as its `custom_fwd` did."""
+    if bwd is None:
+        return functools.partial(custom_bwd, device_type=device_type)
+
+    @functools.wraps(bwd)
+    def backward(ctx: Any, *gradients: Any) -> Any:
+        with casting.using(ctx._autocast):
+            return bwd(ctx, *gradients)
+
+    return backward

@@ -9,19 +9,23 @@ from typing import Any
 from hybrid.core import misuse
 from hybrid.ops.in_place import in_place
 
-MODULES = ("linalg", "sparse", "special")
+MODULES = ("fft", "func", "linalg", "sparse", "special")
+_PLACES = {"arithmetic": "complex_numbers.arithmetic", "pairs": "complex_numbers.pairs"} | {
+    name: name for name in MODULES
+}
 
 
 def _table(**modules: str) -> dict[str, tuple[str, str]]:
     """For each name, its module and its name there. `other=own` is a second name."""
     return {
-        word.partition("=")[0]: (module if module in MODULES else f"ops.{module}", word.split("=")[-1])
+        word.partition("=")[0]: (_PLACES.get(module, f"ops.{module}"), word.split("=")[-1])
         for module, words in modules.items()
         for word in words.split()
     }
 
 
 _BOTH = _table(
+    arithmetic="angle",
     arranging="adjoint as_strided broadcast_to diag_embed diagflat dsplit fliplr flipud hsplit ravel rot90 select "
     "swapaxes tensor_split tile vsplit",
     bessel="i0",
@@ -29,8 +33,9 @@ _BOTH = _table(
     elementary="acos acosh asin asinh atan2 atanh clamp_max clamp_min copysign cosh deg2rad exp2 float_power fmax fmin "
     "frac gcd heaviside hypot isneginf isposinf isreal lcm ldexp logaddexp logaddexp2 logical_xor logit rad2deg "
     "signbit sinc sinh true_divide xlogy arccos=acos arccosh=acosh arcsin=asin arcsinh=asinh arctan2=atan2 "
-    "arctanh=atanh conj=real",
+    "arctanh=atanh conj conj_physical=conj frexp",
     error_functions="erfc erfinv",
+    fft="stft",
     gamma_functions="digamma igamma igammac lgamma mvlgamma",
     linalg="cholesky cholesky_inverse cholesky_solve det logdet matrix_exp matrix_power slogdet inverse=inv "
     "pinverse=_pinverse qr=_qr svd=_svd triangular_solve=_triangular_solve",
@@ -52,8 +57,11 @@ FUNCTIONS = _BOTH | _table(
     contractions="cdist pdist tensordot",
     creation="asarray scalar_tensor",
     elementary="real rsub",
+    fft="istft",
+    func="vmap",
     gamma_functions="polygamma",
-    methods="detach is_floating_point numel relu_ _assert=assert_true",
+    pairs="complex imag polar view_as_complex view_as_real",
+    methods="detach fill typename is_floating_point numel relu_ _assert=assert_true",
     promotion="can_cast iinfo promote_types result_type",
     running="cumulative_trapezoid trapezoid trapz=trapezoid",
     searching="bucketize isin searchsorted",
@@ -66,11 +74,13 @@ FUNCTIONS = _BOTH | _table(
 _METHODS = _BOTH | _table(
     arranging="sum_to_size",
     contractions="trace",
-    methods="cuda data_ptr detach_ fill_diagonal_ get_device is_pinned is_same_size is_signed new new_empty pin_memory "
+    methods="apply_ record_stream resize "
+    "cuda data_ptr detach_ fill_diagonal_ get_device is_pinned is_same_size is_signed new new_empty pin_memory "
     "resize_ resize_as_ squeeze_ t_ transpose_ unsqueeze_ ndimension=dim nelement=numel swapaxes_=transpose_ "
     "swapdims_=transpose_ polygamma",
     pointwise="bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor",
     sampling="bernoulli",
+    sharing="is_shared share_memory_",
     sparse="to_dense to_sparse to_sparse_coo=to_sparse",
     variates="cauchy_ exponential_ geometric_ log_normal_ random_",
 )

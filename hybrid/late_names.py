@@ -9,6 +9,8 @@ MODULES = (
     "cuda",
     "distributed",
     "distributions",
+    "fft",
+    "func",
     "gpu",
     "grx",
     "linalg",
@@ -26,7 +28,7 @@ MODULES = (
     "xpu",
 )
 # These need optional packages, so `from hybrid import *` leaves them out.
-OPTIONAL_MODULES = ("inspect", "onnx", "onnxruntime", "text", "vision")
+OPTIONAL_MODULES = ("einops", "inspect", "onnx", "onnxruntime", "text", "vision")
 # Each name, and the module under `hybrid` that defines it.
 NAMES = {
     "compile": "compiler.compiling",
@@ -57,3 +59,4 @@ _ALSO_AT_THE_TOP = (
     "max_pool2d", "pairwise_distance", "pixel_shuffle", "pixel_unshuffle", "prelu", "selu",
 )  # fmt: skip
 NAMES |= dict.fromkeys(_ALSO_AT_THE_TOP, "nn.functional")
+NAMES |= dict.fromkeys(("cdouble", "cfloat", "complex64", "complex128"), "complex_numbers.pairs")

@@ -1,4 +1,6 @@
-"""Python's `multiprocessing`, and PyTorch's `spawn`. A tensor that goes to another process is copied, never shared."""
+"""Python's `multiprocessing`, and PyTorch's `spawn`. A tensor that goes to another process is copied, unless it
+has been given `share_memory_`.
+"""
 
 from __future__ import annotations
 

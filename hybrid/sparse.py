@@ -200,7 +200,11 @@ def sparse_coo_tensor(
     requires_grad: bool = False,
     check_invariants: bool | None = None,
 ) -> SparseTensor:
-    """A sparse tensor with `values[n]` at the place `indices[:, n]`. Places are always checked when they are used."""
+    """A sparse tensor with `values[n]` at the place `indices[:, n]`. Places are always checked when they are used.
+
+    >>> hy.sparse_coo_tensor(hy.tensor([[0, 1], [1, 0]]), hy.tensor([5, 7]), (2, 2)).to_dense().tolist()
+    [[0, 5], [7, 0]]
+    """
     if requires_grad:
         raise UnsupportedError("sparse_coo_tensor: a sparse tensor has no grad; let the values require a gradient")
     entries = creation.as_tensor(values, dtype, device)

@@ -123,7 +123,7 @@ class Tensor(TensorBase):
         return self.transpose(-2, -1) if self.ndim else self.T
 
     H, mH = T, mT
-    real = property(lambda self: self, doc="The tensor itself, as there are no complex types.")
+    real = property(lambda self: self, doc="The tensor itself. A complex tensor has its real parts here.")
 
     # Autograd
 
@@ -289,6 +289,8 @@ class Tensor(TensorBase):
                 options["copy" if "non_blocking" in options else "non_blocking"] = target
             elif target is not None:
                 dtype = target
+        if dtype is not None and type(dtype) is not DType and misuse.is_complex(dtype):
+            return misuse.with_complex("to", self, dtype=getattr(dtype, "dtype", dtype), device=device)  # type: ignore[no-any-return]
         result = self if dtype is None else promotion.converted(self, as_dtype(dtype))
         result = result if device is None else devices.moved(result, device)
         if result is not self:

@@ -129,6 +129,23 @@ flat x.clone().unsqueeze_(0).transpose_(0, 2).squeeze_(), x.clone().t_(), x.clon
 flat lib.add(x, y, out=x.new_empty(3, 4)), lib.max(x, 1, out=(x.new(), k.new())), lib.arange(4, out=x.new()), lib.matmul(x, w, out=x.new_empty(0))
 flat x.type(lib.LongTensor), k.type('torch.DoubleTensor'), k.byte(), k.char(), k.short(), k.type(lib.Tensor), x.new_ones(size=(2,)), x.new(x.size()).zero_()
 image.contiguous(memory_format=lib.channels_last), image.to(memory_format=lib.channels_last).clone(memory_format=lib.contiguous_format)
+flat lib.frexp(wide), edges.frexp(), lib.frexp(ties), lib.fill(x, 2), x.conj_physical(), lib.conj_physical(x), x.resize(4, 3), lib.angle(x)
+holes.median(), holes[1].nanmedian(), edges[:7].abs().flip(0)[:2].repeat(2)[::2].median(), holes.median(1).values
+flat x.float().view(lib.int32), k.view(lib.uint8), k.to(lib.uint8).view(lib.int16), k.int().view(lib.float32).view(lib.int64), mask.view(lib.uint8), x.half().view(lib.int16)
+lib.view_as_real(lib.complex(x, y) * lib.polar(plus, v) / (lib.complex(y, x) + 2j) - x), lib.imag(1j * x), lib.real(lib.exp(x * 1j)), lib.complex(x, y).conj().imag
+lib.abs(lib.complex(ties, ties)), lib.angle(lib.complex(x, y)), lib.view_as_real(lib.complex(x, y).sqrt() + lib.complex(x, y).log() ** 2 + 2 ** lib.complex(y, x))
+lib.view_as_real(lib.view_as_complex(image).transpose(0, 1)[1:, ..., None].sum(1).mean(0)), lib.cat([lib.complex(x, y), x], 1).roll(1, 1).real
+(lib.complex(x, y) @ lib.complex(w, w * 2)).abs(), lib.einsum('ab,bc,a->c', lib.complex(x, y), lib.complex(w, w), lib.complex(u, u)).imag, lib.where(mask, lib.complex(x, y), 1j).imag
+flat x.to(lib.complex128).real, lib.zeros_like(lib.complex(x, y)).imag, lib.ones(2, dtype=lib.cfloat).real, lib.tensor([1 + 2j, 3]).imag, lib.complex(x, y) == lib.complex(x, x)
+lib.view_as_real(lib.fft.fft(x)), lib.view_as_real(lib.fft.ifft(lib.complex(x, y), 5, 0, 'ortho')), lib.fft.rfft(z, 3, norm='forward').abs(), lib.fft.irfft(lib.complex(x, y)), lib.fft.irfft(lib.complex(x, y), 5)
+lib.fft.fft(wide, 360, norm='ortho').real, lib.fft.fft(wide, 131, norm='ortho').imag, lib.fft.hfft(lib.complex(x, y), 7), lib.fft.ihfft(x).real
+lib.fft.fft2(z).real, lib.fft.ifft2(z, (2, 6)).real, lib.fft.irfft2(lib.fft.rfft2(z) ** 2, (3, 5)), lib.fft.irfftn(lib.fft.rfftn(z, dim=(2, 0))), lib.fft.ifftn(lib.fft.fftn(z) * v).real
+lib.fft.fftshift(z), lib.fft.ifftshift(z, 1), s * lib.fft.fftfreq(5, 0.1, dtype=s.dtype), s * lib.fft.rfftfreq(8, dtype=s.dtype)
+lib.stft(tall.t(), 8, 3, 4, v, return_complex=True).abs(), tall[:, 0].stft(6, 2, pad_mode='constant', normalized=True, onesided=False, return_complex=False)
+lib.istft(lib.stft(tall.t(), 8, 2, return_complex=True) * wide[:5, None], 8, 2, length=33), lib.istft(lib.complex(x, y), 4, 1, window=plus[0], center=False, normalized=True)
+lib.vmap(lib.dot)(x, y), lib.vmap(lambda a, b: (a * b, a.sum()), (1, None), (1, 0))(x, u), lib.func.vmap(lib.func.grad(lambda a, b: (a * b).sin().sum()), (None, 0))(v, x)
+lib.func.jacrev(lambda a, b: (a * b).sin(), (0, 1))(v, x), lib.func.jacfwd(lib.exp)(u), lib.func.hessian(lambda a: a.prod() * s)(v), lib.func.grad(lib.func.grad(lib.sin))(s)
+lib.func.jvp(lambda a, b: a.sin() @ b, (x, w), (y, w)), lib.func.vjp(lambda a: a.exp(), x)[1](y), lib.func.grad_and_value(lambda a: (a.square().sum(), a * 2), has_aux=True)(v)
 """.strip().splitlines(),
 ]  # fmt: skip
 

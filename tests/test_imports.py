@@ -25,10 +25,10 @@ LAYERS = """
     runtime
     core late_names
     ops
-    autograd
-    tensors numpy_protocols linalg catalog special sparse
+    autograd complex_numbers
+    tensors numpy_protocols linalg catalog special sparse fft
     nn optim utils random cpu cuda gpu amp accelerator backends mps xpu version settings testing multiprocessing
-    distributions
+    distributions func einops fx
     compiler pytorch
     training grx serialization
     onnx model_files

@@ -118,6 +118,7 @@ def test_each_rarer_function_has_a_row():
         "_standard_gamma",
         "is_floating_point",
         "numel",
+        "typename",
     ]
     assert set(catalog.FUNCTIONS) - set(re.findall(r"\.(\w+)\(", " ".join(ROWS))) == set(others)
 

@@ -5,9 +5,9 @@ from hybrid.autograd.anomalies import detect_anomaly, set_detect_anomaly
 from hybrid.autograd.api import backward, grad, gradcheck
 from hybrid.autograd.function import Function, FunctionContext
 from hybrid.autograd.legacy import Variable
-from hybrid.autograd.modes import enable_grad, no_grad, set_grad_enabled
+from hybrid.autograd.modes import enable_grad, inference_mode, no_grad, set_grad_enabled
 
 __all__ = [
     "Function", "FunctionContext", "Variable", "backward", "detect_anomaly", "enable_grad", "functional", "grad",
-    "gradcheck", "no_grad", "set_detect_anomaly", "set_grad_enabled",
+    "gradcheck", "inference_mode", "no_grad", "set_detect_anomaly", "set_grad_enabled",
 ]  # fmt: skip

@@ -99,7 +99,12 @@ def grad(
     *,
     materialize_grads: bool = False,
 ) -> tuple[Any, ...]:
-    """The gradient for each input, leaving every `grad` as it is. `materialize_grads` gives an unused one zeros."""
+    """The gradient for each input, leaving every `grad` as it is. `materialize_grads` gives an unused one zeros.
+
+    >>> x = hy.tensor(3.0, requires_grad=True)
+    >>> hy.autograd.grad(x**2, x)
+    (tensor(6.),)
+    """
     if not only_inputs:
         raise ArgumentError("grad: only_inputs=False is not supported; use backward")
     targets = _targets(chosen := _listed(inputs))
@@ -125,7 +130,11 @@ def gradcheck(
     rtol: float = 1e-3,
     raise_exception: bool = True,
 ) -> bool:
-    """Compares the tape's Jacobians with central differences, for each float64 input that requires a gradient."""
+    """Compares the tape's Jacobians with central differences, for each float64 input that requires a gradient.
+
+    >>> hy.autograd.gradcheck(hy.tanh, hy.randn(3, dtype=hy.float64, requires_grad=True))
+    True
+    """
     arguments = _listed(inputs)
     checked = {n: each for n, each in enumerate(arguments) if dispatch.is_tensor(each) and each.requires_grad}
     if not checked:

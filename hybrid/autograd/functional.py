@@ -48,7 +48,11 @@ def _gradient_of(func: Callable[..., Any], inputs: Any) -> Callable[..., Any]:
 
 
 def jacobian(func: Callable[..., Any], inputs: Any, create_graph: bool = False, *, vectorize: bool = False) -> Any:
-    """For each output and input, the derivatives in a tensor of both their shapes. `vectorize` is only a hint."""
+    """For each output and input, the derivatives in a tensor of both their shapes. `vectorize` is only a hint.
+
+    >>> hy.autograd.functional.jacobian(hy.square, hy.tensor([1.0, 2.0])).tolist()
+    [[2.0, 0.0], [0.0, 4.0]]
+    """
     with tape.recording(True):
         leaves, returned = _called(func, inputs, create_graph)
         blocks = []

@@ -75,7 +75,14 @@ def _hooks_of(tensor: Tensor, name: str) -> _Hooks:
 
 
 def register_hook(input: Tensor, hook: Callable[[Tensor], Tensor | None]) -> RemovableHandle:
-    """Has each backward pass call `hook` with the tensor's gradient. A tensor that it returns replaces that."""
+    """Has each backward pass call `hook` with the tensor's gradient. A tensor that it returns replaces that.
+
+    >>> x = hy.tensor(1.0, requires_grad=True)
+    >>> handle = x.register_hook(lambda gradient: gradient * 10)
+    >>> (2 * x).backward()
+    >>> x.grad
+    tensor(20.)
+    """
     note_effect("adding a hook to a tensor")
     return RemovableHandle(_hooks_of(input, "register_hook").on_gradient, hook)
 

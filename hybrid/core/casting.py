@@ -46,9 +46,9 @@ class using:
         active.reset(self._token)
 
 
-def _converted(value: Any, dtype: DType) -> Any:
+def converted(value: Any, dtype: DType) -> Any:
     if type(value) in (list, tuple):
-        return type(value)(_converted(each, dtype) for each in value)
+        return type(value)(converted(each, dtype) for each in value)
     eligible = is_tensor(value) and value.dtype in (float32, float16, bfloat16) and not gpu_tensors.holds(value)
     return value.to(dtype) if eligible else value
 
@@ -60,7 +60,7 @@ def call(function: Callable[..., Any], name: str, args: Any, options: dict[str, 
         if name in _NORMS:
             return function(*args, **options).to((args[0] if args else options["input"]).dtype)
         if dtype is not None:
-            args, options = _converted(args, dtype), {key: _converted(each, dtype) for key, each in options.items()}
+            args, options = converted(args, dtype), {key: converted(each, dtype) for key, each in options.items()}
         return function(*args, **options)
 
 
@@ -68,6 +68,11 @@ class autocast(ContextDecorator):
     """In this block or function, products and convolutions on the CPU round to 16 bits, and losses use float32.
 
     For a device that is absent here, such as "cuda", it warns and changes nothing, as PyTorch's does.
+
+    >>> with hy.autocast("cpu"):
+    ...     y = hy.ones(2, 2) @ hy.ones(2, 2)
+    >>> y.dtype
+    hybrid.bfloat16
     """
 
     def __init__(

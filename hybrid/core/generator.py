@@ -81,6 +81,7 @@ class Generator:
 _default = Generator()
 _default._seed = secrets.randbits(64)
 _current: ContextVar[Generator] = ContextVar("generator", default=_default)
+_refusal: ContextVar[str] = ContextVar("refusal of draws", default="")
 
 
 @contextmanager
@@ -91,6 +92,15 @@ def drawing_from(generator: Generator) -> Iterator[None]:
         yield
     finally:
         _current.reset(token)
+
+
+@contextmanager
+def refusing_draws(refusal: str, refuses: bool) -> Iterator[None]:
+    token = _refusal.set(refusal if refuses else "")
+    try:
+        yield
+    finally:
+        _refusal.reset(token)
 
 
 def manual_seed(seed: int) -> Generator:
@@ -143,6 +153,8 @@ def next_key(generator: Generator | None) -> Tensor:
     """The key of one draw. A compiled step gets a new one in each run."""
     if generator is not None and not isinstance(generator, Generator):
         raise ArgumentError(f"generator: expected a hybrid.Generator, got {type(generator).__name__}")
+    if refusal := _refusal.get():
+        raise ArgumentError(refusal)
     return dispatch.fed(
         lambda: (generator or _current.get())._next_key(),
         KEY_TYPE,

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 import inspect
 from collections.abc import Callable
 from typing import Any
@@ -68,11 +69,26 @@ def explaining(function: Callable[..., Any], name: str) -> Callable[..., Any]:
         except (AttributeError, TypeError) as error:
             if count and len(args) == count and is_number(args[1]) and not options:
                 return function(args[0], *args[2:], **{factor: args[1]})
+            if is_complex([*args, *options.values()]):
+                return with_complex(name, *args, **options)
             if not isinstance(error, Error):
                 _check_fit(name, inspect.signature(function), args, options)
             raise
 
     return call
+
+
+def is_complex(value: Any) -> bool:
+    """Whether it is, or holds, a complex number, array, tensor or type."""
+    if isinstance(value, list | tuple):
+        return any(map(is_complex, value))
+    dtype = getattr(value, "dtype", value)
+    return isinstance(value, complex) or getattr(dtype, "kind", None) == "c"
+
+
+def with_complex(name: str, *args: Any, **options: Any) -> Any:
+    """Complex tensors are made of real ones, a layer above, and few programs need them."""
+    return importlib.import_module("hybrid.complex_numbers").function(name)(*args, **options)
 
 
 @functools.cache

@@ -7,7 +7,7 @@ from typing import Any
 from hybrid import amp
 from hybrid.ir.base.dtypes import DType
 
-__all__ = ["GradScaler", "autocast"]
+__all__ = ["GradScaler", "autocast", "custom_bwd", "custom_fwd"]
 
 
 class autocast(amp.autocast):
@@ -22,3 +22,13 @@ class GradScaler(amp.GradScaler):
 
     def __init__(self, *args: Any, **options: Any) -> None:
         super().__init__("cuda", *args, **options)
+
+
+def custom_fwd(fwd: Any = None, *, cast_inputs: Any = None) -> Any:
+    """`hybrid.amp.custom_fwd` for "cuda"."""
+    return amp.custom_fwd(fwd, device_type="cuda", cast_inputs=cast_inputs)
+
+
+def custom_bwd(bwd: Any) -> Any:
+    """`hybrid.amp.custom_bwd` for "cuda"."""
+    return amp.custom_bwd(bwd, device_type="cuda")

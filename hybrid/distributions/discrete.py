@@ -268,6 +268,7 @@ class _Choices(Distribution):
 
     @property
     def param_shape(self) -> Any:
+        """The shape of `probs` and of `logits`."""
         return self.logits.shape
 
 

@@ -191,6 +191,7 @@ class Uniform(Distribution):
 
     @property
     def arg_constraints(self) -> Any:
+        """The set that each parameter must lie in."""
         return {"low": constraints.less_than(self.high), "high": constraints.greater_than(self.low)}
 
     @property

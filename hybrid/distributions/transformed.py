@@ -49,6 +49,7 @@ class TransformedDistribution(Distribution):
 
     @property
     def has_rsample(self) -> bool:  # type: ignore[override]
+        """Whether `rsample` works, as it does if the base distribution's does."""
         return self.base_dist.has_rsample
 
     @property
@@ -88,6 +89,7 @@ class _OfScaled(TransformedDistribution):
 
     @property
     def scale(self) -> Tensor:
+        """The scale of the distribution that this one is made from."""
         return self.base_dist.scale
 
 

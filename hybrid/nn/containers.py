@@ -7,7 +7,8 @@ from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Self
 
-from hybrid.ir.base.errors import OutOfRangeError
+from hybrid.complex_numbers.pairs import ComplexTensor
+from hybrid.ir.base.errors import ArgumentError, OutOfRangeError
 from hybrid.nn.module import Module, Parameter
 from hybrid.tensors import Tensor
 
@@ -17,6 +18,8 @@ def _items(container: Module) -> dict[str, Any]:
 
 
 def _put(container: Module, name: str, item: Any) -> None:
+    if isinstance(item, ComplexTensor):
+        raise ArgumentError("a container cannot hold a complex parameter; make it an attribute of a module")
     if isinstance(container, ParameterList | ParameterDict):
         container.register_parameter(name, item if isinstance(item, Parameter | None) else Parameter(item))
     else:

@@ -6,7 +6,9 @@ starts with two underscores, which ties it to one class.
 
 from __future__ import annotations
 
+import importlib
 import inspect
+import sys
 from collections import OrderedDict
 from collections.abc import Callable, Mapping
 from typing import Any, Self
@@ -55,6 +57,8 @@ class Module(ModuleTree, hooks.Hooked):
     def __new__(cls, *args: Any, **options: Any) -> Self:
         # Here, because a subclass need not call `__init__`.
         module = super().__new__(cls)
+        if "einops" in sys.modules:  # it has no way to learn of a new kind of tensor by itself
+            importlib.import_module("hybrid.einops")
         vars(module).update({name: {} for name in (*TABLES, "_forward_hooks", ORDER)})
         vars(module).update(_non_persistent_buffers_set=set(), training=True)
         return module
@@ -240,8 +244,10 @@ class Module(ModuleTree, hooks.Hooked):
         return self._apply(lambda tensor: tensor.type(dst_type))
 
     def share_memory(self) -> Self:
-        """Refused: another process would train a copy, and this one would never see its updates."""
-        raise UnsupportedError("processes cannot share a module's memory; use threads, or DistributedDataParallel")
+        """Moves the parameters and buffers into memory that processes share, as `Tensor.share_memory_` does."""
+        for each in (*self.parameters(), *self.buffers()):
+            each.share_memory_()
+        return self
 
     def half(self) -> Self:
         """Converts the floating-point parameters and buffers to float16."""

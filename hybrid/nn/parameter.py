@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
+from hybrid.complex_numbers.pairs import ComplexTensor, view_as_real
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ops import creation
 from hybrid.tensors import Tensor
@@ -26,6 +27,11 @@ class Parameter(Tensor):
     ['scale']
     """
 
+    def __new__(cls, data: Any = None, requires_grad: bool = True, *args: Any, **options: Any) -> Any:
+        if isinstance(data, ComplexTensor):
+            return ComplexParameter(Parameter(view_as_real(data).detach().clone(), requires_grad))
+        return super().__new__(cls)
+
     def __init__(self, data: Tensor | None = None, requires_grad: bool = True) -> None:
         self._adopt(_elements("Parameter", data))
         self.requires_grad_(requires_grad)
@@ -35,6 +41,15 @@ class Parameter(Tensor):
 
     def __repr__(self) -> str:
         return f"Parameter containing:\n{super().__repr__()}"
+
+
+class ComplexParameter(ComplexTensor):
+    """A module trains and saves its `parts`: a real parameter with a last axis of size 2."""
+
+    parts: Parameter
+
+    def __init__(self, parts: Parameter) -> None:
+        vars(self).update(real=parts[..., 0], imag=parts[..., 1], parts=parts)
 
 
 class Buffer(Tensor):

@@ -2,13 +2,15 @@
 
 from __future__ import annotations
 
+import importlib
 import operator
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
 
+from hybrid.complex_numbers.pairs import ComplexTensor, view_as_complex, view_as_real
 from hybrid.ir.base.errors import ArgumentError
-from hybrid.nn.parameter import Buffer, Parameter
+from hybrid.nn.parameter import Buffer, ComplexParameter, Parameter
 from hybrid.tensors import Tensor
 
 if TYPE_CHECKING:
@@ -16,6 +18,7 @@ if TYPE_CHECKING:
 
 TABLES = ("_parameters", "_buffers", "_modules")
 ORDER = "_Module__order"  # saved modules have it under this name
+_COMPLEX = "_Module__complex"  # the names of the members that hold the parts of complex numbers
 _Member = TypeVar("_Member")
 
 
@@ -43,10 +46,27 @@ def _refuse_pytorch(name: str, value: object) -> None:
         )
 
 
+def _adopted(value: Any) -> Any:
+    """A complex tensor as its parts, and a layer of einops for PyTorch as ours."""
+    if isinstance(value, ComplexTensor):
+        return value.parts if isinstance(value, ComplexParameter) else view_as_real(value).clone()
+    if _is_einops_layer(value):
+        texts = [getattr(value, name) for name in ("pattern", "reduction") if hasattr(value, name)]
+        return getattr(importlib.import_module("hybrid.einops.layers.torch"), type(value).__name__)(
+            *texts, **value.axes_lengths
+        )
+    return value
+
+
+def _is_einops_layer(value: object) -> bool:
+    return type(value).__module__ == "einops.layers.torch" and type(value).__name__ in ("Rearrange", "Reduce")
+
+
 def enter(module: ModuleTree, table: dict[str, Any], name: str, value: object, kind: type) -> None:
     """Makes `value` a member of the module, in one of its three tables."""
     if not isinstance(name, str) or not name or "." in name:
         raise ArgumentError(f"expected a name without dots, got {name!r}")
+    value, is_complex = _adopted(value), isinstance(value, ComplexTensor)
     if value is not None and not isinstance(value, kind):
         _refuse_pytorch(name, value)
         raise ArgumentError(f"{name}: expected a {_noun(kind)} or None, got {type(value).__name__}")
@@ -56,6 +76,10 @@ def enter(module: ModuleTree, table: dict[str, Any], name: str, value: object, k
         vars(module).pop(name, None)
     table[name] = value
     vars(module)[ORDER][name] = None
+    if is_complex or _COMPLEX in vars(module):
+        vars(module)[_COMPLEX] = (
+            tuple(each for each in vars(module).get(_COMPLEX, ()) if each != name) + (name,) * is_complex
+        )
     if hasattr(type(module), name) and not isinstance(getattr(type(module), name), property):
         object.__setattr__(module, name, value)  # or the class's default would hide it
 
@@ -78,18 +102,19 @@ class ModuleTree:
         own = self.__dict__
         for table in TABLES:
             if name in own.get(table, ()):
-                return own[table][name]
+                member = own[table][name]
+                return member if name not in own.get(_COMPLEX, ()) else view_as_complex(member)
         return object.__getattribute__(self, name)  # raises the true cause, even from inside a property
 
     def __setattr__(self, name: str, value: Any) -> None:
         default = getattr(type(self), name, None)
         if isinstance(default, property) and default.fset:
             object.__setattr__(self, name, value)
-        elif isinstance(value, Parameter) or name in self._parameters:
-            if isinstance(value, Parameter):
+        elif isinstance(value, Parameter | ComplexParameter) or name in self._parameters:
+            if isinstance(value, Parameter | ComplexParameter):
                 self.__make_room(name, self._parameters)
-            self.register_parameter(name, value)
-        elif isinstance(value, ModuleTree) or name in self._modules:
+            self.register_parameter(name, cast(Parameter, value))
+        elif isinstance(value, ModuleTree) or name in self._modules or _is_einops_layer(value):
             self.__make_room(name, self._modules)
             enter(self, self._modules, name, value, ModuleTree)
         elif isinstance(value, Buffer):

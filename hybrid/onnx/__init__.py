@@ -9,12 +9,13 @@ from hybrid.onnx.loading import load
 
 if TYPE_CHECKING:
     from hybrid.onnx.backend import Backend
+    from hybrid.onnx.exporting import export
     from hybrid.onnx.saving import save
 
-__all__ = ["Backend", "load", "save"]
+__all__ = ["Backend", "export", "load", "save"]
 
-# These two import the onnx package, which takes longer than loading a model does.
-_LAZY = {"Backend": "hybrid.onnx.backend", "save": "hybrid.onnx.saving"}
+# These import the onnx package, which takes longer than loading a model does.
+_LAZY = {"Backend": "hybrid.onnx.backend", "export": "hybrid.onnx.exporting", "save": "hybrid.onnx.saving"}
 
 
 def __getattr__(name: str) -> Any:

@@ -18,7 +18,7 @@ from hybrid.ir.base.errors import ArgumentError, ShapeError, UnsupportedError
 from hybrid.ir.base.types import replaced, require_equal, with_rank
 from hybrid.ops import creation, indexing, shapes, spatial
 from hybrid.ops.pointwise import where
-from hybrid.ops.shapes import axis_of, cat, view
+from hybrid.ops.shapes import axis_of, cat, read_only, view
 
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
@@ -108,7 +108,7 @@ def as_strided(
     for axis, step in enumerate(steps):
         offsets = offsets + indexing.positions(shape, axis) * step
     copy = dispatch.apply("take", view(input, input._type.numel), offsets, axis=0)
-    return dispatch.apply("broadcast", copy, shape=shape)
+    return read_only(copy)
 
 
 def _at_least(rank: int, tensors: Sequence[Any]) -> list[Tensor]:

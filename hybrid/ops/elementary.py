@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from hybrid.core import dispatch
 from hybrid.ir.base.dtypes import bool_, float32, int32, int64
@@ -15,6 +15,11 @@ from hybrid.ops.slopes import elementwise
 
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
+
+
+class MantissaAndExponent(NamedTuple):
+    mantissa: Tensor
+    exponent: Tensor
 
 
 def _angle(y: Tensor, x: Tensor) -> Tensor:
@@ -253,13 +258,28 @@ def isneginf(input: Tensor) -> Tensor:
 
 
 def isreal(input: Tensor) -> Tensor:
-    """True throughout, as there are no complex types."""
+    """True throughout, for a tensor that is not complex."""
     return creation.ones_like(input, dtype=bool_)
 
 
 def real(input: Tensor) -> Tensor:
-    """The tensor itself, as there are no complex types."""
-    return input
+    """The real parts of a complex tensor, and any other tensor itself."""
+    return input.real  # type: ignore[no-any-return]
+
+
+def conj(input: Tensor) -> Tensor:
+    """The conjugates of a complex tensor, and any other tensor itself."""
+    return input if dispatch.is_tensor(input) else input.conj()
+
+
+def frexp(input: Tensor) -> MantissaAndExponent:
+    """A mantissa whose size is from 0.5 to below 1, and the power of 2 that scales it to the input."""
+    size = input.detach().abs()
+    usual = (size > 0) & size.isfinite()
+    rough = where(usual, size.log2().floor(), 0)
+    scaled = size * 2 ** -(rough // 2) * 2 ** (rough // 2 - rough)  # in two steps, as one factor might overflow
+    exponent = where(usual, rough + (scaled >= 1).to(input.dtype) + (scaled >= 2).to(input.dtype), 0)
+    return MantissaAndExponent(input * 2 ** -(exponent // 2) * 2 ** (exponent // 2 - exponent), exponent.int())
 
 
 def gcd(input: Tensor, other: Tensor) -> Tensor:

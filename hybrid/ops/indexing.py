@@ -38,7 +38,12 @@ def where(condition: Tensor) -> tuple[Tensor, ...]: ...
 @overload
 def where(condition: Tensor, input: Operand, other: Operand) -> Tensor: ...
 def where(condition: Tensor, input: Any = None, other: Any = None) -> Any:
-    """`input` where the condition is true, and else `other`. Without those two, `nonzero(condition, as_tuple=True)`."""
+    """`input` where the condition is true, and else `other`. Without those two, `nonzero(condition, as_tuple=True)`.
+
+    >>> x = hy.tensor([-1, 2, -3])
+    >>> hy.where(x > 0, x, 0)
+    tensor([0, 2, 0])
+    """
     if input is None and other is None and dispatch.is_tensor(condition):
         return selection.nonzero(condition, as_tuple=True)
     return pointwise.where(condition, input, other)
@@ -67,7 +72,11 @@ def index_select(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 
 def repeat_interleave(input: Tensor, repeats: Any = None, dim: int | None = None, *, output_size: Any = None) -> Tensor:
-    """Each element so many times in a row. Given counts alone, it repeats their positions."""
+    """Each element so many times in a row. Given counts alone, it repeats their positions.
+
+    >>> hy.tensor([1, 2]).repeat_interleave(2)
+    tensor([1, 1, 2, 2])
+    """
     if repeats is None:
         input, repeats = positions(input._type.shape[:1], 0).to(input.device, input.dtype), input
     if output_size is not None:

@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from hybrid.core import devices, dispatch, mutation, tape
+from hybrid.core import devices, dispatch, misuse, mutation, tape
 from hybrid.core.capture import note_effect
 from hybrid.core.devices import DeviceLike
 from hybrid.core.traced_size import as_shape
@@ -37,8 +38,8 @@ def is_floating_point(input: Tensor) -> bool:
 
 
 def is_complex(input: Tensor) -> bool:
-    """False, as there are no complex types."""
-    return False
+    """Whether the elements are complex numbers."""
+    return misuse.is_complex(input)
 
 
 def is_nonzero(input: Tensor) -> bool:
@@ -179,3 +180,28 @@ def resize_(input: Tensor, *sizes: Any) -> Tensor:
 def resize_as_(input: Tensor, tensor: Tensor) -> Tensor:
     """`resize_` to another tensor's shape."""
     return resize_(input, tensor._type.shape)
+
+
+def resize(input: Tensor, *sizes: Any) -> Tensor:
+    """An older name of `reshape`."""
+    return shapes.reshape(input, *sizes)
+
+
+def fill(input: Tensor, value: Any) -> Tensor:
+    """A tensor like the input, with one value throughout."""
+    return input.clone().fill_(value)
+
+
+def apply_(input: Tensor, callable: Callable[[Any], Any]) -> Tensor:
+    """Replaces each element with what a Python function gives for it."""
+    results = [callable(each) for each in input.numpy().ravel().tolist()]
+    return input.copy_(input.new_tensor(results).view(input._type.shape))
+
+
+def typename(obj: Any) -> str:
+    """A tensor's `type()`, or the name of any other value's class."""
+    return obj.type() if dispatch.is_tensor(obj) else type(obj).__qualname__  # type: ignore[no-any-return]
+
+
+def record_stream(input: Tensor, stream: Any) -> None:
+    """Changes nothing, since operations run one at a time."""

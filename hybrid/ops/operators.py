@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 import numpy as np
 
-from hybrid.core import dispatch, shortcuts
+from hybrid.core import dispatch, misuse, shortcuts
 from hybrid.core.tensor_base import TensorBase
 from hybrid.core.traced_size import TracedSize
 from hybrid.ir.base.dtypes import float32, float64
@@ -21,16 +21,18 @@ Binary: TypeAlias = Callable[["Tensor", Any], "Tensor"]
 _OPERANDS = (TensorBase, float, int, np.ndarray, Sym, TracedSize, np.integer, np.floating, np.bool_)
 
 
+def _applied(function: Callable[[Any, Any], Tensor], operands: tuple[Any, Any], other: Any) -> Any:
+    if isinstance(other, _OPERANDS):
+        return shortcuts.call(function, operands)
+    return misuse.with_complex(function.__name__, *operands) if isinstance(other, complex) else NotImplemented
+
+
 def forward(function: Callable[[Any, Any], Tensor]) -> Binary:
-    return lambda self, other: (
-        shortcuts.call(function, (self, other)) if isinstance(other, _OPERANDS) else NotImplemented
-    )
+    return lambda self, other: _applied(function, (self, other), other)
 
 
 def reflected(function: Callable[[Any, Any], Tensor]) -> Binary:
-    return lambda self, other: (
-        shortcuts.call(function, (other, self)) if isinstance(other, _OPERANDS) else NotImplemented
-    )
+    return lambda self, other: _applied(function, (other, self), other)
 
 
 def arithmetic(function: Callable[[Any, Any], Tensor], mirrored: bool = False) -> Binary:

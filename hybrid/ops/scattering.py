@@ -37,7 +37,11 @@ def _slices_written(name: str, x: Tensor, dim: int, index: Tensor, source: Tenso
 
 
 def index_add(input: Tensor, dim: int, index: Tensor, source: Tensor, *, alpha: float = 1) -> Tensor:
-    """With each slice of `source`, times `alpha`, added to the slice that `index` names."""
+    """With each slice of `source`, times `alpha`, added to the slice that `index` names.
+
+    >>> hy.zeros(3).index_add(0, hy.tensor([2, 2]), hy.ones(2))
+    tensor([0., 0., 2.])
+    """
     return _slices_written("index_add", input, dim, index, source if alpha == 1 else source * alpha, "add")
 
 
@@ -132,7 +136,11 @@ def _products(base: Tensor, offsets: Tensor, values: Tensor) -> Tensor:
 def scatter_reduce(
     input: Tensor, dim: int, index: Tensor, src: Tensor, reduce: str, *, include_self: bool = True
 ) -> Tensor:
-    """`scatter`, where elements that meet are combined by "sum", "prod", "mean", "amax" or "amin"."""
+    """`scatter`, where elements that meet are combined by "sum", "prod", "mean", "amax" or "amin".
+
+    >>> hy.zeros(2).scatter_reduce(0, hy.tensor([0, 1, 1]), hy.tensor([4.0, 9.0, 5.0]), "amax")
+    tensor([4., 9.])
+    """
     low, high = input.dtype.limits
     neutral = {"sum": 0, "mean": 0, "prod": 1, "amax": low, "amin": high}
     if reduce not in neutral:

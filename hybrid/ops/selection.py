@@ -53,7 +53,11 @@ def true_positions(mask: Tensor) -> Tensor:
 
 
 def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
-    """The index of each element that is not 0, as a row, or with `as_tuple` as one tensor for each axis."""
+    """The index of each element that is not 0, as a row, or with `as_tuple` as one tensor for each axis.
+
+    >>> hy.tensor([0, 5, 0, 7]).nonzero().tolist()
+    [[1], [3]]
+    """
     offsets, columns = true_positions(input if input.dtype is bool_ else input != 0), []
     for size in reversed(input._type.shape[1:]):
         divisor = dispatch.scalar_tensor(sizes.maximum(size, 1), int64)
@@ -122,6 +126,9 @@ def unique(
     """The distinct elements, or entries along `dim`, always sorted. Each NaN counts as distinct.
 
     On request it also gives which of them each element is, and how often each occurs.
+
+    >>> hy.unique(hy.tensor([3, 1, 3]), return_counts=True)
+    (tensor([1, 3]), tensor([1, 2]))
     """
     x, axis = (shapes.view(input, input._type.numel), 0) if dim is None else (input, shapes.axis_of(dim, input.ndim))
     firsts, inverse, counts = distinct(x, axis)

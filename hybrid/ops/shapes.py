@@ -11,6 +11,7 @@ from hybrid.core import dispatch, layout
 from hybrid.core.parts import unbound
 from hybrid.core.storage import reshaped_strides
 from hybrid.core.traced_size import SizeLike, as_shape, as_size, for_user
+from hybrid.ir.base.dtypes import DTYPES, DType
 from hybrid.ir.base.errors import ArgumentError, OutOfRangeError, ShapeError
 from hybrid.ir.base.sizes import Shape, Size, ceildiv, maximum, minimum, product
 from hybrid.ir.base.types import broadcast_shapes, listed, replaced, require_equal, with_rank
@@ -51,7 +52,32 @@ def _resolved(x: Tensor, shape: Shape) -> Shape:
 
 def view(input: Tensor, *shape: Any) -> Tensor:
     """The same elements in another shape, in which one size may be -1. A write to either tensor shows in both."""
+    if len(shape) == 1 and type(shape[0]) is DType:
+        return _bits_as(input, shape[0])
     return dispatch.apply("reshape", input, shape=_resolved(input, as_shape(shape)))
+
+
+def read_only(copy: Tensor) -> Tensor:
+    """For a copy that would be a view in PyTorch, so that a write to it is an error and is not lost."""
+    return dispatch.apply("broadcast", copy, shape=copy._type.shape)
+
+
+def _bits_as(x: Tensor, dtype: DType) -> Tensor:
+    """The last axis grows or shrinks, if the types differ in size. The lowest byte comes first."""
+    if dtype is x.dtype:
+        return view(x, x._type.shape)
+    old, new = (DTYPES[f"uint{8 * each.itemsize}"] for each in (x.dtype, dtype))
+    bits = x.to(old) if x.dtype.kind == "bool" else dispatch.apply("bitcast", x.detach(), dtype=old)
+    narrow, wide = sorted((old, new), key=lambda each: each.itemsize)
+    count = wide.itemsize // narrow.itemsize
+    shifts = (dispatch.apply("iota", length=count) * (8 * narrow.itemsize)).to(wide)
+    if old is not new and not x.ndim:
+        raise ShapeError(f"view: a 0-d tensor of {x.dtype} cannot be read as {dtype}, which has another size")
+    if old.itemsize > new.itemsize:
+        bits = (bits.unsqueeze(-1) >> shifts).to(new).flatten(-2)
+    elif old is not new:
+        bits = (unflatten(bits, -1, (-1, count)).to(new) << shifts).sum(-1, dtype=new)
+    return read_only(bits != 0 if dtype.kind == "bool" else dispatch.apply("bitcast", bits, dtype=dtype))
 
 
 def reshape(input: Tensor, *shape: Any) -> Tensor:
@@ -125,7 +151,11 @@ def unsqueeze(input: Tensor, dim: int) -> Tensor:
 
 
 def squeeze(input: Tensor, dim: int | Sequence[int] | None = None) -> Tensor:
-    """Drops axes of size 1. A dynamic axis is kept, and each call checks that it is not 1."""
+    """Drops axes of size 1. A dynamic axis is kept, and each call checks that it is not 1.
+
+    >>> hy.ones(1, 3, 1).squeeze(0).shape
+    (3, 1)
+    """
     shape = input._type.shape
     axes = range(len(shape)) if dim is None else [axis_of(each, len(shape) or 1) for each in as_shape([dim])]  # type: ignore[arg-type]
     for size in (size for axis, size in enumerate(shape) if axis in axes and not isinstance(size, int)):
@@ -346,7 +376,11 @@ def expand_as(input: Tensor, other: Tensor) -> Tensor:
 
 
 def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
-    """A view of the sliding windows along one axis; positions inside a window come last."""
+    """A view of the sliding windows along one axis; positions inside a window come last.
+
+    >>> hy.arange(5).unfold(0, 3, 2).tolist()
+    [[0, 1, 2], [2, 3, 4]]
+    """
     if input.ndim == 0:
         return narrow(view(input, 1), dimension, 0, size)
     axis = axis_of(dimension, input.ndim)

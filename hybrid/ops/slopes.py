@@ -45,7 +45,7 @@ class _Slopes(tape.Record):
 
 
 def sloped(name: str, result: Tensor, operands: Sequence[Tensor], *slopes: Formula | None) -> Tensor:
-    """A new result without history, given one: each slope takes the operands, which have the result's shape."""
+    """A new result without history, given one: each slope takes the operands, and has the shape of its own."""
     if tape.grad_mode.get() and any(each.requires_grad for each in operands):
         result._record = _Slopes(name, operands, slopes)
     return result

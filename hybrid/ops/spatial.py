@@ -12,8 +12,9 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from hybrid.core import dispatch
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import Number
-from hybrid.ir.base.errors import ShapeError
+from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.ir.base.sizes import Size
+from hybrid.ir.base.types import require_at_least
 from hybrid.ops import shapes
 from hybrid.ops.pointwise import where
 
@@ -50,6 +51,20 @@ def extended(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tens
     else:
         index = -((index.abs().fmod(sizes.maximum(2 * size - 2, 1)) - (size - 1)).abs() - (size - 1))
     return dispatch.apply("take", x, index, axis=axis)
+
+
+def padded_with_own(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
+    """`extended`, within the limits that PyTorch sets."""
+    if mode not in ("reflect", "replicate", "circular"):
+        raise ArgumentError(f"pad: expected the mode 'reflect', 'replicate' or 'circular', got {mode!r}")
+    if mode == "circular":  # it wraps round what is left after cropping
+        x = pad(x, [*[(0, 0)] * axis, (sizes.minimum(before, 0), sizes.minimum(after, 0))])
+        before, after = sizes.maximum(before, 0), sizes.maximum(after, 0)
+    size = x._type.shape[axis]
+    room = {"reflect": size - 1, "circular": size}.get(mode)
+    for count in (before, after) if room is not None else ():
+        require_at_least(room or 0, count, lambda: f"pad: cannot {mode}-pad a size of {size} by {before} and {after}")
+    return extended(x, axis, before, after, mode)
 
 
 def patches(x: Tensor, first: int, kernel: Sequence[Any], strides: Sequence[int], dilations: Sequence[int]) -> Tensor:

@@ -13,6 +13,7 @@ from hybrid.ops import creation, pointwise, reductions, shapes
 from hybrid.ops.pointwise import where
 from hybrid.ops.reductions import Dims, ValuesAndIndices
 from hybrid.ops.searching import searchsorted
+from hybrid.ops.slopes import sloped
 
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
@@ -49,7 +50,7 @@ def _median(x: Tensor, dim: int | None, keepdim: bool, skips_nan: bool) -> Any:
         if not x.requires_grad:
             return middle
         chosen = (x == middle) | (x.isnan() & middle.isnan())  # equal elements share the gradient
-        return middle + where(chosen & x.isfinite(), x - x.detach(), 0).sum() / chosen.sum()
+        return sloped("median", middle.clone(), [x], lambda _: chosen.to(x.dtype) / chosen.sum())
     rows = _rows("median", x, dim)
     numbers = (~rows.isnan()).sum(-1, True)  # NaNs are sorted last
     rank = (numbers - 1).clamp(min=0) // 2
@@ -102,7 +103,11 @@ def _quantile(x: Tensor, q: Any, dim: int | None, keepdim: bool, interpolation: 
 def quantile(
     input: Tensor, q: Any, dim: int | None = None, keepdim: bool = False, *, interpolation: str = "linear"
 ) -> Tensor:
-    """The value that the share `q` of the elements lies below. Several shares make a new first axis."""
+    """The value that the share `q` of the elements lies below. Several shares make a new first axis.
+
+    >>> hy.tensor([0.0, 10.0]).quantile(0.25)
+    tensor(2.5)
+    """
     return _quantile(input, q, dim, keepdim, interpolation, skips_nan=False)
 
 

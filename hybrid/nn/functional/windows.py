@@ -11,8 +11,7 @@ from hybrid.core.storage import Order
 from hybrid.core.traced_size import as_shape
 from hybrid.ir.base.dtypes import is_integer
 from hybrid.ir.base.errors import ArgumentError, ShapeError
-from hybrid.ir.base.sizes import Size, maximum, minimum
-from hybrid.ir.base.types import require_at_least
+from hybrid.ir.base.sizes import Size
 from hybrid.ops import spatial
 from hybrid.tensors import Tensor
 
@@ -79,19 +78,8 @@ def _with_own_elements(x: Tensor, pairs: spatial.Pads, mode: str) -> Tensor:
     result = x
     for axis, (before, after) in enumerate(pairs):
         if (before, after) != (0, 0):
-            result = _extended(result, axis, before, after, mode)
+            result = spatial.padded_with_own(result, axis, before, after, mode)
     return x.clone() if result is x else result
-
-
-def _extended(x: Tensor, axis: int, before: Size, after: Size, mode: str) -> Tensor:
-    if mode == "circular":  # it wraps round what is left after cropping
-        x = spatial.pad(x, [*[(0, 0)] * axis, (minimum(before, 0), minimum(after, 0))])
-        before, after = maximum(before, 0), maximum(after, 0)
-    size = x._type.shape[axis]
-    room = {"reflect": size - 1, "circular": size}.get(mode)
-    for count in (before, after) if room is not None else ():
-        require_at_least(room or 0, count, lambda: f"pad: cannot {mode}-pad a size of {size} by {before} and {after}")
-    return spatial.extended(x, axis, before, after, mode)
 
 
 def convolution_pads(

@@ -137,7 +137,11 @@ class Subset(Dataset[Any]):
 
 
 def random_split(dataset: Any, lengths: Sequence[float], generator: Generator | None = None) -> list[Subset]:
-    """Disjoint subsets, from their sizes or from fractions that add up to 1."""
+    """Disjoint subsets, from their sizes or from fractions that add up to 1.
+
+    >>> [len(part) for part in hy.utils.data.random_split(range(10), [0.8, 0.2])]
+    [8, 2]
+    """
     total, counts = len(dataset), [int(each) for each in lengths]
     if math.isclose(sum(lengths), 1) and min(lengths) >= 0:
         counts = [math.floor(total * fraction) for fraction in lengths]

@@ -1,0 +1,1 @@
+"""The layers of einops, under the path by which scripts import them."""
