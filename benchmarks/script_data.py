@@ -16,12 +16,16 @@ def _folder(path: Path) -> Path:
     return path
 
 
-def _examples(root: Path, random: np.random.Generator) -> None:
-    raw = _folder(root / "data/MNIST/raw")
+def _mnist(folder: Path, random: np.random.Generator) -> None:
+    raw = _folder(folder / "MNIST/raw")
     for part, count in (("train", 192), ("t10k", 128)):
         pixels, labels = random.integers(256, size=(count, 28, 28), dtype="u1"), np.arange(count, dtype="u1") % 10
         (raw / f"{part}-images-idx3-ubyte").write_bytes(struct.pack(">4i", 2051, *pixels.shape) + pixels.tobytes())
         (raw / f"{part}-labels-idx1-ubyte").write_bytes(struct.pack(">2i", 2049, count) + labels.tobytes())
+
+
+def _examples(root: Path, random: np.random.Generator) -> None:
+    _mnist(root / "data", random)
     shutil.copytree(root / "data", root / "mnist_forward_forward/data")
     photos = [f"photos/{part}/{label}" for part in ("train", "val") for label in (0, 1)]
     for folder in (*photos, *(f"super_resolution/dataset/BSDS300/images/{part}" for part in ("train", "test"))):
@@ -60,5 +64,7 @@ def make(repository: str, root: Path) -> None:
     random = np.random.default_rng(0)
     if repository == "minGPT":
         (root / "input.txt").write_text("".join(random.choice(list(string.printable), 3000)))
-    elif repository != "cleanrl":
+    elif repository in ("gan", "tutorial"):
+        _mnist(root / ("data/mnist" if repository == "gan" else "tutorials/data"), random)
+    elif repository not in ("cleanrl", "nlp"):
         {"examples": _examples, "nanoGPT": _letters, "cifar": _cifar}[repository](root, random)

@@ -49,6 +49,7 @@ SCRIPTS = [
     Script("examples", "imagenet", "imagenet", "main.py ../photos --epochs 1 -b 3 -j 1 --lr 0.001"),
     Script("examples", "mnist", "mnist", "main.py --epochs 1 --save-model"),
     Script("examples", "mnist_forward_forward", "mnist_forward_forward", "main.py --epochs 3"),
+    Script("examples", "mnist_hogwild", "mnist_hogwild", "main.py --epochs 1"),
     Script("examples", "mnist_rnn", "mnist_rnn", "main.py --epochs 1"),
     Script("examples", "regression", "regression", "main.py"),
     Script("examples", "actor_critic", "reinforcement_learning", "actor_critic.py", 5),
@@ -65,6 +66,7 @@ SCRIPTS = [
         for model in ("LSTM", "GRU", "RNN_TANH", "Transformer")
         for use, command in (("", f"main.py --model {model} {_WORDS}"), (" generate", _GENERATE))
     ),
+    Script("examples", "word_language_model to ONNX", "word_language_model", f"main.py {_WORDS} --onnx-export a.onnx"),
     Script("nanoGPT", "nanoGPT train", ".", f"train.py {_GPT} --max_iters=3 --compile=False"),
     Script("nanoGPT", "nanoGPT resumed and compiled", ".", f"train.py {_GPT} --max_iters=6 --init_from=resume"),
     Script("nanoGPT", "nanoGPT sample", ".", "sample.py --device=cpu --num_samples=1 --max_new_tokens=20 --start=a"),
@@ -77,6 +79,13 @@ SCRIPTS = [
     Script("cleanrl", "CleanRL sac", ".", "cleanrl/sac_continuous_action.py --env-id Pendulum-v1 --total-timesteps 24 "
            "--learning-starts 20 --batch-size 8 --buffer-size 100"),
     Script("cifar", "pytorch-cifar", ".", "main.py --lr 0.001", 3),
+    *(Script("nlp", f"nlp-tutorial {name}", f"{number}.{name}", f"{name}.py", 3)
+      for number, name in (("4-1", "Seq2Seq"), ("5-1", "Transformer"), ("5-2", "BERT"))),
+    *(Script("gan", f"PyTorch-GAN {name}", f"implementations/{name}", f"{name}.py --batch_size 8", 3)
+      for name in ("wgan_gp", "acgan")),
+    *(Script("tutorial", f"pytorch-tutorial {name}", f"tutorials/{level}/{name}", "main.py", 3)
+      for level, name in (("02-intermediate", "bidirectional_recurrent_neural_network"),
+                          ("03-advanced", "variational_autoencoder"))),
 ]  # fmt: skip
 
 

@@ -10,17 +10,22 @@ from typing import Any, Self
 from hybrid.complex_numbers.pairs import ComplexTensor
 from hybrid.ir.base.errors import ArgumentError, OutOfRangeError
 from hybrid.nn.module import Module, Parameter
+from hybrid.nn.tree import in_order_of_assignment
 from hybrid.tensors import Tensor
 
 
 def _items(container: Module) -> dict[str, Any]:
-    return container._parameters if isinstance(container, ParameterList | ParameterDict) else container._modules
+    if not isinstance(container, ParameterList | ParameterDict):
+        return container._modules
+    return dict(in_order_of_assignment(container)) if container._modules else container._parameters
 
 
 def _put(container: Module, name: str, item: Any) -> None:
     if isinstance(item, ComplexTensor):
         raise ArgumentError("a container cannot hold a complex parameter; make it an attribute of a module")
-    if isinstance(container, ParameterList | ParameterDict):
+    if isinstance(container, ParameterList | ParameterDict) and isinstance(item, Module):  # such as an inner list
+        setattr(container, name, item)
+    elif isinstance(container, ParameterList | ParameterDict):
         container.register_parameter(name, item if isinstance(item, Parameter | None) else Parameter(item))
     else:
         container.add_module(name, item)

@@ -177,3 +177,11 @@ def test_compile_without_examples_takes_dynamic():
             for x in [hy.tensor(normal(count, 3)) for count in (2, 3, 5, 7)] * 2:
                 assert_close(compiled(x).numpy(), model(x).numpy())
         assert 1 <= len(compiled.forward.step.programs) <= most, dynamic
+
+
+def test_a_list_of_parameters_may_hold_lists():
+    def names(lib):
+        outer = lib.nn.ParameterList([lib.nn.ParameterList([lib.ones(1), lib.ones(2)]), lib.ones(3)])
+        return list(outer.state_dict()), [len(each) for each in outer], len(outer[0][1])
+
+    assert names(hy) == names(torch)
