@@ -342,7 +342,7 @@ class Tensor(TensorBase):
         dtype = self._type.dtype
         if type(src) in (int, float) and dtype in (dtypes.float32, dtypes.float64):
             src = dispatch.scalar_tensor(src, dtype)
-        return mutation.write(self, src if isinstance(src, TensorBase) else creation.as_tensor(src, dtype))
+        return mutation.write(self, src if isinstance(src, Tensor) else creation.as_tensor(src, dtype))
 
     def fill_(self, value: Any) -> Tensor:
         """Sets every element to `value`."""

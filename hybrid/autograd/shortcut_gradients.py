@@ -80,4 +80,4 @@ def _piece_by_piece(
         operands[number]._record if needed else None for number, needed in zip(shortcut.uses, wanted, strict=True)
     ]
     found = backpropagate([(seed, gradient)], set(filter(None, targets)), True, tape.grad_mode.get())
-    return [target and found.pop(target, None) for target in targets]
+    return [found.pop(target, None) if target else None for target in targets]

@@ -38,7 +38,7 @@ def to(input: Any, *targets: Any, dtype: Any = None, device: Any = None, **optio
             dtype, device = (dtype, target) if isinstance(target, str | Device) else (target, device)
     if dtype is not None and not isinstance(dtype, ComplexType):
         raise DTypeError(f"a complex tensor as {dtype} would lose its imaginary part; take its real, or its abs()")
-    return as_complex(input).each(lambda x: x.to(dtype=dtype and dtype.part, device=device, **options))
+    return as_complex(input).each(lambda x: x.to(dtype=dtype.part if dtype else None, device=device, **options))
 
 
 def tensor(data: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Any:

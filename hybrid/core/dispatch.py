@@ -245,7 +245,7 @@ def _prepared(op: str, *types: TensorType, **attrs: Any) -> tuple[TensorType, Ca
         if not all(each.flags.c_contiguous for each in arrays):  # NumPy then chooses the result's layout
             return call(*arrays)
         out = recycled_empty(result.shape, result.dtype.numpy)  # type: ignore[arg-type]
-        return np.concatenate(arrays, attrs["axis"], out) if op == "concat" else call(*arrays, out)
+        return np.concatenate(arrays, attrs["axis"], out) if op == "concat" else call(*arrays, out=out)
 
     return result, recycling
 

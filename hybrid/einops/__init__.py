@@ -15,7 +15,7 @@ from hybrid.ops import shapes
 __all__ = ["EinopsError", "asnumpy", "einsum", "pack", "parse_shape", "rearrange", "reduce", "repeat", "unpack"]
 
 
-class _Backend(einops._backends.AbstractBackend):  # type: ignore[misc]
+class _Backend(einops._backends.AbstractBackend):
     """einops finds it among the subclasses."""
 
     framework_name = "hybrid"

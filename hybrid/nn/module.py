@@ -246,7 +246,7 @@ class Module(ModuleTree, hooks.Hooked):
     def share_memory(self) -> Self:
         """Moves the parameters and buffers into memory that processes share, as `Tensor.share_memory_` does."""
         for each in (*self.parameters(), *self.buffers()):
-            each.share_memory_()
+            each.share_memory_()  # type: ignore[attr-defined]
         return self
 
     def half(self) -> Self:

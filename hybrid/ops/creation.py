@@ -156,15 +156,16 @@ def full(
     >>> hy.full((3,), 7)
     tensor([7, 7, 7])
     """
-    if type(fill_value) in (int, float) and dtype in (None, dtypes.float32, dtypes.float64) and not active_trace.get():
-        shape, own = as_shape([size]), dtype or (get_default_dtype() if type(fill_value) is float else dtypes.int64)
-        if min(shape, default=0) >= 0 and math.prod(shape) < _WORTH_ALIGNING:  # type: ignore[operator,type-var]
-            (array := np.empty(shape, own.numpy))[...] = dispatch.value_of(dispatch.scalar_tensor(fill_value, own))  # type: ignore[arg-type]
-            return _finished(dispatch.from_array(array), None, device, requires_grad)
+    shape: Any = as_shape([size])
+    is_plain = type(fill_value) in (int, float) and dtype in (None, dtypes.float32, dtypes.float64)
+    if is_plain and not active_trace.get() and min(shape, default=0) >= 0 and math.prod(shape) < _WORTH_ALIGNING:
+        own = dtype or (get_default_dtype() if type(fill_value) is float else dtypes.int64)
+        (array := np.empty(shape, own.numpy))[...] = dispatch.value_of(dispatch.scalar_tensor(fill_value, own))
+        return _finished(dispatch.from_array(array), None, device, requires_grad)
     value = promoted(fill_value)[0] if dtype is None or dispatch.is_tensor(fill_value) else None
     if value is None:
         value = dispatch.scalar_tensor(fill_value, as_dtype(dtype))
-    filled = dispatch.apply("broadcast", _finished(value, dtype, device, False), shape=as_shape([size]))
+    filled = dispatch.apply("broadcast", _finished(value, dtype, device, False), shape=shape)
     return _finished(_aligned_copy(filled), dtype, device, requires_grad)
 
 

@@ -269,7 +269,7 @@ def real(input: Tensor) -> Tensor:
 
 def conj(input: Tensor) -> Tensor:
     """The conjugates of a complex tensor, and any other tensor itself."""
-    return input if dispatch.is_tensor(input) else input.conj()
+    return input if dispatch.is_tensor(input) else input.conj()  # type: ignore[attr-defined]
 
 
 def frexp(input: Tensor) -> MantissaAndExponent:

@@ -200,7 +200,7 @@ def apply_(input: Tensor, callable: Callable[[Any], Any]) -> Tensor:
 
 def typename(obj: Any) -> str:
     """A tensor's `type()`, or the name of any other value's class."""
-    return obj.type() if dispatch.is_tensor(obj) else type(obj).__qualname__  # type: ignore[no-any-return]
+    return obj.type() if dispatch.is_tensor(obj) else type(obj).__qualname__
 
 
 def record_stream(input: Tensor, stream: Any) -> None:

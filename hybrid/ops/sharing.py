@@ -31,7 +31,7 @@ def share_memory_(input: Tensor) -> Tensor:
         raise UnsupportedError("share_memory_ takes a tensor on the CPU that shares no memory with an array; clone it")
     elements = dispatch.array_of(whole)
     storage.before_write()
-    _place(storage, heap.Arena(max(elements.nbytes, 1)), type(input))  # type: ignore[attr-defined]
+    _place(storage, heap.Arena(max(elements.nbytes, 1)), type(input))
     storage.data[...] = elements
     return input
 

@@ -9,7 +9,6 @@ import numpy as np
 
 from hybrid.core import devices, dispatch, gpu_tensors, layout, mutation, shortcuts
 from hybrid.core.storage import Order, reshaped_strides
-from hybrid.core.tensor_base import TensorBase
 from hybrid.core.traced_size import TracedSize, as_size, is_from_data
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import bool_, is_integer, uint8
@@ -222,7 +221,7 @@ def _picked_order(view: Tensor, indices: dict[int, Tensor]) -> Order:
 def getitem(x: Tensor, key: Any) -> Tensor:
     entries = key if type(key) is tuple else (key,)
     for each in entries:
-        if isinstance(each, TensorBase) and each._type.shape:
+        if dispatch.is_tensor(each) and each._type.shape:
             if each is key and _is_plain_mask(x, key):
                 rows = shapes.view(x, (key._type.numel, *x._type.shape[key.ndim :]))
                 return dispatch.apply("take", rows, selection.true_positions(key), axis=0)

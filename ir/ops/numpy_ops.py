@@ -73,7 +73,7 @@ def broadcast(x: Array, shape: Sequence[int]) -> Any:
         return np.broadcast_to(x, shape)
     strides = [0] * (len(shape) - x.ndim) + [step * (size != 1) for size, step in zip(x.shape, x.strides, strict=True)]
     view = np.ndarray(shape, x.dtype, x, 0, strides)  # in a fifth of the time
-    view.setflags(False)
+    view.setflags(write=False)
     return view
 
 
@@ -98,16 +98,16 @@ def reduction(op: str, dtype: DType, shape: Sequence[Any], axes: tuple[int, ...]
     """A sum, max or min, for operands of one type."""
     if op != "sum":
         fold, start = (np.maximum, dtype.limits[0]) if op == "max" else (np.minimum, dtype.limits[1])
-        return lambda x: fold.reduce(x, axes, None, None, True, start)
+        return lambda x: fold.reduce(x, axes, keepdims=True, initial=start)
     # NumPy adds in plain order along all but a contiguous axis, which loses long float32 sums.
     own = dtype.numpy
     if not (dtype.is_half or (dtype.is_floating_point and math.prod(shape[axis] for axis in axes) > _PLAIN_SUM_LIMIT)):
-        return lambda x: np.add.reduce(x, axes, own, None, True)
+        return lambda x: np.add.reduce(x, axes, own, keepdims=True)
     in_pairs = not dtype.is_half and axes == tuple(range(len(shape) - len(axes), len(shape)))
 
     def long_sum(x: Array) -> Any:
         wide = own if in_pairs and x.flags.c_contiguous else np.float64
-        return np.add.reduce(x, axes, wide, None, True).astype(own, copy=False)
+        return np.add.reduce(x, axes, wide, keepdims=True).astype(own, copy=False)
 
     return long_sum
 
