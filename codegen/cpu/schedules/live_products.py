@@ -27,7 +27,7 @@ from hybrid.ir.base import sizes
 from hybrid.ir.kernel.expressions import subexpressions
 from hybrid.ir.kernel.kernels import Contraction, Kernel, extent
 
-_BAND_ROWS = 48
+_BAND_ROWS = 24
 _FEW_ROWS = 96  # make one band
 _UNPACKED_ROWS = 64  # read the right operand where it lies
 _SHORT_PASS = 128  # its panel stays in the first-level cache

@@ -137,7 +137,7 @@ class LoopsSchedule(Schedule):
 
     def _units(self, f: Function, frame: Frame) -> Iterator[tuple[Point, Int]]:
         origin = frame.origin
-        if self.outer and (self.chunks == 1 or self.windowed):
+        if self.outer and (self.chunks == 1 or (self.windowed and not self._reads_blocks_of_rows())):
             *others, last = self.outer
             for rest, position in two_level(f, frame.begin, frame.end, origin.size(extent(last))):
                 offset, chunk = (rest, 0) if self.chunks == 1 else divmod(rest, origin.size(self.chunks))
@@ -145,6 +145,13 @@ class LoopsSchedule(Schedule):
         else:
             for offset, chunk in two_level(f, frame.begin, frame.end, origin.size(self.chunks)):
                 yield origin.at_offset(self.outer, offset), chunk
+
+    def _reads_blocks_of_rows(self) -> bool:
+        """As the parts of a sum over rows do. A thread then keeps to its own rows, which it may just have written."""
+        if len(self.inner) != 1:
+            return False
+        strides = [[sizes.stride_of(at, each) for each in (self.outer[-1], *self.inner)] for _, at in self.kernel.loads]
+        return all(step is not None and block == step * extent(*self.inner) for block, step in strides)
 
     def _rows(self, f: Function, rows: list[Point]) -> None:
         """All the work of some rows: each reduction's sweep, then the stores."""
