@@ -8,43 +8,31 @@ from __future__ import annotations
 import copy
 import threading
 import weakref
-from collections.abc import Callable, Collection, Mapping, Sequence
-from itertools import islice
+from collections.abc import Callable, Collection, Sequence
 from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 
 from hybrid.compiler.program import Program
-from hybrid.compiler.steps import loops
+from hybrid.compiler.steps.drawing import CHANNELS_FIRST, Drawing, Feed
 from hybrid.compiler.steps.launch import Launch, Launcher
-from hybrid.compiler.steps.outlines import OFFSET_OPS, Outline, Stroke, Work, constant_of
+from hybrid.compiler.steps.outlines import Outline, Stroke, Work
 from hybrid.compiler.steps.sketch import Sketchbook
-from hybrid.core import dispatch, gpu_tensors
+from hybrid.core import dispatch
 from hybrid.core.capture import Trace, active_trace, outside_trace, settled, user_line
 from hybrid.core.layout import CHANNELS_LAST
 from hybrid.core.storage import Storage, ViewStep
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import Error, TraceError
-from hybrid.ir.base.types import TensorType, inverse_order, type_of
-from hybrid.ir.graph.builder import infer
-from hybrid.ir.graph.interpreter import run_operation
+from hybrid.ir.base.types import type_of
 from hybrid.ir.graph.nodes import Node
 from hybrid.runtime.gpu.resident import Resident
 from hybrid.runtime.gpu.transfers import placed
 from hybrid.tensors import Tensor
 
-_LARGEST_CONSTANT = 1 << 14  # in bytes; a larger one is an input from the start
 _LARGEST_SNAPSHOT = 1 << 18  # copying more would take longer than running a program of its own
 _LARGEST_OBSERVED_SNAPSHOT = 1 << 24  # an observed call is rare, and should compile what the fast path will run
-_CHANNELS_FIRST = inverse_order(CHANNELS_LAST)
 _PATIENCE = 5.0  # seconds that another thread waits for a step that makes no progress
-
-
-class Feed(NamedTuple):
-    """An input that Python works out before each run, and how to take that back."""
-
-    source: Callable[[], Array]
-    undo: Callable[[], None]
 
 
 class Assumption(NamedTuple):
@@ -81,9 +69,7 @@ class _Abandoned(Trace):
         raise TraceError(f"{user_line()}: this tensor has no value, since the compiled step that made it failed")
 
 
-class StepTrace(Trace):
-    inference = False
-
+class StepTrace(Drawing):
     def __init__(
         self,
         sketchbook: Sketchbook,
@@ -91,7 +77,7 @@ class StepTrace(Trace):
         dynamic_axes: Sequence[Collection[int]],
         compile: Callable[[Work, str], Program],
     ) -> None:
-        super().__init__()
+        super().__init__(sketchbook)
         self.effect: str | None = None  # the first thing that only running the Python again would do again
         self.careful = True  # Python may change, or look at, arrays that share memory with tensors
         self.runs: list[Run] = []
@@ -100,7 +86,7 @@ class StepTrace(Trace):
         self.replaced_gradients: dict[int, tuple[weakref.ref[Tensor], Tensor | None]] = {}
         self._launch: Launcher = Launch.__call__
         self.on_effect: Callable[[], None] | None = None
-        self._sketchbook, self._compile = sketchbook, compile
+        self._compile = compile
         self._given = {each._storage for each in arguments}
         self._given_views = {each._step: each for each in arguments if each._step is not None}
         self._dynamic_axes = {
@@ -111,134 +97,13 @@ class StepTrace(Trace):
         self._begin()
 
     def _begin(self) -> None:
-        self.renew_epoch()
-        self._end = self._sketchbook.root()
-        self._values: dict[Stroke, Any] = {}
-        self._sources: dict[Stroke, Any] = {}
+        super()._begin()
         self._inputs: dict[Storage | ViewStep, Stroke] = {}
         self._snapshots: dict[Stroke, bytes] = {}
         self._turned: set[Stroke] = set()  # images that go in as they lie, with their channels last
         self._watched: list[Storage] = []
         self._made: list[weakref.ref[Storage]] = []
         self._written: dict[Storage, tuple[Stroke, Any]] = {}  # with its input, and where its elements are
-        self._calls: list[Stroke] = []
-        self._constants = {}
-        self._urgent = False
-
-    # Operations
-
-    def emit(self, op: str, operands: tuple[Node, ...], attrs: Mapping[str, Any]) -> Node:
-        if op == "constant":
-            return self._constant(attrs["value"])
-        if op not in OFFSET_OPS:
-            key: object = (op, operands, *attrs.items())
-            self._end = stroke = self._end.following.get(key) or self._drawn(key, op, operands, attrs)
-            return stroke
-        key = (op, operands, attrs["steps"], attrs.get("shape"))
-        stroke = self._end.following.get(key) or self._drawn(key, op, operands, attrs)
-        if attrs["starts"] != stroke.attrs["starts"]:
-            infer(op, [each.type for each in operands], attrs)  # checks the bounds
-        self._end, self._values[stroke] = stroke, attrs["starts"]
-        return stroke
-
-    def _drawn(self, key: object, op: str, operands: Sequence[Any], attrs: Mapping[str, Any]) -> Stroke:
-        types = tuple(each.type for each in operands)
-        result_type = loops.inferred(types, **attrs)[0] if op == "call" else infer(op, types, attrs)
-        places = {each.on_gpu for each in operands}
-        if True in places:
-            gpu_tensors.check_company(op, [each.type if each.on_gpu is False else None for each in operands])
-        on_gpu = True if True in places else False if False in places else None
-        return self._new(key, op, operands, attrs, result_type, on_gpu)
-
-    def _new(
-        self, key: object, op: str, operands: Any, attrs: Mapping[str, Any], type: TensorType, on_gpu: bool | None
-    ) -> Stroke:
-        known = op not in ("input", "host", "call") and all(each.known for each in operands)
-        origin = self.place()
-        if op == "permute":
-            turned = attrs["order"] == _CHANNELS_FIRST and not on_gpu
-        else:
-            turned = not on_gpu and any(each.channels_last and each.shape == type.shape for each in operands)
-        stroke = Stroke(
-            op, operands, attrs, type, origin, None, self._end.position + 1, on_gpu, known, self._end.checks, turned
-        )
-        self._end.following[key] = stroke
-        self._sketchbook.strokes += 1
-        return stroke
-
-    def _special(self, op: str, operands: Any, type: TensorType, on_gpu: bool | None, **attrs: Any) -> Stroke:
-        key = (op, operands, type, on_gpu, *attrs.values())
-        self._end = self._end.following.get(key) or self._new(key, op, operands, attrs, type, on_gpu)
-        return self._end
-
-    def _constant(self, value: Array) -> Stroke:
-        if value.nbytes > _LARGEST_CONSTANT:
-            return self._input(value, value, type_of(value), None)
-        key = (value.dtype, value.shape)
-        stroke = self._end.following.get(key) or self._new(key, "constant", (), {}, type_of(value), None)
-        self._end, self._values[stroke] = stroke, (value.tobytes(),)
-        return stroke
-
-    def _input(self, source: Any, value: Any, type: TensorType, on_gpu: bool | None) -> Stroke:
-        stroke = self._special("input", (), type, on_gpu)
-        self._sources[stroke], self._values[stroke] = source, value
-        return stroke
-
-    def pure_call(self, function: Callable[..., Sequence[Tensor]], arguments: Sequence[Any]) -> Sequence[Tensor]:
-        """From the second trace on, this leaps over the function's strokes. Most of a step's are the optimizer's."""
-        key = function, *[dispatch.value_of(each) if isinstance(each, Tensor) else each for each in arguments]
-        if self._urgent:
-            return function(*arguments)
-        start = self._end
-        if (leap := start.leaps.get(key)) is None:
-            known, outer, self.origin = len(self._values), self.origin, self.place()  # finding the line takes long
-            try:
-                returned = function(*[dispatch.from_node(each) if type(each) is Stroke else each for each in key[1:]])
-            finally:
-                self.origin = outer
-            results = list(map(dispatch.value_of, returned))
-            leap = start.leaps[key] = self._end, dict(islice(self._values.items(), known, None)), results
-        self._end, values, results = leap
-        self._values |= values
-        return list(map(dispatch.from_node, results))
-
-    def looping_call(self, function: Callable[..., Any], arguments: Sequence[Any]) -> tuple[Tensor, ...]:
-        """One stroke, whatever the number of turns."""
-        operands = tuple(dispatch.value_of(each) for each in arguments if isinstance(each, Tensor))
-        call: Any = self.emit("call", operands, {"function": function, "settings": loops.settings_of(arguments)})
-        strokes = [self.emit("result", (call,), {"index": index}) for index in range(len(call.type.parts))]
-        urgent, self._urgent = self._urgent, False  # the run has to wait for the last of the results
-        results = tuple(map(dispatch.from_node, strokes))
-        if urgent:
-            self.flush()
-        return results
-
-    def feed(self, source: Callable[[], Array], type: TensorType, what: str, undo: Callable[[], None]) -> Node:
-        return self._input(Feed(source, undo), source(), type, None)
-
-    def on_host(self, function: Callable[[Array], Array], name: str, operand: Node) -> Node:
-        """Has each run call `function`, which gives an array of its operand's type. Equal names mean the same."""
-        stroke = self._special("host", (operand,), operand.type, False, name=name)
-        self._values[stroke] = function
-        self._calls.append(stroke)
-        return stroke
-
-    def on_gpu(self, storage: Storage) -> bool:
-        return bool(storage.data.on_gpu)
-
-    def moved(self, tensor: Tensor, to_gpu: bool) -> Node:
-        return self._special("move", (dispatch.value_of(tensor),), tensor._type, to_gpu)
-
-    def constant_value(self, node: Any) -> Array | None:
-        return super().constant_value(node) if node.known else None
-
-    def _evaluated(self, node: Any, operands: list[Array]) -> Array:
-        if node.op == "constant":
-            return constant_of(node, self._values[node])  # type: ignore[no-any-return]
-        if node.op == "move":
-            return operands[0]
-        attrs = {**node.attrs, "starts": self._values[node]} if node.op in OFFSET_OPS else node.attrs
-        return run_operation(node.op, operands, attrs)
 
     # Storages
 
@@ -261,7 +126,7 @@ class StepTrace(Trace):
             if step is not None:
                 return self._read(storage, step), step
         stroke = self._read(storage, None, may_turn=self.effect is not None)
-        return self.emit("permute", (stroke,), {"order": _CHANNELS_FIRST}) if stroke in self._turned else stroke, None
+        return self.emit("permute", (stroke,), {"order": CHANNELS_FIRST}) if stroke in self._turned else stroke, None
 
     def _read(self, storage: Storage, step: ViewStep | None, may_turn: bool = False) -> Stroke:
         stroke, watched = self._inputs.get(step or storage), self.careful and storage.lent
@@ -446,7 +311,7 @@ class StepTrace(Trace):
             self._sources = {}
             raise
         for storage, stroke, array in zip(made, strokes, arrays, strict=False):
-            storage.data, storage.owner = array if stroke is storage.data else array.transpose(_CHANNELS_FIRST), None
+            storage.data, storage.owner = array if stroke is storage.data else array.transpose(CHANNELS_FIRST), None
         self._return_written()
         self.runs.append(Run(outline, numbers, self._sources, made, list(self._written)))
 

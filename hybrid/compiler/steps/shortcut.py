@@ -11,11 +11,12 @@ import numpy as np
 
 from hybrid.compiler.steps import nests
 from hybrid.compiler.steps.arguments import Arguments, description
+from hybrid.compiler.steps.drawing import Feed
 from hybrid.compiler.steps.guards import is_plain, plain_key
 from hybrid.compiler.steps.histories import CUT
 from hybrid.compiler.steps.launch import Launch
 from hybrid.compiler.steps.observer import NotUnderstood
-from hybrid.compiler.steps.recording import Feed, StepTrace
+from hybrid.compiler.steps.recording import StepTrace
 from hybrid.compiler.steps.surroundings import Surroundings
 from hybrid.core import dispatch
 from hybrid.core.capture import settled
