@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
 from hashlib import sha256
 from typing import Any, NamedTuple, TypeAlias
@@ -16,7 +16,7 @@ from typing import Any, NamedTuple, TypeAlias
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import DType
 from hybrid.ir.base.sizes import Atom, Shape, Size
-from hybrid.ir.kernel.expressions import Expr, subexpressions
+from hybrid.ir.kernel.expressions import Expr, Substitution, subexpressions
 
 
 class Buffer(NamedTuple):
@@ -248,11 +248,26 @@ class Kernel:
 
     @cached_property
     def digest(self) -> str:
-        """The text alone would not do: in it, a dimension that is called i0 looks like the loop variable."""
-        exact = [expr.digest for expr in self.expressions] + [sizes.identity(store.offset) for store in self.stores]
+        """Equal for kernels that can share their code, each with its own `dims`."""
+        kernel = self._without_counters()
+        # The text alone would not do: in it, a dimension that is called i0 looks like the loop variable.
+        exact = [expr.digest for expr in kernel.expressions] + [sizes.identity(each.offset) for each in kernel.stores]
         if isinstance(self.anchor, Band):
             exact += [stage.kernel.digest for stage in self.anchor.stages]
-        return sha256(f"{self!r}{exact}".encode()).hexdigest()
+        return sha256(f"{kernel!r}{exact}".encode()).hexdigest()
+
+    def _without_counters(self) -> Kernel:
+        """With loops' counters named by their place among `dims`, unless a size depends on one."""
+        own = {each: n for n, each in enumerate(self.dims) if each.args[0].startswith(sizes.OWN_DIM_PREFIX)}
+        if not own or not isinstance(self.anchor, Loops | Contraction):
+            return self
+        swap = Substitution({each: sizes.dim(f"{sizes.OWN_DIM_PREFIX * 2}{n}") for each, n in own.items()})
+        loops = [extent(each) for each in _flattened(tuple(self._parts().values())) if isinstance(each, Atom)]
+        if any(not sizes.leaves(each).isdisjoint(own) for each in (*loops, *(x.length for x in self.buffers))):
+            return self
+        operands: dict[str, Any] = {name: swap(part) for name, part in self._parts().items() if isinstance(part, Expr)}
+        stores = tuple(Store(slot, swap.size(offset), swap(value)) for slot, offset, value in self.stores)
+        return Kernel(replace(self.anchor, **operands), stores, self.buffers)
 
     def __repr__(self) -> str:
         if isinstance(self.anchor, Band):

@@ -21,13 +21,13 @@ def checks_first(schedule: Sequence[Entry], updated: Container[Node]) -> tuple[l
     """
     start = next((time for time, entry in enumerate(schedule) if any(n in updated for n in _written(entry))), 0)
     entries: list[tuple[Entry, bool]] = []  # each with whether it must go first
-    known: set[tuple[str, tuple[Node, ...]]] = set()
+    known: set[object] = set()
     for time, entry in enumerate(schedule):
         if not isinstance(entry, Step) or not all(_is_separable(check, entry) for check in _checks(entry)):
             entries.append((entry, True))
             continue
         for alone in (_alone(check, entry) for check in _checks(entry)):
-            if (key := (alone.kernel.digest, alone.buffers[:-1])) not in known and time >= start:
+            if (key := (alone.kernel.digest, alone.kernel.dims, alone.buffers[:-1])) not in known and time >= start:
                 entries.append((alone, True))
             known.add(key)
         entries.append((entry, time < start))

@@ -8,6 +8,7 @@ import pytest
 import hybrid as hy
 from hybrid.codegen.cpu.schedules.live_products import LiveProductSchedule
 from hybrid.codegen.cpu.schedules.lookahead import FetchingTiles
+from hybrid.codegen.cpu.schedules.tiles import tile_rows
 from hybrid.codegen.cpu.targets import VECTOR_TARGETS
 from hybrid.nn import functional as F
 from hybrid.runtime.cpu import jit
@@ -41,7 +42,15 @@ def test_operands_that_run_backwards():
 @pytest.mark.parametrize("target", [each for each in VECTOR_TARGETS if each.arch == "x86_64"], ids=lambda x: x.isa)
 def test_a_tile_keeps_its_sums_in_registers(target, transposed):
     vectors = target.tile_vectors
-    tiles = FetchingTiles(target, hy.float32, vectors, vectors, transposed, vectors * target.lanes(hy.float32))
+    tiles = FetchingTiles(
+        target,
+        hy.float32,
+        vectors,
+        vectors,
+        transposed,
+        vectors * target.lanes(hy.float32),
+        (tile_rows(target, vectors),),
+    )
     blocks = re.split(r"\n\.?LBB", jit.assembly(tiles, target))
     hottest = max(blocks, key=lambda block: len(re.findall("mulps|fmadd", block)))
     assert not re.search(r"mm\d+, -?\d*\(%rsp\)", hottest[: hottest.index("\tj")])

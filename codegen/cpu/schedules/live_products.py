@@ -18,8 +18,9 @@ from hybrid.codegen.cpu.llvm.scalar_ops import memory_type
 from hybrid.codegen.cpu.schedules.contraction import shared_evenly
 from hybrid.codegen.cpu.schedules.denormals import may_flush
 from hybrid.codegen.cpu.schedules.epilogue import Epilogue
-from hybrid.codegen.cpu.schedules.lookahead import FetchingCall, FetchingTiles, Span, Wanted
-from hybrid.codegen.cpu.schedules.schedule import CACHE_LINE, SCRATCH_HEADER, Frame, Launch, Schedule, padded
+from hybrid.codegen.cpu.schedules.lookahead import FetchingCall, FetchingTiles, Span, Wanted, opaque
+from hybrid.codegen.cpu.schedules.schedule import SCRATCH_HEADER, Frame, Launch, Schedule, padded
+from hybrid.codegen.cpu.schedules.strips import Strips
 from hybrid.codegen.cpu.schedules.tiles import Panels
 from hybrid.codegen.cpu.schedules.weights import constant_weights
 from hybrid.codegen.cpu.targets import Target
@@ -37,8 +38,6 @@ _PACKED_BYTES = 256 << 10  # of a block's panels, which share the second-level c
 _SUMS_BYTES = 384 << 10
 _CACHE_PERIOD, _CACHE_WAYS = 64 << 10, 6  # rows so far apart share a set of the second-level cache; a band's share
 _COPYING_PANELS = 3  # from so many, a transposed left operand is worth copying
-_STRIPS_AT_ONCE = 4
-_STRIP_LANES = 8  # no tile has more rows
 
 
 def is_live_product(kernel: Kernel, target: Target) -> bool:
@@ -94,10 +93,15 @@ class LiveProductSchedule(Schedule):
         self.left_stride = sizes.stride_of(left.offset, anchor.depth if self.transposed else self.row) or 0
         self.right_loads = [each for each in subexpressions([right]) if each.op == "load" and not each.lookups]
         self.flushes_denormals = may_flush(kernel.stores)
-        widest = FetchingTiles(target, left.dtype, panels.vectors, panels.vectors, self.transposed, panels.width)
-        self.helpers = tiles = [widest._replace(vectors=each.vectors) for each in panels.tiles]
-        if (stride := self._stride_in_place()) is not None:
-            tiles.append(widest._replace(right_stride=stride))
+        self.strips, rows = Strips(target, panels.element, panels.rows), extent(self.row)
+        heights = {panels.rows, rows % panels.rows} - {0} if isinstance(rows, int) else range(1, panels.rows + 1)
+        shape = panels.vectors, panels.vectors, self.transposed, panels.width, tuple(sorted(heights, reverse=True))
+        widest, stride = FetchingTiles(target, left.dtype, *shape), self._stride_in_place()
+        self.helpers = [
+            *(widest._replace(vectors=each.vectors) for each in panels.tiles),
+            *([] if stride is None else [widest._replace(right_stride=stride)]),
+            *([self.strips] if self.transposed else []),
+        ]
 
     def _stride_in_place(self) -> int | None:
         """Of the right operand, if too few rows pass by it for packing to pay."""
@@ -149,17 +153,13 @@ class LiveProductSchedule(Schedule):
         panels, band, depth = self.panels, blocking.band, blocking.depth
         rectangles = [(1, band, depth), (len(self.right_loads), depth, panels.width)]
         rectangles += [(len(self.kernel.expressions) + len(self.kernel.stores), band, panels.width)]
-        strips = ceildiv(band, panels.rows) * self._strip_length(blocking) * self.transposed
+        strips = ceildiv(band, panels.rows) * self.strips.length(depth) * self.transposed
         return _Scratch(
             padded(sum(count * Wanted.bytes_for(*sides, panels.row_bytes) for count, *sides in rectangles)),
             padded(strips * self.anchor.left.dtype.itemsize),
             padded(blocking.kept_sums * panels.row_bytes),
             padded(blocking.kept_panels * depth * panels.row_bytes),
         )
-
-    def _strip_length(self, blocking: _Blocking) -> Any:
-        """With room for the last store to spill over, which also keeps strips from sharing cache sets."""
-        return blocking.depth * self.panels.rows + CACHE_LINE // 4
 
     def emit(self, f: Function, frame: Frame) -> None:
         anchor, panels, origin, blocking = self.anchor, self.panels, frame.origin, _Blocking(*frame.parameters)
@@ -195,18 +195,21 @@ class LiveProductSchedule(Schedule):
                         self._want_left(frame, next_band, wanted, number * panels.width, block_columns)
                         sums = f.select(several, number * blocking.rows + row - first.row, 0) * panels.width
                         packed = f.select(blocking.kept_panels > 1, number, 0) * blocking.depth * panels.width
-                        places = (f.at(*each, panels.element) for each in ((at.panels, packed), (at.sums, sums)))
+                        places = (
+                            opaque(f.at(*each, panels.element)) for each in ((at.panels, packed), (at.sums, sums))
+                        )
                         self._multiply(frame, band._replace(panel=panel), wanted, left, *places)
 
     def _spans(self, frame: Frame, cell: _Cell) -> tuple[Point, Span, Span, Span]:
         """The point of the cell's batch, and its rows, columns and depth."""
         anchor, origin, blocking = self.anchor, frame.origin, _Blocking(*frame.parameters)
-        return (
-            origin.at_offset(anchor.batch, cell.batch),
+        spans = (
             Span(self.row, cell.row, origin.f.minimum(cell.end_row - cell.row, blocking.band)),
             Span(anchor.column, *self.panels.columns_of(origin, anchor.column, cell.panel)),
             Span(anchor.depth, cell.k, origin.f.minimum(origin.size(extent(anchor.depth)) - cell.k, blocking.depth)),
         )
+        rows, columns, depth = (Span(variable, *map(opaque, bounds)) for variable, *bounds in spans)
+        return origin.at_offset(anchor.batch, opaque(cell.batch)), rows, columns, depth
 
     def _is_last_pass(self, point: Point, depth: Span) -> Value:
         return point.f.compare("sge", depth.first + depth.count, point.size(extent(depth.variable)))
@@ -239,38 +242,20 @@ class LiveProductSchedule(Schedule):
         )
         stays_near = f.compare("sle", point.size(extent(*self.anchor.batch, self.row)), _FEW_ROWS)
         with f.when(~stays_near, [wanted.count]):
-            wanted.add(point, left, Span(lines.variable, lines.first + start, stop - start), along)
+            wanted.add(point, left, Span(lines.variable, opaque(lines.first + start), opaque(stop - start)), along)
 
     def _left(self, frame: Frame, band: _Cell, strips: Value, panels: Value) -> tuple[Value, Int, Int]:
         """A band's left operand: its address, the stride that a tile takes, and the stride from tile to tile."""
         f, left, (point, rows, _, depth) = frame.origin.f, self.anchor.left, self._spans(frame, band)
         element, height, stride = self.panels.element, self.panels.rows, point.size(self.left_stride)
-        address, _ = point.at({self.row: band.row, depth.variable: band.k}).address(left.tag, left.offset, element)
+        address, _ = point.at({self.row: rows.first, depth.variable: depth.first}).address(
+            left.tag, left.offset, element
+        )
         if not self.transposed:
             return address, stride, stride * height
-        copies, length = panels >= _COPYING_PANELS, self._strip_length(_Blocking(*frame.parameters))
-        whole = f.maximum(rows.count + (height - _STRIP_LANES), 0) // height  # strips whose load stays in the band
-        grouped = whole // _STRIPS_AT_ONCE * _STRIPS_AT_ONCE
-
-        def copy(strip: Int, k: Int, mask: Value | None = None) -> None:
-            """The next step overwrites the lanes past the strip's rows."""
-            values = f.load(
-                f.at(f.at(address, k * stride, element), strip * height, element), element, _STRIP_LANES, mask
-            )
-            f.store(values, f.at(f.at(strips, k * height, element), strip * length, element))
-
+        copies, length = panels >= _COPYING_PANELS, self.strips.length(depth.count)
         with f.when(copies):
-            for first in f.loop(0, grouped, _STRIPS_AT_ONCE):
-                for k in f.loop(0, depth.count):
-                    for strip in range(_STRIPS_AT_ONCE):
-                        copy(first + strip, k)
-            for strip in f.loop(grouped, ceildiv(rows.count, height)):
-                for k in f.loop(0, depth.count):
-                    copy(
-                        strip,
-                        k,
-                        f.constants(range(_STRIP_LANES)) < (rows.count - strip * height).convert("trunc", "i32"),
-                    )
+            f.call(frame.helpers[-1], address, stride, rows.count, depth.count, strips)
         return f.select(copies, strips, address), f.select(copies, height, stride), f.select(copies, length, height)
 
     def _multiply(
@@ -282,11 +267,16 @@ class LiveProductSchedule(Schedule):
         tile_function = panels.tile_for(frame.helpers[: len(panels.tiles)], columns.count)
         if self._stride_in_place() is not None:
             in_place = f.compare("eq", columns.count, panels.width)
-            corner = point.at({anchor.column: columns.first, anchor.depth: cell.k})
+            corner = point.at({anchor.column: columns.first, anchor.depth: depth.first})
             right = f.select(in_place, corner.address(anchor.right.tag, anchor.right.offset, element)[0], right)
-            tile_function, packs = f.select(in_place, frame.helpers[-1], tile_function), packs & ~in_place
+            tile_function, packs = (
+                f.select(in_place, frame.helpers[len(panels.tiles)], tile_function),
+                packs & ~in_place,
+            )
         with f.when(packs):
-            panels.pack(point, anchor.right, anchor.depth, cell.k, depth.count, anchor.column, cell.panel, packed)
+            panels.pack(
+                point, anchor.right, anchor.depth, depth.first, depth.count, anchor.column, opaque(cell.panel), packed
+            )
         (start, stride, tile_stride), tiles = left, ceildiv(rows.count, panels.rows)
         several = depth.count < point.size(extent(anchor.depth))
         for tile in f.loop(0, tiles):
@@ -298,10 +288,10 @@ class LiveProductSchedule(Schedule):
             operands = f.at(start, tile * tile_stride, element), stride, right
             f.call(
                 tile_function,
-                *FetchingCall(height, depth.count, *operands, out, cell.k, *wanted.share(tile, tiles, depth.count)),
+                *FetchingCall(height, depth.count, *operands, out, cell.k, *wanted.share(tile, tiles)),
             )
             with f.when(self._is_last_pass(point, depth)):
-                self.epilogue.from_memory(point, cell.row + row, height, cell.panel, out)
+                self.epilogue.from_memory(point, *map(opaque, (rows.first + row, height, cell.panel, out)))
 
 
 def _either(condition: Value, one: _Cell, other: _Cell) -> _Cell:

@@ -12,7 +12,7 @@ from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, Variable, ceil
 from hybrid.codegen.cpu.llvm.points import Point, is_contiguous
 from hybrid.codegen.cpu.llvm.scalar_ops import element_type, memory_type
 from hybrid.codegen.cpu.schedules.schedule import CACHE_LINE
-from hybrid.codegen.cpu.schedules.tiles import UNROLL, store_sums, tile_rows, ways_for
+from hybrid.codegen.cpu.schedules.tiles import UNROLL, store_sums, ways_for
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base.dtypes import DType
 from hybrid.ir.base.sizes import Atom
@@ -28,6 +28,11 @@ class Span(NamedTuple):
     variable: Atom
     first: Int
     count: Int
+
+
+def opaque(value: Any) -> Any:
+    """The same value. LLVM then does not analyse it through all outer loops, which would double the time to compile."""
+    return value.function.pure(f"freeze {value}", value.element, 1, [value]) if isinstance(value, Value) else value
 
 
 class Wanted:
@@ -57,20 +62,10 @@ class Wanted:
                         self.append(here.address(load.tag, load.offset, memory_type(load.dtype))[0])
                 return
 
-    def share(self, tile: Int, tiles: Int, depth: Int) -> tuple[Value, Value]:
-        """The last arguments of one of so many tiles. What it has too few steps for is fetched now."""
-        f, each, turns = self.f, ceildiv(self.count.value, tiles), depth // UNROLL
-        count = f.minimum(self.count.value - tile * each, each)
-        first, surplus = f.at(self.entries, tile * each, "ptr"), f.maximum(count - turns, 0)
-        for entry in f.loop(0, surplus):
-            _fetch(f, f.get(first, entry, "ptr"), self.piece_bytes)
-        pace = (f.minimum(each, turns) << _FRACTION_BITS) // turns
-        return f.at(first, surplus, "ptr"), f.select(count > 0, pace, 0)
-
-
-def _fetch(f: Function, piece: Value, size: int) -> None:
-    for byte in range(0, size, CACHE_LINE):
-        f.prefetch(f.at(piece, byte, "i8"), level=2)
+    def share(self, tile: Int, tiles: Int) -> tuple[Value, Value]:
+        """The entries for one of so many tiles, and their number."""
+        f, each = self.f, ceildiv(self.count.value, tiles)
+        return f.at(self.entries, tile * each, "ptr"), f.maximum(f.minimum(self.count.value - tile * each, each), 0)
 
 
 class FetchingCall(NamedTuple):
@@ -84,7 +79,7 @@ class FetchingCall(NamedTuple):
     out: Value
     accumulate: Int
     wanted: Value
-    pace: Int  # how far along `wanted` each turn of the unrolled loop moves
+    wanted_count: Int
 
 
 class FetchingTiles(NamedTuple):
@@ -96,19 +91,29 @@ class FetchingTiles(NamedTuple):
     panel_vectors: int
     transposed: bool
     right_stride: int
+    heights: tuple[int, ...]
 
     @property
     def symbol(self) -> str:
-        return "_".join(map(str, ("fetching", self.target.isa, *self[1:]))).replace("-", "minus")
+        return "_".join(map(str, ("fetching", self.target.isa, *self[1:-1], *self.heights))).replace("-", "minus")
 
     def text(self) -> str:
         pointers = ("left", "right", "out", "wanted")
         f = Function(self.symbol, ["ptr" if name in pointers else "i64" for name in FetchingCall._fields])
         call, width = FetchingCall(*f.parameters), self.panel_vectors * self.target.lanes(self.dtype)
-        for rows in range(tile_rows(self.target, self.panel_vectors), 0, -1):
+        turns = call.depth // UNROLL
+        surplus = f.maximum(call.wanted_count - turns, 0)  # what there are too few steps for is fetched at once
+        for entry in f.loop(0, surplus):
+            self._fetch(f, f.get(call.wanted, entry, "ptr"))
+        call = call._replace(wanted=f.at(call.wanted, surplus, "ptr"), wanted_count=call.wanted_count - surplus)
+        for rows in self.heights:
             with f.when(f.compare("eq", call.rows, rows)):
                 store_sums(f, self._multiply(f, call, rows), call.out, width, call.accumulate)
         return module([(f, None)], self.target.vector_bytes)
+
+    def _fetch(self, f: Function, piece: Value) -> None:
+        for byte in range(0, self.panel_vectors * self.target.vector_bytes, CACHE_LINE):
+            f.prefetch(f.at(piece, byte, "i8"), level=2)
 
     def _multiply(self, f: Function, call: FetchingCall, rows: int) -> dict[tuple[int, int], Value]:
         element, lanes = element_type(self.dtype), self.target.lanes(self.dtype)
@@ -128,14 +133,14 @@ class FetchingTiles(NamedTuple):
             left.value, right.value = left.value + step, f.at(right.value, self.right_stride, element)
 
         grouped = call.depth // UNROLL * UNROLL
+        pace = (call.wanted_count << _FRACTION_BITS) // (call.depth // UNROLL)
         for _ in f.loop(0, grouped, UNROLL, [position, *carry]):
             # In one block with the arithmetic, prefetches make LLVM load several steps early, and spill.
-            with f.when(f.compare("ne", call.pace, 0)):
-                piece = f.get(call.wanted, position.value >> _FRACTION_BITS, "ptr")
-                _fetch(f, piece, self.panel_vectors * self.target.vector_bytes)
+            with f.when(f.compare("ne", pace, 0)):
+                self._fetch(f, f.get(call.wanted, position.value >> _FRACTION_BITS, "ptr"))
                 for k in range(_STEPS_AHEAD, _STEPS_AHEAD + UNROLL) if self.transposed else ():
                     f.prefetch(f.at(call.left, left.value + step * k + rows - 1, element), level=1)
-            position.value += call.pace
+            position.value += pace
             for k in range(UNROLL):
                 advance(k)
         for _ in f.loop(grouped, call.depth, 1, carry):

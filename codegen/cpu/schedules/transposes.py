@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from hybrid.codegen.cpu.counts import Dims, Number, counted
 from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value
 from hybrid.codegen.cpu.llvm.points import Point, is_contiguous
-from hybrid.codegen.cpu.llvm.scalar_ops import element_type
+from hybrid.codegen.cpu.llvm.scalar_ops import element_type, memory_type
 from hybrid.codegen.cpu.schedules.loops import kernel_lanes
 from hybrid.codegen.cpu.schedules.schedule import Frame, Launch, Schedule, two_level
 from hybrid.codegen.cpu.targets import Target
@@ -85,6 +85,13 @@ class TransposeSchedule(Schedule):
         short = isinstance(columns := extent(writing), int) and columns <= 4  # as an image's channels are
         width = 4 if short else lanes
 
+        # A load that overlaps a recent masked store waits for it, so short rows are not visited one after another.
+        phases = -(-width // columns) if isinstance(columns, int) and not short else 1
+        # Where many rows of many buffers advance together, as in an optimizer, the hardware loses track of them.
+        direct = [x for x in self.kernel.expressions if x.op == "load" and not x.lookups and x not in squares]
+        streams = [(x.tag, x.offset, x.dtype) for x in direct if sizes.stride_of(x.offset, writing) == 1]
+        streams += [(slot, offset, value.dtype) for slot, offset, value in self.kernel.stores if streams]
+
         def left(variable: Atom, start: Int, most: int) -> Int:
             length = origin.size(extent(variable))
             return length if isinstance(length, int) and length <= most else f.minimum(length - start, most)
@@ -99,9 +106,17 @@ class TransposeSchedule(Schedule):
                         turned = turned_square(strip, load, writing, first_column, left(writing, first_column, lanes))
                         for row, column in enumerate(turned):
                             f.store(f.shuffle(column, column, range(width)), f.at(square, row * width, column.element))
-                    for row in f.loop(0, left(reading, first_row, lanes)):
+                    for row in _spread(f, left(reading, first_row, lanes), phases):
                         here = vector.at({reading: first_row + row})
                         for load, square in squares.items():
                             element = element_type(load.dtype)
                             here.values[load] = f.load(f.at(square, row * width, element), element, width)
                         here.store(self.kernel.stores)
+                        for slot, offset, dtype in streams:
+                            address, _ = here.address(slot, offset + _CHUNK, memory_type(dtype))
+                            f.prefetch(address, level=2)
+
+
+def _spread(f: Function, count: Int, phases: int) -> Iterator[Int]:
+    for phase in f.loop(0, phases):
+        yield from f.loop(phase, count, phases)

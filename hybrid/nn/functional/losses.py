@@ -186,11 +186,12 @@ def _negative_likelihood(
     counted = index != ignore_index
     index = dispatch.apply("bounded", where(counted, index, 0), limit=shape[axis])
     chosen = (index == indexing.positions(shape, axis)) & counted
+    # The count comes first, so that a step's gradient can share the kernel of the softmax.
+    count = counted.to(logs.dtype).sum() if weight is None else where(chosen, weight, 0).sum()
     costs = -logs if weight is None else -logs * weight
     losses = where(chosen, costs, 0).sum(axis)
     if smoothing is not None:
         losses = (losses * (1 - smoothing) + where(counted, costs, 0).mean(axis) * smoothing).to(losses.dtype)
-    count = counted.to(logs.dtype).sum() if weight is None else where(chosen, weight, 0).sum()
     return reduced(losses, reduction, count)
 
 
