@@ -49,6 +49,10 @@ def compile(
 
     Without examples it does what scripts expect of `torch.compile`, whose keywords it takes: the result trains and
     behaves as the module or function does, and runs under `jit` where no gradient is needed of it.
+
+    >>> program = hy.compile(nn.Linear(4, 2), hy.ones(1, 4), dynamic=[{0: "batch"}])
+    >>> program(np.ones((100, 4), np.float32)).shape
+    (100, 2)
     """
     is_whole = isinstance(model, Graph) or is_exported_program(model)
     deferred = not (is_whole or examples or kwargs)

@@ -32,6 +32,7 @@ class Backend(base.Backend):
 
     @classmethod
     def supports_device(cls, device: str) -> bool:
+        """Whether it runs on that device: only "CPU"."""
         return device in ("CPU", "CPU:0")
 
     @classmethod

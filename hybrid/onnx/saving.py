@@ -31,7 +31,12 @@ _ALIGNMENT = 1 << 16  # lets a runtime map external data on every system
 
 
 def save(graph: Graph, path: str | os.PathLike[str]) -> None:
-    """Writes a graph as an ONNX file, whole or not at all. Weights past 1.9 GB go to `<path>.data` beside it."""
+    """Writes a graph as an ONNX file, whole or not at all. Weights past 1.9 GB go to `<path>.data` beside it.
+
+    >>> hy.onnx.save(hy.trace(nn.ReLU(), hy.ones(2)), "model.onnx")
+    >>> hy.compile(hy.onnx.load("model.onnx"))([-1.0, 3.0]).tolist()
+    [0.0, 3.0]
+    """
     if not isinstance(graph, Graph):
         raise ArgumentError(f"expected a graph, as hybrid.trace makes of a model, got {type(graph).__name__}")
     if not isinstance(path, str | os.PathLike):
