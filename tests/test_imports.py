@@ -2,6 +2,8 @@
 
 import ast
 import graphlib
+import subprocess
+import sys
 from functools import cache
 from pathlib import Path
 
@@ -115,3 +117,18 @@ def test_no_layer_is_handed_a_way_to_call_upward():
 def test_an_injection_is_seen(line):
     source = f"from hybrid.ir.graph.nodes import Graph\nfor _ in [0]:\n    {line}"
     assert [owner for owner, _ in injections(ast.parse(source))] == ["hybrid.ir.graph.nodes"]
+
+
+FIRST_USES = [
+    "import hybrid; assert 'numpy' not in sys.modules; assert len(dir(hybrid)) > 400",
+    "from hybrid import *; assert ones(2).sum() == 2",
+    "from hybrid.ops.creation import ones; assert ones(2).sum() == 2",
+    "import hybrid.runtime.cpu.backend",
+    "import hybrid, pickle; assert pickle.loads(pickle.dumps(hybrid.relu)) is hybrid.relu",
+]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("code", FIRST_USES)
+def test_anything_may_be_imported_first(code):
+    subprocess.run([sys.executable, "-c", f"import sys\n{code}"], cwd=ROOT, check=True)

@@ -10,7 +10,6 @@ from typing import Any
 from hybrid.cli.arguments import count
 from hybrid.cli.terminal import progress
 from hybrid.compiler.program import Program
-from hybrid.core.generator import manual_seed
 from hybrid.model_files import load_program
 
 
@@ -42,6 +41,8 @@ def add_running(parser: argparse.ArgumentParser) -> None:
 def program_for(path: Path, options: argparse.Namespace) -> Program:
     """With the options of `add_running`."""
     if options.seed is not None:  # a server draws a key for each request
+        from hybrid.core.generator import manual_seed
+
         manual_seed(options.seed)
     with progress(f"loading {path}"):
         return load_program(

@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from hybrid.core import dispatch, tape
+from hybrid.core import casting, dispatch, tape
 from hybrid.core.generator import new_key, seeded_key
 from hybrid.ir.base.errors import Error, FormatError, OutOfRangeError, ShapeError, UnsupportedError
 from hybrid.ir.graph.nodes import Graph, Origin
@@ -53,7 +53,7 @@ def import_model(model: Model, inputs: Mapping[str, Given]) -> Graph:
 def _imported(importer: _Importer, inputs: Mapping[str, Given]) -> Graph:
     model = importer.model
     builder, edges = importer.trace.builder, Edges(model)
-    with importer.trace.active(), tape.recording(False), np.errstate(all="ignore"):
+    with importer.trace.active(), tape.recording(False), casting.using(None), np.errstate(all="ignore"):
         importer.trace.origin = Origin()
         values: dict[str, Value | TensorProto | Initializer] = dict(model.graph.weights)
         named = initializers(model.graph)

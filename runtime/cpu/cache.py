@@ -99,8 +99,8 @@ def write_with_payload(key: Key, size: int, fill: Callable[[BinaryIO], bytes]) -
         return False
     try:
         cache_folder().mkdir(mode=0o700, parents=True, exist_ok=True)
-        # Listing the folder takes longer than compiling a kernel, so only one small entry in 256 does it.
-        if size >= _LARGE_BYTES or key.path.name.startswith("00") or limit_bytes() < 256 * _LARGE_BYTES:
+        # Listing a full folder takes longer than compiling a kernel, so small entries do it about once in a megabyte.
+        if size >= int(key.path.name[:2], 16) * _BLOCK_BYTES or limit_bytes() < 256 * _LARGE_BYTES:
             _make_room(size, key.path)
         with replacing(key.path, durable=False, private=True) as stream:
             note = fill(stream)

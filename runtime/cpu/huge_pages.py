@@ -24,11 +24,11 @@ _WANT_HUGE_PAGES, _MAY_MOVE_TO = 14, 3  # MADV_HUGEPAGE, and MREMAP_MAYMOVE | MR
 _FAILED = ctypes.c_void_p(-1).value
 
 
-def promote_soon(block: Array) -> None:
-    """It is read-only, and lies at the start of a file's mapping."""
-    if sys.platform == "linux" and block.nbytes >= 2 * _HUGE_BYTES:
-        reference = weakref.ref(block)
-        timer = threading.Timer(DELAY_SECONDS, lambda: (alive := reference()) is not None and _promote(alive))
+def promote_soon(mapping: Array, size: int) -> None:
+    """The first `size` bytes of a file's read-only mapping, if that is still in use then."""
+    if sys.platform == "linux" and size >= 2 * _HUGE_BYTES:
+        alive = weakref.ref(mapping)
+        timer = threading.Timer(DELAY_SECONDS, lambda: (held := alive()) is not None and _promote(held[:size]))
         timer.daemon = True
         with suppress(RuntimeError):  # Python starts no thread once it has begun to exit
             timer.start()

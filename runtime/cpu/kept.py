@@ -61,7 +61,7 @@ def find_blocks(key: disk.Key) -> tuple[list[Array], Any] | None:
         return None
     payload = as_aligned(np.frombuffer(entry.payload, np.uint8))
     blocks = [payload[start : start + size] for start, size, _ in spans]
-    promote_soon(blocks[0])
+    promote_soon(payload, len(blocks[0]))
     return blocks, details
 
 

@@ -124,3 +124,12 @@ def test_ten_thousand_nodes_import_and_compile_in_linear_time(tmp_path, frozen_h
         assert_close([program(x)], [np.maximum(x, 0)])
     print(seconds)
     assert (seconds[10_000] < 20 * seconds[1250]).all()  # linear is 8 times, and quadratic 64
+
+
+def test_autocast_does_not_reach_an_imported_graph(tmp_path):
+    text = """g (float[1, 1, 3, 3] x) => (float[1, 2, 10, 8] y) {
+        y = ConvTranspose <strides = [3, 2], output_shape = [10, 8]> (x, w) }"""
+    model = model_from(text, w=np.ones((1, 2, 3, 3), np.float32))
+    with hy.autocast("cpu"):
+        inside = loaded(model, tmp_path)
+    assert repr(inside) == repr(loaded(model, tmp_path))

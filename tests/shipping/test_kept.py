@@ -295,6 +295,7 @@ print(*sys.modules)
 """
 
 
+@pytest.mark.slow
 def test_a_second_process_loads_neither_the_compiler_nor_tensors(tmp_path):
     write("onnx", 2, tmp_path)
     write("hyb", 2, tmp_path)
