@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from functools import partial
 
+import hybrid.ir.graph.composites  # noqa: F401 (it registers the operations that the passes' patterns name)
 from hybrid.codegen.cpu.llvm.dot_products import has_byte_pairs, has_only_word_pairs
 from hybrid.codegen.cpu.passes import selection
 from hybrid.codegen.cpu.passes.bands import with_bands

@@ -90,11 +90,10 @@ def kept_runner(
     """For a graph that takes its weights as inputs. Only `name` and our own source may decide what `trace` gives."""
     if found := find(key := key_of((name, inputs, target, threads))):
         return Runner(found[0])
-    graph = trace()
     from hybrid.runtime.cpu.backend import planned  # the compiler takes long to import
     from hybrid.runtime.cpu.executable import CpuExecutable
 
     options = Options("cpu", target.isa, threads)
-    runner = CpuExecutable(planned(graph, options), options).runner
+    runner = CpuExecutable(planned(trace(), options), options).runner
     keep(key, runner.linked)
     return runner

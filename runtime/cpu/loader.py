@@ -21,7 +21,7 @@ _SECTION = struct.Struct("<4xIQ8xQQIIQ8x")
 _SYMBOL = struct.Struct("<IBxHQ8x")  # name, binding and type, section, offset
 _RELOCATION = struct.Struct("<QIIq")  # offset, type, symbol, addend
 _WORD, _ADDRESS = struct.Struct("<I"), struct.Struct("<Q")
-_SYMBOLS, _RELOCATIONS, _IS_LOADED = 2, 4, 0x2  # two types of section, and a flag
+_CONTENT, _SYMBOLS, _RELOCATIONS, _IS_LOADED = 1, 2, 4, 0x2  # three types of section, and a flag
 
 _ABSOLUTE = (1, 257)  # x86-64 has no other in its large code model; the rest are AArch64's
 _RELATIVE, _PAGE, _BRANCHES, _SLOT_PAGE, _SLOT_IN_PAGE = 261, 275, (282, 283), 311, 312
@@ -56,7 +56,7 @@ class _Object:
         self._sections = list(map(_Section._make, _SECTION.iter_unpack(code[start : start + count * _SECTION.size])))
         self._starts: dict[int, int] = {}
         for number, section in enumerate(self._sections):
-            if section.flags & _IS_LOADED:
+            if section.type == _CONTENT and section.flags & _IS_LOADED:
                 self._starts[number] = _append(image, self._content(section), max(section.alignment, 1))
         (table,) = (each for each in self._sections if each.type == _SYMBOLS)
         names = self._content(self._sections[table.link])
@@ -103,7 +103,7 @@ def _operand_bits(kind: int, value: int, place: int) -> int:
         return (value & 0xFFF) >> _IN_PAGE[kind] << 10
     if kind == _RELATIVE:
         return (value - place) & 0xFFFFFFFF
-    raise DeviceError(f"cannot load code with a relocation of type {kind}; hybrid runs on x86-64 and AArch64")
+    raise DeviceError(f"cannot load code with a relocation of type {kind}")
 
 
 def _outside(name: str) -> int:

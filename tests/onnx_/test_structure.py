@@ -127,7 +127,7 @@ def test_ten_thousand_nodes_import_and_compile_in_linear_time(tmp_path, frozen_h
 
 
 def test_autocast_does_not_reach_an_imported_graph(tmp_path):
-    text = """g (float[1, 1, 3, 3] x) => (float[1, 2, 10, 8] y) {
+    text = """(float[1, 1, 3, 3] x) => (float[1, 2, 10, 8] y) {
         y = ConvTranspose <strides = [3, 2], output_shape = [10, 8]> (x, w) }"""
     model = model_from(text, w=np.ones((1, 2, 3, 3), np.float32))
     with hy.autocast("cpu"):
