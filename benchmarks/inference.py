@@ -32,6 +32,7 @@ from benchmarks.workloads import GROUPS, files, prepare
 from hybrid.ir.base.text import quantity
 
 TOLERANCE = 1e-4
+TRANSFORMERS = [each for each in GROUPS["models"] if each.startswith(("minilm", "dinov2", "distilgpt2"))]
 _SETTLE_SECONDS = 0.1  # for the last engine's threads to stop spinning
 
 
@@ -140,14 +141,18 @@ def bfloat16(options: argparse.Namespace) -> None:
 
 
 def int8(options: argparse.Namespace) -> None:
-    transformers = [each for each in GROUPS["models"] if each.startswith(("minilm", "dinov2", "distilgpt2"))]
-    duel("hybrid:int8", "onnxruntime:int8", transformers, options)
-    duel("hybrid:int8", "hybrid", [each for each in GROUPS["models"] if each not in transformers], options)
+    duel("hybrid:int8", "onnxruntime:int8", TRANSFORMERS, options)
+    duel("hybrid:int8", "hybrid", [each for each in GROUPS["models"] if each not in TRANSFORMERS], options)
 
 
 def avx2(options: argparse.Namespace) -> None:
-    with mock.patch.dict(os.environ, ONEDNN_MAX_CPU_ISA="AVX2"):
-        duel("hybrid:float32:avx2", "openvino", GROUPS["models"], options)
+    """Every engine sees a CPU with AVX2 and no VNNI. This needs Linux and a C compiler."""
+    with tempfile.TemporaryDirectory() as folder:
+        source, library = Path(__file__).with_name("avx2_only.c"), Path(folder, "avx2_only.so")
+        subprocess.run(["cc", "-O2", "-shared", "-fPIC", source, "-o", library], check=True)
+        with mock.patch.dict(os.environ, LD_PRELOAD=str(library)):
+            compare([each for each in GROUPS["models"] if options.only in each], options)
+            duel("hybrid:int8", "onnxruntime:int8", TRANSFORMERS, options)
 
 
 def targets(options: argparse.Namespace) -> None:

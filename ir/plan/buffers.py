@@ -136,6 +136,23 @@ def only_patched(plan: Plan, updates: Mapping[int, int]) -> dict[int, int]:
     return {new: old for new, old in updates.items() if starts_as(plan.outputs[new], plan.inputs[old])}
 
 
+def overwritten(plan: Plan) -> dict[Node, Node]:
+    """For a product's result, a temporary whose memory it may take: one that it adds, and that nothing needs later.
+
+    The result's lines are then in the cache already, as with a residual.
+    """
+    spans = plan.lifetimes
+    taken: dict[Node, Node] = {}
+    for step in plan.schedule:
+        if isinstance(step, Step) and isinstance(step.kernel.anchor, Contraction) and not step.kernel.anchor.batch:
+            new, *others = step.written
+            for old in step.buffers if new in spans and not others else ():
+                ends = old is not new and old in spans and spans[old][1] == spans[new][0]
+                if ends and old.type == new.type and _reads_in_step(step, old, new):
+                    taken[new] = old
+    return taken
+
+
 def _reads_in_step(step: Step, old: Node, new: Node) -> bool:
     """Whether the kernel reads each old element only at the point that writes the new one."""
     kernel = step.kernel

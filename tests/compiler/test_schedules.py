@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import hybrid as hy
+from hybrid.ir.plan.buffers import overwritten
 from tests.compiler.guarded import ISAS, assert_close, normal, run_guarded
 
 everywhere = pytest.mark.parametrize("isa", [ISAS[0], *(pytest.param(isa, marks=pytest.mark.slow) for isa in ISAS[1:])])
@@ -215,3 +216,19 @@ def test_groups_that_are_narrower_than_a_vector_keep_to_themselves(width, taps, 
         x = normal(*shape)
         x[0, 5, 0, 0] = np.nan
         assert_close(run_guarded(program, x)[0], layer(torch.tensor(x), torch))
+
+
+@pytest.mark.parametrize("read_again", [False, True])
+def test_a_product_writes_over_a_residual_that_nothing_else_needs(read_again):
+    weights = [normal(40, 40, seed=n) / 6 for n in range(4)]
+
+    def run(x, constant):
+        first, second, third, last = map(constant, weights)
+        residual = x @ first
+        total = (residual @ second) @ third + residual
+        return total @ last + (residual if read_again else 0)
+
+    x = normal(50, 40)
+    program = hy.compile(lambda x: run(x, hy.tensor), x, threads=2)
+    assert len(overwritten(program._executable.plan)) == (not read_again)
+    assert_close(program(x), run(x, np.asarray))

@@ -33,6 +33,7 @@ from hybrid.ir.base.errors import UnsupportedError
 from hybrid.ir.base.sizes import Size, as_atom
 from hybrid.ir.base.types import Condition
 from hybrid.ir.graph.nodes import Node
+from hybrid.ir.plan.buffers import overwritten
 from hybrid.ir.plan.steps import Assign, Branch, Check, Entry, HostCall, Loop, Plan, ReadSize, Step, buffers_of
 
 MAX_BUFFER_BYTES = 1 << 46
@@ -69,8 +70,14 @@ def arena_of(plan: Plan, dims: Dims) -> tuple[dict[Node, Number], Number]:
         distinct = {size: padded(maximum(counted(size, dims), 1)) for size in dict.fromkeys(nbytes.values())}
         return {node: distinct[size] for node, size in nbytes.items()}
 
-    lifetimes = {node: plan.lifetimes[node] for node in nbytes}
-    return plan_arena(lifetimes, sizes(dict.fromkeys(dims, _TYPICAL_DIM)), sizes(dims))
+    taken = overwritten(plan)
+    owners: dict[Node, Node] = {}
+    lifetimes = {}
+    for node in nbytes:  # in the order of first use
+        owners[node] = owner = owners.get(taken.get(node, node), node)
+        lifetimes[owner] = plan.lifetimes[owner][0], plan.lifetimes[node][1]
+    offsets, total = plan_arena(lifetimes, sizes(dict.fromkeys(dims, _TYPICAL_DIM)), sizes(dims))
+    return {node: offsets[owner] for node, owner in owners.items()}, total
 
 
 def _surely_used(schedule: Sequence[Entry]) -> Iterator[Node]:
