@@ -102,7 +102,7 @@ def write_back(plan: Plan, updates: Mapping[int, int], share: bool = True, atomi
 
     Each is written straight into its input where nothing still needs the old value, and otherwise copied at the end.
     Only with `share` may one kernel read and write the same buffer. If `atomic`, no input changes before the last
-    check has passed.
+    check has passed, and temporaries too are then written over what is dead.
     """
     if not updates:
         return plan
@@ -122,7 +122,25 @@ def write_back(plan: Plan, updates: Mapping[int, int], share: bool = True, atomi
         else:
             copies.append(copy_step(new, old, "it is state"))
     outputs = tuple(node for position, node in enumerate(plan.outputs) if position not in updates)
-    return replace(plan, outputs=outputs, schedule=(*renamed(schedule, merged), *copies))
+    plan = replace(plan, outputs=outputs, schedule=(*renamed(schedule, merged), *copies))
+    return _over_dead_operands(plan) if share and atomic else plan
+
+
+def _over_dead_operands(plan: Plan) -> Plan:
+    """A temporary goes where an operand lies that its kernel is the last to read, and so into lines that are cached."""
+    times, kept = _times(plan.schedule), {*plan.inputs, *plan.outputs}
+    kept.update(node for entry in plan.schedule if not isinstance(entry, Step) for node in used_within(entry))
+    names: dict[Node, Node] = {}
+    for time, step in enumerate(plan.schedule):
+        if not isinstance(step, Step):
+            continue
+        dead = [x for x in step.buffers if x.op != "constant" and x not in kept and times[x][-1] == time]
+        for new in (x for x in step.written if x not in kept and times[x][0] == time):
+            alike = (x for x in dead if (x.dtype, x.type.numel) == (new.dtype, new.type.numel))
+            if old := next((x for x in alike if x not in step.written and _reads_in_step(step, x, new)), None):
+                names[new] = names.get(old, old)
+                dead = [x for x in dead if x is not old]
+    return replace(plan, schedule=renamed(plan.schedule, names))
 
 
 def only_patched(plan: Plan, updates: Mapping[int, int]) -> dict[int, int]:

@@ -12,7 +12,7 @@ from hybrid.codegen.cpu.schedules.tiles import tile_rows
 from hybrid.codegen.cpu.targets import VECTOR_TARGETS
 from hybrid.nn import functional as F
 from hybrid.runtime.cpu import jit
-from tests.compiler.guarded import ISAS, normal
+from tests.compiler.guarded import ISAS, assert_close, normal
 from tests.compiler.test_schedules import check, compiled, everywhere
 
 
@@ -83,3 +83,25 @@ def test_a_step_stores_little_and_updates_early():
     products = [step for step in kernels if step.name.startswith("matmul")]
     updates = [step.kernel.buffers[step.kernel.stores[0].slot].length for step in products[3:6]]
     assert updates == [40 * 16, 5 * 16, 40 * 24]  # the last layer is updated before the one below it has its gradient
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("groups", [1, 8, 32])
+def test_gradients_that_overwrite_their_operands(groups):
+    """A residual's gradient is added in place by a convolution, whose tiles overhang the odd edges."""
+    layers = [hy.nn.Conv2d(32, 32, 3, padding=1, groups=groups) for _ in range(2)]
+    x = hy.tensor(normal(6, 32, 13, 15), requires_grad=True)
+    calls = hy.zeros(())
+
+    def step(x):
+        calls.add_(1)
+        y = x
+        for layer in layers:
+            y = y + layer(y.tanh())
+        return hy.autograd.grad(y.square().sum(), [x, layers[0].weight])
+
+    compiled_step = hy.jit(step)
+    for found, expected in zip(compiled_step(x), step(x), strict=True):
+        assert_close(found.numpy(), expected.numpy(), 1e-4)
+    convolutions = [each for each in compiled_step.programs[0].kernels if each.name.startswith("conv")]
+    assert any(len(set(each.buffers)) < len(each.buffers) for each in convolutions)

@@ -21,7 +21,7 @@ _CHUNK = 64  # a unit's side
 
 
 def turned_square(strip: Point, value: Expr, across: Atom, first: Int, count: Int) -> Sequence[Value]:
-    """For each lane of `strip`, the value's vector along `across` from `first`. Lanes past `count` are arbitrary."""
+    """For each lane of `strip`, the value's vector along `across` from `first`. Lanes past `count` are 0."""
     f, element, lanes = strip.f, element_type(value.dtype), strip.lanes
 
     def line_at(line: Int) -> Value:
@@ -34,6 +34,8 @@ def turned_square(strip: Point, value: Expr, across: Atom, first: Int, count: In
         square = f.stack(element, lanes * lanes)
         for line in f.loop(0, count):
             f.store(line_at(line), f.at(square, line * lanes, element))
+        for line in f.loop(count, lanes):  # what the stack holds often reads as denormals, which are slow
+            f.store(f.constant(0, element, lanes), f.at(square, line * lanes, element))
         lines = [f.load(f.at(square, line * lanes, element), element, lanes) for line in range(lanes)]
     block = lanes // 2
     while block:  # each round swaps the off-diagonal blocks of half the last size
