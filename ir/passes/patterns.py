@@ -15,7 +15,6 @@ from dataclasses import dataclass, replace
 from typing import TypeAlias
 
 from hybrid.ir.base.dtypes import Number
-from hybrid.ir.graph import composites  # noqa: F401 (it adds its operations to OPERATIONS)
 from hybrid.ir.graph.builder import used_once
 from hybrid.ir.graph.nodes import Node
 from hybrid.ir.ops.primitives import OPERATIONS
