@@ -18,7 +18,7 @@ from hybrid.complex_numbers.pairs import ComplexTensor, as_complex, view_as_real
 from hybrid.core import casting, dispatch
 from hybrid.ir.base.dtypes import Array, float32, float64
 from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
-from hybrid.ops import creation, shapes, spatial
+from hybrid.ops import creation, indexing, shapes, spatial
 from hybrid.ops.promotion import get_default_dtype
 
 if TYPE_CHECKING:
@@ -38,7 +38,10 @@ _LARGEST_MATRIX = 128
 @functools.lru_cache(maxsize=32)
 def _roots(rows: int, columns: int, n: int) -> Array:
     """The nth root of unity, to the power of each row times each column."""
-    return np.exp(-2j * np.pi / n * (np.outer(np.arange(rows), np.arange(columns)) % n))  # type: ignore[no-any-return]
+    roots: Array = np.exp(-2j * np.pi / n * (np.outer(np.arange(rows), np.arange(columns)) % n))
+    for part in (roots.real, roots.imag):
+        part[abs(part) < 1e-15] = 0
+    return roots
 
 
 def _constant(array: Array, like: Any) -> ComplexTensor:
@@ -118,7 +121,9 @@ def _half(name: str, x: Tensor, n: int | None, dim: int, norm: str | None, inver
     if isinstance(x, ComplexTensor):
         raise DTypeError(f"{name}: expected a real tensor, got {x.dtype}")
     whole = _along(x, n, dim, norm, inverse)
-    return whole.narrow(dim, 0, whole.shape[dim] // 2 + 1)
+    n, half = whole.shape[dim], whole.narrow(dim, 0, whole.shape[dim] // 2 + 1)
+    is_real = indexing.positions(half.real._type.shape, shapes.axis_of(dim, x.ndim)) * 2 % n == 0
+    return ComplexTensor(half.real, half.imag.masked_fill(is_real, 0))  # exactly, or their angles would be -pi or pi
 
 
 def rfft(input: Tensor, n: int | None = None, dim: int = -1, norm: str | None = None) -> Any:

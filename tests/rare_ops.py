@@ -138,7 +138,7 @@ lib.view_as_real(lib.view_as_complex(image).transpose(0, 1)[1:, ..., None].sum(1
 (lib.complex(x, y) @ lib.complex(w, w * 2)).abs(), lib.einsum('ab,bc,a->c', lib.complex(x, y), lib.complex(w, w), lib.complex(u, u)).imag, lib.where(mask, lib.complex(x, y), 1j).imag
 flat x.to(lib.complex128).real, lib.zeros_like(lib.complex(x, y)).imag, lib.ones(2, dtype=lib.cfloat).real, lib.tensor([1 + 2j, 3]).imag, lib.complex(x, y) == lib.complex(x, x)
 lib.view_as_real(lib.fft.fft(x)), lib.view_as_real(lib.fft.ifft(lib.complex(x, y), 5, 0, 'ortho')), lib.fft.rfft(z, 3, norm='forward').abs(), lib.fft.irfft(lib.complex(x, y)), lib.fft.irfft(lib.complex(x, y), 5)
-lib.fft.fft(wide, 360, norm='ortho').real, lib.fft.fft(wide, 131, norm='ortho').imag, lib.fft.hfft(lib.complex(x, y), 7), lib.fft.ihfft(x).real
+lib.fft.fft(wide, 360, norm='ortho').real, lib.fft.fft(wide, 131, norm='ortho').imag, lib.fft.hfft(lib.complex(x, y), 7), lib.fft.ihfft(x).real, lib.fft.rfft(wide[:14] - 9, 262)[::131].angle()
 lib.fft.fft2(z).real, lib.fft.ifft2(z, (2, 6)).real, lib.fft.irfft2(lib.fft.rfft2(z) ** 2, (3, 5)), lib.fft.irfftn(lib.fft.rfftn(z, dim=(2, 0))), lib.fft.ifftn(lib.fft.fftn(z) * v).real
 lib.fft.fftshift(z), lib.fft.ifftshift(z, 1), s * lib.fft.fftfreq(5, 0.1, dtype=s.dtype), s * lib.fft.rfftfreq(8, dtype=s.dtype)
 lib.stft(tall.t(), 8, 3, 4, v, return_complex=True).abs(), tall[:, 0].stft(6, 2, pad_mode='constant', normalized=True, onesided=False, return_complex=False)

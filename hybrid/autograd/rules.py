@@ -243,6 +243,10 @@ def _quickly(
     entry: OperationRecord, saved: dict[str, Saved], gradient: Tensor, wanted: Sequence[bool]
 ) -> list[Part | None] | None:
     """The same gradients with less work in Python, for host tensors off the tape."""
+    if entry.name == "reshape":
+        return [apply("reshape", gradient, shape=entry.types[0].shape)]
+    if entry.name == "add" and entry.types[0] == entry.types[1]:
+        return [gradient if needed else None for needed in wanted]
     if entry.name == "concat" and dispatch.on_host(gradient):
         pieces = parts.cut(gradient, entry.attrs["axis"], entry.attrs["starts"], entry.types)
         return [piece if needed else None for piece, needed in zip(pieces, wanted, strict=True)]

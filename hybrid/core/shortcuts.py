@@ -106,7 +106,7 @@ def _count(signature: Any, function: Callable[..., Any], arguments: Sequence[Any
     _calls[signature] = count = _calls.get(signature, 0) + 1
     if count >= CALLS_BEFORE:
         _shortcuts[signature] = None
-        with contextlib.suppress(Error, TypeError, AttributeError):  # the call itself reports a true error
+        with contextlib.suppress(Exception):  # the call itself reports a true error
             _shortcuts[signature] = Shortcut(function, [*map(_kept, (*arguments, *options.values()))], tuple(options))
 
 

@@ -6,7 +6,7 @@ from typing import Any
 
 import torchvision
 
-from hybrid.vision.calls import pass_on_seed, taking_ours
+from hybrid.vision.calls import pass_on_seed, subclass, taking_ours
 from hybrid.vision.transforms import functional as functional
 
 # These only hand a sample to other transforms, which may be the script's own.
@@ -22,7 +22,7 @@ def _adapted(kind: Any) -> Any:
         pass_on_seed()
         return apply(self, *args, **options)
 
-    return type(kind.__name__, (kind,), {"__call__": call, "__module__": __name__, "__doc__": kind.__doc__})
+    return subclass(kind, call, __name__)
 
 
 globals().update(
