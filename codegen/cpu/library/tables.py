@@ -12,6 +12,7 @@ from hybrid.codegen.cpu.library.processors import needed_by
 from hybrid.codegen.cpu.library.writing import Module, Symbol, Word, encoded
 from hybrid.codegen.cpu.targets import EXTENSIONS, Target
 from hybrid.ir.base.dtypes import DTYPES, string
+from hybrid.ir.base.sizes import Size, as_atom
 from hybrid.ir.base.types import OWN_DIM_PREFIX
 from hybrid.ir.graph.nodes import Port
 
@@ -159,7 +160,7 @@ class Tables:
             TYPES.index(port.dtype) + 1 | len(port.shape) << 32,
             module.words(size if isinstance(size, int) else -1 for size in port.shape),
             module.text(port.name),
-            module.words(0 if isinstance(size, int) else module.text(str(size)) for size in port.shape),
+            module.words(0 if isinstance(size, int) else module.text(_spelled(size)) for size in port.shape),
             port.dtype.itemsize,
             module.text(f"{role} {port.name!r}: expected {port.dtype}{list(port.shape)}"),
         ]
@@ -193,6 +194,11 @@ class Tables:
         shown = [name for name in dims if not name.startswith(OWN_DIM_PREFIX) or name in message]
         labels = (self._module.text(f"{', ' if n else ', with '}{name}=") for n, name in enumerate(shown))
         return [self._module.text(message), *_joined(list(zip(labels, map(dims.__getitem__, shown), strict=True))), 0]
+
+
+def _spelled(size: Size) -> str:
+    """A dimension's name as it is, without the quotes that an odd one gets in a formula."""
+    return str(atom.args[0] if (atom := as_atom(size)) and atom.kind == "dim" else size)
 
 
 def _state(state: State) -> list[Word]:
