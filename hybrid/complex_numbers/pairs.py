@@ -75,6 +75,9 @@ class ComplexTensor:
     def __len__(self) -> int:
         return len(self.real)
 
+    def __bool__(self) -> bool:
+        return bool(self.item())
+
     def __iter__(self) -> Iterator[ComplexTensor]:
         return map(ComplexTensor, self.real, self.imag)
 

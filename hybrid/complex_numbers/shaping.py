@@ -38,6 +38,8 @@ def to(input: Any, *targets: Any, dtype: Any = None, device: Any = None, **optio
             dtype, device = (dtype, target) if isinstance(target, str | Device) else (target, device)
     if dtype is not None and not isinstance(dtype, ComplexType):
         raise DTypeError(f"a complex tensor as {dtype} would lose its imaginary part; take its real, or its abs()")
+    if not isinstance(input, ComplexTensor):
+        options["copy"] = True  # or the real part would be the input itself
     return as_complex(input).each(lambda x: x.to(dtype=dtype.part if dtype else None, device=device, **options))
 
 

@@ -69,7 +69,7 @@ def explaining(function: Callable[..., Any], name: str) -> Callable[..., Any]:
         except (AttributeError, TypeError) as error:
             if count and len(args) == count and is_number(args[1]) and not options:
                 return function(args[0], *args[2:], **{factor: args[1]})
-            if is_complex([*args, *options.values()]):
+            if function.__module__.startswith("hybrid.ops.") and is_complex([*args, *options.values()]):
                 return with_complex(name, *args, **options)
             if not isinstance(error, Error):
                 _check_fit(name, inspect.signature(function), args, options)

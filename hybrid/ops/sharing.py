@@ -27,8 +27,8 @@ def share_memory_(input: Tensor) -> Tensor:
     if is_shared(input):
         return input
     whole = dispatch.over(storage := input._storage, storage.type)
-    if gpu_tensors.holds(input) or storage.lent:
-        raise UnsupportedError("share_memory_ takes a tensor on the CPU that shares no memory with an array; clone it")
+    if gpu_tensors.holds(input):
+        raise UnsupportedError("share_memory_ takes a tensor on the CPU")
     elements = dispatch.array_of(whole)
     storage.before_write()
     _place(storage, heap.Arena(max(elements.nbytes, 1)), type(input))

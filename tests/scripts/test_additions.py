@@ -50,9 +50,12 @@ def test_complex_tensors_refuse_what_they_lack():
     z = hy.from_numpy(array := np.array([1 + 2j], np.complex64))
     z *= 2
     assert array.tolist() == z.tolist() == [2 + 4j] and z.dtype is hy.complex64 and hy.is_complex(z)
+    (x := hy.ones(1)).to(hy.cfloat).mul_(2)
+    assert x.item() == 1
     for error, refused in (
         (hy.UnsupportedError, lambda: hy.sigmoid(z)),
         (hy.UnsupportedError, lambda: hy.zeros(1, dtype=hy.cfloat, requires_grad=True)),
+        (hy.ArgumentError, lambda: hy.linalg.norm(z[None], 2)),
         (hy.DTypeError, lambda: z.to(hy.float32)),
         (hy.ArgumentError, lambda: hy.view_as_real(z).zero_()),
         (hy.ArgumentError, lambda: hy.ones(2).view(hy.int32).zero_()),
