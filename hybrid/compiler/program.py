@@ -166,6 +166,10 @@ class Program:
         """Writes the graph, weights and state as one file, with machine code for the instruction sets in `targets`.
 
         By default a CPU program stores the code of its own `isa`. The file loads on any target either way.
+
+        >>> hy.compile(hy.neg, hy.ones(2)).save("model.hyb")
+        >>> hy.Program.load("model.hyb")([1.0, 2.0]).tolist()
+        [-1.0, -2.0]
         """
         from hybrid.runtime import saving
 
