@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from hybrid.codegen.cpu.driver.pool import Pool, Seat
+from hybrid.codegen.cpu.driver.layout import Pool, Seat
 from hybrid.codegen.cpu.targets import Target
 from hybrid.runtime.cpu import loader
 from hybrid.runtime.cpu.host import MAX_THREADS, host_target

@@ -11,9 +11,8 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from hybrid.codegen.cpu.driver.builtin import C_CONTIGUOUS, NEEDS_WORKSPACE, UNFIT, WRITEABLE, Frame
 from hybrid.codegen.cpu.driver.bytecode import Context, Image, Place, Status
-from hybrid.codegen.cpu.driver.translation import MAX_BUFFER_BYTES
+from hybrid.codegen.cpu.driver.layout import C_CONTIGUOUS, MAX_BUFFER_BYTES, NEEDS_WORKSPACE, UNFIT, WRITEABLE, Frame
 from hybrid.ir.base.dtypes import Array, as_dtype
 from hybrid.ir.base.errors import ArgumentError, Error, OutOfRangeError, ShapeError
 from hybrid.ir.base.types import condition_error

@@ -9,38 +9,11 @@ from enum import IntEnum
 from typing import NamedTuple
 
 from hybrid.codegen.cpu.driver.bytecode import LARGEST, Context, Status
+from hybrid.codegen.cpu.driver.layout import NEEDS_WORKSPACE, UNFIT, Frame, Signature
 from hybrid.codegen.cpu.llvm.emitter import Function, Value, Variable, module
 
-# Further statuses. Nothing has run after either.
-UNFIT = -1  # the inputs are not contiguous arrays of the right number, types and ranks
-NEEDS_WORKSPACE = -2
-
-C_CONTIGUOUS, WRITEABLE = 0x1, 0x400
 _ALIGNED_OUTPUT_BYTES = 1 << 15
 _RAISED = -3
-
-
-class Frame(IntEnum):
-    """What the builtin knows of a context. A `Signature` follows for each input, and then for each output."""
-
-    CONTEXT = 0
-    DIMS = 1  # room for the two arguments of `hybrid_run`
-    BUFFERS = 2
-    INPUTS = 3
-    OUTPUTS = 4
-    BUDGET = 5  # the cycles for which a call keeps the GIL; at 0 it returns before its first launch instead
-    ARRAY_TYPE = 6
-    ALLOCATORS = 7  # of small and of large outputs; they take a shape and a type
-    HEADER = 9
-
-
-class Signature(IntEnum):
-    DTYPE = 0
-    RANK = 1
-    FLAGS = 2  # that an input must have
-    SHAPE = 3  # an output's registers
-    BYTES = 4
-    LENGTH = 5
 
 
 class _Array(IntEnum):

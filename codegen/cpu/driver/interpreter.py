@@ -20,7 +20,8 @@ from typing import NamedTuple
 
 from hybrid.codegen.cpu.driver.bytecode import ARITHMETIC, LARGEST, MAX_ARGUMENTS, Context, Launch, Op, Status, Turn
 from hybrid.codegen.cpu.driver.float_mode import FloatMode
-from hybrid.codegen.cpu.driver.pool import Job, Pool, pool_functions, release, try_to_take
+from hybrid.codegen.cpu.driver.layout import Pool
+from hybrid.codegen.cpu.driver.pool import Job, pool_functions, release, try_to_take
 from hybrid.codegen.cpu.llvm.emitter import Function, Int, Operand, Value, Variable, module
 from hybrid.codegen.cpu.targets import Target
 

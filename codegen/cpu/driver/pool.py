@@ -7,45 +7,14 @@ A pool is an array of 64-bit words, all 0 at first but for `SPINS` and the syste
 
 from __future__ import annotations
 
-from enum import IntEnum
 from typing import NamedTuple
 
-from hybrid.codegen.cpu.driver.bytecode import MAX_ARGUMENTS
 from hybrid.codegen.cpu.driver.float_mode import FloatMode
+from hybrid.codegen.cpu.driver.layout import Pool, Seat
 from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, Variable
 from hybrid.codegen.cpu.targets import Target
 
 _SPINS_PER_YIELD = 512
-
-
-class Pool(IntEnum):
-    """Words that different threads write are a cache line or two apart."""
-
-    SPINS = 0  # after which an idle worker sleeps
-    YIELD = 1  # void (void): gives up the core
-    NEW_LOCK = 2  # void *(void): a lock that any thread may release
-    ACQUIRE = 3  # int (void *lock, int wait), where wait is 1
-    RELEASE = 4  # void (void *lock)
-    START_THREAD = 5  # void (void (*function)(void *), void *argument)
-    WORKERS = 6
-    STOPPING = 7  # once it is set, a worker that is awake returns
-    TAKEN = 16
-    UNFINISHED = 32
-    JOB = 48
-    ARGUMENTS = 57
-    SEATS = 64 + MAX_ARGUMENTS
-
-
-class Seat(IntEnum):
-    """One for each thread; the caller has the first."""
-
-    RANGE = 0  # the next task in the low half, and the end in the high half
-    ASLEEP = 1
-    LOCK = 2
-    POOL = 3
-    NUMBER = 4
-    OWNER = 5  # from here on, for whoever starts the thread
-    LENGTH = 16
 
 
 class Job(NamedTuple):

@@ -27,6 +27,7 @@ from hybrid.codegen.cpu.driver.bytecode import (
     Status,
     is_late,
 )
+from hybrid.codegen.cpu.driver.layout import MAX_BUFFER_BYTES
 from hybrid.codegen.cpu.schedules.openings import Opening
 from hybrid.codegen.cpu.schedules.schedule import SCRATCH_HEADER, Schedule, padded
 from hybrid.ir.base.errors import UnsupportedError
@@ -35,8 +36,6 @@ from hybrid.ir.base.types import Condition
 from hybrid.ir.graph.nodes import Node
 from hybrid.ir.plan.buffers import overwritten
 from hybrid.ir.plan.steps import Assign, Branch, Check, Entry, HostCall, Loop, Plan, ReadSize, Step, buffers_of
-
-MAX_BUFFER_BYTES = 1 << 46
 
 _CYCLES_PER_THREAD = 4_000  # less work than this does not repay handing it over
 _CYCLES_PER_TASK = 40_000

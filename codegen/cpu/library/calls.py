@@ -6,8 +6,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from hybrid.codegen.cpu.driver.bytecode import LARGEST, Context, Status
+from hybrid.codegen.cpu.driver.layout import MAX_BUFFER_BYTES
 from hybrid.codegen.cpu.driver.pool import atomic
-from hybrid.codegen.cpu.driver.translation import MAX_BUFFER_BYTES
 from hybrid.codegen.cpu.library.tables import (
     TYPES,
     ZEROS,

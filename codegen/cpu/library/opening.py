@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 from hybrid.codegen.cpu.driver.bytecode import Context
-from hybrid.codegen.cpu.driver.pool import Pool, Seat, atomic, seat_of
+from hybrid.codegen.cpu.driver.layout import Pool, Seat
+from hybrid.codegen.cpu.driver.pool import atomic, seat_of
 from hybrid.codegen.cpu.library.processors import FEATURES
 from hybrid.codegen.cpu.library.systems import System
 from hybrid.codegen.cpu.library.tables import Layout, Model, Own, Piece, StateField, Tables, VariantField

@@ -5,7 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from typing import Literal
 
-from hybrid.codegen.cpu.driver.pool import Seat
+from hybrid.codegen.cpu.driver.layout import Seat
 from hybrid.codegen.cpu.library import processors
 from hybrid.codegen.cpu.library.writing import Body, Module, Part, Symbol
 from hybrid.codegen.cpu.llvm.emitter import Value, Variable
