@@ -10,7 +10,7 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from hybrid.codegen.cpu.driver.layout import Pool, Seat
+from hybrid.codegen.cpu.driver.layout import LINUX_FUNCTIONS, Pool, Seat
 from hybrid.codegen.cpu.targets import Target
 from hybrid.runtime.cpu import loader
 from hybrid.runtime.cpu.host import MAX_THREADS, host_target
@@ -72,6 +72,8 @@ def _start() -> Native:
         Pool.RELEASE: ctypes.pythonapi.PyThread_release_lock,
         Pool.START_THREAD: ctypes.pythonapi.PyThread_start_new_thread,
     }
+    if sys.platform == "linux":
+        system |= {position: getattr(ctypes.CDLL(None), name) for position, name in LINUX_FUNCTIONS.items()}
     for position, function in system.items():
         words[position] = ctypes.cast(function, ctypes.c_void_p).value or 0
     words[Pool.SPINS] = _spins_for(_SPIN_SECONDS, ctypes.addressof(words))

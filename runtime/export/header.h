@@ -23,7 +23,7 @@ extern "C" {
 typedef enum hybrid_status {
     HYBRID_OK = 0,
     HYBRID_BAD_ARGUMENT = 1, /* a NULL pointer, or a wrong count */
-    HYBRID_BAD_TYPE = 2,     /* an input has another element type than the model takes */
+    HYBRID_BAD_TYPE = 2,     /* an input has another element type than the model takes, or a bool is past 1 */
     HYBRID_BAD_SHAPE = 3,    /* sizes do not fit the model, each other, or the bytes that were given */
     HYBRID_BAD_INDEX = 4,    /* an index in the data, such as a token, is out of range */
     HYBRID_BAD_WEIGHTS = 5,  /* the weights file is missing, cut, damaged, or from another export */

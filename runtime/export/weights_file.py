@@ -15,7 +15,7 @@ import numpy as np
 from hybrid.codegen.cpu.library.opening import ROW_BYTES
 from hybrid.codegen.cpu.library.tables import Piece
 from hybrid.ir.base.dtypes import Array
-from hybrid.runtime.cpu.constants import Wanted
+from hybrid.runtime.cpu.constants import Wanted, length_of, pack_into
 
 MAGIC, VERSION = b"HYBRIDW\n", 1
 _HEADER = struct.Struct("<8sQQ32s8x")
@@ -33,11 +33,7 @@ class WeightsFile:
 
     def packed(self, wanted: Wanted) -> Piece:
         if wanted not in self._by_source:
-            weight, arrangement = wanted
-            if arrangement:
-                arrangement.pack(weight.read(), values := np.zeros(arrangement.length, weight.dtype))
-            else:
-                values = weight.read()
+            pack_into(values := np.zeros(length_of(wanted), wanted[0].dtype), wanted)
             self._by_source[wanted] = self.add(values)
         return self._by_source[wanted]
 

@@ -8,7 +8,7 @@ import pytest
 import hybrid as hy
 from tests.compiler.guarded import normal
 from tests.emulators import _found
-from tests.export.support import HERE, SANITIZED, STRICT, execute, link, on_linux, through_example
+from tests.export.support import HERE, SANITIZED, STRICT, Runner, execute, link, on_linux, through_example
 
 pytestmark = on_linux
 X = normal(2, 40)
@@ -129,3 +129,41 @@ def test_a_thread_that_cannot_start_is_an_error(layer):
     limited = ["bash", "-c", 'ulimit -s 8192 -v 100000; exec "$@"', "-"]
     said = through_example(layer[1], X, options=["--threads", 200], before=limited, code=1)
     assert "of 200 threads (status 8)" in said
+
+
+@pytest.mark.slow
+def test_a_bool_that_is_neither_0_nor_1_is_refused(tmp_path):
+    mask = np.ones(11, bool)
+    masks = [mask, *((mask * np.where(np.arange(11) == n, 2, 1)).astype(np.uint8).view(bool) for n in (0, 7, 10))]
+    results = Runner(tmp_path, [hy.compile(hy.sum, mask)]).run([(0, [each]) for each in masks])
+    assert [each.status for each in results] == ["OK", *["BAD_TYPE"] * 3] and results[0].outputs == [11]
+
+
+FOLLOWS_THE_CALLER = """#define _GNU_SOURCE
+#include <sched.h>
+#include <stdio.h>
+#include <unistd.h>
+#include "layer.h"
+int sched_getcpu(void) { return 1; }
+int sched_getaffinity(pid_t thread, size_t size, cpu_set_t *mask) {
+    CPU_ZERO(mask);
+    for (int cpu = 0; cpu < 3; cpu++) CPU_SET(cpu, mask);
+    return 0;
+}
+int sched_setaffinity(pid_t thread, size_t size, const cpu_set_t *mask) {
+    return printf("%d ", *(const int *)mask) < 0;
+}
+int main(void) {
+    layer_context *context;
+    int status = layer_open("layer.weights", 2, &context, NULL);
+    layer_close(context);
+    return status;
+}
+"""
+
+
+def test_a_worker_leaves_the_cpu_of_its_caller_and_gets_its_own_cpus_back(layer, tmp_path):
+    folder = layer[1].parent
+    (tmp_path / "main.c").write_text(FOLLOWS_THE_CALLER)
+    masks = execute(link(tmp_path, f"-I{folder}", "main.c", folder / "liblayer.a"), cwd=folder).stdout.split()
+    assert masks[:2] == ["5", "7"] and masks[-1] == "7"

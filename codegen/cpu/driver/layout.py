@@ -49,11 +49,21 @@ class Pool(IntEnum):
     START_THREAD = 5  # void (void (*function)(void *), void *argument)
     WORKERS = 6
     STOPPING = 7  # once it is set, a worker that is awake returns
+    CURRENT_CPU = 8  # these three are `LINUX_FUNCTIONS`, and null on other systems
+    GET_AFFINITY = 9
+    SET_AFFINITY = 10
     TAKEN = 16
     UNFINISHED = 32
     JOB = 48
     ARGUMENTS = 57
     SEATS = 64 + MAX_ARGUMENTS
+
+
+LINUX_FUNCTIONS = {
+    Pool.CURRENT_CPU: "sched_getcpu",
+    Pool.GET_AFFINITY: "sched_getaffinity",
+    Pool.SET_AFFINITY: "sched_setaffinity",
+}
 
 
 class Seat(IntEnum):
@@ -64,5 +74,6 @@ class Seat(IntEnum):
     LOCK = 2
     POOL = 3
     NUMBER = 4
-    OWNER = 5  # from here on, for whoever starts the thread
+    CALLERS_CPU = 5  # when it last started or woke this worker
+    OWNER = 6  # from here on, for whoever starts the thread
     LENGTH = 16

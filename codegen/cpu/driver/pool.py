@@ -7,6 +7,8 @@ A pool is an array of 64-bit words, all 0 at first but for `SPINS` and the syste
 
 from __future__ import annotations
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from hybrid.codegen.cpu.driver.float_mode import FloatMode
@@ -15,6 +17,7 @@ from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, Variable
 from hybrid.codegen.cpu.targets import Target
 
 _SPINS_PER_YIELD = 512
+_MASK_WORDS = 16  # of Linux's cpu_set_t
 
 
 class Job(NamedTuple):
@@ -79,6 +82,39 @@ def _acquire(f: Function, pool: Value, lock: Value) -> None:
     f.call(f.get(pool, Pool.ACQUIRE, "ptr"), lock, f.constant(1, "i32"), result="i32")
 
 
+@contextmanager
+def rousing(f: Function, pool: Value, seat: Value) -> Iterator[None]:
+    """A block that starts or wakes a worker. Linux may put that on the caller's CPU, and keep it there a second."""
+    current_cpu = f.get(pool, Pool.CURRENT_CPU, "ptr")
+    with f.when(current_cpu.ne(0)):
+        f.put(seat, Seat.CALLERS_CPU, f.call(current_cpu, result="i32").convert("sext", "i64"))
+    yield
+    with f.when(current_cpu.ne(0)):  # so that a worker which is here can leave at once
+        f.call(f.get(pool, Pool.YIELD, "ptr"))
+
+
+def _leave_callers_cpu(f: Function, pool: Value, seat: Value) -> None:
+    """By forbidding it for a moment. The system refuses that if no other is allowed."""
+    with f.when((current_cpu := f.get(pool, Pool.CURRENT_CPU, "ptr")).ne(0)):
+        cpu, mask = f.call(current_cpu, result="i32").convert("zext", "i64"), f.stack("i64", _MASK_WORDS)
+
+        def affinity(function: Pool) -> Value:
+            failed: Value = f.call(
+                f.get(pool, function, "ptr"), f.constant(0, "i32"), 8 * _MASK_WORDS, mask, result="i32"
+            )
+            return failed.eq(0)
+
+        with (
+            f.when(cpu.eq(f.get(seat, Seat.CALLERS_CPU)) & (cpu < 64 * _MASK_WORDS)),
+            f.when(affinity(Pool.GET_AFFINITY)),
+        ):
+            allowed = f.get(mask, cpu >> 6)
+            f.put(mask, cpu >> 6, allowed & ~(f.constant(1, "i64") << (cpu & 63)))
+            with f.when(affinity(Pool.SET_AFFINITY)):
+                f.put(mask, cpu >> 6, allowed)
+                affinity(Pool.SET_AFFINITY)
+
+
 def _grow(target: Target) -> Function:
     """If a thread cannot start, the others take its tasks."""
     f = Function("pool_grow", ["ptr", "i64"], optimised=False)
@@ -88,7 +124,8 @@ def _grow(target: Target) -> Function:
         _acquire(f, pool, lock)
         for position, word in ((Seat.LOCK, lock), (Seat.POOL, pool), (Seat.NUMBER, number)):
             f.put(seat, position, word)
-        f.call(f.get(pool, Pool.START_THREAD, "ptr"), Value(f, "@pool_worker", "ptr"), seat)
+        with rousing(f, pool, seat):
+            f.call(f.get(pool, Pool.START_THREAD, "ptr"), Value(f, "@pool_worker", "ptr"), seat)
         f.put(pool, Pool.WORKERS, number)
     return f
 
@@ -106,7 +143,11 @@ def _share(target: Target) -> Function:
     f.do("fence seq_cst")  # a worker either sees its tasks, or is seen to be asleep
     for number in f.loop(1, job.threads):
         seat = seat_of(f, pool, number)
-        with f.when(_atomic_load(f, seat, Seat.ASLEEP).ne(0)), f.when(atomic(f, "xchg", seat, Seat.ASLEEP, 0).ne(0)):
+        with (
+            f.when(_atomic_load(f, seat, Seat.ASLEEP).ne(0)),
+            f.when(atomic(f, "xchg", seat, Seat.ASLEEP, 0).ne(0)),
+            rousing(f, pool, seat),
+        ):
             f.call(f.get(pool, Pool.RELEASE, "ptr"), f.get(seat, Seat.LOCK, "ptr"))
     f.call("pool_take_tasks", pool, 0)
     spins = f.variable(0)
@@ -152,6 +193,7 @@ def _worker(target: Target) -> Function:
     (seat,) = f.parameters
     pool, me, spins = f.get(seat, Seat.POOL, "ptr"), f.get(seat, Seat.NUMBER), f.variable(0)
     FloatMode(f, target).keep_denormals()  # a new thread inherits its parent's mode
+    _leave_callers_cpu(f, pool, seat)
     with f.repeat([spins]) as again:
         busy = _has_tasks(_atomic_load(f, seat, Seat.RANGE))
         with f.when(busy, [spins]):
@@ -166,6 +208,7 @@ def _worker(target: Target) -> Function:
                 waits.value = atomic(f, "xchg", seat, Seat.ASLEEP, 0).eq(0)
             with f.when(waits.value):
                 _acquire(f, pool, f.get(seat, Seat.LOCK, "ptr"))
+                _leave_callers_cpu(f, pool, seat)
             spins.value = f.constant(0, "i64")
         again.value = _atomic_load(f, pool, Pool.STOPPING).eq(0)
     return f

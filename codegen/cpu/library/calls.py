@@ -23,6 +23,7 @@ from hybrid.codegen.cpu.library.tables import (
 )
 from hybrid.codegen.cpu.library.writing import Body, Code, Extents, Module
 from hybrid.codegen.cpu.llvm.emitter import Int, Value, Variable
+from hybrid.ir.base.dtypes import bool_
 
 _EMPTY_BYTES = 128  # an input with no elements still gets an address that can be read
 
@@ -32,9 +33,9 @@ class Calls:
         self.module, self.model, self.tables, self.layout = module, model, tables, Layout(model)
 
     def write(self) -> None:
-        for write in (self._run, self._call, self._check_input, self._explain, self._state, self._questions):
+        running = self._run, self._call, self._check_input, self._check_bools, self._explain
+        for write in (*running, self._state, self._questions, self._string_number):
             write()
-        self._string_number()
 
     def _public(self, name: str, parameters: str, result: str = "i32") -> Body:
         return self.module.define(f"{self.model.name}_{name}", parameters, result)
@@ -147,6 +148,19 @@ class Calls:
         f.fail(f.compare("ugt", needed, MAX_BUFFER_BYTES), error, Code.BAD_SHAPE, *got, ", which is too large")
         f.fail(size.ne(needed), error, Code.BAD_SHAPE, *got, ", which takes ", needed, " bytes, and not ", size)
         f.fail(f.get(tensor, Tensor.DATA).eq(0) & (size > 0), error, Code.BAD_ARGUMENT, *got, " with NULL for data")
+        f.leave_unless_ok(f.call("bools.check", port, f.get(tensor, Tensor.DATA, "ptr"), size, error, result="i32"))
+
+    def _check_bools(self) -> None:
+        """Kernels rely on 0 and 1, and a mask in C often holds 255."""
+        f = self.module.define("bools.check", "ptr ptr i64 ptr", "i32", optimised=True)
+        port, data, size, error = f.parameters
+        with f.when(f.load(port, "i32").eq(TYPES.index(bool_) + 1)):
+            bits, whole = f.variable(0), size & -8
+            for start, stop, step, element in ((0, whole, 8, "i64"), (whole, size, 1, "i8")):
+                for offset in f.loop(start, stop, step, [bits]):
+                    bits.value |= f.load(f.at(data, offset, "i8"), element).convert("zext", "i64")
+            wrong, expected = (bits.value & ~0x0101010101010101).ne(0), f.get(port, PortField.DESCRIPTION, "ptr")
+            f.fail(wrong, error, Code.BAD_TYPE, expected, ", got a byte that is neither 0 nor 1")
 
     def _explain(self) -> None:
         """The error for a status of the driver."""
@@ -200,10 +214,12 @@ class Calls:
             _begin(f, context, error)
             absent = f.compare("uge", number, count)
             f.fail(absent, error, Code.BAD_ARGUMENT, f"the model has {count} states, so none has the number ", number)
-            expected = f.get(self._port(f, "state", number), PortField.DESCRIPTION, "ptr")
+            expected = f.get(port := self._port(f, "state", number), PortField.DESCRIPTION, "ptr")
             needed = f.get(f.get(f.address(states), number, "ptr"), StateField.BYTES)
             f.fail(size.ne(needed), error, Code.BAD_SHAPE, expected, ", which takes ", needed, " bytes, and not ", size)
             f.fail(data.eq(0) & (size > 0), error, Code.BAD_ARGUMENT, expected, ", got NULL for data")
+            if name == "set_state":
+                f.leave_unless_ok(f.call("bools.check", port, data, size, error, result="i32"))
             state = f.get(context, number * 2 + self.layout.states, "ptr")
             with _alone(f, context, error), f.when(size > 0):
                 f.copy(*((data, state) if name == "get_state" else (state, data)), size)
@@ -225,7 +241,8 @@ class Calls:
 
     def _string_number(self) -> None:
         """A binary search."""
-        f, count = self._public("string_number", "ptr", "i64"), len(self.model.strings)
+        count = len(self.model.strings)
+        f = self.module.define(f"{self.model.name}_string_number", "ptr", "i64", otherwise=count)
         (text,) = f.parameters
         low, high = f.variable(0), f.variable(count)
         with f.when(text.ne(0) & (high.value > 0), [low, high]), f.repeat([low, high]) as again:
@@ -236,8 +253,6 @@ class Calls:
                 f.leave(number)
             low.value, high.value = f.select(order > 0, middle + 1, low.value), f.select(order > 0, high.value, middle)
             again.value = low.value < high.value
-        with f.when(f.constant(1, "i1")):
-            f.leave(count)
 
 
 def _begin(f: Body, context: Value, error: Value) -> None:

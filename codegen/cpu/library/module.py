@@ -22,7 +22,7 @@ def library_text(model: Model, system: System) -> tuple[str, list[str]]:
         header, zeros = model.weights_header, f"[{model.weights_size - len(model.weights_header)} x i8]"
         value = f"{{[{len(header)} x i8], {zeros}}} {{{bytes_literal(header)}, {zeros} zeroinitializer}}"
         module.definitions.append(f"@{WEIGHTS.name} = private constant {value}, align {ROW_BYTES}")
-    elsewhere = dict.fromkeys(["pool_worker", *(name for each in model.variants for name in each.functions.values())])
-    declarations = [f"declare void @{name}()" for name in elsewhere]
+    kernels = dict.fromkeys(name for each in model.variants for name in each.functions.values())
+    declarations = [f"declare void @{name}()" for name in kernels]
     public = [f.name for f, _ in module.functions if "." not in f.name]
     return "\n".join([*module.definitions, *declarations, emitter.module(module.functions, 0)]), public

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from hybrid.codegen.cpu.driver.bytecode import Context
 from hybrid.codegen.cpu.driver.layout import Pool, Seat
-from hybrid.codegen.cpu.driver.pool import atomic, seat_of
+from hybrid.codegen.cpu.driver.pool import atomic, rousing, seat_of
 from hybrid.codegen.cpu.library.processors import FEATURES
 from hybrid.codegen.cpu.library.systems import System
 from hybrid.codegen.cpu.library.tables import Layout, Model, Own, Piece, StateField, Tables, VariantField
@@ -128,12 +128,9 @@ class Opening:
         pool = _new_room(f, context, Own.POOL, size := (threads * Seat.LENGTH + Pool.SEATS) * 8, error)
         f.call("memset", pool, f.i32(0), size, result="ptr")
         f.put(pool, Pool.SPINS, _SPINS)
-        for word, name in {
-            Pool.YIELD: "thread.yield",
-            Pool.ACQUIRE: "lock.acquire",
-            Pool.RELEASE: "lock.release",
-        }.items():
-            f.put(pool, word, f.address(Symbol(name)))
+        own = {Pool.YIELD: "thread.yield", Pool.ACQUIRE: "lock.acquire", Pool.RELEASE: "lock.release"}
+        for word, name in (own | dict(system.pool_functions)).items():
+            f.put(pool, word, f.function(name))
         f.put(f.get(context, Own.REGISTERS, "ptr"), Context.POOL, pool)
         f.put(context, Own.PROCESS, system.process(f))
         for number in f.loop(1, threads):
@@ -141,7 +138,8 @@ class Opening:
             with f.when((lock := system.new_lock(f, seat)).ne(0), [started]):
                 for word, value in {Seat.LOCK: lock, Seat.POOL: pool, Seat.NUMBER: number}.items():
                     f.put(seat, word, value)
-                started.value = system.start(f, Symbol("pool_worker"), seat)
+                with rousing(f, pool, seat):
+                    started.value = system.start(f, f.function("pool_worker"), seat)
                 with f.when(~started.value):
                     system.delete_lock(f, lock)
             f.fail(~started.value, error, Code.NO_THREAD, "the system gave only ", number, " of ", threads, " threads")

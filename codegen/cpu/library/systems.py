@@ -3,11 +3,12 @@
 from __future__ import annotations
 
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from typing import Literal
 
-from hybrid.codegen.cpu.driver.layout import Seat
+from hybrid.codegen.cpu.driver.layout import LINUX_FUNCTIONS, Pool, Seat
 from hybrid.codegen.cpu.library import processors
-from hybrid.codegen.cpu.library.writing import Body, Module, Part, Symbol
+from hybrid.codegen.cpu.library.writing import Body, Module, Part
 from hybrid.codegen.cpu.llvm.emitter import Value, Variable
 
 _THREAD, _SEMAPHORE = Seat.OWNER, Seat.OWNER + 1  # a sem_t takes four words
@@ -18,6 +19,7 @@ class System(ABC):
 
     container: Literal["elf", "coff", "macho"]
     give_way: str  # a function that lets another thread have the core
+    pool_functions: Mapping[Pool, str] = {}  # those that the pool calls as they are
     certain: tuple[str, ...] = ()  # extensions that all its CPUs have
     attributes = ""  # of every function
 
@@ -61,7 +63,7 @@ class System(ABC):
     def delete_lock(self, f: Body, lock: Value) -> None: ...
 
     @abstractmethod
-    def start(self, f: Body, function: Symbol, seat: Value) -> Value:
+    def start(self, f: Body, function: Value, seat: Value) -> Value:
         """Whether the thread has started."""
 
     @abstractmethod
@@ -95,9 +97,9 @@ class _Posix(System):
     def unmap(self, f: Body, address: Value, size: Value) -> None:
         f.call("munmap", address, size, result="i32")
 
-    def start(self, f: Body, function: Symbol, seat: Value) -> Value:
+    def start(self, f: Body, function: Value, seat: Value) -> Value:
         thread = f.at(seat, _THREAD, "i64")
-        return _widened(f.call("pthread_create", thread, f.null, f.address(function), seat, result="i32")).eq(0)
+        return _widened(f.call("pthread_create", thread, f.null, function, seat, result="i32")).eq(0)
 
     def join(self, f: Body, seat: Value) -> None:
         f.call("pthread_join", f.get(seat, _THREAD), f.null, result="i32")
@@ -105,6 +107,7 @@ class _Posix(System):
 
 class _Linux(_Posix):
     container, _errno, _open_flags = "elf", "__errno_location", 0o2000000 | 0o4000
+    pool_functions = LINUX_FUNCTIONS
     _MASK_WORDS, _MADV_HUGEPAGE, _HUGE_PAGE = 128, 14, 2 << 20
 
     def cores(self, f: Body) -> Value:
@@ -219,8 +222,8 @@ class _Windows(System):
     def delete_lock(self, f: Body, lock: Value) -> None:
         f.call("CloseHandle", lock, result="i32")
 
-    def start(self, f: Body, function: Symbol, seat: Value) -> Value:
-        thread: Value = f.call("CreateThread", f.null, 0, f.address(function), seat, f.i32(0), f.null, result="ptr")
+    def start(self, f: Body, function: Value, seat: Value) -> Value:
+        thread: Value = f.call("CreateThread", f.null, 0, function, seat, f.i32(0), f.null, result="ptr")
         f.put(seat, _THREAD, thread)
         return thread.ne(0)
 

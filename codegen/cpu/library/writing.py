@@ -78,10 +78,12 @@ class Module:
         """A list of the records' addresses."""
         return self.words([self.words(record) for record in records])
 
-    def define(self, name: str, parameters: str, result: str = "void", optimised: bool = False) -> Body:
-        """A function that returns 0, or nothing, unless it leaves earlier. Spaces part the parameters' types."""
+    def define(
+        self, name: str, parameters: str, result: str = "void", optimised: bool = False, otherwise: int = 0
+    ) -> Body:
+        """A function that returns `otherwise` unless it leaves earlier. Spaces part the parameters' types."""
         body = Body(self, name, parameters.split(), result, optimised)
-        self.functions.append((body, None if result == "void" else 0))
+        self.functions.append((body, None if result == "void" else otherwise))
         return body
 
 
@@ -103,6 +105,11 @@ class Body(Function):
     def address(self, of: Symbol | str) -> Value:
         """Of a symbol, or of a text."""
         return Value(self, f"@{(self.module.text(of) if isinstance(of, str) else of).name}", "ptr")
+
+    def function(self, name: str) -> Value:
+        """The address of one that this module need not define or call."""
+        self.declarations.setdefault(name, f"declare void @{name}()")
+        return self.address(Symbol(name))
 
     def i32(self, number: int) -> Value:
         return self.constant(number, "i32")
