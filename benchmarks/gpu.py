@@ -25,7 +25,7 @@ import hybrid as hy
 from benchmarks.inference import TOLERANCE, Engine, duration, header, row, started
 from benchmarks.workloads import GROUPS, files, prepare
 
-WORKLOADS = ["mlp.b256", "minilm.b1s128", "mobilenetv2.b1"]
+WORKLOADS = ["mlp.b256", "minilm.b1s16", "minilm.b1s128", "mobilenetv2.b1"]
 OURS, HALF, PEER = "hybrid:float32", "hybrid:float16", "onnxruntime"
 HALF_TOLERANCE = 5e-2
 

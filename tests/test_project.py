@@ -83,3 +83,6 @@ def test_an_installation_works_inside_and_outside_the_checkout(how, tmp_path):
     probe = "import hybrid as hy; print(hy.compile(hy.neg, [1.0])([2.0])[0], hy.__file__)"
     assert str(checkout if how == "editable" else site) in run(python, "-c", probe, cwd=work)
     assert run(python, "-c", probe, cwd=checkout).startswith(f"-2.0 {checkout}")
+    if how != "editable":
+        path = os.pathsep.join([paths["scripts"], os.environ["PATH"]])
+        run(python, "-P", ROOT / "tests" / "manual.py", checkout / "README.md", "Ways in and out", cwd=work, PATH=path)

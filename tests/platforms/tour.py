@@ -62,6 +62,24 @@ def narrow_types():
     return hy.compile(lambda x: (x.half() * 3).float(), x)(x)
 
 
+def products_of_bytes():
+    """These are exact, whichever instructions multiply them."""
+    rng = np.random.default_rng(0)
+    x, weights = rng.integers(0, 256, (9, 72), np.uint8), rng.integers(-128, 128, (72, 40), np.int8)
+    product = hy.compile(lambda x: x.int() @ hy.tensor(weights).int(), x)(x)
+    assert np.array_equal(product, x.astype(int) @ weights)
+    return product
+
+
+def a_depthwise_block():
+    """It is large enough to run a strip of the image at a time."""
+    hy.manual_seed(0)
+    depthwise = nn.Conv2d(96, 96, 3, padding=1, groups=96)
+    block = nn.Sequential(nn.Conv2d(16, 96, 1), nn.ReLU(), depthwise, nn.ReLU(), nn.Conv2d(96, 16, 1))
+    x = hy.randn(1, 16, 56, 56)
+    return hy.compile(block, x, threads=2)(x.numpy())
+
+
 def calls_from_threads():
     """Each thread also compiles, at the same time as the others."""
     program, batches = network(), [images(count) for count in range(1, 5)]
@@ -159,7 +177,8 @@ def text():
 
 PARTS = {
     "first": [
-        *(compiling, narrow_types, calls_from_threads, loops_and_the_c_library, a_bad_index),
+        *(compiling, narrow_types, products_of_bytes, a_depthwise_block),
+        *(calls_from_threads, loops_and_the_c_library, a_bad_index),
         *(saving, loading, a_file_from_elsewhere, an_onnx_file, training, text),
     ],
     "again": [loading, an_onnx_file, loops_and_the_c_library, text],
