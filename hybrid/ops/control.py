@@ -135,7 +135,7 @@ def loop(body: Body, carried: Tensors, count: Size | None = None, going: Any = T
 
 def _traced_loop(trace: Trace, body: Body, carried: Tensors, count: Size | None, test: Any) -> tuple[Tensors, Tensors]:
     """Traces the body again for as long as it changes sizes that were taken to stay."""
-    counter, types = trace.new_dim("turn"), [each._type for each in carried]
+    counter, types = trace.new_dim("i"), [each._type for each in carried]
     dims: tuple[str, ...] = ()
     while True:
         with (region := RegionTrace(trace, dim(counter))).active():
@@ -160,7 +160,7 @@ def _traced_loop(trace: Trace, body: Body, carried: Tensors, count: Size | None,
         parameters.insert(0, region.builder.parameter("going", TensorType(bool_, ())))
         carried = [_as_tensor(test), *carried]
     graph, captured = region.close(parameters, results, (counter, *dims))
-    turns = trace.new_dim("turns") if tested else None
+    turns = trace.new_dim("iterations") if tested else None
     attrs = {"body": graph, "carried": len(carried), "count": count, "counter": counter, "turns": turns, "dims": dims}
     node = trace.emit("while", (*map(dispatch.value_of, carried), *captured), attrs)
     outputs = _results(trace, node, "a loop", [*records, *map(dispatch.record_of, carried)])

@@ -76,7 +76,7 @@ def test_the_summary_uses_what_compiling_recorded(program, monkeypatch):
 def test_the_listings_place_each_kernel(program):
     text = inspect.plan(program)
     assert re.findall(r"= kernel (\d+)", text) == list(map(str, range(len(program.kernels))))
-    number = re.search(r"\nfor #\w+ while #test\d+:\n(?:  .*\n)*?    .* = kernel (\d+) matmul_add_erf", text)[1]
+    number = re.search(r"\nfor #i\d+ while #test\d+:\n(?:  .*\n)*?    .* = kernel (\d+) matmul_add_erf", text)[1]
     assert re.match(
         r".*inside `if #test\d+`, inside `for.*\n.*\n  %\d+\.\d+\.\d+ matmul", inspect.kernels(program, int(number))
     )
@@ -139,4 +139,4 @@ def test_the_report_nests_regions(graph, device, open_page, tmp_path):
     assert page.locator(".box.input .note, .box.output .note").all_text_contents().count("state") == 2
     assert not re.search("NaN|undefined|null", page.evaluate(ALL_TEXT))
     page.evaluate("chooseAndReveal(kernels.find((kernel) => kernel.module === 'even').box)")
-    assert "Ran 2 times, inside: for #" in page.locator("#details").inner_text()
+    assert "Ran 2 times, inside: for #i" in page.locator("#details").inner_text()

@@ -10,7 +10,7 @@ from hybrid import nn
 from hybrid.ir.base.text import quantity
 from hybrid.ir.plan.steps import Loop, entries, flattened
 from tests.inspection.models import Steered, steered_input
-from tests.inspection.pages import area, column, each, figures, lies_in, one, written
+from tests.inspection.pages import ALL_TEXT, area, column, each, figures, lies_in, one, title, written
 
 # For each text on the screen, its contrast with what lies behind it, as WCAG defines that.
 CONTRASTS = """() => {
@@ -144,9 +144,9 @@ def test_nothing_is_cut_off(open_page, mixed, width, height):
     assert not any(cut)
     code = area(page, "#code")
     assert code["width"] > min(550, width - 30) and code["height"] > 300
-    if width >= 1280:
+    if width > 900:
         assert code["bottom"] <= height and one(page, "html", "e.scrollHeight") == height
-    if width < 680:  # the details are far below, so a button leads there, and nothing else moves the page
+    if width < 900:  # the details are far below, so a button leads there, and nothing else moves the page
         page.locator(".box.op > .face").first.dispatch_event("click")
         assert page.evaluate("scrollY") == 0
         page.click("#to-details")
@@ -165,3 +165,11 @@ def test_all_text_has_contrast(open_page, looped, scheme):
         assert not query or each(page, ".box.found")
         contrasts += page.evaluate(CONTRASTS)
     assert len(contrasts) > 500 and min(contrasts)[0] >= 4.5, min(contrasts)
+
+
+@pytest.mark.slow
+def test_the_page_uses_no_private_words(open_page, looped):
+    page = open_page(looped[1])
+    text = re.sub(r"<code>.*?</code>", "", page.evaluate(ALL_TEXT)) + one(page, "header") + one(page, "#help")
+    assert "Why the kernel ends here" in text and title(page).startswith("Buffer")
+    assert not re.findall(r".{20}\b(?:anchors?|units?|turns?\d*|arena)\b", text)

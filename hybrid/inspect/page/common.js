@@ -43,9 +43,9 @@ const counted = (count, noun) => `${count.toLocaleString("en")} ${noun}${count =
 const shapeText = ({ shape }) => shape.join("×") || "scalar";
 const typeText = (value) => `${value.dtype} ${shapeText(value)}`;
 const lastParts = (path, count) => path.split(/\.(?!\d+(?:\.|$))/).slice(-count).join(".");
-const billions = (rate) => (rate / 1e9).toFixed(1);
+const billions = (rate) => (rate / 1e9).toFixed(rate < 1e9 ? 2 : 1);
 const figures = (pairs) => pairs.map(([name, value]) => html("div", {}, html("dt", {}, name), html("dd", {}, value)));
 const muted = (...parts) => html("div", { class: "muted" }, ...parts);
 const rowsOf = (rows) => html("table", {}, rows.map((cells) => html("tr", {}, cells.map((cell) => html("td", {}, cell)))));
 // A long name breaks between its parts.
-const breakable = (name) => name.split(/(?<=[./_])/).flatMap((part) => [part, html("wbr", {})]);
+const breakable = (name, breaks = /(?<=[./])/) => name.split(breaks).flatMap((part) => [part, html("wbr", {})]);

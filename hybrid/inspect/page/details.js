@@ -1,11 +1,13 @@
 // The panel about the chosen item, or about the whole model.
 
+const KINDS = { source: "given", view: "reshaping", pointwise: "elementwise", contraction: "products", assemble: "joining" };
+
 const heading = (text) => html("h3", {}, text);
 const section = (title, parts) => (parts.length ? [heading(title), parts] : []);
 const entry = (...parts) => html("div", { class: "entry" }, parts);
 
 function showDetails() {
-  redraw(byId("about"), html("h2", {}, breakable(chosen?.title ?? "The model")), about(chosen));
+  redraw(byId("about"), html("h2", {}, chosen?.kind === "module" ? breakable(chosen.title) : (chosen?.title ?? "The model")), about(chosen));
   byId("details").scrollTop = 0;
 }
 
@@ -28,7 +30,7 @@ function aboutModel() {
     section("Control flow", ports(summary.control)),
     section("Weights before packing", Object.entries(summary.encodings).map(([name, bytes]) => html("div", {}, `${quantity(bytes, "B")} of ${name}`))),
     heading("Operations in the model"),
-    rowsOf(Object.entries(summary.operations).map(([kind, operations]) => [muted(kind), counts(operations)])),
+    rowsOf(Object.entries(summary.operations).map(([kind, operations]) => [muted(KINDS[kind] ?? kind), counts(operations)])),
     section("Nodes before and after each compiler pass", passes.length ? [rowsOf(passes)] : []),
   ];
 }

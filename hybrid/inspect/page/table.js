@@ -5,7 +5,7 @@ const placeOf = (kernel) => kernel.module || kernel.source;
 // A column sorts by its `value`, which it also shows unless it has a `text`.
 const COLUMNS = [
   { key: "number", title: "#", value: (k) => k.kernel },
-  { key: "name", title: "Kernel", words: true, value: (k) => k.name, text: (k) => breakable(k.name) },
+  { key: "name", title: "Kernel", words: true, value: (k) => k.name, text: (k) => breakable(k.name, /(?<=_)/) },
   { key: "place", title: "Module", words: true, value: placeOf, text: (k) => breakable(placeOf(k)) },
   { key: "time", title: "Time", value: (k) => k.seconds, text: (k) => quantity(k.seconds, "s"), meter: (k) => k.seconds / longestSeconds },
   { key: "flops", title: "GFLOP/s", value: (k) => k.flops_per_second, text: (k) => billions(k.flops_per_second) },

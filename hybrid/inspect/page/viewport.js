@@ -30,7 +30,7 @@ function fitGraph(least = 0) {
 function centreOn(box) {
   const { width, height } = graphArea();
   const { x, y } = position(box);
-  const scale = clamp(width / boxes[0].width, 0.75, Math.max(view.scale, 1));
+  const scale = clamp(width / boxes[0].width, 0.66, Math.max(view.scale, 1));
   const whole = boxes[0].width * scale <= width + 1;
   const centre = whole ? boxes[0].width / 2 : x + box.width / 2;
   const left = Math.max(width / 2 - centre * scale, PADDING - x * scale); // a wide group's name is at its left
