@@ -10,8 +10,13 @@ from websockets.sync.client import connect
 
 # WebDriver's code points for the keys that type no character.
 _KEYS = {"Tab": "\ue004", "Enter": "\ue006", "Shift": "\ue008", "Escape": "\ue00c", "End": "\ue010", "Home": "\ue011"}
-_KEYS |= {"Control": "\ue009"}
-_KEYS |= {"ArrowLeft": "\ue012", "ArrowUp": "\ue013", "ArrowRight": "\ue014", "ArrowDown": "\ue015"}
+_KEYS |= {
+    "Control": "\ue009",
+    "ArrowLeft": "\ue012",
+    "ArrowUp": "\ue013",
+    "ArrowRight": "\ue014",
+    "ArrowDown": "\ue015",
+}
 
 
 @contextmanager
@@ -64,7 +69,7 @@ class Firefox:
         down, up = ([{"type": kind, "value": key} for key in keys] for kind in ("keyDown", "keyUp"))
         self.act({"type": "key", "id": "keys", "actions": [*down, *reversed(up)]})
 
-    def type(self, text):
+    def insert_text(self, text):
         for character in text:
             self.press(character)
 

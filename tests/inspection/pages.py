@@ -48,10 +48,8 @@ def area(page, selector):
 
 
 def lies_in(inner, outer):
-    return all(inner[low] >= outer[low] - 1 and inner[high] <= outer[high] + 1 for low, high in _SIDES)
-
-
-_SIDES = ("left", "right"), ("top", "bottom")
+    sides = ("left", "right"), ("top", "bottom")
+    return all(inner[low] >= outer[low] - 1 and inner[high] <= outer[high] + 1 for low, high in sides)
 
 
 def press(page, *keys):

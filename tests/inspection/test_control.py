@@ -14,7 +14,6 @@ from hybrid.ir.graph import graphviz
 from hybrid.ir.graph.builder import Builder, emit
 from hybrid.ir.graph.weights import Stored
 from hybrid.ir.passes import lowering
-from hybrid.runtime import pipeline
 from tests.inspection.models import Steered, steered_input
 from tests.inspection.pages import ALL_TEXT, FLAWS
 
@@ -65,7 +64,7 @@ def test_exports_hold_regions_results_and_state(graph):
 
 
 def test_the_summary_uses_what_compiling_recorded(program, monkeypatch):
-    monkeypatch.setattr(pipeline, "lower", None)
+    monkeypatch.setattr(lowering, "lower", None)
     result = inspect.summary(program)
     assert result.passes[0][1] == len(list(program._graph.all_nodes()))
     assert [text.split()[1] for text in result.control.values()] == ["loop", "branch", "branch", "is"]

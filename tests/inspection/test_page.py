@@ -101,9 +101,10 @@ def test_the_table_sorts_and_the_charts_lead_to_kernels(page, program):
     page.locator("#roofline").click(position={"x": 5, "y": 30})
     page.keyboard.press("Enter")  # on no mark
     page.locator("#roofline .mark").last.hover()
-    assert page.inner_text("#roofline-note").startswith(f"Kernel {np.argmin(seconds)}:") and each(page, ".roof.own")
+    pointed = int(re.match(r"Kernel (\d+):", page.inner_text("#roofline-note"))[1])
+    assert seconds[pointed] == min(seconds) and each(page, ".roof.own")
     page.locator("#roofline .mark").last.click()
-    assert each(page, "tr.chosen", "+e.dataset.kernel") == [np.argmin(seconds)]
+    assert each(page, "tr.chosen", "+e.dataset.kernel") == [pointed]
     page.get_by_role("tab", name="Memory").click()
     assert page.locator("#memory .mark").count() == len(program._executable.plan.lifetimes)
     page.locator("#memory .mark[data-id='buffer=t3']").click()

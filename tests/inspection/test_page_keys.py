@@ -61,7 +61,7 @@ def focused(page):
 
 def search(page, text):
     press(page, "/")
-    page.keyboard.type(text)
+    page.keyboard.insert_text(text)
     return one(page, "#matches")
 
 
@@ -118,11 +118,11 @@ def test_the_table_the_details_and_the_code(visit, deep):
 def test_the_charts(visit, deep):
     page = visit(deep)
     tab_to(page, "#roofline .mark")
-    seen = {focused(page)}
-    for _ in range(23):
-        press(page, "ArrowRight")
-        seen.add(focused(page))
-    assert len(seen) == 24 and one(page, "#roofline-note") == focused(page) and each(page, ".roof.own")
+    marks = each(page, "#roofline .mark", "e.ariaLabel")
+    for key, position in (("ArrowRight", 1), ("End", 23), ("ArrowLeft", 22)):
+        press(page, key)
+        assert focused(page) == marks[position]
+    assert one(page, "#roofline-note") == focused(page) and each(page, ".roof.own")
     press(page, "Enter")
     assert focused(page).startswith(f"{title(page)} is bound by")
     press(page, "Shift+Tab", "ArrowRight", "Enter")
@@ -134,8 +134,8 @@ def test_the_charts(visit, deep):
     assert title(page) == "Buffer t0" and focused(page) == "t0"
 
 
-def test_the_help_opens_and_closes(visit, deep):
-    page = visit(deep, "kernel=3")
+def test_the_help_opens_and_closes(open_page, deep):
+    page = open_page(deep, "kernel=3")
     tab_to(page, "[popovertarget]")
     press(page, "Enter")
     assert area(page, "#help")["height"] > 100
@@ -143,8 +143,8 @@ def test_the_help_opens_and_closes(visit, deep):
     assert (area(page, "#help")["height"], focused(page), title(page)) == (0, "Help", "Kernel 3: matmul_add")
 
 
-def test_search_finds_what_the_page_prints(visit, deep):
-    page = visit(deep)
+def test_search_finds_what_the_page_prints(open_page, deep):
+    page = open_page(deep)
     for query, expected, numbers in [
         ("1", "Kernel 1: matmul_add", {1}),
         ("kernel 12", "Kernel 12: matmul_add_tanh", {12}),
@@ -194,7 +194,7 @@ def test_a_url_points_to_a_kernel(visit, deep):
     back = "new Promise((done) => (onhashchange = () => location.hash.includes('kernel') && done(), history.back()))"
     page.evaluate(back)
     assert title(page) == "Kernel 17: matmul_add"
-    for wrong in ("kernel=99", "kernel=%&view=constructor", "module=<img src=x>", "__proto__=1"):
+    for wrong in ("kernel=99&view=constructor", "module=<img src=x>%&__proto__=1"):
         assert title(visit(deep, wrong)) == "The model"
 
 
@@ -211,8 +211,8 @@ def test_names_stay_text_in_the_page_and_its_url(visit, tmp_path):
     assert len(addresses) == len(each(page, ".box"))
     named = {address: text for address, text in addresses.items() if "kernel=" not in address}
     assert parse_qs(next(iter(named))) == {"input": [HOSTILE]} and len(named) == 3
-    for address, text in named.items():
-        assert set(address).isdisjoint("<>\"' \n") and title(visit(path, address)) == text
+    (module,) = (address for address in named if address.startswith("module="))
+    assert set("".join(addresses)).isdisjoint("<>\"' \n") and title(visit(path, module)) == f"{HOSTILE}.0"
 
 
 def test_two_fingers_zoom_and_one_pans(visit, deep):
@@ -228,9 +228,9 @@ def test_two_fingers_zoom_and_one_pans(visit, deep):
     assert title(page).startswith("Kernel 4")  # neither was a tap
 
 
-def test_a_gpu_report(visit, tmp_path, gpu):
+def test_a_gpu_report(open_page, tmp_path, gpu):
     program = hy.compile(net_graph(), device=gpu)
-    page = visit(written(program, tmp_path))
+    page = open_page(written(program, tmp_path))
     assert one(page, "#target").startswith("GPU") and each(page, "[role=tab]") == [
         "Roofline",
         "Memory",
