@@ -155,7 +155,7 @@ class LiveProductSchedule(Schedule):
         rectangles += [(len(self.kernel.expressions) + len(self.kernel.stores), band, panels.width)]
         strips = ceildiv(band, panels.rows) * self.strips.length(depth) * self.transposed
         return _Scratch(
-            padded(sum(count * Wanted.bytes_for(*sides, panels.row_bytes) for count, *sides in rectangles)),
+            padded(sum(count * Wanted.bytes_for(a, b, panels.row_bytes) for count, a, b in rectangles)),
             padded(strips * self.anchor.left.dtype.itemsize),
             padded(blocking.kept_sums * panels.row_bytes),
             padded(blocking.kept_panels * depth * panels.row_bytes),
@@ -195,10 +195,8 @@ class LiveProductSchedule(Schedule):
                         self._want_left(frame, next_band, wanted, number * panels.width, block_columns)
                         sums = f.select(several, number * blocking.rows + row - first.row, 0) * panels.width
                         packed = f.select(blocking.kept_panels > 1, number, 0) * blocking.depth * panels.width
-                        places = (
-                            opaque(f.at(*each, panels.element)) for each in ((at.panels, packed), (at.sums, sums))
-                        )
-                        self._multiply(frame, band._replace(panel=panel), wanted, left, *places)
+                        places = f.at(at.panels, packed, panels.element), f.at(at.sums, sums, panels.element)
+                        self._multiply(frame, band._replace(panel=panel), wanted, left, *map(opaque, places))
 
     def _spans(self, frame: Frame, cell: _Cell) -> tuple[Point, Span, Span, Span]:
         """The point of the cell's batch, and its rows, columns and depth."""
@@ -212,14 +210,14 @@ class LiveProductSchedule(Schedule):
         return origin.at_offset(anchor.batch, opaque(cell.batch)), rows, columns, depth
 
     def _is_last_pass(self, point: Point, depth: Span) -> Value:
-        return point.f.compare("sge", depth.first + depth.count, point.size(extent(depth.variable)))
+        return point.f.compare("sge", depth.first + depth.length, point.size(extent(depth.variable)))
 
     def _want_streams(self, frame: Frame, cell: _Cell, wanted: Wanted) -> None:
         """Those of the cell's own epilogue, row by row, so that each tile fetches at least what follows it."""
         f, (point, rows, columns, depth) = frame.origin.f, self._spans(frame, cell)
         streams = self.epilogue.streams(point)
         with f.when(self._is_last_pass(point, depth), [wanted.count]):
-            for row in f.loop(0, rows.count, carry=[wanted.count]):
+            for row in f.loop(0, rows.length, carry=[wanted.count]):
                 start = point.at({self.epilogue.row: rows.first + row, columns.variable: columns.first})
                 for number, (slot, offset, dtype) in enumerate(streams):
                     # An update in place reads and writes one buffer through two slots.
@@ -238,7 +236,7 @@ class LiveProductSchedule(Schedule):
         f, left, (point, rows, _, depth) = frame.origin.f, self.anchor.left, self._spans(frame, band)
         lines, along = (depth, rows) if self.transposed else (rows, depth)
         start, stop = (
-            lines.count * f.minimum(each, columns) // columns for each in (column, column + self.panels.width)
+            lines.length * f.minimum(each, columns) // columns for each in (column, column + self.panels.width)
         )
         stays_near = f.compare("sle", point.size(extent(*self.anchor.batch, self.row)), _FEW_ROWS)
         with f.when(~stays_near, [wanted.count]):
@@ -253,9 +251,9 @@ class LiveProductSchedule(Schedule):
         )
         if not self.transposed:
             return address, stride, stride * height
-        copies, length = panels >= _COPYING_PANELS, self.strips.length(depth.count)
+        copies, length = panels >= _COPYING_PANELS, self.strips.length(depth.length)
         with f.when(copies):
-            f.call(frame.helpers[-1], address, stride, rows.count, depth.count, strips)
+            f.call(frame.helpers[-1], address, stride, rows.length, depth.length, strips)
         return f.select(copies, strips, address), f.select(copies, height, stride), f.select(copies, length, height)
 
     def _multiply(
@@ -264,9 +262,9 @@ class LiveProductSchedule(Schedule):
         f, anchor, panels, element = frame.origin.f, self.anchor, self.panels, self.panels.element
         point, rows, columns, depth = self._spans(frame, cell)
         right, packs = packed, cell.unpacked
-        tile_function = panels.tile_for(frame.helpers[: len(panels.tiles)], columns.count)
+        tile_function = panels.tile_for(frame.helpers[: len(panels.tiles)], columns.length)
         if self._stride_in_place() is not None:
-            in_place = f.compare("eq", columns.count, panels.width)
+            in_place = f.compare("eq", columns.length, panels.width)
             corner = point.at({anchor.column: columns.first, anchor.depth: depth.first})
             right = f.select(in_place, corner.address(anchor.right.tag, anchor.right.offset, element)[0], right)
             tile_function, packs = (
@@ -275,20 +273,20 @@ class LiveProductSchedule(Schedule):
             )
         with f.when(packs):
             panels.pack(
-                point, anchor.right, anchor.depth, depth.first, depth.count, anchor.column, opaque(cell.panel), packed
+                point, anchor.right, anchor.depth, depth.first, depth.length, anchor.column, opaque(cell.panel), packed
             )
-        (start, stride, tile_stride), tiles = left, ceildiv(rows.count, panels.rows)
-        several = depth.count < point.size(extent(anchor.depth))
+        (start, stride, tile_stride), tiles = left, ceildiv(rows.length, panels.rows)
+        several = depth.length < point.size(extent(anchor.depth))
         for tile in f.loop(0, tiles):
             row = tile * panels.rows
             height, out = (
-                f.minimum(rows.count - row, panels.rows),
+                f.minimum(rows.length - row, panels.rows),
                 f.at(sums, f.select(several, row, 0) * panels.width, element),
             )
             operands = f.at(start, tile * tile_stride, element), stride, right
             f.call(
                 tile_function,
-                *FetchingCall(height, depth.count, *operands, out, cell.k, *wanted.share(tile, tiles)),
+                *FetchingCall(height, depth.length, *operands, out, cell.k, *wanted.share(tile, tiles)),
             )
             with f.when(self._is_last_pass(point, depth)):
                 self.epilogue.from_memory(point, *map(opaque, (rows.first + row, height, cell.panel, out)))

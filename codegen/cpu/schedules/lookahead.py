@@ -27,7 +27,7 @@ class Span(NamedTuple):
 
     variable: Atom
     first: Int
-    count: Int
+    length: Int
 
 
 def opaque(value: Any) -> Any:
@@ -56,8 +56,8 @@ class Wanted:
         f, itemsize = self.f, load.dtype.itemsize
         for across, along in ((one, other), (other, one)):
             if is_contiguous(load.offset, along.variable, CACHE_LINE // itemsize):
-                for line in f.loop(0, across.count, carry=[self.count]):
-                    for start in f.loop(0, along.count, self.piece_bytes // itemsize, [self.count]):
+                for line in f.loop(0, across.length, carry=[self.count]):
+                    for start in f.loop(0, along.length, self.piece_bytes // itemsize, [self.count]):
                         here = point.at({across.variable: across.first + line, along.variable: along.first + start})
                         self.append(here.address(load.tag, load.offset, memory_type(load.dtype))[0])
                 return
@@ -141,8 +141,10 @@ class FetchingTiles(NamedTuple):
                 for k in range(_STEPS_AHEAD, _STEPS_AHEAD + UNROLL) if self.transposed else ():
                     f.prefetch(f.at(call.left, left.value + step * k + rows - 1, element), level=1)
             position.value += pace
-            for k in range(UNROLL):
-                advance(k)
+            # On ARM, LLVM pairs the loads of neighbouring steps, which then takes more registers than there are.
+            rolled = self.target.arch == "aarch64" and len(sums) == 1 and not self.transposed
+            for k in f.loop(0, UNROLL, 1, carry) if rolled else range(UNROLL):
+                advance(0 if rolled else k)
         for _ in f.loop(grouped, call.depth, 1, carry):
             advance(0)
         return {cell: sum((way[cell].value for way in sums[1:]), sums[0][cell].value) for cell in cells}

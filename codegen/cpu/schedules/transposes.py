@@ -108,11 +108,11 @@ class TransposeSchedule(Schedule):
                         turned = turned_square(strip, load, writing, first_column, left(writing, first_column, lanes))
                         for row, column in enumerate(turned):
                             f.store(f.shuffle(column, column, range(width)), f.at(square, row * width, column.element))
-                    for row in _spread(f, left(reading, first_row, lanes), phases):
-                        here = vector.at({reading: first_row + row})
+                    for line in _spread(f, left(reading, first_row, lanes), phases):
+                        here = vector.at({reading: first_row + line})
                         for load, square in squares.items():
                             element = element_type(load.dtype)
-                            here.values[load] = f.load(f.at(square, row * width, element), element, width)
+                            here.values[load] = f.load(f.at(square, line * width, element), element, width)
                         here.store(self.kernel.stores)
                         for slot, offset, dtype in streams:
                             address, _ = here.address(slot, offset + _CHUNK, memory_type(dtype))
