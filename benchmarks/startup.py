@@ -9,6 +9,7 @@ from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
 import tempfile
@@ -57,12 +58,13 @@ def starts(workload: str, options: argparse.Namespace) -> tuple[Start, dict[str,
     prepare(options.models, workload)
     model, inputs = files(options.models, workload)
     with tempfile.TemporaryDirectory() as scratch:
-        saved, output = Path(scratch, "model.hyb"), Path(scratch, "result.npy")
+        saved, output, unused = (Path(scratch, name) for name in ("model.hyb", "result.npy", "unused"))
         environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", "HYBRID_CACHE_DIR": str(Path(scratch, "cache"))}
 
         def start(way: str) -> Start:
             command = [sys.executable, "-c", _SCRIPT.format(WAYS[way]), model, saved, inputs, options.threads, output]
-            empty = {"HYBRID_CACHE_DIR": str(Path(scratch, "none")), "HYBRID_CACHE_BYTES": "0"} if way == EMPTY else {}
+            empty = {"HYBRID_CACHE_DIR": str(unused)} if way == EMPTY else {}
+            shutil.rmtree(unused, ignore_errors=True)
             began = time.time()
             end, *kilobytes = subprocess.check_output(list(map(str, command)), env=environment | empty).split()
             return Start(float(end) - began, 1024 * sum(map(int, kilobytes)), np.load(output))

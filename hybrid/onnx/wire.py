@@ -178,7 +178,7 @@ def _run(buffer: Buffer, position: int, end: int, key: int) -> tuple[Array, int]
     return _packed_varints(octets[: starts[count]].tobytes())[1::2], position + int(starts[count])
 
 
-def _packed_varints(content: bytes) -> Array:
+def _packed_varints(content: bytes | memoryview) -> Array:
     octets = np.frombuffer(content, np.uint8)
     lasts = np.flatnonzero(octets < 128)
     lengths = np.diff(lasts, prepend=-1)

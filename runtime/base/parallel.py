@@ -17,7 +17,7 @@ _THREADS = min(os.cpu_count() or 1, 4)  # more would only wait for memory
 
 def in_parallel(function: Callable[[T], R], items: Sequence[T], threads: int = _THREADS) -> list[R]:
     """The results in order. The caller's thread is one of those that work, and the first error ends all."""
-    pending, errors = deque(enumerate(items)), []
+    pending, errors = deque(enumerate(items)), list[BaseException]()
     results: list[Any] = [None] * len(items)
 
     def work() -> None:

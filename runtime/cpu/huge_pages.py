@@ -17,7 +17,7 @@ from pathlib import Path
 
 from hybrid.ir.base.dtypes import Array
 
-DELAY_SECONDS = 1.0  # a process that ends sooner would gain nothing
+_DELAY_SECONDS = 1.0  # a process that ends sooner would gain nothing
 _HUGE_BYTES = 2 << 20
 _STEP_BYTES = 32 * _HUGE_BYTES  # that are there twice for a moment
 _WANT_HUGE_PAGES, _MAY_MOVE_TO = 14, 3  # MADV_HUGEPAGE, and MREMAP_MAYMOVE | MREMAP_FIXED
@@ -27,15 +27,14 @@ _FAILED = ctypes.c_void_p(-1).value
 def promote_soon(mapping: Array, size: int) -> None:
     """The first `size` bytes of a file's read-only mapping, if that is still in use then."""
     if sys.platform == "linux" and size >= 2 * _HUGE_BYTES:
-        alive = weakref.ref(mapping)
-        timer = threading.Timer(DELAY_SECONDS, lambda: (held := alive()) is not None and _promote(held[:size]))
+        timer = threading.Timer(_DELAY_SECONDS, _promote, [weakref.ref(mapping), size])
         timer.daemon = True
         with suppress(RuntimeError):  # Python starts no thread once it has begun to exit
             timer.start()
 
 
-def _promote(block: Array) -> None:
-    if _would_gain(block):
+def _promote(mapping: weakref.ref[Array], size: int) -> None:
+    if (held := mapping()) is not None and _would_gain(block := held[:size]):
         start, end = block.ctypes.data, block.ctypes.data + block.nbytes
         end -= end % _HUGE_BYTES
         for first in range(start + -start % _HUGE_BYTES, end, _STEP_BYTES):

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import threading
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import onnx
@@ -265,7 +266,8 @@ def test_loads_that_race_with_each_other_and_with_a_writer_leave_nothing_wrong(t
 def test_weights_move_into_huge_pages_while_calls_run(tmp_path, folder, monkeypatch):
     write("onnx", 2, tmp_path, columns=1 << 19)
     start("onnx", tmp_path)
-    monkeypatch.setattr(huge_pages, "DELAY_SECONDS", 3600)
+    mover = mock.Mock()
+    monkeypatch.setattr(huge_pages.threading, "Timer", mover)
     monkeypatch.setattr(huge_pages, "_would_gain", lambda block: True)
     program = start("onnx", tmp_path)
     block = program._executable.runner.linked.blocks[0]
@@ -276,7 +278,8 @@ def test_weights_move_into_huge_pages_while_calls_run(tmp_path, folder, monkeypa
         return sum(end - start for start, end in spans)
 
     assert mapped_bytes() >= block.nbytes
-    (mover := threading.Thread(target=huge_pages._promote, args=[block])).start()
+    _, work, arguments = mover.call_args.args
+    (mover := threading.Thread(target=work, args=arguments)).start()
     while mover.is_alive():
         assert program(X)[1, -1] == 44
     assert scale_of(program) == 2 and mapped_bytes() < block.nbytes / 2
