@@ -35,13 +35,13 @@ class Source(NamedTuple):
     note: Any = None  # what the reader wants to know next time, before any options are
 
     def note_key(self) -> disk.Key:
-        return kept.key_of((self.files.model, self.reading), self.files.digests)
+        return disk.key_of((self.files.model, self.reading), self.files.digests)
 
     def key(self, options: Options) -> disk.Key:
         """The options are as they were given. What the machine adds to them counts too."""
         machine = host_target(options.isa), checked_threads(options.threads)
         name = self.files.model, self.reading, options._replace(threads=None), machine
-        return kept.key_of(name, self.files.digests)
+        return disk.key_of(name, self.files.digests)
 
 
 def source_of(path: PathLike, reading: object) -> Source:

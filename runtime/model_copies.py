@@ -31,7 +31,7 @@ def _file(model: str, location: str) -> str:
 
 
 def _key(model: str) -> disk.Key:
-    return disk.Key(model, "model", "1")
+    return disk.key_of(model, kind="model")
 
 
 def _stamp(path: str) -> tuple[int, ...]:
@@ -138,7 +138,7 @@ class Original:
             stream.write(bytes(-stream.tell() % mmap.PAGESIZE))
             start = stream.tell()
             with open(_file(self.model, location), "rb") as source:
-                if copied(source, stream) != digest:
+                if copied(source, stream, self._stamps[location][0]) != digest:
                     raise OSError("the file has changed")
             parts[location] = _Part(start, stream.tell() - start, digest)
         return pickle.dumps(parts)

@@ -4,12 +4,13 @@ from __future__ import annotations
 
 import os
 import weakref
-from collections.abc import Iterable, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Literal, overload
 
 from hybrid.ir.base.errors import ArgumentError, FormatError, UnsupportedError
+from hybrid.runtime.base.parallel import in_parallel
 from hybrid.runtime.model_copies import Original
 from hybrid.text.config import Config
 from hybrid.text.files.gguf_file import shard_names
@@ -52,10 +53,13 @@ def load(
     path = locate(source)
     files = _gguf_files(path) if device == "cpu" and path.is_file() else None
     opened = open_model(path, quantize=quantize, context=context)
-    with ThreadPoolExecutor(1, "hybrid-tokenizer") as beside:
-        tokenizer = beside.submit(_tokenizer_if_any, path, opened.metadata)
-        runner = _runner(opened.config, opened.weights, device, threads, isa, files)
-        return Model(opened.config, runner, tokenizer.result(), opened.stop_ids, device)
+    # The tokenizer's tables are made in Python while the weights are checked or packed, which needs no GIL.
+    jobs: list[Callable[[], Any]] = [
+        partial(_runner_maker(device, threads, isa, files), opened.config, opened.weights),
+        partial(_tokenizer_if_any, path, opened.metadata),
+    ]
+    runner, tokenizer = in_parallel(lambda job: job(), jobs, threads=2)
+    return Model(opened.config, runner, tokenizer, opened.stop_ids, device)
 
 
 def _gguf_files(path: Path) -> Original:
@@ -72,17 +76,17 @@ def _tokenizer_if_any(path: Path, metadata: dict[str, Any] | None) -> Tokenizer 
     return tokenizer_of(path, metadata) if present else None
 
 
-def _runner(
-    config: Config, weights: Weights, device: str, threads: int | None, isa: str | None, files: Original | None
-) -> Runner:
+def _runner_maker(
+    device: str, threads: int | None, isa: str | None, files: Original | None
+) -> Callable[[Config, Weights], Runner]:
     """Imported late, since each loads a large library."""
     if device == "gpu":
         from hybrid.text.gpu.runner import GpuRunner
 
-        return GpuRunner(config, weights)
+        return GpuRunner
     from hybrid.text.cpu.runner import CpuRunner
 
-    return CpuRunner(config, weights, threads=threads, isa=isa, files=files)
+    return partial(CpuRunner, threads=threads, isa=isa, files=files)
 
 
 class Model:

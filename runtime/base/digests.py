@@ -5,14 +5,14 @@ from __future__ import annotations
 import os
 from collections.abc import Callable, Iterator
 from functools import cache
-from typing import BinaryIO
+from typing import Any, BinaryIO
 
 from xxhash import xxh3_128
 
 from hybrid.ir.base import version
-from hybrid.runtime.base.parallel import in_parallel
+from hybrid.runtime.base.parallel import THREADS, in_parallel
 
-_PIECE_BYTES = 4 << 20  # that one thread takes
+_PIECES, _LEAST_PIECE_BYTES = 4, 2 << 20
 _BUFFER_BYTES = 256 << 10  # stays in the second cache
 _SOURCE_BYTES = 1 << 16
 _LOWER_PACKAGES = ("codegen", "ir", "runtime")
@@ -47,32 +47,36 @@ def _sources(folder: str) -> Iterator[str]:
 
 def memory_digest(content: memoryview) -> bytes:
     """The same as `file_digest` gives for these bytes."""
-    return _joined(lambda start: xxh3_128(content[start : start + _PIECE_BYTES]).digest(), len(content))
+    return _joined(lambda start, end: xxh3_128(content[start:end]).digest(), len(content))
 
 
 def file_digest(path: str) -> bytes:
     """The file is read, as a mapping of it would end the process if it shrank meanwhile."""
 
-    def piece(start: int) -> bytes:
-        digest, buffer, left = xxh3_128(), memoryview(bytearray(min(size, _BUFFER_BYTES))), _PIECE_BYTES
+    def piece(start: int, end: int) -> bytes:
         with open(path, "rb", buffering=0) as stream:
             stream.seek(start)
-            while count := stream.readinto(buffer[:left]):
-                digest.update(buffer[:count])
-                left -= count
-        return digest.digest()
+            return _streamed(stream, end - start, len)
 
-    return _joined(piece, size := os.path.getsize(path))
+    return _joined(piece, os.path.getsize(path))
 
 
-def copied(source: BinaryIO, destination: BinaryIO) -> bytes:
-    """The digest of what was written."""
-    pieces = []
-    while piece := source.read(_PIECE_BYTES):
-        destination.write(piece)
-        pieces.append(xxh3_128(piece).digest())
-    return xxh3_128(b"".join(pieces)).digest()
+def copied(source: BinaryIO, destination: BinaryIO, size: int) -> bytes:
+    """Copies up to `size` bytes, and gives their digest."""
+    return _joined(lambda start, end: _streamed(source, end - start, destination.write), size, threads=1)
 
 
-def _joined(piece: Callable[[int], bytes], size: int) -> bytes:
-    return xxh3_128(b"".join(in_parallel(piece, range(0, size, _PIECE_BYTES)))).digest()
+def _streamed(stream: Any, left: int, use: Callable[[memoryview], object]) -> bytes:
+    digest, buffer = xxh3_128(), memoryview(bytearray(min(left, _BUFFER_BYTES)))
+    while count := stream.readinto(buffer[:left]):
+        digest.update(buffer[:count])
+        use(buffer[:count])
+        left -= count
+    return digest.digest()
+
+
+def _joined(piece: Callable[[int, int], bytes], size: int, threads: int = THREADS) -> bytes:
+    """Pieces are few, since a thread waits for the GIL after each."""
+    step = max(-(-size // _PIECES), _LEAST_PIECE_BYTES)
+    digests = in_parallel(lambda start: piece(start, min(start + step, size)), range(0, size, step), threads)
+    return xxh3_128(b"".join(digests)).digest()

@@ -12,33 +12,33 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-_THREADS = min(os.cpu_count() or 1, 4)  # more would only wait for memory
+THREADS = min(os.cpu_count() or 1, 4)  # more would only wait for memory
 
 
-def in_parallel(function: Callable[[T], R], items: Sequence[T], threads: int = _THREADS) -> list[R]:
-    """The results in order. The caller's thread is one of those that work, and the first error ends all."""
-    pending, errors = deque(enumerate(items)), list[BaseException]()
+def in_parallel(function: Callable[[T], R], items: Sequence[T], threads: int = THREADS) -> list[R]:
+    """The results in order. The caller's thread takes the first item. An error ends all, and the first item's wins."""
+    pending, errors = deque(range(1, len(items))), dict[int, BaseException]()
     results: list[Any] = [None] * len(items)
 
-    def work() -> None:
-        try:
-            while not errors:
-                try:
-                    number, item = pending.popleft()
-                except IndexError:
-                    return
-                results[number] = function(item)
-        except BaseException as error:
-            errors.append(error)
+    def work(own: deque[int]) -> None:
+        while own or not errors:
+            try:
+                number = (own or pending).popleft()
+            except IndexError:
+                return
+            try:
+                results[number] = function(items[number])
+            except BaseException as error:
+                errors[number] = error
 
     helpers = []
     with suppress(RuntimeError):  # Python starts no thread once it has begun to exit
         for _ in range(min(threads, len(items)) - 1):
-            (helper := threading.Thread(target=work)).start()
+            (helper := threading.Thread(target=work, args=[deque()])).start()
             helpers.append(helper)
-    work()
+    work(deque([0] if items else []))
     for helper in helpers:
         helper.join()
     if errors:
-        raise errors[0]
+        raise errors[min(errors)]
     return results

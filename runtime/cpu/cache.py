@@ -16,10 +16,12 @@ from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple, TypeAlias
 
+import numpy as np
 from platformdirs import user_cache_path
 from xxhash import xxh3_128
 
 from hybrid.ir.base.errors import ArgumentError
+from hybrid.runtime.base.digests import source_digest
 from hybrid.runtime.base.files import replacing
 
 Kind: TypeAlias = Literal["o", "model", "program"]
@@ -54,6 +56,15 @@ class Entry(NamedTuple):
     payload: memoryview
 
 
+def key_of(name: object, content: object = None, kind: Kind = "program") -> Key:
+    """For an entry that any of our code may have shaped. Each installation has its own.
+
+    `name` says which one it is, and `content` what it was made from.
+    """
+    installation = os.path.dirname(__file__), sys.platform, sys.implementation.cache_tag, np.__version__
+    return Key(repr((name, installation)), kind, repr((content, source_digest(), object.__basicsize__)))
+
+
 def cache_folder() -> Path:
     return Path(os.environ.get("HYBRID_CACHE_DIR") or user_cache_path("hybrid", appauthor=False))
 
@@ -71,7 +82,7 @@ def read(key: Key) -> Entry | None:
             if not _is_private(status := os.fstat(stream.fileno())) or status.st_size < _END.size:
                 return None
             is_large = status.st_size >= _LARGE_BYTES
-            content = memoryview(mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) if is_large else stream.read())
+            content = memoryview(_mapped(stream.fileno()) if is_large else stream.read())
         length, checksum = _END.unpack(content[-_END.size :])
     except (OSError, ValueError, struct.error):
         return None
@@ -81,6 +92,13 @@ def read(key: Key) -> Entry | None:
     with suppress(OSError):
         os.utime(path)  # eviction goes by this
     return Entry(note, payload)
+
+
+def _mapped(descriptor: int) -> mmap.mmap:
+    mapping = mmap.mmap(descriptor, 0, access=mmap.ACCESS_READ)
+    with suppress(OSError, AttributeError):  # only Linux has these, which then hold what comes from the disk
+        mapping.madvise(mmap.MADV_HUGEPAGE)
+    return mapping
 
 
 def _is_private(file: os.stat_result) -> bool:

@@ -3,9 +3,7 @@
 from __future__ import annotations
 
 import math
-import os
 import pickle
-import sys
 from bisect import bisect
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, BinaryIO
@@ -16,7 +14,7 @@ from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.graph.ports import Port
 from hybrid.runtime.base.backend import Options
-from hybrid.runtime.base.digests import memory_digest, source_digest
+from hybrid.runtime.base.digests import memory_digest
 from hybrid.runtime.cpu import cache as disk
 from hybrid.runtime.cpu import loader
 from hybrid.runtime.cpu.huge_pages import promote_soon
@@ -26,15 +24,6 @@ from hybrid.runtime.cpu.runner import Linked, Runner
 
 if TYPE_CHECKING:
     from hybrid.ir.graph.nodes import Graph
-
-
-def key_of(name: object, content: object = None) -> disk.Key:
-    """`name` says which program it is, and `content` what it was made from. Each installation has its own entries."""
-    return disk.Key(
-        repr((name, os.path.dirname(__file__), sys.implementation.cache_tag, np.__version__, sys.platform)),
-        "program",
-        repr((content, source_digest(), object.__basicsize__)),
-    )
 
 
 def keep_blocks(key: disk.Key, blocks: Sequence[Array], details: Any = None) -> None:
@@ -88,7 +77,7 @@ def kept_runner(
     name: object, inputs: Sequence[Port], trace: Callable[[], Graph], target: Target, threads: int
 ) -> Runner:
     """For a graph that takes its weights as inputs. Only `name` and our own source may decide what `trace` gives."""
-    if found := find(key := key_of((name, inputs, target, threads))):
+    if found := find(key := disk.key_of((name, inputs, target, threads))):
         return Runner(found[0])
     from hybrid.runtime.cpu.backend import planned  # the compiler takes long to import
     from hybrid.runtime.cpu.executable import CpuExecutable

@@ -13,8 +13,9 @@ from hybrid.ir.base.pages import Pages
 from hybrid.ir.ops.panels import FORMATS, WIDTH
 from hybrid.runtime.base.parallel import in_parallel
 from hybrid.runtime.cpu import jit
+from hybrid.runtime.cpu.cache import key_of
 from hybrid.runtime.cpu.host import host_target, memory_bytes
-from hybrid.runtime.cpu.kept import find_blocks, keep_blocks, key_of
+from hybrid.runtime.cpu.kept import find_blocks, keep_blocks
 from hybrid.runtime.cpu.memory import aligned
 from hybrid.runtime.model_copies import Original
 from hybrid.text.files.stored import StoredTensor, Weights
