@@ -179,6 +179,8 @@ class Tensor(TensorBase):
         """The same elements, shared, with no history."""
         alias = dispatch.over(self._storage, self._type, self._step)
         alias._viewed = self._viewed
+        if (trace := active_trace.get()) and trace.stops:
+            trace.stops.note_detached(alias)
         return alias
 
     @property
@@ -194,6 +196,8 @@ class Tensor(TensorBase):
             return
         if (trace := active_trace.get()) and not trace.made(self._storage):
             trace.rebound.setdefault(self, self.detach())
+        for each in (self, other) if trace and trace.stops else ():
+            trace.stops.refuse(each, "an assignment to `data`")  # type: ignore[union-attr]
         self._stand_on(other)
 
     def backward(

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 from hybrid.autograd.sums import total_of, unbroadcast, zeros
 from hybrid.core import dispatch, tape
 from hybrid.core.fused import listed
+from hybrid.core.stops import active_stops
 from hybrid.ir.base.errors import AutogradError, ShapeError
 from hybrid.ir.base.types import TensorType, with_rank
 
@@ -179,6 +180,9 @@ class Function:
     @classmethod
     def apply(cls, *arguments: Any) -> Any:
         """Runs `forward` on these inputs, and records `backward` as its gradient."""
+        if (stops := active_stops()) and not cls.__module__.startswith("hybrid."):  # ours follow their forward
+            for each in filter(dispatch.is_tensor, arguments):
+                stops.refuse(each, f"the custom function {cls.__name__}")
         call = _Call(cls, arguments)
         with tape.recording(False):
             if cls.setup_context is None:

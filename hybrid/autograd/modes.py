@@ -8,17 +8,25 @@ import inspect
 from collections.abc import Callable, Generator
 from typing import Any
 
-from hybrid.core import tape
+from hybrid.core import stops, tape
 
 
 class _GradMode(tape.recording):
+    def __enter__(self) -> None:
+        self._block = stops.switch(self.enabled)
+        super().__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        stops.switch_back(self._block)
+
     def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
         if inspect.isgeneratorfunction(function):  # its body runs after the call has returned
             return functools.wraps(function)(lambda *args, **options: self._resumed(function(*args, **options)))
 
         @functools.wraps(function)
         def wrapped(*args: Any, **options: Any) -> Any:
-            with tape.recording(self.enabled):
+            with _GradMode(self.enabled):
                 return function(*args, **options)
 
         return wrapped
@@ -28,7 +36,7 @@ class _GradMode(tape.recording):
         with contextlib.closing(generator):
             while True:
                 try:
-                    with tape.recording(self.enabled):
+                    with _GradMode(self.enabled):
                         item = generator.send(sent)
                 except StopIteration as stop:
                     return stop.value
@@ -39,7 +47,7 @@ class set_grad_enabled:
     """Switches recording at once. As a `with` block, it switches back at the end."""
 
     def __init__(self, mode: bool) -> None:
-        self._before = tape.grad_mode.get()
+        self._before, self._block = tape.grad_mode.get(), stops.switch(mode, "set_grad_enabled(False)")
         tape.grad_mode.set(bool(mode))
 
     def __enter__(self) -> None:
@@ -47,6 +55,7 @@ class set_grad_enabled:
 
     def __exit__(self, *_: object) -> None:
         tape.grad_mode.set(self._before)
+        stops.switch_back(self._block)
 
 
 def inference_mode(mode: Any = True) -> Any:

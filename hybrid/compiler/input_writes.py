@@ -6,10 +6,12 @@ from collections.abc import Sequence
 
 from hybrid.ir.base.errors import TraceError
 from hybrid.ir.graph.nodes import Node, ancestors
+from hybrid.ir.graph.stops import unmarked
 
 
 def refuse_lost_writes(parameters: Sequence[Node], ends: Sequence[Node], results: Sequence[Node]) -> None:
-    for start, end in zip(parameters, ends, strict=True):
+    results = list(map(unmarked, results))
+    for start, end in zip(parameters, map(unmarked, ends), strict=True):
         if end is not start and end not in results:
             gathers = any(each in parameters and each is not start for each in ancestors([end]))
             if gathers or end not in ancestors(results):

@@ -17,12 +17,14 @@ from hybrid.compiler.stateful import Buffer, MoreState, StateTrace, Way, buffers
 from hybrid.compiler.witness import Witness
 from hybrid.core import dispatch, tape
 from hybrid.core.nests import Form, Nests, described, renamed
+from hybrid.core.stops import Stops
 from hybrid.core.torch_tensors import as_array, is_torch_model, is_torch_tensor
 from hybrid.ir.base.errors import ArgumentError, TraceError
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.interface import Interface
 from hybrid.ir.graph.nodes import Graph, bind_dims
 from hybrid.ir.graph.state import NEW, keeping
+from hybrid.ir.graph.stops import set_marks_aside
 from hybrid.ir.graph.verify import verify
 from hybrid.ops.creation import as_tensor
 
@@ -69,7 +71,7 @@ def trace(
         _, _, fixed = _recorded(function, dict(zip(names, example_types, strict=True)), output_names)
         if fixed.route != witness.route:
             raise TraceError("the function branches on the type of a dynamic size; ask isinstance(size, int) instead")
-    return replace(keeping(graph, first.initial_values()), members=first.members())
+    return set_marks_aside(replace(keeping(graph, first.initial_values()), members=first.members()))
 
 
 def _recorded(
@@ -98,6 +100,7 @@ def _runner(
     parameters = [first.builder.parameter(*pair) for pair in inputs.items()]
 
     def run(recorder: StateTrace) -> Graph:
+        stops = recorder.stops = Stops(recorder)
         with recorder.active(), tape.recording(False), recorder.standing_in():
             given = stand_ins(parameters)
             untouched = dict(zip(map(dispatch.value_of, given), parameters, strict=True))
@@ -112,6 +115,7 @@ def _runner(
             graph = recorder.builder.finish(
                 [*results, *state.values()], [*graph.output_names, *(NEW + x for x in state)]
             )
+        graph = stops.with_refusals(graph)
         nests = Nests({"kind": "dict", "keys": list(inputs), "items": list(inputs)}, form)
         return graph if form is None else replace(graph, interface=Interface(nests.as_metadata()))
 

@@ -23,6 +23,7 @@ from hybrid.ir.graph.nodes import Node, Origin, ancestors
 from hybrid.runtime.gpu.transfers import placed
 
 if TYPE_CHECKING:
+    from hybrid.core.stops import Stops
     from hybrid.nn.module import Module
     from hybrid.tensors import Tensor
 
@@ -72,6 +73,7 @@ class Trace:
 
     inference = True
     stands_for_eager = False  # whether the graph must make just the NumPy calls that eager mode would
+    stops: Stops | None = None  # of a trace whose graph may become a module
 
     def __init__(self) -> None:
         self.builder = Builder()

@@ -87,7 +87,7 @@ def value_of(tensor: Tensor) -> Any:
     """The tensor's present value: a node while a trace is active, and otherwise an array."""
     storage, trace = tensor._storage, active_trace.get()
     if trace:
-        return _node_of(tensor, trace)
+        return trace.stops.read(tensor, _node_of(tensor, trace)) if trace.stops else _node_of(tensor, trace)
     root = storage.data if storage.owner is None else settled(storage)
     if tensor._step is None:
         return root
@@ -262,6 +262,8 @@ def _view(source: Tensor, step: ViewStep, type: TensorType, value: Any) -> Tenso
     result._viewed = (root, storage.version + trace.epoch if trace else storage.version, value)
     if recording:
         result._base = (base, base._record)
+    if trace and trace.stops:
+        trace.stops.note_view(source, result)
     return result
 
 

@@ -145,6 +145,8 @@ def _store(target: Tensor, value: Tensor) -> None:
     if trace is None and gpu_tensors.holds(target):
         merged = _merged(dispatch.over(storage, storage.type), target, value)
         return gpu_tensors.overwrite(storage, dispatch.value_of(merged))
+    if trace and trace.stops:
+        trace.stops.note_write(target, value)
     if trace or (destination := dispatch.window_of(target)) is None:
         whole = dispatch.over(storage, storage.type)
         value, destination = _merged(whole, target, value), storage.data

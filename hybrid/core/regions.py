@@ -28,7 +28,7 @@ class RegionTrace(Trace):
         self._turn = turn
         self.outer, self.modules, self._module_paths = outer, outer.modules, outer._module_paths
         self.numbers, self.sizes_read = outer.numbers, dict(outer.sizes_read)
-        self._sent_to_gpu = outer._sent_to_gpu
+        self._sent_to_gpu, self.stops = outer._sent_to_gpu, outer.stops
         self.builder.rules, self._ranges = outer.builder.rules, Ranges(outer.ranges)
         self._fixed: dict[Node, bool] = {}
 

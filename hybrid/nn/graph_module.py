@@ -42,7 +42,7 @@ class GraphModule(Module):
             raise ArgumentError(f"expected a graph from hybrid.trace or hybrid.onnx.load, got {type(graph).__name__}")
         if graph.interface.string_ports:
             raise UnsupportedError(f"a module takes and gives tensors, but {graph.interface.string_ports} are strings")
-        self.__schedules = Schedules(graph)
+        self.__schedules = Schedules(graph.marked or graph)
         self.__parts: dict[str, Module] = {}
         named = {name for member in graph.members for name in member.names}
         states = {name: value for name, value in initial_state(graph).items() if name not in {*named, RANDOM_KEY}}
@@ -146,7 +146,7 @@ def _own_copy(array: Array) -> Tensor:
 
 def _unshared(node: Node, result: Tensor) -> Tensor:
     """As a program's, a result shares no memory with an input or a weight."""
-    while node.kind == "view":
+    while node.kind == "view" or node.op == "detach":
         node = node.inputs[0]
     return result.clone() if node.op in ("input", "constant") else result
 

@@ -5,9 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any, NamedTuple, NoReturn, TypeAlias, cast
 
-from hybrid.core import dispatch
+from hybrid.core import dispatch, tape
 from hybrid.core.capture import active_trace
 from hybrid.core.nests import nests_in
+from hybrid.core.stops import active_stops
 from hybrid.core.traced_size import as_size
 from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError, UnsupportedError
 from hybrid.ir.base.sizes import Atom, Size, as_atom, dim, substitute
@@ -84,9 +85,13 @@ def _ends(graph: Graph, path: str) -> tuple[Node, Node]:
 def _steps(graph: Graph, replaced: Collection[str]) -> list[Step]:
     cuts = {end: (path, start) for path in replaced for start, end in [_ends(graph, path)]}
     needed, steps = {*graph.results, *graph.defined.values()}, []
+    checks = (node for node in graph.nodes if node.op == "untrainable")
+    needed.update(node for node in checks if not any(is_below(node.origin.module, path) for path in replaced))
     for node in reversed(graph.nodes[len(graph.parameters) :]):
         if node in needed:
-            path, operands = (cuts[node][0], cuts[node][1:]) if node in cuts else (None, node.inputs)
+            path, operands = (
+                (cuts[node][0], cuts[node][1:]) if node in cuts else (None, node.inputs[node.op == "result_of" :])
+            )
             steps.append(Step(node, operands, list(set(operands) - needed), path))
             needed.update(operands)
     return steps[::-1]
@@ -165,6 +170,13 @@ class Replay:
             case "size_of":
                 dims[_atom(node.defines[0])] = as_size(operands[0])
                 return ()
+            case "detach":
+                return operands[0].detach()
+            case "result_of":
+                tensors, arguments = iter(operands), _sized(node.attrs["arguments"], dims)
+                return node.attrs["function"](*(next(tensors) if each is ... else each for each in arguments))
+            case "untrainable":
+                return _require_no_gradient(node, operands)
             case "if":
                 return self._branch(node, operands, dims)
             case "while":
@@ -198,6 +210,16 @@ class Replay:
             dims[_atom(turns)], stacks = stacks[-1]._type.shape[0] if stacks else 0, stacks[:-1]
         rows = cast(Several, node.type).parts[carried:]
         return [*last, *(stacks or [zeros(_sized(x.shape, dims), dtype=x.dtype) for x in rows])]
+
+
+def _require_no_gradient(node: Node, operands: Sequence[Tensor]) -> None:
+    if stops := active_stops():
+        stops.refuse(operands[0] if operands else None, node.attrs["cause"])
+    elif tape.grad_mode.get() and all(x.requires_grad for x in operands):
+        raise UnsupportedError(
+            f"{node.origin}: a graph does not hold the gradient of {node.attrs['cause']}; freeze the parameters that "
+            "lead to it, replace its module, or call this one under no_grad()"
+        )
 
 
 def _atom(name: str) -> Atom:

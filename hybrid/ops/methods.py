@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 from hybrid.core import devices, dispatch, misuse, mutation, tape
 from hybrid.core.capture import note_effect
 from hybrid.core.devices import DeviceLike
+from hybrid.core.stops import active_stops
 from hybrid.core.traced_size import as_shape
 from hybrid.ir.base.errors import AutogradError, ShapeError, UnsupportedError
 from hybrid.ir.base.sizes import minimum, product
@@ -117,6 +118,8 @@ def detach_(input: Tensor) -> Tensor:
     if input._base is not None and input.requires_grad:
         raise AutogradError("a view cannot be detached in place; use detach()")
     input._record = input._base = None
+    if stops := active_stops():
+        stops.note_detached(input)
     return input
 
 

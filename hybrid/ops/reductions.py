@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias, cast
 
 from hybrid.core import dispatch, fused, layout, tape
+from hybrid.core.stops import with_own_gradient
 from hybrid.core.traced_size import SizeLike, as_size
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import DType, bool_, float32, int64
@@ -113,6 +114,7 @@ def std(
     return converted(_power(variance, 0.5), input.dtype)
 
 
+@with_own_gradient
 def _power(x: Tensor, exponent: float) -> Tensor:
     """With a gradient of 0 at 0, where a root's slope is infinite."""
     guarded = x.requires_grad and exponent > 0

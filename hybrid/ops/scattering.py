@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from hybrid.core import dispatch
+from hybrid.core.stops import with_own_gradient
 from hybrid.ir.base.dtypes import bool_
 from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
 from hybrid.ir.base.types import broadcast_shapes, replaced
@@ -106,6 +107,7 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return where(mask, dispatch.apply("take", padded, shapes.view_as(_flat(mask).cumsum(0), mask), axis=0), x)
 
 
+@with_own_gradient
 def _extremes(base: Tensor, offsets: Tensor, values: Tensor, combine: str, original: Tensor) -> Tensor:
     """Equal extremes share the gradient. As in PyTorch, an original that equals one counts, though left out."""
     best = dispatch.apply("scatter", base.detach(), offsets, values.detach(), axis=0, combine=combine)
@@ -120,6 +122,7 @@ def _extremes(base: Tensor, offsets: Tensor, values: Tensor, combine: str, origi
     return best + index_add(moves(base, base == best), 0, offsets, moves(values, wins)) / ties.clamp(min=1)
 
 
+@with_own_gradient
 def _products(base: Tensor, offsets: Tensor, values: Tensor) -> Tensor:
     """The gradient comes from each factor's ratio to itself. That of a lone 0 is the product of the rest."""
     if not (base.requires_grad or values.requires_grad):

@@ -6,6 +6,7 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from hybrid.core import dispatch, fused, layout, tape
+from hybrid.core.stops import with_own_gradient
 from hybrid.ir.base.dtypes import float32
 from hybrid.ir.base.errors import AutogradError
 from hybrid.ops.promotion import Operand, converted, promoted
@@ -55,12 +56,16 @@ def elementwise(name: str, formula: Formula, *slopes: Formula | None) -> Callabl
     """A function of any operands, from a formula and slopes for tensors of one shape, in float32 or float64."""
     in_one_pass = fused.fused(fused.all_axes, order=layout.elementwise)(formula)
 
+    @with_own_gradient
+    def with_slopes(*wide: Tensor) -> Tensor:
+        with tape.recording(False):
+            result = in_one_pass(*wide)
+        return sloped(name, result, wide, *slopes)
+
     def function(*operands: Operand) -> Tensor:
         given = promoted(*operands, floating=True)
         wide = broadcast_tensors(*(converted(x, float32) if x.dtype.is_half else x for x in given))
-        with tape.recording(False):
-            result = in_one_pass(*wide)
-        return converted(sloped(name, result, wide, *slopes), given[0].dtype)
+        return converted(with_slopes(*wide), given[0].dtype)
 
     return function
 

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from hybrid.core import dispatch
+from hybrid.core.stops import with_own_gradient
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import Number
 from hybrid.ir.base.errors import ArgumentError, ShapeError
@@ -185,11 +186,13 @@ def _padded_to_pool(
     return pad(x, [(0, 0), (0, 0), *pads], fill)
 
 
+@with_own_gradient
 def window_max(x: Tensor, axes: tuple[int, ...]) -> Tensor:
     """Keeps the axes. As in PyTorch's pooling, the first of equal values takes the whole gradient."""
     return dispatch.apply("pooled_max", x, axes=axes) if x.requires_grad else x.amax(axes, True)
 
 
+@with_own_gradient
 def max_pool(
     x: Tensor, kernel: Sequence[int], strides: Sequence[int], pads: Pads, dilations: Sequence[int], ceil_mode: bool
 ) -> Tensor:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ctypes
 import weakref
 import zlib
 from collections.abc import Callable, Mapping, Sequence
@@ -12,8 +13,9 @@ from typing import Any, TypeAlias
 import numpy as np
 import torch
 
-from hybrid.core.torch_tensors import as_array
 from hybrid.ir.base.dtypes import Array
+from hybrid.ir.base.pages import paged_copy
+from hybrid.pytorch.values import dtype_of
 
 Runner: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 
@@ -31,48 +33,64 @@ def _stamp(weight: Any) -> tuple[int, int]:
     return -1 if weight.is_inference() else weight._version, weight.const_data_ptr()
 
 
-class Watch:
-    """Tells whether a weight still has the elements that it had.
+def _has_other_holders(weight: Any) -> bool:
+    """Whether anything else keeps its memory alive. The storage's own two owners are the tensor and Python's object."""
+    return bool(weight._use_count() > 1 or torch._C._storage_Use_Count(weight.untyped_storage()._cdata) > 2)
 
-    `_version` misses writes through `.data`. So the storage is also marked as copy-on-write, with no second owner:
-    PyTorch clears that mark whenever it hands out a pointer to write through. That leaves arrays that were made of it
-    earlier, for which some elements are compared. Memory that is not PyTorch's cannot be marked.
+
+class Watch:
+    """Tells whether a weight still has the elements that it had. A small one is compared whole.
+
+    `_version` misses writes through `.data` and those of fused optimizers. So the storage is marked as copy-on-write,
+    with no second owner: PyTorch clears that mark whenever it hands out a pointer to write through. An array that
+    already has the pointer writes unseen, so the mark counts only if nothing else holds the memory as it is set.
+    Memory that is not PyTorch's cannot be marked. Where the watch cannot see all, it compares a few elements.
     """
 
     def __init__(self, weight: Any) -> None:
-        self._writes = _writes.setdefault(weight.untyped_storage(), [0])
-        self.array = as_array(weight)
-        self._stamp, self._checksum = _stamp(weight), self._summed()
-        self._sample = self.array if self.array.nbytes <= _WHOLE_BYTES else _spread_over(self.array)
-        self._sampled, self._marked, self._seen = self._sample.tobytes(), False, 0
-        if self._sample is not self.array:
-            self._mark(weight)
+        self._storage = weight.untyped_storage()  # so that no other takes its address
+        self._writes, self._seen = _writes.setdefault(self._storage, [0]), 0
+        self._stamp, is_small = _stamp(weight), weight.nbytes <= _WHOLE_BYTES
+        self._marked = not is_small and self._mark(weight)
+        self._checksum = _summed(weight) if self._marked else 0
+        self._is_alone = self._marked and not _has_other_holders(weight)
+        self.sees_all = is_small or self._is_alone
+        self._sample = np.empty(0) if self._is_alone else _elements(weight) if is_small else _spread_over(weight)
+        self._sampled = self._sample.tobytes()
 
-    @property
-    def sees_all(self) -> bool:
-        return self._marked or self._sample is self.array
-
-    def _summed(self) -> int:
-        return zlib.crc32(np.ascontiguousarray(self.array).reshape(-1).view(np.uint8).data)
-
-    def _mark(self, weight: Any) -> None:
+    def _mark(self, weight: Any) -> bool:
         if not _is_marked(weight):
             self._writes[0] += 1
             with suppress(RuntimeError):  # the memory is another library's, or a file's
                 weight.detach()._lazy_clone()
-        self._marked, self._seen = _is_marked(weight), self._writes[0]
+        self._seen = self._writes[0]
+        return _is_marked(weight)
 
     def holds(self, weight: Any) -> bool:
         if _stamp(weight) != self._stamp or self._sample.tobytes() != self._sampled:
             return False
-        if self._marked and not (_is_marked(weight) and self._seen == self._writes[0]):
-            self._mark(weight)
-            return self._summed() == self._checksum  # most who ask for such a pointer only read
-        return True
+        if not self._marked or (_is_marked(weight) and self._seen == self._writes[0]):
+            return True
+        if self._is_alone and _has_other_holders(weight):
+            return False
+        return _summed(weight) == self._checksum and self._mark(weight)  # most who ask for such a pointer only read
 
 
-def _spread_over(array: Array) -> Array:
+def _elements(weight: Any) -> Array:
+    """Valid while the storage lives. `numpy()` would clear the mark, and count as a holder."""
+    span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
+    memory = (ctypes.c_byte * (span * weight.itemsize if weight.numel() else 0)).from_address(weight.const_data_ptr())
+    strides = [stride * weight.itemsize for stride in weight.stride()]
+    return np.ndarray(weight.shape, dtype_of(weight.dtype).numpy, memory, strides=strides)
+
+
+def _summed(weight: Any) -> int:
+    return zlib.crc32(np.ascontiguousarray(_elements(weight)).reshape(-1).view(np.uint8).data)
+
+
+def _spread_over(weight: Any) -> Array:
     """A view of a few elements."""
+    array = _elements(weight)
     counts = (_SAMPLES**2,) if array.ndim == 1 else (_SAMPLES, _SAMPLES, *[1] * (array.ndim - 2))
     steps = (-(-size // count) for size, count in zip(array.shape, counts, strict=True))
     return array[tuple(slice(step // 2, None, step) for step in steps)]
@@ -129,6 +147,6 @@ class Freezer:
         if model.steady < model.patience:
             return None
         watches = {number: each for number, each in enumerate(map(Watch, weights)) if each.sees_all or self._trusting}
-        runner = self._build({self._positions[number]: each.array for number, each in watches.items()})
+        runner = self._build({self._positions[number]: paged_copy(_elements(weights[number])) for number in watches})
         model.frozen = watches, runner
         return runner

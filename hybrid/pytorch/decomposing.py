@@ -48,6 +48,8 @@ def _runs_as_it_is(node: fx.Node, order: dict[fx.Node, int]) -> bool:
         return False
     if name_of(node.target) in _UPDATING_STATISTICS:
         return not (node.args[5] and node.args[3] is not None)
+    if name_of(node.target).endswith("dropout_.default") and not node.args[2]:  # it writes nothing in eval mode
+        return True
     if name_of(node.target) == "wrap_with_autocast":
         return not node.args[2]
     return not is_in_place(node.target) or _is_unseen(node, order)

@@ -19,9 +19,10 @@ from hybrid.ir.base.sizes import as_atom, evaluate, leaves
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.nodes import Graph, Port, bind_dims
 from hybrid.pytorch.assignments import Assignments
-from hybrid.pytorch.decomposing import runnable
 from hybrid.pytorch.examples import declared_types, described_arguments, type_of_example
-from hybrid.pytorch.importer import Edge, graph_of, imported
+from hybrid.pytorch.importer import Edge, graph_of, imported, prepared
+from hybrid.pytorch.small_sizes import Excluded, SmallSizes
+from hybrid.pytorch.stops import noting_custom_functions
 
 _ROOT = "model"
 
@@ -60,12 +61,13 @@ def _graph(
 ) -> Graph:
     flat, stand_ins = _Flat(call), tuple(_stand_in(each, dims) for each in types.values())
     axes = tuple({a: Dim.AUTO for a, n in enumerate(each.shape) if not isinstance(n, int)} for each in types.values())
-    with _exporting(flat):
-        exported = torch.export.export(flat, stand_ins, dynamic_shapes=(axes,) if dims else None, strict=False)
-        program = runnable(exported)
-    sources = [f"L['tensors'][{number}]" for number in range(len(types))]
-    edge = Edge(Nests(form, call.form), types, call.names, sources, _ROOT + ".")
-    return imported(program, edge.renamed(names), exported._guards_code)
+    with ExitStack() as stack:
+        with _exporting(flat):
+            exported = torch.export.export(flat, stand_ins, dynamic_shapes=(axes,) if dims else None, strict=False)
+            program = stack.enter_context(prepared(exported))
+        sources = [f"L['tensors'][{number}]" for number in range(len(types))]
+        edge = Edge(Nests(form, call.form), types, call.names, sources, _ROOT + ".")
+        return imported(program, edge.renamed(names), exported._guards_code, call.excluded)
 
 
 class _Call:
@@ -80,21 +82,27 @@ class _Call:
         self.form: Form = None  # of what it returned
         self.names: list[str] = []  # of the tensors in that
         self.changed: list[str] = []
+        self.excluded: list[Excluded] = []
 
     def __call__(self, tensors: Sequence[torch.Tensor]) -> tuple[torch.Tensor, ...]:
+        with (small := SmallSizes()).watching():
+            self.form, ports, self.changed = returned = self._run(tensors)
+        self.names, self.excluded = list(ports), small.excluded(tensors, lambda: self._run(tensors), returned)
+        return tuple(ports.values())
+
+    def _run(self, tensors: Sequence[torch.Tensor]) -> tuple[Form, dict[str, Any], list[str]]:
         before, ports = Assignments(self.module), dict[str, Any]()
         starts = [(each, each.clone()) for each in self.module.buffers() if self._times > 1]
         try:
             results = self._once(tensors, before)
-            self.changed = list(before.others())
+            changed = list(before.others())
             if self._times > 1:
                 for buffer, start in starts:
                     buffer.copy_(start)
                 results = results, self._once(tensors, before)
         finally:
             before.undo()
-        self.form, self.names = described(results, "", ports), list(ports)
-        return tuple(ports.values())
+        return described(results, "", ports), ports, changed
 
     def _once(self, tensors: Sequence[torch.Tensor], before: Assignments) -> Any:
         given = (each.clone() if self._times > 1 else each for each in tensors)
@@ -173,15 +181,20 @@ def _recurrent_shapes(x: torch.Tensor, given: Any, *settings: Any) -> tuple[torc
 
 @contextmanager
 def _exporting(model: torch.nn.Module) -> Iterator[None]:
-    """In eval mode, and with recurrent layers that do not fix the length of their sequences."""
+    """In eval mode, and with recurrent layers that do not fix the length of their sequences.
+
+    Gradients are on, or export would drop the model's own `no_grad` blocks, but no weight asks for one.
+    """
     modes = {module: module.training for module in model.modules()}
     with ExitStack() as stack:
+        for each in (each for each in model.parameters() if each.requires_grad):
+            stack.callback(each.requires_grad_(False).requires_grad_)
         for name in ("lstm", "gru", "rnn_tanh", "rnn_relu"):
             op = getattr(torch.ops.aten, name).input
             stack.enter_context(_patches._register_rnn_while_loop_decomposition(op, _recurrent_shapes))
         try:
             model.eval()
-            with torch.no_grad():
+            with torch.inference_mode(False), torch.enable_grad(), noting_custom_functions():
                 yield
         except Error:
             raise

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import Any, NamedTuple
 
@@ -17,21 +18,26 @@ from hybrid.compiler.input_writes import refuse_lost_writes
 from hybrid.core import dispatch, tape
 from hybrid.core.generator import new_key
 from hybrid.core.nests import Nests, described, renamed
+from hybrid.core.stops import Stops
 from hybrid.core.torch_tensors import as_array
 from hybrid.ir.base.errors import ArgumentError, ShapeError, TraceError, UnsupportedError
 from hybrid.ir.base.pages import paged_copy
-from hybrid.ir.base.sizes import Size, Sym, dim
+from hybrid.ir.base.sizes import Shape, Size, Sym, dim, maximum
+from hybrid.ir.base.text import without_folders
 from hybrid.ir.base.types import TensorType, require_at_least, require_equal
 from hybrid.ir.graph.interface import Interface
 from hybrid.ir.graph.members import Member, Role
 from hybrid.ir.graph.nodes import Graph, Origin, Port, bind_dims
 from hybrid.ir.graph.state import NEW, OLD, RANDOM_KEY, keeping
+from hybrid.ir.graph.stops import set_marks_aside
 from hybrid.ops.promotion import promoted
 from hybrid.pytorch import interpreter, sizes
 from hybrid.pytorch.decomposing import runnable
 from hybrid.pytorch.examples import declared_types, described_arguments, type_of_example
 from hybrid.pytorch.guards import require_guard
 from hybrid.pytorch.import_trace import ImportTrace
+from hybrid.pytorch.small_sizes import Excluded
+from hybrid.pytorch.stops import marked
 from hybrid.pytorch.values import Complex, constant, dtype_of
 from hybrid.tensors import Tensor
 
@@ -67,7 +73,15 @@ def graph_of(
 ) -> Graph:
     """Its dynamic axes stay dynamic. `dynamic` names some of them, and fixes the others at the examples' sizes."""
     edge = edge_of(program, args, kwargs, dynamic, input_names).renamed(output_names)
-    return imported(runnable(program), edge, program._guards_code)
+    with prepared(program) as ready:
+        return imported(ready, edge, program._guards_code)
+
+
+@contextmanager
+def prepared(program: ExportedProgram) -> Iterator[ExportedProgram]:
+    """One that the interpreter can run. It may be the program itself, which is as it was after the block."""
+    with marked(program.graph_module):
+        yield runnable(program)
 
 
 def edge_of(
@@ -144,8 +158,8 @@ def _own_types(examples: Mapping[str, Any]) -> dict[str, TensorType]:
     return {name: _typed(example, lambda size: names[size.node.expr]) for name, example in examples.items()}
 
 
-def imported(program: ExportedProgram, edge: Edge, guards: Sequence[str]) -> Graph:
-    """The graph of a program that is `runnable`."""
+def imported(program: ExportedProgram, edge: Edge, guards: Sequence[str], excluded: Sequence[Excluded] = ()) -> Graph:
+    """The graph of a program that is `prepared`."""
     interpreter.require_supported(program.graph_module, root=edge.root.rstrip("."))
     specs, examples, trace = program.graph_signature, _examples_in(program), ImportTrace()
     if strangers := {
@@ -155,7 +169,7 @@ def imported(program: ExportedProgram, edge: Edge, guards: Sequence[str]) -> Gra
     ports = [each.arg.name for each in specs.input_specs if each.kind is InputKind.USER_INPUT]
     ports = [name for name in ports if _is_port(examples[name])]
     with trace.active(), tape.recording(False), np.errstate(all="ignore"):
-        trace.origin = Origin()
+        trace.origin, trace.stops = Origin(), Stops(trace)
         parameters = [trace.builder.parameter(*pair) for pair in edge.inputs.items()]
         inputs, symbols = dict(zip(ports, stand_ins(parameters), strict=True)), sizes.Symbols()
         values = examples | {
@@ -166,6 +180,8 @@ def imported(program: ExportedProgram, edge: Edge, guards: Sequence[str]) -> Gra
         shapes = dict(zip(edge.sources, (x._type.shape for x in inputs.values()), strict=True))
         for guard in guards:
             require_guard(guard, shapes)
+        for each in excluded:
+            _exclude(each, list(shapes.values()))
         weights = _Weights(program, trace, edge.root)
         arguments = [weights.values.get(each.arg.name, values[each.arg.name]) for each in specs.input_specs]
         results = interpreter.run(program.graph_module, arguments, symbols=symbols, root=edge.root.rstrip("."))
@@ -185,7 +201,8 @@ def imported(program: ExportedProgram, edge: Edge, guards: Sequence[str]) -> Gra
         raise TraceError("the model returns no tensor")
     graph = trace.builder.finish([*outputs, *state.values()], [*edge.outputs, *state])
     graph = keeping(graph, [*weights.initial.values(), *([] if trace.key is None else [new_key()])])
-    return replace(graph, interface=Interface(edge.nests.as_metadata()), members=tuple(weights.members))
+    graph = replace(graph, interface=Interface(edge.nests.as_metadata()), members=tuple(weights.members))
+    return set_marks_aside(trace.stops.with_refusals(graph))
 
 
 def _as_node(result: Any) -> Any:
@@ -207,6 +224,15 @@ def _entered(name: str, x: Tensor, example: Any, symbols: sizes.Symbols) -> Any:
             raise ShapeError(f"dynamic: axis {axis} of {name!r} cannot be {size}, as the model fixes it at {theirs}")
         require_equal(size, theirs, f"axis {axis} of input {name!r} must have the size {theirs}".__str__)
     return x
+
+
+def _exclude(excluded: Excluded, shapes: Sequence[Shape]) -> None:
+    pairs = [(shapes[number][axis], n) for (number, axis), n in excluded.sizes.items()]
+    message = (
+        f"the model takes another branch for {' and '.join(f'{size} = {n}' for size, n in pairs)}, at "
+        f"{without_folders(excluded.line)}; compile that case by itself, with a fixed size"
+    )
+    require_at_least(sum(maximum(size - n, n - size) for size, n in pairs), 1, message.__str__)
 
 
 def _require_ranges(program: ExportedProgram, symbols: sizes.Symbols) -> None:

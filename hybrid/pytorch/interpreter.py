@@ -50,7 +50,7 @@ def entry_of(target: Any, extra: Mapping[str, Any] = {}) -> Callable[..., Any] |
     packet, _, overload = name.rpartition(".")
     if is_in_place(target):
         written = [each.name for each in target._schema.arguments if each.alias_info and each.alias_info.is_write]
-        if written != ["self"] or torch.Tag.nondeterministic_seeded in target.tags:
+        if written != ["self"] or (torch.Tag.nondeterministic_seeded in target.tags and "dropout" not in packet):
             return None
         packet = packet.replace("__i", "__", 1) if packet.endswith("__") else packet.removesuffix("_")
     keys = (f"{packet}.{overload}", packet)
@@ -191,7 +191,7 @@ class _Interpreter:
         return converted(x, dtype_of(dtype))
 
     def _agreed(self, size: Size, example: Any) -> Size:
-        theirs = sizes.matched(sizes.expression_of(example), size, self.symbols)
+        theirs = sizes.matched(sizes.bounded_expression(example), size, self.symbols)
         if theirs == size or (isinstance(theirs, Sym) and len(identity(theirs)) >= len(identity(size))):
             return size
         require_equal(sizes.simplified(size), theirs, lambda: f"PyTorch's export took the size {size} to be {theirs}")

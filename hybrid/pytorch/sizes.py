@@ -10,6 +10,7 @@ from functools import partial, reduce
 from typing import Any, TypeAlias, cast
 
 import torch
+from torch.utils._sympy.functions import Max, Min
 
 from hybrid.core import dispatch
 from hybrid.core.capture import Trace, active_trace
@@ -49,6 +50,14 @@ _FUNCTIONS: dict[str, Callable[..., Size]] = {
 
 def expression_of(number: Any) -> Any:
     return number.node.expr if isinstance(number, torch.SymInt) else number
+
+
+def bounded_expression(number: Any) -> Any:
+    """A number, if the ranges of its symbols leave just one, as in `max(1 - s, 0)`. PyTorch may broadcast by that."""
+    if isinstance(expression := expression_of(number), int) or not expression.has(Max, Min):
+        return expression
+    bounds = number.node.shape_env.bound_sympy(expression)
+    return bounds.lower if bounds.is_singleton() else expression
 
 
 def is_fixed(number: Any) -> bool:

@@ -174,6 +174,7 @@ class Graph:
     states: tuple[State, ...] = ()
     interface: Interface = field(default_factory=Interface)
     members: tuple[Member, ...] = ()  # the model's parameters and buffers, used or not
+    marked: Graph | None = None  # the same with the places where gradients stop, if it has any
 
     def __post_init__(self) -> None:
         for state in self.states:

@@ -66,6 +66,16 @@ def rarer(x):
     yield from (getattr(torch, name)(x, y) for name in ("hypot", "copysign", "fmax", "fmin"))
     yield from (*x.cummax(1), *x.cummin(0), x.logcumsumexp(1), *x.kthvalue(3), x.histc(4, -1, 2), x.abs().digamma())
     yield from (n.flatten().bincount(), torch.isin(n, torch.tensor([1, 3])))
+    rows, small = torch.tensor([1, 0, 1]), x[:, :4]
+    yield from (x.diff(dim=0), n.diff(2, prepend=n[:, :1]), *torch.meshgrid(x[:, 0], x[0], indexing="xy"), x.i0())
+    yield from (x.multiply(2), x.divide(y), x.index_fill(1, rows, 2), x.index_reduce(1, rows, y[:, :3], "amax"))
+    yield from (x.take(n), x.put(rows, y[0, :3], True), n.mode().values, x.log().nanmedian(1).values)
+    yield from (
+        F.bilinear(small, small, weights(2, 4, 4)),
+        x.scatter(1, n, 2.0, reduce="add"),
+        x.abs().polygamma(1) / 1e9,
+    )
+    yield from (x[:2, :2].clone().fill_diagonal_(3), x[:2, :3].diagonal_scatter(y[0, :2], 1))
 
 
 def activations(x):

@@ -6,6 +6,7 @@ import tomllib
 from importlib.metadata import EntryPoint
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from torch import nn
@@ -102,12 +103,22 @@ def test_the_fused_layers_of_inference():
     assert_close(compiled(function, fullgraph=True)(x := torch.randn(2, 3, 8)), function(x), **CLOSE)
 
 
+def fused_step(layer):
+    layer.weight.grad = torch.ones(64, 64).tril(-62)
+    torch.optim.Adam([layer.weight], 1.0, fused=True).step()
+
+
 CHANGES = {
     "in place": lambda layer: layer.weight.add_(1),
     "one element through data": lambda layer: layer.weight.data[5, 7].add_(9),
     "new data": lambda layer: setattr(layer.weight, "data", torch.randn(64, 64)),
     "new parameter": lambda layer: setattr(layer, "weight", nn.Parameter(torch.randn(64, 64))),
     "through NumPy": lambda layer: layer.weight.detach().numpy().__setitem__((5, 7), 9),
+    "a fused optimizer": fused_step,
+    "a vector of all": lambda layer: nn.utils.vector_to_parameters(torch.randn(64 * 65), layer.parameters()),
+    "a result written there": lambda layer: torch.neg(layer.weight.data, out=layer.weight.data),
+    "through its storage": lambda layer: layer.weight.untyped_storage().__setitem__(4 * 77 + 3, 66),
+    "an assigned state": lambda layer: layer.load_state_dict(nn.Linear(64, 64).state_dict(), assign=True),
     "a small one through data": lambda layer: layer.bias.data[3].add_(1),
     "a state": lambda layer: layer.load_state_dict(nn.Linear(64, 64).state_dict()),
 }
@@ -125,6 +136,28 @@ def test_a_changed_weight_is_never_stale(change, programs):
     CHANGES[change](layer)
     assert_close((first(x), second(x)), (layer(x), -layer(x)), **CLOSE)
     assert not before[0].allclose(layer(x))
+
+
+ALIASES = {
+    "NumPy": lambda weight: weight.detach().numpy(),
+    "DLPack": lambda weight: np.from_dlpack(weight),
+    "data": lambda weight: weight.data,
+}
+
+
+@pytest.mark.parametrize("early", [True, False])
+@pytest.mark.parametrize("alias", ALIASES)
+@torch.no_grad()
+def test_a_write_through_an_older_alias_is_seen(alias, early):
+    layer, x = nn.Linear(64, 64), torch.ones(2, 64)
+    layer.weight.requires_grad_(False)
+    run = compiled(layer)
+    for _ in range(0 if early else 2):
+        run(x)
+    elements = ALIASES[alias](layer.weight)
+    for row in range(12):
+        assert_close(run(x), layer(x), **CLOSE)
+        elements[row, 7] += 9 * (row % 2)
 
 
 @torch.no_grad()

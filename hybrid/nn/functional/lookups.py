@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from hybrid.autograd import looked_up
 from hybrid.core import dispatch, fused, tape
+from hybrid.core.stops import with_own_gradient
 from hybrid.ir.base.errors import ArgumentError, OutOfRangeError, ShapeError
 from hybrid.ops import indexing
 from hybrid.ops.creation import arange
@@ -49,8 +50,16 @@ def embedding(
     rows = _embedding(index, weight)
     if sparse:
         looked_up.note(weight, index, rows)
+    if padding_idx is None and not scale_grad_by_freq:
+        return rows
+    return steered(rows, index, count, padding_idx, scale_grad_by_freq)
+
+
+@with_own_gradient
+def steered(rows: Tensor, index: Tensor, count: int, padding_idx: int | None, scale_grad_by_freq: bool) -> Tensor:
+    """The same rows, with an embedding's gradient."""
     if scale_grad_by_freq and rows.requires_grad:
-        uses = weight.new_zeros(count).scatter_add(0, index.flatten(), weight.new_ones(index.numel()))
+        uses = rows.new_zeros(count).scatter_add(0, index.flatten(), rows.new_ones(index.numel()))
         rows = rows.detach() + (rows - rows.detach()) / uses[index].unsqueeze(-1)
     if padding_idx is None or not rows.requires_grad:
         return rows

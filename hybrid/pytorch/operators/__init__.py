@@ -8,6 +8,7 @@ from hybrid.pytorch.operators import (
     indexing,
     layers,
     pointwise,
+    rare,
     recurrent,
     reductions,
     shapes,
@@ -16,6 +17,6 @@ from hybrid.pytorch.operators import (
 from hybrid.pytorch.operators.registry import OPERATORS
 
 __all__ = [
-    "OPERATORS", "complex_numbers", "control", "creation", "gradients", "indexing", "layers", "pointwise", "recurrent",
-    "reductions", "shapes", "windows",
+    "OPERATORS", "complex_numbers", "control", "creation", "gradients", "indexing", "layers", "pointwise", "rare",
+    "recurrent", "reductions", "shapes", "windows",
 ]  # fmt: skip

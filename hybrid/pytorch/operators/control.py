@@ -3,12 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeAlias
+from typing import Any, TypeAlias, cast
 
 import torch
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hybrid.core import dispatch
+from hybrid.core.stops import Stops, active_stops
 from hybrid.core.traced_size import TracedFloat, TracedTest
 from hybrid.ir.base.dtypes import bool_, float64, int64
 from hybrid.ir.base.sizes import Size, Sym
@@ -84,8 +85,14 @@ def _scan(step: Subgraph, carried: Sequence[Tensor], sequences: Sequence[Tensor]
     return [*last, *stacks]
 
 
+@operator("hybrid.untrainable")
+def _untrainable(x: Tensor, cause: str) -> None:
+    cast(Stops, active_stops()).refuse(x, cause)
+
+
 operators(
     {
+        "hybrid.detach": lambda x: dispatch.apply("detach", x),
         "map_impl": lambda step, sequences, others: _scan(step, [], sequences, others),
         "wrap_with_set_grad_enabled": lambda _, graph, *operands: graph(*operands),
         # Where it is on, `runnable` has PyTorch write out the conversions.

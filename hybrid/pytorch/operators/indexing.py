@@ -12,8 +12,8 @@ from hybrid.ir.base.dtypes import bool_, uint8
 from hybrid.ir.base.sizes import Size
 from hybrid.ir.base.types import inverse_order
 from hybrid.nn import functional as F
-from hybrid.ops import creation, indexing, selection, shapes
-from hybrid.ops.indexing import scatter_elements
+from hybrid.nn.functional.lookups import steered
+from hybrid.ops import creation, indexing, scattering, selection, shapes
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
 from hybrid.ops.shapes import axis_of, expand, view
@@ -21,18 +21,16 @@ from hybrid.pytorch.operators.registry import operator, operators
 from hybrid.pytorch.values import shape_of
 from hybrid.tensors import Tensor
 
-_COMBINED = {"sum": "add", "mean": "add", "prod": "mul", "amax": "maximum", "amin": "minimum"}
-
 operators(
     {
         "index_select.default": indexing.index_select,
         "gather.default": indexing.gather,
         "scatter.src scatter.value": indexing.scatter,
         "scatter_add.default": indexing.scatter_add,
+        "scatter_reduce.two": scattering.scatter_reduce,
         "nonzero": selection.nonzero,
         "nonzero_numpy where.default": lambda x: selection.nonzero(x, as_tuple=True),
         "masked_select": selection.masked_select,
-        "embedding": lambda table, index, *_: dispatch.apply("take", table, indexing.as_index(index), axis=0),
         "one_hot": lambda x, count: F.one_hot(x, for_user(selection.size_of(x.max() + 1)) if count == -1 else count),
         "repeat_interleave.self_int repeat_interleave.self_Tensor": lambda x, repeats, dim, output_size=None: (
             indexing.repeat_interleave(x, repeats, dim)
@@ -42,6 +40,14 @@ operators(
         "unique_dim": lambda x, dim, *_: selection.unique(x, True, True, True, dim),
     }
 )
+
+
+@operator("embedding")
+def _embedding(table: Tensor, index: Tensor, padding: int, by_frequency: bool, _sparse: bool) -> Tensor:
+    rows = dispatch.apply("take", table, index := indexing.as_index(index), axis=0)
+    if padding < 0 and not by_frequency:
+        return rows
+    return steered(rows, index, table.shape[0], None if padding < 0 else padding, by_frequency)
 
 
 def _wanted(results: Sequence[Tensor], *flags: bool) -> list[Tensor | None]:
@@ -106,18 +112,6 @@ def _index_copy(x: Tensor, dim: int, index: Tensor, source: Tensor) -> Tensor:
     return _index_add(x, dim, index, source, combine="set")
 
 
-@operator("scatter_reduce.two")
-def _scatter_reduce(x: Tensor, dim: int, index: Tensor, source: Tensor, how: str, include_self: bool = True) -> Tensor:
-    if not include_self:
-        neutral = {"prod": 1, "amax": x.dtype.limits[0], "amin": x.dtype.limits[1]}.get(how, 0)
-        x = scatter_elements(x, dim, index, neutral, "set")
-    result = scatter_elements(x, dim, index, source, _COMBINED[how])
-    if how != "mean":
-        return result
-    counts = scatter_elements(creation.full_like(x, int(include_self)), dim, index, 1, "add").maximum(1)
-    return result / counts if x.dtype.is_floating_point else result // counts
-
-
 @operator("masked_scatter")
 def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     x, mask = shapes.broadcast_tensors(x, mask)
@@ -145,7 +139,7 @@ def _embedding_bag(
     table: Tensor,
     index: Tensor,
     offsets: Tensor,
-    _scale_gradient: bool,
+    by_frequency: bool,
     mode: int,
     _sparse: bool,
     weights: Tensor | None,
@@ -162,7 +156,7 @@ def _embedding_bag(
     starts = gathered(index.new_zeros(count + 1), offsets.long(), creation.ones_like(offsets.long()))
     bag = shapes.strided(starts.cumsum(0) - 1, 0, 0, count)
     bag = bag if padding is None or padding < 0 else where(index == padding, bags, bag)  # a last bag takes the rest
-    rows = dispatch.apply("take", table, index, axis=0)
+    rows = _embedding(table, index, -1, by_frequency, False)
     rows = rows if weights is None else rows * weights.unsqueeze(1)
     start = table.new_full((bags + 1, shape_of(table)[1]), table.dtype.limits[0] if mode == 2 else 0)
     totals = gathered(start, bag, rows, "maximum" if mode == 2 else "add")

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any
 
+from hybrid.core.stops import with_own_gradient
 from hybrid.ir.base.dtypes import float32, float64, is_number
 from hybrid.nn import functional as F
 from hybrid.ops import activations, elementary, error_functions, gamma_functions, pointwise
@@ -52,9 +53,9 @@ operators(
         "round.decimals": widened(lambda x, decimals: (x * 10.0**decimals).round() / 10.0**decimals),
         "where.self where.ScalarSelf where.ScalarOther where.Scalar": where,
         "nan_to_num": lambda x, nan, high, low: pointwise.nan_to_num(x, nan or 0.0, high, low),
-        "clamp_min": pointwise.maximum,
-        "clamp_max": pointwise.minimum,
-        "relu6": lambda x: x.maximum(0).minimum(6),
+        "clamp_min": lambda x, low: _clamp(x, low, None),
+        "clamp_max": lambda x, high: _clamp(x, None, high),
+        "relu6": lambda x: _hardtanh(x, 0, 6),
         "gelu": F.gelu,
         "silu": F.silu,
         "leaky_relu": widened(activations.leaky_relu),
@@ -70,11 +71,16 @@ operators(
 
 
 @operator("clamp clip")
+@with_own_gradient
 def _clamp(x: Tensor, low: Any, high: Any) -> Tensor:
+    if x.requires_grad:  # `maximum` would halve the gradient at a bound
+        return pointwise.clamp(x, low, high)
     x = x if low is None else pointwise.maximum(x, low)
     return x if high is None else pointwise.minimum(x, high)
 
 
 @operator("hardtanh")
+@with_own_gradient
 def _hardtanh(x: Tensor, low: Any, high: Any) -> Tensor:
-    return _clamp(x, low, high) if x.dtype.is_floating_point or not is_number(low) else F.hardtanh(x, low, high)
+    is_plain = x.dtype.is_floating_point and not x.requires_grad
+    return _clamp(x, low, high) if is_plain or not is_number(low) else F.hardtanh(x, low, high)

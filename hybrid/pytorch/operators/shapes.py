@@ -171,6 +171,14 @@ def _as_strided(
     return dispatch.apply("take", view(x, count), wanted, axis=0)
 
 
+@operator("as_strided_scatter", examples=True)
+def _as_strided_scatter(x: Tensor, part: Tensor, *layout: Any, examples: Examples) -> Tensor:
+    count = x._type.numel
+    places = _as_strided(view(dispatch.apply("iota", length=count), shape_of(x)), *layout, examples=examples)  # type: ignore[misc]
+    written = dispatch.apply("scatter", view(x, count), places, converted(part, x.dtype), axis=0, combine="set")
+    return view(written, shape_of(x))
+
+
 @operator("pixel_shuffle")
 def _pixel_shuffle(x: Tensor, factor: int) -> Tensor:
     *batch, channels, height, width = shape_of(x)

@@ -1,0 +1,205 @@
+"""Whether an exported graph also serves the sizes 0 and 1. Export decides `if length == 1` as if no size were below 2.
+
+So the model's comparisons of sizes are noted, and its calls of PyTorch. Where a comparison would go the other way, its
+Python runs again down that way, and gets the noted result for each call. The graph serves if the calls are the same.
+"""
+
+from __future__ import annotations
+
+import itertools
+import operator
+import sys
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any, NamedTuple, TypeAlias
+from unittest import mock
+
+import torch
+from torch._guards import CompileContext
+from torch._ops import HigherOrderOperator
+from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode_temporarily
+
+from hybrid.ir.base.errors import TraceError
+
+Point: TypeAlias = Mapping[Any, int]  # values for PyTorch's symbols
+
+_SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
+_COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
+_QUESTIONS = {"shape", "size", "ndim", "dim", "numel", "__len__", "dtype", "device", "_set_grad_enabled"}
+_PYTORCHS_OWN = ("torch._", "torch.fx", "torch.utils", "torch.export")
+_MAX_SYMBOLS = 6  # beyond which the combinations of small sizes are too many to try
+
+
+class Excluded(NamedTuple):
+    """Sizes, by input and axis, at which the model would do something else, and the line that decides it."""
+
+    sizes: Mapping[tuple[int, int], int]
+    line: str
+
+
+class _Test(NamedTuple):
+    """SymPy would decide `size > 0` at once, so the two sides stay apart."""
+
+    function: Callable[..., Any]
+    sides: tuple[Any, ...]
+
+    @property
+    def symbols(self) -> set[Any]:
+        return {symbol for side in self.sides for symbol in getattr(side, "free_symbols", ())}
+
+    def at(self, point: Point) -> bool | None:
+        """None where it has no answer."""
+        try:
+            sides = [side.xreplace(point) if hasattr(side, "xreplace") else side for side in self.sides]
+            return bool(self.function(*sides)) if self.symbols <= point.keys() else None
+        except (TypeError, ArithmeticError):
+            return None
+
+
+class _Differs(BaseException):
+    """Ends a second run. The model must not catch it."""
+
+
+class SmallSizes(TorchFunctionMode):
+    """It is active for the model's call inside export."""
+
+    def __init__(self) -> None:
+        super().__init__()
+        self._calls: list[tuple[Any, Any, Any]] = []  # each one's key, its result, and the operands that the key names
+        self._compared: dict[int, tuple[Any, Callable[..., Any], tuple[Any, ...]]] = {}
+        self._branches: list[tuple[Any, bool, str]] = []  # each SymBool that Python asked, with the answer and line
+        self._in_call = False
+        self._second: tuple[Iterator[tuple[Any, Any, Any]], Callable[[_Test], bool]] | None = None
+
+    def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
+        if torch.compiler.is_dynamo_compiling():  # in a branch of `torch.cond`
+            return func(*args, **(kwargs or {}))
+        name = func.__self__.__name__ if func.__name__ in ("__get__", "__set__") else func.__name__
+        if name == "data":  # export loses track of it
+            if func.__name__ == "__set__":
+                raise TraceError("the model assigns to a tensor's `data`, which a graph cannot hold; use `copy_`")
+            func = torch.Tensor.detach
+        if name in _QUESTIONS:
+            return func(*args, **(kwargs or {}))
+        key = _key((func, args, kwargs or {}))
+        if self._second:
+            noted = next(self._second[0], None)
+            if noted is None or (noted[0] != key and noted[0] != _key((func, args, kwargs or {}), self._decided)):
+                raise _Differs
+            return noted[1]
+        self._in_call = True
+        try:
+            result = func(*args, **(kwargs or {}))
+        finally:
+            self._in_call = False
+        self._calls.append((key, result, (func, args, kwargs)))
+        return result
+
+    def _decided(self, value: Any) -> Any:
+        """`length > 1 and other` gives the comparison itself where that is false."""
+        assert self._second
+        return self._second[1](self._test(value)) if isinstance(value, torch.SymBool) else value
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        def comparing(kind: type, name: str) -> Any:
+            own, function = getattr(kind, f"__{name}__"), getattr(operator, name)
+
+            def compare(a: Any, b: Any) -> Any:
+                result = own(a, b)
+                if not self._in_call and isinstance(result, torch.SymBool):
+                    self._compared[id(result)] = result, function, (a, b)
+                return result
+
+            return mock.patch.object(kind, f"__{name}__", compare)
+
+        def decide(asked: Any) -> bool:
+            if self._in_call or (line := _models_line()) is None:
+                return truth(asked)
+            if self._second:
+                return self._second[1](self._test(asked))
+            self._branches.append((asked, truth(asked), line))
+            return self._branches[-1][1]
+
+        truth = torch.SymBool.__bool__
+        with ExitStack() as stack:
+            for kind, name in itertools.product((torch.SymInt, torch.SymFloat), _COMPARISONS):
+                stack.enter_context(comparing(kind, name))
+            stack.enter_context(mock.patch.object(torch.SymBool, "__bool__", decide))
+            stack.enter_context(self)
+            yield
+
+    def _test(self, asked: Any) -> _Test:
+        _, function, sides = self._compared.get(id(asked), (asked, bool, (asked,)))
+        return _Test(function, tuple(each.node.expr if isinstance(each, _SYMBOLIC) else each for each in sides))
+
+    def excluded(self, inputs: Sequence[torch.Tensor], run: Callable[[], Any], returned: Any) -> list[Excluded]:
+        """Once the first run has ended. `run` repeats it, and gave what is `returned`."""
+        sizes = {(number, axis): n for number, x in enumerate(inputs) for axis, n in enumerate(x.shape)}
+        symbolic = {place: n.node for place, n in sizes.items() if isinstance(n, torch.SymInt)}
+        places = {node.expr: place for place, node in symbolic.items() if node.expr.is_Symbol}
+        tests = {self._test(asked): (answer, line) for asked, answer, line in self._branches}
+        tests = {test: noted for test, noted in tests.items() if test.symbols and test.symbols <= places.keys()}
+        symbols = [symbol for symbol in places if any(symbol in test.symbols for test in tests)]
+        if len(symbols) > _MAX_SYMBOLS:
+            return [Excluded({places[each]: n}, next(iter(tests.values()))[1]) for each in symbols for n in (0, 1)]
+        found: list[tuple[Point, str]] = []
+        tried: set[Any] = set()
+        choices = (dict.fromkeys((symbolic[places[symbol]].hint, 2, 1, 0)) for symbol in symbols)
+        for values in sorted(itertools.product(*choices), key=lambda values: sum(n < 2 for n in values)):
+            point = dict(zip(symbols, values, strict=True))
+            small = {symbol: n for symbol, n in point.items() if n < 2}
+            turned = [t for t, (answer, _) in tests.items() if t.symbols & small.keys() and t.at(point) != answer]
+            case = (*turned, *small.items())
+            if turned and case not in tried and not any(each.items() <= small.items() for each, _ in found):
+                tried.add(case)
+                answers = {test: answer != (test in turned) for test, (answer, _) in tests.items()}
+                if not self._is_same(run, returned, answers, small, symbolic[places[symbols[0]]].shape_env):
+                    found.append((small, tests[turned[0]][1]))
+        return [Excluded({places[symbol]: n for symbol, n in small.items()}, line) for small, line in found]
+
+    def _is_same(
+        self, run: Callable[[], Any], returned: Any, answers: Mapping[_Test, bool], small: Point, shapes: Any
+    ) -> bool:
+        def answer(test: _Test) -> bool:
+            if (known := answers.get(test, test.at(small))) is None:
+                raise _Differs
+            return known
+
+        if any(isinstance(operands[0], HigherOrderOperator) for _, _, operands in self._calls):
+            return False  # its branches would be traced anew
+        self._second = iter(self._calls), answer
+        try:
+            with ExitStack() as stack:
+                for _ in _get_current_function_mode_stack():  # export's own must see nothing of this run
+                    stack.enter_context(_pop_mode_temporarily())
+                stack.enter_context(mock.patch.object(torch.nn.Module, "__call__", torch.nn.Module._wrapped_call_impl))
+                with shapes.suppress_guards(), self.watching():
+                    return bool(_key(run()) == _key(returned)) and next(self._second[0], None) is None
+        except (_Differs, Exception):  # such as the model's own refusal of an empty batch
+            return False
+        finally:
+            self._second = None
+
+
+def _key(value: Any, decided: Callable[[Any], Any] = lambda value: value) -> Any:
+    """Equal for the same tensors, and for equal sizes and settings."""
+    if isinstance(value := decided(value), _SYMBOLIC):
+        return type(value), value.node._expr
+    if isinstance(value, tuple | list):
+        return [isinstance(value, list), *(_key(each, decided) for each in value)]
+    if isinstance(value, dict | slice):
+        parts = [*value.items()] if isinstance(value, dict) else [value.start, value.stop, value.step]
+        return type(value), _key(parts, decided)
+    if isinstance(value, bool | int | float | str | torch.device):
+        return repr(value)
+    return value if callable(value) else id(value)
+
+
+def _models_line() -> str | None:
+    """Of the code that asks for a truth value, unless that is PyTorch's tracing."""
+    frame: Any = sys._getframe(2)
+    while (name := frame.f_globals.get("__name__", "")) == "torch":  # `if size:` asks through it
+        frame = frame.f_back
+    is_tracing = name.startswith(_PYTORCHS_OWN) or CompileContext.try_get()  # Dynamo traces branches and loops
+    return None if is_tracing else f"{frame.f_code.co_filename}:{frame.f_lineno}"
