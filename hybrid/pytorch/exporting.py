@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import gc
 import inspect
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -62,6 +63,9 @@ def _graph(
     flat, stand_ins = _Flat(call), tuple(_stand_in(each, dims) for each in types.values())
     axes = tuple({a: Dim.AUTO for a, n in enumerate(each.shape) if not isinstance(n, int)} for each in types.values())
     with ExitStack() as stack:
+        if gc.isenabled():  # export makes many objects, and each full collection walks all of PyTorch's
+            gc.disable()
+            stack.callback(gc.enable)
         with _exporting(flat):
             exported = torch.export.export(flat, stand_ins, dynamic_shapes=(axes,) if dims else None, strict=False)
             program = stack.enter_context(prepared(exported))

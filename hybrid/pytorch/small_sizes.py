@@ -9,6 +9,7 @@ from __future__ import annotations
 import itertools
 import operator
 import sys
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from typing import Any, NamedTuple, TypeAlias
@@ -18,6 +19,7 @@ import torch
 from torch._guards import CompileContext
 from torch._ops import HigherOrderOperator
 from torch.overrides import TorchFunctionMode, _get_current_function_mode_stack, _pop_mode_temporarily
+from torch.utils._pytree import tree_leaves
 
 from hybrid.ir.base.errors import TraceError
 
@@ -26,6 +28,7 @@ Point: TypeAlias = Mapping[Any, int]  # values for PyTorch's symbols
 _SYMBOLIC = (torch.SymInt, torch.SymFloat, torch.SymBool)
 _COMPARISONS = ("eq", "ne", "lt", "le", "gt", "ge")
 _QUESTIONS = {"shape", "size", "ndim", "dim", "numel", "__len__", "dtype", "device", "_set_grad_enabled"}
+_VIEWS = {"expand", "expand_as", "broadcast_to", "view", "reshape", "__getitem__"}
 _PYTORCHS_OWN = ("torch._", "torch.fx", "torch.utils", "torch.export")
 _MAX_SYMBOLS = 6  # beyond which the combinations of small sizes are too many to try
 
@@ -60,16 +63,77 @@ class _Differs(BaseException):
     """Ends a second run. The model must not catch it."""
 
 
+class _Call(NamedTuple):
+    name: str
+    operands: Any  # a copy of the nest of its function and arguments
+    result: Any
+
+
+class _Second:
+    """A run at `small` sizes, with the `answers` that the first one's tests have there.
+
+    It may leave out a view that changes nothing at those sizes, such as `expand(batch, -1)` for a batch of one.
+    """
+
+    def __init__(self, calls: Sequence[_Call], answers: Mapping[_Test, bool], small: Point) -> None:
+        self.answers, self._small = answers, small
+        self._same: dict[int, int] = {}  # by the id of such a view's result, that of the tensor under it
+        self._idle: dict[Any, Any] = {}
+        self._spelled: dict[Any, str] = {}
+        self.pending: deque[tuple[Any, Any]] = deque()
+        for call in calls:
+            if self._is_idle(call):
+                self._idle[self.key(call.operands)] = call.result
+                self._same[id(call.result)] = self.key(call.operands[1][0])
+            else:
+                self.pending.append((self.key(call.operands), call.result))
+
+    def _is_idle(self, call: _Call) -> bool:
+        if call.name not in _VIEWS or not call.operands[1] or not isinstance(call.result, torch.Tensor):
+            return False
+        x, *settings = call.operands[1]
+        if call.name == "__getitem__" and not all(type(each) is slice or each is ... for each in tree_leaves(settings)):
+            return False
+        return bool(self.key((x.dtype, x.shape)) == self.key((call.result.dtype, call.result.shape)))
+
+    def key(self, value: Any) -> Any:
+        """Equal for the same tensors, and for equal sizes and settings."""
+        if isinstance(value, _SYMBOLIC):
+            if (expression := value.node.expr) not in self._spelled:
+                self._spelled[expression] = str(expression.xreplace(self._small))
+            return self._spelled[expression]
+        if isinstance(value, tuple | list):
+            return isinstance(value, list), *map(self.key, value)
+        if isinstance(value, dict | slice):
+            parts = [*value.items()] if isinstance(value, dict) else [value.start, value.stop, value.step]
+            return type(value), self.key(parts)
+        if isinstance(value, bool | int | float | str | torch.device):
+            return repr(value)
+        return value if callable(value) else self._same.get(id(value), id(value))
+
+    def result(self, operands: Any) -> Any:
+        if (key := self.key(operands)) in self._idle:
+            return self._idle[key]
+        if not self.pending or self.pending[0][0] != key:
+            raise _Differs
+        return self.pending.popleft()[1]
+
+    def answer(self, test: _Test) -> bool:
+        if (known := self.answers.get(test, test.at(self._small))) is None:
+            raise _Differs
+        return known
+
+
 class SmallSizes(TorchFunctionMode):
     """It is active for the model's call inside export."""
 
     def __init__(self) -> None:
         super().__init__()
-        self._calls: list[tuple[Any, Any, Any]] = []  # each one's key, its result, and the operands that the key names
+        self._calls: list[_Call] = []
         self._compared: dict[int, tuple[Any, Callable[..., Any], tuple[Any, ...]]] = {}
         self._branches: list[tuple[Any, bool, str]] = []  # each SymBool that Python asked, with the answer and line
         self._in_call = False
-        self._second: tuple[Iterator[tuple[Any, Any, Any]], Callable[[_Test], bool]] | None = None
+        self._second: _Second | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None) -> Any:
         if torch.compiler.is_dynamo_compiling():  # in a branch of `torch.cond`
@@ -81,24 +145,16 @@ class SmallSizes(TorchFunctionMode):
             func = torch.Tensor.detach
         if name in _QUESTIONS:
             return func(*args, **(kwargs or {}))
-        key = _key((func, args, kwargs or {}))
+        operands = _copied((func, args, kwargs or {}))
         if self._second:
-            noted = next(self._second[0], None)
-            if noted is None or (noted[0] != key and noted[0] != _key((func, args, kwargs or {}), self._decided)):
-                raise _Differs
-            return noted[1]
+            return self._second.result(operands)
         self._in_call = True
         try:
             result = func(*args, **(kwargs or {}))
         finally:
             self._in_call = False
-        self._calls.append((key, result, (func, args, kwargs)))
+        self._calls.append(_Call(name, operands, result))
         return result
-
-    def _decided(self, value: Any) -> Any:
-        """`length > 1 and other` gives the comparison itself where that is false."""
-        assert self._second
-        return self._second[1](self._test(value)) if isinstance(value, torch.SymBool) else value
 
     @contextmanager
     def watching(self) -> Iterator[None]:
@@ -109,6 +165,8 @@ class SmallSizes(TorchFunctionMode):
                 result = own(a, b)
                 if not self._in_call and isinstance(result, torch.SymBool):
                     self._compared[id(result)] = result, function, (a, b)
+                    if self._second:  # `length > 1 and other` passes the comparison itself on, where that is false
+                        return self._second.answers.get(self._test(result), result)
                 return result
 
             return mock.patch.object(kind, f"__{name}__", compare)
@@ -117,7 +175,7 @@ class SmallSizes(TorchFunctionMode):
             if self._in_call or (line := _models_line()) is None:
                 return truth(asked)
             if self._second:
-                return self._second[1](self._test(asked))
+                return self._second.answer(self._test(asked))
             self._branches.append((asked, truth(asked), line))
             return self._branches[-1][1]
 
@@ -161,39 +219,27 @@ class SmallSizes(TorchFunctionMode):
     def _is_same(
         self, run: Callable[[], Any], returned: Any, answers: Mapping[_Test, bool], small: Point, shapes: Any
     ) -> bool:
-        def answer(test: _Test) -> bool:
-            if (known := answers.get(test, test.at(small))) is None:
-                raise _Differs
-            return known
-
-        if any(isinstance(operands[0], HigherOrderOperator) for _, _, operands in self._calls):
+        if any(isinstance(call.operands[0], HigherOrderOperator) for call in self._calls):
             return False  # its branches would be traced anew
-        self._second = iter(self._calls), answer
         try:
+            second = self._second = _Second(self._calls, answers, small)
             with ExitStack() as stack:
                 for _ in _get_current_function_mode_stack():  # export's own must see nothing of this run
                     stack.enter_context(_pop_mode_temporarily())
                 stack.enter_context(mock.patch.object(torch.nn.Module, "__call__", torch.nn.Module._wrapped_call_impl))
                 with shapes.suppress_guards(), self.watching():
-                    return bool(_key(run()) == _key(returned)) and next(self._second[0], None) is None
+                    return bool(second.key(run()) == second.key(returned)) and not second.pending
         except (_Differs, Exception):  # such as the model's own refusal of an empty batch
             return False
         finally:
             self._second = None
 
 
-def _key(value: Any, decided: Callable[[Any], Any] = lambda value: value) -> Any:
-    """Equal for the same tensors, and for equal sizes and settings."""
-    if isinstance(value := decided(value), _SYMBOLIC):
-        return type(value), value.node._expr
-    if isinstance(value, tuple | list):
-        return [isinstance(value, list), *(_key(each, decided) for each in value)]
-    if isinstance(value, dict | slice):
-        parts = [*value.items()] if isinstance(value, dict) else [value.start, value.stop, value.step]
-        return type(value), _key(parts, decided)
-    if isinstance(value, bool | int | float | str | torch.device):
-        return repr(value)
-    return value if callable(value) else id(value)
+def _copied(value: Any) -> Any:
+    """The model may change a list after the call."""
+    if type(value) in (tuple, list):
+        return type(value)(map(_copied, value))
+    return {name: _copied(each) for name, each in value.items()} if type(value) is dict else value
 
 
 def _models_line() -> str | None:

@@ -22,6 +22,7 @@ class DType:
     name: str
     kind: Literal["bool", "uint", "int", "float", "string"]
     itemsize: int
+    is_complex = False  # scripts ask it
 
     @cached_property
     def numpy(self) -> np.dtype[Any]:

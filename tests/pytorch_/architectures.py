@@ -123,6 +123,7 @@ ARCHITECTURES = {
     "gemma2": text("Gemma2ForCausalLM", num_key_value_heads=1, head_dim=8, sliding_window=4),
     "bloom": text("BloomForCausalLM"),
     "mixtral": text("MixtralForCausalLM", num_key_value_heads=2, num_local_experts=4),
+    "mpt": text("MptForCausalLM"),
     "t5": translator("T5ForConditionalGeneration", d_model=32, d_kv=8, d_ff=32, num_layers=1, num_heads=2),
     "bart": translator("BartModel", **SEQUENCES),
     "vit": vision("ViTForImageClassification", 16, **PATCHES),

@@ -34,6 +34,10 @@ CASES = {
     "a shape": (lambda x: -x if x.shape[0] == x.shape[1] else x + 1, lambda rows, columns: rows == columns),
     "a result": (lambda x: (x + 1, "one" if x.shape[1] == 1 else "many"), lambda _, columns: columns == 1),
     "an error": (refusing, lambda rows, _: rows == 0),
+    "an idle view": (
+        lambda x: x + (x[:1].expand(x.shape[0], -1) if x.shape[0] > 1 else x[:1]),
+        lambda rows, _: rows == 0,
+    ),
     "no effect": (without_effect, lambda *_: False),
 }
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from hybrid.core.stops import with_own_gradient
 from hybrid.nn import functional as F
 from hybrid.ops import arranging, bessel, contractions, gamma_functions, pointwise, running, scattering, statistics
 from hybrid.ops.indexing import scatter_elements
@@ -23,7 +24,8 @@ operators(
         "meshgrid": lambda tensors, indexing="ij": arranging.meshgrid(*tensors, indexing=indexing),
         "mode.default": statistics.mode,
         "multiply": pointwise.mul,
-        "nanmedian.default nanmedian.dim": statistics.nanmedian,
+        "nanmedian.default": with_own_gradient(statistics.nanmedian),
+        "nanmedian.dim": statistics.nanmedian,
         "polygamma.default": gamma_functions.polygamma,
         "put.default": scattering.put,
         "scatter.reduce scatter.value_reduce": lambda x, dim, index, source, reduce: scatter_elements(
