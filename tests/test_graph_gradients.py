@@ -35,6 +35,7 @@ def both(source, function, **embedding):
             y[0] += 1
             return y
 
+    torch.manual_seed(0)
     theirs = model_of(torch, function, **embedding)
     torch.nn.init.normal_(theirs.words.weight)
     if source == "hybrid":
@@ -90,7 +91,7 @@ def awkward(lib, self, x):
     y = self.a(x)
     tied, nothing = lib.cat([y, self.b(x) * 0 + y.detach()], -1).unflatten(-1, (2, 3)), y * 0
     pooled = lib.nn.functional.max_pool2d(tied, (2, 1)).squeeze(2)
-    return pooled + nothing.norm(dim=-1, keepdim=True) + lib.lgamma(y) + (y - y.detach()).clamp(min=0)
+    return pooled + nothing.norm(dim=-1, keepdim=True) + lib.lgamma(y.abs() + 1) + (y - y.detach()).clamp(min=0)
 
 
 @pytest.mark.parametrize("source", SOURCES[:2])
