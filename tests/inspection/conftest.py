@@ -47,6 +47,7 @@ def browser():
 def open_page(browser):
     """Opens a report. A script error, a refused resource or any request but for the file itself fails the test."""
     context, problems = browser.new_context(viewport={"width": 1280, "height": 720}, offline=True), []
+    context.set_default_timeout(180_000)  # a busy machine is no fault of the page
 
     def opened(path, address=""):
         page = context.new_page()

@@ -120,6 +120,20 @@ def test_the_memory_chart_has_the_peak_and_the_live_buffers(open_page, looped):
     assert one(page, "#memory .loop").startswith("for ")
 
 
+@pytest.mark.slow
+def test_a_result_that_is_written_over_its_operand_counts_once(open_page, tmp_path):
+    first, second, third, last = (nn.Linear(64, 64) for _ in range(4))
+
+    def model(x):
+        x = first(x).relu()
+        return last(x + third(second(x).relu()))
+
+    x = np.ones((32, 64), np.float32)
+    page = open_page(written(hy.compile(model, x), tmp_path, x), "kernel=2&view=memory")
+    assert each(page, "#live .link") == ["t0", "t1", "t2"] and "written over t0" in one(page, "#live")
+    assert one(page, "#live h3") == f"Live at kernel 2: {quantity(2 * x.nbytes, 'B')}"
+
+
 def test_the_two_counts_of_flops_have_two_names(open_page, tmp_path):
     x = np.ones((1, 64, 16, 16), np.float32)
     program = hy.compile(nn.Conv2d(64, 64, 3, padding=1), x)

@@ -7,7 +7,8 @@ const section = (title, parts) => (parts.length ? [heading(title), parts] : []);
 const entry = (...parts) => html("div", { class: "entry" }, parts);
 
 function showDetails() {
-  redraw(byId("about"), html("h2", {}, chosen?.kind === "module" ? breakable(chosen.title) : (chosen?.title ?? "The model")), about(chosen));
+  const title = chosen?.title ?? "The model";
+  redraw(byId("about"), html("h2", {}, chosen?.kind === "module" ? breakable(title) : title), about(chosen));
   byId("details").scrollTop = 0;
 }
 
@@ -21,6 +22,7 @@ function about(item) {
 function aboutModel() {
   const ports = (types) => Object.entries(types).map(([name, type]) => entry(name, html("code", {}, type)));
   const counts = (operations) => Object.entries(operations).map(([name, count]) => `${count} ${name}`).join(", ");
+  const weights = Object.entries(summary.encodings).map(([name, bytes]) => html("div", {}, `${quantity(bytes, "B")} of ${name}`));
   const passes = summary.passes.map(([name, before, after]) => [muted(name), `${before} → ${after}`]);
   return [
     muted("Choose a box, a row or a mark to see where it comes from, its time and its code."),
@@ -28,7 +30,7 @@ function aboutModel() {
     section("Outputs", ports(summary.outputs)),
     section("State", ports(summary.state)),
     section("Control flow", ports(summary.control)),
-    section("Weights before packing", Object.entries(summary.encodings).map(([name, bytes]) => html("div", {}, `${quantity(bytes, "B")} of ${name}`))),
+    section("Weights before packing", weights),
     heading("Operations in the model"),
     rowsOf(Object.entries(summary.operations).map(([kind, operations]) => [muted(KINDS[kind] ?? kind), counts(operations)])),
     section("Nodes before and after each compiler pass", passes.length ? [rowsOf(passes)] : []),
@@ -38,6 +40,7 @@ function aboutModel() {
 function aboutGroup(box) {
   const total = (key) => sum(box.kernels.map((kernel) => kernel[key]));
   const slowest = box.kernels.toSorted((a, b) => b.seconds - a.seconds).slice(0, 12);
+  const rows = slowest.map((kernel) => [quantity(kernel.seconds, "s"), kernelLink(kernel)]);
   return [
     box.kind === "region" ? muted(breakable(box.module)) : null,
     html("dl", {}, figures([
@@ -46,12 +49,13 @@ function aboutGroup(box) {
       ["kernels", `${box.kernels.length}`],
       ["executed FLOPs", quantity(total("flops"))],
     ])),
-    section("Slowest kernels", slowest.length ? [rowsOf(slowest.map((kernel) => [quantity(kernel.seconds, "s"), kernelLink(kernel)]))] : []),
+    section("Slowest kernels", rows.length ? [rowsOf(rows)] : []),
   ];
 }
 
 function aboutBuffer(buffer) {
-  const life = `${sizeText(buffer)}${buffer.offset === undefined ? "" : ` at offset ${buffer.offset.toLocaleString("en")}`}, live ${lifeText(buffer)}`;
+  const place = buffer.offset === undefined ? "" : ` at offset ${buffer.offset.toLocaleString("en")}`;
+  const life = `${sizeText(buffer)}${place}, live ${lifeText(buffer)}`;
   const writes = buffer.writers.flatMap((number) => kernels[number].writes.filter((write) => write.buffer === buffer.id));
   return [
     muted(typeText(buffer)),
@@ -66,7 +70,9 @@ function aboutKernel(box) {
   const kernel = kernels[box.kernel];
   const constants = box.constants?.length ? `; constants ${box.constants.map(typeText).join(", ")}` : "";
   return [
-    box.kind === "op" ? [muted(`${typeText(box)}${constants}`), html("div", {}, "in kernel ", kernelLink(kernel))] : muted(breakable(kernel.module)),
+    box.kind === "op"
+      ? [muted(`${typeText(box)}${constants}`), html("div", {}, "in kernel ", kernelLink(kernel))]
+      : muted(breakable(kernel.module)),
     html("dl", {}, figures([
       ["time", quantity(kernel.seconds, "s")],
       ["of the call", percent(kernel.share, 1)],

@@ -1,15 +1,18 @@
 // The memory chart: where each temporary buffer lies while which kernels run, and the list of those that are live.
 
 const placed = buffers.filter((buffer) => buffer.bytes).sort((a, b) => a.first - b.first);
+// A kernel may write its result over an operand that nothing needs later. Those bytes count once.
+const endings = new Map(placed.filter(({ first, last }) => first < last).map((buffer) => [`${buffer.last} ${buffer.offset}`, buffer]));
+const overwrittenBy = (buffer) => endings.get(`${buffer.first} ${buffer.offset}`);
 const liveBytes = bytesLiveAtEachKernel();
 const peakKernel = liveBytes.indexOf(largest(liveBytes));
 const MAX_LISTED = 200;
 
 function bytesLiveAtEachKernel() {
   const changes = Array(kernels.length + 1).fill(0);
-  for (const { first, last, bytes } of placed) {
-    changes[first] += bytes;
-    changes[last + 1] -= bytes;
+  for (const buffer of placed) {
+    changes[overwrittenBy(buffer) ? buffer.first + 1 : buffer.first] += buffer.bytes;
+    changes[buffer.last + 1] -= buffer.bytes;
   }
   let total = 0;
   return kernels.map((_, number) => (total += changes[number]));
@@ -33,7 +36,8 @@ function drawMemory() {
     return mark("rect", buffer, "", place, `${buffer.title}, ${typeText(buffer)}, ${sizeText(buffer)}, is live ${lifeText(buffer)}.`);
   });
   const line = (name, kernel) => svg("line", { class: name, x1: x(kernel), x2: x(kernel), y1: top - 4, y2: bottom });
-  const peak = placed.length ? [line("peak", peakKernel), svg("path", { class: "peak", d: `M${x(peakKernel) - 4} ${top - 7}h8l-4 6z` })] : [];
+  const pointer = svg("path", { class: "peak", d: `M${x(peakKernel) - 4} ${top - 7}h8l-4 6z` });
+  const peak = placed.length ? [line("peak", peakKernel), pointer] : [];
   redraw(chart, grid, loops, marks, peak, kernels[chosen?.kernel] ? line("now", chosen.kernel) : null, svg("g", { class: "overlay" }));
   const isChosen = (buffer) => (chosen?.kind === "buffer" ? buffer === chosen : buffer.writers.includes(chosen?.kernel));
   markChosen(chart, ".mark", (element) => isChosen(itemOf(element)));
@@ -53,7 +57,10 @@ function pointAtMemory() {
 
 function listLiveBuffers(number) {
   const live = buffers.filter(({ first, last }) => first <= number && number <= last).sort((a, b) => (b.bytes ?? 0) - (a.bytes ?? 0));
-  const use = (buffer) => (buffer.writers.includes(number) ? "written" : buffer.readers.includes(number) ? "read" : "kept");
+  function use(buffer) {
+    if (buffer.first === number && overwrittenBy(buffer)) return `written over ${overwrittenBy(buffer).label}`;
+    return buffer.writers.includes(number) ? "written" : buffer.readers.includes(number) ? "read" : "kept";
+  }
   redraw(byId("live"), number < 0 ? [] : [
     html("h3", {}, `Live at kernel ${number}: ${quantity(liveBytes[number], "B")}`),
     rowsOf(live.slice(0, MAX_LISTED).map((buffer) => [link(buffer, buffer.label), sizeText(buffer), muted(use(buffer))])),

@@ -29,7 +29,8 @@ function drawRoofline() {
   // Of two peaks that lie close together, the lower one's label goes under its line.
   const labels = [...peaks].sort(([, a], [, b]) => b - a).map(([precision, peak], n, all) => {
     const crowded = n && y(peak) - y(all[n - 1][1]) < 14;
-    return svg("text", { class: "end halo", x: x(xAxis.high) - 2, y: y(peak) + (crowded ? 12 : -5) }, `${precision}, ${quantity(peak, "FLOP/s")}`);
+    const place = { x: x(xAxis.high) - 2, y: y(peak) + (crowded ? 12 : -5) };
+    return svg("text", { class: "end halo", ...place }, `${precision}, ${quantity(peak, "FLOP/s")}`);
   });
   redraw(chart, grid,
     [...new Set(plotted.map(roofPath))].map((d) => svg("path", { class: "roof", d })),
