@@ -43,4 +43,12 @@ def test_each_public_module_has_a_paragraph():
 
 
 def test_the_package_lists_no_internal_name():
-    assert set(dir(hy)) - set(hy.__all__) == {"__version__", "inspect", "onnx", "onnxruntime", "text", "vision"}
+    assert set(dir(hy)) - set(hy.__all__) == {
+        "__version__",
+        "einops",
+        "inspect",
+        "onnx",
+        "onnxruntime",
+        "text",
+        "vision",
+    }
