@@ -24,7 +24,7 @@ html_copy_source = html_show_copyright = False
 toc_object_entries_show_parents = "hide"
 autodoc_default_options = {"members": True, "undoc-members": True}
 autodoc_typehints = "none"
-autodoc_mock_imports = ["ray", "tensorboardX"]
+autodoc_mock_imports = ["einops", "ray", "tensorboardX"]
 sys.modules["mpi4py"] = MagicMock()  # importing it would start MPI, and autodoc's mock upsets our exit hook
 
 
