@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
 from hybrid.ir.base.errors import FormatError
-from hybrid.runtime.base.digests import copied, file_digest, memory_digest
+from hybrid.runtime.base.digests import file_digest, memory_digest, stream_digest
 from hybrid.runtime.cpu import cache as disk
 
 ITSELF = ""  # among the locations of a model's files, which are relative to its folder
@@ -138,7 +138,7 @@ class Original:
             stream.write(bytes(-stream.tell() % mmap.PAGESIZE))
             start = stream.tell()
             with open(_file(self.model, location), "rb") as source:
-                if copied(source, stream, self._stamps[location][0]) != digest:
+                if stream_digest(source, self._stamps[location][0], stream.write) != digest:
                     raise OSError("the file has changed")
             parts[location] = _Part(start, stream.tell() - start, digest)
         return pickle.dumps(parts)

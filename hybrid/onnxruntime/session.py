@@ -25,9 +25,11 @@ from hybrid.onnxruntime.process import CPU, chosen_provider
 from hybrid.onnxruntime.values import IOBinding, OrtValue
 from hybrid.onnxruntime.variants import Variants
 from hybrid.runtime.base.backend import Options
+from hybrid.runtime.base.digests import file_digest, stream_digest
 from hybrid.runtime.base.files import replacing
 from hybrid.runtime.base.oversight import overseen_by
 from hybrid.runtime.kept_programs import Source, source_of
+from hybrid.runtime.model_copies import ITSELF
 
 if TYPE_CHECKING:
     from hybrid.onnx.model import Model
@@ -74,8 +76,9 @@ class InferenceSession:
         provider, settings, source = chosen_provider(providers, provider_options), self._options, None
         if provider == CPU and self._model_path and not (settings._initializers or settings.optimized_model_filepath):
             source = source_of(self._model_path, ("session", [*settings._sizes.items()]))
-        self._open_model = _opener(path_or_bytes)
+        self._open_model = _opener(path_or_bytes, digests := dict[str, bytes]())
         self._build(provider, source)
+        digests.update(source.files.digests if source else {})
 
     def _build(self, provider: str, source: Source | None = None) -> None:
         threads = self._options.intra_op_num_threads if self._options.intra_op_num_threads > 0 else None
@@ -270,8 +273,13 @@ class InferenceSession:
         """Changes nothing: a provider's failure is always an error."""
 
 
-def _opener(source: str | bytes | os.PathLike[str]) -> Callable[[], AbstractContextManager[Model]]:
-    """A file stays open, so a later variant finds it even if it is deleted or replaced."""
+def _opener(
+    source: str | bytes | os.PathLike[str], digests: Mapping[str, bytes]
+) -> Callable[[], AbstractContextManager[Model]]:
+    """A file stays open, so a later variant finds it even if it is deleted or replaced.
+
+    `digests` are those of its files by location, where they are known. They show a change that keeps the date.
+    """
     if isinstance(source, bytes):
         from hybrid.onnx.model import parse_model
 
@@ -285,10 +293,16 @@ def _opener(source: str | bytes | os.PathLike[str]) -> Callable[[], AbstractCont
         status = os.fstat(stream.fileno())
         return status.st_size, status.st_mtime_ns
 
+    def digest_now(location: str) -> bytes | None:
+        if location == ITSELF:
+            stream.seek(0)
+            return stream_digest(stream, first[0])
+        return file_digest(str(data)) if (data := path.parent / location).is_file() else None
+
     def open_model() -> AbstractContextManager[Model]:
         from hybrid.onnx.model import in_file  # a kept program starts without the parser
 
-        if stamp() != first:
+        if stamp() != first or any(digest_now(location) != digest for location, digest in digests.items()):
             raise errors.Fail(f"this call needs another program, but {path} has changed since the session read it")
         return in_file(stream, path)
 

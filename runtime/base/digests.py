@@ -61,9 +61,9 @@ def file_digest(path: str) -> bytes:
     return _joined(piece, os.path.getsize(path))
 
 
-def copied(source: BinaryIO, destination: BinaryIO, size: int) -> bytes:
-    """Copies up to `size` bytes, and gives their digest."""
-    return _joined(lambda start, end: _streamed(source, end - start, destination.write), size, threads=1)
+def stream_digest(stream: BinaryIO, size: int, use: Callable[[memoryview], object] = len) -> bytes:
+    """Of up to `size` more bytes, which pass through `use` too."""
+    return _joined(lambda start, end: _streamed(stream, end - start, use), size, threads=1)
 
 
 def _streamed(stream: Any, left: int, use: Callable[[memoryview], object]) -> bytes:
