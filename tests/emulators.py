@@ -11,7 +11,7 @@ from tests.inspection.conftest import missing
 _WINE_LIBRARIES = "mscoree,mshtml=;winemenubuilder.exe,winedbg.exe=d;ucrtbase=n,b"
 
 
-def _found(program, package):
+def found(program, package):
     if (path := shutil.which(program)) is None:
         missing(f"there is no {program} on PATH; on Debian, install {package}")
     return path
@@ -26,9 +26,9 @@ def wine():
     """What to put before an x86-64 `.exe`. Wine takes seconds to set up a new folder, so WINEPREFIX may name one."""
     prefix = os.environ.get("WINEPREFIX") or _scratch().name
     settings = [f"WINEPREFIX={prefix}", "WINEDEBUG=-all", f"WINEDLLOVERRIDES={_WINE_LIBRARIES}"]
-    return ["env", *settings, _found("wine", "wine and wine64")]
+    return ["env", *settings, found("wine", "wine and wine64")]
 
 
 def qemu(cpu="neoverse-n1", sysroot=None):
     """What to put before an AArch64 Linux program. Unless that is linked statically, `sysroot` has its C library."""
-    return [_found("qemu-aarch64", "qemu-user"), "-cpu", cpu, *(["-L", str(sysroot)] if sysroot else [])]
+    return [found("qemu-aarch64", "qemu-user"), "-cpu", cpu, *(["-L", str(sysroot)] if sysroot else [])]

@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 from hybrid.codegen.cpu.library.tables import TYPES
-from tests.emulators import _found, qemu, wine
+from tests.emulators import found, qemu, wine
 
 HERE = Path(__file__).parent
 LINUX, ARM, WINDOWS, MACOS = "linux-x86_64", "linux-aarch64", "windows-x86_64", "macos-arm64"
@@ -40,13 +40,13 @@ def compiler(target=LINUX):
     if target == MACOS:
         return [sys.executable, "-m", "ziglang", "cc", "-target", "aarch64-macos"]
     if target == ARM:
-        return [_found("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu and libc6-dev-arm64-cross")]
-    return [_found(*(("cc", "gcc") if target == LINUX else ("x86_64-w64-mingw32-gcc", "gcc-mingw-w64-x86-64-win32")))]
+        return [found("aarch64-linux-gnu-gcc", "gcc-aarch64-linux-gnu and libc6-dev-arm64-cross")]
+    return [found(*(("cc", "gcc") if target == LINUX else ("x86_64-w64-mingw32-gcc", "gcc-mingw-w64-x86-64-win32")))]
 
 
 def emulator(target, cpu=None):
     if target == LINUX:
-        return [_found("qemu-x86_64", "qemu-user"), "-cpu", cpu] if cpu else []
+        return [found("qemu-x86_64", "qemu-user"), "-cpu", cpu] if cpu else []
     return wine() if target == WINDOWS else qemu(cpu or "neoverse-n1", "/usr/aarch64-linux-gnu")
 
 
@@ -138,7 +138,7 @@ _SYSTEM = {
 
 def check_symbols(archive, target):
     """It gives only names of its own, and needs only the system's: nothing that prints, aborts or is a compiler's."""
-    listing = execute(_found("llvm-nm", "llvm"), "--extern-only", "--print-armap", archive, cwd=archive.parent).stdout
+    listing = execute(found("llvm-nm", "llvm"), "--extern-only", "--print-armap", archive, cwd=archive.parent).stdout
     prefix, name = "_" * (target == MACOS), archive.stem.removeprefix("lib")
     symbols = re.findall(rf" (\w) {prefix}(\S+)$", listing, re.MULTILINE)
     given, needed = ({symbol for kind, symbol in symbols if (kind == "U") == wanted} for wanted in (False, True))

@@ -7,7 +7,7 @@ import pytest
 
 import hybrid as hy
 from tests.compiler.guarded import normal
-from tests.emulators import _found
+from tests.emulators import found
 from tests.export.support import HERE, SANITIZED, STRICT, Runner, execute, link, on_linux, through_example
 
 pytestmark = on_linux
@@ -43,7 +43,7 @@ def two_models(tmp_path_factory):
 @pytest.mark.slow
 @pytest.mark.parametrize("language", ["c", "c++"])
 def test_the_promises_of_the_header(two_models, language):
-    _found("g++", "g++")
+    found("g++", "g++")
     archives = "-Wl,--whole-archive", "counter/libcounter.a", "turns/libturns.a", "-Wl,--no-whole-archive"
     flags = [*SANITIZED, "-I.", "-x", language, HERE / "checks.c", "-x", "none", *archives, "-lstdc++"]
     done = execute(link(two_models, *flags), cwd=two_models)
@@ -53,7 +53,7 @@ def test_the_promises_of_the_header(two_models, language):
 @pytest.mark.slow
 def test_it_links_into_a_shared_library_and_with_cmake(two_models, tmp_path):
     link(two_models, "-shared", "-Wl,--fatal-warnings,-z,text,-z,defs,-u,counter_open", "counter/libcounter.a")
-    cmake = _found("cmake", "cmake and make")
+    cmake = found("cmake", "cmake and make")
     for name in ("counter", "turns"):
         shutil.copytree(two_models / name, tmp_path / "a space" / name)
     lines = ["cmake_minimum_required(VERSION 3.15)", "project(app C)", "add_executable(app main.c)"]
