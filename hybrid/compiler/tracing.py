@@ -17,7 +17,7 @@ from hybrid.compiler.stateful import Buffer, MoreState, StateTrace, Way, buffers
 from hybrid.compiler.witness import Witness
 from hybrid.core import dispatch, tape
 from hybrid.core.nests import Form, Nests, described, renamed
-from hybrid.core.stops import Stops
+from hybrid.core.stops import noting_stops
 from hybrid.core.torch_tensors import as_array, is_torch_model, is_torch_tensor
 from hybrid.ir.base.errors import ArgumentError, TraceError
 from hybrid.ir.base.types import TensorType
@@ -100,8 +100,7 @@ def _runner(
     parameters = [first.builder.parameter(*pair) for pair in inputs.items()]
 
     def run(recorder: StateTrace) -> Graph:
-        stops = recorder.stops = Stops(recorder)
-        with recorder.active(), tape.recording(False), recorder.standing_in():
+        with recorder.active(), tape.recording(False), recorder.standing_in(), noting_stops(recorder) as stops:
             given = stand_ins(parameters)
             untouched = dict(zip(map(dispatch.value_of, given), parameters, strict=True))
             returned = function(*given)

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar, cast
 
@@ -81,6 +82,16 @@ class Stops:
             operands = (node,) if node and _active() is self._trace else ()  # a region's values end with it
             builder.origin = _active().place()
             self._untrainable.append(builder.add("untrainable", operands, {"cause": cause}))
+
+
+@contextmanager
+def noting_stops(trace: Trace) -> Iterator[Stops]:
+    """The trace lets go of them after the block, or the cycle would keep its weights alive."""
+    trace.stops = Stops(trace)
+    try:
+        yield trace.stops
+    finally:
+        trace.stops = None
 
 
 def active_stops() -> Stops | None:

@@ -18,7 +18,7 @@ from hybrid.compiler.input_writes import refuse_lost_writes
 from hybrid.core import dispatch, tape
 from hybrid.core.generator import new_key
 from hybrid.core.nests import Nests, described, renamed
-from hybrid.core.stops import Stops
+from hybrid.core.stops import noting_stops
 from hybrid.core.torch_tensors import as_array
 from hybrid.ir.base.errors import ArgumentError, ShapeError, TraceError, UnsupportedError
 from hybrid.ir.base.pages import paged_copy
@@ -168,8 +168,8 @@ def imported(program: ExportedProgram, edge: Edge, guards: Sequence[str], exclud
         raise UnsupportedError(f"inputs of the kinds {sorted(strangers)} are not supported")
     ports = [each.arg.name for each in specs.input_specs if each.kind is InputKind.USER_INPUT]
     ports = [name for name in ports if _is_port(examples[name])]
-    with trace.active(), tape.recording(False), np.errstate(all="ignore"):
-        trace.origin, trace.stops = Origin(), Stops(trace)
+    with trace.active(), tape.recording(False), np.errstate(all="ignore"), noting_stops(trace) as stops:
+        trace.origin = Origin()
         parameters = [trace.builder.parameter(*pair) for pair in edge.inputs.items()]
         inputs, symbols = dict(zip(ports, stand_ins(parameters), strict=True)), sizes.Symbols()
         values = examples | {
@@ -202,7 +202,7 @@ def imported(program: ExportedProgram, edge: Edge, guards: Sequence[str], exclud
     graph = trace.builder.finish([*outputs, *state.values()], [*edge.outputs, *state])
     graph = keeping(graph, [*weights.initial.values(), *([] if trace.key is None else [new_key()])])
     graph = replace(graph, interface=Interface(edge.nests.as_metadata()), members=tuple(weights.members))
-    return set_marks_aside(trace.stops.with_refusals(graph))
+    return set_marks_aside(stops.with_refusals(graph))
 
 
 def _as_node(result: Any) -> Any:

@@ -22,7 +22,7 @@ Measure = Callable[[Any, Tensor], Tensor]
 
 
 class History(dict[str, list[float]]):
-    """Each measure's mean in each epoch: "loss", the metrics, and the same with "val_" in front."""
+    """Each measure's mean in each epoch: "loss", the metrics, and the same with `val_` in front."""
 
     best_epoch: int | None = None  # with the lowest validation loss, counting from 0
 
