@@ -124,7 +124,7 @@ class _Second:
         return known
 
 
-class SmallSizes(TorchFunctionMode):
+class SmallSizes(TorchFunctionMode):  # type: ignore[misc]
     """It is active for the model's call inside export."""
 
     def __init__(self) -> None:
@@ -173,7 +173,7 @@ class SmallSizes(TorchFunctionMode):
 
         def decide(asked: Any) -> bool:
             if self._in_call or (line := _models_line()) is None:
-                return truth(asked)
+                return bool(truth(asked))
             if self._second:
                 return self._second.answer(self._test(asked))
             self._branches.append((asked, truth(asked), line))
