@@ -1,7 +1,6 @@
-"""Pure functions of small host tensors, which cost far more in Python than in arithmetic.
+"""Gradient rules and optimizer updates on small host tensors, which cost far more in Python than in arithmetic.
 
-One that keeps meeting the same types is traced, and then runs as its bare NumPy calls. Those are the calls that it
-would have made, so the bits do not depend on whether it has been traced yet.
+Like `shortcuts`, it runs them as their bare NumPy calls. But these stay off the tape and give arrays, so it does less.
 """
 
 from __future__ import annotations

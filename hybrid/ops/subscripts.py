@@ -133,12 +133,8 @@ def _basic_view(x: Tensor, key: Any) -> tuple[Tensor, dict[int, Tensor]]:
         sources.append((len(picks), step))
         picks.append((first, step, count))
         shape.append(count)
-    if (
-        indices
-        and tuple(shape) == x._type.shape
-        and picks == [(0, 1, size) for size in shape]
-        and all(by for _, by in sources)
-    ):
+    is_whole = picks == [(0, 1, size) for size in x._type.shape] and sources == [(axis, 1) for axis in range(x.ndim)]
+    if indices and is_whole:
         return x, indices
     return _sliced(x, picks, tuple(shape), sources), indices
 

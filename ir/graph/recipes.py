@@ -80,7 +80,8 @@ class Recipe:
                 scope[name] = node.weight.read()
                 continue
             call = call_for(node.op, [each.type for each in node.inputs], node.attrs)
-            if node.type.numel < _FOLDED_ELEMENTS and all(each in scope for each in operands):  # type: ignore[operator]
+            is_cheap = node.type.numel < _FOLDED_ELEMENTS or node.op in ("reshape", "permute")  # type: ignore[operator]
+            if is_cheap and all(each in scope for each in operands):
                 scope[name] = np.asarray(QUIET.copy().run(call, *map(scope.get, operands)))
                 continue
             scope[f"make_{name}"], value = call, f"make_{name}({', '.join(operands)})"
