@@ -186,9 +186,9 @@ class Calls:
             index, limit = f.get(registers, Context.INDEX), f.get(registers, Context.LIMIT)
             places = f.get(f.get(variant, VariantField.INDEX_CHECKS, "ptr"), subject, "ptr")
             f.say(error, "index ", index, " is out of range for a size of ", limit, " (at ", places, ")")
-        limit = f"; the limit is {MAX_BUFFER_BYTES} bytes for a tensor"
-        f.fail(detail.ne(0), error, Code.BAD_SHAPE, "these sizes need a tensor of ", detail, " bytes", limit)
-        f.fail(detail.eq(0), error, Code.BAD_SHAPE, "these sizes need a count past 64 bits", limit)
+        most = f"; the limit is {MAX_BUFFER_BYTES} bytes for a tensor"
+        f.fail(detail.ne(0), error, Code.BAD_SHAPE, "these sizes need a tensor of ", detail, " bytes", most)
+        f.fail(detail.eq(0), error, Code.BAD_SHAPE, "these sizes need a count past 64 bits", most)
 
     def _state(self) -> None:
         count, states = len(self.model.states), self.tables.states

@@ -136,8 +136,8 @@ class Opening:
         for number in f.loop(1, threads):
             seat, started = seat_of(f, pool, number), f.variable(0, "i1")
             with f.when((lock := system.new_lock(f, seat)).ne(0), [started]):
-                for word, value in {Seat.LOCK: lock, Seat.POOL: pool, Seat.NUMBER: number}.items():
-                    f.put(seat, word, value)
+                for field, value in {Seat.LOCK: lock, Seat.POOL: pool, Seat.NUMBER: number}.items():
+                    f.put(seat, field, value)
                 with rousing(f, pool, seat):
                     started.value = system.start(f, f.function("pool_worker"), seat)
                 with f.when(~started.value):

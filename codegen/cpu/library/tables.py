@@ -12,8 +12,7 @@ from hybrid.codegen.cpu.library.processors import needed_by
 from hybrid.codegen.cpu.library.writing import Module, Symbol, Word, encoded
 from hybrid.codegen.cpu.targets import EXTENSIONS, Target
 from hybrid.ir.base.dtypes import DTYPES, string
-from hybrid.ir.base.sizes import Size, as_atom
-from hybrid.ir.base.types import OWN_DIM_PREFIX
+from hybrid.ir.base.sizes import OWN_DIM_PREFIX, Size, as_atom
 from hybrid.ir.graph.nodes import Port
 
 TYPES = (*DTYPES.values(), string)  # the header's `hybrid_type` counts them from 1
