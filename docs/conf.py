@@ -20,12 +20,15 @@ smartquotes = False  # docstrings quote Python's strings
 html_theme = "furo"
 html_title = f"hybrid {release}"
 html_copy_source = html_show_copyright = False
+html_show_search_summary = False  # a page that is opened as a file may not fetch the others
 
 toc_object_entries_show_parents = "hide"
 autodoc_default_options = {"members": True, "undoc-members": True}
 autodoc_typehints = "none"
 autodoc_mock_imports = ["einops", "ray", "tensorboardX"]
 sys.modules["mpi4py"] = MagicMock()  # importing it would start MPI, and autodoc's mock upsets our exit hook
+for name in ("device", "dtype", "layout", "memory_format"):
+    getattr(hybrid, name).__name__ = name  # or autodoc would say only that it is an alias
 
 
 def drop_borrowed(app: Sphinx, what: str, name: str, value: Any, options: Any, lines: list[str]) -> None:

@@ -1,9 +1,11 @@
 """The manual's code runs, and prints what its pages show."""
 
 import os
+import re
 import shlex
 import subprocess
 import sys
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -65,3 +67,35 @@ def test_a_wrong_page_fails(page, error, tmp_path):
     (tmp_path / "page.md").write_text(page)
     with pytest.raises(error):
         manual.follow(tmp_path / "page.md")
+
+
+def lines_matching(pattern, but):
+    """In the prose of the manual's pages."""
+    pages = [page for page in sorted((ROOT / "docs").glob("*.md")) if page.stem not in but]
+    prose = {page.name: re.sub(r"```.*?```|`[^`]*`", "", page.read_text("utf-8"), flags=re.DOTALL) for page in pages}
+    return [f"{name}: {line}" for name, text in prose.items() for line in text.splitlines() if re.search(pattern, line)]
+
+
+def test_figures_stand_on_one_page():
+    figure = r"\d\.\d+\N{MULTIPLICATION SIGN}|\d times (as fast|faster)|\| [\d.,]+ [mµ]s \||^#+ Speed"
+    assert lines_matching(figure, but=[]) and lines_matching(figure, but=["performance"]) == []
+
+
+def test_limits_and_errors_stand_on_one_page():
+    table = r"^\| (Limit|Error) \||^\| [^|]* \| Error \|$|^#+ (Limits|Errors)\b"
+    assert lines_matching(table, but=[]) and lines_matching(table, but=["limits"]) == []
+
+
+def test_a_newcomer_meets_no_private_words_and_no_diary():
+    private = (
+        r"\b([Aa]nchors?|arena|(each|every|per|loop's|[Ll]oop|of|hundred|\d) turns?|turn to turn|turn in registers)\b"
+    )
+    assert lines_matching(private, but=["architecture"]) == []
+    assert lines_matching(r"earlier revision|used to be|formerly", but=[]) == []
+
+
+def test_the_readme_names_the_distribution_and_has_one_chart():
+    readme = (ROOT / "README.md").read_text("utf-8")
+    assert f"`{tomllib.loads((ROOT / 'pyproject.toml').read_text())['project']['name']}`" in readme
+    assert re.findall(r"!\[.*?\]\((.*?)\)", readme) == ["docs/images/speed.png"]
+    assert [page.name for page in (ROOT / "docs").glob("*.md") if f"docs/{page.name}" not in readme] == ["index.md"]
