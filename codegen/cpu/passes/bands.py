@@ -79,7 +79,8 @@ def _may_reach(size: Size, least: int) -> bool:
 
 def _joined(steps: list[Step]) -> Step:
     inner = {step.written[0] for step in steps[:-1]}
-    buffers, types, stages = [], [], []
+    buffers: list[Node] = []
+    types, stages = [], []
     for step in steps:
         slots: list[int | None] = []
         for node, buffer in zip(step.buffers, step.kernel.buffers, strict=True):

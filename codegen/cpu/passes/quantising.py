@@ -72,7 +72,7 @@ def _quad_peaks(matrix: Array, dtype: type) -> Iterator[Array]:
     """
     count = max(_CHUNK // matrix.shape[1] // 8, 8) * 8
     for start in range(0, len(matrix) // 8 * 8, count):
-        rows = matrix[: len(matrix) // 8 * 8][start : start + count].astype(dtype, order="C")
+        rows: Array = matrix[: len(matrix) // 8 * 8][start : start + count].astype(dtype, order="C")
         parts = (np.maximum(each, 0).reshape(-1, 2, 2, 2, rows.shape[1]) for each in (rows, -rows))
         yield np.maximum(
             *(((x[:, 0, :, 0] + x[:, 0, :, 1]) + (x[:, 1, :, 0] + x[:, 1, :, 1])).max((0, 1)) for x in parts)

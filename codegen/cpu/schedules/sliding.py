@@ -47,12 +47,11 @@ def window_of(kernel: Kernel) -> Window | None:
         return None
     pixel, weight = term.args
     load = pixel.args[0] if pixel.op == "cast" else pixel
-    offsets = [each.offset for each in (*kernel.stores, *(expr for expr in kernel.expressions if expr.op == "load"))]
     suits = (
         load.op == "load"
         and load.guard == total.guard
         and x not in weight.variables
-        and all(sizes.stride_of(offset, channel) in (0, 1) for offset in offsets)
+        and all(sizes.stride_of(offset, channel) in (0, 1) for _, offset in kernel.accesses)
         and all(sizes.leaves(store.offset).isdisjoint(anchor.inner) for store in kernel.stores)
     )
     return Window(total, pixel, weight) if suits else None
