@@ -81,7 +81,7 @@ def _elements(weight: Any) -> Array:
     span = 1 + sum((size - 1) * stride for size, stride in zip(weight.shape, weight.stride(), strict=True))
     memory = (ctypes.c_byte * (span * weight.itemsize if weight.numel() else 0)).from_address(weight.const_data_ptr())
     strides = [stride * weight.itemsize for stride in weight.stride()]
-    return np.ndarray(weight.shape, dtype_of(weight.dtype).numpy, memory, strides=strides)
+    return np.ndarray(weight.shape, dtype_of(weight.dtype).numpy, memoryview(memory), strides=strides)
 
 
 def _summed(weight: Any) -> int:

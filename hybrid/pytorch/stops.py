@@ -30,7 +30,7 @@ def noting_custom_functions() -> Iterator[None]:
     def apply(function: Any, *args: Any, **kwargs: Any) -> Any:
         for each in filter(_is_float, args):
             _UNTRAINABLE(each, f"the custom function {function.__name__}")
-        return super(_SingleLevelFunction, function).apply(*args, **kwargs)  # type: ignore[misc]
+        return super(_SingleLevelFunction, function).apply(*args, **kwargs)
 
     with mock.patch.object(_SingleLevelFunction, "apply", classmethod(apply)):  # `Function.apply` may be bound already
         yield

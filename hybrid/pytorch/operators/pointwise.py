@@ -53,9 +53,6 @@ operators(
         "round.decimals": widened(lambda x, decimals: (x * 10.0**decimals).round() / 10.0**decimals),
         "where.self where.ScalarSelf where.ScalarOther where.Scalar": where,
         "nan_to_num": lambda x, nan, high, low: pointwise.nan_to_num(x, nan or 0.0, high, low),
-        "clamp_min": lambda x, low: _clamp(x, low, None),
-        "clamp_max": lambda x, high: _clamp(x, None, high),
-        "relu6": lambda x: _hardtanh(x, 0, 6),
         "gelu": F.gelu,
         "silu": F.silu,
         "leaky_relu": widened(activations.leaky_relu),
@@ -84,3 +81,12 @@ def _clamp(x: Tensor, low: Any, high: Any) -> Tensor:
 def _hardtanh(x: Tensor, low: Any, high: Any) -> Tensor:
     is_plain = x.dtype.is_floating_point and not x.requires_grad
     return _clamp(x, low, high) if is_plain or not is_number(low) else F.hardtanh(x, low, high)
+
+
+operators(
+    {
+        "clamp_min": lambda x, low: _clamp(x, low, None),
+        "clamp_max": lambda x, high: _clamp(x, None, high),
+        "relu6": lambda x: _hardtanh(x, 0, 6),
+    }
+)
