@@ -105,6 +105,7 @@ def test_only_what_the_gradient_reads_must_stay_unchanged():
         (lambda: [nn.Conv2d(3, 8, 3, 2, 1), nn.BatchNorm2d(8), nn.MaxPool2d(2)], lambda n: (n, 3, 4 * n + 21, 9 * n)),
     ],
 )
+@pytest.mark.slow
 def test_new_sizes_compile_nothing(layers, shape):
     model = nn.Sequential(*layers())
 

@@ -34,9 +34,9 @@ def _settle(options: Options) -> Options:
 
 
 def _wants_small_quads(options: Options) -> bool:
-    return any(
-        each.isa == options.isa and has_byte_pairs(each) and has_only_word_pairs(each) for each in host_targets()
-    )
+    """The options may not be settled yet, or may name another machine's instruction set."""
+    target = next((each for each in host_targets() if options.isa in (None, each.isa)), None)
+    return target is not None and has_byte_pairs(target) and has_only_word_pairs(target)
 
 
 def _passes(options: Options) -> dict[str, Pass]:

@@ -6,12 +6,14 @@ import pytest
 import hybrid as hy
 from hybrid import nn
 from hybrid.codegen.cpu.passes.quantising import has_small_quads, int8_columns
+from hybrid.codegen.cpu.targets import VECTOR_TARGETS
 from hybrid.ir.graph.interpreter import interpret
 from hybrid.ir.graph.weights import Stored
 from hybrid.ir.kernel.kernels import Contraction
 from hybrid.nn import functional as F
 from hybrid.runtime import pipeline
 from hybrid.runtime.base.backend import Options
+from hybrid.runtime.cpu import backend
 from tests.compiler.guarded import ISAS, assert_close, normal, run_guarded
 
 
@@ -129,6 +131,15 @@ def test_weights_are_rounded_for_16_bit_sums_where_the_cpu_needs_that():
         codes, scales = int8_columns(Stored(weights), small)
         assert has_small_quads(codes.read()) == small
         assert (np.abs(codes.read() * scales - weights) <= 0.5001 * scales).all()
+
+
+@pytest.mark.parametrize(("features", "small"), [((), True), (("avxvnni",), False)])
+def test_the_default_instruction_set_decides_how_weights_are_rounded(features, small, monkeypatch):
+    avx2 = next(each for each in VECTOR_TARGETS if each.isa == "avx2")
+    monkeypatch.setattr(backend, "host_targets", lambda: [avx2._replace(features=avx2.features + features)])
+    held = pipeline.held_graph(hy.trace(nn.Linear(512, 512), normal(2, 512)), Options(precision="int8"))
+    (step,) = (x for x in backend.planned(held, Options(precision="int8")).steps if x.name.startswith("matmul"))
+    assert step.kernel.anchor.small_quads == small
 
 
 def test_weights_fix_the_depth_of_a_product_whose_input_calls_it_dynamic():

@@ -215,6 +215,7 @@ def compilations(cache, prelude=""):
     return start(COUNTING + prelude + SETUP + "print(len(compiled))", HYBRID_CACHE_DIR=str(cache))
 
 
+@pytest.mark.slow
 def test_a_cache_that_is_shared_damaged_or_foreign_gives_right_results(tmp_path):
     together = [compilations(tmp_path), compilations(tmp_path)]
     assert max(map(finish, together)) > "0"

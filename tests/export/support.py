@@ -93,7 +93,9 @@ class Runner:
         self.link()
 
     def link(self, *flags):
-        self.program = link(self.folder, *flags, "-I.", HERE / "runner.c", *self.archives, target=self.target)
+        # The whole path, since zig caches objects by their command lines.
+        sources = f"-I{self.folder}", HERE / "runner.c", *self.archives
+        self.program = link(self.folder, *flags, *sources, target=self.target)
 
     def run(self, jobs, cpu=None):
         """A job is a program's number and its inputs. Each program keeps one context for all its jobs."""

@@ -94,6 +94,7 @@ for attempt in (lambda: hy.ones(2).to("gpu"), lambda: hy.compile(hy.exp, hy.ones
 
 
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
+@pytest.mark.slow
 def test_a_forked_child_gets_an_error_and_the_parent_goes_on():
     script = """
 x = hy.ones(2, device="gpu")
@@ -140,6 +141,7 @@ print((one + 1).item())
     ("expression", "message"),
     [("ones(4)[hy.tensor([7])] + 2", "index 7 is out of range"), ("ones(1).long() + (2**31 - 1)", "does not fit")],
 )
+@pytest.mark.slow
 def test_the_first_fault_of_a_process_is_raised(expression, message):
     script = f"""
 ones = lambda n: hy.ones(n, device="gpu")
@@ -152,6 +154,7 @@ except hy.Error as error:
 
 
 @pytest.mark.parametrize("first", ["program(array)", "program(x).tolist()"])
+@pytest.mark.slow
 def test_a_lost_device_says_so(first):
     script = f"""
 from hybrid.runtime.gpu.device import shared_device

@@ -66,6 +66,7 @@ def numbers_in(text):
     return [float(each) for each in re.findall(r"-?\d+\.?\d*(?:e-?\d+)?", text)]
 
 
+@pytest.mark.slow
 def test_each_kernel_lies_under_the_roof_that_its_panel_names(open_page, mixed):
     page = open_page(mixed)
     assert sorted(text.split(",")[0] for text in each(page, "#roofline .halo")) == ["float32", "int8"]
@@ -134,6 +135,7 @@ def test_a_result_that_is_written_over_its_operand_counts_once(open_page, tmp_pa
     assert one(page, "#live h3") == f"Live at kernel 2: {quantity(2 * x.nbytes, 'B')}"
 
 
+@pytest.mark.slow
 def test_the_two_counts_of_flops_have_two_names(open_page, tmp_path):
     x = np.ones((1, 64, 16, 16), np.float32)
     program = hy.compile(nn.Conv2d(64, 64, 3, padding=1), x)

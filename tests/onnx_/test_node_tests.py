@@ -104,6 +104,7 @@ def check_coverage(results):
     assert Counter(results.values())["passed"] >= 1960
 
 
+@pytest.mark.slow
 def test_interpreted(node_tests):
     check_coverage(outcomes(node_tests, interpreted))
 

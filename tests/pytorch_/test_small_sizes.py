@@ -58,7 +58,7 @@ def test_a_branch_on_a_small_size_is_never_passed_over(name):
 def test_an_exported_guard_that_larger_sizes_can_fail_holds_at_ones_too():
     model = Function(lambda x: x * 2 if x.shape[0] != x.shape[1] else x * 3)
     free = torch.export.Dim.DYNAMIC
-    exported = torch.export.export(model, (torch.ones(4, 5),), dynamic_shapes=[({0: free, 1: free},)])
+    exported = torch.export.export(model, (torch.ones(4, 5),), dynamic_shapes=[{0: free, 1: free}])
     program = hy.compile(exported)
     assert_close(program(torch.ones(1, 3)), model(torch.ones(1, 3)))
     with pytest.raises(hy.ShapeError, match="exported for"):

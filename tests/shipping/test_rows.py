@@ -145,6 +145,7 @@ def shuffled(seed):
     return function
 
 
+@pytest.mark.slow
 def test_random_views_never_fool_the_proof():
     proofs = [proof_of(shuffled(seed)) for seed in range(400)]
     for graph, batch in proofs:

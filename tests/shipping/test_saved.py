@@ -132,6 +132,7 @@ print(json.dumps([program(np.ones((2, 6), "f")).tolist(), program.isa, list(sys.
     return np.array(result, "f"), len(list(cache.glob("*.o"))), isa, modules
 
 
+@pytest.mark.slow
 def test_a_trusted_file_starts_without_compiling_and_without_onnx(tmp_path):
     program = compiled()
     program.save(tmp_path / "model.hyb", targets=[isa for isa in ALL_ISAS if isa != ISAS[0]])
