@@ -37,12 +37,12 @@ def require_guard(code: str, shapes: Mapping[str, Shape]) -> None:
 
 
 def _open_to_ones(test: Test) -> Test:
-    """A size of 1 runs the code for larger ones, so it passes a guard that all those pass, such as `n != batch * n`.
+    """A size of 1 runs the code for larger ones, so it passes a guard that those pass, such as `n != batch * n`.
 
-    PyTorch leaves these behind when it compares strides.
+    PyTorch leaves these behind when it compares strides. One that equal sizes fail, as `n != batch`, is not such.
     """
     dims = sorted(leaves(test.margin))
-    if len(dims) < 2 or not nonnegative(substitute(test.margin, {dim: of_atom(dim) + 2 for dim in dims})):
+    if len(dims) < 2 or not nonnegative(substitute(test.margin, dict.fromkeys(dims, _LARGER[-1]))):
         return test
     larger = (minimum(1 - of_atom(dim), *(substitute(test.margin, {dim: n}) for n in _LARGER)) for dim in dims)
     return Test(maximum(test.margin, *larger))
