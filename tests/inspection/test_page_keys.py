@@ -139,6 +139,7 @@ def test_the_help_opens_and_closes(open_page, deep):
     tab_to(page, "[popovertarget]")
     press(page, "Enter")
     assert area(page, "#help")["height"] > 100
+    page.wait_for_selector("#help:focus")
     press(page, "Escape")
     assert (area(page, "#help")["height"], focused(page), title(page)) == (0, "Help", "Kernel 3: matmul_add")
 

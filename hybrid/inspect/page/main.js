@@ -36,4 +36,6 @@ byId("open-all").addEventListener("click", () => openAll(true));
 byId("close-all").addEventListener("click", () => openAll(false));
 byId("back").addEventListener("click", () => (goBack(), trail.length || byId("details").focus()));
 byId("to-details").addEventListener("click", () => (byId("details").focus(), byId("details").scrollIntoView()));
+// Not `autofocus`, which a browser also tries at load, and reports as blocked if something has the focus by then.
+byId("help").addEventListener("toggle", (event) => event.newState === "open" && byId("help").focus());
 onKeys(document, { Escape: () => (byId("help").matches(":popover-open") ? byId("help").hidePopover() : goBack()) });
