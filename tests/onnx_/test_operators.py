@@ -77,6 +77,7 @@ NODES = {
     "Unsqueeze by an attribute": one_node("Unsqueeze", 7, CUBE, axes=[4, 0]),
     "ReduceSum by an attribute": one_node("ReduceSum", 11, CUBE, axes=[-1, 0], keepdims=0),
     "ReduceMean of integers": one_node("ReduceMean", 13, i64(-7, 2, 0)),
+    "ReduceMean of large integers": one_node("ReduceMean", 13, np.full(3, 2 * 10**9, np.int32)),
     "ReduceL2 of integers": one_node("ReduceL2", 13, np.array([3, 4, 1], np.int32)),
     "TopK by an attribute": one_node("TopK", 9, CUBE, outputs=2, k=2, axis=1),
     "Div of integers": one_node("Div", 14, i64(-7, 7, -8), i64(2, -2, 2)),

@@ -284,6 +284,15 @@ def test_bad_arguments(tmp_path):
     assert not list(tmp_path.iterdir())
 
 
+def test_export_takes_keywords_from_a_last_dictionary_and_arrays_as_inputs(tmp_path):
+    def shifted(x, mask=None, shift=0, times=1):
+        return (x + shift) * times
+
+    path, x = tmp_path / "model.onnx", np.float32([1, 2])
+    hy.onnx.export(shifted, (hy.ones(2), {"times": 3, "shift": x}), path, input_names=["x", "shift"])
+    assert_close(onnx_runtime(path)({"x": x, "shift": x + 1}), [np.float32([9, 15])])
+
+
 RUNTIME_ERRORS = (onnxruntime.capi.onnxruntime_pybind11_state.InvalidArgument, hy.ShapeError, hy.OutOfRangeError)
 
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable
 
 from hybrid.core.dispatch import apply, from_node, scalar_tensor, value_of
-from hybrid.ir.base.dtypes import float64
+from hybrid.ir.base.dtypes import float64, int64
 from hybrid.ir.base.sizes import product
 from hybrid.ir.base.types import require_at_least
 from hybrid.ir.graph.nodes import Node
@@ -45,11 +45,16 @@ def mean(x: Tensor, axes: Axes) -> Tensor:
     return apply("div", total(x, axes), scalar_tensor(product(shape_of(x)[axis] for axis in axes), x.dtype))
 
 
+def _mean_without_overflow(x: Tensor, axes: Axes) -> Tensor:
+    """The sum of narrow integers may overflow where their mean does not."""
+    return mean(converted(x, int64) if x.dtype.is_integer and x.dtype.itemsize < 8 else x, axes)
+
+
 _reduction("ReduceSum", total)
 _reduction("ReduceProd", _primitive("prod"))
 _reduction("ReduceMax", _primitive("max"))
 _reduction("ReduceMin", _primitive("min"))
-_reduction("ReduceMean", mean)
+_reduction("ReduceMean", _mean_without_overflow)
 _reduction("ReduceL1", lambda x, axes: total(x.abs(), axes))
 _reduction("ReduceSumSquare", lambda x, axes: total(x * x, axes))
 _reduction("ReduceL2", lambda x, axes: total(x * x, axes).sqrt(), on_floats=True)
