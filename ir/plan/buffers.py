@@ -102,7 +102,7 @@ def write_back(plan: Plan, updates: Mapping[int, int], share: bool = True, atomi
 
     Each is written straight into its input where nothing still needs the old value, and otherwise copied at the end.
     Only with `share` may one kernel read and write the same buffer. If `atomic`, no input changes before the last
-    check has passed, and temporaries too are then written over what is dead.
+    check has passed.
     """
     if not updates:
         return plan
@@ -122,25 +122,7 @@ def write_back(plan: Plan, updates: Mapping[int, int], share: bool = True, atomi
         else:
             copies.append(copy_step(new, old, "it is state"))
     outputs = tuple(node for position, node in enumerate(plan.outputs) if position not in updates)
-    plan = replace(plan, outputs=outputs, schedule=(*renamed(schedule, merged), *copies))
-    return _over_dead_operands(plan) if share and atomic else plan
-
-
-def _over_dead_operands(plan: Plan) -> Plan:
-    """A temporary goes where an operand lies that its kernel is the last to read, and so into lines that are cached."""
-    times, kept = _times(plan.schedule), {*plan.inputs, *plan.outputs}
-    kept.update(node for entry in plan.schedule if not isinstance(entry, Step) for node in used_within(entry))
-    names: dict[Node, Node] = {}
-    for time, step in enumerate(plan.schedule):
-        if not isinstance(step, Step):
-            continue
-        dead = [x for x in step.buffers if x.op != "constant" and x not in kept and times[x][-1] == time]
-        for new in (x for x in step.written if x not in kept and times[x][0] == time):
-            alike = (x for x in dead if (x.dtype, x.type.numel) == (new.dtype, new.type.numel))
-            if old := next((x for x in alike if x not in step.written and _reads_in_step(step, x, new)), None):
-                names[new] = names.get(old, old)
-                dead = [x for x in dead if x is not old]
-    return replace(plan, schedule=renamed(plan.schedule, names))
+    return replace(plan, outputs=outputs, schedule=(*renamed(schedule, merged), *copies))
 
 
 def only_patched(plan: Plan, updates: Mapping[int, int]) -> dict[int, int]:
@@ -155,19 +137,22 @@ def only_patched(plan: Plan, updates: Mapping[int, int]) -> dict[int, int]:
 
 
 def overwritten(plan: Plan) -> dict[Node, Node]:
-    """For a product's result, a temporary whose memory it may take: one that it adds, and that nothing needs later.
+    """For a temporary, an operand whose memory it may take, as its kernel is the last to read that.
 
-    The result's lines are then in the cache already, as with a residual.
+    Its lines are then in the cache already, as with a residual.
     """
     spans = plan.lifetimes
     taken: dict[Node, Node] = {}
     for step in plan.schedule:
-        if isinstance(step, Step) and isinstance(step.kernel.anchor, Contraction) and not step.kernel.anchor.batch:
-            new, *others = step.written
-            for old in step.buffers if new in spans and not others else ():
-                ends = old is not new and old in spans and spans[old][1] == spans[new][0]
-                if ends and old.type == new.type and _reads_in_step(step, old, new):
-                    taken[new] = old
+        if not isinstance(step, Step):
+            continue
+        operands = [x for x in dict.fromkeys(step.buffers) if x in spans and x not in step.written]
+        for new in filter(spans.__contains__, step.written):
+            dead = (x for x in operands if spans[x][1] == spans[new][0])
+            alike = (x for x in dead if (x.dtype, x.type.numel) == (new.dtype, new.type.numel))
+            if old := next((x for x in alike if _reads_in_step(step, x, new)), None):
+                taken[new] = old
+                operands.remove(old)
     return taken
 
 

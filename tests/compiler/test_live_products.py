@@ -10,6 +10,7 @@ from hybrid.codegen.cpu.schedules.live_products import LiveProductSchedule
 from hybrid.codegen.cpu.schedules.lookahead import FetchingTiles
 from hybrid.codegen.cpu.schedules.tiles import tile_rows
 from hybrid.codegen.cpu.targets import VECTOR_TARGETS
+from hybrid.ir.plan.buffers import overwritten
 from hybrid.nn import functional as F
 from hybrid.runtime.cpu import jit
 from tests.compiler.guarded import ISAS, assert_close, normal
@@ -103,5 +104,5 @@ def test_gradients_that_overwrite_their_operands(groups):
     compiled_step = hy.jit(step)
     for found, expected in zip(compiled_step(x), step(x), strict=True):
         assert_close(found.numpy(), expected.numpy(), 1e-4)
-    convolutions = [each for each in compiled_step.programs[0].kernels if each.name.startswith("conv")]
-    assert any(len(set(each.buffers)) < len(each.buffers) for each in convolutions)
+    plan = compiled_step.programs[0]._executable.plan
+    assert any(each.name.startswith("conv") and overwritten(plan).keys() & each.written for each in plan.steps)
