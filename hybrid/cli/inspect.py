@@ -31,7 +31,8 @@ from hybrid.compiler.program import Program, parts_of
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError, Error, FormatError
 from hybrid.ir.base.text import Table, printable
-from hybrid.ir.graph.nodes import Graph, bind_dims
+from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.graph.ports import bind_dims
 from hybrid.model_files import load_program
 from hybrid.runtime.base.files import replacing
 

@@ -12,7 +12,7 @@ from starlette.applications import Starlette
 from hybrid import text
 from hybrid.compiler.program import Program
 from hybrid.ir.base.errors import ArgumentError, UnsupportedError
-from hybrid.ir.graph.state import RANDOM_KEY
+from hybrid.ir.graph.ports import RANDOM_KEY
 from hybrid.model_files import by_name, is_repository, is_text_model, load_program
 from hybrid.serve import Limits, create_app
 from hybrid.serve.limits import as_limits

@@ -12,7 +12,8 @@ from hybrid.compiler.program import Program, compiled
 from hybrid.core.nests import mapped
 from hybrid.core.torch_tensors import is_exported_program, is_torch_model
 from hybrid.ir.base.errors import ArgumentError
-from hybrid.ir.graph.nodes import Graph, bind_dims
+from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.graph.ports import bind_dims
 from hybrid.runtime.base.backend import Options
 from hybrid.runtime.pipeline import with_device
 

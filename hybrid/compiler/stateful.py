@@ -20,7 +20,8 @@ from hybrid.ir.base.types import TensorType, require_equal
 from hybrid.ir.graph import builder
 from hybrid.ir.graph.members import Member
 from hybrid.ir.graph.nodes import Node
-from hybrid.ir.graph.state import OLD, RANDOM_KEY
+from hybrid.ir.graph.ports import RANDOM_KEY
+from hybrid.ir.graph.state import OLD
 from hybrid.tensors import Tensor
 
 # How a call changes a buffer: `self.h.add_(x)`, `self.h = x` or `self.h.data = x`.

@@ -22,7 +22,8 @@ from hybrid.core.torch_tensors import as_array, is_torch_model, is_torch_tensor
 from hybrid.ir.base.errors import ArgumentError, TraceError
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.interface import Interface
-from hybrid.ir.graph.nodes import Graph, bind_dims
+from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.graph.ports import bind_dims
 from hybrid.ir.graph.state import NEW, keeping
 from hybrid.ir.graph.stops import set_marks_aside
 from hybrid.ir.graph.verify import verify

@@ -18,7 +18,8 @@ from hybrid.core.torch_tensors import as_array, is_torch_tensor
 from hybrid.ir.base.dtypes import Array, is_integer
 from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.ir.base.sizes import as_atom, evaluate
-from hybrid.ir.graph.nodes import Graph, bind_dims, dims_in
+from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.graph.ports import bind_dims, dims_in
 from hybrid.ir.graph.state import given_inputs, initial_state
 from hybrid.runtime.base.backend import Executable
 from hybrid.runtime.base.inputs import host_input

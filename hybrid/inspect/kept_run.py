@@ -13,7 +13,8 @@ from hybrid.inspect.index import Index
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.sizes import Shape, evaluate
 from hybrid.ir.base.types import Several, inverse_order
-from hybrid.ir.graph.nodes import Node, dims_in
+from hybrid.ir.graph.nodes import Node
+from hybrid.ir.graph.ports import dims_in
 from hybrid.ir.graph.provenance import REORDERINGS
 from hybrid.runtime.gpu.precision import HalfOverflow
 from hybrid.runtime.gpu.transfers import placed

@@ -14,7 +14,8 @@ from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError, Unsuppo
 from hybrid.ir.base.sizes import Atom, Size, as_atom, dim, substitute
 from hybrid.ir.base.types import Condition, Several, TensorType, require_at_least, require_equal
 from hybrid.ir.graph.members import Member
-from hybrid.ir.graph.nodes import Graph, Node, Origin, dims_in, map_sizes
+from hybrid.ir.graph.nodes import Graph, Node, Origin
+from hybrid.ir.graph.ports import dims_in, map_sizes
 from hybrid.ir.graph.state import given_inputs
 from hybrid.ops import control
 from hybrid.ops.creation import zeros

@@ -13,7 +13,8 @@ from hybrid.core import casting, dispatch, tape
 from hybrid.core.generator import new_key, seeded_key
 from hybrid.ir.base.errors import Error, FormatError, OutOfRangeError, ShapeError, UnsupportedError
 from hybrid.ir.graph.nodes import Graph, Origin
-from hybrid.ir.graph.state import NEW, RANDOM_KEY, keeping
+from hybrid.ir.graph.ports import RANDOM_KEY
+from hybrid.ir.graph.state import NEW, keeping
 from hybrid.onnx import standard
 from hybrid.onnx.edges import Edges, Given
 from hybrid.onnx.initializers import Initializer, initializers, members_in

@@ -19,7 +19,8 @@ from hybrid.ir.base.sizes import (
 )
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.nodes import Node, Origin, ancestors
-from hybrid.ir.graph.state import OLD, RANDOM_KEY
+from hybrid.ir.graph.ports import RANDOM_KEY
+from hybrid.ir.graph.state import OLD
 from hybrid.onnx import shape_arithmetic
 from hybrid.onnx.half_precision import postpone_rounding
 from hybrid.onnx.limits import MAX_COMPUTED, MAX_LIST, check_shape

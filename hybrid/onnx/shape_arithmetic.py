@@ -17,7 +17,8 @@ from hybrid.ir.base import dtypes
 from hybrid.ir.base.dtypes import Array, DType
 from hybrid.ir.base.sizes import Size, Sym, maximum, minimum, nonnegative, terms_of
 from hybrid.ir.graph.interpreter import run_operation
-from hybrid.ir.graph.nodes import Node, map_sizes
+from hybrid.ir.graph.nodes import Node
+from hybrid.ir.graph.ports import map_sizes
 from hybrid.ir.ops.primitives import REDUCTIONS
 from hybrid.onnx.limits import MAX_FACTORS, factor_count
 

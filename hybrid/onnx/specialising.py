@@ -10,7 +10,8 @@ from hybrid.ir.base.dtypes import Array, is_integer
 from hybrid.ir.base.errors import ArgumentError, FormatError, ShapeError, UnsupportedError
 from hybrid.ir.base.sizes import dim
 from hybrid.ir.base.types import TensorType
-from hybrid.ir.graph.nodes import Graph, Port
+from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.graph.ports import Port
 from hybrid.ir.graph.state import keeping
 from hybrid.onnx.declarations import Declared, item_name, port_dtype
 from hybrid.onnx.edges import Given, keys_read

@@ -13,7 +13,8 @@ from hybrid.ir.base.dtypes import bool_, int64, is_integer
 from hybrid.ir.base.errors import ArgumentError, AutogradError, DTypeError, ShapeError
 from hybrid.ir.base.sizes import Shape, Size, dim
 from hybrid.ir.base.types import Condition, Several, TensorType, require_equal
-from hybrid.ir.graph.nodes import Node, dims_in
+from hybrid.ir.graph.nodes import Node
+from hybrid.ir.graph.ports import dims_in
 from hybrid.ops import shapes
 
 if TYPE_CHECKING:

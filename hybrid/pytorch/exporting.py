@@ -18,7 +18,8 @@ from hybrid.core.torch_tensors import is_torch_tensor
 from hybrid.ir.base.errors import ArgumentError, Error, TraceError
 from hybrid.ir.base.sizes import as_atom, evaluate, leaves
 from hybrid.ir.base.types import TensorType
-from hybrid.ir.graph.nodes import Graph, Port, bind_dims
+from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.graph.ports import Port, bind_dims
 from hybrid.pytorch.assignments import Assignments
 from hybrid.pytorch.examples import declared_types, described_arguments, type_of_example
 from hybrid.pytorch.importer import Edge, graph_of, imported, prepared

@@ -10,7 +10,8 @@ from hybrid.core.generator import split_key
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.nodes import Node
-from hybrid.ir.graph.state import OLD, RANDOM_KEY
+from hybrid.ir.graph.ports import RANDOM_KEY
+from hybrid.ir.graph.state import OLD
 from hybrid.tensors import Tensor
 
 

@@ -27,8 +27,9 @@ from hybrid.ir.base.text import without_folders
 from hybrid.ir.base.types import TensorType, require_at_least, require_equal
 from hybrid.ir.graph.interface import Interface
 from hybrid.ir.graph.members import Member, Role
-from hybrid.ir.graph.nodes import Graph, Origin, Port, bind_dims
-from hybrid.ir.graph.state import NEW, OLD, RANDOM_KEY, keeping
+from hybrid.ir.graph.nodes import Graph, Origin
+from hybrid.ir.graph.ports import RANDOM_KEY, Port, bind_dims
+from hybrid.ir.graph.state import NEW, OLD, keeping
 from hybrid.ir.graph.stops import set_marks_aside
 from hybrid.ops.promotion import promoted
 from hybrid.pytorch import interpreter, sizes

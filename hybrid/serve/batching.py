@@ -17,7 +17,8 @@ import numpy as np
 from hybrid.compiler.program import Program
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.sizes import Size, Sym, evaluate, leaves
-from hybrid.ir.graph.nodes import Node, bind_dims
+from hybrid.ir.graph.nodes import Node
+from hybrid.ir.graph.ports import bind_dims
 from hybrid.ir.passes.rows import Batch, independent_batch
 from hybrid.runtime.base.oversight import overseen_by
 from hybrid.serve.limits import Limits

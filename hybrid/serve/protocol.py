@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from hybrid.compiler.program import Program
 from hybrid.ir.base.dtypes import Array, string
-from hybrid.ir.graph.nodes import Port
+from hybrid.ir.graph.ports import Port
 from hybrid.serve import json_text, tensors
 from hybrid.serve.refusals import (
     JSON_KINDS,

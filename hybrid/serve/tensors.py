@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 
 from hybrid.ir.base.dtypes import DTYPES, Array, DType, as_dtype, bool_, string
-from hybrid.ir.graph.nodes import Port
+from hybrid.ir.graph.ports import Port
 from hybrid.serve.json_text import ListText
 from hybrid.serve.refusals import (
     Refusal,

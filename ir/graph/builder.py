@@ -16,7 +16,8 @@ from hybrid.ir.base.sizes import Sym
 from hybrid.ir.base.types import Condition, TensorType, condition_sink
 from hybrid.ir.graph.interpreter import walk
 from hybrid.ir.graph.members import Member
-from hybrid.ir.graph.nodes import Graph, Node, Origin, State, ancestors, dims_in, regions_of
+from hybrid.ir.graph.nodes import Graph, Node, Origin, State, ancestors, regions_of
+from hybrid.ir.graph.ports import dims_in
 from hybrid.ir.graph.provenance import Ledger
 from hybrid.ir.graph.weights import Weight, as_weight
 from hybrid.ir.ops.primitives import OPERATIONS

@@ -13,7 +13,8 @@ from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import Error
 from hybrid.ir.base.sizes import evaluate
 from hybrid.ir.base.types import Several, TensorType, check_conditions, type_of
-from hybrid.ir.graph.nodes import Graph, Node, bind_dims, map_sizes
+from hybrid.ir.graph.nodes import Graph, Node
+from hybrid.ir.graph.ports import bind_dims, map_sizes
 from hybrid.ir.ops.control import SIZE_LIMIT, binding, types_of
 from hybrid.ir.ops.primitives import OPERATIONS
 

@@ -19,10 +19,7 @@ from hybrid.ir.base.types import Condition, TensorType
 from hybrid.ir.graph import export
 from hybrid.ir.graph.interface import Interface
 from hybrid.ir.graph.members import Member
-from hybrid.ir.graph.ports import Port as Port
-from hybrid.ir.graph.ports import bind_dims as bind_dims
-from hybrid.ir.graph.ports import dims_in as dims_in
-from hybrid.ir.graph.ports import map_sizes as map_sizes
+from hybrid.ir.graph.ports import Port, dims_in
 from hybrid.ir.graph.weights import Weight
 from hybrid.ir.ops.primitives import OPERATIONS, Kind
 

@@ -9,9 +9,8 @@ from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import FormatError
 from hybrid.ir.base.types import type_of
 from hybrid.ir.graph.builder import rewrite
-from hybrid.ir.graph.nodes import Graph, Port, State
-from hybrid.ir.graph.ports import RANDOM_KEY as RANDOM_KEY
-from hybrid.ir.graph.ports import Outline
+from hybrid.ir.graph.nodes import Graph, State
+from hybrid.ir.graph.ports import Outline, Port
 
 # What comes before a state's name in its input's and in its output's.
 OLD, NEW = "state.", "next."

@@ -9,7 +9,8 @@ from hybrid.ir.base.errors import Error, FormatError
 from hybrid.ir.base.sizes import OWN_DIM_PREFIX, as_atom, dim
 from hybrid.ir.base.types import Several
 from hybrid.ir.graph.builder import Builder, infer
-from hybrid.ir.graph.nodes import Graph, Node, dims_in
+from hybrid.ir.graph.nodes import Graph, Node
+from hybrid.ir.graph.ports import dims_in
 from hybrid.ir.ops.primitives import OPERATIONS
 
 

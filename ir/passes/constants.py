@@ -9,7 +9,8 @@ import numpy as np
 from hybrid.ir.base.dtypes import int8, uint8
 from hybrid.ir.graph.builder import constant
 from hybrid.ir.graph.interpreter import run_operation
-from hybrid.ir.graph.nodes import Node, dims_in
+from hybrid.ir.graph.nodes import Node
+from hybrid.ir.graph.ports import dims_in
 from hybrid.ir.graph.weights import SMALL, Derived, Stored, Weight
 
 _SOURCES = ("constant", "iota", "broadcast")

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 
 if TYPE_CHECKING:
     from hybrid.ir.base.dtypes import Array
-    from hybrid.ir.graph.nodes import Graph, Node, Port
+    from hybrid.ir.graph.nodes import Graph, Node
+    from hybrid.ir.graph.ports import Port
     from hybrid.ir.passes.lowering import Pass
     from hybrid.ir.plan.steps import Plan, Step
     from hybrid.runtime.base.profile import Profile

@@ -18,7 +18,8 @@ from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError, UnsupportedError
 from hybrid.ir.base.types import type_of
 from hybrid.ir.formats import stripped
-from hybrid.ir.graph.nodes import Graph, Port
+from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.graph.ports import Port
 from hybrid.ir.graph.state import initial_state
 from hybrid.ir.plan.steps import HostCall, entries
 from hybrid.runtime.base.backend import Options

@@ -13,7 +13,8 @@ import numpy as np
 from hybrid.codegen.wgsl.passes.preparation import PASSES
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError, DeviceError, DTypeError
-from hybrid.ir.graph.nodes import Graph, Port, bind_dims
+from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.graph.ports import Port, bind_dims
 from hybrid.ir.graph.state import given_inputs
 from hybrid.ir.plan.steps import Plan, Step
 from hybrid.runtime.base.backend import Backend, Executable, Memory, Options

@@ -10,7 +10,7 @@ from torch import nn
 
 import hybrid as hy
 from hybrid.ir.graph.interpreter import interpret
-from hybrid.ir.graph.nodes import bind_dims
+from hybrid.ir.graph.ports import bind_dims
 from hybrid.ir.graph.verify import verify
 from hybrid.pytorch.interpreter import entry_of
 

@@ -13,7 +13,7 @@ from hybrid.codegen.cpu.library.writing import Module, Symbol, Word, encoded
 from hybrid.codegen.cpu.targets import EXTENSIONS, Target
 from hybrid.ir.base.dtypes import DTYPES, string
 from hybrid.ir.base.sizes import OWN_DIM_PREFIX, Size, as_atom
-from hybrid.ir.graph.nodes import Port
+from hybrid.ir.graph.ports import Port
 
 TYPES = (*DTYPES.values(), string)  # the header's `hybrid_type` counts them from 1
 ZEROS = -1  # in the place of an offset, for a state's value that is not stored

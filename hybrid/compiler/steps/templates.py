@@ -19,7 +19,8 @@ from hybrid.compiler.steps.outlines import Outline, Stroke, Work, constant_of
 from hybrid.ir.base.errors import ShapeError
 from hybrid.ir.base.sizes import Shape, evaluate
 from hybrid.ir.base.types import Condition
-from hybrid.ir.graph.nodes import Node, dims_in
+from hybrid.ir.graph.nodes import Node
+from hybrid.ir.graph.ports import dims_in
 
 _MAX_KINDS = 256  # the least recently used one beyond these is dropped
 _MAX_SAMPLES = 32

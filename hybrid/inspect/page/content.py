@@ -17,7 +17,8 @@ from hybrid.inspect.page.layout import layouts_of
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.sizes import evaluate
 from hybrid.ir.base.text import without_folders
-from hybrid.ir.graph.nodes import Node, dims_in
+from hybrid.ir.graph.nodes import Node
+from hybrid.ir.graph.ports import dims_in
 from hybrid.ir.plan.steps import Loop, entries, flattened
 
 

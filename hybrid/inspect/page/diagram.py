@@ -12,7 +12,8 @@ from typing import TypeAlias
 from hybrid.inspect.flow import Block, blocks_of, size_text
 from hybrid.inspect.index import Index, read, written
 from hybrid.ir.base.sizes import Size, dim
-from hybrid.ir.graph.nodes import Node, Origin, dims_in
+from hybrid.ir.graph.nodes import Node, Origin
+from hybrid.ir.graph.ports import dims_in
 from hybrid.ir.plan.steps import Assign, HostCall, ReadSize, Schedule, Step
 
 _MAX_DEPTH = 12

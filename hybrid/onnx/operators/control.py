@@ -12,7 +12,8 @@ from hybrid.ir.base.dtypes import Array, bool_, int64
 from hybrid.ir.base.errors import Error, FormatError, OutOfRangeError, ShapeError, UnsupportedError
 from hybrid.ir.base.sizes import OWN_DIM_PREFIX, Size, evaluate, leaves, maximum, substitute
 from hybrid.ir.base.types import TensorType, require_equal
-from hybrid.ir.graph.nodes import Origin, dims_in
+from hybrid.ir.graph.nodes import Origin
+from hybrid.ir.graph.ports import dims_in
 from hybrid.ir.ops.control import SIZE_LIMIT
 from hybrid.onnx.known import formula_of, import_trace, refuse_unknown, shape_of, small_constant
 from hybrid.onnx.operators.creation import vector

@@ -12,7 +12,8 @@ from hybrid.autograd.modes import no_grad
 from hybrid.core.capture import Trace
 from hybrid.core.dispatch import apply, from_array, from_node, value_of
 from hybrid.ir.base.types import TensorType
-from hybrid.ir.graph.nodes import Graph, Port
+from hybrid.ir.graph.nodes import Graph
+from hybrid.ir.graph.ports import Port
 from hybrid.ir.ops.paged import PageLayout
 from hybrid.ir.ops.panels import FORMATS
 from hybrid.nn import functional as F

@@ -12,7 +12,8 @@ from typing import NamedTuple, TypeAlias
 
 from hybrid.ir.base.sizes import Atom, Shape, Size, Sym, as_atom, leaves, of_atom, product, substitute
 from hybrid.ir.graph.builder import rewrite
-from hybrid.ir.graph.nodes import Graph, Node, map_sizes
+from hybrid.ir.graph.nodes import Graph, Node
+from hybrid.ir.graph.ports import map_sizes
 from hybrid.ir.passes.expansion import expand_composite
 from hybrid.ir.passes.rows.indices import Indices, drop_wrapping
 
