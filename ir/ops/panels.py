@@ -10,11 +10,13 @@ is 32 elements in groups, each group with its levels of -127 to 127 and then the
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from enum import IntEnum
 from typing import Any, NamedTuple
 
 from hybrid.ir.base.dtypes import float32, uint8
 from hybrid.ir.base.types import TensorType
+from hybrid.ir.ops.gguf_types import RUNNABLE
 
 WIDTH = 16
 FLOAT_SLICE, CODE_SLICE = 8, 32
@@ -63,22 +65,34 @@ class Format(NamedTuple):
         return -(-columns // WIDTH) * self.panel_bytes(depth)
 
 
-_Q6_HALVES = ((128, 4, 32), (0, 4, 64), (160, 4, 32), (64, 4, 64))
+def _floats(kind: str, item: int) -> Format:
+    return Format(FLOAT_SLICE, ((0, item, FLOAT_SLICE * RUNNABLE[kind].size),))
+
+
+def _codes(kind: str, bits: int, zero: int, group: int, order: Sequence[slice] = ()) -> Format:
+    """The factors come first, and then the codes: as in the file, or in the `order` in which a kernel reads them."""
+    encoding = RUNNABLE[kind]
+    parts = [(encoding.factors, 2), *((part, 4) for part in order or [encoding.codes])]
+    fields = tuple((part.start, item, part.stop - part.start) for part, item in parts)
+    return Format(encoding.elements, fields, bits, zero, group)
+
+
+_Q6_ORDER = slice(192, 208), slice(128, 160), slice(0, 64), slice(160, 192), slice(64, 128)
 FORMATS = {
-    "F32": Format(8, ((0, 4, 32),)),
-    "F16": Format(8, ((0, 2, 16),)),
-    "BF16": Format(8, ((0, 4, 16),)),
-    "Q8_0": Format(32, ((0, 2, 2), (2, 4, 32)), 8, 128, 32),
-    "Q4_0": Format(32, ((0, 2, 2), (2, 4, 16)), 4, 8, 32),
-    "Q4_1": Format(32, ((0, 2, 4), (4, 4, 16)), 4, 0, 32),
-    "Q5_0": Format(32, ((0, 2, 2), (2, 4, 4), (6, 4, 16)), 5, 16, 32, fifth_bits=2),
-    "Q5_1": Format(32, ((0, 2, 4), (4, 4, 4), (8, 4, 16)), 5, 0, 32, fifth_bits=4),
-    "IQ4_NL": Format(32, ((0, 2, 2), (2, 4, 16)), 8, 128, 32),
-    "Q2_K": Format(256, ((80, 2, 4), (0, 4, 80)), 2, 0, 16),
-    "Q3_K": Format(256, ((108, 2, 2), (96, 4, 12), (0, 4, 96)), 3, 4, 16),
-    "Q4_K": Format(256, ((0, 2, 4), (4, 4, 140)), 4, 0, 32),
-    "Q5_K": Format(256, ((0, 2, 4), (4, 4, 172)), 5, 0, 32),
-    "Q6_K": Format(256, ((208, 2, 2), (192, 4, 16), *_Q6_HALVES), 6, 32, 16),
+    "F32": _floats("F32", item=4),
+    "F16": _floats("F16", item=2),
+    "BF16": _floats("BF16", item=4),
+    "Q8_0": _codes("Q8_0", bits=8, zero=128, group=32),
+    "Q4_0": _codes("Q4_0", bits=4, zero=8, group=32),
+    "Q4_1": _codes("Q4_1", bits=4, zero=0, group=32),
+    "Q5_0": _codes("Q5_0", bits=5, zero=16, group=32)._replace(fifth_bits=2),
+    "Q5_1": _codes("Q5_1", bits=5, zero=0, group=32)._replace(fifth_bits=4),
+    "IQ4_NL": _codes("IQ4_NL", bits=8, zero=128, group=32),
+    "Q2_K": _codes("Q2_K", bits=2, zero=0, group=16),
+    "Q3_K": _codes("Q3_K", bits=3, zero=4, group=16, order=(slice(96, 108), slice(0, 96))),
+    "Q4_K": _codes("Q4_K", bits=4, zero=0, group=32),
+    "Q5_K": _codes("Q5_K", bits=5, zero=0, group=32),
+    "Q6_K": _codes("Q6_K", bits=6, zero=32, group=16, order=_Q6_ORDER),
 }
 
 

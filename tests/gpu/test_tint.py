@@ -13,6 +13,7 @@ from hybrid.codegen.wgsl.passes.preparation import PASSES
 from hybrid.codegen.wgsl.passes.scratch import with_scratch
 from hybrid.codegen.wgsl.passes.size_arithmetic import lift_size_arithmetic
 from hybrid.codegen.wgsl.schedules.choice import generate
+from hybrid.ir.ops.gguf_types import RUNNABLE
 from hybrid.ir.passes.lowering import lower
 from hybrid.ir.plan.fusion import fuse
 from hybrid.runtime.gpu.layout import Planner
@@ -20,13 +21,13 @@ from hybrid.runtime.gpu.precision import half_buffers
 from hybrid.text.config import LayerSettings
 from hybrid.text.decoder import Decoder
 from hybrid.text.gpu.runner import traced_step
-from hybrid.text.gpu.weights import KINDS
 from tests.compiler.test_control import FUNCTIONS, INPUTS
 from tests.gpu.support import floats
 from tests.gpu.test_models import model_file
 from tests.op_table import OPS
 from tests.random_graphs import random_function
-from tests.text.test_gpu_runner import PLAIN, TURNS, random_tensor
+from tests.text.random_weights import random_tensor
+from tests.text.test_gpu_runner import PLAIN, TURNS
 from tests.tint import tint
 
 pytestmark = pytest.mark.slow
@@ -125,7 +126,7 @@ def test_text_models_with_each_kind_of_weight(errors_of):
     rng = np.random.default_rng(0)
     weights = {name: random_tensor("F32", shape, rng) for name, shape in shapes.items()}
     matrices = [name for name, shape in shapes.items() if shape[-1] == 256 and len(shape) > 1]
-    weights |= {name: random_tensor(kind, shapes[name], rng) for name, kind in zip(matrices, KINDS, strict=True)}
+    weights |= {name: random_tensor(kind, shapes[name], rng) for name, kind in zip(matrices, RUNNABLE, strict=True)}
     assert errors_of(shaders_of(traced_step(config, weights)[0])) == []
 
 

@@ -5,27 +5,15 @@ import dataclasses
 import numpy as np
 import pytest
 
-import hybrid as hy
 from hybrid.runtime.cpu.host import host_targets
 from hybrid.text.config import Config, LayerSettings, Rotation
 from hybrid.text.cpu import graph as cpu_graph
 from hybrid.text.cpu.pages import PagedCache, Pool
 from hybrid.text.cpu.runner import CpuRunner
-from hybrid.text.decoder import Decoder
 from hybrid.text.runner import Feed
-from tests.text.test_panels import stored
+from tests.text.random_weights import random_tensor, weights_and_reference
 
 ISAS = [target.isa for target in host_targets()]
-
-
-def pair(config, kind):
-    rng, decoder = np.random.default_rng(0), Decoder(config)
-    weights = {
-        name: stored("F32" if "router" in name else kind, each.shape, rng)
-        for name, each in decoder.state_dict().items()
-    }
-    decoder.load_state_dict({name: hy.tensor(each.floats()) for name, each in weights.items()})
-    return weights, lambda ids: decoder(hy.tensor(ids)).detach().numpy()
 
 
 def config_of(**changes):
@@ -73,7 +61,7 @@ def marked(values, quick):
 @pytest.mark.parametrize("name", marked(SETTINGS, "window"))
 def test_settings(name):
     config = config_of(**SETTINGS[name])
-    weights, expected = pair(config, "F32")
+    weights, expected = weights_and_reference(config, "F32")
     assert error(in_steps(CpuRunner(config, weights, threads=3), IDS, STEPS), expected(IDS)) < 3e-3
 
 
@@ -81,7 +69,7 @@ def test_settings(name):
 @pytest.mark.parametrize("isa", ISAS[1:])
 def test_attention_on_other_targets(isa):
     config = config_of(heads=7, key_heads=1, head_size=40)
-    weights, expected = pair(config, "F16")
+    weights, expected = weights_and_reference(config, "F16")
     assert error(in_steps(CpuRunner(config, weights, isa=isa), IDS, STEPS), expected(IDS)) < 5e-3
 
 
@@ -91,7 +79,7 @@ def test_logits_have_the_same_bits_whatever_the_steps_and_threads(isa):
     """Rounding activations to bytes would turn a difference in the last bit into one that changes tokens."""
     layers = (LayerSettings(64, window=300), LayerSettings(32, Rotation((1.0, 0.1)), experts=4), LayerSettings(32))
     config = config_of(width=32, heads=4, head_size=8, layers=layers, chosen_experts=2, context=1024)
-    (weights, _), ids = pair(config, "Q4_0"), IDS * 4
+    (weights, _), ids = weights_and_reference(config, "Q4_0"), IDS * 4
     whole = in_steps(CpuRunner(config, weights, threads=1, isa=isa), ids, [500, 300])
     pieces = in_steps(CpuRunner(config, weights, threads=3, isa=isa), ids, [255, 1, 1, 250, 9, *[1] * 60, 220, 3, 1])
     np.testing.assert_array_equal(whole, pieces)
@@ -99,7 +87,7 @@ def test_logits_have_the_same_bits_whatever_the_steps_and_threads(isa):
 
 def test_forks_and_batches_leave_each_sequence_its_own_past():
     config = dataclasses.replace(config_of(), context=160)
-    weights, expected = pair(config, "F32")
+    weights, expected = weights_and_reference(config, "F32")
     runner = CpuRunner(config, weights, threads=3)
     first, other = runner.new_cache(), runner.new_cache()
     assert runner.step([Feed(first, IDS[:100], 0)]).shape == (0, 203)
@@ -124,17 +112,16 @@ def test_a_cache_that_is_lost_to_ctrl_c_frees_its_pages():
 
 
 def test_what_an_earlier_sequence_left_in_a_page_is_never_read():
-    weights, expected = pair(config := config_of(), "F32")
+    weights, expected = weights_and_reference(config := config_of(), "F32")
     runner = CpuRunner(config, weights, threads=3)
     runner._pool.memory[...] = 0xFF  # NaN
     assert error(in_steps(runner, IDS, STEPS), expected(IDS)) < 3e-3
 
 
 def test_a_second_start_traces_nothing_and_takes_new_weights(monkeypatch):
-    weights, expected = pair(config := config_of(), "F32")
-    CpuRunner(
-        config, {name: stored("F32", x.shape, np.random.default_rng(5)) for name, x in weights.items()}, threads=3
-    )
+    weights, expected = weights_and_reference(config := config_of(), "F32")
+    others = {name: random_tensor("F32", x.shape, np.random.default_rng(5)) for name, x in weights.items()}
+    CpuRunner(config, others, threads=3)
     monkeypatch.setattr(cpu_graph, "step_graph", None)
     assert error(in_steps(CpuRunner(config, weights, threads=3), IDS, [9]), expected(IDS[:9])) < 3e-3
     with pytest.raises(TypeError):

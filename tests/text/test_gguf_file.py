@@ -9,8 +9,8 @@ import numpy as np
 import pytest
 
 from hybrid.ir.base.errors import Error, FormatError, OutOfRangeError, UnsupportedError
+from hybrid.ir.ops.gguf_types import ENCODINGS
 from hybrid.text.files.gguf_file import read_gguf
-from hybrid.text.files.tensor_data import ENCODINGS
 
 RNG = np.random.default_rng(0)
 TENSORS = {
@@ -60,7 +60,7 @@ def test_values_and_tensors(tmp_path, version, alignment):
 def test_the_types_are_those_of_the_gguf_package():
     for kind in gguf.GGMLQuantizationType:
         if kind.name in ENCODINGS:
-            assert ENCODINGS[kind.name] == (kind.value, *gguf.GGML_QUANT_SIZES[kind])
+            assert ENCODINGS[kind.name][:3] == (kind.value, *gguf.GGML_QUANT_SIZES[kind])
 
 
 def test_a_long_list_of_awkward_texts(tmp_path):

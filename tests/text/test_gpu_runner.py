@@ -4,14 +4,14 @@ import gc
 import math
 from dataclasses import replace
 
-import gguf
 import numpy as np
 import pytest
 
 import hybrid as hy
 from hybrid.core.capture import Trace
 from hybrid.core.dispatch import value_of
-from hybrid.ir.base.errors import OutOfRangeError, UnsupportedError
+from hybrid.ir.base.errors import OutOfRangeError
+from hybrid.ir.ops.gguf_types import RUNNABLE
 from hybrid.ir.ops.packing import unpack
 from hybrid.runtime.base.backend import Options
 from hybrid.runtime.base.profile import launch_time
@@ -19,15 +19,15 @@ from hybrid.runtime.gpu.executor import Executor
 from hybrid.runtime.pipeline import lowered
 from hybrid.text.config import Config, LayerSettings, Rotation
 from hybrid.text.decoder import Decoder
-from hybrid.text.files.stored import StoredTensor, decoded
 from hybrid.text.gpu import runner as gpu_runner
 from hybrid.text.gpu import weights as gpu_weights
 from hybrid.text.gpu.parts import GpuParts
 from hybrid.text.gpu.runner import GpuRunner
-from hybrid.text.gpu.weights import KINDS, packed_words
+from hybrid.text.gpu.weights import PACKINGS, packed_words
 from hybrid.text.runner import Feed
 from tests.gpu.conftest import needs_a_gpu  # noqa: F401
 from tests.gpu.support import assert_close, counting, spoil_idle_memory
+from tests.text.random_weights import random_tensor, weights_and_reference
 from tests.text.tiny_models import divergence, reference_logits, some_ids, tiny_model, write_folder
 
 slow = pytest.mark.slow
@@ -47,33 +47,11 @@ PLAIN = Config(
     tied=True,
 )
 IDS = np.random.default_rng(0).integers(0, PLAIN.vocabulary, 200).tolist()
-# Where the float16 factors of a block are, if not at its start. All other bytes may be anything.
-FACTORS = {"Q2_K": slice(80, 84), "Q3_K": slice(108, 110), "Q6_K": slice(208, 210)}
-FACTORS |= dict.fromkeys(("Q4_1", "Q5_1", "Q4_K", "Q5_K"), slice(0, 4))
 
 
-def random_tensor(kind, shape, rng):
-    """With rows whose length is about 1."""
-    count, length = int(np.prod(shape[:-1])), shape[-1]
-    if kind in ("F32", "F16", "BF16"):
-        values = rng.standard_normal((count, length), np.float32) * length**-0.5 + (len(shape) == 1)
-        rows = gguf.quantize(values, gguf.GGMLQuantizationType[kind]).view(np.uint8)
-    else:
-        block, size = gguf.GGML_QUANT_SIZES[gguf.GGMLQuantizationType[kind]]
-        blocks = rng.integers(0, 256, (count, length // block, size), np.uint8)
-        rows, factors = blocks.reshape(count, -1), blocks[..., FACTORS.get(kind, slice(0, 2))].view(np.float16)
-        factors[...] = rng.standard_normal(factors.shape)
-        factors /= decoded(rows, kind).std() * length**0.5
-    return StoredTensor(kind, shape, lambda start, stop: rows[start:stop])
-
-
-def built(config, kind="F32"):
-    """A runner, and a function that gives the eager logits of all positions."""
-    decoder, rng = Decoder(config), np.random.default_rng(1)
-    shapes = {name: tuple(value.shape) for name, value in decoder.state_dict().items()}
-    weights = {name: random_tensor(kind if len(each) > 1 else "F32", each, rng) for name, each in shapes.items()}
-    decoder.load_state_dict({name: hy.tensor(each.floats()) for name, each in weights.items()})
-    return GpuRunner(config, weights), lambda ids: decoder(hy.tensor(ids)).detach().numpy()
+def built(config, kind):
+    weights, reference = weights_and_reference(config, kind)
+    return GpuRunner(config, weights), reference
 
 
 def assert_follows(runner, expected, cache, ids, stops):
@@ -90,19 +68,19 @@ def plain():
     return built(PLAIN, "Q4_0")
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", RUNNABLE)
 def test_packed_words_hold_the_stored_values(kind):
-    length = 3 * KINDS[kind].packing.block  # an odd number of factors leaves half a word
+    length = 3 * RUNNABLE[kind].elements  # an odd number of factors leaves half a word
     tensor = random_tensor(kind, (2, 9, length), np.random.default_rng(0))
     words = packed_words(tensor, range(2, 9))
     assert words.shape[1] == -(-tensor.rows(0, 1).size // 4)
-    np.testing.assert_array_equal(unpack(words, KINDS[kind].packing, length)[:, :7], tensor.floats()[:, 2:])
+    np.testing.assert_array_equal(unpack(words, PACKINGS[kind], length)[:, :7], tensor.floats()[:, 2:])
 
 
-@pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.parametrize("kind", RUNNABLE)
 @slow
 def test_kernels_decode_each_kind(kind):
-    length, rng = 3 * max(KINDS[kind].packing.block, 11), np.random.default_rng(0)
+    length, rng = 3 * max(RUNNABLE[kind].elements, 11), np.random.default_rng(0)
     tensor, x = random_tensor(kind, (7, length), rng), rng.standard_normal((1, length), np.float32)
     with (trace := Trace()).active():
         table = (parts := GpuParts({"table.weight": tensor}, trace.builder)).embedding("table", 7, length)
@@ -111,11 +89,6 @@ def test_kernels_decode_each_kind(kind):
     rows, products = Executor(lowered(graph, Options("gpu"))).run_to_host(parts.arrays, {})
     assert_close(rows, tensor.floats()[[6, 0, 3]], 2e-7)
     assert_close(products, x @ tensor.floats().T)
-
-
-def test_an_unknown_kind_is_refused():
-    with pytest.raises(UnsupportedError, match="IQ2_XS"):
-        gpu_weights.uploaded(StoredTensor("IQ2_XS", (4, 256), None))
 
 
 def test_steps_continue_a_sequence(plain):

@@ -1,51 +1,33 @@
 """Products with packed weights, against the `gguf` package's decoding of the same bytes."""
 
-import gguf
 import numpy as np
 import pytest
 
 from hybrid.codegen.cpu.schedules.panel_sweeps import Sweep
 from hybrid.codegen.cpu.targets import VECTOR_TARGETS
-from hybrid.ir.base.dtypes import bfloat16, float32, int64, uint8
+from hybrid.ir.base.dtypes import float32, int64, uint8
 from hybrid.ir.base.sizes import dim
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.builder import Builder, emit
+from hybrid.ir.ops.gguf_types import FLOATS, RUNNABLE
 from hybrid.ir.ops.panels import FORMATS
 from hybrid.runtime.base.backend import Options
 from hybrid.runtime.cpu import executable, jit
 from hybrid.runtime.cpu.host import host_targets
 from hybrid.runtime.pipeline import compile_graph
 from hybrid.text.cpu import weights as cpu_weights
-from hybrid.text.files.stored import StoredTensor
+from tests.text.random_weights import random_tensor
 
-FLOATS = {"F32": np.float32, "F16": np.float16, "BF16": bfloat16.numpy}
 COLUMNS, EXPERTS = 171, 3
 TARGETS = {target.isa: target for target in host_targets()}
 TARGETS |= {f"plain {each.isa}": each for each in VECTOR_TARGETS if TARGETS.get(each.isa, each) != each}
 
 
-def stored(kind, shape, rng):
-    """Any bytes are a valid block, once its float16 fields are sane. Those are set to give weights of a usual size."""
-    count, size = int(np.prod(shape[:-1])), shape[-1] ** -0.5
-    if len(shape) == 1:
-        kind, rows = "F32", rng.uniform(0.5, 1.5, (1, *shape)).astype(np.float32).view(np.uint8)
-    elif kind in FLOATS:
-        rows = (rng.standard_normal((count, shape[-1])) * size).astype(FLOATS[kind]).view(np.uint8)
-    else:
-        form = FORMATS[kind]
-        blocks = rng.integers(0, 256, (count * shape[-1] // form.block, form.nbytes), np.uint8)
-        ((start, _, length),) = (field for field in form.fields if field[1] == 2)
-        halves = blocks[:, start : start + length].view(np.float16)
-        halves[...] = rng.uniform(0.5, 1, halves.shape) * rng.choice([-1, 1], halves.shape)
-        halves *= size / gguf.dequantize(blocks, gguf.GGMLQuantizationType[kind]).std()
-        rows = blocks.reshape(count, -1)
-    return StoredTensor(kind, tuple(shape), lambda start, stop: rows[start:stop])
-
-
 def layer(kind, target, monkeypatch):
     """The weights as floats, and a function that gives a product with the first expert, with all, and some rows."""
     form = FORMATS[kind]
-    tensor = stored(kind, (EXPERTS, COLUMNS, depth := 3 * form.block + 5 * (kind in FLOATS)), np.random.default_rng(0))
+    depth = 3 * form.block + 5 * (kind in FLOATS)
+    tensor = random_tensor(kind, (EXPERTS, COLUMNS, depth), np.random.default_rng(0))
     packed = cpu_weights.packed({"weights": tensor}, 2)["weights"]
     with Builder().active() as builder:
         x = builder.parameter("x", TensorType(float32, (dim("rows"), depth)))
@@ -74,7 +56,7 @@ def exact_rows(rng, count, depth):
 def cases():
     """Past the best two targets, one kind for each way in which a target decodes or multiplies."""
     for number, name in enumerate(TARGETS):
-        for kind in FORMATS if number < 2 else ("F16", "Q8_0", "Q4_K", "Q6_K", "IQ4_NL"):
+        for kind in RUNNABLE if number < 2 else ("F16", "Q8_0", "Q4_K", "Q6_K", "IQ4_NL"):
             yield pytest.param(kind, name, marks=() if not number and kind == "Q4_0" else pytest.mark.slow)
 
 

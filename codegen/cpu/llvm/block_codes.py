@@ -9,9 +9,9 @@ from hybrid.codegen.cpu.llvm.dot_products import viewed
 from hybrid.codegen.cpu.llvm.emitter import Int, Value
 from hybrid.codegen.cpu.llvm.scalar_ops import widened_halves
 from hybrid.codegen.cpu.targets import Target
+from hybrid.ir.ops.gguf_types import NONLINEAR_LEVELS
 from hybrid.ir.ops.panels import FLOAT_SLICE, FORMATS
 
-_NONLINEAR = (-127, -104, -83, -65, -49, -35, -22, -10, 1, 13, 25, 38, 53, 69, 89, 113)
 _BYTE_SHUFFLES = {8: "llvm.x86.avx2.pshuf.b", 16: "llvm.x86.avx512.pshuf.b.512"}  # by the words in a vector
 
 
@@ -83,10 +83,10 @@ def _five_bits(block: Block, place: int) -> list[Value]:
 def _nonlinear(quad: Value, target: Target) -> Value:
     f, codes = quad.function, viewed(quad, "i8")
     if "avx2" in target.features and quad.lanes in _BYTE_SHUFFLES:
-        operands = [f.constants(_NONLINEAR * (quad.lanes // 4), "i8"), codes]
+        operands = [f.constants(NONLINEAR_LEVELS * (quad.lanes // 4), "i8"), codes]
         call = f.call_text(_BYTE_SHUFFLES[quad.lanes], codes.type, operands)
         return viewed(f.pure(call, "i8", codes.lanes, operands), "i32")
-    values = [f.constant(each, "i8", codes.lanes) for each in _NONLINEAR]
+    values = [f.constant(each, "i8", codes.lanes) for each in NONLINEAR_LEVELS]
     for bit in (1, 2, 4, 8):
         values = [f.select((codes & bit).eq(0), *pair) for pair in zip(values[::2], values[1::2], strict=True)]
     return viewed(values[0], "i32")

@@ -11,11 +11,12 @@ from pathlib import Path
 import numpy as np
 
 from hybrid.ir.base.errors import FormatError, UnsupportedError
+from hybrid.ir.ops.gguf_types import FLOATS
 from hybrid.text.config import Config
 from hybrid.text.files import views
 from hybrid.text.files.families import FAMILIES
 from hybrid.text.files.folder_config import folder_config, text_settings
-from hybrid.text.files.parameters import FLOAT_KINDS, by_stored_name, matched
+from hybrid.text.files.parameters import by_stored_name, matched
 from hybrid.text.files.settings import Settings
 from hybrid.text.files.stored import StoredTensor
 from hybrid.text.files.tensor_data import DataFile
@@ -24,7 +25,7 @@ from hybrid.training.tensor_file import read_header
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
 MAX_JSON_BYTES = 1 << 26
 
-_KINDS = dict(zip(("float32", "float16", "bfloat16"), FLOAT_KINDS, strict=True))
+_KINDS = {dtype.name: kind for kind, dtype in FLOATS.items()}
 _WRAPPERS = re.compile(r"\A(?:model\.|transformer\.|language_model\.)+")
 _NOT_WEIGHTS = re.compile(r"\A(vision_tower|multi_modal_projector)\.|\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)\Z")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,9})(\..*)")

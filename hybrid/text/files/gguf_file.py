@@ -11,9 +11,10 @@ import numpy as np
 
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import FormatError, UnsupportedError
+from hybrid.ir.ops.gguf_types import ENCODINGS
 from hybrid.runtime.base.files import PathLike, as_path
 from hybrid.text.files.stored import StoredTensor
-from hybrid.text.files.tensor_data import ENCODINGS, DataFile, row_bytes
+from hybrid.text.files.tensor_data import DataFile, row_bytes
 
 MAX_HEADER_BYTES = 1 << 28
 MAX_ENTRIES = 1 << 16  # of the metadata, and of the tensors

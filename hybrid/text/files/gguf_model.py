@@ -10,11 +10,12 @@ import numpy as np
 
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import FormatError
+from hybrid.ir.ops.gguf_types import FLOATS
 from hybrid.text.config import Config, LayerSettings, Rotary
 from hybrid.text.files import views
 from hybrid.text.files.families import ATTENTION, FAMILIES, FEED, QKV, Family
 from hybrid.text.files.gguf_file import GgufFile
-from hybrid.text.files.parameters import FLOAT_KINDS, by_stored_name, checked, matched
+from hybrid.text.files.parameters import by_stored_name, checked, matched
 from hybrid.text.files.rotations import chosen_context, rotation_of, yarn_scale
 from hybrid.text.files.settings import MAX_HEAD_SIZE, MAX_LAYERS, Settings
 from hybrid.text.files.stored import StoredTensor
@@ -159,7 +160,7 @@ def _rotary(settings: Settings, tensors: Mapping[str, StoredTensor], head_size: 
     size = settings.count("rope.dimension_count", head_size, most=MAX_HEAD_SIZE)
 
     def divisors(name: str) -> tuple[float, ...]:
-        if name not in tensors or tensors[name].shape != (size // 2,) or tensors[name].kind not in FLOAT_KINDS:
+        if name not in tensors or tensors[name].shape != (size // 2,) or tensors[name].kind not in FLOATS:
             raise FormatError(f"{settings.source} should have {name} as {size // 2} floats")
         return tuple(tensors[name].floats().tolist())
 

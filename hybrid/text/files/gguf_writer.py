@@ -5,9 +5,10 @@ from __future__ import annotations
 import struct
 from typing import Any, BinaryIO
 
+from hybrid.ir.ops.gguf_types import ENCODINGS
 from hybrid.text.files import views
 from hybrid.text.files.gguf_file import GgufFile
-from hybrid.text.files.tensor_data import ENCODINGS, stored_bytes
+from hybrid.text.files.tensor_data import stored_bytes
 
 _ALIGNMENT = 32
 # llama.cpp insists on each key's type. These are the ones that it has for the settings and for the tokenizer.

@@ -6,12 +6,10 @@ from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
 from hybrid.ir.base.errors import FormatError, UnsupportedError
+from hybrid.ir.ops.gguf_types import RUNNABLE
 from hybrid.text.config import Config, LayerSettings
 from hybrid.text.files import views
 from hybrid.text.files.stored import StoredTensor
-
-FLOAT_KINDS = ("F32", "F16", "BF16")
-KINDS = (*FLOAT_KINDS, "Q8_0", "Q4_0", "Q4_1", "Q5_0", "Q5_1", "Q2_K", "Q3_K", "Q4_K", "Q5_K", "Q6_K", "IQ4_NL")
 
 
 class Parameter(NamedTuple):
@@ -43,7 +41,8 @@ def parameters(config: Config) -> Iterator[Parameter]:
     modules += [(None, "norm", (config.width,))] + ([] if config.tied else [(None, "head", table)])
     for layer, module, shape in modules:
         yield Parameter(layer, module, "weight", shape)
-        if config.norm == "layer" if len(shape) == 1 else len(shape) == 2 and module.split(".")[-1] in config.biases:
+        is_layer_norm = len(shape) == 1 and config.norm == "layer"
+        if is_layer_norm or (len(shape) == 2 and module.split(".")[-1] in config.biases):
             yield Parameter(layer, module, "bias", shape[:1])
 
 
@@ -85,8 +84,9 @@ def matched(
     for name, group in groups.items():
         if (tensor := tensors.get(name)) is None:
             raise FormatError(f"{source} lacks the tensor {name}")
-        if tensor.kind not in KINDS:
-            raise UnsupportedError(f"{source} has {name} as {tensor.kind}; the supported types are {', '.join(KINDS)}")
+        if tensor.kind not in RUNNABLE:
+            supported = ", ".join(RUNNABLE)
+            raise UnsupportedError(f"{source} has {name} as {tensor.kind}; the supported types are {supported}")
         if tensor.shape != fused_shape(group):
             raise FormatError(f"{source} has {name} as {tensor.shape}, but its settings call for {fused_shape(group)}")
         start = 0

@@ -7,9 +7,8 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from hybrid.ir.base.dtypes import Array, bfloat16, float16, float32
-
-_FLOATS = {"F32": float32, "F16": float16, "BF16": bfloat16}
+from hybrid.ir.base.dtypes import Array
+from hybrid.ir.ops.gguf_types import FLOATS
 
 
 class StoredTensor(NamedTuple):
@@ -33,8 +32,8 @@ Weights: TypeAlias = Mapping[str, StoredTensor]  # by the names in `Decoder.stat
 
 def decoded(rows: Array, kind: str) -> Array:
     """Rows of bytes as rows of float32."""
-    if kind in _FLOATS:
-        return rows.view(_FLOATS[kind].numpy).astype(np.float32)
+    if kind in FLOATS:
+        return rows.view(FLOATS[kind].numpy).astype(np.float32)
     import gguf  # slow to import, and generation on the CPU does without
 
     return gguf.dequantize(rows, gguf.GGMLQuantizationType[kind])

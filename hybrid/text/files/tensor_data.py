@@ -1,4 +1,4 @@
-"""The types of stored tensors, and reading their rows from a file."""
+"""The sizes of stored tensors, and reading their rows from a file."""
 
 from __future__ import annotations
 
@@ -8,56 +8,13 @@ import sys
 import threading
 import weakref
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import FormatError, OutOfRangeError
+from hybrid.ir.ops.gguf_types import ENCODINGS
 from hybrid.text.files.stored import StoredTensor
-
-
-class Encoding(NamedTuple):
-    number: int  # in a GGUF file
-    elements: int  # of a block
-    size: int  # of a block, in bytes
-
-
-ENCODINGS = {
-    "F32": Encoding(0, 1, 4),
-    "F16": Encoding(1, 1, 2),
-    "Q4_0": Encoding(2, 32, 18),
-    "Q4_1": Encoding(3, 32, 20),
-    "Q5_0": Encoding(6, 32, 22),
-    "Q5_1": Encoding(7, 32, 24),
-    "Q8_0": Encoding(8, 32, 34),
-    "Q2_K": Encoding(10, 256, 84),
-    "Q3_K": Encoding(11, 256, 110),
-    "Q4_K": Encoding(12, 256, 144),
-    "Q5_K": Encoding(13, 256, 176),
-    "Q6_K": Encoding(14, 256, 210),
-    "Q8_K": Encoding(15, 256, 292),
-    "IQ2_XXS": Encoding(16, 256, 66),
-    "IQ2_XS": Encoding(17, 256, 74),
-    "IQ3_XXS": Encoding(18, 256, 98),
-    "IQ1_S": Encoding(19, 256, 50),
-    "IQ4_NL": Encoding(20, 32, 18),
-    "IQ3_S": Encoding(21, 256, 110),
-    "IQ2_S": Encoding(22, 256, 82),
-    "IQ4_XS": Encoding(23, 256, 136),
-    "I8": Encoding(24, 1, 1),
-    "I16": Encoding(25, 1, 2),
-    "I32": Encoding(26, 1, 4),
-    "I64": Encoding(27, 1, 8),
-    "F64": Encoding(28, 1, 8),
-    "IQ1_M": Encoding(29, 256, 56),
-    "BF16": Encoding(30, 1, 2),
-    "TQ1_0": Encoding(34, 256, 54),
-    "TQ2_0": Encoding(35, 256, 66),
-    "MXFP4": Encoding(39, 32, 17),
-    "NVFP4": Encoding(40, 64, 36),
-    "Q1_0": Encoding(41, 128, 18),
-}
 
 
 def row_bytes(kind: str, elements: int) -> int:

@@ -9,10 +9,10 @@ from itertools import accumulate
 
 import numpy as np
 
-from hybrid.ir.base.dtypes import Array, bfloat16
+from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError
+from hybrid.ir.ops.gguf_types import ENCODINGS, FLOATS
 from hybrid.text.files.stored import StoredTensor, decoded
-from hybrid.text.files.tensor_data import ENCODINGS
 
 WRITABLE_KINDS = ("F32", "F16", "BF16", "Q8_0", "Q5_1", "Q5_0", "Q4_1", "Q4_0")
 _PIECE_ELEMENTS = 1 << 18
@@ -124,7 +124,7 @@ def quantised(name: str, tensor: StoredTensor, kind: str) -> StoredTensor:
     def rows(start: int, stop: int) -> Array:
         values = decoded(tensor.rows(start, stop), tensor.kind)
         if kind in ("F32", "BF16"):
-            return values.astype(np.float32 if kind == "F32" else bfloat16.numpy, copy=False).view(np.uint8)
+            return values.astype(FLOATS[kind].numpy, copy=False).view(np.uint8)
         if not np.abs(values).max(initial=0) <= 65504:  # the blocks' scales are float16 too
             raise ArgumentError(f"{name} has values that {kind} cannot hold: they are too large, or not numbers")
         import gguf  # slow to import

@@ -13,7 +13,7 @@ from hybrid.tensors import Tensor
 from hybrid.text.config import Config
 from hybrid.text.decoder import Parts
 from hybrid.text.files.stored import Weights
-from hybrid.text.gpu.weights import KINDS, uploaded
+from hybrid.text.gpu.weights import PACKINGS, uploaded
 
 
 class _Matrix(nn.Module):
@@ -67,7 +67,7 @@ class GpuParts(Parts):
         for words, rows in uploaded(stored):
             self.arrays.append(words)
             node = self._builder.parameter(f"{name}.{rows.start}", TensorType(words.dtype, words.shape))
-            attrs = {"packing": KINDS[stored.kind].packing, "length": stored.shape[-1]}
+            attrs = {"packing": PACKINGS[stored.kind], "length": stored.shape[-1]}
             pieces.append((dispatch.apply("unpack", dispatch.from_node(node), **attrs), rows))
         return pieces
 
