@@ -147,6 +147,20 @@ def test_a_state_that_does_not_fit_changes_nothing():
     assert target.param_groups[0]["eps"] == 1e-8 and not target.state
 
 
+@pytest.mark.parametrize("name", ["SGD", "Adam", "AdamW", "RAdam", "NAdam"])
+def test_a_state_from_before_pytorchs_later_switches_loads(name):
+    ours, theirs = twins(network)
+    for lib, model in ((hy, ours), (torch, theirs)):
+        optimizer = grouped(lib, model, name, {"weight_decay": 0.1, "maximize": True})
+        state = optimizer.state_dict()
+        for group in state["param_groups"]:
+            group.pop("maximize"), group.pop("decoupled_weight_decay", None)
+        optimizer.load_state_dict(state)
+        train(lib, model, optimizer, range(2))
+    for pair in zip(ours.parameters(), theirs.parameters(), strict=True):
+        assert_close(*pair, 1e-6)
+
+
 @pytest.mark.parametrize(
     "make",
     [
@@ -158,6 +172,8 @@ def test_a_state_that_does_not_fit_changes_nothing():
         lambda w: hy.optim.SGD([w], nesterov=True),
         lambda w: hy.optim.Adam([w], betas=(0.9, 1.0)),
         lambda w: hy.optim.Adam([{"params": [w], "lr": math.nan}]),
+        lambda w: hy.optim.NAdam([{"params": [w], "lr": -1}]),
+        lambda w: hy.optim.NAdam([w]).load_state_dict(hy.optim.SGD([w]).state_dict()),
         lambda w: hy.optim.lr_scheduler.StepLR(hy.optim.SGD([w]), 0),
         lambda w: hy.optim.lr_scheduler.StepLR(hy.optim.SGD([w]), 1, last_epoch=3),
     ],

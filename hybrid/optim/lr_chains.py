@@ -6,7 +6,8 @@ import bisect
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from hybrid.optim.lr_curves import LRScheduler, ReduceLROnPlateau, require
+from hybrid.optim.lr_base import LRScheduler, require
+from hybrid.optim.lr_curves import ReduceLROnPlateau
 from hybrid.optim.optimizer import Optimizer
 
 

@@ -1,4 +1,4 @@
-"""The base of schedules, and those that follow one curve or one metric."""
+"""Schedules that follow one curve or one metric."""
 
 from __future__ import annotations
 
@@ -10,95 +10,8 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 from hybrid.core.capture import note_effect
-from hybrid.ir.base.errors import ArgumentError
+from hybrid.optim.lr_base import LRScheduler, cosine, per_group, present_rates, require, scaled_rates, set_rates
 from hybrid.optim.optimizer import Optimizer
-
-
-def require(holds: bool, expected: str, got: object) -> None:
-    if not holds:
-        raise ArgumentError(f"expected {expected}, got {got!r}")
-
-
-def per_group(optimizer: Optimizer, name: str, value: Any) -> list[Any]:
-    count = len(optimizer.param_groups)
-    values = list(value) if isinstance(value, list | tuple) else [value] * count
-    require(len(values) == count, f"one {name}, or one for each of {count} groups", value)
-    return values
-
-
-def _rates(schedule: LRScheduler) -> list[float]:
-    return [group["lr"] for group in schedule.optimizer.param_groups]
-
-
-def _scaled(schedule: LRScheduler, factor: float) -> list[float]:
-    """The present rates times a factor, so that schedules on one optimizer compound."""
-    return [rate * factor for rate in _rates(schedule)]
-
-
-def _set(schedule: LRScheduler, rates: Iterable[float]) -> None:
-    groups, rates = schedule.optimizer.param_groups, list(rates)
-    if len(rates) != len(groups):
-        raise ArgumentError(
-            f"{type(schedule).__name__} has {len(rates)} rates for {len(groups)} parameter groups; "
-            "make a new schedule after adding a group"
-        )
-    for group, rate in zip(groups, rates, strict=True):
-        group["lr"] = rate
-    schedule._last_lr = _rates(schedule)
-
-
-class LRScheduler:
-    """The base of schedules. A subclass defines `get_lr`, from `last_epoch` and `base_lrs`."""
-
-    _last_lr: list[float]
-    _step_count: int
-    _is_initial = False
-
-    def __init__(self, optimizer: Optimizer, last_epoch: int = -1) -> None:
-        require(isinstance(optimizer, Optimizer), "an optimizer", optimizer)
-        if last_epoch != -1 and not all("initial_lr" in group for group in optimizer.param_groups):
-            raise ArgumentError("to resume at last_epoch, load the optimizer's state first")
-        self.optimizer, self.last_epoch = optimizer, last_epoch
-        self.base_lrs: list[Any] = [group.setdefault("initial_lr", group["lr"]) for group in optimizer.param_groups]
-        self._initial_step()
-
-    def _initial_step(self) -> None:
-        self._step_count, self._is_initial = 0, True
-        try:
-            self.step()
-        finally:
-            self._is_initial = False
-
-    def get_lr(self) -> list[float]:
-        """Computes each group's rate for the present epoch, for `step`. To read the rates, use `get_last_lr`."""
-        raise NotImplementedError
-
-    def get_last_lr(self) -> list[float]:
-        """The rates that this schedule last set."""
-        return list(vars(self).get("_last_lr") or _rates(self))
-
-    def step(self, epoch: int | None = None) -> None:
-        """Goes one epoch on. With `epoch`, goes there, and sets the rates that this schedule alone would have."""
-        self._update_lr(epoch)
-
-    def _update_lr(self, epoch: int | None = None) -> None:
-        note_effect("a scheduler's step")
-        self.last_epoch = self.last_epoch + 1 if epoch is None else epoch
-        self._step_count += 1
-        _set(self, self.get_lr() if epoch is None else getattr(self, "_get_closed_form_lr", self.get_lr)())
-
-    def state_dict(self) -> dict[str, Any]:
-        """The schedule's settings and position, for `hybrid.save`."""
-        return copy.deepcopy({name: value for name, value in vars(self).items() if name != "optimizer"})
-
-    def load_state_dict(self, state_dict: Mapping[str, Any]) -> None:
-        """Restores the schedule's position. The present learning rates are part of the optimizer's state."""
-        fits = isinstance(state_dict, Mapping) and "last_epoch" in state_dict
-        require(fits, "a schedule's state", state_dict)
-        settings = [name for name in inspect.signature(type(self)).parameters if name in vars(self)]
-        if type(self).__module__.startswith("hybrid.") and (missing := set(settings) - {"optimizer", *state_dict}):
-            raise ArgumentError(f"this is no state of {type(self).__name__}: it lacks {', '.join(sorted(missing))}")
-        vars(self).update(copy.deepcopy(dict(state_dict)))
 
 
 class StepLR(LRScheduler):
@@ -118,7 +31,7 @@ class StepLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        return _scaled(self, self.gamma if self.last_epoch and self.last_epoch % self.step_size == 0 else 1)
+        return scaled_rates(self, self.gamma if self.last_epoch and self.last_epoch % self.step_size == 0 else 1)
 
     def _get_closed_form_lr(self) -> list[float]:
         return [base * self.gamma ** (self.last_epoch // self.step_size) for base in self.base_lrs]
@@ -135,7 +48,7 @@ class MultiStepLR(LRScheduler):
 
     def get_lr(self) -> list[float]:
         # A state from PyTorch has them as a Counter.
-        return _scaled(self, self.gamma ** Counter(self.milestones)[self.last_epoch])
+        return scaled_rates(self, self.gamma ** Counter(self.milestones)[self.last_epoch])
 
     def _get_closed_form_lr(self) -> list[float]:
         passed = sum(each <= self.last_epoch for each in Counter(self.milestones).elements())
@@ -150,7 +63,7 @@ class ExponentialLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        return _scaled(self, 1 if self._is_initial else self.gamma)
+        return scaled_rates(self, 1 if self._is_initial else self.gamma)
 
     def _get_closed_form_lr(self) -> list[float]:
         return [base * self.gamma**self.last_epoch for base in self.base_lrs]
@@ -173,9 +86,9 @@ class LinearLR(LRScheduler):
 
     def get_lr(self) -> list[float]:
         if self._is_initial or not 0 < self.last_epoch <= self.total_iters:
-            return _scaled(self, 1 if self.last_epoch else self.start_factor)
+            return scaled_rates(self, 1 if self.last_epoch else self.start_factor)
         rise = (self.end_factor - self.start_factor) / self.total_iters
-        return _scaled(self, 1 + rise / (self.start_factor + rise * (self.last_epoch - 1)))
+        return scaled_rates(self, 1 + rise / (self.start_factor + rise * (self.last_epoch - 1)))
 
     def _get_closed_form_lr(self) -> list[float]:
         progress = min(self.last_epoch / self.total_iters, 1)
@@ -192,8 +105,8 @@ class ConstantLR(LRScheduler):
 
     def get_lr(self) -> list[float]:
         if self.last_epoch == 0:
-            return _scaled(self, self.factor)
-        return _scaled(self, 1 / self.factor if self.last_epoch == self.total_iters else 1)
+            return scaled_rates(self, self.factor)
+        return scaled_rates(self, 1 / self.factor if self.last_epoch == self.total_iters else 1)
 
     def _get_closed_form_lr(self) -> list[float]:
         return [base * (self.factor if self.last_epoch < self.total_iters else 1) for base in self.base_lrs]
@@ -208,7 +121,7 @@ class PolynomialLR(LRScheduler):
 
     def get_lr(self) -> list[float]:
         left = self.total_iters - self.last_epoch
-        return _scaled(self, 1 if self._is_initial or left < 0 else (left / (left + 1)) ** self.power)
+        return scaled_rates(self, 1 if self._is_initial or left < 0 else (left / (left + 1)) ** self.power)
 
     def _get_closed_form_lr(self) -> list[float]:
         return [base * max(1 - self.last_epoch / self.total_iters, 0) ** self.power for base in self.base_lrs]
@@ -255,12 +168,8 @@ class MultiplicativeLR(_ByFunctions):
     """Each rate is the last one times a function of the epoch."""
 
     def get_lr(self) -> list[float]:
-        pairs = zip(_rates(self), self.lr_lambdas, strict=True)
+        pairs = zip(present_rates(self), self.lr_lambdas, strict=True)
         return [rate if self._is_initial else rate * factor(self.last_epoch) for rate, factor in pairs]
-
-
-def cosine(progress: float) -> float:
-    return (1 + math.cos(math.pi * progress)) / 2
 
 
 class CosineAnnealingLR(LRScheduler):
@@ -272,12 +181,8 @@ class CosineAnnealingLR(LRScheduler):
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:
-        now, before, floor = (
-            cosine(self.last_epoch / self.T_max),
-            cosine((self.last_epoch - 1) / self.T_max),
-            self.eta_min,
-        )
-        rates = _rates(self)
+        now, before = cosine(self.last_epoch / self.T_max), cosine((self.last_epoch - 1) / self.T_max)
+        rates, floor = present_rates(self), self.eta_min
         if self._is_initial:
             return rates
         if (self.last_epoch - 1) % (2 * self.T_max) == self.T_max:  # rising from the floor, where no ratio exists
@@ -312,7 +217,7 @@ class CosineAnnealingWarmRestarts(LRScheduler):
         else:
             self.last_epoch = math.floor(epoch)
             self.__settle(self.T_0, epoch)
-        _set(self, self.get_lr())
+        set_rates(self, self.get_lr())
 
     def __settle(self, period: int, into: float) -> None:
         while into >= period:
@@ -358,14 +263,14 @@ class ReduceLROnPlateau(LRScheduler):
         self.threshold, self.threshold_mode = threshold, threshold_mode
         self.min_lrs = per_group(optimizer, "min_lr", min_lr)
         self.default_min_lr = None if isinstance(min_lr, Sequence) else min_lr
-        self._last_lr = _rates(self)
+        self._last_lr = present_rates(self)
         self._reset()
 
     def _reset(self) -> None:
         self.best, self.num_bad_epochs, self.cooldown_counter = math.inf if self.mode == "min" else -math.inf, 0, 0
 
     def get_lr(self) -> list[float]:
-        return _rates(self)
+        return present_rates(self)
 
     def _is_better(self, a: float, best: float) -> bool:
         sign = 1 if self.mode == "min" else -1
@@ -384,11 +289,13 @@ class ReduceLROnPlateau(LRScheduler):
         if self.num_bad_epochs > self.patience:
             self._reduce_lr(self.last_epoch)
             self.cooldown_counter, self.num_bad_epochs = self.cooldown, 0
-        self._last_lr = _rates(self)
+        self._last_lr = present_rates(self)
 
     def _reduce_lr(self, epoch: int) -> None:
         if len(self.min_lrs) != len(self.optimizer.param_groups):
             floor = self.min_lrs if self.default_min_lr is None else self.default_min_lr
             self.min_lrs = per_group(self.optimizer, "min_lr", floor)
-        lowered = map(max, _scaled(self, self.factor), self.min_lrs)
-        _set(self, [new if old - new > self.eps else old for old, new in zip(_rates(self), lowered, strict=True)])
+        lowered = map(max, scaled_rates(self, self.factor), self.min_lrs)
+        set_rates(
+            self, [new if old - new > self.eps else old for old, new in zip(present_rates(self), lowered, strict=True)]
+        )

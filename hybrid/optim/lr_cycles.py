@@ -7,13 +7,13 @@ import math
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
-from hybrid.optim.lr_curves import LRScheduler, cosine, per_group, require
+from hybrid.optim.lr_base import LRScheduler, cosine, per_group, require
 from hybrid.optim.optimizer import Group, Optimizer
 
 _Rates = float | Sequence[float]
 
 
-def _note(optimizer: Optimizer, **settings: Any) -> None:
+def _store_in_groups(optimizer: Optimizer, **settings: Any) -> None:
     for name, value in settings.items():
         for group, own in zip(optimizer.param_groups, per_group(optimizer, name, value), strict=True):
             group[name] = own
@@ -58,9 +58,9 @@ class CyclicLR(LRScheduler):
         self.scale_mode = scale_mode if scale_fn else "iterations" if mode == "exp_range" else "cycle"
         if cycle_momentum:
             _require_momentum(optimizer)
-            _note(optimizer, base_momentum=base_momentum, max_momentum=max_momentum)
+            _store_in_groups(optimizer, base_momentum=base_momentum, max_momentum=max_momentum)
         if last_epoch == -1:
-            _note(optimizer, lr=base_lr)
+            _store_in_groups(optimizer, lr=base_lr)
         super().__init__(optimizer, last_epoch)
         self.base_lrs = per_group(optimizer, "base_lr", base_lr)
 
@@ -68,9 +68,9 @@ class CyclicLR(LRScheduler):
         """The height of the peak, in that cycle or iteration."""
         if self._scale_fn_custom:
             return self._scale_fn_custom(x)
-        return math.pow(
-            {"triangular": 1, "triangular2": 0.5}.get(self.mode, self.gamma), x - (self.mode != "exp_range")
-        )
+        if self.mode == "exp_range":
+            return math.pow(self.gamma, x)
+        return math.pow(0.5, x - 1) if self.mode == "triangular2" else 1.0
 
     def get_lr(self) -> list[float]:
         done, into = divmod(self.last_epoch / self.total_size, 1)
@@ -125,9 +125,11 @@ class OneCycleLR(LRScheduler):
             _require_momentum(optimizer)
         if last_epoch == -1:
             starts = [each / div_factor for each in per_group(optimizer, "max_lr", max_lr)]
-            _note(optimizer, initial_lr=starts, max_lr=max_lr, min_lr=[each / final_div_factor for each in starts])
+            _store_in_groups(
+                optimizer, initial_lr=starts, max_lr=max_lr, min_lr=[each / final_div_factor for each in starts]
+            )
             if cycle_momentum:
-                _note(optimizer, base_momentum=base_momentum, max_momentum=max_momentum)
+                _store_in_groups(optimizer, base_momentum=base_momentum, max_momentum=max_momentum)
         super().__init__(optimizer, last_epoch)
 
     def get_lr(self) -> list[float]:

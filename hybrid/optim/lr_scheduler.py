@@ -1,5 +1,6 @@
 """Learning-rate schedules. They set each group's "lr", which eager and compiled steps alike read afresh."""
 
+from hybrid.optim.lr_base import LRScheduler
 from hybrid.optim.lr_chains import ChainedScheduler, SequentialLR
 from hybrid.optim.lr_curves import (
     ConstantLR,
@@ -8,7 +9,6 @@ from hybrid.optim.lr_curves import (
     ExponentialLR,
     LambdaLR,
     LinearLR,
-    LRScheduler,
     MultiplicativeLR,
     MultiStepLR,
     PolynomialLR,

@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import copy
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, TypeAlias
+
+import numpy as np
 
 from hybrid.core import tape
 from hybrid.core.capture import active_trace, note_effect
@@ -16,7 +18,6 @@ from hybrid.tensors import Tensor
 Group: TypeAlias = dict[str, Any]
 Params: TypeAlias = Iterable[Tensor] | Iterable[Group]
 
-
 required = object()  # in PyTorch's optimizers, a default that each group must replace
 
 
@@ -25,6 +26,25 @@ def check_hints(hints: Mapping[str, Any]) -> None:
     for name, value in hints.items():
         if name not in ("foreach", "fused", "capturable") and (name != "differentiable" or value):
             raise ArgumentError(f"this optimizer does not take {name}={value!r}")
+
+
+def check_numbers(group: Group, names: Iterable[str]) -> None:
+    """Refuses those of the named settings that are out of range."""
+    for name in names:
+        values = group[name] if isinstance(group[name], tuple | list) else [group[name]]
+        if not all(isinstance(value, int | float | np.number) and value >= 0 for value in values):
+            raise ArgumentError(f"{name}: expected a number >= 0, got {group[name]!r}")
+        if name == "betas" and (len(values) != 2 or max(values) >= 1):
+            raise ArgumentError(f"betas: expected two numbers from 0 to below 1, got {group[name]!r}")
+
+
+def complete_loaded(optimizer: Optimizer, group: Group, settings: Collection[str]) -> None:
+    """Refuses a loaded group that lacks one of the settings, but for the switches that PyTorch added late."""
+    for name in ("maximize", "decoupled_weight_decay"):
+        if name in settings:
+            group.setdefault(name, False)
+    if missing := [name for name in settings if name not in group]:
+        raise ArgumentError(f"this is no state of {type(optimizer).__name__}: it lacks {', '.join(missing)}")
 
 
 def parameters_of(optimizer: Optimizer) -> list[Tensor]:

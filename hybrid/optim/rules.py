@@ -1,223 +1,167 @@
-"""SGD, Adam, AdamW and RMSprop."""
+"""The base of optimizers whose update is a `Rule`: the same operations at each step, with numbers from Python.
+
+Those numbers enter as a tensor, so a compiled step follows learning rates and step counts without recompiling.
+"""
 
 from __future__ import annotations
 
-import math
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, TypeAlias
 
-from hybrid.ir.base.errors import ArgumentError
-from hybrid.optim.optimizer import Group, Params, check_hints
-from hybrid.optim.updates import Rule, RuleOptimizer
+import numpy as np
+
+from hybrid.core import devices, dispatch, fused, gpu_tensors, tape
+from hybrid.core.capture import active_trace, outside_trace
+from hybrid.ir.base.dtypes import Array, float32, float64
+from hybrid.ir.base.errors import ShapeError
+from hybrid.ir.base.types import TensorType
+from hybrid.ops.creation import zeros_like
+from hybrid.optim.optimizer import Group, Optimizer, check_numbers, complete_loaded, parameters_of, working_type
 from hybrid.tensors import Tensor
 
+Form: TypeAlias = tuple[str, ...]  # the switches that are on
 
-class _SGDRule(Rule):
-    settings = ("lr", "momentum", "dampening", "weight_decay", "nesterov", "maximize")
+MASTER = "master_weight"  # a 16-bit weight in float32, where updates too small for it add up
+
+
+class Rule:
+    """One kind of update. It stands apart from the optimizer, whose subclasses may use any private name."""
+
+    settings: tuple[str, ...]  # that each group must have
+    switches: tuple[str, ...] = ("maximize", "weight_decay")  # the settings that add operations, unless 0 or False
 
     def check(self, group: Group) -> None:
-        super().check(group)
-        if group["nesterov"] and (not group["momentum"] or group["dampening"]):
-            raise ArgumentError("Nesterov momentum needs momentum > 0 and no dampening")
+        """Refuses settings that are out of range."""
+        check_numbers(group, self.settings)
 
-    def form(self, group: Group) -> tuple[bool, ...]:
-        return tuple(bool(group[name]) for name in ("maximize", "weight_decay", "momentum", "nesterov"))
+    def form(self, group: Group) -> Form:
+        return tuple([name for name in self.switches if group.get(name)])
 
     def moments(self, group: Group) -> Sequence[str]:
-        return ["momentum_buffer"] if group["momentum"] else []
+        """The names of the state's tensors, which start as zeros."""
+        raise NotImplementedError
 
     def prepare(self, group: Group, state: dict[str, Any]) -> None:
-        # The gradient that starts the momentum is undamped, whenever that is. PyTorch's state has no count.
-        if group["momentum"] and state.get("momentum_buffer") is None:
-            state["step"] = 0
-        elif group["momentum"]:
-            state.setdefault("step", 1)
+        """Sees a parameter's state before the moments that it lacks are made."""
 
     def numbers(self, group: Group, step: int) -> Sequence[float]:
-        return group["lr"], group["weight_decay"], group["momentum"], 1 - group["dampening"] * (step > 1)
+        """The coefficients of a parameter's update number `step`, counting from 1."""
+        raise NotImplementedError
 
-    def update(
-        self, form: tuple[bool, ...], numbers: Tensor, weight: Tensor, gradient: Tensor, *moments: Tensor
+    def update(self, form: Form, numbers: Tensor, weight: Tensor, gradient: Tensor, *moments: Tensor) -> Any:
+        """The new weight and the new moments."""
+        raise NotImplementedError
+
+    def widened_update(
+        self, form: Form, numbers: Tensor, weight: Tensor, gradient: Tensor, master: Tensor, *moments: Tensor
     ) -> Any:
-        (maximize, decays, _, nesterov), (lr, decay, momentum, intake) = form, numbers.unbind()
-        gradient = -gradient if maximize else gradient
-        gradient = gradient + weight * decay if decays else gradient
-        if not moments:
-            return (weight - gradient * lr,)
-        velocity = moments[0] * momentum + gradient * intake
-        return weight - (gradient + velocity * momentum if nesterov else velocity) * lr, velocity
+        """`update` for a 16-bit weight. Where something else has written to the weight, its master is out of date."""
+        master = master.where(master.to(weight.dtype) == weight, weight.float())
+        master, *new_moments = self.update(form, numbers, master, gradient.float(), *moments)
+        return master.to(weight.dtype), master, *new_moments
 
 
-class SGD(RuleOptimizer, rule=_SGDRule()):
-    """Stochastic gradient descent, with optional momentum.
-
-    >>> weight = nn.Parameter(hy.tensor(3.0))
-    >>> optimizer = hy.optim.SGD([weight], lr=0.25)
-    >>> (weight**2).backward()
-    >>> optimizer.step()
-    >>> weight.item()
-    1.5
-    """
-
-    def __init__(
-        self,
-        params: Params,
-        lr: float = 1e-3,
-        momentum: float = 0,
-        dampening: float = 0,
-        weight_decay: float = 0,
-        nesterov: bool = False,
-        *,
-        maximize: bool = False,
-        **hints: bool | None,
-    ) -> None:
-        check_hints(hints)
-        defaults = {"lr": lr, "momentum": momentum, "dampening": dampening, "weight_decay": weight_decay}
-        super().__init__(params, {**defaults, "nesterov": nesterov, "maximize": maximize})
+def decayed(form: Form, gradient: Tensor, weight: Tensor, decay: Tensor) -> Tensor:
+    """The gradient, turned round for `maximize`, and with a share of the weight for `weight_decay`."""
+    gradient = -gradient if "maximize" in form else gradient
+    return gradient + weight * decay if "weight_decay" in form else gradient
 
 
-def check_betas(group: Group) -> None:
-    betas = group["betas"]
-    if not isinstance(betas, tuple | list) or len(betas) != 2 or not all(0 <= each < 1 for each in betas):
-        raise ArgumentError(f"betas: expected two numbers from 0 to below 1, got {betas!r}")
+class RuleOptimizer(Optimizer):
+    """An optimizer that follows a `Rule`."""
 
+    __rule: Rule
 
-class _AdamRule(Rule):
-    settings = ("lr", "betas", "eps", "weight_decay", "amsgrad", "maximize", "decoupled_weight_decay")
+    def __init_subclass__(cls, rule: Rule | None = None, **others: Any) -> None:
+        super().__init_subclass__(**others)
+        if rule is not None:
+            cls.__rule = rule
 
-    def check(self, group: Group) -> None:
-        super().check(group)
-        check_betas(group)
-
-    def form(self, group: Group) -> tuple[bool, ...]:
-        return tuple(bool(group[name]) for name in ("maximize", "weight_decay", "decoupled_weight_decay", "amsgrad"))
-
-    def moments(self, group: Group) -> Sequence[str]:
-        return ["exp_avg", "exp_avg_sq", "max_exp_avg_sq"][: 2 + bool(group["amsgrad"])]
-
-    def numbers(self, group: Group, step: int) -> Sequence[float]:
-        (beta1, beta2), lr, decay = group["betas"], group["lr"], group["weight_decay"]
-        # Both bias corrections move into the step size and epsilon, which saves a division for each element.
-        root = math.sqrt(1 - beta2**step)
-        decay = 1 - lr * decay if group["decoupled_weight_decay"] else decay
-        return lr * root / (1 - beta1**step), group["eps"] * root, decay, 1 - beta1, beta2, 1 - beta2
-
-    def update(
-        self, form: tuple[bool, ...], numbers: Tensor, weight: Tensor, gradient: Tensor, *moments: Tensor
-    ) -> Any:
-        (maximize, decays, decoupled, _), (size, eps, decay, intake1, beta2, intake2) = form, numbers.unbind()
-        gradient = -gradient if maximize else gradient
-        if decays and decoupled:
-            weight = weight * decay
-        elif decays:
-            gradient = gradient + weight * decay
-        mean = moments[0] + (gradient - moments[0]) * intake1
-        squares = [moments[1] * beta2 + gradient * gradient * intake2]
-        squares += [peak.maximum(squares[0]) for peak in moments[2:]]
-        return weight - mean * size / (squares[-1].sqrt() + eps), mean, *squares
-
-
-class Adam(RuleOptimizer, rule=_AdamRule()):
-    """Steps along the gradient's running mean, divided by the root of its running mean square.
-
-    >>> weight = nn.Parameter(hy.tensor(0.0))
-    >>> optimizer = hy.optim.Adam([weight], lr=0.3)
-    >>> for _ in range(80):
-    ...     optimizer.zero_grad()
-    ...     ((weight - 2) ** 2).backward()
-    ...     optimizer.step()
-    >>> round(weight.item())
-    2
-    """
-
-    def __init__(
-        self,
-        params: Params,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        decoupled_weight_decay: bool = False,
-        **hints: bool | None,
-    ) -> None:
-        check_hints(hints)
-        numbers = {"lr": lr, "betas": betas, "eps": eps, "weight_decay": weight_decay}
-        switches = {"amsgrad": amsgrad, "maximize": maximize, "decoupled_weight_decay": decoupled_weight_decay}
-        super().__init__(params, {**numbers, **switches})
-
-
-class AdamW(Adam):
-    """Adam, with weight decay that shrinks the weights and stays out of the gradient."""
-
-    def __init__(
-        self,
-        params: Params,
-        lr: float = 1e-3,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        weight_decay: float = 1e-2,
-        amsgrad: bool = False,
-        *,
-        maximize: bool = False,
-        **hints: bool | None,
-    ) -> None:
-        check_hints(hints)
-        super().__init__(params, lr, betas, eps, weight_decay, amsgrad, maximize=maximize, decoupled_weight_decay=True)
+    def add_param_group(self, param_group: Group) -> None:
+        if isinstance(param_group, dict):
+            self.__rule.check(self.defaults | param_group)
+        super().add_param_group(param_group)
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        for group in state["param_groups"]:  # Adam's state must not turn this into Adam
-            group["decoupled_weight_decay"] = True
+        for group in state["param_groups"]:
+            complete_loaded(self, group, self.__rule.settings)
+            self.__rule.check(group | {"lr": abs(group["lr"])})  # a schedule may have taken it below 0
+            for parameter in group["params"]:
+                own = state["state"].get(parameter, {})
+                if "step" in own:
+                    own["step"] = int(own["step"])
+                for name in (*self.__rule.moments(group), MASTER):
+                    if own.get(name) is not None and own[name].shape != parameter.shape:
+                        raise ShapeError(f"{name}: expected shape {list(parameter.shape)}, got {list(own[name].shape)}")
         super().__setstate__(state)
 
-
-class _RMSpropRule(Rule):
-    settings = ("lr", "alpha", "eps", "weight_decay", "momentum")
-
-    def form(self, group: Group) -> tuple[bool, ...]:
-        return tuple(bool(group.get(name)) for name in ("maximize", "weight_decay", "momentum", "centered"))
-
-    def moments(self, group: Group) -> Sequence[str]:
-        return [
-            "square_avg",
-            *["momentum_buffer"] * bool(group["momentum"]),
-            *["grad_avg"] * bool(group.get("centered")),
-        ]
-
-    def numbers(self, group: Group, step: int) -> Sequence[float]:
-        return group["lr"], group["eps"], group["weight_decay"], group["momentum"], group["alpha"], 1 - group["alpha"]
-
-    def update(
-        self, form: tuple[bool, ...], numbers: Tensor, weight: Tensor, gradient: Tensor, *moments: Tensor
-    ) -> Any:
-        (maximize, decays, coasts, centered), (lr, eps, decay, momentum, alpha, intake) = form, numbers.unbind()
-        gradient = -gradient if maximize else gradient
-        gradient = gradient + weight * decay if decays else gradient
-        square = moments[0] * alpha + gradient * gradient * intake
-        means = [moments[-1] + (gradient - moments[-1]) * intake] if centered else []
-        move = gradient / ((square - means[0] * means[0] if centered else square).sqrt() + eps)
-        move = moments[1] * momentum + move if coasts else move
-        return weight - move * lr, square, *[move] * coasts, *means
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        """Updates each parameter that has a gradient."""
+        rule = self.__rule
+        with tape.recording(True):
+            loss = closure() if closure else None
+        with tape.recording(False):
+            for group in self.param_groups:
+                if params := [each for each in group["params"] if each.grad is not None]:
+                    _update(self, rule, group, params)
+        if trace := active_trace.get():
+            trace.assume("the optimizer's parameters", lambda: tuple(parameters_of(self)))
+            trace.assume("the optimizer's groups", lambda: tuple(self.param_groups))
+            trace.assume("the optimizer's groups", lambda: tuple([len(each["params"]) for each in self.param_groups]))
+            trace.assume("the optimizer's settings", lambda: tuple(map(rule.form, self.param_groups)))
+        return loss
 
 
-class RMSprop(RuleOptimizer, rule=_RMSpropRule()):
-    """Steps along the gradient, divided by the root of its running mean square."""
+def _kept_names(moments: Sequence[str], parameter: Tensor) -> Sequence[str]:
+    return moments if working_type(dtype := parameter._type.dtype) is dtype else (MASTER, *moments)
 
-    def __init__(
-        self,
-        params: Params,
-        lr: float = 1e-2,
-        alpha: float = 0.99,
-        eps: float = 1e-8,
-        weight_decay: float = 0,
-        momentum: float = 0,
-        centered: bool = False,
-        *,
-        maximize: bool = False,
-        **hints: bool | None,
-    ) -> None:
-        check_hints(hints)
-        numbers = {"lr": lr, "alpha": alpha, "eps": eps, "weight_decay": weight_decay, "momentum": momentum}
-        super().__init__(params, {**numbers, "centered": centered, "maximize": maximize})
+
+def _update(optimizer: Optimizer, rule: Rule, group: Group, params: Sequence[Tensor]) -> None:
+    form, moments, states = rule.form(group), rule.moments(group), [optimizer.state[each] for each in params]
+    names = [_kept_names(moments, each) for each in params]
+    with outside_trace():
+        for parameter, state, kept in zip(params, states, names, strict=True):
+            rule.prepare(group, state)
+            dtype, on_gpu = working_type(parameter._type.dtype), gpu_tensors.holds(parameter)
+            for name in kept:
+                if (moment := state.get(name)) is None:
+                    state[name] = zeros_like(parameter, dtype=dtype)
+                elif moment._type.dtype is not dtype or gpu_tensors.holds(moment) != on_gpu:
+                    state[name] = moment.to(parameter.device, dtype)
+
+    def cohorts() -> tuple[int, ...]:
+        """For each parameter, the position of the first that has taken as many steps."""
+        first: dict[int, int] = {}
+        return tuple([first.setdefault(state.get("step", 0), position) for position, state in enumerate(states)])
+
+    if trace := active_trace.get():
+        held = [(state, name) for state, kept in zip(states, names, strict=True) for name in kept]
+        trace.assume("the optimizer's state", lambda: tuple(map(optimizer.state.get, params)))
+        trace.assume("the optimizer's state", lambda: tuple([state.get(name) for state, name in held]))
+        trace.assume("which parameters have taken equally many steps", cohorts)
+    leaders, work = cohorts(), sum(each.numel() for each in params)
+    for leader in dict.fromkeys(leaders):
+        members = [position for position, own in enumerate(leaders) if own == leader]
+        wide = any(params[at].dtype is float64 for at in members)
+        numbers = _next_numbers(rule, group, [states[at] for at in members], wide)
+        for at in members:
+            weight, tensors = params[at], map(states[at].get, names[at])
+            operands = (form, devices.moved_to(numbers, gpu_tensors.holds(weight)), weight, weight.grad, *tensors)
+            function = rule.widened_update if MASTER in names[at] else rule.update
+            fused.update(function, operands, (2, *range(4, len(operands))), work)
+
+
+def _next_numbers(rule: Rule, group: Group, states: Sequence[dict[str, Any]], wide: bool) -> Tensor:
+    """Counts a step for parameters that have taken equally many, and gives that step's coefficients."""
+    dtype = float64 if wide else float32
+
+    def count(steps: int) -> None:
+        for state in states:
+            state["step"] = state.get("step", 0) + steps
+
+    def advance() -> Array:
+        count(1)
+        return np.array(rule.numbers(group, states[0]["step"]), dtype.numpy)
+
+    numbers_type = TensorType(dtype, (len(rule.numbers(group, 1)),))
+    return dispatch.fed(advance, numbers_type, "an optimizer's step", lambda: count(-1))

@@ -13,7 +13,7 @@ from hybrid.ir.base.dtypes import int64
 from hybrid.nn.module import Module
 from hybrid.nn.norms import _BatchNorm
 from hybrid.ops.creation import zeros
-from hybrid.optim.lr_curves import LRScheduler, cosine, per_group, require
+from hybrid.optim.lr_base import LRScheduler, cosine, per_group, require
 from hybrid.optim.optimizer import Optimizer
 from hybrid.tensors import Tensor
 

@@ -30,7 +30,7 @@ from hybrid.core.generator import Generator
 from hybrid.core.storage import Storage, steps_between
 from hybrid.ir.base.dtypes import DType
 from hybrid.nn.module import Module
-from hybrid.optim.updates import Rule, RuleOptimizer
+from hybrid.optim.rules import Rule, RuleOptimizer
 from hybrid.tensors import Tensor
 
 MAX_GUARDS = 50_000
