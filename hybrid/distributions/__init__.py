@@ -4,17 +4,8 @@ import re as _re
 import sys as _sys
 
 from hybrid.distributions import constraints, transforms, utils
-from hybrid.distributions.discrete import (
-    Bernoulli,
-    Binomial,
-    Categorical,
-    Geometric,
-    Multinomial,
-    NegativeBinomial,
-    OneHotCategorical,
-    OneHotCategoricalStraightThrough,
-    Poisson,
-)
+from hybrid.distributions.choices import Categorical, Multinomial, OneHotCategorical, OneHotCategoricalStraightThrough
+from hybrid.distributions.counts import Bernoulli, Binomial, Geometric, NegativeBinomial, Poisson
 from hybrid.distributions.distribution import Distribution
 from hybrid.distributions.gamma_family import Beta, Chi2, Dirichlet, Exponential, Gamma
 from hybrid.distributions.kl import kl_divergence, register_kl

@@ -137,3 +137,10 @@ class Distribution:
         given = {name: vars(self)[name] for name in self.arg_constraints if name in vars(self)}
         shown = (f"{name}: {x.item() if x.numel() == 1 else list(x.shape)}" for name, x in given.items())
         return f"{type(self).__name__}({', '.join(shown)})"
+
+
+def over_batch(distribution: Distribution, values: Tensor, expand: bool) -> Tensor:
+    """The possible values, shaped as `enumerate_support` gives them."""
+    batch, event = distribution.batch_shape, distribution.event_shape
+    values = values.view(-1, *[1] * len(batch), *event)
+    return values.expand(-1, *batch, *event) if expand else values

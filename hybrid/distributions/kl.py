@@ -6,7 +6,8 @@ import math
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from hybrid.distributions.discrete import Bernoulli, Categorical, Geometric, OneHotCategorical, Poisson
+from hybrid.distributions.choices import Categorical, OneHotCategorical
+from hybrid.distributions.counts import Bernoulli, Geometric, Poisson
 from hybrid.distributions.distribution import Distribution
 from hybrid.distributions.gamma_family import Beta, Dirichlet, Exponential, Gamma, log_beta, mean_logarithms
 from hybrid.distributions.location_scale import LOG_ROOT_TAU, Cauchy, Gumbel, Laplace, Normal, Uniform

@@ -8,7 +8,7 @@ from typing import Any, Self
 from hybrid import linalg
 from hybrid.core.size import Size
 from hybrid.distributions import constraints
-from hybrid.distributions.discrete import Categorical
+from hybrid.distributions.choices import Categorical
 from hybrid.distributions.distribution import Distribution, Shape
 from hybrid.distributions.location_scale import LOG_ROOT_TAU
 from hybrid.distributions.utils import lazy_property, sum_last

@@ -6,7 +6,8 @@ import math
 from typing import Any
 
 from hybrid.distributions import constraints
-from hybrid.distributions.discrete import _Choices, _Trials
+from hybrid.distributions.choices import Choices
+from hybrid.distributions.counts import Trials
 from hybrid.distributions.distribution import Shape, Value
 from hybrid.distributions.transforms import SigmoidTransform
 from hybrid.distributions.utils import open_uniform
@@ -15,7 +16,7 @@ from hybrid.ops.creation import as_tensor
 from hybrid.tensors import Tensor
 
 
-class RelaxedBernoulli(_Trials):
+class RelaxedBernoulli(Trials):
     """The sigmoid of noisy log-odds over the temperature."""
 
     support = constraints.unit_interval
@@ -41,7 +42,7 @@ class RelaxedBernoulli(_Trials):
         return self.temperature.log() + logsigmoid(noise) + logsigmoid(-noise) - logsigmoid(odds) - logsigmoid(-odds)
 
 
-class RelaxedOneHotCategorical(_Choices):
+class RelaxedOneHotCategorical(Choices):
     """The softmax of noisy logits over the temperature."""
 
     support = constraints.simplex

@@ -66,3 +66,10 @@ def sum_last(value: Tensor, count: int) -> Tensor:
 def open_uniform(shape: Sequence[Any], like: Tensor) -> Tensor:
     """Uniform draws that are never 0 or 1."""
     return rand(shape, dtype=like.dtype, device=like.device).clamp(min=finfo(like.dtype).eps / 4)
+
+
+def probs_or_logits(probs: Any, logits: Any) -> tuple[str, Any]:
+    """The name and the value of the one that was given."""
+    if (probs is None) == (logits is None):
+        raise ArgumentError("expected either probs or logits")
+    return ("logits", logits) if probs is None else ("probs", probs)
