@@ -40,7 +40,7 @@ _BOTH = _table(
     linalg="cholesky cholesky_inverse cholesky_solve det logdet matrix_exp matrix_power slogdet inverse=inv "
     "pinverse=_pinverse qr=_qr svd=_svd triangular_solve=_triangular_solve",
     methods="is_complex is_nonzero",
-    pointwise="positive absolute=abs arctan=atan divide=div fix=trunc greater=gt greater_equal=ge less=lt "
+    pointwise="positive absolute=abs divide=div fix=trunc greater=gt greater_equal=ge less=lt "
     "less_equal=le multiply=mul negative=neg not_equal=ne sgn=sign subtract=sub",
     products="ger=outer vdot=dot",
     running="cummax cummin cumprod diff logcumsumexp",
@@ -50,6 +50,7 @@ _BOTH = _table(
     shapes="moveaxis=movedim split_with_sizes=split swapdims=transpose",
     statistics="aminmax corrcoef count_nonzero cov dist kthvalue median mode msort nanmean nanmedian nanquantile "
     "nansum quantile renorm",
+    transcendental="arctan=atan",
 )
 FUNCTIONS = _BOTH | _table(
     arranging="atleast_1d atleast_2d atleast_3d block_diag broadcast_shapes cartesian_prod column_stack combinations "

@@ -18,7 +18,7 @@ from hybrid.complex_numbers.pairs import ComplexTensor, as_complex, view_as_real
 from hybrid.core import casting, dispatch
 from hybrid.ir.base.dtypes import Array, float32, float64
 from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
-from hybrid.ops import creation, indexing, shapes, spatial
+from hybrid.ops import creation, indexing, padding, shapes
 from hybrid.ops.promotion import get_default_dtype
 
 if TYPE_CHECKING:
@@ -52,7 +52,7 @@ def _constant(array: Array, like: Any) -> ComplexTensor:
 def _resized(x: Any, n: int) -> Any:
     if isinstance(x, ComplexTensor):
         return x.each(lambda part: _resized(part, n))
-    return spatial.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, n - x._type.shape[-1])])
+    return padding.pad(x, [*[(0, 0)] * (x.ndim - 1), (0, n - x._type.shape[-1])])
 
 
 def _transformed(x: Any, n: int) -> Any:
@@ -241,7 +241,7 @@ def _framing(x: Any, n_fft: int, hop_length: int | None, win_length: int | None,
         raise ArgumentError(f"expected hop_length >= 1 and win_length from 1 to {n_fft}, got {hop} and {length}")
     window = x.real.new_ones(length) if window is None else window
     shapes.require_shape("window", window, (length,))
-    return hop, spatial.pad(window, [((n_fft - length) // 2, (n_fft - length + 1) // 2)])
+    return hop, padding.pad(window, [((n_fft - length) // 2, (n_fft - length + 1) // 2)])
 
 
 def stft(
@@ -267,9 +267,9 @@ def stft(
         raise ArgumentError("stft: expected a real tensor of 1 or 2 axes, and return_complex")
     hop, window = _framing(input, n_fft, hop_length, win_length, window)
     if center and pad_mode == "constant":
-        input = spatial.pad(input, [*[(0, 0)] * (input.ndim - 1), (n_fft // 2, n_fft // 2)])
+        input = padding.pad(input, [*[(0, 0)] * (input.ndim - 1), (n_fft // 2, n_fft // 2)])
     elif center:
-        input = spatial.padded_with_own(input, input.ndim - 1, n_fft // 2, n_fft // 2, pad_mode)
+        input = padding.padded_with_own(input, input.ndim - 1, n_fft // 2, n_fft // 2, pad_mode)
     transform = fft if onesided is False else rfft
     spectra = transform(input.unfold(-1, n_fft, hop) * window, norm="ortho" if normalized else None).mT
     return spectra if return_complex else view_as_real(spectra).clone()

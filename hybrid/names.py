@@ -76,7 +76,6 @@ from hybrid.ops.pointwise import (
     add,
     addcdiv,
     addcmul,
-    atan,
     bitwise_and,
     bitwise_left_shift,
     bitwise_not,
@@ -86,12 +85,8 @@ from hybrid.ops.pointwise import (
     ceil,
     clamp,
     clone,
-    cos,
     div,
     eq,
-    erf,
-    exp,
-    expm1,
     floor,
     floor_divide,
     fmod,
@@ -103,10 +98,6 @@ from hybrid.ops.pointwise import (
     isnan,
     le,
     lerp,
-    log,
-    log1p,
-    log2,
-    log10,
     logical_and,
     logical_not,
     logical_or,
@@ -124,14 +115,10 @@ from hybrid.ops.pointwise import (
     remainder,
     round,
     rsqrt,
-    sigmoid,
     sign,
-    sin,
     sqrt,
     square,
     sub,
-    tan,
-    tanh,
     trunc,
 )
 from hybrid.ops.products import bmm, dot, matmul, mm, mv, outer
@@ -207,6 +194,7 @@ from hybrid.ops.tensor_types import (
     ShortTensor,
     set_default_tensor_type,
 )
+from hybrid.ops.transcendental import atan, cos, erf, exp, expm1, log, log1p, log2, log10, sigmoid, sin, tan, tanh
 from hybrid.random import Generator, get_rng_state, initial_seed, manual_seed, set_rng_state
 from hybrid.tensors import Tensor
 

@@ -15,18 +15,19 @@ import numpy as np
 
 from hybrid.core import dispatch
 from hybrid.ir.base import dtypes
-from hybrid.ops import creation, matrices, pointwise, products, reductions, shapes
+from hybrid.ops import creation, matrices, pointwise, products, reductions, shapes, transcendental
 from hybrid.ops.einsum import einsum
 from hybrid.ops.promotion import promoted
 
 _SAME_NAME = (
-    "add exp expm1 log log2 log10 log1p sqrt square sin cos tan tanh floor ceil trunc sign maximum minimum "
+    "add sqrt square floor ceil trunc sign maximum minimum "
     "floor_divide remainder fmod isnan isinf isfinite logical_and logical_or logical_not "
     "bitwise_and bitwise_or bitwise_xor"
 )
+_TRANSCENDENTAL = "exp expm1 log log2 log10 log1p sin cos tan tanh"
 _RENAMED = {
     "subtract": "sub", "multiply": "mul", "divide": "div", "power": "pow", "negative": "neg", "absolute": "abs",
-    "arctan": "atan", "rint": "round", "invert": "bitwise_not", "equal": "eq", "not_equal": "ne", "less": "lt",
+    "rint": "round", "invert": "bitwise_not", "equal": "eq", "not_equal": "ne", "less": "lt",
     "less_equal": "le", "greater": "gt", "greater_equal": "ge",
 }  # fmt: skip
 
@@ -59,6 +60,8 @@ def _table() -> Mapping[Any, Callable[..., Any]]:
     names = {name: name for name in _SAME_NAME.split()} | _RENAMED
     table: dict[Any, Callable[..., Any]] = {
         **{getattr(np, theirs): getattr(pointwise, ours) for theirs, ours in names.items()},
+        **{getattr(np, name): getattr(transcendental, name) for name in _TRANSCENDENTAL.split()},
+        np.arctan: transcendental.atan,
         np.matmul: lambda a, b: products.matmul(*promoted(a, b)),
         np.dot: _dot,
         np.einsum: lambda subscripts, *operands: einsum(subscripts, *promoted(*operands)),

@@ -35,6 +35,7 @@ from hybrid.ops import (
     shapes,
     subscripts,
     tensor_types,
+    transcendental,
 )
 from hybrid.ops.formats import MemoryFormat
 from hybrid.ops.in_place import in_place
@@ -384,7 +385,8 @@ class Tensor(TensorBase):
     masked_fill_ = in_place(pointwise.masked_fill)
     addcmul_, addcdiv_, lerp_ = in_place(pointwise.addcmul), in_place(pointwise.addcdiv), in_place(pointwise.lerp)
     neg_, abs_, sqrt_ = in_place(pointwise.neg), in_place(pointwise.abs), in_place(pointwise.sqrt)
-    exp_, tanh_, sigmoid_ = in_place(pointwise.exp), in_place(pointwise.tanh), in_place(pointwise.sigmoid)
+    exp_, tanh_ = in_place(transcendental.exp), in_place(transcendental.tanh)
+    sigmoid_ = in_place(transcendental.sigmoid)
     tril_, triu_ = in_place(matrices.tril), in_place(matrices.triu)
     relu_ = in_place(pointwise.relu)
     scatter_, scatter_add_ = indexing.scatter_, indexing.scatter_add_
@@ -415,17 +417,18 @@ class Tensor(TensorBase):
     # Methods. These come last, since some hide the built-ins that the annotations above use.
 
     abs, neg, sign, square = pointwise.abs, pointwise.neg, pointwise.sign, pointwise.square
-    exp, expm1, log, log1p = pointwise.exp, pointwise.expm1, pointwise.log, pointwise.log1p
+    exp, expm1, log, log1p = transcendental.exp, transcendental.expm1, transcendental.log, transcendental.log1p
     sqrt, rsqrt, reciprocal = pointwise.sqrt, pointwise.rsqrt, pointwise.reciprocal
-    sin, cos, atan, tanh, erf = pointwise.sin, pointwise.cos, pointwise.atan, pointwise.tanh, pointwise.erf
-    relu, sigmoid, clone = pointwise.relu, pointwise.sigmoid, pointwise.clone
+    sin, cos, tan, atan = transcendental.sin, transcendental.cos, transcendental.tan, transcendental.atan
+    tanh, sigmoid, erf = transcendental.tanh, transcendental.sigmoid, transcendental.erf
+    relu, clone, clip = pointwise.relu, pointwise.clone, pointwise.clamp
     floor, ceil, round, trunc = pointwise.floor, pointwise.ceil, pointwise.round, pointwise.trunc
     add, sub, mul, div, pow = pointwise.add, pointwise.sub, pointwise.mul, pointwise.div, pointwise.pow
     floor_divide, fmod, remainder = pointwise.floor_divide, pointwise.fmod, pointwise.remainder
     maximum, minimum, clamp, masked_fill = pointwise.maximum, pointwise.minimum, pointwise.clamp, pointwise.masked_fill
     eq, ne, lt, le, gt, ge = pointwise.eq, pointwise.ne, pointwise.lt, pointwise.le, pointwise.gt, pointwise.ge
     isnan, isinf, isfinite = pointwise.isnan, pointwise.isinf, pointwise.isfinite
-    log2, log10, tan, clip = pointwise.log2, pointwise.log10, pointwise.tan, pointwise.clamp
+    log2, log10 = transcendental.log2, transcendental.log10
     addcmul, addcdiv, lerp, nan_to_num = pointwise.addcmul, pointwise.addcdiv, pointwise.lerp, pointwise.nan_to_num
     logical_not, logical_and, logical_or = pointwise.logical_not, pointwise.logical_and, pointwise.logical_or
     isclose, allclose, equal = pointwise.isclose, reductions.allclose, reductions.equal

@@ -25,7 +25,7 @@ from hybrid.ir.base.errors import AutogradError
 from hybrid.ir.base.sizes import product
 from hybrid.ir.base.types import TensorType, inverse_order
 from hybrid.ir.ops.primitives import OPERATIONS
-from hybrid.ops import spatial
+from hybrid.ops import padding, spatial
 from hybrid.ops.indexing import positions
 from hybrid.ops.pointwise import where
 
@@ -109,7 +109,7 @@ def _conv_weight(
     g: Tensor, a: Tensor, types: Sequence[TensorType], strides: Any, pads: Any, dilations: Any, groups: int
 ) -> Tensor:
     *kernel, group_channels, channels = types[1].shape
-    padded, rank = spatial.pad(a, [(0, 0), *pads, (0, 0)]), len(kernel)
+    padded, rank = padding.pad(a, [(0, 0), *pads, (0, 0)]), len(kernel)
     if groups == 1 and group_channels not in range(_THIN_CHANNELS):
         return (g.flatten(0, -2).mT @ _window_rows(padded, kernel, strides, dilations)).T.reshape(types[1].shape)
     patches = spatial.patches(padded, 1, kernel, strides, dilations)

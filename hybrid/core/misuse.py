@@ -25,7 +25,7 @@ _FACTOR_FIRST = {"add": ("alpha", 3), "sub": ("alpha", 3), "addcmul": ("value", 
 _PURE = frozenset(
     [f"hybrid.ops.{name}" for name in (
         "bessel", "contractions", "einsum", "elementary", "error_functions", "gamma_functions", "indexing", "matrices",
-        "pointwise", "products", "reductions", "running", "scattering", "searching", "statistics",
+        "pointwise", "products", "reductions", "running", "scattering", "searching", "statistics", "transcendental",
     )]
     + [f"hybrid.nn.functional.{name}" for name in (
         "activations", "dense", "losses", "margins", "norms", "pixels", "pooling", "resampling", "windows",

@@ -16,7 +16,7 @@ from hybrid.ir.base import types
 from hybrid.ir.base.dtypes import DType, int64, is_integer
 from hybrid.ir.base.errors import ArgumentError, ShapeError, UnsupportedError
 from hybrid.ir.base.types import replaced, require_equal, with_rank
-from hybrid.ops import creation, indexing, shapes, spatial
+from hybrid.ops import creation, indexing, padding, shapes
 from hybrid.ops.pointwise import where
 from hybrid.ops.shapes import axis_of, cat, read_only, view
 
@@ -237,12 +237,12 @@ def block_diag(*tensors: Tensor) -> Tensor:
     if any(each.ndim > 2 for each in blocks):
         raise ShapeError("block_diag: expected tensors of at most 2 axes")
     widths = [each._type.shape[1] for each in blocks]
-    return cat([spatial.pad(x, [(0, 0), (sum(widths[:n]), sum(widths[n + 1 :]))]) for n, x in enumerate(blocks)])
+    return cat([padding.pad(x, [(0, 0), (sum(widths[:n]), sum(widths[n + 1 :]))]) for n, x in enumerate(blocks)])
 
 
 def diag_embed(input: Tensor, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:
     """Matrices that have the last axis as a diagonal."""
-    rows = spatial.pad(input, [*[(0, 0)] * (input.ndim - 1), (max(offset, 0), max(-offset, 0))]).unsqueeze(-2)
+    rows = padding.pad(input, [*[(0, 0)] * (input.ndim - 1), (max(offset, 0), max(-offset, 0))]).unsqueeze(-2)
     square = (rows._type.shape[-1],) * 2
     matrices = where(indexing.positions(square, 1) - indexing.positions(square, 0) == offset, rows, rows.new_zeros(()))
     return shapes.movedim(matrices, (-2, -1), (dim1, dim2))

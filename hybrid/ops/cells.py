@@ -9,8 +9,9 @@ from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from hybrid.ops.control import scan
-from hybrid.ops.pointwise import sigmoid, tanh, where
+from hybrid.ops.pointwise import where
 from hybrid.ops.shapes import reversed_along
+from hybrid.ops.transcendental import sigmoid, tanh
 
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor

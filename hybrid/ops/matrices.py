@@ -8,7 +8,7 @@ from hybrid.core import dispatch, layout
 from hybrid.core.traced_size import SizeLike, as_size
 from hybrid.ir.base import sizes
 from hybrid.ir.base.errors import ArgumentError, ShapeError
-from hybrid.ops import indexing, shapes, spatial
+from hybrid.ops import indexing, padding, shapes
 
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
@@ -65,6 +65,6 @@ def diag(input: Tensor, diagonal: int = 0) -> Tensor:
         return input.diagonal(diagonal).clone()
     if input.ndim != 1:
         raise ShapeError(f"diag: expected 1 or 2 axes, got shape {list(input.shape)}")
-    row = spatial.pad(input, [(max(diagonal, 0), max(-diagonal, 0))])
+    row = padding.pad(input, [(max(diagonal, 0), max(-diagonal, 0))])
     square = shapes.expand(row, as_size(row.shape[0]), -1)
     return square.masked_fill(_diagonal_numbers("diag", square) != diagonal, 0)

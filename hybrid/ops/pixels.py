@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from hybrid.core.dispatch import apply
 from hybrid.ir.base.sizes import Size
 from hybrid.ir.ops.type_rules import window_count
-from hybrid.ops import spatial
+from hybrid.ops import padding
 from hybrid.ops.shapes import movedim, view
 
 if TYPE_CHECKING:
@@ -41,7 +41,7 @@ def fold(
     extents: Sequence[Size],
     kernel: Sequence[int],
     strides: Sequence[int],
-    pads: spatial.Pads,
+    pads: padding.Pads,
     dilations: Sequence[int],
 ) -> Tensor:
     """Adds up sliding windows, given as [batch, channels * taps, windows], into an image."""
@@ -51,4 +51,4 @@ def fold(
     for axis in reversed(range(len(kernel))):  # each turn joins the last kernel axis left to its positions
         last, steps = 2 + 2 * axis + 1, {"stride": strides[axis], "dilation": dilations[axis]}
         image = apply("overlap_add", movedim(image, 2 + axis, last), axis=last - 1, extent=padded[axis], **steps)
-    return spatial.pad(image, [(0, 0), (0, 0), *((-before, -after) for before, after in pads)])
+    return padding.pad(image, [(0, 0), (0, 0), *((-before, -after) for before, after in pads)])

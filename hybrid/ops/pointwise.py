@@ -1,4 +1,4 @@
-"""Operations that work element by element, with broadcasting."""
+"""Arithmetic, rounding, comparisons and logic, element by element and with broadcasting."""
 
 from __future__ import annotations
 
@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from hybrid.tensors import Tensor
 
 
-def _on_floats(op: str, *operands: Operand) -> Tensor:
+def on_floats(op: str, *operands: Operand) -> Tensor:
     return dispatch.apply(op, *promoted(*operands, floating=True))
 
 
@@ -23,13 +23,13 @@ def _mixed(op: str, *operands: Operand) -> Tensor:
     return dispatch.apply(op, *promoted(*operands))
 
 
-def _following(result: Tensor, *operands: Operand) -> Tensor:
+def laid_out_like(result: Tensor, *operands: Operand) -> Tensor:
     """A result that was worked out in another order, laid out as its operands say."""
     return dispatch.laid_out(result, layout.elementwise(*filter(dispatch.is_tensor, operands)))
 
 
 @fused.fused(fused.all_axes, order=lambda x, op: layout.elementwise(x))
-def _in_one_pass(x: Tensor, op: str) -> Tensor:
+def in_one_pass(x: Tensor, op: str) -> Tensor:
     return dispatch.apply(op, x)
 
 
@@ -37,55 +37,14 @@ def _rounded(op: str, x: Tensor) -> Tensor:
     return dispatch.apply(op if x.dtype.is_floating_point else "copy", x)
 
 
-def exp(input: Tensor) -> Tensor:
-    """e to the power of each element."""
-    return _on_floats("exp", input)
-
-
-def log(input: Tensor) -> Tensor:
-    """The natural logarithm: minus infinity at 0, and NaN below."""
-    return _on_floats("log", input)
-
-
-def log1p(input: Tensor) -> Tensor:
-    """`log(1 + x)`, without losing the digits of a small `x`."""
-    (x,) = promoted(input, floating=True)
-    grown = x + 1
-    # What rounding took from 1 + x, put back to first order.
-    lost = ((x - (grown - 1)) / grown).detach()
-    return log(grown) + where(isnan(lost), 0, lost)
-
-
-def expm1(input: Tensor) -> Tensor:
-    """`exp(x) - 1`, without losing the digits of a small `x`."""
-    (x,) = promoted(input, floating=True)
-    half = tanh(clamp(x, -1, 1) / 2)
-    return where(abs(x) < 1, 2 * half / (1 - half), exp(x) - 1)
-
-
-def tanh(input: Tensor) -> Tensor:
-    """The hyperbolic tangent, which lies between -1 and 1."""
-    return _on_floats("tanh", input)
-
-
-def erf(input: Tensor) -> Tensor:
-    """The error function, which rises from -1 to 1."""
-    return _in_one_pass(promoted(input, floating=True)[0], "erf")
-
-
-def sigmoid(input: Tensor) -> Tensor:
-    """`1 / (1 + exp(-x))`, which lies between 0 and 1."""
-    return _following(_on_floats("sigmoid", input), input)
-
-
 def relu(input: Tensor) -> Tensor:
     """0 in place of each negative element."""
-    return _in_one_pass(promoted(input)[0], "relu")
+    return in_one_pass(promoted(input)[0], "relu")
 
 
 def sqrt(input: Tensor) -> Tensor:
     """The square root, which is NaN for a negative element."""
-    return _on_floats("sqrt", input)
+    return on_floats("sqrt", input)
 
 
 def rsqrt(input: Tensor) -> Tensor:
@@ -95,28 +54,13 @@ def rsqrt(input: Tensor) -> Tensor:
 
 def reciprocal(input: Tensor) -> Tensor:
     """`1 / x` for each element. Integers give floats."""
-    return _on_floats("div", 1, input)
+    return on_floats("div", 1, input)
 
 
 def square(input: Tensor) -> Tensor:
     """Each element times itself."""
     x = converted(input, int64) if input.dtype is bool_ else input
     return mul(x, x)
-
-
-def sin(input: Tensor) -> Tensor:
-    """The sine of angles in radians."""
-    return _on_floats("sin", input)
-
-
-def cos(input: Tensor) -> Tensor:
-    """The cosine of angles in radians."""
-    return _on_floats("cos", input)
-
-
-def atan(input: Tensor) -> Tensor:
-    """The inverse tangent, in radians."""
-    return _on_floats("atan", input)
 
 
 def floor(input: Tensor) -> Tensor:
@@ -224,7 +168,7 @@ def div(input: Operand, other: Operand, *, rounding_mode: Literal["trunc", "floo
     """
     if rounding_mode is None:
         scaled = _half_by_number("div", input, other)
-        return _on_floats("div", input, other) if scaled is None else scaled
+        return on_floats("div", input, other) if scaled is None else scaled
     if rounding_mode == "floor":
         return floor_divide(input, other)
     if rounding_mode != "trunc":
@@ -255,7 +199,9 @@ def floor_divide(input: Operand, other: Operand) -> Tensor:
     a, b = _dividing(input, other)
     rest = dispatch.apply("fmod", a, b)
     if a.dtype.is_floating_point:  # through the exact remainder, so that 1 // 0.1 is 9, as in Python
-        return _following(where(b == 0, a / b, round((a - rest) / b) - converted(_rounds_up(rest, b), a.dtype)), a, b)
+        return laid_out_like(
+            where(b == 0, a / b, round((a - rest) / b) - converted(_rounds_up(rest, b), a.dtype)), a, b
+        )
     return dispatch.apply("div", a, b) - converted(_rounds_up(rest, b), a.dtype)
 
 
@@ -315,7 +261,7 @@ def clamp(input: Tensor, min: Operand | None = None, max: Operand | None = None)
             if dispatch.is_tensor(bound) or bound != bound:
                 outside = outside | ne(bound, bound)
             input = where(outside, bound, input)
-    return _following(input, *operands)
+    return laid_out_like(input, *operands)
 
 
 def where(condition: Tensor, input: Operand, other: Operand) -> Tensor:
@@ -359,12 +305,12 @@ def le(input: Operand, other: Operand) -> Tensor:
 
 def gt(input: Operand, other: Operand) -> Tensor:
     """`input > other`, element by element."""
-    return _following(lt(other, input), input, other)
+    return laid_out_like(lt(other, input), input, other)
 
 
 def ge(input: Operand, other: Operand) -> Tensor:
     """`input >= other`, element by element."""
-    return _following(le(other, input), input, other)
+    return laid_out_like(le(other, input), input, other)
 
 
 def isnan(input: Tensor) -> Tensor:
@@ -417,29 +363,6 @@ def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor
     return dispatch.laid_out(dispatch.apply("copy", input), order_for(input, memory_format))
 
 
-def _logarithm(input: Tensor, base: float) -> Tensor:
-    """Whole at the powers of the base, since scripts take the floor or the ceiling of it."""
-    result = log(input) / math.log(base)
-    rough = result.detach()
-    whole = round(rough)
-    return result + where(isfinite(rough) & (pow(base, whole) == input), whole - rough, 0)
-
-
-def log2(input: Tensor) -> Tensor:
-    """The logarithm in base 2, exact at the powers of 2."""
-    return _logarithm(input, 2.0)
-
-
-def log10(input: Tensor) -> Tensor:
-    """The logarithm in base 10, exact at the powers of 10."""
-    return _logarithm(input, 10.0)
-
-
-def tan(input: Tensor) -> Tensor:
-    """The tangent of angles in radians."""
-    return sin(input) / cos(input)
-
-
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
     """`input + value * tensor1 * tensor2`, element by element."""
     return add(input, tensor1 * tensor2, alpha=value)
@@ -453,7 +376,7 @@ def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand =
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """The point that lies the share `weight` of the way from `input` to `end`. It is exact at both ends."""
     gap, share = promoted(end - input, weight)
-    return _following(where(share < 0.5, input + gap * share, end - gap * (1 - share)), input, end, weight)
+    return laid_out_like(where(share < 0.5, input + gap * share, end - gap * (1 - share)), input, end, weight)
 
 
 def nan_to_num(input: Tensor, nan: float = 0.0, posinf: float | None = None, neginf: float | None = None) -> Tensor:

@@ -17,7 +17,7 @@ from hybrid.ir.ops.primitives import OPERATIONS, PRIMITIVES
 from hybrid.nn import functional as F
 from hybrid.onnx import saving
 from hybrid.onnx.translations import TRANSLATIONS
-from hybrid.ops import spatial
+from hybrid.ops import padding, spatial
 from hybrid.ops.control import scan
 from tests.onnx_.support import assert_close, loaded, model_from, onnx_runtime, random_feed
 from tests.op_table import OPS
@@ -104,7 +104,7 @@ def every_primitive(x):
         "slice": pairs.T[7::-2, 1::3],
         "window": apply("window", x, axis=0, length=2, stride=3, dilation=2),
         "place": apply("place", x, x[:3], starts=(7,), steps=(-3,)),
-        "pad": spatial.pad(x, [(1, 2)], 1),
+        "pad": padding.pad(x, [(1, 2)], 1),
         "concat": hy.cat([x, x[2:]]),
         "take": x[index],
         "ascending": x.argsort(),

@@ -117,7 +117,7 @@ from hybrid.nn.functional.windows import (
     conv_transpose3d,
     pad,
 )
-from hybrid.ops.pointwise import sigmoid, tanh
+from hybrid.ops.transcendental import sigmoid, tanh
 
 __all__ = [
     "adaptive_avg_pool1d", "adaptive_avg_pool2d", "adaptive_avg_pool3d", "adaptive_max_pool1d", "adaptive_max_pool2d",

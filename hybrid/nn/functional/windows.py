@@ -12,7 +12,7 @@ from hybrid.core.traced_size import as_shape
 from hybrid.ir.base.dtypes import is_integer
 from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.ir.base.sizes import Size
-from hybrid.ops import spatial
+from hybrid.ops import padding, spatial
 from hybrid.tensors import Tensor
 
 Ints: TypeAlias = int | Sequence[int]
@@ -61,7 +61,7 @@ def pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: float 
     pairs: list[tuple[Size, Size]] = [(0, 0)] * (input.ndim - len(counts) // 2)
     pairs += reversed(list(zip(counts[::2], counts[1::2], strict=True)))
     if mode == "constant":
-        padded = spatial.pad(input, pairs, value or 0)
+        padded = padding.pad(input, pairs, value or 0)
         cropped = padded._storage is input._storage
         return padded.clone() if cropped else dispatch.laid_out(padded, layout.like_image(input))
     if mode not in ("reflect", "replicate", "circular") or value:
@@ -74,11 +74,11 @@ def pad(input: Tensor, pad: Sequence[Any], mode: str = "constant", value: float 
 @fused.fused(
     fused.all_axes, fused.many_passes, lambda x, pairs, mode: None if mode == "circular" else layout.like_image(x)
 )
-def _with_own_elements(x: Tensor, pairs: spatial.Pads, mode: str) -> Tensor:
+def _with_own_elements(x: Tensor, pairs: padding.Pads, mode: str) -> Tensor:
     result = x
     for axis, (before, after) in enumerate(pairs):
         if (before, after) != (0, 0):
-            result = spatial.padded_with_own(result, axis, before, after, mode)
+            result = padding.padded_with_own(result, axis, before, after, mode)
     return x.clone() if result is x else result
 
 

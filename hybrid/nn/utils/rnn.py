@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from hybrid.core import dispatch
 from hybrid.ir.base.dtypes import int64
 from hybrid.ir.base.errors import ArgumentError, ShapeError
-from hybrid.ops import spatial
+from hybrid.ops import padding
 from hybrid.ops.creation import arange, as_tensor
 from hybrid.ops.pointwise import where
 from hybrid.ops.selection import true_positions
@@ -104,7 +104,7 @@ def pad_packed_sequence(
 
 def _lengthened(x: Tensor, before: int, after: int, value: float) -> Tensor:
     fill = as_tensor(value if x.is_floating_point() else int(value), x.dtype, x.device)
-    return spatial.pad(x, [(before, after), *[(0, 0)] * (x.ndim - 1)], fill)
+    return padding.pad(x, [(before, after), *[(0, 0)] * (x.ndim - 1)], fill)
 
 
 def pad_sequence(

@@ -13,7 +13,7 @@ from hybrid.onnx.known import shape_of
 from hybrid.onnx.operators.indexing import gather
 from hybrid.onnx.operators.registry import one_of, operator
 from hybrid.onnx.operators.shapes import concat, sections
-from hybrid.ops import pointwise, spatial
+from hybrid.ops import padding, pointwise
 from hybrid.ops.indexing import positions
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
@@ -110,7 +110,7 @@ def _covering(mask: Tensor, keys: Size, query: Tensor) -> Tensor:
     if not (isinstance(keys, int) and isinstance(covered, int)):
         require_equal(keys, covered, lambda: f"a mask of a dynamic size must cover all {keys} keys, not {covered}")
         return mask
-    return spatial.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, keys - covered)], mask.dtype.limits[0])
+    return padding.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, keys - covered)], mask.dtype.limits[0])
 
 
 def _combined(mask: Tensor | None, allowed: list[Tensor]) -> Tensor | None:

@@ -12,7 +12,7 @@ from hybrid.onnx.element_types import dtype_of
 from hybrid.onnx.half_precision import explicitly_converted, rounded, unrounded
 from hybrid.onnx.known import Source, import_trace, small_constant
 from hybrid.onnx.operators.registry import Value, chosen, one_of, operator
-from hybrid.ops import activations, trigonometry
+from hybrid.ops import activations, transcendental, trigonometry
 from hybrid.ops import pointwise as ops
 from hybrid.ops.promotion import converted
 from hybrid.tensors import Tensor
@@ -50,16 +50,16 @@ operator("Max")(_folded("maximum"))
 operator("Min")(_folded("minimum"))
 operator("Sum", widened=True)(_folded("add"))
 operator("Mean", widened=True)(lambda *operands: _folded("add")(*operands) / len(operands))
-operator("Erf")(lambda x: converted(ops.erf(x), x.dtype))
+operator("Erf")(lambda x: converted(transcendental.erf(x), x.dtype))
 operator("Floor")(ops.floor)
 operator("Ceil")(ops.ceil)
 operator("Round")(ops.round)
 operator("Reciprocal")(ops.reciprocal)
 operator("IsNaN")(ops.isnan)
 operator("Sign")(lambda x: ops.where(ops.isnan(x), x, ops.sign(x)))
-operator("Log1p", widened=True)(lambda x: ops.where(x == 0, x, ops.log1p(x)))
-operator("Expm1", widened=True)(ops.expm1)
-operator("Tan", widened=True)(ops.tan)
+operator("Log1p", widened=True)(lambda x: ops.where(x == 0, x, transcendental.log1p(x)))
+operator("Expm1", widened=True)(transcendental.expm1)
+operator("Tan", widened=True)(transcendental.tan)
 operator("Softsign", widened=True)(activations.softsign)
 operator("PRelu")(activations.leaky_relu)
 for _name in ("Asin", "Acos", "Sinh", "Cosh", "Asinh", "Acosh", "Atanh"):

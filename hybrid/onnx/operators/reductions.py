@@ -13,7 +13,7 @@ from hybrid.onnx.known import Fixed, integer_of, shape_of
 from hybrid.onnx.operators.registry import operator
 from hybrid.onnx.operators.shapes import axes_of
 from hybrid.onnx.run_time_sizes import Counts, as_count, entry_of
-from hybrid.ops import reductions, sequential, spatial
+from hybrid.ops import padding, reductions, sequential
 from hybrid.ops.indexing import positions
 from hybrid.ops.pointwise import sub, where
 from hybrid.ops.promotion import converted
@@ -124,7 +124,7 @@ def _running(accumulate: Callable[[Tensor, int], Tensor], neutral: int) -> Calla
         result = accumulate(reversed_along(x, along) if reverse else x, along)
         if exclusive:
             margins = [(int(each == along), 0) for each in range(x.ndim)]
-            result = strided(spatial.pad(result, margins, neutral), along, 0, shape_of(x)[along])
+            result = strided(padding.pad(result, margins, neutral), along, 0, shape_of(x)[along])
         return reversed_along(result, along) if reverse else result
 
     return build

@@ -15,7 +15,7 @@ from hybrid.onnx.known import Fixed, integers_of, shape_of, simplified, sizes_of
 from hybrid.onnx.limits import check_shape
 from hybrid.onnx.operators.registry import chosen, one_of, operator
 from hybrid.onnx.run_time_sizes import Counts, Entry, Unknown, as_scalar, counts_of, entries_of
-from hybrid.ops import pixels, shapes, spatial
+from hybrid.ops import padding, pixels, shapes
 from hybrid.ops.indexing import slice_bounds
 from hybrid.ops.pointwise import where
 from hybrid.ops.selection import size_of
@@ -212,10 +212,10 @@ def pad(
         margins.append((before, after))
     added, cropped = ([(part(before, 0), part(after, 0)) for before, after in margins] for part in (maximum, minimum))
     if mode == "constant":  # a crop may reach into what the other side added
-        return spatial.pad(spatial.pad(x, added, fill), cropped)
-    x = spatial.pad(x, cropped)
+        return padding.pad(padding.pad(x, added, fill), cropped)
+    x = padding.pad(x, cropped)
     for axis, (before, after) in enumerate(added):
-        x = spatial.extended(x, axis, before, after, mode)
+        x = padding.extended(x, axis, before, after, mode)
     return x
 
 
@@ -230,7 +230,7 @@ def _padded_by_data(x: Tensor, axis: int, before: Tensor, after: Tensor, mode: s
     shape, start = shape_of(x), size_of(before.maximum(0))
     length = size_of(before.maximum(0) + after.maximum(0) + shape[axis])
     if mode != "constant":
-        return spatial.extended(x, axis, start, length - start - shape[axis], mode)
+        return padding.extended(x, axis, start, length - start - shape[axis], mode)
     canvas = shapes.expand(fill, replaced(shape, axis, length))
     return cropped(apply("place", canvas, x, starts=replaced((0,) * x.ndim, axis, start), steps=(1,) * x.ndim))
 

@@ -8,18 +8,18 @@ from typing import Any
 from hybrid.core.stops import with_own_gradient
 from hybrid.ir.base.dtypes import float32, float64, is_number
 from hybrid.nn import functional as F
-from hybrid.ops import activations, elementary, error_functions, gamma_functions, pointwise
+from hybrid.ops import activations, elementary, error_functions, gamma_functions, pointwise, transcendental
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
 from hybrid.pytorch.operators.registry import operator, operators
 from hybrid.tensors import Tensor
 
 _SAME_NAME = """
-    abs add addcdiv addcmul atan bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor
-    ceil cos div eq erf exp expm1 floor floor_divide fmod ge gt isclose isfinite isinf isnan le lerp log log10 log1p
-    logical_and logical_not logical_or lt masked_fill maximum minimum mul ne neg pow reciprocal relu remainder rsqrt
-    log2 sigmoid sign sin sqrt square sub tan tanh trunc
+    abs add addcdiv addcmul bitwise_and bitwise_left_shift bitwise_not bitwise_or bitwise_right_shift bitwise_xor ceil
+    div eq floor floor_divide fmod ge gt isclose isfinite isinf isnan le lerp logical_and logical_not logical_or lt
+    masked_fill maximum minimum mul ne neg pow reciprocal relu remainder rsqrt sign sqrt square sub trunc
 """
+_TRANSCENDENTAL = "atan cos erf exp expm1 log log10 log1p log2 sigmoid sin tan tanh"
 _ELEMENTARY = "acos acosh asin asinh atanh cosh sinh atan2 exp2 logical_xor hypot copysign fmax fmin signbit"
 
 
@@ -33,6 +33,7 @@ def widened(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
 
 
 operators({name: getattr(pointwise, name) for name in _SAME_NAME.split()})
+operators({name: getattr(transcendental, name) for name in _TRANSCENDENTAL.split()})
 operators({name: getattr(elementary, name) for name in _ELEMENTARY.split()})
 operators({name: getattr(gamma_functions, name) for name in ("lgamma", "digamma")})
 operators({name: getattr(error_functions, name) for name in ("erfc", "erfinv")})

@@ -214,7 +214,7 @@ def _col2im(x: Tensor, size: Sequence[Size], kernel: Ints, dilation: Ints, paddi
     for axis in (1, 0):
         attrs = {"extent": extents[axis], "stride": strides[axis], "dilation": dilations[axis]}
         windows = dispatch.apply("overlap_add", windows, axis=2 + 2 * axis, **attrs)
-    return spatial.pad(windows, [(0, 0), (0, 0), *((-pad, -pad) for pad in pads)])
+    return padding.pad(windows, [(0, 0), (0, 0), *((-pad, -pad) for pad in pads)])
 
 
 operators(

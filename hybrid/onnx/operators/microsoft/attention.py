@@ -16,7 +16,7 @@ from hybrid.onnx.operators.microsoft.quantized import matmul_integer_to_float
 from hybrid.onnx.operators.registry import one_of, operator
 from hybrid.onnx.operators.shapes import concat, sections
 from hybrid.onnx.run_time_sizes import Counts, counts_of
-from hybrid.ops import spatial
+from hybrid.ops import padding
 from hybrid.ops.indexing import as_index, positions
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
@@ -216,7 +216,7 @@ def rotary(
 def _appended(past: Tensor | None, new: Tensor, starts: Tensor, room: Size) -> Tensor:
     """Each row's first `starts` positions, then the new ones, then zeros."""
     past = strided(new, 2, 0, 0) if past is None else past
-    padded = spatial.pad(past, [(0, 0), (0, 0), (0, room - shape_of(past)[2]), (0, 0)])
+    padded = padding.pad(past, [(0, 0), (0, 0), (0, room - shape_of(past)[2]), (0, 0)])
     batch, heads, count, size = shape_of(new)
     step = apply("iota", length=room) - view(starts, batch, 1, 1)
     first = view(apply("iota", length=batch * heads), batch, heads, 1) * apply("size", value=count)
@@ -286,7 +286,7 @@ def group_query_attention(
 
     # The queries that share a head are its rows, so the kernel reads each key once.
     rows, has_sink = group * queries, head_sink is not None or smooth_softmax == 1
-    k, v = (spatial.pad(strided(x, 2, 0, total), [(0, 0), (0, 0), (0, int(has_sink)), (0, 0)]) for x in present)
+    k, v = (padding.pad(strided(x, 2, 0, total), [(0, 0), (0, 0), (0, int(has_sink)), (0, 0)]) for x in present)
 
     def grouped(x: Tensor) -> Tensor:
         outer, *_, inner = shape_of(x)
@@ -298,8 +298,8 @@ def group_query_attention(
     scores = _scores(grouped(q), k, scale)
     scores = (scores / softcap).tanh() * softcap if softcap > 0 else scores
     if attention_bias is not None:
-        padding = [(0, 0)] * 3 + [(0, total + has_sink - shape_of(attention_bias)[3])]
-        scores = scores + grouped(spatial.pad(attention_bias, padding))
+        margins = [(0, 0)] * 3 + [(0, total + has_sink - shape_of(attention_bias)[3])]
+        scores = scores + grouped(padding.pad(attention_bias, margins))
     column, end = apply("iota", length=total + has_sink), view(ends, batch, 1, 1, 1)
     if causal:
         row = view(expand(apply("iota", length=queries), group, queries), rows, 1)

@@ -15,7 +15,7 @@ from hybrid.onnx.labels import Strings, plain
 from hybrid.onnx.operators.ml.features import keys_for
 from hybrid.onnx.operators.ml.tables import array_of, filled, looked_up, rows_of
 from hybrid.onnx.operators.registry import one_of, operator
-from hybrid.ops import spatial
+from hybrid.ops import padding
 from hybrid.ops.creation import ones_like, zeros
 from hybrid.ops.shapes import strided, view
 from hybrid.tensors import Tensor
@@ -26,7 +26,7 @@ _MAX_SPAN = 32
 def _matches(tokens: Tensor, grams: Array, columns: Array, stride: int, unknown: int, default: int) -> Tensor:
     """The column of the n-gram that starts at each token. A prefix's number and the next token find a longer prefix."""
     length, prefixes, numbers = shape_of(tokens)[1], grams[:, 0], tokens
-    padded = spatial.pad(tokens, [(0, 0), (0, (grams.shape[1] - 1) * stride)], unknown)
+    padded = padding.pad(tokens, [(0, 0), (0, (grams.shape[1] - 1) * stride)], unknown)
     for place in range(1, grams.shape[1]):
         keys, prefixes = np.unique(prefixes * (unknown + 1) + grams[:, place], return_inverse=True)
         longer = numbers * (unknown + 1) + strided(padded, 1, place * stride, length)
