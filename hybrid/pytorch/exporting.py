@@ -22,6 +22,7 @@ from hybrid.ir.graph.nodes import Graph
 from hybrid.ir.graph.ports import Port, bind_dims
 from hybrid.pytorch.assignments import Assignments
 from hybrid.pytorch.examples import declared_types, described_arguments, type_of_example
+from hybrid.pytorch.guards import open_to_ones
 from hybrid.pytorch.importer import Edge, graph_of, imported, prepared
 from hybrid.pytorch.small_sizes import Excluded, SmallSizes
 from hybrid.pytorch.stops import noting_custom_functions
@@ -72,7 +73,8 @@ def _graph(
             program = stack.enter_context(prepared(exported))
         sources = [f"L['tensors'][{number}]" for number in range(len(types))]
         edge = Edge(Nests(form, call.form), types, call.names, sources, _ROOT + ".")
-        return imported(program, edge.renamed(names), exported._guards_code, call.excluded)
+        guards = list(map(open_to_ones, exported._guards_code))
+        return imported(program, edge.renamed(names), guards, call.excluded)
 
 
 class _Call:

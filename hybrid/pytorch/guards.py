@@ -7,13 +7,14 @@ from __future__ import annotations
 
 import ast
 import re
+from collections import Counter
 from collections.abc import Mapping
 from functools import reduce
 from typing import Any
 
 from hybrid.ir.base.errors import UnsupportedError
-from hybrid.ir.base.sizes import Shape, leaves, maximum, minimum, nonnegative, of_atom, substitute
-from hybrid.pytorch.sizes import NUMBERS, Test, require
+from hybrid.ir.base.sizes import Shape
+from hybrid.pytorch.sizes import NUMBERS, require
 
 _OPERATORS = {
     "Add": "add", "Sub": "sub", "Mult": "mul", "FloorDiv": "floordiv", "Mod": "mod", "Div": "truediv", "USub": "neg",
@@ -22,7 +23,7 @@ _OPERATORS = {
 }  # fmt: skip
 _CALLS = {"max": "sym_max", "min": "sym_min", "float": "sym_float", "int": "sym_int", "sqrt": "_sym_sqrt"}
 _LONGEST, _HIGHEST_POWER = 20_000, 8
-_LARGER = (2, 3, 1009)
+_AXIS = re.compile(r"L\['tensors'\]\[\d+\]\.size\(\)\[\d+\]")  # of a module's input
 
 
 def require_guard(code: str, shapes: Mapping[str, Shape]) -> None:
@@ -32,20 +33,34 @@ def require_guard(code: str, shapes: Mapping[str, Shape]) -> None:
     except (SyntaxError, LookupError, TypeError, ValueError, ArithmeticError, RecursionError):
         raise UnsupportedError(f"the exported program has a guard that is not supported: {code[:200]}") from None
     sizes = re.sub(r"(L\[.*?)\.size\(\)\[(\d+)\]", lambda found: str(_shape(found[1], shapes)[int(found[2])]), code)
-    test = _open_to_ones(test) if isinstance(test, Test) and "==" not in code else test
     require(test, f"the model was exported for sizes with {sizes}")
 
 
-def _open_to_ones(test: Test) -> Test:
-    """A size of 1 runs the code for larger ones, so it passes a guard that those pass, such as `n != batch * n`.
+def open_to_ones(code: str) -> str:
+    """Of a guard such as `n % (batch*n) != 0`, which PyTorch's views leave behind, only the part `n > 0`.
 
-    PyTorch leaves these behind when it compares strides. One that equal sizes fail, as `n != batch`, is not such.
+    The rest says that `batch` is at least 2. Only for a module can `SmallSizes` show that this does not matter.
     """
-    dims = sorted(leaves(test.margin))
-    if len(dims) < 2 or not nonnegative(substitute(test.margin, dict.fromkeys(dims, _LARGER[-1]))):
-        return test
-    larger = (minimum(1 - of_atom(dim), *(substitute(test.margin, {dim: n}) for n in _LARGER)) for dim in dims)
-    return Test(maximum(test.margin, *larger))
+    match ast.parse(code, mode="eval").body:
+        case (
+            ast.Compare(ast.BinOp(small, ast.Mod(), large), [ast.NotEq()], [ast.Constant(0)])
+            | ast.Compare(small, [ast.Lt()], [large])
+            | ast.Compare(large, [ast.Gt()], [small])
+        ):
+            part, whole = _factors(small), _factors(large)
+        case ast.Compare(left, [ast.NotEq()], [right]):
+            part, whole = sorted((_factors(left), _factors(right)), key=Counter.total)
+        case _:
+            return code
+    if not (part < whole and all(map(_AXIS.fullmatch, whole - part))):
+        return code
+    return " and ".join(f"({factor}) > 0" for factor in part)
+
+
+def _factors(tree: ast.expr) -> Counter[str]:
+    if isinstance(tree, ast.BinOp) and isinstance(tree.op, ast.Mult):
+        return _factors(tree.left) + _factors(tree.right)
+    return Counter([ast.unparse(tree)])
 
 
 def _shape(source: str, shapes: Mapping[str, Shape]) -> Shape:

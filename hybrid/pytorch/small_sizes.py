@@ -50,6 +50,12 @@ class _Test(NamedTuple):
     def symbols(self) -> set[Any]:
         return {symbol for side in self.sides for symbol in getattr(side, "free_symbols", ())}
 
+    @property
+    def thresholds(self) -> list[int]:
+        """The sizes around the numbers in a test such as `(batch == 1) & (n == 5)`, which leaves no guard."""
+        atoms = self.sides[0].atoms() if self.function is bool else ()
+        return sorted({int(n) + step for n in atoms if n.is_Integer and n > 2 for step in (-1, 0, 1)})
+
     def at(self, point: Point) -> bool | None:
         """None where it has no answer."""
         try:
@@ -203,7 +209,8 @@ class SmallSizes(TorchFunctionMode):  # type: ignore[misc]
             return [Excluded({places[each]: n}, next(iter(tests.values()))[1]) for each in symbols for n in (0, 1)]
         found: list[tuple[Point, str]] = []
         tried: set[Any] = set()
-        choices = (dict.fromkeys((symbolic[places[symbol]].hint, 2, 1, 0)) for symbol in symbols)
+        named = {symbol: [n for test in tests if symbol in test.symbols for n in test.thresholds] for symbol in symbols}
+        choices = (dict.fromkeys((symbolic[places[symbol]].hint, *named[symbol], 2, 1, 0)) for symbol in symbols)
         for values in sorted(itertools.product(*choices), key=lambda values: sum(n < 2 for n in values)):
             point = dict(zip(symbols, values, strict=True))
             small = {symbol: n for symbol, n in point.items() if n < 2}

@@ -55,11 +55,21 @@ def test_a_branch_on_a_small_size_is_never_passed_over(name):
             assert_close(*(each[0] if name == "a result" else each for each in (program(x), function(x))))
 
 
-def test_an_exported_guard_that_larger_sizes_can_fail_holds_at_ones_too():
-    model = Function(lambda x: x * 2 if x.shape[0] != x.shape[1] else x * 3)
-    free = torch.export.Dim.DYNAMIC
-    exported = torch.export.export(model, (torch.ones(4, 5),), dynamic_shapes=[{0: free, 1: free}])
-    program = hy.compile(exported)
-    assert_close(program(torch.ones(1, 3)), model(torch.ones(1, 3)))
-    with pytest.raises(hy.ShapeError, match="exported for"):
-        program(torch.ones(1, 1))
+@pytest.mark.parametrize(
+    ("test", "exported"),
+    [
+        (lambda rows, columns: rows != 5 * columns, True),
+        (lambda rows, columns: rows != 5 * columns, False),
+        (lambda rows, columns: rows <= 3 * columns, True),
+        (lambda rows, columns: (rows // 2) * columns != rows // 2, False),
+        (lambda rows, columns: (rows == 5) & (columns == 1), False),
+    ],
+)
+def test_a_branch_on_two_sizes_is_checked_where_one_of_them_is_1(test, exported):
+    model, x = Function(lambda x: x * 2 if test(*x.shape) else x * 3), torch.ones(4, 7)
+    if exported:
+        model = torch.export.export(model, (x,), dynamic_shapes=[dict.fromkeys((0, 1), torch.export.Dim.DYNAMIC)])
+    program = hy.compile(model, x, dynamic=[{0: "rows", 1: "columns"}])
+    assert program(torch.ones(6, 3))[0, 0] == (2 if test(6, 3) else 3)
+    with pytest.raises(hy.ShapeError, match=r"exported for|another branch"):
+        program(torch.ones(5, 1))
