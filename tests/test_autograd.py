@@ -9,6 +9,7 @@ import pytest
 
 import hybrid as hy
 from hybrid.autograd import Function, grad, gradcheck
+from hybrid.core import tape
 
 
 def leaf(values, dtype=None):
@@ -142,6 +143,15 @@ def test_a_deep_graph_takes_linear_time_and_no_recursion(frozen_heap):
         return time.process_time() - start
 
     assert seconds(100_000) < 30 * seconds(10_000)
+
+
+def test_a_gradient_never_searches_the_tape_before_its_inputs():
+    class Unvisited(tape.Record):
+        parents = property(lambda _: pytest.fail("it was searched"), lambda *_: None)
+
+    x = hy.tensor(1.0)
+    x._record = Unvisited("old", ())
+    assert grad((y := x * 2) * 3, y)[0].item() == 3
 
 
 class Polar(Function):

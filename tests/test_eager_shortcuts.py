@@ -76,6 +76,17 @@ def test_a_shortcut_sees_a_write_only_to_what_its_gradient_reads(eagerly):
         y.backward()
 
 
+def test_a_shortcut_treats_an_expanded_operand_or_one_with_gaps_as_the_plain_call_does(eagerly):
+    turned, weight = hy.ones(3, 2).T, hy.ones(5, 4, requires_grad=True)
+    for _ in range(2):
+        assert hy.mul(hy.ones(2, 3), turned).stride() == (3, 1)
+        assert hy.mul(hy.ones(3).expand(2, 3), turned).stride() == (1, 2)
+        product = hy.matmul(weight, part := hy.ones(4, 6)[:, :3])
+        part.zero_()
+        with pytest.raises(hy.AutogradError, match=r"float32\[4, 3\] tensor that matmul saved"):
+            product.sum().backward()
+
+
 def test_a_shortcut_differentiates_twice_after_its_operand_changed(eagerly):
     def curvature(lib):
         x = lib.tensor(normal(3, 4), requires_grad=True)

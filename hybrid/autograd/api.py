@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 import numpy as np
 
 from hybrid.autograd import anomalies, finale, hooks
-from hybrid.autograd.backward_pass import accumulate, backpropagate
+from hybrid.autograd.backward_pass import Gradients, accumulate, backpropagate
 from hybrid.autograd.sums import zeros
 from hybrid.core import casting, devices, dispatch, gpu_tensors, layout, tape
 from hybrid.ir.base.dtypes import Array, float64
@@ -19,7 +19,7 @@ if TYPE_CHECKING:
     from hybrid.tensors import Tensor
 
 Tensors: TypeAlias = "Tensor | Sequence[Tensor]"
-Gradients: TypeAlias = "Tensor | Sequence[Tensor | None] | None"
+Weights: TypeAlias = "Tensor | Sequence[Tensor | None] | None"
 
 
 def _listed(values: Any) -> list[Any]:
@@ -33,7 +33,7 @@ def _record(tensor: Tensor, role: str) -> tape.Record:
     return record
 
 
-def _seeds(outputs: Tensors, gradients: Gradients) -> list[tuple[tape.Record, Tensor]]:
+def _seeds(outputs: Tensors, gradients: Weights) -> list[tuple[tape.Record, Tensor]]:
     tensors = _listed(outputs)
     given = [None] * len(tensors) if gradients is None else _listed(gradients)
     if len(given) != len(tensors):
@@ -53,8 +53,8 @@ def _seeds(outputs: Tensors, gradients: Gradients) -> list[tuple[tape.Record, Te
 
 
 def _gradients(
-    outputs: Tensors, given: Gradients, targets: Sequence[tape.Record] | None, retain: bool | None, create_graph: bool
-) -> dict[tape.Record, Tensor]:
+    outputs: Tensors, given: Weights, targets: Sequence[tape.Record] | None, retain: bool | None, create_graph: bool
+) -> Gradients:
     hooks.assume_no_new_hooks()
     seeds, wanted = _seeds(outputs, given), None if targets is None else set(targets)
     with casting.using(None):
@@ -69,7 +69,7 @@ def _targets(inputs: Sequence[Tensor]) -> list[tape.Record]:
 
 def backward(
     tensors: Tensors,
-    grad_tensors: Gradients = None,
+    grad_tensors: Weights = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
     *,
@@ -91,7 +91,7 @@ def backward(
 def grad(
     outputs: Tensors,
     inputs: Tensors,
-    grad_outputs: Gradients = None,
+    grad_outputs: Weights = None,
     retain_graph: bool | None = None,
     create_graph: bool = False,
     only_inputs: bool = True,

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import heapq
 import threading
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hybrid.autograd import fused_gradients, rules, shortcut_gradients
@@ -40,11 +40,12 @@ def _propagated(entry: Record, gradient: Any, wanted: Sequence[bool]) -> Sequenc
 
 
 def _leading_to(targets: Collection[Record], roots: Collection[Record]) -> set[Record]:
-    """The records on a path from a root to a target."""
+    """The records on a path from a root to a target. None is older than every target, so the search stops there."""
     reached, pending = set(roots), list(roots)
+    oldest = min((each.time for each in targets), default=0)
     while pending:
         for parent in pending.pop().parents:
-            if parent and parent not in reached:
+            if parent and parent.time > oldest and parent not in reached:
                 reached.add(parent)
                 pending.append(parent)
     useful = set(targets)
@@ -102,15 +103,14 @@ def backpropagate(
     return found
 
 
-def accumulate(gradients: Mapping[Record, Tensor], create_graph: bool) -> None:
+def accumulate(gradients: Gradients, create_graph: bool) -> None:
     """Adds to the `grad` of each leaf, which never shares memory with another tensor."""
-    spare = gradients.spare if isinstance(gradients, Gradients) else ()
     with recording(create_graph), _accumulating:
         for entry, gradient in gradients.items():
             if isinstance(entry, Leaf) and (leaf := entry.tensor()) is not None and leaf._record is entry:
                 gradient = devices.moved_to(gradient, gpu_tensors.holds(leaf))  # zeros are made on the CPU
                 if leaf.grad is None:
-                    own = gradient if entry in spare else dispatch.apply("copy", gradient)
+                    own = gradient if entry in gradients.spare else dispatch.apply("copy", gradient)
                     leaf.grad = dispatch.laid_out(own, layout.preserved(leaf))
                 elif create_graph:
                     leaf.grad = leaf.grad + gradient

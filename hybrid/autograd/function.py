@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Any
 
 from hybrid.autograd.sums import total_of, unbroadcast, zeros
 from hybrid.core import dispatch, tape
-from hybrid.core.fused import listed
 from hybrid.core.stops import active_stops
+from hybrid.core.tensor_base import listed
 from hybrid.ir.base.errors import AutogradError, ShapeError
 from hybrid.ir.base.types import TensorType, with_rank
 
@@ -112,8 +112,7 @@ class _Call(tape.Record):
         return totals
 
     def propagate(self, gradient: list[tape.Share], wanted: Sequence[bool]) -> Sequence[Tensor | None]:
-        returned = self._function.backward(self.context, *self._totals(gradient))
-        parts = list(returned) if isinstance(returned, tuple) else [returned]
+        parts = listed(self._function.backward(self.context, *self._totals(gradient)))
         if len(parts) < len(wanted) or any(part is not None for part in parts[len(wanted) :]):
             raise AutogradError(f"{self.name}.backward: expected {len(wanted)} gradients, got {len(parts)}")
         return [
@@ -194,5 +193,5 @@ class Function:
             return returned
         if not hasattr(cls, "backward"):
             raise AutogradError(f"{cls.__name__} has no backward, but an input requires a gradient")
-        outputs = call.link(returned if isinstance(returned, tuple) else (returned,), arguments)
+        outputs = call.link(listed(returned), arguments)
         return tuple(outputs) if isinstance(returned, tuple) else outputs[0]

@@ -10,17 +10,8 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 from hybrid.autograd.sums import zeros
 from hybrid.core import dispatch, tape
 from hybrid.core.capture import Trace, active_trace
-from hybrid.core.fused import (
-    Forward,
-    FusedRecord,
-    Operand,
-    fusing_from,
-    listed,
-    memory_order,
-    stand_ins_for,
-    stored,
-    wrapped,
-)
+from hybrid.core.fused import Forward, FusedRecord, Operand, fusing_from, memory_order, stand_ins_for, stored, wrapped
+from hybrid.core.tensor_base import listed
 from hybrid.ir.base.types import inverse_order
 from hybrid.ir.graph.nodes import Node
 from hybrid.runtime.base.backend import Options

@@ -13,6 +13,7 @@ from hybrid.core.capture import active_trace, outside_trace
 from hybrid.core.rehearsal import Rehearsal, Slot, called, root_of
 from hybrid.core.shortcuts import Shortcut, ShortcutRecord
 from hybrid.core.storage import Storage
+from hybrid.core.tensor_base import listed
 from hybrid.ir.graph.recipes import Recipe
 
 if TYPE_CHECKING:
@@ -46,9 +47,9 @@ def propagate(
     shortcut, key = entry.shortcut, tuple(wanted)
     if entry.values is None:
         raise tape.freed(entry.name)
-    for (storage, version), operation in zip(entry.versions, shortcut.watched.values(), strict=True):
+    for (storage, version), (type, operation) in zip(entry.versions, shortcut.watched.values(), strict=True):
         if storage.version != version:
-            raise tape.changed(storage.type, operation)
+            raise tape.changed(type, operation)
     if tape.grad_mode.get() or active_trace.get() or not dispatch.on_host(gradient):
         return _piece_by_piece(entry, entry.values[shortcut.saved_count :], gradient, wanted, backpropagate)
     if (known := shortcut.gradients.get(key)) is None:
@@ -75,7 +76,7 @@ def _piece_by_piece(
             operand._record, operand._base = parents.get(number), None
             operands.append(operand.clone())
         returned = called(shortcut.function, shortcut.arguments, shortcut.names, operands)
-        seed = dispatch.record_of(returned[0] if isinstance(returned, tuple) else returned)
+        seed = dispatch.record_of(listed(returned)[0])
     targets = [
         operands[number]._record if needed else None for number, needed in zip(shortcut.uses, wanted, strict=True)
     ]

@@ -21,7 +21,7 @@ from hybrid.core.capture import Trace, active_trace
 from hybrid.core.rehearsal import require
 from hybrid.core.shortcuts import threshold
 from hybrid.core.storage import Order, Storage
-from hybrid.core.tensor_base import TensorBase
+from hybrid.core.tensor_base import TensorBase, listed
 from hybrid.ir.base.dtypes import Array, float32, float64
 from hybrid.ir.base.errors import Error
 from hybrid.ir.base.sizes import Size, dim, is_simple
@@ -224,10 +224,6 @@ def _described(given: Sequence[Any], varying: Varying, by_layout: bool = True) -
 
 def stand_ins_for(trace: Trace, signature: Sequence[Any]) -> list[Any]:
     return [each.stand_in(trace) if isinstance(each, Operand) else each for each in signature]
-
-
-def listed(results: Any) -> list[Any]:
-    return list(results) if isinstance(results, tuple) else [results]
 
 
 def stored(array: Array, order: Sequence[int]) -> Array:

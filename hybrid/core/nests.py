@@ -7,7 +7,6 @@ A form is plain JSON, so a saved program keeps it. It is a port's name, `{"value
 from __future__ import annotations
 
 import dataclasses
-import json
 import reprlib
 import sys
 from collections import namedtuple
@@ -116,7 +115,11 @@ class Nests(NamedTuple):
         """Nothing, if the ports say it all."""
         several = isinstance(self.outputs, dict) and self.outputs.get("kind") == "tuple" and self.outputs["items"][1:]
         forms = [*self.inputs["items"], *(self.outputs["items"] if several else [self.outputs])]
-        return {} if all(isinstance(each, str) for each in forms) else {NESTS: json.dumps(self)}
+        if all(isinstance(each, str) for each in forms):
+            return {}
+        import json  # a kept program without nests starts sooner
+
+        return {NESTS: json.dumps(self)}
 
     def flattened(self, args: Sequence[Any], named: Mapping[str, Any]) -> dict[str, Any] | None:
         """The value of each port, or None if the call gives the ports themselves."""
@@ -153,6 +156,8 @@ def _names(form: Form, depth: int = 0) -> Iterator[str]:
 def nests_in(metadata: Mapping[str, str], inputs: Sequence[str], outputs: Sequence[str]) -> Nests | None:
     if NESTS not in metadata:
         return None
+    import json
+
     try:
         nests = Nests(*json.loads(metadata[NESTS]))
         fits = [list(_names(form)) for form in nests] == [list(inputs), list(outputs)] and "value" not in nests.inputs

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 from hybrid.core import dispatch, layout, tape
 from hybrid.core.capture import Trace
 from hybrid.core.storage import Order
+from hybrid.core.tensor_base import listed
 from hybrid.ir.base.errors import TraceError
 from hybrid.ir.base.sizes import Shape
 from hybrid.ir.base.types import TensorType
@@ -19,11 +20,12 @@ if TYPE_CHECKING:
 
 
 class Slot(NamedTuple):
-    """A tensor among a function's arguments. It has `strides` only if its axes may lie out of order."""
+    """A tensor among a function's arguments. It has `strides` unless it is plainly row-major."""
 
     type: TensorType
     requires_grad: bool
     strides: Shape | None
+    is_turned: bool
     is_transposed: bool
 
 
@@ -57,7 +59,7 @@ class Rehearsal(Trace):
         with self.active():
             self.operands = [self._stand_in(each) for each in arguments if isinstance(each, Slot)]
             self.returned = called(function, arguments, names, self.operands)
-            self.results = list(self.returned) if isinstance(self.returned, tuple) else [self.returned]
+            self.results = listed(self.returned)
             require(self.results and all(map(dispatch.is_tensor, self.results)))
             storages = [each._storage for each in (*self.operands, *self.results)]
             require(len(set(storages)) == len(storages) and not any(each._storage.version for each in self.operands))
@@ -83,7 +85,7 @@ class Rehearsal(Trace):
         x = self.new_input(slot.type)
         if slot.strides is not None:
             x = dispatch.from_node(dispatch.value_of(x.mT)).mT if slot.is_transposed else x.view(slot.type.shape)
-            layout.pinned(x, slot.strides)._step.turned = True  # type: ignore[union-attr]
+            layout.pinned(x, slot.strides)._step.turned = slot.is_turned  # type: ignore[union-attr]
         return x.requires_grad_(slot.requires_grad)
 
     def _read_tape(self) -> None:
@@ -100,6 +102,7 @@ class Rehearsal(Trace):
                     require(entry.name != "slice")  # its gradient is a patch, which joins others in another order
                     parents[position] = leaf = tape.Leaf(self.operands[numbers[parent]])
                     self.uses.append((leaf, numbers[parent]))
+                    leaf.time = -len(self.uses)  # the backward pass counts on parents being older
                 elif parent:
                     pending.add(parent)
 

@@ -10,23 +10,20 @@ import copy
 from collections.abc import Callable, Sequence
 from contextvars import ContextVar
 from types import FunctionType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from numpy import ndarray
 
 from hybrid.core import dispatch, layout, tape
 from hybrid.core.capture import active_trace, outside_trace
 from hybrid.core.rehearsal import Rehearsal, Slot, require, root_of
-from hybrid.core.storage import Storage
+from hybrid.core.storage import Storage, dense_strides
 from hybrid.core.tensor_base import TensorBase, over
 from hybrid.ir.base.dtypes import Array, DType
 from hybrid.ir.base.errors import Error
 from hybrid.ir.graph.nodes import Node, ancestors
 from hybrid.ir.graph.recipes import QUIET, Recipe
 from hybrid.ir.ops.primitives import OPERATIONS
-
-if TYPE_CHECKING:
-    pass
 
 # From this much work, a fused function runs as a compiled program. Below it, NumPy is done before one is found.
 threshold: ContextVar[float] = ContextVar("threshold", default=1 << 15)
@@ -63,6 +60,8 @@ def call(function: Callable[..., Any], arguments: Sequence[Any], options: dict[s
             key += each._type, parent is None
             if storage.order is not None or (step is not None and step.turned):
                 key += layout.strides_of(each), tape.is_transposed(step)  # type: ignore[arg-type]
+            elif step is not None:  # it may be expanded, or have gaps; the array tells that sooner than the steps do
+                key += array.strides, None
             operands.append(each)
             arrays.append(array)
             parents.append(parent)
@@ -113,8 +112,10 @@ def _count(signature: Any, function: Callable[..., Any], arguments: Sequence[Any
 def _kept(argument: Any) -> Any:
     if not dispatch.is_tensor(argument):
         return copy.deepcopy(argument)
-    strides = layout.strides_of(argument) if layout.is_turned(argument) else None
-    return Slot(argument._type, argument.requires_grad, strides, tape.is_transposed(argument._step))
+    turned, strides = layout.is_turned(argument), layout.strides_of(argument)
+    is_plain = not turned and (argument._step is None or strides == dense_strides(argument._type.shape))
+    transposed = tape.is_transposed(argument._step)
+    return Slot(argument._type, argument.requires_grad, None if is_plain else strides, turned, transposed)
 
 
 class Shortcut:
@@ -128,9 +129,13 @@ class Shortcut:
         self._results = [(each._type, trace.order_of(each)) for each in trace.results]
         self._name = trace.record.name if trace.record else ""
         self.uses = [number for _, number in trace.uses]
-        # Each operand or result that the tape would have saved, and the operation that saves it.
         storages = {each._storage: number for number, each in enumerate((*trace.operands, *trace.results))}
-        self.watched = {storages[x]: name for name, each in trace.saved if (x := each.alias._storage) in storages}
+        # Each operand or result that the tape would have saved: as what type, and for which operation.
+        self.watched = {
+            storages[each.alias._storage]: (each.alias._type, operation)
+            for operation, each in reversed(trace.saved)
+            if each.alias._storage in storages
+        }
         with trace.active(), tape.recording(False):
             nodes = self._outputs(trace, storages)
         self._steps = Recipe(trace.builder.finish(nodes)).steps

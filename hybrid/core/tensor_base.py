@@ -44,6 +44,11 @@ def is_tensor(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, TensorBase)
 
 
+def listed(results: Any) -> list[Any]:
+    """A function's results, whether it gave one or a tuple."""
+    return list(results) if isinstance(results, tuple) else [results]
+
+
 def over(storage: Storage, type: TensorType, step: ViewStep | None = None) -> Tensor:
     """A tensor on a storage, with no gradient."""
     tensor = object.__new__(TensorBase._concrete)
