@@ -155,12 +155,12 @@ def hfft(input: Signal, n: int | None = None, dim: int = -1, norm: str | None = 
 
 
 def _axes(x: Any, s: Ints, dim: int | Ints) -> list[tuple[int | None, int]]:
-    """The length and the axis of each transform."""
+    """The length and the axis of each transform. A length of -1 is the default one."""
     dims = range(-(x.ndim if s is None else len(s)), 0) if dim is None else [dim] if isinstance(dim, int) else dim
     axes = [shapes.axis_of(each, x.ndim) for each in dims]
     if not axes or len(set(axes)) != len(axes) or (s is not None and len(s) != len(axes)):
         raise ArgumentError(f"expected distinct dims, and a length for each if any, got dim={dim} and s={s}")
-    return [(None if s is None else x.shape[axis] if s[at] == -1 else s[at], axis) for at, axis in enumerate(axes)]
+    return [(None if s is None or s[at] == -1 else s[at], axis) for at, axis in enumerate(axes)]
 
 
 def _in_turn(transform: Callable[..., Any], x: Any, axes: Sequence[tuple[int | None, int]], norm: str | None) -> Any:
@@ -295,11 +295,11 @@ def istft(
     frames = irfft(input.mT, n_fft, norm="ortho" if normalized else None) * window
     extent, start = n_fft + hop * (frames.shape[-2] - 1), n_fft // 2 * center
     count = extent - 2 * start if length is None else min(length, extent - start)
-    signal, weights = (
-        dispatch.apply("overlap_add", x, axis=x.ndim - 2, extent=extent, stride=hop, dilation=1).narrow(
-            -1, start, count
-        )
-        for x in (frames, window.square().expand(frames.shape[-2:]))
-    )
+
+    def overlapped(x: Tensor) -> Tensor:
+        whole = dispatch.apply("overlap_add", x, axis=x.ndim - 2, extent=extent, stride=hop, dilation=1)
+        return whole.narrow(-1, start, count)
+
+    signal, weights = overlapped(frames), overlapped(window.square().expand(frames.shape[-2:]))
     signal = dispatch.checked(signal, weights.abs() >= 1e-11, "istft: these windows leave part of the signal uncovered")
     return _resized(signal / weights, count if length is None else length)  # type: ignore[no-any-return]

@@ -12,8 +12,8 @@ from hybrid.autograd.decompositions import LinAlgError, by_columns
 from hybrid.core import dispatch
 from hybrid.core.misuse import explain_misuse as _explain_misuse
 from hybrid.ir.base.dtypes import DType
-from hybrid.ir.base.errors import ArgumentError, ShapeError
-from hybrid.ops import contractions, creation, reductions, running, shapes
+from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
+from hybrid.ops import contractions, creation, elementary, reductions, running, shapes
 from hybrid.ops.pointwise import where
 from hybrid.ops.products import matmul
 from hybrid.ops.promotion import finfo
@@ -121,16 +121,8 @@ def matrix_norm(
     dtype: DType | None = None,
 ) -> Tensor:
     """The norm "fro" or "nuc", or that of order 1, 2 or infinity or their negatives."""
-    if len(axes := reductions.axes_of(dim, A.ndim)) != 2 or ord not in (
-        "fro",
-        "nuc",
-        1,
-        -1,
-        2,
-        -2,
-        math.inf,
-        -math.inf,
-    ):
+    axes = reductions.axes_of(dim, A.ndim)
+    if len(axes) != 2 or ord not in ("fro", "nuc", 1, -1, 2, -2, math.inf, -math.inf):
         raise ArgumentError(f"matrix_norm: expected two dims and the order of a matrix norm, got {dim} and {ord!r}")
     if ord == "fro":
         return reductions.norm(A, 2, dim, keepdim, dtype=dtype)
@@ -284,6 +276,8 @@ def matrix_power(A: Tensor, n: int) -> Tensor:
 
 def matrix_exp(A: Tensor) -> Tensor:
     """The matrix exponential: a Taylor series of a halved matrix, squared back."""
+    if not A.is_floating_point():
+        raise DTypeError(f"matrix_exp: expected floats, got {A.dtype}")
     identity, wide = _identity(A).double(), A.double()
     largest = dispatch.array_of(wide.abs().sum(-1), "matrix_exp reads its operand's norm and cannot be compiled")
     halvings = max(math.frexp(largest.max(initial=0))[1], 0)
@@ -306,8 +300,8 @@ def cross(input: Tensor, other: Tensor, *, dim: int = -1) -> Tensor:
 
 
 def vecdot(x: Tensor, y: Tensor, *, dim: int = -1) -> Tensor:
-    """The dot product along an axis."""
-    return (x * y).sum(dim)
+    """The dot product along an axis, with the conjugate of a complex `x`."""
+    return (elementary.conj(x) * y).sum(dim)
 
 
 def diagonal(A: Tensor, *, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Tensor:

@@ -151,6 +151,7 @@ def hook_of_another_shape():
         (lambda: hy.ones(2).masked_scatter(hy.ones(2).bool(), hy.ones(1)), hy.OutOfRangeError),
         (lambda: hy.ones(2).kthvalue(3), hy.ShapeError),
         (lambda: hy.ones(2).quantile(1.5), hy.ArgumentError),
+        (lambda: hy.linalg.matrix_exp(hy.eye(2).long()), hy.DTypeError),
         (lambda: hy.linalg.cholesky(-hy.eye(2)), hy.linalg.LinAlgError),
         (lambda: hy.sparse_coo_tensor([[0], [2]], [1.0], (2, 2)).to_dense(), hy.OutOfRangeError),
         (lambda: hy.sparse_coo_tensor([[0], [2]], [1.0], (2, 2)) @ hy.eye(2), hy.OutOfRangeError),

@@ -21,11 +21,11 @@ def function(name: str) -> Callable[..., Any]:
 
 
 def _in_place(name: str) -> Callable[..., ComplexTensor]:
-    return lambda z, other: z.copy_(_FUNCTIONS[name](z.clone(), other))
+    return lambda z, other, **options: z.copy_(_FUNCTIONS[name](z.clone(), other, **options))
 
 
 def _mirrored(name: str) -> Callable[..., Any]:
-    return lambda z, other: _FUNCTIONS[name](as_complex(other, z), z)
+    return lambda z, other: _FUNCTIONS[name](as_complex(other, z.dtype), z)
 
 
 for _name in _FUNCTIONS.keys() - shaping.NO_METHODS:

@@ -8,7 +8,7 @@ import string
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from hybrid.complex_numbers.pairs import ComplexTensor, as_complex, polar
+from hybrid.complex_numbers.pairs import ComplexTensor, as_complex, complex128, polar
 from hybrid.core import dispatch
 from hybrid.ir.base.errors import UnsupportedError
 from hybrid.ops import einsum as real_einsum
@@ -22,9 +22,9 @@ if TYPE_CHECKING:
 def pair(a: Any, b: Any) -> tuple[ComplexTensor, ComplexTensor]:
     """Both as complex tensors. A number takes the other's type."""
     if dispatch.is_tensor(b) or isinstance(b, ComplexTensor):
-        b = as_complex(b, a if isinstance(a, ComplexTensor) else None)
-        return as_complex(a, b), b
-    return (a := as_complex(a)), as_complex(b, a)
+        b = as_complex(b, a.dtype if isinstance(a, ComplexTensor) else None)
+        return as_complex(a, b.dtype), b
+    return (a := as_complex(a)), as_complex(b, a.dtype)
 
 
 def _is_real(value: Any) -> bool:
@@ -93,10 +93,11 @@ def log(input: ComplexTensor) -> ComplexTensor:
 def pow(input: Any, exponent: Any) -> ComplexTensor:
     if isinstance(exponent, int | float) and exponent == 2:
         return mul(input, input)
+    base, power = pair(input, exponent)
     if _is_real(exponent):
-        return polar(abs(as_complex(input)) ** exponent, angle(input) * exponent)
-    base, exponent = pair(input, exponent)
-    return exp(mul(log(base), exponent))
+        return polar(abs(base) ** exponent, angle(base) * exponent)
+    origin, real = _off_the_origin(base)  # 0 has no logarithm, so it is raised to the real part alone
+    return mul(exp(mul(log(ComplexTensor(real, base.imag)), power)), (~origin).to(real.dtype) ** power.real)
 
 
 def eq(input: Any, other: Any) -> Tensor:
@@ -133,7 +134,8 @@ def einsum(equation: str, *operands: Any) -> ComplexTensor:
 
 def _joining(join: Callable[..., Tensor]) -> Callable[..., ComplexTensor]:
     def joined(tensors: Any, dim: int = 0) -> ComplexTensor:
-        parts = [as_complex(each) for each in tensors]
+        widest = complex128 if any(each.dtype == complex128 for each in tensors) else None
+        parts = [as_complex(each, widest) for each in tensors]
         return ComplexTensor(join([z.real for z in parts], dim), join([z.imag for z in parts], dim))
 
     return joined
@@ -149,9 +151,7 @@ def _product(function: Callable[[Tensor, Tensor], Tensor]) -> Callable[..., Comp
 matmul = _product(products.matmul)
 FUNCTIONS: dict[str, Callable[..., Any]] = {
     **{each.__name__: each for each in (abs, add, angle, conj, div, einsum, eq, exp, isclose, log, mul, pow, where)},
-    **{
-        each.__name__: _product(each) for each in (products.bmm, products.dot, products.mm, products.mv, products.outer)
-    },
+    **{name: _product(getattr(products, name)) for name in ("bmm", "dot", "mm", "mv", "outer")},
     "matmul": matmul,
     "cat": _joining(shapes.cat),
     "concat": _joining(shapes.cat),

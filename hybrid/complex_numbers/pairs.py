@@ -85,7 +85,7 @@ class ComplexTensor:
         return self.each(lambda x: x[key])
 
     def __setitem__(self, key: Any, value: Any) -> None:
-        value = as_complex(value, self).clone()  # its parts may be this tensor's own, swapped
+        value = as_complex(value, self.dtype).clone()  # its parts may be this tensor's own, swapped
         self.real[key], self.imag[key] = value.real, value.imag
 
     def copy_(self, src: Any) -> ComplexTensor:
@@ -112,11 +112,11 @@ class ComplexTensor:
         return f"complex({self.real!r}, {self.imag!r})"
 
 
-def as_complex(value: Any, like: ComplexTensor | None = None) -> ComplexTensor:
-    """A tensor, an array or a number as a complex tensor. Integers and numbers take the type of `like`."""
+def as_complex(value: Any, like: ComplexType | None = None) -> ComplexTensor:
+    """A tensor, an array or a number as a complex tensor. Integers, numbers and lists take the type `like`."""
     if isinstance(value, ComplexTensor):
         return value
-    dtype = get_default_dtype() if like is None else like.real.dtype
+    dtype = get_default_dtype() if like is None else like.part
     if dispatch.is_tensor(value):
         real = value if value.dtype in (float32, float64) else value.to(dtype)
         return ComplexTensor(real, creation.zeros_like(real))

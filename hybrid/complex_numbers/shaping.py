@@ -40,13 +40,13 @@ def to(input: Any, *targets: Any, dtype: Any = None, device: Any = None, **optio
         raise DTypeError(f"a complex tensor as {dtype} would lose its imaginary part; take its real, or its abs()")
     if not isinstance(input, ComplexTensor):
         options["copy"] = True  # or the real part would be the input itself
-    return as_complex(input).each(lambda x: x.to(dtype=dtype.part if dtype else None, device=device, **options))
+    part = dtype.part if dtype else None
+    return as_complex(input, dtype).each(lambda x: x.to(dtype=part, device=device, **options))
 
 
 def tensor(data: Any, dtype: Any = None, device: Any = None, requires_grad: bool = False) -> Any:
     refuse_gradient(requires_grad)
-    wide = isinstance(data, list | tuple | complex | float) and dtype is not None
-    return to(as_complex(np.array(data) if wide else data), dtype=dtype, device=device, copy=True).detach()
+    return to(np.array(data) if isinstance(data, np.generic) else data, dtype=dtype, device=device, copy=True).detach()
 
 
 def from_numpy(ndarray: Any) -> ComplexTensor:
@@ -64,11 +64,8 @@ def _factory(real: Callable[..., Any], imag: Callable[..., Any], scale: float = 
 def _like(name: str) -> Callable[..., Any]:
     def make(input: Any, *, dtype: Any = None, device: Any = None, **options: Any) -> Any:
         dtype = dtype or input.dtype
-        factory = (
-            _FACTORIES[name]
-            if isinstance(dtype, ComplexType)
-            else getattr(sampling if "rand" in name else creation, name)
-        )
+        of_reals = sampling if "rand" in name else creation
+        factory = _FACTORIES[name] if isinstance(dtype, ComplexType) else getattr(of_reals, name)
         return factory(input.shape, dtype=dtype, device=device or input.device, **options)
 
     return make
