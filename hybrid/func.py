@@ -10,11 +10,11 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from typing import Any
 
-from hybrid.autograd import api
-from hybrid.core import dispatch, generator, tape
+from hybrid.autograd.derivatives import jacobians, pulled_back, pushed_forward
+from hybrid.core import dispatch, generator, misuse, tape
 from hybrid.ir.base.errors import ArgumentError, AutogradError, ShapeError
 from hybrid.nn.module import Module
-from hybrid.ops import creation, shapes
+from hybrid.ops import shapes
 from hybrid.tensors import Tensor
 from hybrid.utils._pytree import tree_flatten, tree_leaves, tree_map, tree_unflatten
 
@@ -24,6 +24,9 @@ __all__ = [
 ]  # fmt: skip
 
 Function = Callable[..., Any]
+
+# As the public functions, which also take complex tensors.
+_stack, _unbind = misuse.explaining(shapes.stack, "stack"), misuse.explaining(shapes.unbind, "unbind")
 
 
 def _reads_older(outputs: Sequence[Tensor], start: int) -> bool:
@@ -37,6 +40,10 @@ def _reads_older(outputs: Sequence[Tensor], start: int) -> bool:
     return bool(pending)
 
 
+def _is_recorded(tensors: Sequence[Tensor]) -> bool:
+    return tape.grad_mode.get() and any(each.requires_grad for each in tensors)
+
+
 class _Linearised:
     """One call of a function, with a tape of its own from the arguments at `argnums`."""
 
@@ -44,17 +51,16 @@ class _Linearised:
         args, numbers = list(args), [argnums] if isinstance(argnums, int) else list(argnums)
         if not all(-len(args) <= each < len(args) for each in numbers):
             raise ArgumentError(f"argnums: expected positions among {len(args)} arguments, got {argnums}")
-        given, self.inputs_form = tree_flatten(
-            args[argnums] if isinstance(argnums, int) else tuple(args[n] for n in numbers)
-        )
+        chosen = args[argnums] if isinstance(argnums, int) else tuple(args[n] for n in numbers)
+        given, self.inputs_form = tree_flatten(chosen)
         if not all(map(dispatch.is_tensor, given)):
             raise ArgumentError("expected only tensors in the arguments to differentiate by")
         for each in given:
             dispatch.record_of(each)  # a view's record may be made on demand, and must be older than this call
         start, outer = tape.Record("", ()).time, tape.grad_mode.get()
         with tape.recording(True):
-            self.inputs = [x.clone() if x.requires_grad else x.detach().requires_grad_().clone() for x in given]
-            own = tree_unflatten(self.inputs, self.inputs_form)
+            self.inputs = [x.clone() if x.requires_grad else x.detach().requires_grad_() for x in given]
+            own = tree_unflatten([x.clone() for x in self.inputs], self.inputs_form)  # `func` may write to these
             for number, value in zip(numbers, [own] if isinstance(argnums, int) else own, strict=True):
                 args[number] = value
             returned = func(*args, **options)
@@ -69,13 +75,6 @@ class _Linearised:
         """Without history, unless something outside may want a gradient of it."""
         return nest if self.is_nested else tree_map(lambda x: x.detach() if dispatch.is_tensor(x) else x, nest)
 
-    def pulled_back(self, weights: Sequence[Tensor | None], create_graph: bool = False) -> tuple[Tensor, ...]:
-        pairs = [
-            pair for pair in zip(self.outputs, weights, strict=True) if pair[0].requires_grad and pair[1] is not None
-        ]
-        outputs, seeds = [each for each, _ in pairs], [each for _, each in pairs]
-        return api.grad(outputs, self.inputs, seeds, True, create_graph or self.is_nested, materialize_grads=True)
-
 
 def grad_and_value(func: Function, argnums: int | Sequence[int] = 0, has_aux: bool = False) -> Function:
     """Like `grad`, but the new function gives the gradient and then all that `func` gave."""
@@ -85,7 +84,7 @@ def grad_and_value(func: Function, argnums: int | Sequence[int] = 0, has_aux: bo
         call = _Linearised(func, args, options, argnums, has_aux)
         if not dispatch.is_tensor(call.value) or call.value.ndim:
             raise AutogradError("grad: expected the function to give a tensor without axes; use jacrev for others")
-        gradients = tree_unflatten(call.pulled_back([creation.ones_like(call.value)]), call.inputs_form)
+        gradients = tree_unflatten(pulled_back(call.outputs, call.inputs, [None], call.is_nested), call.inputs_form)
         return gradients, (call.value, *call.aux) if has_aux else call.value
 
     return transformed
@@ -115,7 +114,7 @@ def vjp(func: Function, *primals: Any, has_aux: bool = False) -> tuple[Any, ...]
 
     def product(cotangents: Any) -> Any:
         weights = tree_leaves(cotangents)
-        found = call.pulled_back(weights, tape.grad_mode.get() and any(each.requires_grad for each in weights))
+        found = pulled_back(call.outputs, call.inputs, weights, call.is_nested or _is_recorded(weights))
         return tree_unflatten(found, call.inputs_form)
 
     return call.value, product, *call.aux
@@ -128,10 +127,7 @@ def jvp(
     if not isinstance(primals, tuple) or tree_flatten(primals)[1] != tree_flatten(tangents)[1]:
         raise ArgumentError("jvp: expected the primals in a tuple, and tangents of the same form")
     call, vectors = _Linearised(func, primals, {}, range(len(primals)), has_aux), tree_leaves(tangents)
-    weights = [creation.zeros_like(each, requires_grad=True) for each in call.outputs]
-    pairs = [pair for pair in zip(call.pulled_back(weights, True), vectors, strict=True) if pair[0].requires_grad]
-    is_nested = call.is_nested or (tape.grad_mode.get() and any(each.requires_grad for each in vectors))
-    found = api.grad([y for y, _ in pairs], weights, [v for _, v in pairs], True, is_nested, materialize_grads=True)
+    found = pushed_forward(call.outputs, call.inputs, vectors, call.is_nested or _is_recorded(vectors))
     return call.value, tree_unflatten(found, call.outputs_form), *call.aux
 
 
@@ -142,14 +138,8 @@ def jacrev(
 
     @functools.wraps(func)
     def transformed(*args: Any, **options: Any) -> Any:
-        call, blocks = _Linearised(func, args, options, argnums, has_aux), []
-        for output in call.outputs:
-            units = creation.eye(output.numel(), dtype=output.dtype, device=output.device)
-            rows = [
-                call.pulled_back([unit.view_as(y) if y is output else None for y in call.outputs]) for unit in units
-            ]
-            parts = [shapes.stack(each).view(output.shape + each[0].shape) for each in zip(*rows, strict=True)]
-            blocks.append(tree_unflatten(parts, call.inputs_form))
+        call = _Linearised(func, args, options, argnums, has_aux)
+        blocks = [tree_unflatten(jacobians(y, call.inputs, call.is_nested), call.inputs_form) for y in call.outputs]
         jacobian = tree_unflatten(blocks, call.outputs_form)
         return (jacobian, *call.aux) if has_aux else jacobian
 
@@ -173,11 +163,17 @@ def _dims_for(dims: Any, nest: Any, name: str) -> list[int | None]:
     keys = list(nest) if isinstance(nest, dict) else range(len(nest)) if isinstance(nest, tuple | list) else [0]
     if len(dims) != len(keys):
         raise ArgumentError(f"{name}: expected an integer, None, or {len(keys)} entries, got {dims}")
-    return [
-        dim
-        for key in keys
-        for dim in _dims_for(dims[key], [nest][key] if dispatch.is_tensor(nest) else nest[key], name)
-    ]
+    children = nest if isinstance(nest, dict | tuple | list) else [nest]
+    return [dim for key in keys for dim in _dims_for(dims[key], children[key], name)]
+
+
+def _shared(results: Sequence[Any]) -> Any:
+    """The one result that every position must give where `out_dims` is None."""
+    if not dispatch.is_tensor(first := results[0]):
+        return first
+    stacked = shapes.stack(results)
+    same = (stacked == first) | (stacked.isnan() & first.isnan())
+    return dispatch.checked(first, same, "vmap: out_dims is None for a result that depends on the mapped axes")
 
 
 def vmap(
@@ -192,26 +188,23 @@ def vmap(
     """
     if randomness not in ("error", "different", "same"):
         raise ArgumentError(f"randomness: expected 'error', 'different' or 'same', got {randomness!r}")
+    refusal = "vmap: a random draw needs randomness='different' or 'same'" if randomness == "error" else ""
 
     @functools.wraps(func)
     def transformed(*args: Any, **options: Any) -> Any:
         (leaves, form), dims = tree_flatten(args), _dims_for(in_dims, args, "in_dims")
-        mapped = {at: shapes.unbind(leaves[at], dim) for at, dim in enumerate(dims) if dim is not None}
+        mapped = {at: _unbind(leaves[at], dim) for at, dim in enumerate(dims) if dim is not None}
         if len(counts := set(map(len, mapped.values()))) != 1 or 0 in counts:
             raise ShapeError(f"vmap: expected one size above 0 along the mapped axes, got {sorted(counts)}")
         results, state = [], generator.get_rng_state() if randomness == "same" else None
-        with generator.refusing_draws(
-            "vmap: a random draw needs randomness='different' or 'same'", randomness == "error"
-        ):
+        with generator.refusing_draws(refusal):
             for position in range(counts.pop()):
                 if state is not None:
                     generator.set_rng_state(state)
                 own = [mapped[at][position] if at in mapped else each for at, each in enumerate(leaves)]
                 results.append(func(*tree_unflatten(own, form), **options))
-        columns = zip(
-            zip(*map(tree_leaves, results), strict=True), _dims_for(out_dims, results[0], "out_dims"), strict=True
-        )
-        stacked = [column[0] if dim is None else shapes.stack(column, dim) for column, dim in columns]
+        columns, dims = zip(*map(tree_leaves, results), strict=True), _dims_for(out_dims, results[0], "out_dims")
+        stacked = [_shared(each) if dim is None else _stack(each, dim) for each, dim in zip(columns, dims, strict=True)]
         return tree_unflatten(stacked, tree_flatten(results[0])[1])
 
     return transformed
@@ -236,7 +229,8 @@ def _standing_in(module: Module, tensors: Mapping[str, Tensor], tie_weights: boo
         raise ArgumentError("functional_call: tied weights were given different tensors; pass tie_weights=False")
     try:
         for path, (table, name, member) in places.items():
-            table[name] = tensors.get(path, tied.get(member, member))
+            if path in tensors or member in tied:  # another path may lead to the same place
+                table[name] = tensors[path] if path in tensors else tied[member]
         yield
     finally:
         for table, name, member in places.values():

@@ -5,19 +5,15 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
-from hybrid.autograd.api import grad
+from hybrid.autograd.derivatives import jacobians, pulled_back, pushed_forward
 from hybrid.core import tape
+from hybrid.core.tensor_base import listed
 from hybrid.ir.base.errors import ArgumentError
-from hybrid.ops import creation, shapes
 
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
 
 __all__ = ["hessian", "hvp", "jacobian", "jvp", "vhp", "vjp"]
-
-
-def _listed(value: Any) -> tuple[Any, ...]:
-    return value if isinstance(value, tuple) else (value,)
 
 
 def _like(model: Any, parts: Sequence[Any]) -> Any:
@@ -26,23 +22,17 @@ def _like(model: Any, parts: Sequence[Any]) -> Any:
 
 def _called(func: Callable[..., Any], inputs: Any, create_graph: bool) -> tuple[list[Tensor], Any]:
     """Inputs of its own, so that one tensor may be given twice, and what the function gives for them."""
-    leaves = [x.clone() if create_graph and x.requires_grad else x.detach().requires_grad_() for x in _listed(inputs)]
+    leaves = [x.clone() if create_graph and x.requires_grad else x.detach().requires_grad_() for x in listed(inputs)]
     return leaves, func(*leaves)
 
 
-def _pulled_back(outputs: Any, leaves: Sequence[Tensor], weights: Sequence[Any], create_graph: bool) -> list[Tensor]:
-    pairs = [pair for pair in zip(_listed(outputs), weights, strict=True) if pair[0].requires_grad]
-    found = grad([y for y, _ in pairs], leaves, [v for _, v in pairs], True, create_graph, materialize_grads=True)
-    return list(found)
-
-
 def _finished(returned: Any, create_graph: bool) -> Any:
-    return returned if create_graph else _like(returned, [each.detach() for each in _listed(returned)])
+    return returned if create_graph else _like(returned, [each.detach() for each in listed(returned)])
 
 
 def _gradient_of(func: Callable[..., Any], inputs: Any) -> Callable[..., Any]:
     def gradient(*leaves: Tensor) -> Any:
-        return _like(inputs, _pulled_back(func(*leaves), leaves, [None], True))
+        return _like(inputs, pulled_back(listed(func(*leaves)), leaves, [None], True))
 
     return gradient
 
@@ -55,13 +45,7 @@ def jacobian(func: Callable[..., Any], inputs: Any, create_graph: bool = False, 
     """
     with tape.recording(True):
         leaves, returned = _called(func, inputs, create_graph)
-        blocks = []
-        for output in _listed(returned):
-            units = creation.eye(output.numel(), dtype=output.dtype, device=output.device)
-            rows = [_pulled_back(output, leaves, [unit.view_as(output)], create_graph) for unit in units]
-            parts = [shapes.stack([row[n] for row in rows]).view(output.shape + x.shape) for n, x in enumerate(leaves)]
-            blocks.append(_like(inputs, parts))
-    return _like(returned, blocks)
+        return _like(returned, [_like(inputs, jacobians(y, leaves, create_graph)) for y in listed(returned)])
 
 
 def hessian(func: Callable[..., Any], inputs: Any, create_graph: bool = False, *, vectorize: bool = False) -> Any:
@@ -73,30 +57,26 @@ def vjp(func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool
     """The outputs, and `v` times the Jacobian."""
     with tape.recording(True):
         leaves, returned = _called(func, inputs, create_graph)
-        return _finished(returned, create_graph), _like(
-            inputs, _pulled_back(returned, leaves, _listed(v), create_graph)
-        )
+        products = pulled_back(listed(returned), leaves, listed(v), create_graph)
+    return _finished(returned, create_graph), _like(inputs, products)
 
 
 def jvp(func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool = False) -> tuple[Any, Any]:
     """The outputs, and the Jacobian times `v`."""
-    if len(_listed(v)) != len(_listed(inputs)):
-        raise ArgumentError(f"jvp: expected a vector for each of {len(_listed(inputs))} inputs")
+    if len(listed(v)) != len(listed(inputs)):
+        raise ArgumentError(f"jvp: expected a vector for each of {len(listed(inputs))} inputs")
     with tape.recording(True):
         leaves, returned = _called(func, inputs, create_graph)
-        weights = [creation.zeros_like(each, requires_grad=True) for each in _listed(returned)]
-        linear = tuple(_pulled_back(returned, leaves, weights, True))
-        return _finished(returned, create_graph), _like(
-            returned, _pulled_back(linear, weights, _listed(v), create_graph)
-        )
+        products = pushed_forward(listed(returned), leaves, listed(v), create_graph)
+    return _finished(returned, create_graph), _like(returned, products)
 
 
 def vhp(func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool = False) -> tuple[Any, Any]:
     """A scalar function's value, and `v` times its Hessian."""
     with tape.recording(True):
         leaves, returned = _called(func, inputs, create_graph)
-        slopes = tuple(_pulled_back(returned, leaves, [None], True))
-        return _finished(returned, create_graph), _like(inputs, _pulled_back(slopes, leaves, _listed(v), create_graph))
+        products = pulled_back(pulled_back(listed(returned), leaves, [None], True), leaves, listed(v), create_graph)
+    return _finished(returned, create_graph), _like(inputs, products)
 
 
 def hvp(func: Callable[..., Any], inputs: Any, v: Any = None, create_graph: bool = False) -> tuple[Any, Any]:

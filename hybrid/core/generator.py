@@ -95,8 +95,9 @@ def drawing_from(generator: Generator) -> Iterator[None]:
 
 
 @contextmanager
-def refusing_draws(refusal: str, refuses: bool) -> Iterator[None]:
-    token = _refusal.set(refusal if refuses else "")
+def refusing_draws(refusal: str) -> Iterator[None]:
+    """In the block, a draw raises an error with this message. An empty one allows draws."""
+    token = _refusal.set(refusal)
     try:
         yield
     finally:
