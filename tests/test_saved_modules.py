@@ -2,22 +2,39 @@
 
 import argparse
 import dataclasses
+import enum
 import gzip
 import io
 import json
+import math
 import os
 import sys
 import types
+import zlib
 from pathlib import Path
 
+import numpy as np
 import pytest
 import safetensors.numpy
 
 import hybrid as hy
 from hybrid import nn
 from hybrid.nn import functional as F
+from hybrid.nn.graph_module import Part
+from hybrid.optim.swa_utils import AveragedModel
 from hybrid.serialization import get_safe_globals, safe_globals
 from hybrid.training.checkpoints import _checksum
+from tests import manual
+from tests.layer_table import BY_RANK, IMAGE, LAYERS, MORE_LAYERS, ROWS, Layer, given, plain
+from tests.op_table import Index
+from tests.peers import assert_close, flattened
+
+DATA = Path(__file__).parent / "data"
+KEPT_TYPES = [
+    hy.bool, hy.uint8, hy.uint16, hy.uint32, hy.uint64, hy.int8, hy.int16, hy.int32, hy.int64, hy.float16, hy.bfloat16,
+    hy.float32, hy.float64,
+]  # fmt: skip
+Mode, Level = enum.Enum("Mode", "fast"), enum.IntEnum("Level", "low")
 
 
 @dataclasses.dataclass
@@ -79,15 +96,77 @@ def test_a_whole_module_comes_back_without_its_constructor(tmp_path):
 
 
 def kept():
+    """What checkpoint-v2.safetensors holds: each kind of entry, and each type of tensor."""
     first, second = nn.Linear(2, 2), nn.Linear(2, 2, bias=False)
     first.weight.data, first.bias.data, second.weight = hy.arange(4.0).view(2, 2), hy.ones(2), first.weight
-    others = [{1, "a"}, frozenset([2]), hy.int8, hy.device("cpu"), Path("runs"), F.relu, nn.Linear]
-    return nn.Sequential(first, nn.ReLU(), second), others, argparse.Namespace(a=types.SimpleNamespace(b=1))
+    first.bias.requires_grad_(False)
+    model, holder = nn.Sequential(first, nn.ReLU(), second), nn.Module()
+    holder.turn = nn.Parameter(hy.complex(hy.ones(1), hy.zeros(1)))
+    holder.register_buffer("scratch", hy.ones(1), persistent=False)
+    holder.lazy, holder.tables = nn.LazyLinear(3), nn.ParameterDict({"a": hy.ones(1)})
+    names = [hy.int8, hy.device("cpu"), Path("runs"), F.relu, hy.tanh, nn.Linear]
+    numbers = [1 << 70, 2.5, True, None, "é", math.inf, -math.inf, math.nan, {7: (), "7": []}, {1}, frozenset("a")]
+    tensors = [hy.arange(2).to(dtype) for dtype in KEPT_TYPES] + [hy.ones((), requires_grad=True), np.ones((0, 2))]
+    tensors += [hy.complex(hy.ones(2), hy.arange(2.0)), hy.eye(2).to_sparse()]
+    tensors += [{"a.b": hy.ones(1), "a": {"b": hy.eye(1)}}]  # two of one name
+    objects = argparse.Namespace(a=types.SimpleNamespace(b=Config(3)))
+    return [model, model, holder, nn.BatchNorm1d(1).state_dict(), names, numbers, tensors, objects]
 
 
 def test_a_file_of_format_version_2_still_loads():
-    model, *rest = hy.load(Path(__file__).parent / "data" / "checkpoint-v2.safetensors")
-    assert model(hy.ones(2)).tolist() == [6, 22] and model[0].weight is model[2].weight and rest == list(kept()[1:])
+    model, again, holder, state, *_ = loaded = hy.load(DATA / "checkpoint-v2.safetensors")
+    assert repr(loaded) == repr(kept()) == repr(through_memory(kept()))
+    assert model(hy.ones(2)).tolist() == [6, 22] and model is again and model[0].weight is model[2].weight
+    assert [each.requires_grad for each in model.parameters()] == [True, False]
+    assert state._metadata == {"": {"version": 2}} and holder.turn.tolist() == [1 + 0j]
+    assert holder.lazy(hy.ones(5)).shape == (3,) and holder.scratch.item() == 1
+    assert list(holder.state_dict()) == ["turn", "lazy.weight", "lazy.bias", "tables.a"]
+
+
+KEPT_LAYERS = [
+    *LAYERS,
+    *MORE_LAYERS,
+    *(plain(f"{name}Dropout", IMAGE) for name in ("Alpha", "FeatureAlpha")),
+    *(plain(f"Dropout{rank}", shape) for rank, shape in BY_RANK.items()),
+    *(given(f"{name}Loss", [ROWS, ROWS], None) for name in ("L1", "SmoothL1", "Huber", "BCEWithLogits")),
+    *(given(f"{name}Loss", [ROWS, ROWS], lambda f, x, y: f(x.sigmoid(), y.sigmoid())) for name in ("BCE", "KLDiv")),
+    *(given(f"{name}Loss", [ROWS, Index((3,), 8)], None) for name in ("NLL", "CrossEntropy")),
+    given("TripletMarginWithDistanceLoss", [ROWS] * 3, None, swap=True),
+    plain("SyncBatchNorm", IMAGE, 4),
+    Layer("AveragedModel", lambda nn: AveragedModel(nn.Linear(8, 2)), [ROWS]),
+]
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::UserWarning")
+def test_the_layers_of_format_version_2_still_work():
+    """A layer's attributes are part of the format. The file has those of the table that could be saved, by name."""
+    with gzip.open(DATA / "checkpoint-v2-layers.safetensors.gz") as file:
+        stored = hy.load(file)
+    table = {layer.name: layer for layer in KEPT_LAYERS}
+    assert len(stored) > 170
+    for name, old in stored.items():
+        layer, results = table[name], []
+        (new := layer.make(nn)).load_state_dict(old.state_dict())
+        for module in (old, new):
+            hy.manual_seed(0)
+            results.append(flattened(layer.call(module, *map(hy.tensor, layer.arrays("float32")))))
+        assert repr(old) == repr(new)
+        for pair in zip(*results, strict=True):
+            assert_close(*pair, 1e-5)
+
+
+def test_the_checksum_is_the_manuals():
+    with safetensors.safe_open(DATA / "checkpoint-v1.safetensors", "numpy") as file:
+        metadata, arrays = file.metadata(), {name: file.get_tensor(name) for name in sorted(file.keys())}
+    parts = [f"{name}{x.dtype}{x.shape}".encode() + x.tobytes() for name, x in arrays.items()]
+    assert metadata["hybrid.crc32"] == f"{zlib.crc32(b''.join([metadata['hybrid.tree'].encode(), *parts])):08x}"
+
+
+def test_a_parameter_with_an_attribute_called_mask_is_saved():
+    weight = nn.Parameter(hy.ones(1))
+    weight.mask = hy.zeros(1)
+    assert through_memory(weight).tolist() == [1]
 
 
 def test_only_what_needs_version_2_gets_it(tmp_path):
@@ -118,6 +197,8 @@ def test_other_classes_and_functions_need_the_callers_word():
         ({"object": "hybrid.nn:ReLU", "attributes": {"_modules": 1}}, "malformed"),
         ({"callable": "hybrid:save"}, "could call"),
         ({"again": 0}, "malformed"),
+        ({"complex": [1, 2]}, "malformed"),
+        ({"sparse": [1, None], "shape": []}, "malformed"),
     ],
 )
 def test_a_file_cannot_choose_code(tree, cause):
@@ -132,7 +213,7 @@ def test_what_cannot_come_back_is_not_saved():
 
     hooked = nn.ReLU()
     hooked.register_forward_hook(print)
-    for unfit in (Local(), Closing(), hooked):
+    for unfit in (Local(), Closing(), hooked, Mode.fast, Config(Level.low), hy.channels_last, Part()):
         with pytest.raises(hy.ArgumentError, match="state_dict"):
             hy.save(unfit, stream := io.BytesIO())
         assert not stream.getvalue()
@@ -160,3 +241,8 @@ def test_writes_to_a_mapped_tensor_leave_the_file_alone(tmp_path):
     hy.save({"w": hy.ones(3)}, tmp_path / "run")
     assert hy.load(tmp_path / "run", mmap=True)["w"].add_(1).tolist() == [2] * 3
     assert hy.load(tmp_path / "run")["w"].tolist() == [1] * 3
+
+
+def test_the_page_runs(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    manual.follow(Path(__file__).parents[1] / "docs" / "checkpoints.md")

@@ -186,6 +186,7 @@ def test_a_bad_grx_file_leaves_the_model_as_it_was(tmp_path):
 
 
 def peak_bytes(action):
+    assert hy.save and hy.load and hy.grx  # their imports must not count
     tracemalloc.start()
     try:
         action()

@@ -154,5 +154,5 @@ def _read(stream: BinaryIO, place: Place, any_class: bool, mmap: bool) -> Any:
         return Decoder(arrays, place, any_class).decoded(json.loads(tree))
     except FormatError:
         raise
-    except (ValueError, KeyError, TypeError, OverflowError, RecursionError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError, OverflowError, RecursionError) as error:
         raise FormatError(f"has a malformed structure ({error})") from None

@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import argparse
+import enum
 import inspect
+import itertools
 import sys
 import types
 from collections.abc import Iterable, Iterator
@@ -13,7 +15,7 @@ from typing import Any
 from hybrid import nn
 from hybrid.ir.base.errors import ArgumentError, FormatError
 
-_PURE = ("hybrid.ops.", "hybrid.nn.functional.")  # functions of tensors
+_PURE = ("hybrid.ops.", "hybrid.nn.functional.", "hybrid.complex_numbers", "hybrid.fft", "hybrid.linalg")  # of tensors
 _IMMUTABLE_TYPE = 1 << 8  # the flag of classes that are written in C
 _NAMESPACES = (argparse.Namespace, types.SimpleNamespace)
 
@@ -52,30 +54,37 @@ def safe_globals(safe_globals: Iterable[Any]) -> Iterator[None]:
 
 def is_plain(kind: type) -> bool:
     """Whether its objects are their attributes and no more, so that making and dropping one runs no code."""
-    return kind in _NAMESPACES or (
-        kind.__dictoffset__ != 0
-        and not issubclass(kind, type)
-        and not any(
-            base.__flags__ & _IMMUTABLE_TYPE or "__del__" in vars(base) or vars(base).get("__slots__")
-            for base in kind.__mro__[:-1]
-            if base.__module__ != "typing"
+    return (
+        kind in _NAMESPACES
+        or (
+            kind.__dictoffset__ != 0
+            and not issubclass(kind, type | enum.Enum)  # a second object for a member would not equal it
+            and not any(
+                base.__flags__ & _IMMUTABLE_TYPE or "__del__" in vars(base) or vars(base).get("__slots__")
+                for base in kind.__mro__[:-1]
+                if base.__module__ != "typing"
+            )
         )
     )
 
 
 def name_of(value: Any) -> str | None:
-    """`module:name` of a class or a function, if that leads back to it. Our layers may move between files."""
-    inner = getattr(value, "__qualname__", "")
-    for module in ("hybrid.nn", "hybrid.nn.functional", "hybrid", getattr(value, "__module__", "")):
-        if _find(name := f"{module}:{inner}") is value:
-            return name
-    return None
+    """`module:name` of a class or a function, if that leads back to it.
+
+    Ours go only by their public names, since a checkpoint must outlast a move between files.
+    """
+    inner, home = getattr(value, "__qualname__", ""), getattr(value, "__module__", None) or ""
+    modules = [home]
+    if home.partition(".")[0] == "hybrid":
+        enclosing = itertools.accumulate(home.split("."), "{}.{}".format)
+        modules = [each for each in enclosing if inner in getattr(sys.modules.get(each), "__all__", ())]
+    return next((name for each in modules if _find(name := f"{each}:{inner}") is value), None)
 
 
 def _find(name: str) -> Any:
     module, _, path = name.partition(":")
     found: Any = sys.modules.get(module)
-    if module in ("hybrid", "hybrid.nn", "hybrid.nn.functional") and path in getattr(found, "__all__", ()):
+    if module == "hybrid" and path in found.__all__:  # it fetches its names on first use
         return getattr(found, path)
     for part in path.split("."):
         if type(found) is types.ModuleType:  # `getattr` could run a hook that imports

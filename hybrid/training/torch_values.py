@@ -16,7 +16,9 @@ import numpy as np
 from hybrid.ir.base.dtypes import DTYPES, Array, DType
 from hybrid.ir.base.errors import FormatError
 from hybrid.ir.ops.type_rules import MAX_RANK
-from hybrid.nn.module import Module, Parameter
+from hybrid.nn.module import Module
+from hybrid.nn.parameter import Parameter
+from hybrid.nn.tree import TABLES
 from hybrid.ops.creation import from_numpy
 from hybrid.tensors import Tensor
 from hybrid.training.pickles import Call, Global, Persistent
@@ -151,8 +153,8 @@ class Values:
         record.arguments, record.state = self._value(call.arguments, depth), self._value(call.state, depth)
         record.items = [self._value(each, depth) for each in call.items]
         record.entries = {self._key(key, depth): self._value(item, depth) for key, item in call.pairs}
-        if isinstance(record.state, dict) and {"_parameters", "_buffers", "_modules"} <= record.state.keys():
-            self._spend(sum(len(record.state[table]) for table in ("_parameters", "_buffers", "_modules")))
+        if isinstance(record.state, dict) and set(TABLES) <= record.state.keys():
+            self._spend(sum(len(record.state[table]) for table in TABLES))
             return _weights_of(record.state)
         return record
 
@@ -223,7 +225,7 @@ def _parameter(data: Any, requires_grad: Any, *_: Any) -> Parameter:
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor": _tensor,
-    "torch._utils._rebuild_tensor_v2": lambda *given: _tensor(*given[:4], *[None, *given[6:]]),
+    "torch._utils._rebuild_tensor_v2": lambda *given: _tensor(*given[:4], None, *given[6:]),
     "torch._utils._rebuild_tensor_v3": lambda *given: _tensor(*given[:4], *given[6:]),
     "torch._utils._rebuild_parameter": _parameter,
     "torch._utils._rebuild_parameter_with_state": _parameter,

@@ -2,28 +2,31 @@
 
 from __future__ import annotations
 
+import enum
 import math
 import types
 from collections import OrderedDict
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from hybrid.complex_numbers.pairs import ComplexTensor
 from hybrid.core import dispatch
 from hybrid.core.capture import outside_trace
 from hybrid.core.devices import Device
 from hybrid.ir.base.dtypes import DTYPES, Array, DType
 from hybrid.ir.base.errors import ArgumentError, DeviceError
-from hybrid.nn.module import Module, Parameter
+from hybrid.nn.module import Module
+from hybrid.nn.parameter import Parameter
+from hybrid.nn.tree import TABLES
 from hybrid.ops.creation import from_numpy
+from hybrid.sparse import SparseTensor, sparse_coo_tensor
 from hybrid.tensors import Tensor
 from hybrid.training import classes
 
 MAX_DEPTH = 64
-
-_TABLES = ("_parameters", "_buffers", "_modules")  # left out of names, which so are those of `state_dict`
 
 
 class Encoder:
@@ -44,8 +47,10 @@ class Encoder:
             raise ArgumentError(f"a checkpoint nests at most {MAX_DEPTH} deep; does it contain itself?")
         if self.version > 1 and id(value) in self._numbers:
             return {"again": self._numbers[id(value)]}
-        if isinstance(value, Tensor | np.ndarray) and not hasattr(value, "mask"):  # a masked array would lose its mask
+        if isinstance(value, Tensor) or (isinstance(value, np.ndarray) and not hasattr(value, "mask")):
             return self._array(value, path)
+        if self.version > 1 and isinstance(value, enum.Enum):  # as a number or a string, it would fail a test with `is`
+            raise _unfit(value, path)
         if isinstance(value, np.bool_ | np.integer | np.floating):
             value = value.item()
         if isinstance(value, float) and not math.isfinite(value):
@@ -59,13 +64,16 @@ class Encoder:
                 node["metadata"] = self.encoded(vars(value)["_metadata"], (*path, "_metadata"))
             return node
         if isinstance(value, list | tuple):
-            items = [self.encoded(item, (*path, number)) for number, item in enumerate(value)]
-            return {"list" if isinstance(value, list) else "tuple": items}
+            return {"list" if isinstance(value, list) else "tuple": self._items(value, path)}
         self.version = 2
         return self._object(value, path)
 
+    def _items(self, items: Iterable[Any], path: tuple[Any, ...]) -> list[Any]:
+        return [self.encoded(item, (*path, number)) for number, item in enumerate(items)]
+
     def _array(self, value: Tensor | Array, path: tuple[Any, ...]) -> Any:
-        name = ".".join(str(key) for key in path if self.version == 1 or key not in _TABLES) or "tensor"
+        # Without a module's tables, its names are those of `state_dict`.
+        name = ".".join(str(key) for key in path if self.version == 1 or key not in TABLES) or "tensor"
         while name in self.arrays or name == "__metadata__":
             name += "'"
         self.arrays[name] = value
@@ -82,17 +90,25 @@ class Encoder:
         for tag, spelled in (("dtype", DType), ("device", Device), ("path", Path)):
             if isinstance(value, spelled):
                 return {tag: str(value)}
+        if isinstance(value, ComplexTensor):
+            return {"complex": self._items((value.real, value.imag), path)}
+        if isinstance(value, SparseTensor):
+            return {"sparse": self._items((value._indices(), value._values()), path), "shape": list(value.shape)}
         if isinstance(value, type | types.FunctionType) and (name := classes.name_of(value)):
             return {"callable": name}
         if classes.is_plain(kind) and not isinstance(value, Mapping) and (name := classes.name_of(kind)):
             self._note(value)
             attributes = {key: self.encoded(item, (*path, key)) for key, item in vars(value).items()}
             return {"object": name, "attributes": attributes}
-        raise ArgumentError(
-            f"cannot save the {kind.__name__} at {list(path)}: expected tensors, arrays, numbers, strings, None, "
-            "lists, tuples, dictionaries with string or integer keys, and modules and plain objects of top-level "
-            "classes; for any other model or an optimizer, save its state_dict()"
-        )
+        raise _unfit(value, path)
+
+
+def _unfit(value: Any, path: tuple[Any, ...]) -> ArgumentError:
+    return ArgumentError(
+        f"cannot save the {type(value).__name__} at {list(path)}: expected tensors, arrays, numbers, strings, None, "
+        "lists, tuples, dictionaries with string or integer keys, and modules and plain objects of top-level "
+        "classes; for any other model or an optimizer, save its state_dict()"
+    )
 
 
 class Decoder:
@@ -125,6 +141,10 @@ class Decoder:
                 return [self.decoded(item, depth + 1) for item in items]
             case {"tuple": items}:
                 return tuple(self.decoded(item, depth + 1) for item in items)
+            case {"complex": [real, imag]}:
+                return ComplexTensor(self.decoded(real, depth + 1), self.decoded(imag, depth + 1))
+            case {"sparse": [indices, values], "shape": list(shape)}:
+                return sparse_coo_tensor(self.decoded(indices, depth + 1), self.decoded(values, depth + 1), shape)
             case {"set": list(items)}:
                 return set(items)
             case {"frozenset": list(items)}:
