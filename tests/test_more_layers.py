@@ -94,6 +94,7 @@ def test_random_layers():
 
 @pytest.mark.parametrize("name", ["Conv1d", "ConvTranspose1d", "Linear"])
 def test_a_norm_folds_into_the_layer_before_it(name):
+    hy.manual_seed(0)
     layer = nn.Linear(4, 6, False) if name == "Linear" else getattr(nn, name)(4, 6, 2, groups=2)
     pair, x = nn.Sequential(layer, nn.BatchNorm1d(6, momentum=1)), hy.randn(5, 4, *[3] * (name != "Linear"))
     pair(x * 2 + 1)
@@ -247,7 +248,8 @@ def sequences(lib):
     rnn, rows = lib.nn.utils.rnn, [lib.arange(n) + n for n in (2, 4, 1)]
     packed = rnn.pack_sequence(rows, enforce_sorted=False)
     padded = rnn.pad_sequence(rows, True, -1, "left"), rnn.pad_sequence(rows)
-    return padded, tuple(packed), rnn.unpack_sequence(packed), tuple(rnn.pack_sequence(rows[1:]))
+    large = rnn.unpack_sequence(rnn.pack_sequence([lib.tensor([(1 << 24) + 1])]))
+    return padded, large, tuple(packed), rnn.unpack_sequence(packed), tuple(rnn.pack_sequence(rows[1:]))
 
 
 @case

@@ -28,7 +28,8 @@ _PURE = frozenset(
         "pointwise", "products", "reductions", "running", "scattering", "searching", "statistics", "transcendental",
     )]
     + [f"hybrid.nn.functional.{name}" for name in (
-        "activations", "dense", "losses", "margins", "norms", "pixels", "pooling", "resampling", "windows",
+        "activations", "attention", "dense", "distances", "dropouts", "losses", "margins", "norms", "pixels", "pooling",
+        "resampling", "windows",
     )]
 )  # fmt: skip
 

@@ -12,8 +12,9 @@ from hybrid.ir.base.errors import ArgumentError
 from hybrid.nn import functional as F
 from hybrid.nn import init
 from hybrid.nn.dense import Linear
-from hybrid.nn.functional.attention import attended, laid_out_as, projected, split_heads
-from hybrid.nn.module import Module, Parameter
+from hybrid.nn.functional.multi_head import attended, laid_out_as, projected, split_heads
+from hybrid.nn.module import Module
+from hybrid.nn.parameter import Parameter
 from hybrid.ops.creation import zeros
 from hybrid.tensors import Tensor
 

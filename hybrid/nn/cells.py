@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 
 from hybrid.core.devices import DeviceLike
@@ -10,7 +9,8 @@ from hybrid.ir.base.dtypes import DType
 from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.nn import functional as F
 from hybrid.nn import init
-from hybrid.nn.module import Module, Parameter
+from hybrid.nn.module import Module
+from hybrid.nn.parameter import Parameter
 from hybrid.ops import cells
 from hybrid.ops.creation import zeros
 from hybrid.ops.shapes import require_shape
@@ -38,9 +38,7 @@ class RNNCellBase(Module):
 
     def reset_parameters(self) -> None:
         """Draws the weights anew, as for a new layer."""
-        bound = 1 / math.sqrt(max(self.hidden_size, 1))
-        for parameter in self.parameters():
-            init.uniform_(parameter, -bound, bound)
+        init.reset_uniform(self.parameters(), self.hidden_size)
 
 
 def _state(cell: RNNCellBase, input: Tensor, given: Tensor | None) -> Tensor:

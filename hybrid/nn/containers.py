@@ -9,7 +9,8 @@ from typing import Any, Self
 
 from hybrid.complex_numbers.pairs import ComplexTensor
 from hybrid.ir.base.errors import ArgumentError, OutOfRangeError
-from hybrid.nn.module import Module, Parameter
+from hybrid.nn.module import Module
+from hybrid.nn.parameter import Parameter
 from hybrid.nn.tree import in_order_of_assignment
 from hybrid.tensors import Tensor
 

@@ -2,15 +2,17 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Sequence
 
 from hybrid.core.devices import DeviceLike
 from hybrid.ir.base.dtypes import DType
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.nn import functional as F
-from hybrid.nn.dense import reset_affine
+from hybrid.nn import init
 from hybrid.nn.functional.windows import Ints, convolution_pads, per_axis
-from hybrid.nn.module import Module, Parameter
+from hybrid.nn.module import Module
+from hybrid.nn.parameter import Parameter
 from hybrid.ops.creation import zeros
 from hybrid.tensors import Tensor
 
@@ -39,7 +41,7 @@ def _rank(layer: _ConvNd) -> int:
 class _ConvNd(Module):
     def reset_parameters(self) -> None:
         """Draws the weights anew, as for a new layer."""
-        reset_affine(self.weight, self.bias)
+        init.reset_uniform((self.weight, self.bias), math.prod(self.weight.shape[1:]))
 
 
 class _Conv(_ConvNd):

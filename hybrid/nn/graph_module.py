@@ -14,7 +14,8 @@ from hybrid.ir.graph.members import Member
 from hybrid.ir.graph.nodes import Graph, Node
 from hybrid.ir.graph.ports import RANDOM_KEY
 from hybrid.ir.graph.state import given_inputs, initial_state
-from hybrid.nn.module import Module, Parameter
+from hybrid.nn.module import Module
+from hybrid.nn.parameter import Parameter
 from hybrid.nn.replay import Replay, Schedules, is_below
 from hybrid.ops.creation import as_tensor
 from hybrid.runtime.cpu.memory import aligned_empty

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Iterable
 
 from hybrid import linalg
 from hybrid.ir.base.dtypes import float64
@@ -40,6 +41,14 @@ def uniform_(tensor: Tensor, a: float = 0.0, b: float = 1.0, generator: Generato
     """Fills the tensor with even draws from `a` to `b`."""
     tensor.detach().uniform_(a, b, generator=generator)
     return tensor
+
+
+def reset_uniform(tensors: Iterable[Tensor | None], fan: int) -> None:
+    """PyTorch's start for most layers: even draws within `1 / sqrt(fan)`."""
+    bound = 1 / math.sqrt(max(fan, 1))
+    for tensor in tensors:
+        if tensor is not None:
+            uniform_(tensor, -bound, bound)
 
 
 def normal_(tensor: Tensor, mean: float = 0.0, std: float = 1.0, generator: Generator | None = None) -> Tensor:

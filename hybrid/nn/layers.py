@@ -5,7 +5,8 @@ from hybrid.nn.attention import MultiheadAttention
 from hybrid.nn.cells import GRUCell, LSTMCell, RNNCell, RNNCellBase
 from hybrid.nn.containers import ModuleDict, ModuleList, ParameterDict, ParameterList, Sequential
 from hybrid.nn.convolution import Conv1d, Conv2d, Conv3d, ConvTranspose1d, ConvTranspose2d, ConvTranspose3d
-from hybrid.nn.dense import Bilinear, Embedding, EmbeddingBag, Linear, PReLU
+from hybrid.nn.dense import Bilinear, Linear, PReLU
+from hybrid.nn.embedding import Embedding, EmbeddingBag
 from hybrid.nn.lazy import (
     LazyBatchNorm1d,
     LazyBatchNorm2d,
@@ -33,7 +34,6 @@ from hybrid.nn.norms import (
 from hybrid.nn.parallel import DataParallel
 from hybrid.nn.parameter import Buffer, Parameter
 from hybrid.nn.recurrent import GRU, LSTM, RNN, RNNBase
-from hybrid.nn.shared_norm import SyncBatchNorm
 from hybrid.nn.stateless import (
     CELU,
     ELU,
@@ -137,6 +137,7 @@ from hybrid.nn.stateless import (
     ZeroPad2d,
     ZeroPad3d,
 )
+from hybrid.nn.sync_batch_norm import SyncBatchNorm
 from hybrid.nn.transformer import (
     Transformer,
     TransformerDecoder,

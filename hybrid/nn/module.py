@@ -18,7 +18,6 @@ from hybrid.core.capture import active_trace, note_effect
 from hybrid.ir.base import dtypes
 from hybrid.ir.base.errors import ArgumentError, DTypeError, UnsupportedError
 from hybrid.nn import hooks, loading
-from hybrid.nn.parameter import Parameter as Parameter
 from hybrid.nn.tree import ORDER, TABLES, ModuleTree, enter, present
 from hybrid.tensors import Tensor
 

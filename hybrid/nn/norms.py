@@ -10,7 +10,8 @@ from hybrid.ir.base.dtypes import DType, float32, int64
 from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.nn import functional as F
 from hybrid.nn import init
-from hybrid.nn.module import Module, Parameter
+from hybrid.nn.module import Module
+from hybrid.nn.parameter import Parameter
 from hybrid.ops.creation import ones, zeros
 from hybrid.tensors import Tensor
 

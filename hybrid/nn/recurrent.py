@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -15,7 +14,8 @@ from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.ir.base.types import require_at_least
 from hybrid.nn import functional as F
 from hybrid.nn import init
-from hybrid.nn.module import Module, Parameter
+from hybrid.nn.module import Module
+from hybrid.nn.parameter import Parameter
 from hybrid.nn.utils.rnn import PackedSequence, padded, repacked
 from hybrid.ops import cells
 from hybrid.ops.creation import zeros
@@ -111,9 +111,7 @@ class RNNBase(Module):
 
     def reset_parameters(self) -> None:
         """Draws the weights anew, as for a new layer."""
-        bound = 1 / math.sqrt(self.hidden_size)
-        for parameter in self.parameters():
-            init.uniform_(parameter, -bound, bound)
+        init.reset_uniform(self.parameters(), self.hidden_size)
 
     def flatten_parameters(self) -> None:
         """Does nothing, since the weights need not lie side by side."""

@@ -84,15 +84,14 @@ def _ends(graph: Graph, path: str) -> tuple[Node, Node]:
 
 
 def _steps(graph: Graph, replaced: Collection[str]) -> list[Step]:
-    cuts = {end: (path, start) for path in replaced for start, end in [_ends(graph, path)]}
+    cuts = {end: (path, (start,)) for path in replaced for start, end in [_ends(graph, path)]}
     needed, steps = {*graph.results, *graph.defined.values()}, []
     checks = (node for node in graph.nodes if node.op == "untrainable")
     needed.update(node for node in checks if not any(is_below(node.origin.module, path) for path in replaced))
     for node in reversed(graph.nodes[len(graph.parameters) :]):
         if node in needed:
-            path, operands = (
-                (cuts[node][0], cuts[node][1:]) if node in cuts else (None, node.inputs[node.op == "result_of" :])
-            )
+            own = node.inputs[1:] if node.op == "result_of" else node.inputs  # its function makes the first anew
+            path, operands = cuts.get(node, (None, own))
             steps.append(Step(node, operands, list(set(operands) - needed), path))
             needed.update(operands)
     return steps[::-1]

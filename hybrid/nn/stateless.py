@@ -74,9 +74,7 @@ def _result(layer: FunctionLayer, *inputs: Any, **named: Any) -> Tensor:
 
 class _Loss(Module):
     def __init__(self, size_average: bool | None = None, reduce: bool | None = None, reduction: str = "mean") -> None:
-        self.reduction = respelled({"size_average": size_average, "reduce": reduce, "reduction": reduction})[
-            "reduction"
-        ]
+        self.reduction = respelled({"size_average": size_average, "reduce": reduce}).get("reduction", reduction)
 
 
 class _WeightedLoss(_Loss):

@@ -77,9 +77,8 @@ def enter(module: ModuleTree, table: dict[str, Any], name: str, value: object, k
     table[name] = value
     vars(module)[ORDER][name] = None
     if is_complex or _COMPLEX in vars(module):
-        vars(module)[_COMPLEX] = (
-            tuple(each for each in vars(module).get(_COMPLEX, ()) if each != name) + (name,) * is_complex
-        )
+        others = tuple(each for each in vars(module).get(_COMPLEX, ()) if each != name)
+        vars(module)[_COMPLEX] = (*others, name) if is_complex else others
     if hasattr(type(module), name) and not isinstance(getattr(type(module), name), property):
         object.__setattr__(module, name, value)  # or the class's default would hide it
 

@@ -12,7 +12,8 @@ import torch
 
 import hybrid
 from hybrid.ir.base.errors import UnsupportedError
-from hybrid.nn.module import Module, Parameter
+from hybrid.nn.module import Module
+from hybrid.nn.parameter import Parameter
 from hybrid.utils.nests import from_pytorch
 from hybrid.vision.calls import pass_on_seed
 

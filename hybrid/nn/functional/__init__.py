@@ -2,15 +2,9 @@
 
 from hybrid.core.misuse import explain_misuse as _explain_misuse
 from hybrid.nn.functional.activations import (
-    alpha_dropout,
     celu,
-    dropout,
-    dropout1d,
-    dropout2d,
-    dropout3d,
     elu,
     elu_,
-    feature_alpha_dropout,
     gelu,
     glu,
     gumbel_softmax,
@@ -39,9 +33,11 @@ from hybrid.nn.functional.activations import (
     tanhshrink,
     threshold,
 )
-from hybrid.nn.functional.attention import multi_head_attention_forward
+from hybrid.nn.functional.attention import scaled_dot_product_attention
 from hybrid.nn.functional.ctc import ctc_loss
-from hybrid.nn.functional.dense import bilinear, linear, one_hot, scaled_dot_product_attention
+from hybrid.nn.functional.dense import bilinear, linear, one_hot
+from hybrid.nn.functional.distances import cosine_similarity, normalize, pairwise_distance, pdist
+from hybrid.nn.functional.dropouts import alpha_dropout, dropout, dropout1d, dropout2d, dropout3d, feature_alpha_dropout
 from hybrid.nn.functional.lookups import embedding, embedding_bag
 from hybrid.nn.functional.losses import (
     binary_cross_entropy,
@@ -67,18 +63,8 @@ from hybrid.nn.functional.margins import (
     triplet_margin_loss,
     triplet_margin_with_distance_loss,
 )
-from hybrid.nn.functional.norms import (
-    batch_norm,
-    cosine_similarity,
-    group_norm,
-    instance_norm,
-    layer_norm,
-    local_response_norm,
-    normalize,
-    pairwise_distance,
-    pdist,
-    rms_norm,
-)
+from hybrid.nn.functional.multi_head import multi_head_attention_forward
+from hybrid.nn.functional.norms import batch_norm, group_norm, instance_norm, layer_norm, local_response_norm, rms_norm
 from hybrid.nn.functional.pixels import channel_shuffle, fold, pixel_shuffle, pixel_unshuffle, unfold
 from hybrid.nn.functional.pooling import (
     adaptive_avg_pool1d,

@@ -1,4 +1,4 @@
-"""Activation functions, and dropout."""
+"""Activation functions."""
 
 from __future__ import annotations
 
@@ -6,20 +6,20 @@ from collections.abc import Callable
 from typing import Any
 
 from hybrid.core import dispatch, fused, layout
-from hybrid.ir.base.dtypes import DType, float32
+from hybrid.ir.base.dtypes import DType
 from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
-from hybrid.ir.base.sizes import Shape
 from hybrid.ops import activations
 from hybrid.ops.indexing import positions
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import finfo
-from hybrid.ops.sampling import rand, rand_like
+from hybrid.ops.sampling import rand_like
 from hybrid.tensors import Tensor
 
-_SELU_ALPHA, _SELU_SCALE = 1.6732632423543772, 1.0507009873554805
+SELU_ALPHA, SELU_SCALE = 1.6732632423543772, 1.0507009873554805
 
 
-def _applied(function: Callable[..., Tensor], input: Tensor, *settings: Any, inplace: bool) -> Tensor:
+def applied(function: Callable[..., Tensor], input: Tensor, *settings: Any, inplace: bool) -> Tensor:
+    """`function(input, *settings)`, written over the input if `inplace`."""
     if not inplace:
         return function(input, *settings)
     x = input.clone() if input.requires_grad else input  # the tape may save it, and must not see the write
@@ -33,7 +33,7 @@ def _activation(x: Tensor, formula: Callable[..., Tensor], *settings: Any) -> Te
 
 def _activated(input: Tensor, formula: Callable[..., Tensor], *settings: Any, inplace: bool = False) -> Tensor:
     operands = (each if isinstance(each, str) else _setting(each, input) for each in settings)
-    return _applied(_activation, input, formula, *operands, inplace=inplace)
+    return applied(_activation, input, formula, *operands, inplace=inplace)
 
 
 def _setting(number: Any, input: Tensor) -> Tensor:
@@ -42,7 +42,7 @@ def _setting(number: Any, input: Tensor) -> Tensor:
 
 def relu(input: Tensor, inplace: bool = False) -> Tensor:
     """`max(x, 0)`"""
-    return _applied(Tensor.relu, input, inplace=inplace)
+    return applied(Tensor.relu, input, inplace=inplace)
 
 
 def leaky_relu(input: Tensor, negative_slope: float = 0.01, inplace: bool = False) -> Tensor:
@@ -60,7 +60,7 @@ def hardtanh(input: Tensor, min_val: float = -1.0, max_val: float = 1.0, inplace
         raise DTypeError(f"hardtanh: expected a tensor of numbers, got {input.dtype}")
     lowest, highest = input.dtype.limits
     bounds = (dispatch.scalar_tensor(int(each), input.dtype) for each in (max(min_val, lowest), min(max_val, highest)))
-    return _applied(_activation, input, activations.hardtanh, *bounds, inplace=inplace)
+    return applied(_activation, input, activations.hardtanh, *bounds, inplace=inplace)
 
 
 def relu6(input: Tensor, inplace: bool = False) -> Tensor:
@@ -117,7 +117,7 @@ def hardtanh_(input: Tensor, min_val: float = -1.0, max_val: float = 1.0) -> Ten
 
 def selu(input: Tensor, inplace: bool = False) -> Tensor:
     """`elu`, scaled so that it keeps a mean of 0 and a variance of 1."""
-    return _activated(input, activations.selu, _SELU_ALPHA, _SELU_SCALE, inplace=inplace)
+    return _activated(input, activations.selu, SELU_ALPHA, SELU_SCALE, inplace=inplace)
 
 
 def _celu(x: Tensor, alpha: Tensor) -> Tensor:
@@ -147,12 +147,12 @@ def rrelu(
         raise ArgumentError(f"rrelu: expected lower <= upper, got {lower} and {upper}")
     if not training:
         return leaky_relu(input, (lower + upper) / 2, inplace)
-    return _applied(activations.leaky_relu, input, rand_like(input) * (upper - lower) + lower, inplace=inplace)
+    return applied(activations.leaky_relu, input, rand_like(input) * (upper - lower) + lower, inplace=inplace)
 
 
 def threshold(input: Tensor, threshold: float, value: float, inplace: bool = False) -> Tensor:
     """`value` in place of each element that is at most `threshold`."""
-    return _applied(lambda x: x.masked_fill(x <= threshold, value), input, inplace=inplace)
+    return applied(lambda x: x.masked_fill(x <= threshold, value), input, inplace=inplace)
 
 
 def hardshrink(input: Tensor, lambd: float = 0.5) -> Tensor:
@@ -235,66 +235,3 @@ def gumbel_softmax(logits: Tensor, tau: float = 1, hard: bool = False, eps: floa
         return soft
     chosen = soft.argmax(dim, True) == positions(soft._type.shape, dim % soft.ndim)
     return chosen.to(soft.dtype) + (soft - soft.detach())
-
-
-@fused.fused(fused.all_axes, order=layout.preserved)
-def _thinned(x: Tensor, noise: Tensor, p: Tensor, scale: Tensor) -> Tensor:
-    return x * ((noise >= p).to(x.dtype) * scale)
-
-
-def _dropped(input: Tensor, mask_shape: Shape, p: float, training: bool, inplace: bool) -> Tensor:
-    if not 0 <= p <= 1:
-        raise ArgumentError(f"dropout: expected a probability from 0 to 1, got {p}")
-    if not training or p == 0:
-        return input
-    if not input.is_floating_point():
-        raise DTypeError(f"dropout: expected a floating-point tensor, got {input.dtype}")
-    noise = rand(mask_shape, dtype=float32, device=input.device)
-    # As tensors, the numbers are no part of the program, so a rate that is scheduled compiles nothing.
-    numbers = dispatch.scalar_tensor(p, float32), dispatch.scalar_tensor(1 / (1 - p) if p < 1 else 0, input.dtype)
-    return _applied(_thinned, input, noise, *numbers, inplace=inplace)
-
-
-def dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """In training, zeroes each element with probability `p`, and scales up the rest."""
-    return _dropped(input, input._type.shape, p, training, inplace)
-
-
-def _channel_mask(name: str, input: Tensor, rank: int) -> Shape:
-    if input.ndim not in (rank + 1, rank + 2):
-        raise ShapeError(f"{name}: expected {rank + 1} or {rank + 2} axes, got shape {list(input.shape)}")
-    return (*input._type.shape[:-rank], *[1] * rank)
-
-
-def dropout1d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """Drops whole channels of a signal."""
-    return _dropped(input, _channel_mask("dropout1d", input, 1), p, training, inplace)
-
-
-def dropout2d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """Drops whole channels. As in PyTorch, the first two axes are always the batch and the channels."""
-    return _dropped(input, (*input._type.shape[:2], *[1] * (input.ndim - 2)), p, training, inplace)
-
-
-def dropout3d(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    """Drops whole channels of a volume."""
-    return _dropped(input, _channel_mask("dropout3d", input, 3), p, training, inplace)
-
-
-def _alpha_dropped(input: Tensor, mask_shape: Shape, p: float, training: bool, inplace: bool) -> Tensor:
-    if not (training and 0 < p < 1):
-        return _dropped(input, mask_shape, p, training, inplace)
-    floor = -_SELU_ALPHA * _SELU_SCALE
-    scale = ((1 - p) * (1 + p * floor**2)) ** -0.5
-    kept = rand(mask_shape, dtype=float32, device=input.device) >= p
-    return _applied(lambda x: (where(kept, x, floor) - p * floor) * scale, input, inplace=inplace)
-
-
-def alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
-    """Dropout for `selu`, which keeps a mean of 0 and a variance of 1."""
-    return _alpha_dropped(input, input._type.shape, p, training, inplace)
-
-
-def feature_alpha_dropout(input: Tensor, p: float = 0.5, training: bool = False, inplace: bool = False) -> Tensor:
-    """`alpha_dropout` of whole channels."""
-    return _alpha_dropped(input, (*input._type.shape[:2], *[1] * (input.ndim - 2)), p, training, inplace)

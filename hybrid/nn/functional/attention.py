@@ -1,164 +1,94 @@
-"""Multi-head attention, between its projections.
-
-The layer hands in the public `linear` and `scaled_dot_product_attention`, which follow autocast and users' patches.
-"""
+"""Scaled dot-product attention."""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
 
-from hybrid.core import dispatch
+from hybrid.autograd.long_attention import is_long, long_attention
+from hybrid.core import dispatch, fused, layout
+from hybrid.core.storage import Order
 from hybrid.ir.base.dtypes import bool_
-from hybrid.ir.base.errors import DTypeError, ShapeError, UnsupportedError
-from hybrid.ir.base.types import listed
-from hybrid.nn.functional.activations import dropout
-from hybrid.nn.functional.dense import attention_weights, linear, scaled_dot_product_attention
-from hybrid.nn.functional.windows import pad
-from hybrid.ops.shapes import cat, require_shape
+from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
+from hybrid.ir.base.types import broadcast_shapes, listed, require_equal
+from hybrid.nn.functional.dropouts import dropout
 from hybrid.tensors import Tensor
 
-_HIDING = -1000  # an added mask value from which a key has no weight
+
+def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: float) -> Tensor:
+    """The weights that the `attention` composite applies, for callers that need to see or drop them."""
+    return _attention_weights(query, key, mask, causal, fused.setting(scale, query))
 
 
-def _additive(mask: Tensor, like: Tensor) -> Tensor:
-    """In these layers, unlike in `scaled_dot_product_attention`, True hides."""
-    if mask.dtype.is_integer:
-        raise DTypeError(f"expected a bool or floating-point mask, got {mask.dtype}")
-    return like.new_zeros(()).masked_fill(mask, -math.inf) if mask.dtype is bool_ else mask.to(like.dtype)
+@fused.fused(lambda position, rank: range(rank - (position < 2)), fused.many_passes)
+def _attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: Tensor) -> Tensor:
+    masks = [] if mask is None else [mask]
+    return dispatch.apply_body("attention_weights", query @ key.mT * scale, *masks, causal=bool(causal))
 
 
-def _checked_as_causal(mask: Tensor, like: Tensor) -> Tensor:
-    """With any other mask, PyTorch's `is_causal` drops either the mask or itself, depending on other arguments."""
-    future = like.new_ones(mask.shape[-2:], dtype=bool_).triu(1)
-    shown = future & (_additive(mask, like) > _HIDING)
-    return dispatch.checked(mask, ~shown, "is_causal says that attn_mask hides all later keys, but it does not")
-
-
-def projected(
-    linear: Callable[..., Tensor],
-    inputs: Sequence[Tensor],
-    packed: Tensor | None,
-    separate: Sequence[Tensor | None],
-    bias: Tensor | None,
-) -> tuple[Tensor, ...]:
-    """The query, key and value, through one `packed` weight or else three `separate` ones."""
-    query, key, value = inputs
-    if not query.ndim == key.ndim == value.ndim or query.ndim not in (2, 3):
-        raise ShapeError(f"expected 2 or 3 axes in each, got {listed([query.shape, key.shape, value.shape])}")
-    if packed is not None and query is key is value:
-        return linear(query, packed, bias).chunk(3, -1)
-    weights = [each for each in separate if each is not None] if packed is None else packed.chunk(3)
-    return tuple(map(linear, inputs, weights, (None,) * 3 if bias is None else bias.chunk(3)))
-
-
-def split_heads(x: Tensor, heads: int, batch_first: bool) -> Tensor:
-    """[batch, heads, length, head_dim]"""
-    x = x.unsqueeze(0) if x.ndim == 2 else x if batch_first else x.transpose(0, 1)
-    return x.unflatten(2, (heads, x.shape[2] // heads)).transpose(1, 2)
-
-
-def _mask(query: Tensor, key: Tensor, attn_mask: Tensor | None, padding: Tensor | None) -> Tensor | None:
-    (batch, heads, rows, _), columns = query.shape, key.shape[2]
-    mask = None
-    if attn_mask is not None:
-        leading = (batch, heads) if attn_mask.ndim == 3 else ()
-        expected = (batch * heads, rows, columns) if leading else (rows, columns)
-        require_shape("attn_mask", attn_mask, expected)
-        mask = _additive(attn_mask, query).view(*leading, rows, columns)
-    if padding is not None:
-        padding = padding.unsqueeze(0) if padding.ndim == 1 else padding
-        require_shape("key_padding_mask", padding, (batch, columns))
-        hidden = _additive(padding, query).view(batch, 1, 1, columns)
-        mask = hidden if mask is None else mask + hidden
-    return mask
-
-
-def attended(
-    attend: Callable[..., Tensor],
-    heads: Sequence[Tensor],
-    biases: tuple[Tensor | None, Tensor | None],
-    add_zero: bool,
-    attn_mask: Tensor | None,
-    padding: Tensor | None,
-    is_causal: bool,
-    dropout_p: float,
-    need_weights: bool,
-) -> tuple[Tensor, Tensor | None]:
-    """The mixed values as [batch, length, width], and each head's weights. `biases` are one more key and value."""
-    q, k, v = heads
-    if is_causal and attn_mask is not None:
-        attn_mask = _checked_as_causal(attn_mask, q)
-    mask, weights = _mask(q, k, attn_mask, padding), None
-    if biases[0] is not None and biases[1] is not None:
-        k, v = (
-            cat([x, split_heads(bias, x.shape[1], True).expand(x.shape[0], -1, -1, -1)], 2)
-            for x, bias in ((k, biases[0]), (v, biases[1]))
-        )
-    if add_zero:
-        k, v = pad(k, (0, 0, 0, 1)), pad(v, (0, 0, 0, 1))
-    if added := (biases[0] is not None) + add_zero:
-        if is_causal:
-            raise UnsupportedError("is_causal cannot go with added keys; pass the causal mask as attn_mask alone")
-        mask = None if mask is None else pad(mask, (0, added))
-    if need_weights:
-        weights = dropout(attention_weights(q, k, mask, is_causal, 1 / math.sqrt(q.shape[3])), dropout_p)
-    mixed = attend(q, k, v, mask, dropout_p, is_causal) if weights is None else weights @ v
-    return mixed.transpose(1, 2).flatten(2), weights
-
-
-def laid_out_as(
-    query: Tensor, output: Tensor, weights: Tensor | None, batch_first: bool, average: bool
-) -> tuple[Tensor, Tensor | None]:
-    weights = weights.mean(1) if average and weights is not None else weights
-    if query.ndim == 2:
-        return output.squeeze(0), None if weights is None else weights.squeeze(0)
-    return output if batch_first else output.transpose(0, 1), weights
-
-
-def multi_head_attention_forward(
+def scaled_dot_product_attention(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    embed_dim_to_check: int,
-    num_heads: int,
-    in_proj_weight: Tensor | None,
-    in_proj_bias: Tensor | None,
-    bias_k: Tensor | None,
-    bias_v: Tensor | None,
-    add_zero_attn: bool,
-    dropout_p: float,
-    out_proj_weight: Tensor,
-    out_proj_bias: Tensor | None,
-    training: bool = True,
-    key_padding_mask: Tensor | None = None,
-    need_weights: bool = True,
     attn_mask: Tensor | None = None,
-    use_separate_proj_weight: bool = False,
-    q_proj_weight: Tensor | None = None,
-    k_proj_weight: Tensor | None = None,
-    v_proj_weight: Tensor | None = None,
-    *,
-    average_attn_weights: bool = True,
+    dropout_p: float = 0.0,
     is_causal: bool = False,
-) -> tuple[Tensor, Tensor | None]:
-    """`nn.MultiheadAttention` as a function of [length, batch, width]."""
-    require_shape("query", query, (*query.shape[:-1], embed_dim_to_check))
-    packed, separate = (
-        None if use_separate_proj_weight else in_proj_weight,
-        (q_proj_weight, k_proj_weight, v_proj_weight),
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """`softmax(query @ key.mT * scale + mask) @ value`, for tensors of [..., length, width].
+
+    `scale` defaults to `width ** -0.5`. A boolean mask keeps where it is true, and any other is added.
+    `is_causal` hides later keys. A query with no key left gives zeros.
+
+    >>> x = hy.ones(1, 2, 5, 8)
+    >>> F.scaled_dot_product_attention(x, x, x, is_causal=True).shape
+    (1, 2, 5, 8)
+    """
+    shapes = [each._type.shape for each in (query, key, value)]
+    if min(map(len, shapes)) < 2 + enable_gqa:
+        raise ShapeError(f"attention: expected at least {2 + enable_gqa} axes, got {listed(shapes)}")
+    if enable_gqa:
+        if query.shape[-3] % key.shape[-3] or query.shape[-3] % value.shape[-3]:
+            raise ArgumentError(f"attention: the key and value heads must divide the query's, got {listed(shapes)}")
+        key, value = (each.repeat_interleave(query.shape[-3] // each.shape[-3], -3) for each in (key, value))
+    if attn_mask is not None:
+        if attn_mask.dtype.is_integer:
+            raise DTypeError(f"attention: expected a bool or floating-point mask, got {attn_mask.dtype}")
+        attn_mask = attn_mask if attn_mask.dtype is bool_ else attn_mask.to(query.dtype)
+        scores = (shapes[0][-2], shapes[1][-2])
+        for size, expected in zip(broadcast_shapes([scores, attn_mask._type.shape])[-2:], scores, strict=True):
+            require_equal(size, expected, lambda: f"attention: the mask does not fit scores of {list(scores)}")
+    scale = float(scale) if dispatch.is_tensor(scale) else scale
+    if dropout_p:
+        weights = attention_weights(query, key, attn_mask, is_causal, _usual_scale(query) if scale is None else scale)
+        return dropout(weights, dropout_p) @ value
+    if is_long(query, key, value, attn_mask):
+        setting = fused.setting(_usual_scale(query) if scale is None else scale, query)
+        mixed = long_attention(query, key, value, attn_mask, setting, bool(is_causal))
+        return dispatch.laid_out(mixed, _attention_order(query, key, value))
+    factor = None if scale is None else fused.setting(scale, query)
+    return _attention(query, key, value, attn_mask, factor, bool(is_causal))
+
+
+def _usual_scale(query: Tensor) -> float:
+    return 1 / math.sqrt(query.shape[-1] or 1)
+
+
+def _attention_order(query: Tensor, key: Tensor, value: Tensor, *_: object) -> Order:
+    """PyTorch's kernel for [batch, heads, positions, depth] lays its result out as the query."""
+    whole = query.ndim == 4 and query._type.shape[-1] == value._type.shape[-1] and layout.is_turned(query)
+    return (
+        layout.preserved(query) if whole and all(layout.strides_of(x)[-1] == 1 for x in (query, key, value)) else None
     )
-    heads = [
-        split_heads(x, num_heads, False) for x in projected(linear, (query, key, value), packed, separate, in_proj_bias)
-    ]
-    masking = attn_mask, key_padding_mask, is_causal
-    mixed, weights = attended(
-        scaled_dot_product_attention,
-        heads,
-        (bias_k, bias_v),
-        add_zero_attn,
-        *masking,
-        dropout_p * training,
-        need_weights,
-    )
-    return laid_out_as(query, linear(mixed, out_proj_weight, out_proj_bias), weights, False, average_attn_weights)
+
+
+@fused.fused(lambda position, rank: range(rank - (position < 3)), fused.many_passes, _attention_order)
+def _attention(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: Tensor | None, causal: bool
+) -> Tensor:
+    operands = [query, key, value] if mask is None else [query, key, value, mask]
+    if scale is None:
+        return dispatch.apply("attention", *operands, scale=_usual_scale(query), causal=causal)
+    wide = [each.float() if each.dtype.is_half else each for each in operands]
+    return dispatch.apply("attention", wide[0] * scale, *wide[1:], scale=1.0, causal=causal).to(query.dtype)

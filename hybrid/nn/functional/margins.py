@@ -7,8 +7,8 @@ from collections.abc import Callable
 from hybrid.core import dispatch
 from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.nn.functional.activations import logsigmoid
+from hybrid.nn.functional.distances import pairwise_distance
 from hybrid.nn.functional.losses import reduced, require_target, with_old_switches
-from hybrid.nn.functional.norms import pairwise_distance
 from hybrid.ops.indexing import as_index, positions
 from hybrid.ops.pointwise import where
 from hybrid.ops.shapes import require_shape

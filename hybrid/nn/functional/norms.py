@@ -1,4 +1,4 @@
-"""Normalisation, and distances."""
+"""Normalisation by the statistics of a layer, a group or a batch."""
 
 from __future__ import annotations
 
@@ -12,9 +12,7 @@ from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.ir.base.sizes import Shape, product
 from hybrid.ir.base.types import require_at_least, require_equal
 from hybrid.ops import spatial
-from hybrid.ops.creation import ones
 from hybrid.ops.promotion import finfo
-from hybrid.ops.shapes import broadcast_tensors
 from hybrid.tensors import Tensor
 
 Epsilon: TypeAlias = float | Tensor
@@ -206,31 +204,3 @@ def local_response_norm(input: Tensor, size: int, alpha: float = 1e-4, beta: flo
     if size < 1:
         raise ArgumentError(f"local_response_norm: expected size >= 1, got {size}")
     return spatial.local_response_norm(input, (size // 2, (size - 1) // 2), alpha, beta, k)
-
-
-def normalize(input: Tensor, p: float = 2.0, dim: int = 1, eps: float = 1e-12) -> Tensor:
-    """Divides by the p-norm along `dim`.
-
-    >>> F.normalize(hy.tensor([[0.0, 4.0]]))
-    tensor([[0., 1.]])
-    """
-    return input / input.norm(p, dim, True).clamp(min=eps)
-
-
-def cosine_similarity(x1: Tensor, x2: Tensor, dim: int = 1, eps: float = 1e-8) -> Tensor:
-    """The cosine of the angle between vectors along `dim`."""
-    x1, x2 = broadcast_tensors(x1, x2)
-    return (normalize(x1, 2, dim, eps) * normalize(x2, 2, dim, eps)).sum(dim)
-
-
-def pairwise_distance(x1: Tensor, x2: Tensor, p: float = 2.0, eps: float = 1e-6, keepdim: bool = False) -> Tensor:
-    """The p-norm of the difference along the last axis."""
-    return (x1 - x2 + eps).norm(p, -1, keepdim)
-
-
-def pdist(input: Tensor, p: float = 2) -> Tensor:
-    """The distance between each row and each later one."""
-    if input.ndim != 2:
-        raise ShapeError(f"pdist: expected a matrix, got shape {list(input.shape)}")
-    first, second = ones(len(input), len(input), device=input.device).triu(1).nonzero(as_tuple=True)
-    return (input[first] - input[second]).norm(p, -1)

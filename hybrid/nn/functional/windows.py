@@ -158,10 +158,8 @@ def _conv_transpose(
     """The transpose of a convolution, with a weight of `[inputs, outputs / groups, *kernel]`."""
     kernel = _kernel_of(weight, input)
     strides, dilations = per_axis("stride", stride, len(kernel)), per_axis("dilation", dilation, len(kernel))
-    pads, extras = (
-        per_axis("padding", padding, len(kernel), 0),
-        per_axis("output_padding", output_padding, len(kernel), 0),
-    )
+    pads = per_axis("padding", padding, len(kernel), 0)
+    extras = per_axis("output_padding", output_padding, len(kernel), 0)
     if any(extra >= max(steps) for extra, *steps in zip(extras, strides, dilations, strict=True)):
         raise ArgumentError(f"output_padding must be below the stride or the dilation, got {output_padding}")
     return _convolution(input, weight, bias, _transposed, (strides, pads, extras, dilations, groups))

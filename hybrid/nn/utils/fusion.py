@@ -6,7 +6,8 @@ import copy
 from typing import TypeVar
 
 from hybrid.ir.base.errors import ArgumentError
-from hybrid.nn.module import Module, Parameter
+from hybrid.nn.module import Module
+from hybrid.nn.parameter import Parameter
 
 _Layer = TypeVar("_Layer", bound=Module)
 

@@ -5,7 +5,8 @@ from __future__ import annotations
 from typing import Any, TypeVar
 
 from hybrid.ir.base.errors import ArgumentError
-from hybrid.nn.module import Module, Parameter
+from hybrid.nn.module import Module
+from hybrid.nn.parameter import Parameter
 from hybrid.nn.utils import parametrizations as maths
 from hybrid.tensors import Tensor
 

@@ -11,7 +11,8 @@ from typing import Any
 from hybrid.core import tape
 from hybrid.ir.base.errors import ArgumentError, ShapeError, UnsupportedError
 from hybrid.nn.containers import ModuleDict, ModuleList
-from hybrid.nn.module import Module, Parameter
+from hybrid.nn.module import Module
+from hybrid.nn.parameter import Parameter
 from hybrid.tensors import Tensor
 
 __all__ = [

@@ -47,6 +47,11 @@ def _running(batch_sizes: Tensor) -> Tensor:
     return arange(int(batch_sizes[0]), device=batch_sizes.device) < batch_sizes.unsqueeze(1)
 
 
+def _filling(x: Tensor, value: float) -> Tensor:
+    """In the type of `x`. Beside a float, large integers would round."""
+    return as_tensor(value if x.is_floating_point() else int(value), x.dtype, x.device)
+
+
 def padded(sequence: PackedSequence, value: float = 0.0) -> tuple[Tensor, Tensor]:
     """The items as [steps, batch, ...] in the batch's own order, and [steps, batch, 1] that is true for real ones."""
     data, order = sequence.data, sequence.unsorted_indices
@@ -55,8 +60,8 @@ def padded(sequence: PackedSequence, value: float = 0.0) -> tuple[Tensor, Tensor
     running = _running(sequence.batch_sizes).to(data.device)
     rows = _reordered(running.flatten().cumsum(0).view_as(running) - 1, 1, order)
     running = _reordered(running, 1, order)
-    items = where(running.view(*running.shape, *[1] * (data.ndim - 1)), data[rows], value)
-    return items.to(data.dtype), running.unsqueeze(2)
+    items = where(running.view(*running.shape, *[1] * (data.ndim - 1)), data[rows], _filling(data, value))
+    return items, running.unsqueeze(2)
 
 
 def repacked(items: Tensor, like: PackedSequence) -> PackedSequence:
@@ -103,8 +108,7 @@ def pad_packed_sequence(
 
 
 def _lengthened(x: Tensor, before: int, after: int, value: float) -> Tensor:
-    fill = as_tensor(value if x.is_floating_point() else int(value), x.dtype, x.device)
-    return padding.pad(x, [(before, after), *[(0, 0)] * (x.ndim - 1)], fill)
+    return padding.pad(x, [(before, after), *[(0, 0)] * (x.ndim - 1)], _filling(x, value))
 
 
 def pad_sequence(
