@@ -7,35 +7,27 @@ from types import MappingProxyType
 from typing import Any, TypeAlias
 
 from hybrid.autograd.function import Function, FunctionContext
+from hybrid.autograd.hooks import RemovableHandle
 from hybrid.core import tape
 from hybrid.core.capture import note_effect
 from hybrid.ir.base.errors import AutogradError, UnsupportedError
 from hybrid.tensors import Tensor
 
-Hooks: TypeAlias = "dict[Hook, Callable[..., Any]]"
+Hooks: TypeAlias = dict[RemovableHandle, Callable[..., Any]]
 _NONE: Mapping[Any, Any] = MappingProxyType({})
 
 
-class Hook:
-    """A function's place in a table of hooks, until `remove` or the end of a `with` block."""
+class Hook(RemovableHandle):
+    """A function's place among a module's hooks, until `remove` or the end of a `with` block."""
 
     def __init__(
         self, hooks: Hooks, hook: Callable[..., Any], prepend: bool = False, with_kwargs: bool = False
     ) -> None:
-        self._hooks, self.with_kwargs = hooks, with_kwargs
         others = list(hooks) if prepend else []
-        hooks[self] = hook
+        super().__init__(hooks, hook)
+        self.with_kwargs = with_kwargs
         for each in others:
             hooks[each] = hooks.pop(each)
-
-    def remove(self) -> None:
-        self._hooks.pop(self, None)
-
-    def __enter__(self) -> Hook:
-        return self
-
-    def __exit__(self, *error: object) -> None:
-        self.remove()
 
 
 def _own(module: Hooked, table: str) -> Hooks:
