@@ -152,6 +152,7 @@ def indices(x):
         yield from (x.scatter_reduce(1, at[:, :9], x, how, include_self=own) for own in (True, False))
     for mode in ("sum", "mean", "max"):
         yield F.embedding_bag(at[0], weights(4, 3), torch.tensor([0, 5, 5, 40]), mode=mode, padding_idx=1)
+    yield F.embedding_bag(at, weights(4, 3), padding_idx=-1)
     starts = torch.tensor([0, 9, 120])
     yield F.embedding_bag(at[0], weights(4, 3), starts, mode="sum", per_sample_weights=x[0], include_last_offset=True)
 
@@ -186,6 +187,7 @@ def creation(x):
         x.new_ones(n),
     )
     yield from (torch.zeros_like(x), torch.full_like(x, 3, dtype=torch.int32), torch.empty(n, 2).fill_(4), torch.eye(n))
+    yield torch.arange(-3.5, 2, dtype=torch.int32)
     yield from (torch.arange(n), torch.arange(3 * n, 1, -2), torch.arange(0.5, n, 0.25), torch.linspace(-1, 2, 7))
     yield from (
         torch.scalar_tensor(n),
@@ -291,6 +293,11 @@ def complex_numbers(x):
     )
     yield from (torch.view_as_real(torch.fft.rfft2(y, norm="ortho")), torch.fft.fftn(y, dim=(1, 2)).real)
     yield from (torch.fft.irfft(turned), torch.fft.irfft2(torch.fft.rfft2(y), (6, 5)), torch.fft.ifft(turned).real)
+    yield from (
+        (turned * 1e25).abs() / 1e25,
+        (turned * 1e25 / ((turned + 9) * 1e25)).real,
+        (turned / weights(61)[1:]).imag,
+    )
     yield torch.stft(x, 16, 4, window=torch.hann_window(16), return_complex=True).abs()
 
 
@@ -358,6 +365,15 @@ def test_operators_agree_at_other_sizes(group):
 @pytest.mark.parametrize("group", [views, indices, reductions, norms, windows, resampling])
 def test_core_operators_agree(group):
     check(hy.trace(torch.export.export(Function(group), (rows(3),)).run_decompositions()), group, rows(3))
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "function", [lambda x: (x.T + 1).resize_(5), lambda x: aten.upsample_nearest2d(image(x), (8, 9), 1.45, None)]
+)
+def test_what_would_differ_is_refused(function):
+    with pytest.raises(hy.UnsupportedError, match="only"):
+        hy.trace(Function(lambda x: [function(x)]), rows(3))
 
 
 def test_the_table_has_every_core_operator():

@@ -12,7 +12,7 @@ from hybrid.ir.base.dtypes import DType, float64
 from hybrid.ir.base.errors import UnsupportedError
 from hybrid.ir.base.sizes import Size
 from hybrid.ops import creation, indexing, shapes
-from hybrid.ops.elementary import atan2
+from hybrid.ops.elementary import atan2, hypot
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
 from hybrid.pytorch.operators.registry import ON_COMPLEX, operator, operators
@@ -32,6 +32,8 @@ def _paired(real: Tensor, imag: Any) -> Complex:
 
 
 def _sum(x: Any, y: Any, alpha: Any = 1) -> Complex:
+    if isinstance(alpha, complex):
+        raise UnsupportedError("a complex alpha is not supported")
     (a, b), (c, d) = _parts(x), _parts(y)
     return _paired(a + c * alpha, b + d * alpha)
 
@@ -43,7 +45,10 @@ def _product(x: Any, y: Any) -> Complex:
 
 def _quotient(x: Any, y: Any) -> Complex:
     c, d = _parts(y)
-    return _product(x, Complex(c, -d)).map(lambda part: part / (c * c + d * d))
+    if not isinstance(y, Complex | complex):
+        return _paired(*_parts(x)).map(lambda part: part / c)
+    length: Any = hypot(c, d) if isinstance(y, Complex) else abs(y) or math.nan  # whose square may be out of range
+    return _product(x, Complex(c / length, -d / length)).map(lambda part: part / length)
 
 
 def _polar(length: Tensor, angle: Tensor) -> Complex:
@@ -119,7 +124,7 @@ ON_COMPLEX.update(
     sub=lambda x, y, alpha=1: _sum(x, y, -alpha),
     mul=_product,
     div=_quotient,
-    abs=lambda x: (x.real.square() + x.imag.square()).sqrt(),
+    abs=lambda x: hypot(x.real, x.imag),
     exp=lambda x: _polar(x.real.exp(), x.imag),
     cat=_joined(shapes.cat),
     stack=_joined(shapes.stack),

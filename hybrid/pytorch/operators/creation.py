@@ -56,6 +56,8 @@ def _arange(start: Any, end: Any, step: Any = 1, dtype: DType | None = None) -> 
         values = dispatch.apply("iota", length=simplified(sizes.maximum(count, 0)))
         return values if (start, step) == (0, 1) else values * step + start
     count = NUMBERS["ceil"](NUMBERS["truediv"](NUMBERS["sub"](end, start), step))
+    if dtype and not dtype.is_floating_point:  # PyTorch counts in that type
+        start, step = NUMBERS["trunc"](start), NUMBERS["trunc"](step)
     return converted(dispatch.apply("iota", length=sizes.maximum(count, 0)), float64).mul(step).add(start)
 
 

@@ -13,7 +13,7 @@ from hybrid.ir.base.sizes import Size
 from hybrid.ir.base.types import inverse_order
 from hybrid.nn import functional as F
 from hybrid.nn.functional.lookups import steered
-from hybrid.ops import creation, indexing, scattering, selection, shapes
+from hybrid.ops import creation, indexing, scattering, searching, selection, shapes
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
 from hybrid.ops.shapes import axis_of, expand, view
@@ -36,7 +36,8 @@ operators(
             indexing.repeat_interleave(x, repeats, dim)
         ),
         "repeat_interleave.Tensor": lambda counts, output_size=None: selection.repeated_positions(counts.long()),
-        "_unique2": lambda x, *_: _wanted(selection.unique(x, True, True, True), *_[1:]),
+        "searchsorted.Tensor": searching.searchsorted,
+        "bucketize.Tensor": searching.bucketize,
         "unique_dim": lambda x, dim, *_: selection.unique(x, True, True, True, dim),
     }
 )
@@ -50,8 +51,10 @@ def _embedding(table: Tensor, index: Tensor, padding: int, by_frequency: bool, _
     return steered(rows, index, table.shape[0], None if padding < 0 else padding, by_frequency)
 
 
-def _wanted(results: Sequence[Tensor], *flags: bool) -> list[Tensor | None]:
-    return [results[0], *(x if flag else None for x, flag in zip(results[1:], flags, strict=True))]
+@operator("_unique2")
+def _unique(x: Tensor, _sorted: bool, with_inverse: bool, with_counts: bool) -> list[Tensor | None]:
+    values, inverse, counts = selection.unique(x, True, True, True)
+    return [values, inverse if with_inverse else None, counts if with_counts else None]
 
 
 def _is_mask(index: Tensor | None) -> bool:
@@ -120,21 +123,7 @@ def _masked_scatter(x: Tensor, mask: Tensor, source: Tensor) -> Tensor:
     return where(mask, dispatch.apply("take", padded, counted, axis=0), x)
 
 
-@operator("searchsorted.Tensor")
-def _searchsorted(
-    bounds: Tensor, x: Tensor, right: bool = False, side: str = "", sorter: Any = None, out_int32: bool = False
-) -> Tensor:
-    """Counts the bounds below each element, so their order, which is all that `sorter` gives, does not matter."""
-    bounds, x = bounds if bounds.ndim == 1 else bounds.unsqueeze(-2), x.unsqueeze(-1)
-    return (~(bounds > x) if right or side == "right" else ~(bounds >= x)).sum(-1)
-
-
-@operator("bucketize.Tensor")
-def _bucketize(x: Tensor, bounds: Tensor, **options: Any) -> Tensor:
-    return _searchsorted(bounds, x, **options)
-
-
-@operator("_embedding_bag _embedding_bag_forward_only embedding_bag")
+@operator("_embedding_bag _embedding_bag_forward_only embedding_bag.default")
 def _embedding_bag(
     table: Tensor,
     index: Tensor,
@@ -144,7 +133,7 @@ def _embedding_bag(
     _sparse: bool,
     weights: Tensor | None,
     has_last_offset: bool,
-    padding: int | None = None,
+    padding: int = -1,
 ) -> list[Tensor | None]:
     """The other results serve only PyTorch's own gradient."""
     index, count = indexing.as_index(index), shape_of(index)[0]
@@ -155,7 +144,7 @@ def _embedding_bag(
 
     starts = gathered(index.new_zeros(count + 1), offsets.long(), creation.ones_like(offsets.long()))
     bag = shapes.strided(starts.cumsum(0) - 1, 0, 0, count)
-    bag = bag if padding is None or padding < 0 else where(index == padding, bags, bag)  # a last bag takes the rest
+    bag = bag if padding < 0 else where(index == padding, bags, bag)  # a last bag takes the rest
     rows = _embedding(table, index, -1, by_frequency, False)
     rows = rows if weights is None else rows * weights.unsqueeze(1)
     start = table.new_full((bags + 1, shape_of(table)[1]), table.dtype.limits[0] if mode == 2 else 0)
@@ -163,3 +152,10 @@ def _embedding_bag(
     counts = gathered(index.new_zeros(bags + 1), bag, creation.ones_like(bag)).unsqueeze(1)
     result = (totals, totals / counts.maximum(1), where(counts > 0, totals, 0))[mode]
     return [shapes.strided(result, 0, 0, sizes.maximum(bags, 0)), None, None, None]
+
+
+@operator("embedding_bag.padding_idx")
+def _padded_embedding_bag(table: Tensor, *given: Any) -> list[Tensor | None]:
+    """Here a negative index counts from the end. For the other overloads it means that there is no padding."""
+    arguments: list[Any] = [*given[:-1], -1 if given[-1] is None else given[-1] % shape_of(table)[0]]
+    return _embedding_bag(table, *arguments)

@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from torch._prims_common import is_contiguous_or_false
 from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from hybrid.core import dispatch
@@ -138,9 +139,11 @@ def _select_scatter(x: Tensor, part: Tensor, dim: int, index: Size) -> Tensor:
     return _placed(x, part.unsqueeze(axis), axis, _position(index, shape_of(x)[axis]), 1)
 
 
-@operator("resize")
-def _resize(x: Tensor, shape: Sequence[Size]) -> Tensor:
+@operator("resize", examples=True)
+def _resize(x: Tensor, shape: Sequence[Size], examples: Examples) -> Tensor:
     """New elements, which PyTorch leaves undefined, are 0."""
+    if not is_contiguous_or_false(examples.operands[0]):
+        raise UnsupportedError("only a contiguous tensor can be resized")
     flat, count = view(x, x._type.numel), sizes.product(shape)
     grown = shapes.cat([flat, flat.new_zeros(sizes.maximum(count - x._type.numel, 0))])
     return view(strided(grown, 0, 0, count), shape)

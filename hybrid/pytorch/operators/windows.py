@@ -9,6 +9,7 @@ from typing import Any, TypeAlias
 
 from hybrid.core import dispatch
 from hybrid.ir.base import sizes
+from hybrid.ir.base.errors import UnsupportedError
 from hybrid.ir.base.sizes import Size
 from hybrid.ir.passes.patterns import ANY, op
 from hybrid.nn import functional as F
@@ -84,24 +85,24 @@ def convolution(
     return y if bias is None else y + view(bias, -1, *[1] * rank)
 
 
-def _geometry(x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> tuple[Any, ...]:
+def _geometry(x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints) -> tuple[Any, Any, Any, Any]:
+    """The lengths, strides, pads and dilations, one for each axis."""
     rank = x.ndim - 2
     pads = [(each, each) for each in _each(padding, rank)]
     return _each(kernel, rank), _each(stride or kernel, rank), pads, _each(dilation, rank)
 
 
-def _max_pool(
+def _max_pool(x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool) -> Tensor:
+    return spatial.max_pool(x, *_geometry(x, kernel, stride, padding, dilation), ceil_mode)
+
+
+def _max_pool_with_indices(
     x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool
 ) -> Sequence[Tensor]:
-    geometry: Any = (*_geometry(x, kernel, stride, padding, dilation), ceil_mode)
+    geometry = (*_geometry(x, kernel, stride, padding, dilation), ceil_mode)
     maxima, area = spatial.max_pool(x, *geometry), sizes.product(shape_of(x)[2:])
     planes = view(dispatch.apply("iota", length=sizes.product(shape_of(x)[:2])), *shape_of(x)[:2], *[1] * (x.ndim - 2))
     return maxima, spatial.places_of_maxima(x, maxima, *geometry) - planes * area
-
-
-def _only_max_pool(x: Tensor, kernel: Ints, stride: Ints, padding: Ints, dilation: Ints, ceil_mode: bool) -> Tensor:
-    geometry: Any = (*_geometry(x, kernel, stride, padding, dilation), ceil_mode)
-    return spatial.max_pool(x, *geometry)
 
 
 def _average_pool(
@@ -152,8 +153,8 @@ for _rank in (1, 2, 3):
         "conv_transpose{}d": lambda x, w, b, stride, pad, extra, groups, dilation: convolution(
             x, w, b, stride, pad, dilation, True, extra, groups
         ),
-        "max_pool{}d": _only_max_pool,
-        "max_pool{}d_with_indices": _max_pool,
+        "max_pool{}d": _max_pool,
+        "max_pool{}d_with_indices": _max_pool_with_indices,
         "avg_pool{}d": _average_pool,
         "adaptive_avg_pool{0}d _adaptive_avg_pool{0}d": partial(_adaptive, largest=False),
         "adaptive_max_pool{}d": _adaptive_max_pool,
@@ -179,6 +180,8 @@ def _resizing(name: str, mode: str, antialias: bool = False) -> None:
 
     def plain(x: Tensor, size: Any, *rest: Any) -> Tensor:
         corners, scales = rest[: -len(size)], rest[-len(size) :]
+        if None in scales and any(scales):
+            raise UnsupportedError("scales for only some of the axes are not supported")
         return vec(x, size, *corners, None) if None in scales else vec(x, None, *corners, scales)
 
     operators({f"{name}.vec": vec, f"{name}.default": plain})
@@ -214,7 +217,7 @@ def _col2im(x: Tensor, size: Sequence[Size], kernel: Ints, dilation: Ints, paddi
     for axis in (1, 0):
         attrs = {"extent": extents[axis], "stride": strides[axis], "dilation": dilations[axis]}
         windows = dispatch.apply("overlap_add", windows, axis=2 + 2 * axis, **attrs)
-    return padding.pad(windows, [(0, 0), (0, 0), *((-pad, -pad) for pad in pads)])
+    return F.pad(windows, [-pads[1], -pads[1], -pads[0], -pads[0]])
 
 
 operators(
