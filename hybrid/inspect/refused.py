@@ -3,14 +3,12 @@
 from __future__ import annotations
 
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 from typing import NamedTuple
 
-from hybrid.ir.base.errors import Error
 from hybrid.ir.formats import read_graph
 from hybrid.onnx.model import opened
-from hybrid.onnx.survey import _Survey
+from hybrid.onnx.survey import unsupported_in
 from hybrid.runtime import hyb_file
 
 
@@ -33,7 +31,4 @@ def census_of(path: Path) -> Census:
         for block in blocks:  # grows as it goes
             blocks += [inner for call in block.calls for inner in call.blocks]
         operators = Counter(call.operator for block in blocks for call in block.calls)
-        survey = _Survey(model)
-        with suppress(Error):  # what stops the survey also stopped the loading, whose error is shown
-            survey.count(model.graph, model.opset, ())
-        return Census(dict(operators.most_common()), dict(survey.unsupported.most_common()))
+        return Census(dict(operators.most_common()), dict(unsupported_in(model).most_common()))

@@ -17,10 +17,9 @@ from hybrid.ir.base.errors import ArgumentError, DeviceError, UnsupportedError
 from hybrid.ir.graph.nodes import ancestors
 from hybrid.onnx import standard
 from hybrid.onnx.declarations import port_dtype
-from hybrid.onnx.edges import is_setting
 from hybrid.onnx.known import NotKnownError
 from hybrid.onnx.model import Model, parse_model
-from hybrid.onnx.specialising import as_declared, specialised
+from hybrid.onnx.specialising import as_declared, inputs_to_fix, is_setting, specialised
 from hybrid.onnx.survey import check_supported
 from hybrid.ops.creation import to_array
 
@@ -83,9 +82,8 @@ class PreparedModel(base.BackendRep):
             try:
                 program = self._program(key)
                 break
-            except UnsupportedError as error:  # such as a loop that must be unrolled, whose count is an input
-                settings = {name for name, x in arrays.items() if is_setting(x)}
-                if (wanted := error.inputs if isinstance(error, NotKnownError) else settings) <= deciding:
+            except UnsupportedError as error:
+                if (wanted := inputs_to_fix(error, arrays)) <= deciding:
                     raise
                 self._deciding = deciding | wanted
         results = program(*(x for name, x in arrays.items() if name not in deciding))
@@ -102,9 +100,7 @@ class PreparedModel(base.BackendRep):
         for node in graph.defined.values():  # a size that is fixed is faster, and broadcasts if it is 1
             inputs = [each for each in ancestors(node.inputs[:1]) if each.op == "input"]
             if node.op != "while" and inputs and all(is_setting(each.type) for each in inputs):
-                error = NotKnownError("a shape depends on a setting")
-                error.inputs = frozenset(each.attrs["name"] for each in inputs)
-                raise error
+                raise NotKnownError("a shape depends on a setting", (each.attrs["name"] for each in inputs))
         return compile(graph)
 
 

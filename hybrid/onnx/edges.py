@@ -19,21 +19,12 @@ from hybrid.ir.graph.nodes import Node
 from hybrid.onnx.declarations import Declared, item_name, lengths_name
 from hybrid.onnx.element_types import CODES, STRING
 from hybrid.onnx.known import import_trace
-from hybrid.onnx.labels import Maps, Strings, plain, strings
 from hybrid.onnx.model import Model
-from hybrid.onnx.operators.registry import Joined, Stacked, Value
+from hybrid.onnx.values import Joined, Maps, Stacked, Strings, Value, plain, strings
 from hybrid.tensors import Tensor
-
-_SETTING_ELEMENTS = 64
 
 # What is known of an input when importing. An array is a constant.
 Given: TypeAlias = "TensorType | list[TensorType] | Array | None"
-
-
-def is_setting(given: TensorType | Array) -> bool:
-    """Whether an input is a few integers, so that a program for each of its values is worth making."""
-    count = given.numel if isinstance(given, TensorType) else given.size
-    return given.dtype.kind[0] in "biu" and isinstance(count, int) and count <= _SETTING_ELEMENTS
 
 
 def keys_read(model: Model, name: str) -> Labels:

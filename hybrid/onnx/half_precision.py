@@ -25,8 +25,8 @@ def postpone_rounding(node: Node) -> Node | None:
     if (moves or node.op == "cast") and not any(map(_is_rounded, node.inputs)):
         return None
     if node.op == "cast":
-        return _cast(node.inputs[0].inputs[0], node.dtype)
-    return _cast(emit(node.op, *map(_unrounded, node.inputs), **node.attrs), node.dtype)
+        return cast_node(node.inputs[0].inputs[0], node.dtype)
+    return cast_node(emit(node.op, *map(_unrounded, node.inputs), **node.attrs), node.dtype)
 
 
 def unrounded(x: Tensor) -> Tensor:
@@ -49,8 +49,8 @@ def _is_rounded(x: Node) -> bool:
 
 
 def _unrounded(x: Node) -> Node:
-    return _cast(x.inputs[0] if x.op == "copy" else x, float32) if x.dtype.is_half else x
+    return cast_node(x.inputs[0] if x.op == "copy" else x, float32) if x.dtype.is_half else x
 
 
-def _cast(x: Node, dtype: DType) -> Node:
+def cast_node(x: Node, dtype: DType) -> Node:
     return x if x.dtype is dtype else emit("cast", x, dtype=dtype)

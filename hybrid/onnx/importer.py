@@ -19,13 +19,12 @@ from hybrid.onnx import standard
 from hybrid.onnx.edges import Edges, Given
 from hybrid.onnx.initializers import Initializer, initializers, members_in
 from hybrid.onnx.known import ImportTrace, import_trace, resolved
-from hybrid.onnx.labels import Strings, strings
 from hybrid.onnx.limits import MAX_NESTING, MAX_NODES
 from hybrid.onnx.model import Block, Call, Function, Model, Reference
 from hybrid.onnx.operators import OPERATORS
-from hybrid.onnx.operators.registry import Narrow, Subgraph, Value
 from hybrid.onnx.operators.strings import on_strings
 from hybrid.onnx.ordering import needed_calls
+from hybrid.onnx.values import Narrow, Strings, Subgraph, Value, strings
 from hybrid.onnx.weights import TensorProto
 from hybrid.tensors import Tensor
 

@@ -9,10 +9,11 @@ from functools import cached_property
 
 from hybrid.ir.graph.members import Member, Role
 from hybrid.ir.graph.nodes import Graph
+from hybrid.onnx.element_types import DTYPES
 from hybrid.onnx.model import Block
 from hybrid.onnx.weights import TensorProto
 
-_FLOAT_TYPES = (1, 10, 11, 16)  # float32, float16, float64 and bfloat16
+_FLOAT_TYPES = {code for code, dtype in DTYPES.items() if dtype.is_floating_point}
 
 
 @dataclass(eq=False)

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from enum import IntEnum
 from typing import Any, NoReturn, TypeAlias, cast
@@ -13,10 +13,7 @@ from hybrid.core.generator import split_key
 from hybrid.core.regions import RegionTrace
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import DTypeError, ShapeError, UnsupportedError
-from hybrid.ir.base.sizes import (
-    Shape,
-    Size,
-)
+from hybrid.ir.base.sizes import Shape, Size
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.nodes import Node, Origin, ancestors
 from hybrid.ir.graph.ports import RANDOM_KEY
@@ -34,7 +31,9 @@ Fixed: TypeAlias = Tensor | Sequence[Any] | int | float
 class NotKnownError(UnsupportedError):
     """An operand that decides a shape depends on the elements of the model's `inputs`."""
 
-    inputs: frozenset[str] = frozenset()
+    def __init__(self, message: str, inputs: Iterable[str] = ()) -> None:
+        super().__init__(message)
+        self.inputs = frozenset(inputs)
 
 
 class Source(IntEnum):
@@ -176,10 +175,10 @@ def refuse_unknown(x: Tensor, what: str = "an axis or a setting") -> NoReturn:
         raise UnsupportedError(f"{what} depends on a dynamic size in a way that is not known at import")
     names = sorted(node.attrs["name"] for node in inputs if node in import_trace().builder.parameters)
     if len(names) < len(inputs):
-        raise UnsupportedError(f"{what} changes from one turn of a loop to the next")
-    error = NotKnownError(f"{what} depends on the values in {', '.join(map(repr, names))}; `values` fixes an input")
-    error.inputs = frozenset(names)
-    raise error
+        raise UnsupportedError(f"{what} changes from one iteration of a loop to the next")
+    raise NotKnownError(
+        f"{what} depends on the values in {', '.join(map(repr, names))}; `values` fixes an input", names
+    )
 
 
 def sizes_of(operand: Fixed) -> Shape:

@@ -17,7 +17,7 @@ from hybrid.ir.base.errors import ArgumentError, FormatError, UnsupportedError
 from hybrid.onnx.declarations import About, Declared, Summary
 from hybrid.onnx.element_types import tensor_type_name, type_name
 from hybrid.onnx.limits import MAX_NESTING
-from hybrid.onnx.weights import Source, TensorProto, may_read, refuse_lfs_pointer
+from hybrid.onnx.weights import ModelFile, TensorProto, may_read, refuse_lfs_pointer
 from hybrid.onnx.wire import Buffer, Message, TruncatedError
 from hybrid.runtime.model_copies import ITSELF, Copy
 
@@ -111,8 +111,8 @@ class Model(NamedTuple):
         while pending:
             if isinstance(each := pending.pop(), Block):
                 pending += [*each.weights.values(), *(x for call in each.calls for x in call.attributes.values())]
-            elif isinstance(each, TensorProto) and each.source.path and each.location:
-                found.add((each.source.path, each.location))
+            elif isinstance(each, TensorProto) and each.file.path and each.location:
+                found.add((each.file.path, each.location))
         return found
 
 
@@ -121,7 +121,7 @@ def opened(path: object) -> Iterator[Model]:
     """The model in a file, in the cache, in bytes or in a ModelProto. Its weights can be read until the block ends."""
     if isinstance(path, Copy):
         contents = path.contents()
-        yield _model(contents[ITSELF], Source(contents[ITSELF], None, contents), path.model)
+        yield _model(contents[ITSELF], ModelFile(contents[ITSELF], None, contents), path.model)
         return
     if getattr(getattr(path, "DESCRIPTOR", None), "name", None) == "ModelProto":
         path = path.SerializeToString()  # type: ignore[attr-defined]
@@ -139,18 +139,18 @@ def in_file(stream: io.BufferedReader, path: str | os.PathLike[str]) -> Iterator
     if os.fstat(stream.fileno()).st_size == 0:
         raise FormatError(f"{path} is not an ONNX model: it is empty")
     with mmap.mmap(stream.fileno(), 0, access=mmap.ACCESS_READ) as buffer:
-        yield _model(buffer, Source(stream, Path(path)), str(path))
+        yield _model(buffer, ModelFile(stream, Path(path)), str(path))
 
 
 def parse_model(content: bytes) -> Model:
-    return _model(content, Source(io.BytesIO(content), None), "the model")
+    return _model(content, ModelFile(io.BytesIO(content), None), "the model")
 
 
 def parse_function(content: bytes) -> Function:
-    return _function(Message(content, slice(0, len(content))), Source(io.BytesIO(content), None))
+    return _function(Message(content, slice(0, len(content))), ModelFile(io.BytesIO(content), None))
 
 
-def _model(buffer: Buffer, source: Source, label: str) -> Model:
+def _model(buffer: Buffer, file: ModelFile, label: str) -> Model:
     refuse_lfs_pointer(bytes(buffer[:64]), label)
     try:
         message = Message(buffer, slice(0, len(buffer)))
@@ -159,13 +159,20 @@ def _model(buffer: Buffer, source: Source, label: str) -> Model:
         if not message.has(8):
             raise TruncatedError("no operator set follows the graph")
         functions = {
-            _qualified(each.text(10), each.text(1), each.text(13)): _function(each, source)
+            _qualified(each.text(10), each.text(1), each.text(13)): _function(each, file)
             for each in message.messages(25)
         }
         graph, metadata = message.message(7), {each.text(1): each.text(2) for each in message.messages(14)}
-        texts = message.text(6), graph.text(2), graph.text(10)
-        about = About(message.text(2), message.text(4), message.integer(5), *texts, metadata)
-        return Model(_graph(graph, source, 0), functions, _opset(message.messages(8)), message.integer(1), about)
+        about = About(
+            producer=message.text(2),
+            domain=message.text(4),
+            version=message.integer(5),
+            description=message.text(6),
+            graph_name=graph.text(2),
+            graph_description=graph.text(10),
+            metadata=metadata,
+        )
+        return Model(_graph(graph, file, 0), functions, _opset(message.messages(8)), message.integer(1), about)
     except FormatError as error:
         truncated = isinstance(error, TruncatedError) and buffer[:1] == _IR_VERSION_KEY
         verdict = "is truncated" if truncated else "is not an ONNX model, or is damaged"
@@ -184,20 +191,20 @@ def _qualified(domain: str, name: str, overload: str) -> str:
     return ".".join(filter(None, (_domain(domain), name))) + (f":{overload}" if overload else "")
 
 
-def _function(message: Message, source: Source) -> Function:
+def _function(message: Message, file: ModelFile) -> Function:
     inputs, outputs = ([Declared(name, "", 0, None) for name in message.texts(number)] for number in (4, 5))
-    body = Block(inputs, outputs, [_call(each, source, 0) for each in message.messages(7)], {})
-    return Function(body, _attributes(message.messages(11), source, 0), _opset(message.messages(9)))
+    body = Block(inputs, outputs, [_call(each, file, 0) for each in message.messages(7)], {})
+    return Function(body, _attributes(message.messages(11), file, 0), _opset(message.messages(9)))
 
 
-def _graph(message: Message, source: Source, depth: int) -> Block:
+def _graph(message: Message, file: ModelFile, depth: int) -> Block:
     if depth > MAX_NESTING:
         raise UnsupportedError(f"subgraphs are nested deeper than the limit of {MAX_NESTING}")
     if message.has(15):
         raise UnsupportedError("sparse initialisers are not supported")
-    weights = [TensorProto(each, source) for each in message.messages(5)]
+    weights = [TensorProto(each, file) for each in message.messages(5)]
     inputs, outputs = ([_declared(each) for each in message.messages(number)] for number in (11, 12))
-    calls = [_call(each, source, depth) for each in message.messages(1)]
+    calls = [_call(each, file, depth) for each in message.messages(1)]
     return Block(inputs, outputs, calls, {weight.name: weight for weight in weights})
 
 
@@ -218,10 +225,10 @@ def _declared(message: Message) -> Declared:
     return Declared(message.text(1), kinds[0], tensor.code(1), sizes if tensor.has(2) else None, spelling)
 
 
-def _call(message: Message, source: Source, depth: int) -> Call:
+def _call(message: Message, file: ModelFile, depth: int) -> Call:
     domain, outputs = _domain(message.text(7)), message.texts(2)
     operator, name = _qualified(domain, message.text(4), message.text(8)), message.text(3) or "".join(outputs[:1])
-    attributes = _attributes(message.messages(5), source, depth)
+    attributes = _attributes(message.messages(5), file, depth)
     return Call(operator, domain, message.texts(1), outputs, attributes, name, _module_path(message, name))
 
 
@@ -233,11 +240,11 @@ def _module_path(message: Message, name: str) -> str:
     return ".".join(name.split("/")[1:-1]) if name.startswith("/") else ""
 
 
-def _attributes(messages: list[Message], source: Source, depth: int) -> dict[str, Any]:
-    return {each.text(1): _attribute(each, source, depth) for each in messages}
+def _attributes(messages: list[Message], file: ModelFile, depth: int) -> dict[str, Any]:
+    return {each.text(1): _attribute(each, file, depth) for each in messages}
 
 
-def _attribute(message: Message, source: Source, depth: int) -> Any:
+def _attribute(message: Message, file: ModelFile, depth: int) -> Any:
     """The value, by `AttributeProto.AttributeType`. The kinds that no supported operator takes give None."""
     if reference := message.text(21):
         return Reference(reference)
@@ -251,9 +258,9 @@ def _attribute(message: Message, source: Source, depth: int) -> Any:
         case 3:
             return message.text(4)
         case 4:
-            return TensorProto(message.message(5), source)
+            return TensorProto(message.message(5), file)
         case 5:
-            return _graph(message.message(6), source, depth + 1)
+            return _graph(message.message(6), file, depth + 1)
         case 6:
             return message.fixed_array(7, "<f4").tolist()
         case 7:

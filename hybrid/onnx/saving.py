@@ -19,10 +19,10 @@ from hybrid.ir.formats import stripped
 from hybrid.ir.graph.builder import rewrite
 from hybrid.ir.graph.nodes import Graph
 from hybrid.ir.graph.state import initial_state, without_state
-from hybrid.onnx import portable
 from hybrid.onnx.element_types import CODES
-from hybrid.onnx.regions import translate
-from hybrid.onnx.writer import Name, Shared, Writer, value_info
+from hybrid.onnx.writing import portable
+from hybrid.onnx.writing.regions import translate
+from hybrid.onnx.writing.writer import Name, Shared, Writer, value_info
 from hybrid.runtime.base.files import replacing
 
 MAX_INLINE_BYTES = 1900 << 20  # of weights in the model's own file, which Protocol Buffers limits to 2 GiB

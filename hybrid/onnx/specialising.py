@@ -16,12 +16,15 @@ from hybrid.ir.graph.state import keeping
 from hybrid.onnx.declarations import Declared, item_name, port_dtype
 from hybrid.onnx.edges import Given, keys_read
 from hybrid.onnx.importer import import_model
+from hybrid.onnx.known import NotKnownError
 from hybrid.onnx.limits import MAX_LIST, check_shape
 from hybrid.onnx.model import Model, opened
 from hybrid.onnx.survey import check_supported
 from hybrid.onnx.weights import TensorProto
 from hybrid.runtime.base.inputs import host_input
 from hybrid.runtime.model_copies import Original
+
+_SETTING_ELEMENTS = 64
 
 
 def imported(
@@ -74,6 +77,19 @@ def specialised(
     types = _input_types(tensors, sizes, spelled)
     given |= {name: [types[item] for item in parts] for name, parts in items.items()}
     return import_model(model, {x.name: given[x.name] if x.name in given else types[x.name] for x in inputs})
+
+
+def is_setting(given: TensorType | Array) -> bool:
+    """Whether an input is a few integers, so that a program for each of its values is worth making."""
+    count = given.numel if isinstance(given, TensorType) else given.size
+    return given.dtype.kind[0] in "biu" and isinstance(count, int) and count <= _SETTING_ELEMENTS
+
+
+def inputs_to_fix(error: UnsupportedError, arrays: Mapping[str, Array]) -> frozenset[str]:
+    """Those whose values might get a model past the error, such as the count of a loop that must be unrolled."""
+    if isinstance(error, NotKnownError):
+        return error.inputs
+    return frozenset(name for name, array in arrays.items() if is_setting(array))
 
 
 def _declared_as(weight: TensorProto) -> Declared:

@@ -3,8 +3,9 @@
 from __future__ import annotations
 
 from collections import Counter
+from contextlib import suppress
 
-from hybrid.ir.base.errors import FormatError, UnsupportedError
+from hybrid.ir.base.errors import Error, FormatError, UnsupportedError
 from hybrid.onnx import standard
 from hybrid.onnx.limits import MAX_NESTING, MAX_NODES
 from hybrid.onnx.model import Block, Call, Model, Reference
@@ -19,6 +20,14 @@ def check_supported(model: Model) -> None:
         raise UnsupportedError(f"the model uses operators that are not supported: {', '.join(listed)}")
     if count > MAX_NODES:
         raise UnsupportedError(f"with its functions inlined, the model is past the limit of {MAX_NODES:,} nodes")
+
+
+def unsupported_in(model: Model) -> Counter[str]:
+    """How many nodes have each problem, as far as the model can be surveyed at all."""
+    survey = _Survey(model)
+    with suppress(Error):
+        survey.count(model.graph, model.opset, ())
+    return survey.unsupported
 
 
 class _Survey:

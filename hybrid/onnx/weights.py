@@ -30,7 +30,7 @@ _STRING_DATA, _DOUBLE_DATA, _UINT64_DATA, _EXTERNAL_DATA, _DATA_LOCATION = 6, 10
 _LOCATIONS = 2  # in the model, or external
 
 
-class Source(NamedTuple):
+class ModelFile(NamedTuple):
     """The model's bytes, and its file if it has one. The cache's copy of a model is views, of its external data too."""
 
     stream: BufferedIOBase | memoryview
@@ -43,7 +43,7 @@ class TensorProto:
     """Its elements are copied, not mapped, so that rewriting the file cannot change a loaded graph."""
 
     message: Message
-    source: Source
+    file: ModelFile
 
     @property
     def name(self) -> str:
@@ -92,7 +92,7 @@ class TensorProto:
             return self._external(dtype, count)
         if self.message.has(_RAW_DATA):
             span = self.message.spans(_RAW_DATA)[-1]
-            return self._read(self.source.stream, span.start, span.stop - span.start, dtype, count)
+            return self._read(self.file.stream, span.start, span.stop - span.start, dtype, count)
         values = self._listed(dtype)
         if len(values) != count:
             raise FormatError(f"tensor {self.name!r} declares {count:,} elements, but holds {len(values):,}")
@@ -123,13 +123,13 @@ class TensorProto:
     def _external(self, dtype: DType, count: int) -> Array:
         entries, location = self._external_entries(), self.location
         subject = f"the external data {location!r} of tensor {self.name!r}"
-        if location in self.source.copies:
+        if location in self.file.copies:
             length = count * dtype.itemsize
-            return self._read(self.source.copies[location], int(entries.get("offset", 0)), length, dtype, count)
-        if self.source.path is None:
+            return self._read(self.file.copies[location], int(entries.get("offset", 0)), length, dtype, count)
+        if self.file.path is None:
             raise FormatError(f"{subject} has no folder to lie in; load the model from its file")
         try:
-            path = _beside(self.source.path, location)
+            path = _beside(self.file.path, location)
             offset, length = int(entries.get("offset", 0)), int(entries.get("length", count * dtype.itemsize))
             if path is not None and path.is_file():
                 with path.open("rb") as stream:

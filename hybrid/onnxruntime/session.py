@@ -1,12 +1,10 @@
-"""`InferenceSession`."""
+"""`InferenceSession`: a model that takes and gives values as ONNX Runtime does."""
 
 from __future__ import annotations
 
 import os
 import threading
-import weakref
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from copy import deepcopy
 from operator import itemgetter
 from pathlib import Path
@@ -20,16 +18,15 @@ from hybrid.onnx.declarations import Declared, Summary, item_name, lengths_name
 from hybrid.onnxruntime import errors
 from hybrid.onnxruntime.descriptions import ModelMetadata, NodeArg, described
 from hybrid.onnxruntime.feeds import checked_feed
+from hybrid.onnxruntime.held_model import HeldModel
 from hybrid.onnxruntime.options import RunOptions, SessionOptions
 from hybrid.onnxruntime.process import CPU, chosen_provider
 from hybrid.onnxruntime.values import IOBinding, OrtValue
 from hybrid.onnxruntime.variants import Variants
 from hybrid.runtime.base.backend import Options
-from hybrid.runtime.base.digests import file_digest, stream_digest
 from hybrid.runtime.base.files import replacing
 from hybrid.runtime.base.oversight import overseen_by
 from hybrid.runtime.kept_programs import Source, source_of
-from hybrid.runtime.model_copies import ITSELF
 
 if TYPE_CHECKING:
     from hybrid.onnx.model import Model
@@ -76,15 +73,18 @@ class InferenceSession:
         provider, settings, source = chosen_provider(providers, provider_options), self._options, None
         if provider == CPU and self._model_path and not (settings._initializers or settings.optimized_model_filepath):
             source = source_of(self._model_path, ("session", [*settings._sizes.items()]))
-        self._open_model = _opener(path_or_bytes, digests := dict[str, bytes]())
+        self._model = HeldModel(path_or_bytes)
         self._build(provider, source)
-        digests.update(source.files.digests if source else {})
+        self._model.digests.update(source.files.digests if source else {})
 
     def _build(self, provider: str, source: Source | None = None) -> None:
         threads = self._options.intra_op_num_threads if self._options.intra_op_num_threads > 0 else None
         options = Options("cpu", threads=threads) if provider == CPU else Options("gpu")
         try:
-            summary, variants, program = (self._found if source and source.note else self._read)(options, source)
+            if source and source.note:
+                summary, variants, program = self._found(options, source)
+            else:
+                summary, variants, program = self._read(options, source)
         except FormatError as error:
             raise errors.InvalidProtobuf(str(error)) from error
         except errors.TRANSLATED as error:
@@ -100,21 +100,24 @@ class InferenceSession:
     def _sized(self, summary: Summary) -> dict[str, Declared]:
         return {each.name: _with_sizes(each, self._options._sizes) for each in summary.inputs}
 
-    def _found(self, options: Options, source: Any) -> tuple[Summary, Variants, Program | None]:
-        variants = Variants(self._open_model, inputs := self._sized(summary := source.note), {}, options)
+    def _found(self, options: Options, source: Source) -> tuple[Summary, Variants, Program | None]:
+        """From the cache, without reading the model."""
+        summary: Summary = source.note
+        inputs = self._sized(summary)
+        variants = Variants(self._model.opened, inputs, {}, options)
         return summary, variants, variants.kept_general(source, [x for x in inputs if x not in summary.initialised])
 
     def _read(self, options: Options, source: Any) -> tuple[Summary, Variants, Program | None]:
         from hybrid.onnx.survey import check_supported
 
         settings = self._options
-        with self._open_model() as model:
+        with self._model.opened() as model:
             try:
                 check_supported(model)
                 if source:
                     source.files.note(model.external_locations())
                 weights = {name: x for name, x in settings._initializers.items() if name in model.graph.weights}
-                variants = Variants(self._open_model, self._sized(model.summary), weights, options)
+                variants = Variants(self._model.opened, self._sized(model.summary), weights, options)
                 program = variants.general(model, source and source._replace(note=model.summary))
             except errors.TRANSLATED as error:
                 raise errors.translated(error) from error
@@ -271,44 +274,6 @@ class InferenceSession:
 
     def enable_fallback(self) -> None:
         """Changes nothing: a provider's failure is always an error."""
-
-
-def _opener(
-    source: str | bytes | os.PathLike[str], digests: Mapping[str, bytes]
-) -> Callable[[], AbstractContextManager[Model]]:
-    """A file stays open, so a later variant finds it even if it is deleted or replaced.
-
-    `digests` are those of its files by location, where they are known. They show a change that keeps the date.
-    """
-    if isinstance(source, bytes):
-        from hybrid.onnx.model import parse_model
-
-        return lambda: nullcontext(parse_model(source))
-    try:
-        stream = (path := Path(source).absolute()).open("rb")
-    except OSError as error:
-        raise errors.NoSuchFile(f"cannot load a model from {source}: {error.strerror}") from error
-
-    def stamp() -> tuple[int, int]:
-        status = os.fstat(stream.fileno())
-        return status.st_size, status.st_mtime_ns
-
-    def digest_now(location: str) -> bytes | None:
-        if location == ITSELF:
-            stream.seek(0)
-            return stream_digest(stream, first[0])
-        return file_digest(str(data)) if (data := path.parent / location).is_file() else None
-
-    def open_model() -> AbstractContextManager[Model]:
-        from hybrid.onnx.model import in_file  # a kept program starts without the parser
-
-        if stamp() != first or any(digest_now(location) != digest for location, digest in digests.items()):
-            raise errors.Fail(f"this call needs another program, but {path} has changed since the session read it")
-        return in_file(stream, path)
-
-    first = stamp()
-    weakref.finalize(open_model, stream.close)
-    return open_model
 
 
 def _with_sizes(declared: Declared, sizes: Mapping[str, int]) -> Declared:

@@ -30,14 +30,26 @@ if TYPE_CHECKING:
 
 _KEPT_PROGRAMS, _KEPT_REFUSALS = 16, 256
 _INTEGERS = {code for code, dtype in DTYPES.items() if not dtype.is_floating_point}
-_GENERAL, _PATTERN, _EXACT = range(3)
+# How a form spells sizes: as declared; with 0 and 1 fixed, and other names for sizes that differ; or all fixed.
+_LEVELS = _GENERAL, _PATTERN, _EXACT = range(3)
+
+
+class _Constant(NamedTuple):
+    """An array that can be hashed."""
+
+    shape: tuple[int, ...]
+    dtype: str
+    content: bytes
+
+    def array(self) -> Array:
+        return np.frombuffer(self.content, self.dtype).reshape(self.shape)
 
 
 class _Form(NamedTuple):
-    """What one program is compiled for. A constant is its shape and its bytes, and an absent optional is None."""
+    """What one program is compiled for. An absent optional is the constant None."""
 
     shapes: tuple[tuple[str, Any], ...]
-    constants: tuple[tuple[str, tuple[tuple[int, ...], str, bytes] | None], ...]
+    constants: tuple[tuple[str, _Constant | None], ...]
 
 
 class Variants:
@@ -93,28 +105,21 @@ class Variants:
         while True:
             deciding = self._deciding
             try:
-                *general, exact = dict.fromkeys(self._form(feed, level, deciding) for level in range(_EXACT + 1))
+                *general, exact = dict.fromkeys(self._form(feed, level, deciding) for level in _LEVELS)
                 for form in general:
                     if form not in self._programs and form not in self._refusals and form is not general[0]:
                         self._check(exact)  # inputs that are simply wrong should not cost a compilation
                     with suppress(ShapeError, _Refused):
-                        return self._call(self._program(form, _Refused), feed)
-                return self._call(self._program(exact, None), feed)
-            except UnsupportedError as error:  # such as a loop that must be unrolled, whose count is an input
-                from hybrid.onnx.edges import is_setting
-                from hybrid.onnx.known import NotKnownError
+                        return _called(self._program(form, _Refused), feed)
+                return _called(self._program(exact), feed)
+            except UnsupportedError as error:
+                from hybrid.onnx.specialising import inputs_to_fix
 
                 arrays = {name: x for name, x in feed.items() if isinstance(x, np.ndarray) and x.dtype != object}
-                wanted = (
-                    error.inputs if isinstance(error, NotKnownError) else {n for n in arrays if is_setting(arrays[n])}
-                )
+                wanted = inputs_to_fix(error, arrays)
                 if not wanted <= arrays.keys() or wanted <= deciding:
                     raise
                 self._deciding = deciding | wanted
-
-    def _call(self, program: Program, feed: Mapping[str, Any]) -> tuple[Program, Any]:
-        ports = dict(_by_port(feed, program))
-        return program, program(*(ports[port.name] for port in program.inputs))
 
     def _form(self, feed: Mapping[str, Any], level: int, deciding: frozenset[str]) -> _Form:
         shapes: list[tuple[str, Any]] = []
@@ -141,7 +146,7 @@ class Variants:
             elif isinstance(value, list):
                 shapes.append((name, tuple(spelled(item_name(name, n), x, None) for n, x in enumerate(value))))
             elif name in deciding:
-                constants.append((name, (value.shape, value.dtype.name, value.tobytes())))
+                constants.append((name, _Constant(value.shape, value.dtype.name, value.tobytes())))
             else:
                 shapes.append((name, spelled(name, value, _declared_shape(declared))))
         return _Form(tuple(shapes), tuple(constants))
@@ -149,7 +154,7 @@ class Variants:
     def _graph(self, model: Model, form: _Form) -> Graph:
         from hybrid.onnx.specialising import specialised
 
-        values = {name: x and np.frombuffer(x[2], x[1]).reshape(x[0]) for name, x in form.constants}
+        values = {name: None if x is None else x.array() for name, x in form.constants}
         shapes = dict(form.shapes)
         weights = {name: x for name, x in self._weights.items() if name not in shapes}
         return specialised(model, {}, shapes, {**weights, **values})
@@ -158,7 +163,7 @@ class Variants:
         with self._lock, self._open_model() as model:
             self._graph(model, form)
 
-    def _program(self, form: _Form, refusal: type[Exception] | None) -> Program:
+    def _program(self, form: _Form, refusal: type[Exception] | None = None) -> Program:
         """If the model cannot be compiled for the form, the error is its own, or else a `refusal`."""
         with self._lock:
             if form not in self._programs and form not in self._refusals:
@@ -195,6 +200,11 @@ def _declared_shape(declared: Declared) -> tuple[int | str, ...] | None:
     if declared.shape is None:
         return None
     return tuple(f"{declared.name}_{axis}" if size is None else size for axis, size in enumerate(declared.sizes))
+
+
+def _called(program: Program, feed: Mapping[str, Any]) -> tuple[Program, Any]:
+    ports = dict(_by_port(feed, program))
+    return program, program(*(ports[port.name] for port in program.inputs))
 
 
 def _by_port(feed: Mapping[str, Any], program: Program) -> Iterator[tuple[str, Any]]:

@@ -6,7 +6,10 @@ import onnxruntime
 from onnx import numpy_helper, parser
 
 import hybrid as hy
+from hybrid.ir.graph.interpreter import interpret
 from hybrid.ir.graph.verify import verify
+
+LOCAL = '<domain: "local", opset_import: ["": 21, "local": 1]>'
 
 
 def model_from(text, opset=21, **weights):
@@ -32,6 +35,10 @@ def compiled(graph):
     """A function from a mapping of inputs to the list of outputs."""
     program = hy.compile(graph)
     return lambda feed: list(y) if isinstance(y := program(**feed), tuple) else [y]
+
+
+def interpreted(graph):
+    return lambda feed: interpret(graph, [feed[port.name] for port in graph.inputs])
 
 
 def onnx_runtime(model):
@@ -64,3 +71,15 @@ def assert_close(actual, expected, share=1e-5):
             ours, theirs = ours.astype(np.float64), theirs.astype(np.float64)
             largest = np.abs(theirs[np.isfinite(theirs)]).max(initial=0)
             np.testing.assert_allclose(ours, theirs, rtol=0, atol=share * largest)
+
+
+def agree(model, folder, feeds, run=compiled, share=1e-5):
+    """The loaded graph, its saved file in ONNX Runtime, and that file loaded again all give the model's results."""
+    graph, path = loaded(model, folder), folder / "saved.onnx"
+    hy.onnx.save(graph, path)
+    onnx.checker.check_model(path, full_check=True)
+    theirs, ways = onnx_runtime(model), [run(graph), onnx_runtime(path), interpreted(hy.onnx.load(path))]
+    for feed in feeds(graph):
+        for way in ways:
+            assert_close(way(feed), theirs(feed), share)
+    return graph

@@ -3,32 +3,23 @@
 import itertools
 
 import numpy as np
-import onnx
 import pytest
 
 import hybrid as hy
-from hybrid.ir.graph.interpreter import interpret
-from tests.onnx_.support import assert_close, compiled, loaded, model_from, onnx_runtime, random_feed
+from tests.onnx_.support import (
+    agree,
+    assert_close,
+    compiled,
+    interpreted,
+    loaded,
+    model_from,
+    onnx_runtime,
+    random_feed,
+)
 
 CONSTANTS = {"zero": np.int64(0), "one": np.int64(1), "three": np.int64(3), "true": np.True_, "axes": [0], "last": [-1]}
 LENGTH = "s = Shape(x)\n n = Gather(s, zero)\n"
 NEGATIVE = "m = ReduceSum<keepdims = 0>(x)\n f = CastLike(zero, m)\n c = Less(m, f)"
-
-
-def interpreted(graph):
-    return lambda feed: interpret(graph, [feed[port.name] for port in graph.inputs])
-
-
-def agree(model, folder, feeds, run=compiled, share=1e-5):
-    """The loaded graph, its saved file in ONNX Runtime, and that file loaded again all give the model's results."""
-    graph, path = loaded(model, folder), folder / "saved.onnx"
-    hy.onnx.save(graph, path)
-    onnx.checker.check_model(path, full_check=True)
-    theirs, ways = onnx_runtime(model), [run(graph), onnx_runtime(path), interpreted(hy.onnx.load(path))]
-    for feed in feeds(graph):
-        for way in ways:
-            assert_close(way(feed), theirs(feed), share)
-    return graph
 
 
 def check(text, folder, lengths=(1, 2, 5), given=({},), run=compiled, **weights):
@@ -51,10 +42,8 @@ def if_text(condition, then, otherwise, after="y = Identity(v)"):
 
 
 def test_if_on_a_constant_or_a_fixed_size_keeps_one_branch(tmp_path):
-    assert ops(check(if_text("c = Less(one, zero)", "r = Exp(x)", "r = Transpose(x)"), tmp_path)) == [
-        "input",
-        "permute",
-    ]
+    text = if_text("c = Less(one, zero)", "r = Exp(x)", "r = Transpose(x)")
+    assert ops(check(text, tmp_path)) == ["input", "permute"]
     text = if_text("w = Gather(s, one)\n c = Equal(w, three)", "r = Exp(x)", "r = Squeeze(x, axes)")
     assert ops(check(text, tmp_path)) == ["input", "exp"]
 
@@ -251,8 +240,8 @@ FROM_DATA = {
     "compress": ("c = Cast<to = 9>(k)\n y = Compress<axis = 1>(x, c)", [[0, 1, 1], [0, 0, 0]]),
     **{
         f"unique {options}": (
-            f"r = Sign(x)\n y, a, b, c = Unique<{options}>(r)".replace("y,", "u,")
-            + "\n v = Cast<to = 7>(u)\n w = Reshape(v, last)\n y = Concat<axis = 0>(w, a, b, c)",
+            f"r = Sign(x)\n u, a, b, c = Unique<{options}>(r)"
+            "\n v = Cast<to = 7>(u)\n w = Reshape(v, last)\n y = Concat<axis = 0>(w, a, b, c)",
             [[0]],
         )
         for options in ("sorted = 0", "axis = 0", "axis = 1, sorted = 0")

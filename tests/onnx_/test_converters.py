@@ -1,7 +1,6 @@
 """What skl2onnx and onnxmltools write, through the drop-in and beside ONNX Runtime."""
 
 import json
-import warnings
 
 import numpy as np
 import onnxruntime
@@ -112,8 +111,7 @@ def test_columns_of_strings_through_the_command_line(tmp_path, capsys):
     columns = make_column_transformer((OneHotEncoder(handle_unknown="ignore"), [0]), (ordinal, [1]))
     pipeline = make_pipeline(columns, RandomForestClassifier(9, random_state=0))
     pipeline.fit(x, np.where(x[:, 0] == x[:, 1], "same", "other"))
-    with warnings.catch_warnings(action="ignore"):
-        model = convert_sklearn(pipeline, initial_types=[("X", StringTensorType([None, 2]))])
+    model = convert_sklearn(pipeline, initial_types=[("X", StringTensorType([None, 2]))])
     x[0] = "pink"
     check(model, {"X": x})
     (tmp_path / "m.onnx").write_bytes(model.SerializeToString())

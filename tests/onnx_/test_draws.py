@@ -23,17 +23,11 @@ def test_distributions(tmp_path):
         f = Multinomial<sample_size = 20000>(logits)
         g, kept = Dropout(p, ratio, training)
     }"""
-    program = hy.compile(loaded(model_from(text, 22, ratio=np.float32(0.25)), tmp_path))
+    program = hy.compile(loaded(model_from(text, 22, ratio=np.float32(0.25)), tmp_path, seed=0))
     chances = np.float32([[0.1, 0.2, 0.7], [0.5, 1e-30, 0.5]])
     *floats, flags, picks, dropped, kept = program(X, X + 0.3, np.log(chances) + 99, True)
-    assert [each.dtype.name for each in (*floats, flags, picks)] == [
-        "float64",
-        "float32",
-        "float32",
-        "float16",
-        "bool",
-        "int32",
-    ]
+    dtypes = [each.dtype.name for each in (*floats, flags, picks)]
+    assert dtypes == ["float64", "float32", "float32", "float16", "bool", "int32"]
     moments = [(each.mean(dtype=float), each.std(dtype=float)) for each in floats]
     np.testing.assert_allclose(moments, [(3, 2), (0, 1), (1, 4 / 12**0.5), (0.5, 12**-0.5)], atol=0.06)
     assert np.abs(np.corrcoef([each.ravel() for each in floats]) - np.eye(4)).max() < 0.03
@@ -76,7 +70,7 @@ def test_each_turn_of_a_loop_draws_anew(turns, tmp_path):
             }>
         }>
     }"""
-    program = hy.compile(loaded(model_from(text, inner_turns=np.int64(40)), tmp_path, **turns))
+    program = hy.compile(loaded(model_from(text, inner_turns=np.int64(40)), tmp_path, seed=0, **turns))
     results = np.stack([program(*([] if turns else [3]), flag) for flag in (True, True, False)])
     assert len(set(results.flat)) == results.size == 720
 

@@ -5,8 +5,7 @@ import onnx
 import pytest
 import torch
 
-from tests.onnx_.support import onnx_runtime
-from tests.onnx_.test_control_flow import agree
+from tests.onnx_.support import agree, onnx_runtime
 
 pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore")]
 

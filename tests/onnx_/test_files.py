@@ -14,10 +14,9 @@ import hybrid as hy
 from hybrid.ir.graph.interpreter import interpret
 from hybrid.onnx import importer
 from hybrid.onnx.element_types import CODES
-from tests.onnx_.support import assert_close, loaded, model_from, written
+from tests.onnx_.support import LOCAL, assert_close, loaded, model_from, written
 
 WEIGHT = np.arange(600, dtype=np.float32).reshape(20, 30)
-LOCAL = '<domain: "local", opset_import: ["": 21, "local": 1]>'
 
 
 def linear():

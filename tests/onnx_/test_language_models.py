@@ -1,8 +1,5 @@
 """Optimised and quantised language models, against ONNX Runtime on the same file."""
 
-import os
-from pathlib import Path
-
 import numpy as np
 import pytest
 
@@ -12,11 +9,6 @@ from tests.onnx_.support import assert_close, compiled, onnx_runtime
 from tests.onnx_.test_models import texts
 
 pytestmark = pytest.mark.slow
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    return Path(os.environ.get("HYBRID_MODELS") or tmp_path_factory.mktemp("models"))
 
 
 @pytest.mark.parametrize(("form", "share"), [("optimised", 1e-4), ("q4", 1e-4), ("bnb4", 1e-4), ("q4-int8", 0.03)])

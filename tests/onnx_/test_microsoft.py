@@ -6,10 +6,9 @@ import pytest
 from onnx import helper, numpy_helper
 
 import hybrid as hy
-from hybrid.ir.graph.interpreter import interpret
 from hybrid.ir.passes.lowering import lower
 from hybrid.onnx.operators import OPERATORS
-from tests.onnx_.support import assert_close, compiled, loaded, onnx_runtime
+from tests.onnx_.support import assert_close, compiled, interpreted, loaded, onnx_runtime
 
 rng = np.random.default_rng(0)
 B, S, P, T = 2, 5, 3, 8  # a batch, new positions, past ones, and both
@@ -293,13 +292,9 @@ case(
 )
 
 
-def interpreted(graph, feed):
-    return interpret(graph, list(feed.values()))
-
-
 def check(name, operands, outputs, attributes, share, folder, run):
     model, feed = model_of(name, operands, outputs, attributes)
-    for ours, theirs in zip(run(loaded(model, folder), feed), onnx_runtime(model)(feed), strict=True):
+    for ours, theirs in zip(run(loaded(model, folder))(feed), onnx_runtime(model)(feed), strict=True):
         if name.startswith("Q") and theirs.dtype.itemsize == 1:  # a tie may round either way
             assert (ours.dtype, ours.shape) == (theirs.dtype, theirs.shape)
             assert np.abs(ours.astype(int) - theirs).max() <= 1 and (ours != theirs).mean() < 0.02
@@ -307,15 +302,10 @@ def check(name, operands, outputs, attributes, share, folder, run):
             assert_close([ours], [theirs], share)
 
 
+@pytest.mark.parametrize("run", [interpreted, pytest.param(compiled, marks=pytest.mark.slow)])
 @pytest.mark.parametrize(("name", "operands", "outputs", "attributes", "share"), CASES)
-def test_interpreted(name, operands, outputs, attributes, share, tmp_path):
-    check(name, operands, outputs, attributes, share, tmp_path, interpreted)
-
-
-@pytest.mark.slow
-@pytest.mark.parametrize(("name", "operands", "outputs", "attributes", "share"), CASES)
-def test_compiled(name, operands, outputs, attributes, share, tmp_path):
-    check(name, operands, outputs, attributes, share, tmp_path, lambda graph, feed: compiled(graph)(feed))
+def test_node(name, operands, outputs, attributes, share, run, tmp_path):
+    check(name, operands, outputs, attributes, share, tmp_path, run)
 
 
 def test_each_operator_has_a_case():
@@ -365,7 +355,7 @@ def test_packed_heads_are_like_separate_ones(tmp_path):
     expected = onnx_runtime(model)(feed)
     for operands in ([Given(packed, "bs"), None], [q, Given(packed[:, :, :, 1:], "bs")]):
         model, feed = model_of("MultiHeadAttention", [*operands, None, bias], 1, {"num_heads": 4})
-        assert_close(interpret(loaded(model, tmp_path), list(feed.values())), expected)
+        assert_close(interpreted(loaded(model, tmp_path))(feed), expected)
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""The domain ai.onnx.ml against ONNX Runtime: made-up nodes, and then what the converters write."""
+"""The domain ai.onnx.ml against ONNX Runtime, on made-up nodes."""
 
 import itertools
 import json

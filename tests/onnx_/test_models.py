@@ -1,10 +1,6 @@
-"""Whole models, compiled once each, against ONNX Runtime at several sizes.
-
-The exported benchmark models are kept in the folder that HYBRID_MODELS names, or else in a temporary one.
-"""
+"""Whole models, compiled once each, against ONNX Runtime at several sizes."""
 
 import math
-import os
 import runpy
 from pathlib import Path
 
@@ -22,11 +18,6 @@ pytestmark = pytest.mark.slow
 SHARE = 1e-4
 LIGHT = Path(onnx.__file__).parent / "backend/test/data/light"
 MINILM = "Xenova/all-MiniLM-L6-v2"
-
-
-@pytest.fixture(scope="module")
-def models(tmp_path_factory):
-    return Path(os.environ.get("HYBRID_MODELS") or tmp_path_factory.mktemp("models"))
 
 
 def check(path, feeds, share=SHARE):

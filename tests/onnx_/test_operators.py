@@ -18,6 +18,11 @@ from tests.onnx_.support import assert_close, compiled, loaded, model_from, onnx
 RNG = np.random.default_rng(0)
 
 
+@pytest.fixture(autouse=True)
+def same_numbers_in_any_order():
+    RNG.bit_generator.state = np.random.default_rng(1).bit_generator.state
+
+
 def normal(*shape):
     return RNG.standard_normal(shape, np.float32)
 
@@ -322,7 +327,7 @@ def test_every_attribute_of_every_version_is_taken_with_the_standard_s_default(n
     assert schemas
     for schema in schemas.values():
         for key, attribute in schema.attributes.items():
-            if name == "Constant" and key in ("sparse_value", "value_string", "value_strings"):
+            if (name, key) == ("Constant", "sparse_value"):
                 continue
             ours = parameters[key].default
             if attribute.default_value.type and ours not in (None, inspect.Parameter.empty):  # None: by the opset

@@ -16,7 +16,7 @@ from hybrid.ir.graph.interpreter import interpret
 from hybrid.ir.ops.primitives import OPERATIONS, PRIMITIVES
 from hybrid.nn import functional as F
 from hybrid.onnx import saving
-from hybrid.onnx.translations import TRANSLATIONS
+from hybrid.onnx.writing.translations import TRANSLATIONS
 from hybrid.ops import padding, spatial
 from hybrid.ops.control import scan
 from tests.onnx_.support import assert_close, loaded, model_from, onnx_runtime, random_feed

@@ -7,10 +7,9 @@ import pytest
 from onnx import helper
 
 import hybrid as hy
-from tests.onnx_.support import assert_close, compiled, loaded, model_from, onnx_runtime, random_feed, written
+from tests.onnx_.support import LOCAL, assert_close, compiled, loaded, model_from, onnx_runtime, random_feed, written
 
 CONSTANTS = {"zero": np.int64(0), "one": np.int64(1), "three": np.int64(3), "true": np.True_, "axes": [0]}
-LOCAL = '<domain: "local", opset_import: ["": 21, "local": 1]>'
 
 
 def check(text, folder, lengths=(1, 2, 5), **weights):

@@ -130,14 +130,14 @@ def test_a_file_that_changes_between_loading_and_compiling_is_not_kept(tmp_path)
 def test_a_session_never_compiles_a_later_program_from_other_weights(way, tmp_path):
     dates = (path := write(way, 2, tmp_path)).stat()
     sessions = [hy.onnxruntime.InferenceSession(tmp_path / "m.onnx") for _ in range(2)]
-    with sessions[1]._open_model() as unchanged:
+    with sessions[1]._model.opened() as unchanged:
         assert unchanged.about.producer == sessions[1].get_modelmeta().producer_name == "test"
     write(way, 3, tmp_path)
     os.utime(path, ns=(dates.st_atime_ns, dates.st_mtime_ns))
     for session in sessions:
         assert session.run(None, {"x": X})[0][0, 0] == 12
         with pytest.raises(hy.onnxruntime.Fail, match="has changed since"):
-            session._open_model()
+            session._model.opened()
 
 
 def test_a_late_graph_is_a_graph(tmp_path):

@@ -36,6 +36,13 @@ def joined_heads(x: Tensor) -> Tensor:
     return view(x.transpose(1, 2), batch, length, heads * size)
 
 
+def both_or_neither(key: Tensor | None, value: Tensor | None) -> list[Tensor]:
+    given = [x for x in (key, value) if x is not None]
+    if len(given) == 1:
+        raise FormatError("expected both keys and values, or neither")
+    return given
+
+
 @operator("Attention", widened=True)
 def attention(
     query: Tensor,
@@ -59,13 +66,11 @@ def attention(
 ) -> tuple[Tensor, ...]:
     """The softmax runs in float32 at least, whatever `softmax_precision` asks for."""
     one_of("qk_matmul_output_mode", qk_matmul_output_mode, 0, 1, 2, 3)
-    if (past_key is None) != (past_value is None):
-        raise FormatError("expected both past_key and past_value, or neither")
     q, k, v = split_heads(query, q_num_heads), split_heads(key, kv_num_heads), split_heads(value, kv_num_heads)
     _, heads, queries, size = shape_of(q)
     offset: Size | Tensor = 0
-    if past_key is not None and past_value is not None:
-        k, v, offset = concat(past_key, k, axis=2), concat(past_value, v, axis=2), shape_of(past_key)[2]
+    if past := both_or_neither(past_key, past_value):
+        k, v, offset = concat(past[0], k, axis=2), concat(past[1], v, axis=2), shape_of(past[0])[2]
     present, (_, shared_heads, keys, _) = (k, v), shape_of(k)
     if heads != shared_heads:
         sharing = heads // shared_heads

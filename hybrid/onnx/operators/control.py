@@ -17,10 +17,11 @@ from hybrid.ir.graph.ports import dims_in
 from hybrid.ir.ops.control import SIZE_LIMIT
 from hybrid.onnx.known import formula_of, import_trace, refuse_unknown, shape_of, small_constant
 from hybrid.onnx.operators.creation import vector
-from hybrid.onnx.operators.registry import Growing, Joined, Stacked, Subgraph, Value, operator
+from hybrid.onnx.operators.registry import operator
 from hybrid.onnx.operators.sequences import extended, joined
 from hybrid.onnx.operators.shapes import concat
 from hybrid.onnx.run_time_sizes import Unknown, as_scalar, entry_of
+from hybrid.onnx.values import Growing, Joined, Stacked, Subgraph, Value
 from hybrid.ops import control
 from hybrid.ops.promotion import converted
 from hybrid.ops.selection import size_of

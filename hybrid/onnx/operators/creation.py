@@ -13,9 +13,9 @@ from hybrid.ir.base.errors import FormatError, ShapeError, UnsupportedError
 from hybrid.ir.base.sizes import Shape, Size, ceildiv, maximum
 from hybrid.onnx.element_types import dtype_of
 from hybrid.onnx.known import float_of, shape_of, small_constant
-from hybrid.onnx.labels import strings
-from hybrid.onnx.operators.registry import Value, operator
+from hybrid.onnx.operators.registry import operator
 from hybrid.onnx.run_time_sizes import Counts, Unknown, as_scalar, counts_of, entry_of
+from hybrid.onnx.values import Value, strings
 from hybrid.ops.indexing import positions
 from hybrid.ops.promotion import converted
 from hybrid.ops.selection import size_of

@@ -63,9 +63,8 @@ def random_uniform_like(x: Tensor, *, dtype: int | None = None, **options: float
 @operator("Bernoulli")
 def bernoulli(chance: Tensor, *, dtype: int | None = None, seed: float | None = None) -> Tensor:
     _note(seed)
-    return converted(
-        sampling.bernoulli(converted(chance, float32) if chance.dtype.is_half else chance), _type(dtype, chance)
-    )
+    flags = sampling.bernoulli(converted(chance, float32) if chance.dtype.is_half else chance)
+    return converted(flags, _type(dtype, chance))
 
 
 @operator("Multinomial", widened=True, limits="a fixed number of classes")

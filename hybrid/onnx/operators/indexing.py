@@ -9,12 +9,7 @@ from hybrid.ir.base.dtypes import bool_, float64, int64
 from hybrid.ir.base.errors import OutOfRangeError, ShapeError
 from hybrid.ir.base.sizes import Size, Sym, nonnegative, product
 from hybrid.ir.base.types import replaced, require_at_least, require_equal
-from hybrid.onnx.known import (
-    fixed_size,
-    formula_of,
-    shape_of,
-    small_constant,
-)
+from hybrid.onnx.known import fixed_size, formula_of, shape_of, small_constant
 from hybrid.onnx.operators.registry import chosen, operator
 from hybrid.onnx.run_time_sizes import Counts, as_count, entry_of
 from hybrid.ops import indexing

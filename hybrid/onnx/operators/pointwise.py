@@ -11,7 +11,8 @@ from hybrid.ir.base.dtypes import DType, bool_, float64, int64
 from hybrid.onnx.element_types import dtype_of
 from hybrid.onnx.half_precision import explicitly_converted, rounded, unrounded
 from hybrid.onnx.known import Source, import_trace, small_constant
-from hybrid.onnx.operators.registry import Value, chosen, one_of, operator
+from hybrid.onnx.operators.registry import chosen, one_of, operator
+from hybrid.onnx.values import Value
 from hybrid.ops import activations, transcendental, trigonometry
 from hybrid.ops import pointwise as ops
 from hybrid.ops.promotion import converted

@@ -13,6 +13,7 @@ from hybrid.ops.promotion import converted
 from hybrid.tensors import Tensor
 
 operator("MatMul", widened=True)(lambda a, b: products.matmul(a, b))
+operator("Det", widened=True)(sequential.det)
 
 
 @operator("Einsum", widened=True)
@@ -42,6 +43,3 @@ def gemm(
 
 def _scaled(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else (converted(x, float64) if x.dtype.is_integer else x) * factor
-
-
-operator("Det", widened=True)(sequential.det)

@@ -11,8 +11,9 @@ from hybrid.ir.base.types import replaced
 from hybrid.onnx.element_types import dtype_of
 from hybrid.onnx.known import shape_of
 from hybrid.onnx.operators.normalization import per_channel
-from hybrid.onnx.operators.registry import Narrow, operator
+from hybrid.onnx.operators.registry import operator
 from hybrid.onnx.operators.spatial import conv
+from hybrid.onnx.values import Narrow
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
 from hybrid.ops.shapes import axis_of, repeated, strided, view

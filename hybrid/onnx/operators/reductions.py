@@ -113,7 +113,7 @@ def _hardmax(x: Tensor, axis: int) -> Tensor:
     return converted(positions(shape_of(x), axis) == reductions.argmax(x, axis, True), x.dtype)
 
 
-operator("Softmax")(_over_rows(reductions.softmax))
+softmax = operator("Softmax")(_over_rows(reductions.softmax))
 operator("LogSoftmax", widened=True)(_over_rows(_log_softmax))
 operator("Hardmax")(_over_rows(_hardmax))
 
@@ -139,5 +139,4 @@ def top_k(x: Tensor, k: Counts, *, axis: int = -1, largest: int = 1, sorted: int
     """Always sorted, which satisfies either value of `sorted`."""
     count = as_count(entry_of(k))
     require_at_least(count, 0, lambda: f"k cannot be negative, got {count}")
-    values, indices = reductions.topk(x, count, axis, bool(largest))
-    return values, indices
+    return reductions.topk(x, count, axis, bool(largest))

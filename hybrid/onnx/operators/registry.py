@@ -7,65 +7,21 @@ outputs the node has. It returns one value, or a tuple of them.
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Protocol, TypeAlias, TypeVar
+from inspect import Parameter, signature
+from typing import Any, TypeVar
 
 from hybrid.ir.base.dtypes import float32
 from hybrid.ir.base.errors import FormatError, UnsupportedError
 from hybrid.onnx.half_precision import unrounded
-from hybrid.onnx.labels import Maps, Strings
+from hybrid.onnx.values import Value
 from hybrid.ops.promotion import converted
 from hybrid.tensors import Tensor
 
-
-@dataclass(frozen=True)
-class Narrow:
-    """Integers of 2 or 4 bits, each held in a byte. They can be dequantised, and no more."""
-
-    tensor: Tensor
-
-
-@dataclass(frozen=True)
-class Stacked:
-    """A sequence whose length is dynamic, along the first axis of one tensor."""
-
-    rows: Tensor
-
-
-@dataclass(frozen=True)
-class Joined:
-    """A sequence whose length is dynamic, of tensors that may differ in their first size, end to end."""
-
-    whole: Tensor
-    lengths: Tensor
-
-
-@dataclass(frozen=True)
-class Growing:
-    """A sequence that a loop carries, as one turn sees it: all that it can do is to append."""
-
-    start: object
-    added: tuple[Tensor, ...] = ()
-
-    def appended_in(self, later: object) -> tuple[Tensor, ...]:
-        if not isinstance(later, Growing) or later.start is not self.start:
-            raise UnsupportedError(ONLY_APPENDS)
-        return later.added
-
-
-ONLY_APPENDS = "a loop that is not unrolled can only append to a sequence that it carries"
-
-# A sequence of fixed length is a list, unpacked at import. None is an absent input, or an optional without a value.
-Value: TypeAlias = Tensor | list[Tensor] | Stacked | Joined | Growing | Narrow | Strings | Maps | None
 Build = TypeVar("Build", bound=Callable[..., Any])
 Choice = TypeVar("Choice")
-
-
-class Subgraph(Protocol):
-    def __call__(self, *inputs: Value) -> list[Value]: ...
 
 
 @dataclass(frozen=True)
@@ -78,9 +34,9 @@ class Operator:
     only: Mapping[str, Any]  # attributes that are supported with just this value, so `build` does not take them
 
     @cached_property
-    def parameters(self) -> dict[str, inspect.Parameter]:
-        passed_on = inspect.signature(self.options_of).parameters.values() if self.options_of else ()
-        own = inspect.signature(self.build).parameters.values()
+    def parameters(self) -> dict[str, Parameter]:
+        passed_on = signature(self.options_of).parameters.values() if self.options_of else ()
+        own = signature(self.build).parameters.values()
         options = (each for each in passed_on if each.kind is each.KEYWORD_ONLY)
         return {each.name: each for each in (*own, *options) if each.kind is not each.VAR_KEYWORD}
 
@@ -95,9 +51,7 @@ class Operator:
     @cached_property
     def most_inputs(self) -> int | None:
         kinds = [each.kind for each in self.parameters.values()]
-        return (
-            None if inspect.Parameter.VAR_POSITIONAL in kinds else kinds.count(inspect.Parameter.POSITIONAL_OR_KEYWORD)
-        )
+        return None if Parameter.VAR_POSITIONAL in kinds else kinds.count(Parameter.POSITIONAL_OR_KEYWORD)
 
     def __call__(self, inputs: Sequence[Value], attributes: Mapping[str, Any], **context: int) -> list[Value]:
         if refused := self.refused(attributes):

@@ -13,9 +13,10 @@ from hybrid.onnx.known import Fixed, fixed_size, integer_of, one_size_of, shape_
 from hybrid.onnx.limits import MAX_LIST
 from hybrid.onnx.operators.creation import vector
 from hybrid.onnx.operators.indexing import gather
-from hybrid.onnx.operators.registry import ONLY_APPENDS, Growing, Joined, Stacked, Value, operator
+from hybrid.onnx.operators.registry import operator
 from hybrid.onnx.operators.shapes import concat, sections
 from hybrid.onnx.run_time_sizes import counts_of
+from hybrid.onnx.values import ONLY_APPENDS, Growing, Joined, Stacked, Value
 from hybrid.ops.shapes import axis_of, movedim, stack, view
 from hybrid.tensors import Tensor
 

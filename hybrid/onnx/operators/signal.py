@@ -68,14 +68,8 @@ def stft(
     x: Tensor, frame_step: Fixed, window: Tensor | None = None, frame_length: Fixed | None = None, *, onesided: int = 1
 ) -> Tensor:
     x = x.unsqueeze(-1) if x.ndim == 2 else x  # PyTorch leaves out the last axis of a real signal
-    size = (
-        one_size_of(frame_length)
-        if frame_length is not None
-        else shape_of(x)[1]
-        if window is None
-        else shape_of(window)[0]
-    )
-    length = fixed_size(size, "a frame's length")
+    default = shape_of(x)[1] if window is None else shape_of(window)[0]
+    length = fixed_size(default if frame_length is None else one_size_of(frame_length), "a frame's length")
     frames = spatial.patches(x, 1, [length], [integer_of(frame_step)], [1])
     return _transformed((frames if window is None else frames * window).mT, length, False, bool(onesided))
 

@@ -195,7 +195,11 @@ def lp_pool(
     return spatial.lp_pool(x, kernel_shape, *moves, _rounds_up(ceil_mode, auto_pad), p)
 
 
-operator("GlobalAveragePool", widened=True)(lambda x: mean(x, tuple(range(2, x.ndim))))
+@operator("GlobalAveragePool", widened=True)
+def global_average_pool(x: Tensor) -> Tensor:
+    return mean(x, tuple(range(2, x.ndim)))
+
+
 operator("GlobalMaxPool")(lambda x: apply("max", x, axes=tuple(range(2, x.ndim))))
 
 

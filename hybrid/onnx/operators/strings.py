@@ -7,8 +7,8 @@ from typing import Any
 
 from hybrid.ir.base.errors import DTypeError, UnsupportedError
 from hybrid.onnx.element_types import STRING
-from hybrid.onnx.labels import Strings, plain
-from hybrid.onnx.operators.registry import OPERATORS, Value
+from hybrid.onnx.operators.registry import OPERATORS
+from hybrid.onnx.values import Strings, Value, plain
 
 _FIRST, _ALL = slice(1), slice(None)
 _MOVERS = "Identity Reshape Flatten Squeeze Unsqueeze Transpose Slice Split Expand Tile Compress"

@@ -11,7 +11,7 @@ from hybrid.ir.base.errors import FormatError, ShapeError, UnsupportedError
 from hybrid.ir.base.sizes import Size, maximum
 from hybrid.ir.base.types import require_at_least, require_equal
 from hybrid.onnx.known import fixed_size, shape_of
-from hybrid.onnx.operators.attention import joined_heads, rotary_embedding, split_heads
+from hybrid.onnx.operators.attention import both_or_neither, joined_heads, rotary_embedding, split_heads
 from hybrid.onnx.operators.microsoft.quantized import matmul_integer_to_float
 from hybrid.onnx.operators.registry import one_of, operator
 from hybrid.onnx.operators.shapes import concat, sections
@@ -170,14 +170,7 @@ def multi_head_attention(
         widths = [shape_of(x)[2] if x.ndim == 3 else shape_of(x)[1] * shape_of(x)[3] for x in parts]
         parts = [x + own if x.ndim == 3 else x for x, own in zip(parts, sections(bias, 0, widths), strict=True)]
     heads = [split_heads(x, num_heads) for x in parts]
-    return _attended(heads, _both(past_key, past_value), mask, attention_bias, **options)
-
-
-def _both(key: Tensor | None, value: Tensor | None) -> list[Tensor]:
-    given = [x for x in (key, value) if x is not None]
-    if len(given) == 1:
-        raise FormatError("expected both keys and values, or neither")
-    return given
+    return _attended(heads, both_or_neither(past_key, past_value), mask, attention_bias, **options)
 
 
 def _places(position_ids: Tensor, length: Size) -> Tensor:
@@ -262,12 +255,12 @@ def group_query_attention(
     one_of("qk_output", qk_output, 0, 1, 2)
     if kv_num_heads < 1 or num_heads % kv_num_heads:
         raise ShapeError(f"{num_heads} heads cannot share {kv_num_heads} equally")
-    if given := _both(key, value):
+    if given := both_or_neither(key, value):
         q, k, v = split_heads(query, num_heads), *(split_heads(x, kv_num_heads) for x in given)
     else:
         q, k, v = sections(split_heads(query, num_heads + 2 * kv_num_heads), 1, [num_heads, *[kv_num_heads] * 2])
     (batch, _, queries, _), (total,), group = shape_of(q), counts_of(total_length), num_heads // kv_num_heads
-    held = shape_of(past[0])[2] if (past := _both(past_key, past_value)) else 0
+    held = shape_of(past[0])[2] if (past := both_or_neither(past_key, past_value)) else 0
     require_at_least(total, queries, lambda: f"a total length of {total} leaves no room for {queries} new positions")
     ends = as_index(view(last_positions, batch)) + 1
     starts = (ends - queries).maximum(0)  # a first prompt may have padding at its end

@@ -16,7 +16,8 @@ from hybrid.ir.graph.builder import constant
 from hybrid.ir.graph.weights import Stored
 from hybrid.onnx.known import shape_of
 from hybrid.onnx.operators.quantized import aligned, dequantize_linear
-from hybrid.onnx.operators.registry import Narrow, chosen, one_of, operator
+from hybrid.onnx.operators.registry import chosen, one_of, operator
+from hybrid.onnx.values import Narrow
 from hybrid.ops.indexing import as_index
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted

@@ -7,7 +7,7 @@ from typing import Any
 
 from hybrid.ir.base.dtypes import float32
 from hybrid.onnx.known import shape_of
-from hybrid.onnx.operators import pointwise, quantized, recurrent, spatial
+from hybrid.onnx.operators import pointwise, quantized, recurrent, reductions, spatial
 from hybrid.onnx.operators.quantized import aligned, dequantize_linear, matmul_integer, saturated
 from hybrid.onnx.operators.registry import OPERATORS, operator
 from hybrid.onnx.operators.shapes import concat
@@ -56,7 +56,7 @@ def _in_layout(channels_last: int, function: Callable[..., Tensor], x: Tensor, *
 
 
 def _global_average(x: Tensor, *, channels_last: int = 0) -> Tensor:
-    return _in_layout(channels_last, OPERATORS["GlobalAveragePool"].build, x)
+    return _in_layout(channels_last, spatial.global_average_pool, x)
 
 
 _binary("Add", lambda a, b: a + b)
@@ -96,7 +96,7 @@ def softmax(
     x: Tensor, scale: Tensor, zero: Tensor | None, y_scale: Tensor, y_zero: Tensor, *, axis: int = -1, opset: int
 ) -> Tensor:
     """Here `opset` is an attribute. ONNX Runtime multiplies by a whole number of levels."""
-    y = OPERATORS["Softmax"].build(dequantize_linear(x, scale, zero), axis=axis, opset=opset)
+    y = reductions.softmax(dequantize_linear(x, scale, zero), axis=axis, opset=opset)
     return saturated(y * (1 / view(y_scale, ())).floor(), view(y_zero, ()), x.dtype)
 
 
@@ -107,7 +107,7 @@ def concatenated(y_scale: Tensor, y_zero: Tensor, *operands: Tensor, axis: int) 
 
 
 @operator("com.microsoft.QLinearWhere")
-def chosen(condition: Tensor, *operands: Tensor) -> Tensor:
+def where_(condition: Tensor, *operands: Tensor) -> Tensor:
     scale, zero = operands[6:]
     y = where(condition, dequantize_linear(*operands[:3]), dequantize_linear(*operands[3:6]))
     return _requantized(y, scale, zero, zero)

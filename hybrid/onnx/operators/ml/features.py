@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 
 from hybrid.core.dispatch import apply, checked, from_array
-from hybrid.ir.base.dtypes import Array, float32, float64, int64
+from hybrid.ir.base.dtypes import Array, float32, int64
 from hybrid.ir.base.errors import DTypeError, FormatError, UnsupportedError
 from hybrid.ir.base.sizes import product
 from hybrid.ir.graph.interface import Labels
 from hybrid.onnx.known import fixed_size, shape_of
-from hybrid.onnx.labels import Maps, Strings, numbers_of, plain, strings
-from hybrid.onnx.operators.ml.tables import array_of, looked_up, ml_operator, rows_of
+from hybrid.onnx.operators.ml.tables import array_of, looked_up, ml_operator, precision_of, rows_of
 from hybrid.onnx.operators.registry import one_of
+from hybrid.onnx.values import Maps, Strings, numbers_of, plain, strings
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
 from hybrid.ops.shapes import cat, expand, view
@@ -24,7 +24,7 @@ from hybrid.tensors import Tensor
 
 @ml_operator("Scaler")
 def scaler(x: Tensor, *, offset: Sequence[float] = (0.0,), scale: Sequence[float] = (1.0,)) -> Tensor:
-    dtype = float64 if x.dtype is float64 else float32
+    dtype = precision_of(x)
     return ((converted(x, dtype) - from_array(array_of(offset, dtype))) * from_array(array_of(scale, dtype))).float()
 
 

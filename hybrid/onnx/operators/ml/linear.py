@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 
 from hybrid.core.dispatch import apply, from_array
-from hybrid.ir.base.dtypes import Array, float32, float64
+from hybrid.ir.base.dtypes import Array, float32
 from hybrid.ir.base.errors import FormatError
 from hybrid.onnx.known import shape_of
-from hybrid.onnx.labels import Strings
 from hybrid.onnx.operators.ml.scores import Classes, for_both_classes, transformed
-from hybrid.onnx.operators.ml.tables import array_of, filled, ml_operator, rows_of, table_of
+from hybrid.onnx.operators.ml.tables import array_of, filled, ml_operator, precision_of, rows_of, table_of
 from hybrid.onnx.operators.registry import one_of
+from hybrid.onnx.values import Strings
 from hybrid.ops.control import loop
 from hybrid.ops.pointwise import where
 from hybrid.ops.shapes import cat, expand
@@ -26,7 +26,7 @@ _MAX_ROUNDS, _TOLERANCE = 100, 0.005  # as in LIBSVM
 
 def _affine(x: Tensor, coefficients: Sequence[float], intercepts: Any, outputs: int) -> Tensor:
     weights = table_of(coefficients, "coefficients", outputs, -1)
-    x = rows_of(x, float64 if x.dtype is float64 else float32, weights.shape[1])
+    x = rows_of(x, precision_of(x), weights.shape[1])
     return (x @ from_array(weights.T.astype(x.dtype.numpy)) + from_array(array_of(intercepts, x.dtype))).float()
 
 
@@ -39,9 +39,8 @@ def linear_regressor(
     targets: int = 1,
     post_transform: str = "NONE",
 ) -> Tensor:
-    return transformed(
-        _affine(x, coefficients, intercepts if len(intercepts) == targets else 0, targets), post_transform
-    )
+    scores = _affine(x, coefficients, intercepts if len(intercepts) == targets else 0, targets)
+    return transformed(scores, post_transform)
 
 
 @ml_operator("LinearClassifier")
@@ -62,9 +61,8 @@ def linear_classifier(
     if count == 1 and len(classes) == 2:
         return classes.at(scores[:, 0] > 0), for_both_classes(scores, post_transform, True)
     if count == 1:
-        return Classes([0, 1], ["0", "1"] * classes.are_strings).at(scores[:, 0] > 0), transformed(
-            scores, post_transform
-        )
+        digits = Classes([0, 1], ["0", "1"] if classes.are_strings else [])
+        return digits.at(scores[:, 0] > 0), transformed(scores, post_transform)
     if count > len(classes):
         raise FormatError(f"it has {count} intercepts, but {len(classes)} classes")
     return classes.at(scores.argmax(1)), transformed(scores, post_transform)

@@ -11,10 +11,10 @@ from hybrid.core.dispatch import from_array
 from hybrid.ir.base.dtypes import Array, float32, int64
 from hybrid.ir.base.errors import FormatError
 from hybrid.onnx.known import shape_of
-from hybrid.onnx.labels import Strings, plain
 from hybrid.onnx.operators.ml.features import keys_for
 from hybrid.onnx.operators.ml.tables import array_of, filled, looked_up, rows_of
 from hybrid.onnx.operators.registry import one_of, operator
+from hybrid.onnx.values import Strings, plain
 from hybrid.ops import padding
 from hybrid.ops.creation import ones_like, zeros
 from hybrid.ops.shapes import strided, view

@@ -11,8 +11,8 @@ from hybrid.core.dispatch import apply, from_array
 from hybrid.ir.base.dtypes import int64
 from hybrid.ir.base.errors import FormatError, UnsupportedError
 from hybrid.onnx.known import shape_of
-from hybrid.onnx.labels import Strings, numbers_of
 from hybrid.onnx.operators.registry import chosen, one_of
+from hybrid.onnx.values import Strings, numbers_of
 from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
 from hybrid.ops.shapes import cat

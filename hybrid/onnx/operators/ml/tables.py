@@ -48,6 +48,10 @@ def filled(shape: tuple[int, ...], value: float, dtype: DType) -> Array:
     return np.full(shape, value, dtype.numpy)
 
 
+def precision_of(x: Tensor) -> DType:
+    return float64 if x.dtype is float64 else float32
+
+
 def rows_of(x: Tensor, dtype: DType = float32, features: int | None = None) -> Tensor:
     """As [rows, features]; a vector is one row."""
     if x.ndim not in (1, 2):

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from hybrid.core.dispatch import from_array
-from hybrid.ir.base.dtypes import Array, DType, float32, float64, int64
+from hybrid.ir.base.dtypes import Array, DType, int64
 from hybrid.ir.base.errors import FormatError
 from hybrid.onnx.known import shape_of
-from hybrid.onnx.labels import Strings
 from hybrid.onnx.operators.ml.scores import TRANSFORMS, Classes, for_both_classes, transformed
 from hybrid.onnx.operators.ml.splits import MEMBER, Splits, Trees
-from hybrid.onnx.operators.ml.tables import array_of, filled, ml_operator, rows_of, table_of
+from hybrid.onnx.operators.ml.tables import array_of, filled, ml_operator, precision_of, rows_of, table_of
 from hybrid.onnx.operators.registry import chosen
+from hybrid.onnx.values import Strings
 from hybrid.ops.pointwise import where
 from hybrid.ops.shapes import cat, view
 from hybrid.tensors import Tensor
@@ -74,10 +74,6 @@ class _Ensemble(NamedTuple):
         return totals / len(self.trees.roots) if function == "AVERAGE" else totals
 
 
-def _precision(x: Tensor) -> DType:
-    return float64 if x.dtype is float64 else float32
-
-
 def _either(listed: Sequence[float], tensor: Tensor | None, dtype: DType) -> Array:
     return array_of(listed if tensor is None else tensor, dtype)
 
@@ -100,7 +96,7 @@ def _listed(
     nodes_hitrates_as_tensor: Tensor | None = None,
 ) -> _Ensemble:
     """From one list of splits and leaves, in which a tree's first node is its root. Hit rates are only hints."""
-    dtype, count = _precision(x), len(nodes_modes)
+    dtype, count = precision_of(x), len(nodes_modes)
     codes = {mode: chosen("nodes_modes", mode, _MODES) for mode in set(nodes_modes)}
     modes = np.array([codes[mode] for mode in nodes_modes], np.int64)
     lists = nodes_treeids, nodes_nodeids, nodes_featureids, nodes_truenodeids, nodes_falsenodeids
@@ -115,13 +111,13 @@ def _listed(
     if not 0 < len(names) == count:
         raise FormatError("expected one or more nodes, with distinct ids")
 
-    def numbered(trees: Array, ids: Array) -> Array:
-        found = firsts[np.searchsorted(names, trees << 32 | ids & 0xFFFFFFFF).clip(max=count - 1)]
-        if (all_trees[found] != trees).any() or (all_ids[found] != ids).any():
+    def numbered(in_trees: Array, with_ids: Array) -> Array:
+        found = firsts[np.searchsorted(names, in_trees << 32 | with_ids & 0xFFFFFFFF).clip(max=count - 1)]
+        if (trees[found] != in_trees).any() or (ids[found] != with_ids).any():
             raise FormatError("a tree refers to a node that does not exist")
         return np.asarray(numbers[found])
 
-    all_trees, all_ids, (*places, weights) = trees, ids, votes
+    *places, weights = votes
     yes, no = (numbered(trees[inner], each[inner]) for each in (if_true, if_false))
     splits = Splits(modes[inner], features[inner], thresholds[inner], yes, no, nan_is_true[inner] == 1)
     roots, leaf_count = numbers[np.sort(np.unique(trees, return_index=True)[1])], int((~inner).sum())
@@ -150,7 +146,12 @@ def tree_ensemble_regressor(
     post_transform: str = "NONE",
     **nodes: Any,
 ) -> Tensor:
-    votes = target_treeids, target_nodeids, target_ids, _either(target_weights, target_weights_as_tensor, _precision(x))
+    votes = (
+        target_treeids,
+        target_nodeids,
+        target_ids,
+        _either(target_weights, target_weights_as_tensor, precision_of(x)),
+    )
     ensemble = _listed(x, votes, n_targets, **nodes)
     totals = ensemble.aggregated(aggregate_function)
     if (base := _either(base_values, base_values_as_tensor, totals.dtype)).size:
@@ -175,7 +176,7 @@ def tree_ensemble_classifier(
     post_transform: str = "NONE",
     **nodes: Any,
 ) -> tuple[Tensor | Strings, Tensor]:
-    classes, dtype = Classes(classlabels_int64s, classlabels_strings), _precision(x)
+    classes, dtype = Classes(classlabels_int64s, classlabels_strings), precision_of(x)
     weights = _either(class_weights, class_weights_as_tensor, dtype)
     base = _either(base_values, base_values_as_tensor, dtype)
     ensemble = _listed(x, (class_treeids, class_nodeids, class_ids, weights), len(classes), **nodes)
@@ -235,7 +236,7 @@ def tree_ensemble(
     aggregate_function: int = 1,
     post_transform: int = 0,
 ) -> Tensor:
-    dtype, modes, roots = _precision(x), array_of(nodes_modes, int64), array_of(tree_roots, int64)
+    dtype, modes, roots = precision_of(x), array_of(nodes_modes, int64), array_of(tree_roots, int64)
     lists = nodes_featureids, nodes_truenodeids, nodes_trueleafs, nodes_falsenodeids, nodes_falseleafs
     features, if_true, true_ends, if_false, false_ends, nan_is_true = (
         table_of(each, "each list of nodes", len(modes), dtype=int64)
@@ -254,10 +255,8 @@ def tree_ensemble(
         np.split(members, np.flatnonzero(np.isnan(members)))[: (modes == MEMBER).sum()],
     )
     count, targets = len(leaf_targetids), array_of(leaf_targetids, int64)
-    trees, weights = (
-        Trees(rows_of(x, dtype), splits, roots, count),
-        table_of(leaf_weights, "leaf_weights", count, dtype=dtype),
-    )
+    trees = Trees(rows_of(x, dtype), splits, roots, count)
+    weights = table_of(leaf_weights, "leaf_weights", count, dtype=dtype)
     function = chosen("aggregate_function", aggregate_function, dict(enumerate(_AGGREGATES)))
     totals = _Ensemble(trees, count, np.arange(count), targets, weights, n_targets).aggregated(function)
     return transformed(totals, chosen("post_transform", post_transform, dict(enumerate(TRANSFORMS)))).to(x.dtype)

@@ -14,7 +14,7 @@ from hybrid.ir.base.types import replaced
 from hybrid.ir.graph.nodes import Node
 from hybrid.ir.passes.patterns import literal
 from hybrid.onnx.element_types import CODES
-from hybrid.onnx.writer import Name, Writer
+from hybrid.onnx.writing.writer import Name, Writer
 
 # From the writer, the node and the names of its operands, to the name of its value.
 Translation: TypeAlias = Callable[..., Name]

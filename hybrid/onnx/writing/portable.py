@@ -11,14 +11,11 @@ from hybrid.ir.graph.builder import Rule, emit, scalar
 from hybrid.ir.graph.nodes import Node
 from hybrid.ir.passes import algebra, expansion
 from hybrid.ir.passes.patterns import ANY, LITERAL, X, first_of, literal, op, rule
+from hybrid.onnx.half_precision import cast_node
 
 _ANY_TYPE = frozenset({"cast", "bitcast", "copy", "take", "concat", "not", "and", "or", "xor"})
 _ORDERED = frozenset({"lt", "le", "maximum", "minimum", "max", "min", "argsort"})
 _SIGN_BIT = -(1 << 63)
-
-
-def _cast(x: Node, dtype: DType) -> Node:
-    return x if x.dtype is dtype else emit("cast", x, dtype=dtype)
 
 
 def _has_operator(node: Node) -> bool:
@@ -93,14 +90,14 @@ def widen(node: Node) -> Node | None:
     def reordered(x: Node) -> Node:
         return emit("xor", x, _SIGN_BIT) if flipped else x
 
-    operands = (reordered(_cast(x, wide)) if data else x for x, data in zip(node.inputs, is_data, strict=True))
+    operands = (reordered(cast_node(x, wide)) if data else x for x, data in zip(node.inputs, is_data, strict=True))
     result = emit(node.op, *operands, **node.attrs)
     if node.op in ("max", "min") and node.inputs[0].type.numel == 0:
         return algebra.stretched(scalar(dtype.limits[node.op == "min"], dtype), node.shape)
     if node.op in ("max", "min") and not (dtype.is_half or flipped or isinstance(node.inputs[0].type.numel, int)):
         # Over no elements it is the wide type's limit, which would wrap.
         result = emit(f"{node.op}imum", result, int(dtype.limits[node.op == "min"]))
-    return _cast(reordered(result) if node.dtype is dtype else result, node.dtype)
+    return cast_node(reordered(result) if node.dtype is dtype else result, node.dtype)
 
 
 @rule(op.fmod(_INTEGER.named("a"), ANY.named("b")))

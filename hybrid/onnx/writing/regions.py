@@ -13,8 +13,8 @@ from hybrid.ir.base.sizes import as_atom
 from hybrid.ir.base.types import Condition, Several, TensorType
 from hybrid.ir.graph.nodes import Graph, Node
 from hybrid.ir.ops.control import holds_in_all_turns, types_of
-from hybrid.onnx.translations import TRANSLATIONS
-from hybrid.onnx.writer import Name, Writer, value_info
+from hybrid.onnx.writing.translations import TRANSLATIONS
+from hybrid.onnx.writing.writer import Name, Writer, value_info
 
 _NUMBER, _FLAG = TensorType(int64, ()), TensorType(bool_, ())
 
