@@ -176,9 +176,8 @@ def refuse_unknown(x: Tensor, what: str = "an axis or a setting") -> NoReturn:
     names = sorted(node.attrs["name"] for node in inputs if node in import_trace().builder.parameters)
     if len(names) < len(inputs):
         raise UnsupportedError(f"{what} changes from one iteration of a loop to the next")
-    raise NotKnownError(
-        f"{what} depends on the values in {', '.join(map(repr, names))}; `values` fixes an input", names
-    )
+    listed = ", ".join(map(repr, names))
+    raise NotKnownError(f"{what} depends on the values in {listed}; `values` fixes an input", names)
 
 
 def sizes_of(operand: Fixed) -> Shape:

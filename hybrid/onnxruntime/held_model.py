@@ -20,9 +20,7 @@ class HeldModel:
     """A model's bytes, or its file. That stays open, so a later variant finds it even if it is deleted or replaced."""
 
     def __init__(self, path_or_bytes: str | bytes | os.PathLike[str]) -> None:
-        self.digests: dict[
-            str, bytes
-        ] = {}  # of its files by location, if known; they show a change that keeps the date
+        self.digests: dict[str, bytes] = {}  # of its files, if known; they show a change that keeps the date
         self._content = path_or_bytes if isinstance(path_or_bytes, bytes) else None
         if not isinstance(path_or_bytes, bytes):
             self._path = Path(path_or_bytes).absolute()
@@ -39,9 +37,7 @@ class HeldModel:
         if self._content is not None:
             return nullcontext(parse_model(self._content))
         if self._has_changed():
-            raise errors.Fail(
-                f"this call needs another program, but {self._path} has changed since the session read it"
-            )
+            raise errors.Fail(f"this call needs another program, but {self._path} has changed since it was read")
         return in_file(self._stream, self._path)
 
     def _has_changed(self) -> bool:

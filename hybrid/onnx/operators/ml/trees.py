@@ -146,13 +146,8 @@ def tree_ensemble_regressor(
     post_transform: str = "NONE",
     **nodes: Any,
 ) -> Tensor:
-    votes = (
-        target_treeids,
-        target_nodeids,
-        target_ids,
-        _either(target_weights, target_weights_as_tensor, precision_of(x)),
-    )
-    ensemble = _listed(x, votes, n_targets, **nodes)
+    weights = _either(target_weights, target_weights_as_tensor, precision_of(x))
+    ensemble = _listed(x, (target_treeids, target_nodeids, target_ids, weights), n_targets, **nodes)
     totals = ensemble.aggregated(aggregate_function)
     if (base := _either(base_values, base_values_as_tensor, totals.dtype)).size:
         totals = totals + from_array(table_of(base, "base_values", n_targets, dtype=totals.dtype))
