@@ -5,7 +5,7 @@ from __future__ import annotations
 import os
 import pickle
 import threading
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
@@ -14,6 +14,7 @@ from weakref import WeakKeyDictionary
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.graph.ports import Outline
 from hybrid.runtime.base.backend import Executable, Options
+from hybrid.runtime.base.digests import ALL_PACKAGES
 from hybrid.runtime.base.files import PathLike
 from hybrid.runtime.cpu import cache as disk
 from hybrid.runtime.cpu import kept
@@ -24,7 +25,6 @@ from hybrid.runtime.pipeline import compile_graph, held_graph
 
 if TYPE_CHECKING:
     from hybrid.ir.graph.nodes import Graph
-    from hybrid.ir.plan.steps import Plan
 
 
 class Source(NamedTuple):
@@ -33,15 +33,16 @@ class Source(NamedTuple):
     files: Copy | Original
     reading: object
     note: Any = None  # what the reader wants to know next time, before any options are
+    packages: Sequence[str] = ALL_PACKAGES  # of ours, whose code reads and compiles it
 
     def note_key(self) -> disk.Key:
-        return disk.key_of((self.files.model, self.reading), self.files.digests)
+        return disk.key_of((self.files.model, self.reading), self.files.digests, packages=self.packages)
 
     def key(self, options: Options) -> disk.Key:
         """The options are as they were given. What the machine adds to them counts too."""
         machine = host_target(options.isa), checked_threads(options.threads)
         name = self.files.model, self.reading, options._replace(threads=None), machine
-        return disk.key_of(name, self.files.digests)
+        return disk.key_of(name, self.files.digests, packages=self.packages)
 
 
 def source_of(path: PathLike, reading: object) -> Source:
@@ -92,17 +93,13 @@ def find_program(
     source: Source, given: Options, read: Callable[[Options], Graph]
 ) -> tuple[LateGraph, Executable, Mapping[str, Array]] | None:
     """What `keep_program` was given. `read` gives the graph again, for the options that the program has."""
+    if isinstance(source.files, Original) and not source.files.looks_unchanged():
+        return None  # its digests may not be those of what was read
     if not (found := kept.find(source.key(given))):
         return None
     linked, (ports, options, scheduled_threads, passes, state) = found
     graph = LateGraph(ports, lambda: read(options))
-
-    def plan() -> Plan:
-        from hybrid.runtime.cpu.backend import planned
-
-        return planned(graph(), options)
-
-    executable = LinkedExecutable(plan, options, scheduled_threads, linked)
+    executable = LinkedExecutable(graph, options, scheduled_threads, linked)
     executable.passes = passes
     return graph, executable, state
 
@@ -116,7 +113,7 @@ def keep_program(
     linked = executable.runner.linked
     if source.files.keep(sum(block.nbytes for block in linked.blocks)):
         details = outline(graph), executable.options, executable.scheduled_threads, executable.passes, state
-        kept.keep(source.key(given), linked, details)
+        kept.keep(source.key(given._replace(threads=linked.threads)), linked, details)  # the default may have changed
         if source.note is not None:
             disk.write(source.note_key(), pickle.dumps(source.note))
 

@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError, FormatError
 from hybrid.runtime.base.backend import Executable, Options
+from hybrid.runtime.base.digests import LOWER_PACKAGES
 from hybrid.runtime.base.files import PathLike, as_path
 from hybrid.runtime.cpu.executable import LinkedExecutable
 from hybrid.runtime.kept_programs import LateGraph, Source, find_program, keep_program
@@ -32,10 +33,11 @@ def load(
     if device not in (None, "cpu"):
         return _read(path, device, isa, threads, precision, trust)
     # With `trust` in the key, code that came out of a file never serves a load that does not trust it.
-    reading, given = ("hyb", device, precision, trust), Options("cpu", isa, threads)
-    if (copy := Copy.of(model)) and (found := find_program(Source(copy, reading), given, partial(_graph, copy, trust))):
+    source_in = partial(Source, reading=("hyb", device, precision, trust), packages=LOWER_PACKAGES)
+    given = Options("cpu", isa, threads)
+    if (copy := Copy.of(model)) and (found := find_program(source_in(copy), given, partial(_graph, copy, trust))):
         return found
-    source = Source(Original(model), reading)
+    source = source_in(Original(model))
     graph, executable, state = _read(path, device, isa, threads, precision, trust)
     if not trust:
         keep_program(source, given, graph, executable, state)

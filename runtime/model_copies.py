@@ -14,7 +14,7 @@ from contextlib import suppress
 from typing import BinaryIO, NamedTuple
 
 from hybrid.ir.base.errors import FormatError
-from hybrid.runtime.base.digests import file_digest, memory_digest, stream_digest
+from hybrid.runtime.base.digests import LOWER_PACKAGES, file_digest, memory_digest, stream_digest
 from hybrid.runtime.cpu import cache as disk
 
 ITSELF = ""  # among the locations of a model's files, which are relative to its folder
@@ -31,7 +31,7 @@ def _file(model: str, location: str) -> str:
 
 
 def _key(model: str) -> disk.Key:
-    return disk.key_of(model, kind="model")
+    return disk.key_of(model, kind="model", packages=LOWER_PACKAGES)
 
 
 def _stamp(path: str) -> tuple[int, ...]:

@@ -61,12 +61,10 @@ def restored(
             state = _present_state(graph, tensors)
         case _:
             raise FormatError("its program lacks a device, a precision or a graph")
-    options = Options(saved_device if device is None else device, isa, threads, precision or "float32")
-    options = with_device(options, graph, {})
+    options = Options(saved_device if device is None else device, isa, threads)
+    options = with_device(options if precision is None else options._replace(precision=precision), graph, {})
     if precision is None and options.device == saved_device:  # the narrow ones belong to one device each
         options = options._replace(precision=saved_precision)
-    elif precision is not None:
-        options = options._replace(precision=precision)
     for name in [name for name in tensors if name.startswith("weight.")]:
         del tensors[name]  # the graph has them, and lets each go once it is packed
     if (wants_code := trust and options.device == "cpu") and (

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from typing import Any, BinaryIO
 
@@ -12,28 +12,32 @@ from xxhash import xxh3_128
 from hybrid.ir.base import version
 from hybrid.runtime.base.parallel import THREADS, in_parallel
 
+LOWER_PACKAGES = ("codegen", "ir", "runtime")  # they import nothing from the rest of `hybrid`
+ALL_PACKAGES = (*LOWER_PACKAGES, "hybrid")
+
 _PIECES, _LEAST_PIECE_BYTES = 4, 2 << 20
 _BUFFER_BYTES = 256 << 10  # stays in the second cache
 _SOURCE_BYTES = 1 << 16
-_LOWER_PACKAGES = ("codegen", "ir", "runtime")
+
+
+def source_digest(packages: Sequence[str]) -> str:
+    """Of the Python files in these folders of a checkout, such as "codegen/cpu"."""
+    return " ".join(map(_package_digest, packages))
 
 
 @cache
-def source_digest(*packages: str) -> str:
-    """Of the Python files in these folders of `hybrid`, such as "codegen/cpu", or else of all."""
+def _package_digest(package: str) -> str:
     root = os.path.dirname(os.path.dirname(os.path.dirname(version.__file__)))
     # In a checkout the lower packages stand beside `hybrid`, and an installation has them inside it.
-    top = root if os.path.exists(os.path.join(root, "py.typed")) else os.path.join(root, "hybrid")
-    folders = [os.path.join(root, each) for each in packages or _LOWER_PACKAGES] + ([] if packages else [top])
+    is_root = package == "hybrid" and os.path.exists(os.path.join(root, "py.typed"))
     digest = xxh3_128(version.__version__.encode())
-    for folder in folders:
-        for path in _sources(folder):
-            descriptor = os.open(path, os.O_RDONLY)  # a file object would take as long as all the rest
-            try:
-                while content := os.read(descriptor, _SOURCE_BYTES):
-                    digest.update(content)
-            finally:
-                os.close(descriptor)
+    for path in _sources(root if is_root else os.path.join(root, package)):
+        descriptor = os.open(path, os.O_RDONLY)  # a file object would take as long as all the rest
+        try:
+            while content := os.read(descriptor, _SOURCE_BYTES):
+                digest.update(content)
+        finally:
+            os.close(descriptor)
     return digest.hexdigest()
 
 
@@ -41,7 +45,7 @@ def _sources(folder: str) -> Iterator[str]:
     for name in sorted(os.listdir(folder)):
         if name.endswith(".py"):
             yield f"{folder}/{name}"
-        elif name.isidentifier() and name not in ("__pycache__", *_LOWER_PACKAGES):
+        elif name.isidentifier() and name not in ("__pycache__", *LOWER_PACKAGES):
             yield from _sources(f"{folder}/{name}")
 
 

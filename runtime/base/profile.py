@@ -171,7 +171,12 @@ def launch_time(step: Step, dims: Mapping[str, int], seconds: float, stored: Ker
 def profile_of(steps: Iterable[Step], launches: Iterable[KernelTime], roofline: Callable[[], Roofline]) -> Profile:
     """Adds up the launches by step."""
     totals = {step: KernelTime(step) for step in steps}
-    for step, *figures in launches:
-        _, *before = totals.get(step, KernelTime(step))
-        totals[step] = KernelTime._make([step, *map(operator.add, before, figures)])
+    for launch in launches:
+        add_launch(totals, launch)
     return Profile(tuple(totals.values()), roofline)
+
+
+def add_launch(totals: dict[Step, KernelTime], launch: KernelTime) -> None:
+    step, *figures = launch
+    _, *before = totals.get(step, KernelTime(step))
+    totals[step] = KernelTime._make([step, *map(operator.add, before, figures)])

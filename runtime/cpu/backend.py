@@ -2,28 +2,12 @@
 
 from __future__ import annotations
 
-from functools import partial
-
-import hybrid.ir.graph.composites  # noqa: F401 (it registers the operations that the passes' patterns name)
-from hybrid.codegen.cpu.llvm.dot_products import has_byte_pairs, has_only_word_pairs
-from hybrid.codegen.cpu.passes import selection
-from hybrid.codegen.cpu.passes.bands import with_bands
-from hybrid.codegen.cpu.passes.filter_gradients import transform_filter_gradient
-from hybrid.codegen.cpu.passes.forests import walk_forest
-from hybrid.codegen.cpu.passes.precision import PRECISIONS, rules_for
-from hybrid.codegen.cpu.passes.quantising import with_int8_weights
-from hybrid.codegen.cpu.passes.requantising import keep_codes
-from hybrid.codegen.cpu.schedules.winograd import may_transform
+from hybrid.codegen.cpu.passes.precision import PRECISIONS
 from hybrid.ir.base.errors import ArgumentError
-from hybrid.ir.graph.nodes import Graph
-from hybrid.ir.passes.lowering import EXPAND, Pass, lower
-from hybrid.ir.passes.narrow import decode_in_kernels
-from hybrid.ir.plan.buffers import write_back
-from hybrid.ir.plan.fusion import fuse
-from hybrid.ir.plan.steps import Plan
 from hybrid.runtime.base.backend import Backend, Options
 from hybrid.runtime.cpu.executable import CpuExecutable
-from hybrid.runtime.cpu.host import checked_threads, host_target, host_targets
+from hybrid.runtime.cpu.host import checked_threads, host_target
+from hybrid.runtime.cpu.planning import cpu_passes, held, plan_of
 
 
 def _settle(options: Options) -> Options:
@@ -33,34 +17,4 @@ def _settle(options: Options) -> Options:
     return options._replace(isa=host_target(isa).isa, threads=checked_threads(threads))
 
 
-def _wants_small_quads(options: Options) -> bool:
-    """The options may not be settled yet, or may name another machine's instruction set."""
-    target = next((each for each in host_targets() if options.isa in (None, each.isa)), None)
-    return target is not None and has_byte_pairs(target) and has_only_word_pairs(target)
-
-
-def _passes(options: Options) -> dict[str, Pass]:
-    return {
-        "expand": [walk_forest, transform_filter_gradient, *EXPAND],
-        "quantised": keep_codes,
-        "precision": [*rules_for(options.precision, _wants_small_quads(options)), selection.sort_only_the_first],
-        "decode": partial(decode_in_kernels, expands=may_transform),
-    }
-
-
-def _hold(graph: Graph, options: Options) -> Graph:
-    return with_int8_weights(graph, _wants_small_quads(options)) if options.precision == "int8" else graph
-
-
-def plan_of(lowered: Graph, options: Options) -> Plan:
-    """The plan, which is the same for every instruction set."""
-    plan = write_back(fuse(lowered, share=True), {state.output: state.input for state in lowered.states})
-    return with_bands(plan, options.threads or 1)
-
-
-def planned(graph: Graph, options: Options) -> Plan:
-    """The plan of a graph that is not lowered yet."""
-    return plan_of(lower(graph, own=_passes(options)), options)
-
-
-CPU = Backend(_settle, _passes, lambda lowered, options: CpuExecutable(plan_of(lowered, options), options), _hold)
+CPU = Backend(_settle, cpu_passes, lambda lowered, options: CpuExecutable(plan_of(lowered, options), options), held)

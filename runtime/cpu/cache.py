@@ -11,17 +11,16 @@ import os
 import re
 import struct
 import sys
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import BinaryIO, Literal, NamedTuple, TypeAlias
 
 import numpy as np
-from platformdirs import user_cache_path
 from xxhash import xxh3_128
 
 from hybrid.ir.base.errors import ArgumentError
-from hybrid.runtime.base.digests import source_digest
+from hybrid.runtime.base.digests import ALL_PACKAGES, source_digest
 from hybrid.runtime.base.files import replacing
 
 Kind: TypeAlias = Literal["o", "model", "program"]
@@ -56,17 +55,21 @@ class Entry(NamedTuple):
     payload: memoryview
 
 
-def key_of(name: object, content: object = None, kind: Kind = "program") -> Key:
-    """For an entry that any of our code may have shaped. Each installation has its own.
+def key_of(name: object, content: object = None, kind: Kind = "program", packages: Sequence[str] = ALL_PACKAGES) -> Key:
+    """For an entry that any code in these packages of ours may have shaped. Each installation has its own.
 
     `name` says which one it is, and `content` what it was made from.
     """
     installation = os.path.dirname(__file__), sys.platform, sys.implementation.cache_tag, np.__version__
-    return Key(repr((name, installation)), kind, repr((content, source_digest(), object.__basicsize__)))
+    return Key(repr((name, installation)), kind, repr((content, source_digest(packages), object.__basicsize__)))
 
 
 def cache_folder() -> Path:
-    return Path(os.environ.get("HYBRID_CACHE_DIR") or user_cache_path("hybrid", appauthor=False))
+    if chosen := os.environ.get("HYBRID_CACHE_DIR"):
+        return Path(chosen)
+    from platformdirs import user_cache_path  # takes longer to import than a small model takes to load
+
+    return user_cache_path("hybrid", appauthor=False)
 
 
 def limit_bytes() -> int:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hybrid.codegen.cpu.driver.bytecode import Image
+from hybrid.codegen.cpu.driver.image import Image
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError, DeviceError
@@ -27,6 +27,7 @@ from hybrid.runtime.gpu.resident import Resident
 
 if TYPE_CHECKING:
     from hybrid.codegen.cpu.schedules.schedule import Module, Schedule
+    from hybrid.ir.graph.nodes import Graph
     from hybrid.ir.plan.steps import Plan, Step
     from hybrid.runtime.base.profile import Profile
     from hybrid.runtime.cpu.constants import Wanted
@@ -143,15 +144,20 @@ class CpuExecutable(Executable):
 
 
 class LinkedExecutable(CpuExecutable):
-    """One whose code is there already. Its plan is made again only when something asks for it."""
+    """One whose code is there already. Its plan is made again only when something asks for it.
 
-    def __init__(self, plan: Callable[[], Plan], options: Options, scheduled_threads: int, linked: Linked) -> None:
+    The plan and the code follow `scheduled_threads`, though the code runs with any count.
+    """
+
+    def __init__(self, graph: Callable[[], Graph], options: Options, scheduled_threads: int, linked: Linked) -> None:
         self.options, self.threads, self.target = options, options.threads or 1, host_target(options.isa)
-        self._plan, self.scheduled_threads, self.runner = plan, scheduled_threads, Runner(linked)
+        self._graph, self.scheduled_threads, self.runner = graph, scheduled_threads, Runner(linked)
 
     @cached_property
     def plan(self) -> Plan:  # type: ignore[override]
-        return self._plan()
+        from hybrid.runtime.cpu.planning import planned
+
+        return planned(self._graph(), self.options._replace(threads=self.scheduled_threads))
 
     @cached_property
     def schedules(self) -> dict[Step, Schedule]:  # type: ignore[override]

@@ -5,16 +5,15 @@ from __future__ import annotations
 import math
 import os
 import sys
-import sysconfig
 from collections.abc import Iterator
 from functools import cache
 from pathlib import Path
 
+from hybrid.codegen.cpu.driver.layout import MAX_THREADS
 from hybrid.codegen.cpu.targets import EXTENSIONS, ISAS, VECTOR_TARGETS, Target, generic_target
 from hybrid.ir.base.errors import ArgumentError, DeviceError
 from hybrid.runtime.cpu.features import arm_features, x86_features
 
-MAX_THREADS = 256
 _ARCHITECTURES = {"x86_64": "x86_64", "amd64": "x86_64", "aarch64": "aarch64", "arm64": "aarch64"}
 _chosen_threads: int | None = None
 
@@ -22,7 +21,12 @@ _chosen_threads: int | None = None
 @cache
 def host_arch() -> str:
     """Of this process, which under emulation is not the machine's."""
-    name = sysconfig.get_platform().removeprefix("win-") if sys.platform == "win32" else os.uname().machine
+    if sys.platform == "win32":
+        import sysconfig
+
+        name = sysconfig.get_platform().removeprefix("win-")
+    else:
+        name = os.uname().machine
     if name not in _ARCHITECTURES or sys.maxsize < 1 << 32:
         raise DeviceError(f"compiling for the CPU needs a 64-bit Python on x86-64 or AArch64, got {name}")
     return _ARCHITECTURES[name]
@@ -79,7 +83,7 @@ def cpu_quotas(root: Path) -> list[int]:
     for folder in _control_groups(root, "cpu"):
         text = " ".join(_read(folder / name) for name in ("cpu.max", "cpu.cfs_quota_us", "cpu.cfs_period_us"))
         if len(words := text.split()) == 2 and words[0].isdecimal():
-            quotas.append(max(math.floor(int(words[0]) / int(words[1])), 1))
+            quotas.append(max(int(words[0]) // int(words[1]), 1))
     return quotas
 
 

@@ -9,14 +9,11 @@ from functools import cache
 from itertools import zip_longest
 from typing import TYPE_CHECKING, Any
 
-import llvmlite
-
 from hybrid.codegen.cpu.targets import Target
 from hybrid.runtime.base.digests import source_digest
 from hybrid.runtime.cpu import cache as disk
 from hybrid.runtime.cpu import loader
 from hybrid.runtime.cpu.host import host_arch
-from hybrid.runtime.cpu.loader import address as address
 
 if TYPE_CHECKING:
     from hybrid.codegen.cpu.schedules.schedule import Module
@@ -51,7 +48,7 @@ def _machine(target: Target) -> Any:
 
 
 def generator_digest() -> str:
-    return source_digest("codegen/cpu", "ir", "runtime/cpu")
+    return source_digest(["codegen/cpu", "ir", "runtime/cpu"])
 
 
 @contextmanager
@@ -74,6 +71,8 @@ def assembly(module: Module, target: Target) -> str:
 
 
 def cache_key(name: str, target: Target) -> str:
+    import llvmlite  # a kept program starts without it
+
     return f"{name} {target} {_triple(target)} {llvmlite.__version__} {generator_digest()}"
 
 

@@ -79,8 +79,8 @@ def kept_runner(
     """For a graph that takes its weights as inputs. Only `name` and our own source may decide what `trace` gives."""
     if found := find(key := disk.key_of((name, inputs, target, threads))):
         return Runner(found[0])
-    from hybrid.runtime.cpu.backend import planned  # the compiler takes long to import
     from hybrid.runtime.cpu.executable import CpuExecutable
+    from hybrid.runtime.cpu.planning import planned  # the compiler takes long to import
 
     options = Options("cpu", target.isa, threads)
     runner = CpuExecutable(planned(trace(), options), options).runner

@@ -10,10 +10,10 @@ from collections.abc import Callable
 from functools import cache
 from typing import TYPE_CHECKING, NamedTuple
 
-from hybrid.codegen.cpu.driver.layout import LINUX_FUNCTIONS, Pool, Seat
+from hybrid.codegen.cpu.driver.layout import LINUX_FUNCTIONS, MAX_THREADS, Pool, Seat
 from hybrid.codegen.cpu.targets import Target
 from hybrid.runtime.cpu import loader
-from hybrid.runtime.cpu.host import MAX_THREADS, host_target
+from hybrid.runtime.cpu.host import host_target
 
 if TYPE_CHECKING:
     from hybrid.codegen.cpu.schedules.schedule import Module

@@ -25,7 +25,7 @@ from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base.dtypes import float32
 from hybrid.ir.base.sizes import evaluate
 from hybrid.runtime.base.profile import KernelTime, Roofline
-from hybrid.runtime.cpu import jit
+from hybrid.runtime.cpu import jit, loader
 from hybrid.runtime.cpu.memory import aligned_empty
 
 _READ_STREAMS = 8
@@ -99,7 +99,7 @@ def measure(target: Target, threads: int) -> Roofline:
     with ThreadPoolExecutor(threads) as workers:
 
         def rate(probe: _Probe, count: int = 0) -> float:
-            native = signature(jit.address(probe.symbol))
+            native = signature(loader.address(probe.symbol))
             return _best_rate(workers, threads, lambda n, turns: native(data[n].ctypes.data, count, turns, result))
 
         peaks, bandwidths = dict.fromkeys(_DEPTHS, 0.0), []

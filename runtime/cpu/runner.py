@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy import ndarray
 
-from hybrid.codegen.cpu.driver.bytecode import Context, Image, Place, Status
+from hybrid.codegen.cpu.driver.image import Context, Image, Place, Status
 from hybrid.codegen.cpu.driver.layout import C_CONTIGUOUS, MAX_BUFFER_BYTES, NEEDS_WORKSPACE, UNFIT, WRITEABLE, Frame
 from hybrid.ir.base.dtypes import Array, as_dtype
 from hybrid.ir.base.errors import ArgumentError, Error, OutOfRangeError, ShapeError
@@ -82,7 +82,7 @@ class Runner:
         pool, self._enter, self._resume = native()
         self._code, self._registers = np.asarray(image.code, np.int64), np.array(image.registers, np.int64)
         links = {register: loader.address(symbol) for symbol, register in image.functions.items()}
-        links |= {link[0]: address for link, address in zip(image.constants, linked.constants, strict=True)}
+        links |= {register: at for (register, _, _), at in zip(image.constants, linked.constants, strict=True)}
         links |= {Context.CODE: _address(self._code), Context.POOL: pool, Context.THREADS: linked.threads}
         links[Context.CLOCK] = 0 if clock is None else _address(clock)
         self._registers[list(links)] = list(links.values())

@@ -23,11 +23,11 @@ from hybrid.ir.graph.nodes import Graph
 from hybrid.ir.plan.steps import Plan, Step
 from hybrid.runtime.base.backend import Options
 from hybrid.runtime.cpu import jit
-from hybrid.runtime.cpu.backend import planned
 from hybrid.runtime.cpu.executable import modules_of, schedules_of, wanted_by
 from hybrid.runtime.cpu.native import driver_modules
+from hybrid.runtime.cpu.planning import planned
 from hybrid.runtime.cpu.stored_weights import Recipes
-from hybrid.runtime.cpu.trusted import basic_targets, manifest_name
+from hybrid.runtime.cpu.trusted import manifest_name, targets_by_isa
 
 _SMALL_BYTES = 1 << 20
 
@@ -42,7 +42,7 @@ def native_tensors(graph: Graph, options: Options, isas: Sequence[str]) -> dict[
     tensors: dict[str, Array] = {}
     manifests: dict[Target, dict[str, Any]] = {}
     for isa in isas:
-        for target, schedules, objects in _variants(plan, basic_targets()[isa], threads):
+        for target, schedules, objects in _variants(plan, targets_by_isa()[isa], threads):
             names = {symbol: f"code.{isa}.{sha256(code).hexdigest()}" for symbol, code in objects.items()}
             tensors |= {names[symbol]: np.frombuffer(code, np.uint8) for symbol, code in objects.items()}
             image = translate(plan, schedules)

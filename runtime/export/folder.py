@@ -24,7 +24,7 @@ from hybrid.ir.graph.state import initial_state
 from hybrid.ir.plan.steps import HostCall, entries
 from hybrid.runtime.base.backend import Options
 from hybrid.runtime.base.files import PathLike, as_path, replacing
-from hybrid.runtime.cpu.backend import planned
+from hybrid.runtime.cpu.planning import planned
 from hybrid.runtime.export import archive, sources, weights_file
 from hybrid.runtime.export.objects import object_file
 from hybrid.runtime.export.variants import Scheduled, basic_targets, system_name, variants_of

@@ -77,8 +77,8 @@ const hybrid_port *@NAME@_state(size_t number);
 
 /* Picks the best code that this CPU can run, maps and checks the weights, and starts the threads. `weights` is the
  * path of @NAME@.weights in UTF-8, and is not read if the weights are in the library. The file must not be changed
- * in place while the context is open. `threads` counts the caller: from 1 to 256, or 0 for one on each core.
- * After a failure, `*context` is NULL. */
+ * in place while the context is open. `threads` counts the caller: from 1 to 256, or 0 for one on each core that
+ * the process may use. After a failure, `*context` is NULL. */
 hybrid_status @NAME@_open(const char *weights, int threads, @NAME@_context **context, hybrid_error *error);
 
 /* Runs the model once, and fills `outputs`. Their shapes and data belong to the context, and last until its next run

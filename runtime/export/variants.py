@@ -7,7 +7,7 @@ import sys
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from hybrid.codegen.cpu.driver.bytecode import Image
+from hybrid.codegen.cpu.driver.image import Image
 from hybrid.codegen.cpu.driver.translation import translate
 from hybrid.codegen.cpu.library.systems import SYSTEMS, System
 from hybrid.codegen.cpu.schedules.schedule import Schedule

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import operator
 from collections.abc import Mapping
 from contextlib import suppress
 from typing import Any
@@ -15,7 +14,7 @@ from hybrid.ir.graph.interpreter import interpret
 from hybrid.ir.graph.nodes import Graph, Node
 from hybrid.ir.plan.steps import ReadSize, Step, walk
 from hybrid.runtime.base.oversight import ask_to_go_on
-from hybrid.runtime.base.profile import KernelTime, launch_time
+from hybrid.runtime.base.profile import KernelTime, add_launch, launch_time
 from hybrid.runtime.gpu.arrays import DeviceArray, download, upload
 from hybrid.runtime.gpu.layout import Geometry, Planner, sizes_for
 from hybrid.runtime.gpu.memory import Block
@@ -42,9 +41,8 @@ class Walker:
         self._planner, self._device, self._overlooked = planner, planner.device, overlooked
         self._dims = {**dims, **dict.fromkeys(planner.plan.late_dims, 0)}
         self._given, self._blocks = given, dict(given)
-        self._paged: dict[
-            Node, int
-        ] = {}  # late buffers that outgrew a binding; they may be read after their type shrank
+        # Late buffers that outgrew a binding. They may be read after their type shrank.
+        self._paged: dict[Node, int] = {}
         self._bound: dict[Step, tuple[Geometry, Any]] = {}
         self._launches: list[Launch] = []  # the batch that is not queued yet,
         self._sizes = np.zeros(SHARED_SIZES_BYTES // 4, np.int32)  # with its sizes
@@ -201,6 +199,6 @@ class TimingWalker(Walker):
         self._work.append(self._last[step][1])
 
     def _queue(self, launches: list[Launch]) -> None:
-        for (step, _, *work), seconds in zip(self._work, seconds_of(self._device, launches).tolist(), strict=True):
-            self.totals[step] = KernelTime._make([step, *map(operator.add, self.totals[step][1:], (seconds, *work))])
+        for work, seconds in zip(self._work, seconds_of(self._device, launches).tolist(), strict=True):
+            add_launch(self.totals, work._replace(seconds=seconds))
         self._work.clear()

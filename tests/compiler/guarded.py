@@ -15,8 +15,8 @@ import numpy as np
 
 import hybrid as hy
 from hybrid.codegen.cpu.driver import translation
-from hybrid.codegen.cpu.driver.bytecode import Context, Status
-from hybrid.runtime.cpu import jit
+from hybrid.codegen.cpu.driver.image import Context, Status
+from hybrid.runtime.cpu import loader
 from hybrid.runtime.cpu.runner import Runner
 
 ISAS = hy.cpu.supported_isas()
@@ -73,7 +73,7 @@ def run_guarded(compiled, *arrays):
 def workspace_bytes(program, *shapes):
     """What a call with inputs of these shapes would need."""
     call = program._executable.runner._new_call()
-    prepare = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(jit.address("hybrid_prepare"))
+    prepare = ctypes.CFUNCTYPE(ctypes.c_int64, ctypes.c_void_p, ctypes.c_void_p)(loader.address("hybrid_prepare"))
     dims = np.array([extent for shape in shapes for extent in shape], np.int64)
     assert prepare(call.address, dims.ctypes.data) == Status.DONE
     return call.words[Context.WORKSPACE_BYTES]

@@ -6,7 +6,8 @@ from itertools import pairwise
 
 import numpy as np
 
-from hybrid.codegen.cpu.driver.bytecode import Context, Launch
+from hybrid.codegen.cpu.driver.bytecode import Launch
+from hybrid.codegen.cpu.driver.image import Context
 from hybrid.runtime.cpu.runner import Runner
 
 _KERNEL = ctypes.PYFUNCTYPE(None, *[ctypes.c_int64] * 6)

@@ -15,47 +15,22 @@ import pytest
 
 import hybrid as hy
 from hybrid.codegen.cpu.counts import OPERATIONS, Count
-from hybrid.codegen.cpu.driver.bytecode import LARGEST, Assembler, Context, Status
+from hybrid.codegen.cpu.driver.bytecode import LARGEST, Assembler
+from hybrid.codegen.cpu.driver.image import Context, Status
 from hybrid.codegen.cpu.driver.interpreter import Driver
 from hybrid.ir.base import sizes
 from hybrid.ir.base.sizes import dim
-from hybrid.ir.base.types import Condition, TensorType
-from hybrid.ir.graph.nodes import Node
-from hybrid.ir.kernel.expressions import Expr
-from hybrid.ir.kernel.kernels import Buffer, Kernel, Loops, Store
-from hybrid.ir.passes.lowering import lower
-from hybrid.ir.plan.fusion import fuse
-from hybrid.ir.plan.steps import Assign, Branch, Check, HostCall, Loop, Plan, ReadSize, Step
+from hybrid.ir.base.types import Condition
+from hybrid.ir.plan.steps import Assign, Branch, Check, HostCall, Loop, Plan, ReadSize
 from hybrid.runtime.base.backend import Options
-from hybrid.runtime.cpu import jit, runner
+from hybrid.runtime.cpu import loader, runner
 from hybrid.runtime.cpu.executable import CpuExecutable
 from hybrid.runtime.cpu.host import host_target
 from hybrid.runtime.cpu.native import native
 from tests.compiler.guarded import assert_close, normal, run_guarded, workspace_bytes
+from tests.plans import WIDTH, buffer, copy, counting_down, step
 
-WIDTH = 40
 ROW = np.arange(WIDTH, dtype=np.float32)
-
-
-def buffer(*shape, dtype=hy.float32):
-    return Node("scratch", (), {"name": "x"}, TensorType(dtype, shape))
-
-
-def step(function, source, target):
-    dynamic = {axis: str(size) for axis, size in enumerate(source.shape) if not isinstance(size, int)}
-    example = np.zeros([size if isinstance(size, int) else 3 for size in source.shape], source.dtype.numpy)
-    plan = fuse(lower(hy.trace(function, example, dynamic=[dynamic])))
-    (only,) = plan.steps
-    swaps = {plan.inputs[0]: source, plan.outputs[0]: target}
-    return replace(only, buffers=tuple(swaps.get(node, node) for node in only.buffers))
-
-
-def copy(source, target, start=0):
-    position = sizes.var("i0", source.type.numel)
-    offset = sizes.of_atom(position)
-    store = Store(1, start + offset, Expr("load", source.dtype, (), (offset,), 0))
-    buffers = tuple(Buffer(node.dtype, node.type.numel, False, node is target) for node in (source, target))
-    return Step(Kernel(Loops((position,), ()), (store,), buffers), (source, target), (), {})
 
 
 def built(source, result, *schedule):
@@ -71,13 +46,7 @@ def run(executable, x, n=0):
 
 @pytest.fixture(scope="module")
 def countdown():
-    """Stacks x, x - 1 and so on while the first element is positive, for at most n turns."""
-    x, state, after, rows = buffer(WIDTH), buffer(WIDTH), buffer(WIDTH), buffer(dim("rows"), WIDTH)
-    going = buffer(dtype=hy.int64)
-    test = step(lambda x: (x[0] > 0).long(), state, going), ReadSize("going", going)
-    stack = Assign({"rows": dim("turn") + 1}), copy(state, rows, dim("turn") * WIDTH)
-    body = (*stack, step(lambda x: x - 1, state, after), copy(after, state), *test)
-    return built(x, rows, copy(x, state), Assign({"rows": 0}), *test, Loop("turn", dim("n"), body, dim("going")))
+    return built(*counting_down())
 
 
 def test_a_loop_stacks_rows_until_its_data_ends_it(countdown):
@@ -134,8 +103,8 @@ def test_ctrl_c_ends_an_endless_loop():
     x, result = buffer(WIDTH), buffer(WIDTH)
     for body in [(), (copy(x, result),)]:
         endless = built(x, result, copy(x, result), Loop("turn", None, body, dim("n")))
-        threading.Timer(0.05, _thread.interrupt_main).start()
         with pytest.raises(KeyboardInterrupt):
+            threading.Timer(0.05, _thread.interrupt_main).start()
             run(endless, ROW, 1)
         np.testing.assert_array_equal(run(endless, ROW, 0), ROW)
 
@@ -197,7 +166,7 @@ def test_any_array_of_the_right_type_will_do():
 
 def function(name, count):
     native()
-    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * count)(jit.address(name))
+    return ctypes.CFUNCTYPE(ctypes.c_int64, *[ctypes.c_void_p] * count)(loader.address(name))
 
 
 @pytest.mark.parametrize("op", OPERATIONS)
@@ -222,7 +191,7 @@ def context_of(linked):
     image = linked.image
     context, code = np.array(image.registers), np.array(image.code)
     context[[Context.CODE, Context.THREADS]] = code.ctypes.data, 1
-    context[list(image.functions.values())] = list(map(jit.address, image.functions))
+    context[list(image.functions.values())] = list(map(loader.address, image.functions))
     context[[register for register, _, _ in image.constants]] = linked.constants
     return context, code
 

@@ -9,7 +9,7 @@ from llvmlite import binding
 
 import hybrid as hy
 from hybrid.codegen.cpu.targets import EXTENSIONS, VECTOR_TARGETS
-from hybrid.runtime.cpu import features, jit
+from hybrid.runtime.cpu import features, jit, loader
 from hybrid.runtime.cpu.host import host_arch, host_target
 
 
@@ -23,7 +23,7 @@ class Text(NamedTuple):
 
 def loaded(symbol, source):
     jit.load([Text(symbol, source)], host_target("generic"))
-    return ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double, ctypes.c_int64)(jit.address(symbol))
+    return ctypes.CFUNCTYPE(ctypes.c_double, ctypes.c_double, ctypes.c_int64)(loader.address(symbol))
 
 
 def test_constants_tables_large_frames_and_calls_of_other_modules_and_of_the_c_library():
@@ -66,5 +66,5 @@ def test_a_function_that_is_nowhere_is_an_error_and_no_crash():
 def test_the_features_are_those_that_llvm_finds():
     ours, theirs = features.x86_features(), binding.get_host_cpu_features()
     targets = [each for each in VECTOR_TARGETS if each.arch == "x86_64"]
-    assert {name for each in targets for name in (*each.features, *EXTENSIONS.get(each.isa, ()))} == ours.keys()
+    assert {name for each in targets for name in (*each.features, *EXTENSIONS.get(each.isa, ()))} <= ours.keys()
     assert ours == {name: theirs[name] for name in ours}

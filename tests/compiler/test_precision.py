@@ -13,7 +13,7 @@ from hybrid.ir.kernel.kernels import Contraction
 from hybrid.nn import functional as F
 from hybrid.runtime import pipeline
 from hybrid.runtime.base.backend import Options
-from hybrid.runtime.cpu import backend
+from hybrid.runtime.cpu import planning
 from tests.compiler.guarded import ISAS, assert_close, normal, run_guarded
 
 
@@ -136,9 +136,9 @@ def test_weights_are_rounded_for_16_bit_sums_where_the_cpu_needs_that():
 @pytest.mark.parametrize(("features", "small"), [((), True), (("avxvnni",), False)])
 def test_the_default_instruction_set_decides_how_weights_are_rounded(features, small, monkeypatch):
     avx2 = next(each for each in VECTOR_TARGETS if each.isa == "avx2")
-    monkeypatch.setattr(backend, "host_targets", lambda: [avx2._replace(features=avx2.features + features)])
+    monkeypatch.setattr(planning, "host_targets", lambda: [avx2._replace(features=avx2.features + features)])
     held = pipeline.held_graph(hy.trace(nn.Linear(512, 512), normal(2, 512)), Options(precision="int8"))
-    (step,) = (x for x in backend.planned(held, Options(precision="int8")).steps if x.name.startswith("matmul"))
+    (step,) = (x for x in planning.planned(held, Options(precision="int8")).steps if x.name.startswith("matmul"))
     assert step.kernel.anchor.small_quads == small
 
 

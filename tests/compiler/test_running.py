@@ -225,9 +225,7 @@ def test_a_cache_that_is_shared_damaged_or_foreign_gives_right_results(tmp_path)
     second.write_bytes(second.read_bytes()[:-9])
     third.write_bytes(third.read_bytes()[:200] + b"\xff" + third.read_bytes()[201:])
     assert finish(compilations(tmp_path)) == "3"
-    another_cpu = (
-        "from hybrid.runtime.cpu import host, recycling; host.host_targets = lambda all=host.host_targets(): all[1:]"
-    )
+    another_cpu = "from hybrid.runtime.cpu import host; host.host_targets = lambda all=host.host_targets(): all[1:]"
     assert finish(compilations(tmp_path, another_cpu)) == "2"  # all but the driver, which is generic
 
 

@@ -126,7 +126,7 @@ _C_LIBRARY = "calloc free malloc memcmp memcpy memmove memset strcmp strlen"
 _MATH = " ".join(f"{name} {name}f" for name in ("pow", "atan", "sin", "cos", "sincos", "fmod", "exp2", "exp10"))
 _POSIX = "close getpid lseek mmap munmap open pthread_create pthread_join sched_yield strerror"
 _LINUX = f"{_POSIX} __errno_location madvise sem_destroy sem_init sem_post sem_wait"
-_LINUX += " sched_getaffinity sched_getcpu sched_setaffinity"
+_LINUX += " sched_getaffinity sched_getcpu sched_setaffinity read strtol"
 _SYSTEM = {
     LINUX: _LINUX,
     ARM: f"{_LINUX} getauxval",

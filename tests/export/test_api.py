@@ -167,3 +167,45 @@ def test_a_worker_leaves_the_cpu_of_its_caller_and_gets_its_own_cpus_back(layer,
     (tmp_path / "main.c").write_text(FOLLOWS_THE_CALLER)
     masks = execute(link(tmp_path, f"-I{folder}", "main.c", folder / "liblayer.a"), cwd=folder).stdout.split()
     assert masks[:2] == ["5", "7"] and masks[-1] == "7"
+
+
+IN_A_CONTAINER = """#define _GNU_SOURCE
+#include <sched.h>
+#include <string.h>
+#include <unistd.h>
+#include "layer.h"
+int __real_open(const char *path, int flags);
+int __wrap_open(const char *path, int flags) {
+    return __real_open(strncmp(path, "/sys/fs/cgroup/", 15) ? path : path + 15, flags);
+}
+int sched_getaffinity(pid_t thread, size_t size, cpu_set_t *mask) {
+    CPU_ZERO_S(size, mask);
+    for (int cpu = 0; cpu < 6; cpu++) CPU_SET(cpu, mask);
+    return 0;
+}
+int main(int count, char **arguments) {
+    layer_context *context;
+    layer_open(arguments[1], 0, &context, NULL);
+    return (int)layer_threads(context);
+}
+"""
+
+
+def test_the_default_thread_count_follows_a_containers_quota(layer, tmp_path):
+    folder = layer[1].parent
+    (tmp_path / "main.c").write_text(IN_A_CONTAINER)
+    program = link(tmp_path, f"-I{folder}", "-Wl,--wrap=open", "main.c", folder / "liblayer.a")
+    cases = [
+        ({}, 6),
+        ({"cpu.max": "max 100000"}, 6),
+        ({"cpu.max": "250000 100000"}, 2),
+        ({"cpu.max": "50000 100000"}, 1),
+        ({"cpu.max": "900000 100000"}, 6),
+        ({"cpu/cpu.cfs_quota_us": "150000", "cpu/cpu.cfs_period_us": "50000"}, 3),
+        ({"cpu/cpu.cfs_quota_us": "-1", "cpu/cpu.cfs_period_us": "100000"}, 6),
+    ]
+    for number, (files, threads) in enumerate(cases):
+        (tmp_path / str(number) / "cpu").mkdir(parents=True)
+        for name, text in files.items():
+            (tmp_path / str(number) / name).write_text(f"{text}\n")
+        execute(program, folder / "layer.weights", cwd=tmp_path / str(number), code=threads)

@@ -6,41 +6,15 @@ import numpy as np
 import pytest
 
 import hybrid as hy
-from hybrid.ir.base import sizes
 from hybrid.ir.base.sizes import dim
-from hybrid.ir.base.types import Condition, TensorType
-from hybrid.ir.graph.nodes import Node
-from hybrid.ir.kernel.expressions import Expr
-from hybrid.ir.kernel.kernels import Buffer, Kernel, Loops, Store
-from hybrid.ir.passes.lowering import lower
-from hybrid.ir.plan.fusion import fuse
-from hybrid.ir.plan.steps import Assign, Branch, Check, HostCall, Loop, Plan, ReadSize, Step
+from hybrid.ir.base.types import Condition
+from hybrid.ir.plan.steps import Assign, Branch, Check, HostCall, Loop, Plan, ReadSize
 from hybrid.runtime.gpu.arrays import download, upload
 from hybrid.runtime.gpu.device import shared_device
 from hybrid.runtime.gpu.layout import Planner
 from hybrid.runtime.gpu.walker import Walker
 from tests.gpu.support import counting, spoil_idle_memory
-
-WIDTH = 40
-
-
-def buffer(*shape, dtype=hy.float32):
-    return Node("scratch", (), {}, TensorType(dtype, shape))
-
-
-def step(function, source, target):
-    plan = fuse(lower(hy.trace(function, np.zeros(source.shape, source.dtype.numpy))))
-    (only,) = plan.steps
-    swaps = {plan.inputs[0]: source, plan.outputs[0]: target}
-    return replace(only, buffers=tuple(swaps.get(node, node) for node in only.buffers))
-
-
-def copy(source, target, start=0):
-    position = sizes.var("i0", source.type.numel)
-    offset = sizes.of_atom(position)
-    store = Store(1, start + offset, Expr("load", source.dtype, (), (offset,), 0))
-    buffers = tuple(Buffer(node.dtype, node.type.numel, False, node is target) for node in (source, target))
-    return Step(Kernel(Loops((position,), ()), (store,), buffers), (source, target), (), {})
+from tests.plans import WIDTH, buffer, copy, counting_down, step
 
 
 def runner(source, result, *schedule):
@@ -56,15 +30,10 @@ def runner(source, result, *schedule):
 
 
 def test_a_loop_stacks_rows_until_its_data_ends_it():
-    x, state, after, rows = buffer(WIDTH), buffer(WIDTH), buffer(WIDTH), buffer(dim("rows"), WIDTH)
-    going = buffer(dtype=hy.int64)
-    test = step(lambda x: (x[0] > 0).long(), state, going), ReadSize("going", going)
-    stack = Assign({"rows": dim("turn") + 1}), copy(state, rows, dim("turn") * WIDTH)
-    body = (*stack, step(lambda x: x - 1, state, after), copy(after, state), *test)
-    run = runner(x, rows, copy(x, state), Assign({"rows": 0}), *test, Loop("turn", dim("most"), body, dim("going")))
+    run = runner(*counting_down())
     for first, most in [(0, 9), (1, 9), (70, 99), (70, 33), (5, 0)]:
         x, turns = np.arange(first, first + WIDTH, dtype=np.float32), min(first, most)
-        np.testing.assert_array_equal(run(x, most=most), x - np.arange(turns)[:, None])
+        np.testing.assert_array_equal(run(x, n=most), x - np.arange(turns)[:, None])
         assert run.grown["readbacks"] == turns + 2
 
 

@@ -7,7 +7,7 @@ import pytest
 
 import hybrid as hy
 from hybrid import nn
-from hybrid.codegen.cpu.driver.bytecode import Context
+from hybrid.codegen.cpu.driver.image import Context
 from hybrid.runtime.base.profile import KernelTime, Profile, Roofline
 from tests.inspection.models import images, net_graph, real_model
 

@@ -17,8 +17,9 @@ from onnx import helper, numpy_helper
 
 import hybrid as hy
 from hybrid.runtime import kept_programs, loading
-from hybrid.runtime.cpu import cache, huge_pages
+from hybrid.runtime.cpu import cache, host, huge_pages
 from hybrid.runtime.cpu.executable import LinkedExecutable
+from hybrid.runtime.model_copies import Original
 
 ROOT = Path(__file__).parents[2]
 X = np.arange(8, dtype=np.float32).reshape(2, 4)
@@ -138,6 +139,26 @@ def test_a_session_never_compiles_a_later_program_from_other_weights(way, tmp_pa
         assert session.run(None, {"x": X})[0][0, 0] == 12
         with pytest.raises(hy.onnxruntime.Fail, match="has changed since"):
             session._model.opened()
+
+
+def test_a_file_that_changes_between_its_digest_and_its_reading_finds_no_program(tmp_path, folder, monkeypatch):
+    write("onnx", 2, tmp_path)
+    start("onnx", tmp_path)
+    next(folder.glob("*.model")).unlink()
+    note = Original.note
+    monkeypatch.setattr(Original, "note", lambda *given: note(*given) or write("onnx", 3, tmp_path))
+    program = start("onnx", tmp_path)
+    assert scale_of(program) == scale_of(hy.compile(program._graph)) == 3
+
+
+def test_a_program_is_kept_under_its_own_thread_count(tmp_path, monkeypatch):
+    write("hyb", 2, tmp_path)
+    monkeypatch.setattr(loading, "_later", (waiting := []).append)
+    monkeypatch.setattr(host, "_chosen_threads", 3)
+    start("trusted", tmp_path)
+    hy.set_num_threads(1)
+    waiting.pop()()
+    assert start("trusted", tmp_path).threads == 1 and was_kept(start("trusted", tmp_path, threads=3))
 
 
 def test_a_late_graph_is_a_graph(tmp_path):
@@ -317,7 +338,8 @@ def test_a_second_process_loads_neither_the_compiler_nor_tensors(tmp_path):
     write("onnx", 2, tmp_path)
     write("hyb", 2, tmp_path)
     heavy = {"llvmlite.binding", "hybrid.onnx.importer", "hybrid.ir.passes.lowering", "hybrid.tensors"}
-    command, environment = [sys.executable, "-c", STARTS], {**os.environ, "PYTHONPATH": str(ROOT)}
+    command = [sys.executable, "-c", STARTS]
+    environment = {**os.environ, "PYTHONPATH": str(ROOT), "HYBRID_CACHE_DIR": str(tmp_path / "empty")}
     first, second = (
         set(subprocess.check_output(command, cwd=tmp_path, env=environment, text=True).split()) for _ in "12"
     )

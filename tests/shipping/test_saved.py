@@ -186,6 +186,18 @@ def test_stored_code_takes_any_thread_count_explains_its_errors_and_can_be_profi
     assert all(each.launches == 1 and each.seconds > 0 for each in loaded.profile(x, ids).kernels)
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("has_bytecode", [True, False])
+def test_stored_code_keeps_the_plan_of_the_thread_count_that_it_was_saved_with(has_bytecode, tmp_path, monkeypatch):
+    monkeypatch.setattr("hybrid.runtime.cpu.stored_code._SMALL_BYTES", 1 << 30 if has_bytecode else -1 << 30)
+    model = hy.nn.Sequential(hy.nn.Conv2d(16, 64, 1), hy.nn.Conv2d(64, 64, 3, groups=64), hy.nn.AvgPool2d(2))
+    program = hy.compile(model, x := normal(1, 16, 56, 56), threads=1)
+    program.save(tmp_path / "model.hyb")
+    loaded = hy.Program.load(tmp_path / "model.hyb", trust=True, threads=16)
+    assert len(loaded.kernels) == len(program.kernels) < len(hy.compile(model, x, threads=16).kernels)
+    np.testing.assert_array_equal(loaded(x), program(x))
+
+
 def test_a_deep_graph_is_saved(tmp_path):
     def deep(x):
         for _ in range(700):

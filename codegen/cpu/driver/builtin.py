@@ -8,7 +8,8 @@ from __future__ import annotations
 from enum import IntEnum
 from typing import NamedTuple
 
-from hybrid.codegen.cpu.driver.bytecode import LARGEST, Context, Status
+from hybrid.codegen.cpu.driver.bytecode import LARGEST
+from hybrid.codegen.cpu.driver.image import Context, Status
 from hybrid.codegen.cpu.driver.layout import NEEDS_WORKSPACE, UNFIT, Frame, Signature
 from hybrid.codegen.cpu.llvm.emitter import Function, Value, Variable, module
 

@@ -18,9 +18,10 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hybrid.codegen.cpu.driver.bytecode import ARITHMETIC, LARGEST, MAX_ARGUMENTS, Context, Launch, Op, Status, Turn
+from hybrid.codegen.cpu.driver.bytecode import ARITHMETIC, LARGEST, Launch, Op, Turn
 from hybrid.codegen.cpu.driver.float_mode import FloatMode
-from hybrid.codegen.cpu.driver.layout import Pool
+from hybrid.codegen.cpu.driver.image import Context, Status
+from hybrid.codegen.cpu.driver.layout import MAX_ARGUMENTS, Pool
 from hybrid.codegen.cpu.driver.pool import Job, pool_functions, release, try_to_take
 from hybrid.codegen.cpu.llvm.emitter import Function, Int, Operand, Value, Variable, module
 from hybrid.codegen.cpu.targets import Target

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from enum import IntEnum
 
-from hybrid.codegen.cpu.driver.bytecode import MAX_ARGUMENTS
-
+MAX_ARGUMENTS = 256  # of one kernel
+MAX_THREADS = 256
 MAX_BUFFER_BYTES = 1 << 46
 
 # The builtin's further statuses. Nothing has run after either.

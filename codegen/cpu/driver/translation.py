@@ -14,20 +14,9 @@ from typing import Any, NamedTuple, assert_never
 
 from hybrid.codegen.cpu.counts import Count, Dims, Number, choose, counted, maximum, minimum
 from hybrid.codegen.cpu.driver.arena import plan_arena, share_rooms
-from hybrid.codegen.cpu.driver.bytecode import (
-    ARITHMETIC,
-    LARGEST,
-    MAX_ARGUMENTS,
-    Assembler,
-    Context,
-    Image,
-    Op,
-    Output,
-    Place,
-    Status,
-    is_late,
-)
-from hybrid.codegen.cpu.driver.layout import MAX_BUFFER_BYTES
+from hybrid.codegen.cpu.driver.bytecode import ARITHMETIC, LARGEST, Assembler, Op, is_late
+from hybrid.codegen.cpu.driver.image import Context, Image, Output, Place, Status
+from hybrid.codegen.cpu.driver.layout import MAX_ARGUMENTS, MAX_BUFFER_BYTES
 from hybrid.codegen.cpu.schedules.openings import Opening
 from hybrid.codegen.cpu.schedules.schedule import SCRATCH_HEADER, Schedule, padded
 from hybrid.ir.base.errors import UnsupportedError
@@ -101,7 +90,7 @@ class _Translator:
         self.constants: list[tuple[int, int, int]] = []
         self.host_calls: list[tuple[Place, Place]] = []
         self.messages: list[str] = []
-        self.early_work: dict[Schedule, _Work] = {}
+        self.early_work: dict[Schedule, _Work] = {}  # what the prelude works out, from the inputs' shapes alone
         self.written: set[Node] = set()  # by the entries so far
 
         shapes = [size for node in plan.inputs for size in node.shape]
@@ -234,8 +223,9 @@ class _Translator:
         units, scratch_bytes, parameters, opening = schedule.launch(self.dims, sharing)
         rounds = choose(sharing > 1, maximum(minimum(cycles // sharing // _CYCLES_PER_TASK, _TASKS_PER_THREAD), 1), 1)
         scratch_bytes = SCRATCH_HEADER + (0 if scratch_bytes == 0 else (units > 0) * padded(scratch_bytes))
-        work = _Work(cycles, units, minimum(units, sharing * rounds), scratch_bytes, sharing, parameters, opening)
-        if not any(map(is_late, (*work[:-2], *parameters))):
+        tasks = minimum(units, sharing * rounds)
+        work = _Work(cycles, units, tasks, scratch_bytes, sharing, parameters, opening)
+        if not any(map(is_late, (cycles, units, tasks, scratch_bytes, sharing, *parameters))):
             self.early_work[schedule] = work
         return work
 

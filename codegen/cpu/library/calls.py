@@ -5,7 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hybrid.codegen.cpu.driver.bytecode import LARGEST, Context, Status
+from hybrid.codegen.cpu.driver.bytecode import LARGEST
+from hybrid.codegen.cpu.driver.image import Context, Status
 from hybrid.codegen.cpu.driver.layout import MAX_BUFFER_BYTES
 from hybrid.codegen.cpu.driver.pool import atomic
 from hybrid.codegen.cpu.library.tables import (

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from hybrid.codegen.cpu.driver.bytecode import Context
-from hybrid.codegen.cpu.driver.layout import Pool, Seat
+from hybrid.codegen.cpu.driver.image import Context
+from hybrid.codegen.cpu.driver.layout import MAX_THREADS, Pool, Seat
 from hybrid.codegen.cpu.driver.pool import atomic, rousing, seat_of
 from hybrid.codegen.cpu.library.processors import FEATURES
 from hybrid.codegen.cpu.library.systems import System
@@ -11,7 +11,6 @@ from hybrid.codegen.cpu.library.tables import Layout, Model, Own, Piece, StateFi
 from hybrid.codegen.cpu.library.writing import Body, Code, Module, Symbol
 from hybrid.codegen.cpu.llvm.emitter import Int, Value, Variable
 
-MAX_THREADS = 256
 WEIGHTS = Symbol("weights")  # where they are embedded
 ROW_BYTES = 64  # a piece of the weights is whole rows, each of which is summed as eight words
 MAGIC_BYTES = 8  # of the weights' header; the version follows

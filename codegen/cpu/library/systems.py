@@ -108,15 +108,32 @@ class _Posix(System):
 class _Linux(_Posix):
     container, _errno, _open_flags = "elf", "__errno_location", 0o2000000 | 0o4000
     pool_functions = LINUX_FUNCTIONS
-    _MASK_WORDS, _MADV_HUGEPAGE, _HUGE_PAGE = 128, 14, 2 << 20
+    _MASK_WORDS, _MADV_HUGEPAGE, _HUGE_PAGE, _TEXT_BYTES = 128, 14, 2 << 20, 64
 
     def cores(self, f: Body) -> Value:
-        """Those that the process may use."""
+        """Those that the process's affinity and its container's quota allow."""
         mask, count = f.stack("i64", self._MASK_WORDS), f.variable(0)
         with f.when(f.call("sched_getaffinity", f.i32(0), 8 * self._MASK_WORDS, mask, result="i32").eq(0), [count]):
             for word in f.loop(0, self._MASK_WORDS, carry=[count]):
                 count.value += f.intrinsic("ctpop", f.get(mask, word))
+        quota, period = self._numbers_in(f, "/sys/fs/cgroup/cpu.max")
+        old_quota, _ = self._numbers_in(f, "/sys/fs/cgroup/cpu/cpu.cfs_quota_us")  # version 1 of control groups
+        old_period, _ = self._numbers_in(f, "/sys/fs/cgroup/cpu/cpu.cfs_period_us")
+        for allowed, length in ((quota, period), (old_quota, old_period)):
+            whole = f.minimum(count.value, allowed // length)
+            count.value = f.select((allowed > 0) & (length > 0), whole, count.value)
         return count.value
+
+    def _numbers_in(self, f: Body, path: str) -> tuple[Value, Value]:
+        """The first two in a short file. They are 0 if it is absent, or starts with a word such as "max"."""
+        text, rest, length = f.stack("i8", self._TEXT_BYTES), f.stack("ptr", 1), f.variable(0)
+        file = f.call("open", f.address(path), f.i32(self._open_flags), result="i32")
+        with f.when(file >= 0, [length]):
+            length.value = f.maximum(f.call("read", file, text, self._TEXT_BYTES - 1, result="i64"), 0)
+            f.call("close", file, result="i32")
+        f.put(text, length.value, f.constant(0, "i8"))
+        first = f.call("strtol", text, rest, f.i32(10), result="i64")
+        return first, f.call("strtol", f.get(rest, 0, "ptr"), f.null, f.i32(10), result="i64")
 
     def use_huge_pages(self, f: Body, address: Value, size: Value) -> None:
         skipped = -address.convert("ptrtoint", "i64") & self._HUGE_PAGE - 1

@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from enum import IntEnum
 from typing import NamedTuple
 
-from hybrid.codegen.cpu.driver.bytecode import Image
+from hybrid.codegen.cpu.driver.image import Image
 from hybrid.codegen.cpu.library.processors import needed_by
 from hybrid.codegen.cpu.library.writing import Module, Symbol, Word, encoded
 from hybrid.codegen.cpu.targets import EXTENSIONS, Target

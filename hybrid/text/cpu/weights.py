@@ -12,7 +12,7 @@ from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.pages import Pages
 from hybrid.ir.ops.panels import FORMATS, WIDTH
 from hybrid.runtime.base.parallel import in_parallel
-from hybrid.runtime.cpu import jit
+from hybrid.runtime.cpu import jit, loader
 from hybrid.runtime.cpu.cache import key_of
 from hybrid.runtime.cpu.host import host_target, memory_bytes
 from hybrid.runtime.cpu.kept import find_blocks, keep_blocks
@@ -35,7 +35,7 @@ def _packer(kind: str) -> Callable[[int, int, int, int], None]:
     from hybrid.codegen.cpu.schedules.panel_packing import Packer  # kept weights need no code generator
 
     jit.load([module := Packer(kind)], host_target(None))
-    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(jit.address(module.symbol))
+    return ctypes.CFUNCTYPE(None, *[ctypes.c_int64] * 4)(loader.address(module.symbol))
 
 
 def packed(weights: Weights, threads: int, files: Original | None = None) -> dict[str, Array]:
