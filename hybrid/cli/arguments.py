@@ -46,7 +46,8 @@ def _named_shape(text: str) -> tuple[str, list[int | str]]:
     return name, [int(size) if size.isdecimal() else size for size in sizes]
 
 
-def add_shapes(parser: argparse.ArgumentParser) -> None:
+def add_fixed_sizes(parser: argparse.ArgumentParser) -> None:
+    add_sizes(parser, "fix a dynamic dimension of an .onnx or .pt2 model; may be repeated")
     parser.add_argument(
         "--shape",
         dest="shapes",
@@ -56,6 +57,11 @@ def add_shapes(parser: argparse.ArgumentParser) -> None:
         metavar="INPUT=SIZES",
         help="an input's whole shape, of counts and names, as in image=batch,3,224,224; may be repeated",
     )
+
+
+def add_cpu(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--isa", help="the CPU's instruction set, as `hybrid info` lists them (default: the best)")
+    parser.add_argument("--threads", type=count, metavar="COUNT", help="default: the cores that the process may use")
 
 
 def check_destination(path: Path, *suffixes: str) -> None:

@@ -17,7 +17,8 @@ from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
-from hybrid.cli.text_models import add_model, model_for, note, read_text, sampling, show
+from hybrid.cli.terminal import note
+from hybrid.cli.text_models import add_model, model_for, read_text, sampling, show
 from hybrid.ir.base.errors import ArgumentError
 
 
@@ -48,9 +49,10 @@ def run(options: argparse.Namespace) -> None:
     from hybrid.text.generation.options import ContextError
 
     chosen, variables, typing = sampling(options), dict(options.variable), sys.stdin.isatty()
-    model = model_for(options)
+    model = model_for(options.model, options)
     start = [] if options.system is None else [{"role": "system", "content": options.system}]
-    model.tokenizer.chat_text([*start, {"role": "user", "content": "Hello"}], **variables)  # fails before any typing
+    # This stream is never read. It shows a fault of the template or the options before any typing.
+    model.chat([*start, {"role": "user", "content": "Hi"}], stream=True, variables=variables, **chosen).close()
     messages, answers = start, []
     for line in filter(str.strip, _typed_lines() if typing else _piped_lines()):
         if typing and line.strip() == "/clear":

@@ -11,7 +11,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from hybrid.cli.arguments import add_shapes, add_sizes, check_destination, check_nothing_is_lost
+from hybrid.cli.arguments import add_fixed_sizes, check_destination, check_nothing_is_lost
 from hybrid.cli.models import add_device, add_seed, signature, signature_rows
 from hybrid.cli.terminal import progress, report
 from hybrid.model_files import load_program
@@ -32,8 +32,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="ISA,...",
         help="store machine code for some of avx512, avx2, sse, neon and generic, or none (default: this CPU's best)",
     )
-    add_sizes(parser, "fix a dynamic dimension of an .onnx or .pt2 model; may be repeated")
-    add_shapes(parser)
+    add_fixed_sizes(parser)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -11,7 +11,7 @@ from __future__ import annotations
 import argparse
 from pathlib import Path
 
-from hybrid.cli.arguments import add_shapes, add_sizes, count
+from hybrid.cli.arguments import add_fixed_sizes, count
 from hybrid.cli.models import add_seed, signature, signature_rows
 from hybrid.cli.terminal import progress, report
 from hybrid.codegen.cpu.library.systems import SYSTEMS
@@ -36,8 +36,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--threads", type=count, metavar="COUNT", help="the count to tune for (default: this machine's)"
     )
     add_seed(parser)
-    add_sizes(parser, "fix a dynamic dimension of an .onnx or .pt2 model; may be repeated")
-    add_shapes(parser)
+    add_fixed_sizes(parser)
 
 
 def run(options: argparse.Namespace) -> None:

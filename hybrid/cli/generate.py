@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> None:
         raise ArgumentError("expected a prompt after the model, or piped to standard input")
     if prompt in (None, "-"):
         prompt = read_text(sys.stdin.buffer, "standard input").removesuffix("\n")
-    model = model_for(options)
+    model = model_for(options.model, options)
     result = show(model.generate(prompt, stream=True, **chosen), model, options)
     if options.json:
         print(json.dumps(result))

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from hybrid.cli.arguments import count
+from hybrid.cli.arguments import add_cpu
 from hybrid.cli.terminal import progress
 from hybrid.compiler.program import Program
 from hybrid.model_files import load_program
@@ -29,8 +29,7 @@ def add_seed(parser: argparse.ArgumentParser) -> None:
 def add_running(parser: argparse.ArgumentParser) -> None:
     add_device(parser)
     add_seed(parser)
-    parser.add_argument("--isa", help="the CPU's instruction set, as `hybrid info` lists them (default: the best)")
-    parser.add_argument("--threads", type=count, metavar="COUNT", help="default: the cores that the process may use")
+    add_cpu(parser)
     parser.add_argument(
         "--trust",
         action="store_true",

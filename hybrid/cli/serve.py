@@ -17,10 +17,10 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-import hybrid
 from hybrid.cli.arguments import count, named_file
 from hybrid.cli.models import add_running, program_for
-from hybrid.cli.terminal import progress, report
+from hybrid.cli.terminal import report
+from hybrid.cli.text_models import add_loading, model_for
 from hybrid.ir.base.errors import ArgumentError, UnsupportedError
 from hybrid.model_files import by_name, is_text_model
 
@@ -66,8 +66,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     for name, help in _LIMITS.items():
         parser.add_argument(f"--{name.replace('_', '-')}", type=count, metavar="COUNT", help=help)
     add_running(parser)
-    parser.add_argument("--context", type=count, metavar="COUNT", help="a text model's most tokens (default: its own)")
-    parser.add_argument("--quantize", metavar="TYPE", help="pack a text model's weights, as in Q8_0 or Q4_0")
+    add_loading(parser)
 
 
 def _check_all_apply(paths: Iterable[Path], options: argparse.Namespace) -> None:
@@ -81,11 +80,7 @@ def _check_all_apply(paths: Iterable[Path], options: argparse.Namespace) -> None
 
 
 def _loaded(path: Path, options: argparse.Namespace) -> Program | Model:
-    if not is_text_model(path):
-        return program_for(path, options)
-    settings = {name: getattr(options, name) for name in ("quantize", "context", "threads", "isa")}
-    with progress(f"loading {path}"):
-        return hybrid.text.load(path.as_posix(), device=options.device or "cpu", **settings)
+    return model_for(path.as_posix(), options) if is_text_model(path) else program_for(path, options)
 
 
 def run(options: argparse.Namespace) -> None:

@@ -23,6 +23,10 @@ def report(options: argparse.Namespace, result: Mapping[str, Any], rows: Iterabl
     print("\n".join(f"{label:{width}}  {value}" for label, value in shown), flush=True)
 
 
+def note(options: argparse.Namespace, message: object) -> None:
+    print(f"hybrid {options.command}: {printable(message)}", file=sys.stderr)
+
+
 def json_number(value: float) -> float | str:
     """The numbers that JSON lacks become strings, spelled as the server spells them."""
     return value if math.isfinite(value) else json.dumps(float(value))

@@ -1,4 +1,4 @@
-"""What `generate` and `chat` share: their options, and how an answer is shown."""
+"""What the commands for text models share: their options, and how an answer is shown."""
 
 from __future__ import annotations
 
@@ -8,17 +8,15 @@ import re
 import sys
 from contextlib import closing
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, BinaryIO
 
 import hybrid
-from hybrid.cli.arguments import count
-from hybrid.cli.terminal import progress
+from hybrid.cli.arguments import add_cpu, count
+from hybrid.cli.terminal import note, progress
 from hybrid.ir.base.errors import FormatError
 from hybrid.ir.base.text import printable
 
 if TYPE_CHECKING:
-    from typing import BinaryIO
-
     from hybrid.text import Completion, Model
     from hybrid.text.generation.jobs import Stream
 
@@ -45,11 +43,15 @@ def add_model(parser: argparse.ArgumentParser) -> None:
         add(f"--{name.replace('_', '-')}", type=kind, metavar="NUMBER", help=help)
     add("--stop", action="append", metavar="TEXT", help="end an answer before this text; may be repeated")
     add("--schema", type=Path, metavar="FILE", help="answer with JSON that fits this JSON schema")
-    add("--quantize", metavar="TYPE", help="pack the weights, as in Q8_0 or Q4_0 (default: as they are stored)")
+    add_loading(parser)
+    add("--device", choices=("cpu", "gpu"), help="default: cpu")
+    add_cpu(parser)
+
+
+def add_loading(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("--quantize", metavar="TYPE", help="pack a text model's weights, as in Q8_0 or Q4_0 (default: as stored)")
     add("--context", type=count, metavar="COUNT", help="the most tokens of prompt and answer (default: the model's)")
-    add("--device", choices=("cpu", "gpu"), default="cpu", help="default: cpu")
-    add("--isa", help="the CPU's instruction set, as `hybrid info` lists them (default: the best)")
-    add("--threads", type=count, metavar="COUNT", help="default: the cores that the process may use")
 
 
 def sampling(options: argparse.Namespace) -> dict[str, Any]:
@@ -68,10 +70,10 @@ def sampling(options: argparse.Namespace) -> dict[str, Any]:
     return chosen
 
 
-def model_for(options: argparse.Namespace) -> Model:
-    settings = {name: getattr(options, name) for name in ("quantize", "context", "threads", "device", "isa")}
-    with progress(f"loading {options.model}"):
-        return hybrid.text.load(options.model, **settings)
+def model_for(source: str, options: argparse.Namespace) -> Model:
+    settings = {name: getattr(options, name) for name in ("quantize", "context", "threads", "isa")}
+    with progress(f"loading {source}"):
+        return hybrid.text.load(source, device=options.device or "cpu", **settings)
 
 
 def read_text(stream: BinaryIO, name: str, *, one_line: bool = False) -> str:
@@ -85,7 +87,7 @@ def read_text(stream: BinaryIO, name: str, *, one_line: bool = False) -> str:
         raise FormatError(f"{name} is not UTF-8 text") from None
 
 
-def for_display(text: str) -> str:
+def _for_display(text: str) -> str:
     """A terminal would obey control characters, so it gets them spelled out. A pipe gets the text as it is."""
     return _CONTROLS.sub(lambda found: printable(found[0]), text) if sys.stdout.isatty() else text
 
@@ -96,7 +98,7 @@ def show(stream: Stream, model: Model, options: argparse.Namespace) -> dict[str,
         try:
             for piece in stream:
                 if not options.json:
-                    print(for_display(piece), end="", flush=True)
+                    print(_for_display(piece), end="", flush=True)
         finally:
             if not options.json:
                 print(flush=True)
@@ -107,10 +109,6 @@ def show(stream: Stream, model: Model, options: argparse.Namespace) -> dict[str,
         note(options, f"the answer is cut short, since the context of {model.context:,} tokens is full")
     print(_speed(answer), file=sys.stderr)
     return {"text": answer, "ids": answer.ids, "finish_reason": answer.finish_reason, "usage": usage._asdict()}
-
-
-def note(options: argparse.Namespace, message: object) -> None:
-    print(f"hybrid {options.command}: {printable(message)}", file=sys.stderr)
 
 
 def _speed(answer: Completion) -> str:

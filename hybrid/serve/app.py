@@ -4,10 +4,8 @@ from __future__ import annotations
 
 import hmac
 import re
-import sys
 from collections.abc import Mapping
 from functools import partial
-from typing import TYPE_CHECKING
 
 import prometheus_client
 from starlette.applications import Starlette
@@ -19,26 +17,21 @@ from starlette.routing import Route
 from hybrid.compiler.program import Program, without_nests
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.serve.budget import Budget
-from hybrid.serve.inference import Model
+from hybrid.serve.inference import ServedProgram
 from hybrid.serve.inference_routes import InferenceRoutes
 from hybrid.serve.limits import BODIES_IN_MEMORY, Limits, as_limits
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.openai_replies import error_body
 from hybrid.serve.openai_routes import OpenAiRoutes
-from hybrid.serve.refusals import (
-    Refusal,
-    server_failed,
-)
-from hybrid.serve.text_inference import TextModel
-
-if TYPE_CHECKING:
-    from hybrid import text
+from hybrid.serve.refusals import Refusal, server_failed
+from hybrid.serve.text_inference import ServedTextModel
+from hybrid.text.model import Model
 
 _EXTRA_HEADERS = {401: {"www-authenticate": "Bearer"}, 503: {"retry-after": "1"}}
 
 
 def create_app(
-    models: Mapping[str, Program | text.Model], *, token: str | None = None, limits: Limits | None = None
+    models: Mapping[str, Program | Model], *, token: str | None = None, limits: Limits | None = None
 ) -> Starlette:
     """An app that serves each program or text model under its name. Run it with any ASGI server, or mount it.
 
@@ -55,13 +48,13 @@ def create_app(
         raise ArgumentError("token: expected one or more ASCII characters without spaces")
     limits, metrics, authorize = as_limits(limits), Metrics(), partial(_authorize, token)
     budget = Budget(BODIES_IN_MEMORY * limits.max_body_bytes)
-    programs: dict[str, Model] = {}
-    text_models: dict[str, TextModel] = {}
+    programs: dict[str, ServedProgram] = {}
+    text_models: dict[str, ServedTextModel] = {}
     for name, model in models.items():
         if isinstance(model, Program):
-            programs[name] = Model(name, without_nests(model), limits, budget, metrics)
+            programs[name] = ServedProgram(name, without_nests(model), limits, budget, metrics)
         else:
-            text_models[name] = TextModel(name, model, limits, metrics)
+            text_models[name] = ServedTextModel(name, model, limits, metrics)
 
     async def show_metrics(request: Request) -> Response:
         authorize(request)
@@ -79,8 +72,9 @@ def create_app(
     return app
 
 
-def _check_models(models: Mapping[str, Program | text.Model]) -> None:
-    if not isinstance(models, Mapping) or not models or not all(map(_is_model, models.values())):
+def _check_models(models: Mapping[str, Program | Model]) -> None:
+    given = models.values() if isinstance(models, Mapping) else ()
+    if not given or not all(isinstance(each, Program | Model) for each in given):
         raise ArgumentError(
             "models: expected a mapping from names to programs or text models, as in {'digits': program}"
         )
@@ -88,11 +82,6 @@ def _check_models(models: Mapping[str, Program | text.Model]) -> None:
         is_path = isinstance(name, str) and name.isprintable() and all(part.strip(".") for part in name.split("/"))
         if not is_path or ("/" in name and isinstance(served, Program)):  # a text model may have a repository's name
             raise ArgumentError(f"a model's name must fit into one part of a URL's path, got {name!r}")
-
-
-def _is_model(model: object) -> bool:
-    """Whoever has a text model has imported its class, which needs an extra."""
-    return isinstance(model, (Program, getattr(sys.modules.get("hybrid.text.model"), "Model", Program)))
 
 
 async def _error(request: Request, error: Exception) -> Response:

@@ -22,9 +22,7 @@ from hybrid.ir.graph.ports import bind_dims
 from hybrid.ir.passes.rows import Batch, independent_batch
 from hybrid.runtime.base.oversight import overseen_by
 from hybrid.serve.limits import Limits
-from hybrid.serve.refusals import (
-    Refusal,
-)
+from hybrid.serve.refusals import Refusal
 
 _Outcome = list[Array] | Exception
 

@@ -11,9 +11,7 @@ from starlette.requests import ClientDisconnect, Request
 
 from hybrid.serve import limits
 from hybrid.serve.budget import Share
-from hybrid.serve.refusals import (
-    Refusal,
-)
+from hybrid.serve.refusals import Refusal
 
 _GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
 _GZIP_START = b"\x1f"

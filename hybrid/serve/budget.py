@@ -5,9 +5,7 @@ from __future__ import annotations
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from hybrid.serve.refusals import (
-    Refusal,
-)
+from hybrid.serve.refusals import Refusal
 
 
 class Budget:

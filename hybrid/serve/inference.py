@@ -23,12 +23,7 @@ from hybrid.serve.bodies import header_count, read_body
 from hybrid.serve.budget import Budget, Share
 from hybrid.serve.limits import Limits
 from hybrid.serve.metrics import Metrics
-from hybrid.serve.refusals import (
-    Refusal,
-    check_device,
-    check_queue,
-    client_left,
-)
+from hybrid.serve.refusals import Refusal, check_device, check_queue, client_left
 from hybrid.serve.replies import Reply, counted, reply_to
 from hybrid.serve.sequences import Sequences, Turn
 from hybrid.serve.statistics import Statistics
@@ -50,9 +45,7 @@ def _reply_cost(inference: protocol.Inference, output_bytes: Sequence[int]) -> t
     return counted(size), work
 
 
-class Model:
-    """A program that is being served."""
-
+class ServedProgram:
     def __init__(self, name: str, program: Program, limits: Limits, budget: Budget, metrics: Metrics) -> None:
         self.name, self.program = name, program
         self._limits, self._budget, self._metrics, self._in_flight = limits, budget, metrics, 0

@@ -12,13 +12,11 @@ from starlette.types import Receive, Scope, Send
 
 import hybrid
 from hybrid.serve import protocol, tensors
-from hybrid.serve.inference import Model
+from hybrid.serve.inference import ServedProgram
 from hybrid.serve.limits import Limits
 from hybrid.serve.metrics import Metrics
-from hybrid.serve.refusals import (
-    Refusal,
-)
-from hybrid.serve.text_inference import TextModel
+from hybrid.serve.refusals import Refusal
+from hybrid.serve.text_inference import ServedTextModel
 
 _EXTENSIONS = ("binary_tensor_data", "model_configuration", "statistics")
 
@@ -28,8 +26,8 @@ class InferenceRoutes:
 
     def __init__(
         self,
-        models: Mapping[str, Model],
-        text_models: Mapping[str, TextModel],
+        models: Mapping[str, ServedProgram],
+        text_models: Mapping[str, ServedTextModel],
         authorize: Callable[[Request], None],
         limits: Limits,
         metrics: Metrics,
@@ -46,7 +44,7 @@ class InferenceRoutes:
         routes += [Route("/v2/health/live", self._live), Route("/v2/health/ready", self._ready)]
         return [*routes, Route("/v2", self._metadata), Route("/v2/", self._metadata)]
 
-    def _model(self, request: Request) -> Model:
+    def _model(self, request: Request) -> ServedProgram:
         self._authorize(request)
         name, version = request.path_params["name"], request.path_params.get("version", protocol.MODEL_VERSION)
         if name in self._text_models:
@@ -98,7 +96,7 @@ class InferenceRoutes:
         return JSONResponse({"live": True})
 
     async def _ready(self, request: Request) -> Response:
-        models: list[Model | TextModel] = [*self._models.values(), *self._text_models.values()]
+        models: list[ServedProgram | ServedTextModel] = [*self._models.values(), *self._text_models.values()]
         return _readiness(next(filter(None, (model.fault() for model in models)), None))
 
     async def _model_ready(self, request: Request) -> Response:
@@ -118,6 +116,6 @@ class InferenceRoutes:
 
 
 def _readiness(fault: str | None, **more: str) -> Response:
-    return (
-        JSONResponse({**more, "ready": False, "error": fault}, 503) if fault else JSONResponse({**more, "ready": True})
-    )
+    if fault:
+        return JSONResponse({**more, "ready": False, "error": fault}, 503)
+    return JSONResponse({**more, "ready": True})

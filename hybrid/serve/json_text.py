@@ -11,9 +11,7 @@ import numpy as np
 import orjson
 
 from hybrid.serve.limits import MAX_JSON_MARKS
-from hybrid.serve.refusals import (
-    Refusal,
-)
+from hybrid.serve.refusals import Refusal
 
 PIECE_BYTES = 64 << 10
 

@@ -5,18 +5,14 @@ from __future__ import annotations
 import secrets
 import time
 from collections.abc import Iterator, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from hybrid.serve.openai_requests import Order
-from hybrid.serve.refusals import (
-    Refusal,
-)
+from hybrid.serve.refusals import Refusal
 from hybrid.text.generation.completion import Completion
 from hybrid.text.generation.jobs import Generation
 from hybrid.text.generation.sampling import TokenLogprob
-
-if TYPE_CHECKING:
-    from hybrid.text.tokens.tokenizer import Tokenizer
+from hybrid.text.tokens.tokenizer import Tokenizer
 
 Json = dict[str, Any]
 

@@ -12,10 +12,7 @@ import orjson
 
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.serve.limits import MAX_CHOICES
-from hybrid.serve.refusals import (
-    JSON_KINDS,
-    Refusal,
-)
+from hybrid.serve.refusals import JSON_KINDS, Refusal
 from hybrid.text.generation.options import checked_number
 
 _RANGES: dict[str, tuple[type, float, float]] = {

@@ -18,16 +18,14 @@ from hybrid.serve.json_text import PIECE_BYTES
 from hybrid.serve.limits import MAX_TEXT_BODY_BYTES, Limits
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.openai_requests import parsed_body
-from hybrid.serve.refusals import (
-    Refusal,
-)
-from hybrid.serve.text_inference import TextModel
+from hybrid.serve.refusals import Refusal
+from hybrid.serve.text_inference import ServedTextModel
 
 
 class OpenAiRoutes:
     def __init__(
         self,
-        models: Mapping[str, TextModel],
+        models: Mapping[str, ServedTextModel],
         authorize: Callable[[Request], None],
         limits: Limits,
         budget: Budget,
@@ -41,7 +39,7 @@ class OpenAiRoutes:
         completions = [Route(path, self, methods=["POST"]) for path in ("/v1/chat/completions", "/v1/completions")]
         return [*completions, Route("/v1/models", self._list), Route("/v1/models/{name:path}", self._retrieve)]
 
-    def _model(self, name: str) -> TextModel:
+    def _model(self, name: str) -> ServedTextModel:
         if name not in self._models:
             message = f"there is no text model {reprlib.repr(name)}; the text models are {list(self._models)}"
             raise Refusal(message, 404, param="model", code="model_not_found")
@@ -77,5 +75,5 @@ class OpenAiRoutes:
             self._arriving -= 1
 
 
-def _described(model: TextModel) -> dict[str, Any]:
+def _described(model: ServedTextModel) -> dict[str, Any]:
     return {"id": model.name, "object": "model", "created": model.created, "owned_by": "hybrid"}

@@ -12,10 +12,7 @@ from hybrid.compiler.program import Program
 from hybrid.ir.base.dtypes import Array, string
 from hybrid.ir.graph.ports import Port
 from hybrid.serve import json_text, tensors
-from hybrid.serve.refusals import (
-    JSON_KINDS,
-    Refusal,
-)
+from hybrid.serve.refusals import JSON_KINDS, Refusal
 from hybrid.serve.sequences import Mark
 
 JSON_LENGTH_HEADER = "inference-header-content-length"

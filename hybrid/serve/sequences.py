@@ -14,10 +14,7 @@ from typing import Any, NamedTuple
 from hybrid.compiler.program import Program
 from hybrid.ir.graph.state import initial_state
 from hybrid.serve.limits import Limits
-from hybrid.serve.refusals import (
-    CLIENT_LEFT,
-    Refusal,
-)
+from hybrid.serve.refusals import CLIENT_LEFT, Refusal
 
 
 class Mark(NamedTuple):

@@ -13,9 +13,7 @@ import numpy as np
 from hybrid.ir.base.dtypes import DTYPES, Array, DType, as_dtype, bool_, string
 from hybrid.ir.graph.ports import Port
 from hybrid.serve.json_text import ListText
-from hybrid.serve.refusals import (
-    Refusal,
-)
+from hybrid.serve.refusals import Refusal
 
 DATATYPES = {dtype: name.upper().replace("BFLOAT", "BF").replace("FLOAT", "FP") for name, dtype in DTYPES.items()}
 DATATYPES[string] = "BYTES"

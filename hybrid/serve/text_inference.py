@@ -7,7 +7,7 @@ import logging
 import time
 from collections.abc import Awaitable, Callable, Iterable
 from dataclasses import replace
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import Any, NoReturn
 
 import orjson
 from starlette.types import Message, Receive, Send
@@ -19,22 +19,13 @@ from hybrid.serve.limits import Limits
 from hybrid.serve.metrics import Metrics
 from hybrid.serve.openai_replies import Answer, error_body
 from hybrid.serve.openai_requests import Order, parse_order
-from hybrid.serve.refusals import (
-    CLIENT_LEFT,
-    Refusal,
-    check_device,
-    check_queue,
-    client_left,
-    server_failed,
-)
+from hybrid.serve.refusals import CLIENT_LEFT, Refusal, check_device, check_queue, client_left, server_failed
 from hybrid.serve.replies import Reply, counted, json_reply
 from hybrid.serve.text_batching import TextBatcher
 from hybrid.text.generation.caches import Pool
 from hybrid.text.generation.jobs import Generation, OvertimeError
 from hybrid.text.generation.options import ContextError, Options, checked_options
-
-if TYPE_CHECKING:
-    from hybrid.text.model import Model
+from hybrid.text.model import Model
 
 _STREAM_HEADERS = [
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -43,9 +34,7 @@ _STREAM_HEADERS = [
 ]
 
 
-class TextModel:
-    """A text model that is being served."""
-
+class ServedTextModel:
     def __init__(self, name: str, model: Model, chosen: Limits, metrics: Metrics) -> None:
         self.name, self.created, self._model, self._tokenizer = name, int(time.time()), model, model.tokenizer
         self._limits, self._metrics, self._in_flight = chosen, metrics, 0

@@ -13,7 +13,8 @@ if TYPE_CHECKING:
     from hybrid.text.decoder import Decoder
     from hybrid.text.files.saving import save_gguf
     from hybrid.text.generation.completion import Completion
-    from hybrid.text.model import Model, load
+    from hybrid.text.loading import load
+    from hybrid.text.model import Model
     from hybrid.text.tokens.tokenizer import Tokenizer, load_tokenizer
     from hybrid.text.training import load_decoder
 
@@ -36,7 +37,7 @@ _LAZY = {
     "Decoder": "decoder",
     "Model": "model",
     "Tokenizer": "tokens.tokenizer",
-    "load": "model",
+    "load": "loading",
     "load_decoder": "training",
     "load_tokenizer": "tokens.tokenizer",
     "save_gguf": "files.saving",

@@ -2,20 +2,12 @@
 
 from __future__ import annotations
 
-import os
 import weakref
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
-from pathlib import Path
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Literal, overload
 
 from hybrid.ir.base.errors import ArgumentError, FormatError, UnsupportedError
-from hybrid.runtime.base.parallel import in_parallel
-from hybrid.runtime.model_copies import Original
 from hybrid.text.config import Config
-from hybrid.text.files.gguf_file import shard_names
-from hybrid.text.files.sources import TOKENIZER_FILES, locate, open_model
-from hybrid.text.files.stored import Weights
 from hybrid.text.generation.caches import Pool
 from hybrid.text.generation.completion import Completion
 from hybrid.text.generation.engine import Engine
@@ -24,69 +16,13 @@ from hybrid.text.generation.options import ContextError, Options, checked_ids, c
 from hybrid.text.generation.sequence import TokenSequence
 from hybrid.text.generation.tool_choice import chosen_tools, grammar_with
 from hybrid.text.runner import Runner
-from hybrid.text.tokens.tokenizer import Tokenizer, tokenizer_of
+from hybrid.text.tokens.tokenizer import Tokenizer
 
 _IDLE_CACHES, _IDLE_BYTES = 8, 128 << 20
 _CHARACTERS_PER_TOKEN, _ALWAYS_TOKENIZED = 32, 1 << 18
 
 Messages = Sequence[Mapping[str, Any]]
-
-
-def load(
-    source: str | os.PathLike[str],
-    *,
-    quantize: str | None = None,
-    context: int | None = None,
-    threads: int | None = None,
-    device: str = "cpu",
-    isa: str | None = None,
-) -> Model:
-    """A model from a GGUF file, a Hugging Face folder, or the name of a repository.
-
-    `quantize` packs the weights into a type such as "Q8_0". `context` limits the tokens of a sequence.
-    """
-    device = str(device)
-    if device not in ("cpu", "gpu"):
-        raise ArgumentError(f"device: expected 'cpu' or 'gpu', got {device!r}")
-    if device == "gpu" and (threads is not None or isa is not None):
-        raise ArgumentError("threads and isa apply only to device='cpu'")
-    path = locate(source)
-    files = _gguf_files(path) if device == "cpu" and path.is_file() else None
-    opened = open_model(path, quantize=quantize, context=context)
-    # The tokenizer's tables are made in Python while the weights are checked or packed, which needs no GIL.
-    jobs: list[Callable[[], Any]] = [
-        partial(_runner_maker(device, threads, isa, files), opened.config, opened.weights),
-        partial(_tokenizer_if_any, path, opened.metadata),
-    ]
-    runner, tokenizer = in_parallel(lambda job: job(), jobs, threads=2)
-    return Model(opened.config, runner, tokenizer, opened.stop_ids, device)
-
-
-def _gguf_files(path: Path) -> Original:
-    files = Original(str(path.absolute()))
-    files.note(name for name in shard_names(path.name) if name != path.name)
-    return files
-
-
-def _tokenizer_if_any(path: Path, metadata: dict[str, Any] | None) -> Tokenizer | None:
-    if metadata is None:
-        present = any((path / name).exists() for name in TOKENIZER_FILES)
-    else:
-        present = "tokenizer.ggml.tokens" in metadata
-    return tokenizer_of(path, metadata) if present else None
-
-
-def _runner_maker(
-    device: str, threads: int | None, isa: str | None, files: Original | None
-) -> Callable[[Config, Weights], Runner]:
-    """Imported late, since each loads a large library."""
-    if device == "gpu":
-        from hybrid.text.gpu.runner import GpuRunner
-
-        return GpuRunner
-    from hybrid.text.cpu.runner import CpuRunner
-
-    return partial(CpuRunner, threads=threads, isa=isa, files=files)
+Tools = Sequence[Mapping[str, Any]]
 
 
 class Model:
@@ -151,7 +87,7 @@ class Model:
         messages: Messages,
         *,
         stream: bool = False,
-        tools: Messages | None = None,
+        tools: Tools | None = None,
         tool_choice: str = "auto",
         variables: Mapping[str, Any] | None = None,
         **options: Any,
@@ -176,7 +112,7 @@ class Model:
         if count > max(_CHARACTERS_PER_TOKEN * self.context, _ALWAYS_TOKENIZED):
             raise ContextError(f"the prompt of {count:,} characters is past the context of {self.context:,} tokens")
 
-    def _chat_ids(self, messages: Messages, tools: Messages | None, variables: Mapping[str, Any] | None) -> list[int]:
+    def _chat_ids(self, messages: Messages, tools: Tools | None, variables: Mapping[str, Any] | None) -> list[int]:
         if tools and self.tokenizer.tool_format is None:
             raise UnsupportedError("tools: the model's chat template has none, or writes calls in an unknown format")
         if not isinstance(variables := variables or {}, Mapping) or variables.keys() & {"self", "messages", "tools"}:
@@ -186,7 +122,7 @@ class Model:
         self._check_characters(sum(len(each) for each in contents if isinstance(each, str)))
         return checked_ids(self.tokenizer.chat_ids(messages, tools or None, **variables), self.config.vocabulary)
 
-    def _chat_task(self, ids: list[int], options: Options, tools: Messages, must_call: bool) -> Task:
+    def _chat_task(self, ids: list[int], options: Options, tools: Tools, must_call: bool) -> Task:
         """`tools` are those that may be called."""
         form = self.tokenizer.tool_format
         if not tools or form is None:
@@ -201,7 +137,7 @@ class Model:
         if options.stop and options.schema is not None:
             raise UnsupportedError("stop: it cannot be joined with a schema, whose JSON it could cut")
         room = self.context - len(ids)
-        if room < (options.max_tokens != 0):
+        if room < 0 or (room == 0 and options.max_tokens != 0):
             fault = "is past" if room else "leaves no room in"
             raise ContextError(f"the prompt of {len(ids):,} tokens {fault} the context of {self.context:,}")
         task = Task(ids, options, room if options.max_tokens is None else min(room, options.max_tokens), self._stop_ids)
@@ -209,7 +145,9 @@ class Model:
             return task
         from hybrid.text.generation.constraints import Constraint, json_grammar
 
-        grammar = json_grammar(options.schema) if grammar is None else grammar
+        if grammar is None:
+            assert options.schema is not None
+            grammar = json_grammar(options.schema)
         return task._replace(constraint=Constraint(self.tokenizer, grammar, self.config.vocabulary, self._stop_ids))
 
     def _run(self, task: Task, streams: bool) -> Completion | Stream:

@@ -94,6 +94,9 @@ def test_a_piped_chat_keeps_its_turns_and_has_no_commands(hybrid, runner):
 
 def test_variables_reach_the_template(hybrid, runner):
     assert hybrid("chat", "m", "--variable", "opening=é", piped=b"hi")[1] == "!\n"
+    for name in ("messages", "self"):
+        code, _, errors = hybrid("chat", "m", "--variable", f"{name}=1")
+        assert code == 1 and "without self, messages and tools" in errors
 
 
 def test_a_typed_chat_goes_on_after_ctrl_c_and_after_a_full_context(hybrid, runner):

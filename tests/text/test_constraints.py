@@ -10,6 +10,7 @@ import pytest
 
 import hybrid as hy
 from hybrid.text.generation.constraints import Constraint, json_grammar
+from hybrid.text.generation.tool_choice import call_grammar
 from hybrid.text.tokens.tools import PHI, ToolCall, format_of
 from tests.text.vocabularies import byte_pairs, llama_models, made, sentence_pieces
 
@@ -54,9 +55,9 @@ def test_any_logits_give_json_that_fits(metadata):
         jsonschema.validate(json.loads(text), SCHEMA)
 
 
-def test_white_space_is_bounded_and_no_schema_means_an_object():
+def test_white_space_is_bounded():
     tokenizer = made(byte_pairs())
-    constraint = Constraint(tokenizer, json_grammar(None), len(tokenizer), tokenizer.stop_ids)
+    constraint = Constraint(tokenizer, json_grammar({"type": "object"}), len(tokenizer), tokenizer.stop_ids)
 
     def allowed():
         constraint.apply(logits := np.zeros(len(tokenizer), np.float32))
@@ -158,7 +159,7 @@ def test_plain_text_is_not_held_back(form):
 def test_a_forced_call_reads_back_and_fits(form):
     tokenizer, names = made(byte_pairs()), set()
     for seed in range(8):
-        ids = drawn(tokenizer, form.forced(TOOLS), seed)
+        ids = drawn(tokenizer, call_grammar(form, TOOLS), seed)
         content, [call] = read(form, tokenizer.decode(ids))
         jsonschema.validate(json.loads(call.arguments), SCHEMA if call.name == "weather" else {"const": {}})
         assert content == ""

@@ -8,7 +8,7 @@ import pytest
 from hybrid.runtime.cpu.host import host_targets
 from hybrid.text.config import Config, LayerSettings, Rotation
 from hybrid.text.cpu import graph as cpu_graph
-from hybrid.text.cpu.pages import PagedCache, Pool
+from hybrid.text.cpu.pages import PagedCache, PagePool
 from hybrid.text.cpu.runner import CpuRunner
 from hybrid.text.runner import Feed
 from tests.text.random_weights import random_tensor, weights_and_reference
@@ -103,7 +103,7 @@ def test_forks_and_batches_leave_each_sequence_its_own_past():
 
 
 def test_a_cache_that_is_lost_to_ctrl_c_frees_its_pages():
-    pool = Pool(page_bytes=8, context=64)
+    pool = PagePool(page_bytes=8, context=64)
     (cache := PagedCache(pool)).make_room(200)
     cache.length = 200
     cache.fork(150).make_room(100)

@@ -20,7 +20,9 @@ class Page:
         self.number, self.was_shared = number, False
 
 
-class Pool:
+class PagePool:
+    """The memory of all of a runner's caches. It doubles when it is full."""
+
     def __init__(self, page_bytes: int, context: int) -> None:
         self._page_bytes, self.taken = page_bytes, list[weakref.ref[Page]]()
         self.memory = self._allocated(max(min(-(-context // PAGE), _FIRST_BYTES // page_bytes), 1))
@@ -42,7 +44,7 @@ class Pool:
 class PagedCache:
     """A `Cache`."""
 
-    def __init__(self, pool: Pool) -> None:
+    def __init__(self, pool: PagePool) -> None:
         self._pool, self.pages, self.length, self.is_long = pool, list[Page](), 0, False
 
     def truncate(self, length: int) -> None:

@@ -15,7 +15,7 @@ from hybrid.runtime.cpu.host import checked_threads, host_target
 from hybrid.runtime.cpu.kept import kept_runner
 from hybrid.runtime.model_copies import Original
 from hybrid.text.config import Config
-from hybrid.text.cpu.pages import PagedCache, Pool
+from hybrid.text.cpu.pages import PagedCache, PagePool
 from hybrid.text.cpu.weights import described, packed
 from hybrid.text.files.stored import Weights
 from hybrid.text.runner import Feed
@@ -40,7 +40,7 @@ class CpuRunner:
     ) -> None:
         self._threads, target = checked_threads(threads), host_target(isa)
         self._layout = layout = PageLayout(len(config.layers), config.heads, config.key_heads, config.head_size)
-        self._pool, self.position_bytes = Pool(layout.page_bytes, config.context), layout.page_bytes // PAGE
+        self._pool, self.position_bytes = PagePool(layout.page_bytes, config.context), layout.page_bytes // PAGE
         arrays = packed(weights, self._threads, files)
         self._weights = list(arrays.values())
         ports = [
@@ -78,9 +78,9 @@ class CpuRunner:
             is_long += [cache.is_long] * count
             wanted += range(len(ids) - logits, len(ids))
             pages += [page.number for page in cache.pages]
-        tables = [np.array(each, np.int64) for each in (ids, positions, is_long, wanted, runs, pages)]
-        tables[4] = tables[4].reshape(-1, len(Run))
-        shares_queries = len(tables[4]) * self._layout.key_heads < _UNITS_PER_THREAD * self._threads
+        tables = [np.array(each, np.int64) for each in (ids, positions, is_long, wanted)]
+        tables += np.array(runs, np.int64).reshape(-1, len(Run)), np.array(pages, np.int64)
+        shares_queries = len(runs) // len(Run) * self._layout.key_heads < _UNITS_PER_THREAD * self._threads
         parts = np.empty(max(positions) // (PAGE * SEGMENT) + 1 if shares_queries else 1, np.uint8)
         (result,) = self._program.run([*tables, parts, self._pool.memory, *self._weights])
         for cache, own, _ in feeds:

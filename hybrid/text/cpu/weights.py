@@ -13,7 +13,7 @@ from hybrid.ir.base.pages import Pages
 from hybrid.ir.ops.panels import FORMATS, WIDTH
 from hybrid.runtime.base.parallel import in_parallel
 from hybrid.runtime.cpu import jit, loader
-from hybrid.runtime.cpu.cache import key_of
+from hybrid.runtime.cpu.cache import Key, key_of
 from hybrid.runtime.cpu.host import host_target, memory_bytes
 from hybrid.runtime.cpu.kept import find_blocks, keep_blocks
 from hybrid.runtime.cpu.memory import aligned
@@ -51,13 +51,16 @@ def packed(weights: Weights, threads: int, files: Original | None = None) -> dic
             for (name, tensor), start, size in zip(weights.items(), starts, sizes, strict=True)
         }
 
-    key = files and key_of((files.model, described(weights)), files.digests)
-    if key and files and files.looks_unchanged() and (found := find_blocks(key)):
-        return parts(found[0][0])
+    def key(files: Original) -> Key:
+        return key_of((files.model, described(weights)), files.digests)
+
+    if files and files.looks_unchanged() and (found := find_blocks(key(files))):
+        (kept,), _ = found
+        return parts(kept)
     memory = np.frombuffer(Pages(total).whole, np.uint8)
     _fill(arrays := parts(memory), weights, threads)
-    if key and files and files.is_unchanged():
-        keep_blocks(key, [memory])
+    if files and files.is_unchanged():
+        keep_blocks(key(files), [memory])
     return arrays
 
 

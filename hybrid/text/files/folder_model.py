@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import json
 import re
 from dataclasses import replace
 from functools import partial
@@ -17,31 +16,17 @@ from hybrid.text.files import views
 from hybrid.text.files.families import FAMILIES
 from hybrid.text.files.folder_config import folder_config, text_settings
 from hybrid.text.files.parameters import by_stored_name, matched
-from hybrid.text.files.settings import Settings
+from hybrid.text.files.settings import Settings, read_settings
 from hybrid.text.files.stored import StoredTensor
 from hybrid.text.files.tensor_data import DataFile
 from hybrid.training.tensor_file import read_header
 
 WEIGHTS, INDEX = "model.safetensors", "model.safetensors.index.json"
-MAX_JSON_BYTES = 1 << 26
 
 _KINDS = {dtype.name: kind for kind, dtype in FLOATS.items()}
 _WRAPPERS = re.compile(r"\A(?:model\.|transformer\.|language_model\.)+")
 _NOT_WEIGHTS = re.compile(r"\A(vision_tower|multi_modal_projector)\.|\.(attn\.(masked_)?bias|rotary_emb\.inv_freq)\Z")
 _EXPERT = re.compile(r"(.*\.experts)\.(\d{1,9})(\..*)")
-
-
-def read_settings(path: Path) -> Settings:
-    file = DataFile(path)
-    if file.size > MAX_JSON_BYTES:
-        raise FormatError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes")
-    try:
-        values = json.loads(file.read(0, file.size).tobytes())
-    except (ValueError, RecursionError) as error:
-        raise FormatError(f"{path} is no valid JSON: {error}") from None
-    if not isinstance(values, dict):
-        raise FormatError(f"{path} holds no JSON object")
-    return Settings(values, str(path))
 
 
 def weight_files(folder: Path) -> list[str]:
@@ -90,10 +75,8 @@ def _tensors(folder: Path) -> dict[str, StoredTensor]:
     tensors: dict[str, StoredTensor] = {}
     for file_name in weight_files(folder):
         if not (folder / file_name).exists():
-            pickled = any(folder.glob("pytorch_model*.bin"))
-            raise FormatError(
-                f"{folder} lacks {file_name}" + "; pickled weights can run code, and are not read" * pickled
-            )
+            hint = "; pickled weights can run code, and are not read" if any(folder.glob("pytorch_model*.bin")) else ""
+            raise FormatError(f"{folder} lacks {file_name}{hint}")
         file = DataFile(folder / file_name)
         try:
             entries, _ = read_header(file.stream)
@@ -101,7 +84,9 @@ def _tensors(folder: Path) -> dict[str, StoredTensor]:
             raise FormatError(f"{file.path} {error}") from None
         offset = file.stream.tell()
         for given, entry in entries.items():
-            name = _WRAPPERS.sub("", given) + ".weight" * given.endswith("_proj")  # stacked experts have no ending
+            name = _WRAPPERS.sub("", given)
+            if name.endswith("_proj"):  # stacked experts have no ending
+                name += ".weight"
             if name in tensors:
                 raise FormatError(f"{folder} has the tensor {given} twice")
             if not _NOT_WEIGHTS.search(name):

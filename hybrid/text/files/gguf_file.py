@@ -20,8 +20,9 @@ MAX_HEADER_BYTES = 1 << 28
 MAX_ENTRIES = 1 << 16  # of the metadata, and of the tensors
 MAX_LIST_ITEMS = 1 << 23  # of all lists together
 SHARD_NAME = re.compile(r"(.*)-(\d{5})-of-(\d{5})(\.gguf)", re.IGNORECASE | re.DOTALL)
+ALIGNMENT = 32  # unless a file states another
+TEXT, LIST = 8, 9  # among the types of values
 
-_TEXT, _LIST = 8, 9
 _NUMBERS = dict(enumerate(("u1", "i1", "<u2", "<i2", "<u4", "<i4", "<f4", "?"))) | {10: "<u8", 11: "<i8", 12: "<f8"}
 _KINDS = {encoding.number: kind for kind, encoding in ENCODINGS.items()}
 _WINDOW = 1 << 17
@@ -74,7 +75,7 @@ def _read_one(path: Path) -> GgufFile:
         if (key := header.text()) in metadata:
             header.fail(f"it has {key!r:.80} twice")
         metadata[key] = header.value(header.integer(4))
-    alignment = metadata.get("general.alignment", 32)
+    alignment = metadata.get("general.alignment", ALIGNMENT)
     if type(alignment) is not int or alignment < 1 or alignment.bit_count() != 1:
         header.fail(f"its alignment, {alignment!r:.80}, is no power of 2")
     return GgufFile(metadata, _tensors(header, [header.place() for _ in range(tensor_count)], alignment))
@@ -171,16 +172,16 @@ class _Header:
             self.fail("its header has text that is not UTF-8")
 
     def value(self, kind: int, depth: int = 0) -> Any:
-        if kind != _LIST:
-            return self.text() if kind == _TEXT else self._numbers(kind, 1)[0]
+        if kind != LIST:
+            return self.text() if kind == TEXT else self._numbers(kind, 1)[0]
         kind = self.integer(4)
-        count = self.count("items in a list", min(self._items_left, MAX_ENTRIES if kind == _LIST else MAX_LIST_ITEMS))
-        self._items_left -= count * (64 if kind == _LIST else 1)  # inner lists are that much slower to read
-        if kind != _LIST:
-            return self._texts(count) if kind == _TEXT else self._numbers(kind, count)
+        count = self.count("items in a list", min(self._items_left, MAX_ENTRIES if kind == LIST else MAX_LIST_ITEMS))
+        self._items_left -= count * (64 if kind == LIST else 1)  # inner lists are that much slower to read
+        if kind != LIST:
+            return self._texts(count) if kind == TEXT else self._numbers(kind, count)
         if depth == 8:
             self.fail("its lists are nested more than 8 deep")
-        return [self.value(_LIST, depth + 1) for _ in range(count)]
+        return [self.value(LIST, depth + 1) for _ in range(count)]
 
     def _numbers(self, kind: int, count: int) -> list[Any]:
         if kind not in _NUMBERS:

@@ -127,9 +127,8 @@ def gguf_config(file: GgufFile, source: str, context: int | None) -> Config:
 def _names(family: Family, tensors: Mapping[str, StoredTensor]) -> dict[str, str]:
     """Any family may have its queries, keys and values in one tensor or in three."""
     fused = "blk.0.attn_qkv.weight" in tensors
-    return family.gguf_names | dict(
-        zip(QKV, ["attn_qkv"] * 3 if fused else ["attn_q", "attn_k", "attn_v"], strict=True)
-    )
+    names = ["attn_qkv"] * 3 if fused else ["attn_q", "attn_k", "attn_v"]
+    return family.gguf_names | dict(zip(QKV, names, strict=True))
 
 
 def _windows(settings: Settings, usual_period: int) -> list[int | None]:
@@ -146,11 +145,9 @@ def _windows(settings: Settings, usual_period: int) -> list[int | None]:
 def _feed(settings: Settings, layer: int, dense: bool) -> tuple[int, int]:
     """A layer's inner width and its number of experts."""
     experts = 0 if dense else settings.count("expert_count", 0, least=0)
-    key = (
-        "expert_feed_forward_length"
-        if experts and settings.get("expert_feed_forward_length")
-        else "feed_forward_length"
-    )
+    key = "feed_forward_length"
+    if experts and settings.get(f"expert_{key}"):
+        key = f"expert_{key}"
     if isinstance(settings.get(key), list):
         return int(settings.numbers(key, settings.count("block_count"))[layer]), experts
     return settings.count(key), experts

@@ -2,11 +2,15 @@
 
 from __future__ import annotations
 
+import json
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NoReturn
 
 from hybrid.ir.base.errors import FormatError, UnsupportedError
+from hybrid.text.files.tensor_data import DataFile
 
+MAX_JSON_BYTES = 1 << 26
 MAX_LAYERS = 1 << 10
 MAX_HEAD_SIZE = 1 << 14
 
@@ -75,6 +79,19 @@ class Settings:
         if not isinstance(values := self.get(key, {}), dict):
             self.fail(key, "an object")
         return values
+
+
+def read_settings(path: Path) -> Settings:
+    file = DataFile(path)
+    if file.size > MAX_JSON_BYTES:
+        raise FormatError(f"{path} is over the limit of {MAX_JSON_BYTES:,} bytes")
+    try:
+        values = json.loads(file.read(0, file.size).tobytes())
+    except (ValueError, RecursionError) as error:
+        raise FormatError(f"{path} is no valid JSON: {error}") from None
+    if not isinstance(values, dict):
+        raise FormatError(f"{path} holds no JSON object")
+    return Settings(values, str(path))
 
 
 def _is_positive(value: Any) -> bool:

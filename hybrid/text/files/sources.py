@@ -15,9 +15,10 @@ from hybrid.runtime.base.files import PathLike, as_path
 from hybrid.text.config import Config
 from hybrid.text.files import views
 from hybrid.text.files.folder_config import text_settings
-from hybrid.text.files.folder_model import INDEX, WEIGHTS, open_folder, read_settings, weight_files
+from hybrid.text.files.folder_model import INDEX, WEIGHTS, open_folder, weight_files
 from hybrid.text.files.gguf_file import read_gguf, shard_names
 from hybrid.text.files.gguf_model import open_gguf
+from hybrid.text.files.settings import read_settings
 from hybrid.text.files.stored import Weights
 
 TOKENIZER_FILES = ("tokenizer.json", "tokenizer.model", "vocab.json")

@@ -6,16 +6,14 @@ import json
 import threading
 import weakref
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import llguidance
 import numpy as np
 
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError
-
-if TYPE_CHECKING:
-    from hybrid.text.tokens.tokenizer import Tokenizer
+from hybrid.text.tokens.tokenizer import Tokenizer
 
 MAX_SCHEMA = 1 << 20  # characters
 MAX_DIGITS = 20  # in a row, after which a number ends if it may: a small model can write zeros without end
@@ -48,9 +46,9 @@ def lark_grammar(rules: str) -> str:
     return grammar
 
 
-def json_grammar(schema: Mapping[str, Any] | None) -> str:
-    """The grammar of the JSON that fits `schema`, or for None, of any JSON object."""
-    return lark_grammar(f"start: {json_rule({'type': 'object'} if schema is None else schema)}")
+def json_grammar(schema: Mapping[str, Any]) -> str:
+    """The grammar of the JSON that fits `schema`."""
+    return lark_grammar(f"start: {json_rule(schema)}")
 
 
 def _refusal(message: str) -> ArgumentError:
@@ -107,7 +105,7 @@ class Constraint:
 
     def __init__(self, tokenizer: Tokenizer, grammar: str, vocabulary: int, stop_ids: Collection[int]) -> None:
         self._tokenizer, self._vocabulary = tokenizer, vocabulary
-        self._stop_ids = [id for id in stop_ids if id < vocabulary]
+        self._stop_ids = list(stop_ids)
         if not self._stop_ids:
             raise ArgumentError("a schema needs a model with an end token, and this one names none")
         tokens, self._no_digit = _table(tokenizer, vocabulary)

@@ -30,18 +30,34 @@ def chosen_tools(tools: Tools | None, choice: str) -> tuple[Tools, bool]:
     return chosen, True
 
 
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False) if text else ""
+
+
+def call_grammar(form: ToolFormat, tools: Tools) -> str:
+    """The grammar of one call of one of these tools, with arguments that fit its schema."""
+    from hybrid.text.generation.constraints import json_rule, lark_grammar
+    from hybrid.text.tokens.tools import schemas_of
+
+    schemas = schemas_of(tools)
+    choices = [f"{_literal(form.head.replace('NAME', name))} arguments{number}" for number, name in enumerate(schemas)]
+    rules = [f"arguments{number}: {json_rule(schema)}" for number, schema in enumerate(schemas.values())]
+    start = f"start: {_literal(form.opening)} ({' | '.join(choices)}) {_literal(form.tail + form.closing)}"
+    return lark_grammar("\n".join([start, *rules]))
+
+
 def grammar_with(form: ToolFormat, tools: Tools, must_call: bool, schema: Mapping[str, Any] | None) -> str | None:
     """None if the model is free. `schema` is that of an answer without a call."""
     if must_call:
-        return form.forced(tools)
+        return call_grammar(form, tools)
     functions = list(map(_function, tools))
     if schema is None and not any(each.get("strict") for each in functions):
         return None
     from hybrid.text.generation.constraints import json_rule, lark_grammar
 
     held = [each if each.get("strict") else {**each, "parameters": {"type": "object"}} for each in functions]
-    rules = [f"call: %lark {{\n{form._replace(opening='').forced(held)}\n}}"]
-    opening = json.dumps(form.opening) if form.opening else ""
+    rules = [f"call: %lark {{\n{call_grammar(form._replace(opening=''), held)}\n}}"]
+    opening = _literal(form.opening)
     if schema is not None:
         rules += [f"start: {opening} call | answer", f"answer: {json_rule(schema)}"]
     elif opening:  # the text is free up to each opening

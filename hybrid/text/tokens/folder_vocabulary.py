@@ -12,6 +12,7 @@ import tokenizers
 from tokenizers import decoders, models, pre_tokenizers
 
 from hybrid.ir.base.errors import Error, FormatError, UnsupportedError
+from hybrid.text.files.settings import read_settings
 from hybrid.text.tokens.vocabulary import SPACE, AddedToken, Vocabulary, end_ids
 from hybrid.text.tokens.word_splits import encoding_of
 
@@ -37,16 +38,10 @@ def _text(path: Path) -> str:
 
 def _object(path: Path) -> dict[str, Any]:
     """Empty if there is no such file."""
-    try:
-        value = json.loads(_text(path)) if path.is_file() else {}
-    except (json.JSONDecodeError, RecursionError) as error:
-        raise FormatError(f"{path} is damaged: {error}") from None
-    if not isinstance(value, dict):
-        raise FormatError(f"{path} must hold a JSON object")
-    return value
+    return dict(read_settings(path).values) if path.is_file() else {}
 
 
-def settings_of(component: Any) -> list[dict[str, Any]]:
+def steps_of(component: Any) -> list[dict[str, Any]]:
     """The steps of a normaliser, pre-tokenizer or decoder, as tokenizer.json has them."""
 
     def steps(state: dict[str, Any]) -> Iterator[dict[str, Any]]:
@@ -188,8 +183,8 @@ def _named(config: Mapping[str, Any]) -> dict[str, str]:
 
 
 def _vocabulary(whole: tokenizers.Tokenizer, config: Mapping[str, Any], templates: dict[str, str]) -> Vocabulary:
-    decoding = settings_of(whole.decoder)
-    steps = [*settings_of(whole.normalizer), *settings_of(whole.pre_tokenizer), *decoding]
+    decoding = steps_of(whole.decoder)
+    steps = [*steps_of(whole.normalizer), *steps_of(whole.pre_tokenizer), *decoding]
     byte_level = any(step["type"] == "ByteLevel" for step in steps)
     spaced = not (byte_level or decoding or SPACE in json.dumps(steps, ensure_ascii=False))
     if others := [step["type"] for step in decoding if step["type"] not in _DECODERS]:

@@ -10,7 +10,7 @@ from typing import Any
 import tokenizers
 
 from hybrid.ir.base.errors import UnsupportedError
-from hybrid.text.tokens.folder_vocabulary import read_folder, settings_of
+from hybrid.text.tokens.folder_vocabulary import read_folder, steps_of
 from hybrid.text.tokens.gguf_vocabulary import (
     BYTE,
     CONTROL,
@@ -55,9 +55,8 @@ def gguf_metadata(folder: Path) -> dict[str, Any]:
     keys |= {f"{key}_token_id": named[name] for name, key in ID_KEYS.items() if name in named}
     metadata = {f"tokenizer.ggml.{key}": value for key, value in keys.items()}
     for name, template in vocabulary.templates.items():
-        metadata[TEMPLATE_KEY if name == "default" else f"{TEMPLATE_KEY}.{re.sub('[^A-Za-z0-9]', '_', name)}"] = (
-            template
-        )
+        ending = "" if name == "default" else f".{re.sub('[^A-Za-z0-9]', '_', name)}"
+        metadata[TEMPLATE_KEY + ending] = template
     return metadata
 
 
@@ -96,7 +95,7 @@ def _split_name(whole: tokenizers.Tokenizer, whole_words: bool) -> str:
         return [word for word, _ in pre_tokenizer.pre_tokenize_str(_PROBE)] if pre_tokenizer else []
 
     # llama.cpp does not normalise, and takes Qwen's tokenizer without its NFC.
-    if others := [step["type"] for step in settings_of(whole.normalizer) if step["type"] != "NFC"]:
+    if others := [step["type"] for step in steps_of(whole.normalizer) if step["type"] != "NFC"]:
         raise UnsupportedError(f"GGUF cannot hold the tokenizer's normaliser, {others[0]}")
     fitting = [
         name for name, split in WORD_SPLITS.items() if words(split.pre_tokenizer()) == words(whole.pre_tokenizer)

@@ -54,10 +54,8 @@ class ChatTemplates:
         spelled = set(re.findall(r"<[^<>\s]+>|\[[^][\s]+\]", sources))
         self._marks = {text for text in added if text in spelled or text in ANSWER_MARKS or text.startswith("<|")}
 
-    def inputs(self, messages: Any, tools: Any, prompts: bool, variables: Mapping[str, Any]) -> dict[str, Any]:
+    def inputs(self, messages: Any, tools: Any, add_prompt: bool, variables: Mapping[str, Any]) -> dict[str, Any]:
         """The template's variables, as checked copies of plain data."""
-        if "messages" in variables:
-            raise ArgumentError("a template's variable cannot be named messages")
         inputs: dict[str, Any] = _Copier().plain({"documents": None, **variables, "messages": messages, "tools": tools})
         if not isinstance(inputs["messages"], list) or not inputs["messages"]:
             raise ArgumentError(f"messages: expected a list of at least one message, got {messages!r:.80}")
@@ -67,7 +65,7 @@ class ChatTemplates:
         inputs["messages"] = [_message(number, each, keeps_parts) for number, each in enumerate(inputs["messages"])]
         if format_of(self._source(tools)) is PHI:
             inputs["messages"] = phi_messages(inputs["messages"], inputs["tools"])
-        return inputs | {"add_generation_prompt": bool(prompts)}
+        return inputs | {"add_generation_prompt": bool(add_prompt)}
 
     def text(self, inputs: Mapping[str, Any]) -> str:
         source = self._source(inputs["tools"])

@@ -33,28 +33,12 @@ class ToolFormat(NamedTuple):
     name: str
     opening: str  # empty if a call is the whole answer
     closing: str
-    head: str  # what a forced call has between the opening and its arguments, with NAME for the name in JSON
+    head: str  # what a forced call has between the opening and its arguments, with NAME for the tool's name
     tail: str
 
     def reader(self, tools: Tools) -> ToolReader:
         """For one answer, which may call these tools."""
-        return ToolReader(self, _parameters(tools))
-
-    def forced(self, tools: Tools) -> str:
-        """The grammar of one call of one of these tools, with arguments that fit its schema."""
-        from hybrid.text.generation.constraints import json_rule, lark_grammar
-
-        def literal(text: str) -> str:
-            return json.dumps(text, ensure_ascii=False) if text else ""
-
-        parameters = _parameters(tools)
-        choices = [
-            f"{literal(self.head.replace('NAME', literal(name)[1:-1]))} arguments{number}"
-            for number, name in enumerate(parameters)
-        ]
-        rules = [f"arguments{number}: {json_rule(schema)}" for number, schema in enumerate(parameters.values())]
-        start = f"start: {literal(self.opening)} ({' | '.join(choices)}) {literal(self.tail + self.closing)}"
-        return lark_grammar("\n".join([start, *rules]))
+        return ToolReader(self, schemas_of(tools))
 
 
 _HERMES = ToolFormat("Hermes", "<tool_call>", "</tool_call>", '\n{"name": "NAME", "arguments": ', "}\n")
@@ -99,7 +83,7 @@ def phi_messages(messages: Sequence[dict[str, Any]], tools: Tools | None) -> lis
     return shown
 
 
-def _parameters(tools: Tools) -> dict[str, Mapping[str, Any]]:
+def schemas_of(tools: Tools) -> dict[str, Mapping[str, Any]]:
     """Each tool's schema, by its name."""
     if not 0 < len(tools) <= MAX_TOOLS:
         raise ArgumentError(f"tools: expected 1 to {MAX_TOOLS:,}, got {len(tools):,}")
@@ -123,8 +107,8 @@ def _parameters(tools: Tools) -> dict[str, Mapping[str, Any]]:
 class ToolReader:
     """Holds back all that may be a call. What then is no whole call of a known tool comes back as text."""
 
-    def __init__(self, form: ToolFormat, parameters: Mapping[str, Mapping[str, Any]]) -> None:
-        self._form, self._parameters = form, parameters
+    def __init__(self, form: ToolFormat, schemas: Mapping[str, Mapping[str, Any]]) -> None:
+        self._form, self._schemas = form, schemas
         self._held = ""
         self._is_text = False  # an answer that can hold no call any more
 
@@ -173,7 +157,7 @@ class ToolReader:
 
     def _xml_value(self, name: str, key: str, text: str) -> Any:
         """XML has only text, so the schema says what is JSON."""
-        properties = self._parameters.get(name, {}).get("properties")
+        properties = self._schemas.get(name, {}).get("properties")
         schema = properties.get(key) if isinstance(properties, Mapping) else None
         if not isinstance(schema, Mapping) or re.search("'string'", str([schema.get("type"), schema.get("anyOf")])):
             return text
@@ -185,7 +169,7 @@ class ToolReader:
     def _checked(self, name: Any, arguments: Any) -> ToolCall:
         if isinstance(arguments, str):
             arguments = json.loads(arguments)
-        if not isinstance(name, str) or name not in self._parameters or not isinstance(arguments, dict):
+        if not isinstance(name, str) or name not in self._schemas or not isinstance(arguments, dict):
             raise ValueError("no call of a known tool")
         text = json.dumps(arguments, ensure_ascii=False, allow_nan=False)
         text.encode()  # refuses half of a surrogate pair
