@@ -6,6 +6,8 @@ import sys
 import tempfile
 import time
 import urllib.request
+from contextlib import contextmanager
+from pathlib import Path
 
 import numpy as np
 import ray
@@ -14,6 +16,7 @@ from ray import serve
 
 import hybrid as hy
 from hybrid.cluster.ray_serve import application
+from tests.shipping.waiting import eventually
 
 
 def running():
@@ -22,15 +25,24 @@ def running():
     return {each["pid"] for each in application["deployments"]["hybrid"]["replicas"] if each["state"] == "RUNNING"}
 
 
-def main(path, folder):
+@contextmanager
+def local_ray(cpus):
+    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as folder:  # a short path, for Ray's sockets
+        settings = {"include_dashboard": False, "object_store_memory": 80 << 20, "_node_ip_address": "127.0.0.1"}
+        with ray.init(num_cpus=cpus, _temp_dir=folder, **settings):
+            yield
+
+
+def is_dead(pid):
+    """A process that has ended, and that nobody has waited for, has an empty command line."""
+    try:
+        return not Path(f"/proc/{pid}/cmdline").read_bytes()
+    except OSError:
+        return True
+
+
+def main(path):
     program = hy.Program.load(path)
-    ray.init(
-        num_cpus=2,
-        include_dashboard=False,
-        object_store_memory=80 << 20,
-        _node_ip_address="127.0.0.1",
-        _temp_dir=folder,
-    )
     serve.run(application({"renamed": path}, replicas=2, trust=True))
     client = triton.InferenceServerClient("127.0.0.1:8000")
 
@@ -39,26 +51,31 @@ def main(path, folder):
         inputs = [triton.InferInput(program.inputs[0].name, list(x.shape), "FP32").set_data_from_numpy(x)]
         np.testing.assert_allclose(client.infer("renamed", inputs).as_numpy("output"), program(x), 1e-5)
 
-    for seed in range(40):
-        infer(seed)
-    pages = [urllib.request.urlopen("http://127.0.0.1:8000/metrics").read().decode() for _ in range(30)]
-    served = {line for page in pages for line in page.splitlines() if line.startswith("hybrid_requests_created")}
-    assert len(served) == 2, "each replica has served some requests"
+    served = set()
+
+    def both_have_served():
+        infer(len(served))
+        page = urllib.request.urlopen("http://127.0.0.1:8000/metrics").read().decode()
+        served.update(line for line in page.splitlines() if line.startswith("hybrid_requests_created"))
+        return len(served) == 2
+
+    def is_replaced():
+        infer(0)
+        time.sleep(0.2)
+        return len(running() - {victim}) == 2
+
+    eventually(both_have_served)
     victim, survivor = running()
     os.kill(victim, signal.SIGKILL)
+    eventually(lambda: is_dead(victim))
     time.sleep(0.2)  # a request that reaches it as it dies is lost, as it would be behind any proxy
     for seed in range(40):
         infer(seed)
-    deadline = time.monotonic() + 60
-    while len(running() - {victim}) < 2:
-        assert time.monotonic() < deadline, "the replica was not replaced"
-        infer(0)
-        time.sleep(0.2)
+    eventually(is_replaced)
     assert survivor in running()
     print("served throughout")
-    ray.shutdown()
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as folder:  # a short path, since Ray puts sockets there
-        main(sys.argv[1], folder)
+    with local_ray(cpus=2):
+        main(sys.argv[1])

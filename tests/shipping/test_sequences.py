@@ -1,7 +1,6 @@
 """A served program with state: each sequence has its own, and no client can reach another's."""
 
 import asyncio
-import json
 import threading
 import time
 from types import SimpleNamespace
@@ -15,8 +14,8 @@ import hybrid as hy
 from benchmarks import load
 from hybrid.serve import Limits, create_app, sequences
 from tests.compiler.test_state import holder
-from tests.shipping.test_server import INFER, ask, call, message
-from tests.shipping.test_server_clients import scope
+from tests.shipping.test_server import INFER, ask, call, leave_after, message
+from tests.shipping.waiting import PATIENCE
 
 
 @pytest.fixture(scope="module")
@@ -128,16 +127,10 @@ def test_requests_at_once_run_alone_and_in_order(program):
 def test_a_client_that_leaves_ends_its_sequence(program, monkeypatch):
     app, released, run = create_app({"m": program}), threading.Event(), sequences.Turn.__call__
     id = start(app)
-    monkeypatch.setattr(sequences.Turn, "__call__", lambda *given: released.wait(10) and run(*given))
-
-    async def leaving(body):
-        messages = asyncio.Queue()
-        messages.put_nowait({"type": "http.request", "body": json.dumps(body).encode()})
-        messages.put_nowait({"type": "http.disconnect"})
-        await app(scope(), messages.get, asyncio.Queue().put)
+    monkeypatch.setattr(sequences.Turn, "__call__", lambda *given: released.wait(PATIENCE) and run(*given))
 
     for body in (request(1, id), request(1, 7, start=True)):
-        asyncio.run(leaving(body))
+        asyncio.run(leave_after(app, body))
     released.set()
     assert open_count(app) == 0 and send(app, 1, id).status == 404
 

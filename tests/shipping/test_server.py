@@ -14,6 +14,7 @@ from starlette.routing import Mount
 
 import hybrid as hy
 from hybrid.serve import Limits, create_app
+from tests.shipping.waiting import PATIENCE
 
 TABLE = np.arange(20, dtype="f").reshape(10, 2)
 INFER = "/v2/models/m/infer"
@@ -31,6 +32,24 @@ class Reply(NamedTuple):
         return self.json()["outputs"][0]["data"]
 
 
+def scope(headers=(), path=INFER, method="POST"):
+    fields = [(name.encode(), str(value).encode("latin-1")) for name, value in dict(headers).items()]
+    return {"type": "http", "method": method, "path": path, "headers": fields, "query_string": b""}
+
+
+def receiving(body, leaves=False):
+    """The messages of a client that sends this body, and then waits or leaves."""
+    messages = asyncio.Queue()
+    messages.put_nowait({"type": "http.request", "body": body})
+    if leaves:
+        messages.put_nowait({"type": "http.disconnect"})
+    return messages.get
+
+
+async def leave_after(app, request):
+    await app(scope(), receiving(json.dumps(request).encode(), leaves=True), asyncio.Queue().put)
+
+
 async def call(app, path, body=None, headers=(), complete=True):
     """`body` is bytes, a list of chunks, or a message to send as JSON."""
     chunks = body if isinstance(body, list) else [json.dumps(body).encode() if isinstance(body, dict) else body or b""]
@@ -44,9 +63,7 @@ async def call(app, path, body=None, headers=(), complete=True):
     async def send(message):
         sent.append(message)
 
-    fields = [(name.encode(), str(value).encode("latin-1")) for name, value in dict(headers).items()]
-    method = "GET" if body is None else "POST"
-    await app({"type": "http", "method": method, "path": path, "headers": fields, "query_string": b""}, receive, send)
+    await app(scope(headers, path, "GET" if body is None else "POST"), receive, send)
     return Reply(
         sent[0]["status"],
         {k.decode(): v.decode() for k, v in sent[0]["headers"]},
@@ -281,7 +298,7 @@ class Held:
         def held(program, ids):
             self.shapes.append(ids.shape)
             self.started.set()
-            assert self.released.wait(10)
+            assert self.released.wait(PATIENCE)
             return run(program, ids)
 
         program.__class__ = type("HeldProgram", (type(program),), {"__call__": held})
@@ -290,7 +307,7 @@ class Held:
     def replies(self, requests, meanwhile=None):
         async def scenario():
             first = asyncio.create_task(call(self.app, INFER, message([[0]])))
-            assert await asyncio.to_thread(self.started.wait, 10)
+            assert await asyncio.to_thread(self.started.wait, PATIENCE)
             tasks = [asyncio.create_task(call(self.app, INFER, message(each))) for each in requests]
             await asyncio.sleep(0.02)
             try:

@@ -11,14 +11,21 @@ import pytest
 import hybrid as hy
 from hybrid.serve import Limits, create_app, json_text
 from tests.compiler.guarded import normal
-from tests.shipping.test_server import GOOD, INFER, Held, ask, call, embed, message, program_of
+from tests.shipping.test_server import (
+    GOOD,
+    INFER,
+    Held,
+    ask,
+    call,
+    embed,
+    leave_after,
+    message,
+    program_of,
+    receiving,
+    scope,
+)
 
 RAW = {"inference-header-content-length": 0}
-
-
-def scope(headers=()):
-    fields = [(name.encode(), str(value).encode()) for name, value in dict(headers).items()]
-    return {"type": "http", "method": "POST", "path": INFER, "headers": fields, "query_string": b""}
 
 
 async def in_flight(app):
@@ -33,18 +40,17 @@ def echo(*shape, dynamic=None):
 def test_replies_that_nobody_reads_share_the_budget_until_they_time_out(monkeypatch):
     program = hy.compile(lambda x: x.expand(100_000), normal(1))
     app = create_app({"m": program}, limits=Limits(max_body_bytes=64_000))
-    monkeypatch.setattr("hybrid.serve.limits.STALL_SECONDS", 0.5)
+    monkeypatch.setattr("hybrid.serve.limits.STALL_SECONDS", 0.05)
 
     async def never_reading():
-        messages, sent = asyncio.Queue(), []
-        messages.put_nowait({"type": "http.request", "body": bytes(4)})
+        sent = []
 
         async def send(message):
             sent.append(message)
             if message.get("more_body"):
                 await asyncio.Event().wait()
 
-        await app(scope(RAW), messages.get, send)
+        await app(scope(RAW), receiving(bytes(4)), send)
         return sent[0]["status"]
 
     async def scenario():
@@ -57,14 +63,8 @@ def test_replies_that_nobody_reads_share_the_budget_until_they_time_out(monkeypa
 def test_the_work_of_clients_that_left_is_dropped():
     server = Held(embed)
 
-    async def leaving():
-        messages = asyncio.Queue()
-        messages.put_nowait({"type": "http.request", "body": json.dumps(message([[1, 2, 3]])).encode()})
-        messages.put_nowait({"type": "http.disconnect"})
-        await server.app(scope(), messages.get, asyncio.Queue().put)
-
     async def meanwhile(tasks):
-        await asyncio.wait_for(asyncio.gather(*(leaving() for _ in range(20))), 5)
+        await asyncio.gather(*(leave_after(server.app, message([[1, 2, 3]])) for _ in range(20)))
         assert await in_flight(server.app) == 2
 
     assert [reply.data() for reply in server.replies([[[1, 2]]], meanwhile)] == [[6, 8]]

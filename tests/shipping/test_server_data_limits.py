@@ -2,6 +2,7 @@
 
 import threading
 import time
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -9,7 +10,7 @@ import pytest
 import hybrid as hy
 from hybrid import onnxruntime as ort
 from hybrid.runtime.cpu import host, runner
-from hybrid.serve import Limits, create_app
+from hybrid.serve import Limits, batching, create_app
 from tests.shipping.test_server import INFER, ask, message
 
 DEVICES = ["cpu", "gpu"]
@@ -31,10 +32,12 @@ def compiled(function, device):
 
 
 @pytest.mark.parametrize("device", DEVICES)
-def test_an_endless_loop_ends_at_the_time_limit(device):
-    app = create_app({"m": compiled(countdown, device)}, limits=Limits(max_run_seconds=1))
-    start, reply = time.monotonic(), ask(app, INFER, message([3]))
-    assert reply.status == 504 and "limit of 1 s" in reply.json()["error"] and time.monotonic() - start < 10
+def test_an_endless_loop_ends_at_the_time_limit(device, monkeypatch):
+    app = create_app({"m": compiled(countdown, device)}, limits=Limits(max_run_seconds=50))
+    with monkeypatch.context() as patch:
+        patch.setattr(batching, "time", SimpleNamespace(perf_counter=lambda: 200 * time.perf_counter()))
+        reply = ask(app, INFER, message([3]))
+    assert reply.status == 504 and "limit of 50 s" in reply.json()["error"]
     assert ask(app, INFER, message([6])).data() == [0]
 
 

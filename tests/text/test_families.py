@@ -1,6 +1,5 @@
 """Each family gives transformers' logits, from a folder and from a GGUF file."""
 
-import json
 import os
 import subprocess
 import sys
@@ -52,12 +51,6 @@ def saved(folder, **options):
     return path
 
 
-def edit_config(folder, change):
-    config = json.loads((folder / "config.json").read_text())
-    change(config)
-    (folder / "config.json").write_text(json.dumps(config))
-
-
 @pytest.mark.parametrize(("family", "changes"), [(family, {}) for family in tiny.FAMILIES] + VARIANTS)
 def test_a_folder_and_its_gguf_file(tmp_path, family, changes):
     tiny.write_folder(model := tiny.tiny_model(family, **changes), tmp_path, max_shard_size="200KB")
@@ -99,7 +92,7 @@ def test_a_config_of_transformers_4(tmp_path, family):
         config["rope_scaling"] = None if rope["type"] == "default" else rope
 
     expected = open_model(tiny.write_folder(family, tmp_path)).config
-    edit_config(tmp_path, as_version_4)
+    tiny.edit_json(tmp_path / "config.json", as_version_4)
     assert open_model(tmp_path).config == expected
 
 
@@ -137,7 +130,8 @@ def test_activations(tmp_path, activation):
 def test_a_tied_head_that_differs_stays_apart(tmp_path):
     import transformers
 
-    edit_config(tiny.write_folder("llama", tmp_path), lambda config: config.update(tie_word_embeddings=True))
+    tiny.write_folder("llama", tmp_path)
+    tiny.edit_json(tmp_path / "config.json", lambda config: config.update(tie_word_embeddings=True))
     assert_agrees(transformers.AutoModelForCausalLM.from_pretrained(tmp_path), tmp_path)
 
 

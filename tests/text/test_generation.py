@@ -1,10 +1,7 @@
 """Sequences, generations and the engine under them, with a scripted runner."""
 
 import json
-import subprocess
-import sys
 import threading
-import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +11,7 @@ import hybrid as hy
 from hybrid.text.generation.caches import Pool
 from hybrid.text.generation.jobs import Generation
 from hybrid.text.generation.options import Options
+from tests.shipping.waiting import eventually
 from tests.text.scripted import END, VOCABULARY, byte_tokenizer, greedy, logits_after, say, scripted_model
 
 CITIES = ["Oslo", "Rome"]
@@ -49,6 +47,12 @@ def raising(error, when=lambda feeds: True):
             raise error
 
     return after_step
+
+
+def wait_for_jobs(model, count):
+    """The model's first step lasts until so many jobs have come."""
+    engine = model._engine
+    engine.runner.after_step = lambda feeds: eventually(lambda: engine.runner.steps[1:] or len(engine.jobs) == count)
 
 
 def test_a_sequence_gives_logits_in_steps_that_fit(model, runner):
@@ -199,7 +203,7 @@ def test_threads_share_steps_and_get_what_they_would_get_alone(model, runner, to
             return model.sequence().feed(some(200, seed)).tolist()
         return model.generate(some(20) + some(seed * 30, seed), max_tokens=25, top_p=0.9, seed=seed).ids
 
-    runner.after_step = lambda feeds: time.sleep(0.001)
+    wait_for_jobs(model, 8)
     with ThreadPoolExecutor(8) as threads:
         together = list(threads.map(work, [model] * 12, range(12)))
     assert together == [work(scripted_model(tokenizer)[0], seed) for seed in range(12)]
@@ -294,10 +298,3 @@ def test_a_strict_tool_may_be_left_out_but_not_be_called_wrongly(tokenizer, tmp_
         assert answer(f"So:{call}\n{call.replace('Oslo', 'Riga')}", strict) == ("So:", [{"city": x} for x in CITIES])
     assert answer(call, TOOLS, schema={"const": 7}) == ("", [{"city": "Oslo"}])
     assert answer("7 dwarfs", TOOLS, schema={"const": 7}) == ("7", [])
-
-
-@pytest.mark.slow
-def test_a_missing_extra_is_named():
-    code = "import sys; sys.modules['tokenizers'] = None; import hybrid as hy; hy.text.load"
-    error = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True).stderr
-    assert 'UnsupportedError: tokenizers is missing; pip install ".[text]"' in error

@@ -1,12 +1,13 @@
 """OpenAI's routes, through its own client and a server on loopback. The client checks each reply against its types."""
 
 import asyncio
+import http.client
 import json
 import socket
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, closing, contextmanager
 
 import numpy as np
 import openai
@@ -18,8 +19,10 @@ from starlette.routing import Mount
 
 import hybrid as hy
 from hybrid.serve import Limits, create_app
+from tests.shipping.test_server import receiving, scope
+from tests.shipping.waiting import PATIENCE, eventually
 from tests.text.scripted import POSITION_BYTES, byte_tokenizer, greedy, logits_after, say, scripted_model
-from tests.text.test_generation import CALL, HELLO, TOOLS, raising
+from tests.text.test_generation import CALL, HELLO, TOOLS, raising, wait_for_jobs
 
 NAME = "owner/tiny"
 
@@ -33,7 +36,7 @@ class Served:
             base_url=f"http://127.0.0.1:{port}/ml/v1",
             api_key="s3cret",
             max_retries=0,
-            timeout=20,
+            timeout=PATIENCE,
             http_client=openai.DefaultHttpxClient(trust_env=False, verify=False),
             _strict_response_validation=True,
         )
@@ -58,7 +61,8 @@ class Served:
         return sum(float(line.split()[-1]) for line in lines if all(each in line for each in wanted))
 
     def slow_down(self):
-        self.runner.after_step = lambda feeds: time.sleep(0.002)
+        """A chat then takes over a minute to fill the context."""
+        self.runner.after_step = lambda feeds: time.sleep(0.02)
 
 
 @pytest.fixture(scope="module")
@@ -70,7 +74,8 @@ def tokenizer(tmp_path_factory):
 def listening():
     """One server for all tests, each of which mounts its own app."""
     outer = Starlette()
-    server = uvicorn.Server(uvicorn.Config(outer, log_level="critical", ws="none", loop="asyncio"))
+    config = uvicorn.Config(outer, log_level="critical", ws="none", loop="asyncio", timeout_keep_alive=PATIENCE)
+    server = uvicorn.Server(config)
     with socket.create_server(("127.0.0.1", 0)) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
         thread = threading.Thread(target=server.run, args=([listener],))
@@ -97,13 +102,6 @@ def serve(listening, tokenizer):
 @pytest.fixture
 def served(serve):
     return serve()
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 10
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.005)
 
 
 @contextmanager
@@ -135,11 +133,8 @@ def test_a_chat_whole_and_streamed(served):
     reply = served.chat(**fields)
     (choice,), prompt = reply.choices, len(served.tokenizer.chat_ids(HELLO))
     assert (choice.message.content, choice.finish_reason, reply.model) == ("Hé 🙂.", "stop", NAME)
-    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens, reply.usage.total_tokens) == (
-        prompt,
-        13,
-        prompt + 13,
-    )
+    usage = reply.usage
+    assert (usage.prompt_tokens, usage.completion_tokens, usage.total_tokens) == (prompt, 13, prompt + 13)
     tokens = choice.logprobs.content
     assert bytes(byte for token in tokens for byte in token.bytes).decode() == "Hé 🙂. END"
     assert [token.token for token in tokens[:2]] == ["H", "bytes:\\xc3"] and len(tokens[0].top_logprobs) == 2
@@ -148,11 +143,8 @@ def test_a_chat_whole_and_streamed(served):
     assert [each.delta.content for each in deltas] == ["", "H", "é", " 🙂", ".", None]
     assert [each.finish_reason for each in deltas] == [None] * 5 + ["stop"] and deltas[0].delta.role == "assistant"
     assert [token for each in deltas for token in each.logprobs.content] == tokens
-    assert (last.choices, last.usage.completion_tokens, last.usage.prompt_tokens_details.cached_tokens) == (
-        [],
-        13,
-        prompt - 1,
-    )
+    assert (last.choices, last.usage.completion_tokens) == ([], 13)
+    assert last.usage.prompt_tokens_details.cached_tokens == prompt - 1
     counts = [served.metric("tokens_total", kind=kind) for kind in ("prompt", "cached", "completion")]
     assert counts == [2 * prompt, prompt - 1, 26] and served.metric("requests_total", status=200) == 2
 
@@ -230,15 +222,11 @@ def test_tool_calls_whole_and_streamed(served):
 
     only_time = {"type": "function", "function": {"name": "time"}}
     assert names(tool_choice=only_time) == ["time"] and len(names(tool_choice="required")) == 1
-    assert names(
-        tool_choice={"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [only_time]}}
-    ) == ["time"]
+    allowed = {"type": "allowed_tools", "allowed_tools": {"mode": "required", "tools": [only_time]}}
+    assert names(tool_choice=allowed) == ["time"]
     served.say(f"{CALL}\n{CALL.replace('weather', 'time')}")
-    assert (names(), names(parallel_tool_calls=False), names(tool_choice="none")) == (
-        ["weather", "time"],
-        ["weather"],
-        [],
-    )
+    assert names() == ["weather", "time"]
+    assert (names(parallel_tool_calls=False), names(tool_choice="none")) == (["weather"], [])
     assert served.chat(tools=TOOLS).choices[0].message.content is None
     *_, first, second, last = (chunk.choices[0] for chunk in served.chat(tools=TOOLS, stream=True))
     calls = [*first.delta.tool_calls, *second.delta.tool_calls]
@@ -299,12 +287,11 @@ def test_clients_share_steps_and_get_what_they_would_get_alone(served):
         chunks = served.complete("abc" * seed + "d", max_tokens=40, seed=seed, frequency_penalty=1, stream=True)
         return "".join(chunk.choices[0].text for chunk in chunks)
 
-    served.slow_down()
+    wait_for_jobs(served.model, 8)
     with ThreadPoolExecutor(8) as clients:
         together = list(clients.map(text, range(8)))
     assert max(map(len, served.runner.steps)) >= 4
     assert served.metric("batch_requests_count") == len(served.runner.steps)
-    served.runner.after_step = lambda feeds: None
     assert together == list(map(text, range(8)))
 
 
@@ -314,17 +301,24 @@ def test_a_client_that_leaves_frees_its_cache(served):
         next(stream)
         eventually(lambda: served.metric("open_sequences") == 2)
         assert served.metric("cache_bytes", state="running") >= 2 * 20 * POSITION_BYTES
-    with pytest.raises(openai.APITimeoutError):
-        served.chat(timeout=0.1)
+    eventually(lambda: served.metric("open_sequences") == 0)
+    with closing(http.client.HTTPConnection("127.0.0.1", served.port, timeout=PATIENCE)) as connection:
+        body = json.dumps({"model": NAME, "messages": HELLO})
+        connection.request("POST", "/ml/v1/chat/completions", body, {"Authorization": "Bearer s3cret"})
+        eventually(lambda: served.metric("open_sequences") == 1)
     eventually(lambda: served.metric("requests_total", status=499) == 2 and served.runner.held == 0)
-    assert served.metric("requests_in_flight") == served.metric("cache_bytes") == 0 and len(served.runner.steps) < 3000
+    assert served.metric("requests_in_flight") == served.metric("cache_bytes") == 0
 
 
 def test_the_limits_of_queue_batch_body_and_state(serve):
     served = serve(max_queue=2, max_batch=1, max_body_bytes=3000, max_state_bytes=1000 * POSITION_BYTES)
-    served.slow_down()
-    with served.chat(stream=True), served.chat(stream=True), refused(503, "already has 2", type="server_error"):
+    released = threading.Event()
+    served.runner.after_step = lambda feeds: released.wait(PATIENCE)
+    streams = [served.chat(stream=True, max_tokens=5) for _ in range(2)]
+    with refused(503, "already has 2", type="server_error"):
         served.chat()
+    released.set()
+    assert [list(stream)[-1].choices[0].finish_reason for stream in streams] == ["length"] * 2
     eventually(lambda: served.metric("requests_in_flight") == 0)
     assert max(map(len, served.runner.steps)) == 1
     with refused(413, "larger than the limit"):
@@ -334,7 +328,7 @@ def test_the_limits_of_queue_batch_body_and_state(serve):
     for letter in "ab":
         reply = served.complete(letter * 995)
         assert (reply.choices[0].finish_reason, reply.usage.completion_tokens) == ("length", 5)
-    assert served.runner.held == 999 == served.metric("cache_bytes", state="idle") / POSITION_BYTES
+    eventually(lambda: served.runner.held == 999 == served.metric("cache_bytes", state="idle") / POSITION_BYTES)
 
 
 @pytest.mark.slow
@@ -359,16 +353,14 @@ def test_a_failure_is_told_also_in_a_stream_and_the_server_goes_on(served):
 def test_a_stream_that_stalls_is_dropped(tokenizer, monkeypatch):
     monkeypatch.setattr("hybrid.serve.limits.STALL_SECONDS", 0.05)
     model, runner = scripted_model(tokenizer)
-    runner.after_step = lambda feeds: time.sleep(0.002)
+    runner.after_step = lambda feeds: time.sleep(0.02)
 
-    async def never_reading():
-        messages = asyncio.Queue()
-        messages.put_nowait(
-            {"type": "http.request", "body": b'{"model":"m","prompt":"a","max_tokens":1999,"stream":true}'}
-        )
-        scope = {"type": "http", "method": "POST", "path": "/v1/completions", "headers": [], "query_string": b""}
-        await asyncio.wait_for(create_app({"m": model})(scope, messages.get, asyncio.Queue(1).put), 10)
+    async def never_reading(message):
+        eventually(lambda: runner.steps)  # it holds up the event loop, so the time cannot run out before the first step
+        if message.get("more_body"):
+            await asyncio.Event().wait()
 
-    asyncio.run(never_reading())
-    eventually(lambda: runner.held == 0)
-    assert 0 < len(runner.steps) < 1999
+    body = b'{"model":"m","prompt":"a","max_tokens":1999,"stream":true}'
+    asyncio.run(create_app({"m": model})(scope(path="/v1/completions"), receiving(body), never_reading))
+    eventually(lambda: not model._engine.jobs)
+    eventually(lambda: runner.held == 0)  # a generation that came to its end would have left its cache

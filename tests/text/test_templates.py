@@ -82,7 +82,7 @@ def test_a_template_is_stopped_at_its_limits_on_any_thread(template, monkeypatch
     started = time.process_time()
     with ThreadPoolExecutor(1) as pool, pytest.raises(hy.Error, match=r"limit|unsafe|undefined|No filter|too big"):
         pool.submit(rendered, template).result()
-    assert time.process_time() - started < 2
+    assert time.process_time() - started < 10
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ import hybrid as hy
 from hybrid.text.files.gguf_file import read_gguf
 from hybrid.text.tokens.gguf_metadata import gguf_metadata
 from hybrid.text.tokens.tokenizer import MAX_TEXT, load_tokenizer
-from tests.text.tiny_models import TEMPLATE, write_tokenizer
+from tests.text.tiny_models import TEMPLATE, edit_json, write_tokenizer
 from tests.text.vocabularies import AWKWARD_TEXTS, byte_pairs, llama_models, made, sentence_pieces
 
 
@@ -110,12 +110,6 @@ def folder(tmp_path):
     return tmp_path
 
 
-def edit(path, change):
-    value = json.loads(path.read_text("utf-8"))
-    change(value)
-    path.write_text(json.dumps(value))
-
-
 def test_a_folder_encodes_as_the_library_does_but_never_truncates(folder):
     import tokenizers
 
@@ -148,7 +142,7 @@ def test_a_folder_becomes_gguf_metadata(folder):
     metadata, tokenizer = gguf_metadata(folder), load_tokenizer(folder)
     assert (metadata["tokenizer.ggml.pre"], metadata["tokenizer.chat_template"]) == ("gpt-2", TEMPLATE)
     assert list(map(made(metadata).encode, AWKWARD_TEXTS)) == list(map(tokenizer.encode, AWKWARD_TEXTS))
-    edit(folder / "tokenizer.json", lambda value: value["pre_tokenizer"].update(use_regex=False))
+    edit_json(folder / "tokenizer.json", lambda value: value["pre_tokenizer"].update(use_regex=False))
     with pytest.raises(hy.UnsupportedError, match="splits words unlike"):
         gguf_metadata(folder)
 

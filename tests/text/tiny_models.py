@@ -117,6 +117,13 @@ def write_tokenizer(folder):
     (folder / "tokenizer_config.json").write_text(json.dumps(settings | {"chat_template": TEMPLATE}))
 
 
+def edit_json(path, change):
+    """`change` alters the parsed object in place."""
+    value = json.loads(path.read_text("utf-8"))
+    change(value)
+    path.write_text(json.dumps(value))
+
+
 def some_ids(count=40, seed=0):
     """The default is past every window."""
     return np.random.default_rng(seed).integers(3, VOCABULARY, count).tolist()
