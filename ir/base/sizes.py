@@ -54,6 +54,9 @@ class Sym:
     def __hash__(self) -> int:
         return self._hash
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Sym, (self.terms,)  # its hash differs from process to process
+
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Sym) and self.terms == other.terms
 

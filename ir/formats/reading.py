@@ -182,7 +182,7 @@ class _Reader:
         if self.nodes > MAX_NODES:
             raise FormatError(f"the graph has more than {MAX_NODES:,} operations")
 
-    # Attributes, by the kinds that `operators` names
+    # Attributes, by the kinds that `Operation.attributes` names
 
     def attribute(self, kind: str, value: Any) -> Any:
         if kind.endswith("[]"):
@@ -221,10 +221,8 @@ class _Reader:
         if not isinstance(value, dict):
             return self.tensor(value)
         fields = _object(value, "tensor", "encoding", "dtype", "shape")
-        content, encoding = (
-            self.tensor(fields["tensor"]),
-            ENCODINGS[self.attribute("|".join(ENCODINGS), fields["encoding"])],
-        )
+        content = self.tensor(fields["tensor"])
+        encoding = ENCODINGS[self.attribute("|".join(ENCODINGS), fields["encoding"])]
         dtype, shape = DTYPES[self.attribute("int8|uint8", fields["dtype"])], self.attribute("count[]", fields["shape"])
         self.magnitudes.note_shape(shape)
         if content.shape != (size := encoding.nbytes(math.prod(shape)),) or content.dtype.name != "uint8":

@@ -46,7 +46,7 @@ class _Writer:
         }
 
     def _node(self, node: Node, numbers: dict[Node, int]) -> dict[str, Any]:
-        *_, kinds, version = OPERATIONS[node.op]
+        kinds, version = OPERATIONS[node.op].attributes, OPERATIONS[node.op].version
         if version is None:
             raise UnsupportedError(f"the operation {node.op} cannot be saved; save a program made from a traced graph")
         self.versions[node.op] = version

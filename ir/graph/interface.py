@@ -15,4 +15,4 @@ class Interface(NamedTuple):
     strings: tuple[str, ...] = ()
     string_ports: tuple[str, ...] = ()
     labels: Mapping[str, Labels] = {}  # of the columns of the ports that stand for maps
-    empty_sequences: tuple[str, ...] = ()  # outputs that have no port, as empty optionals have none
+    empty_sequences: tuple[str, ...] = ()  # the names of such outputs, which have no port

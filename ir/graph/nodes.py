@@ -16,7 +16,7 @@ from hybrid.ir.base.errors import ShapeError
 from hybrid.ir.base.sizes import Shape
 from hybrid.ir.base.text import printable, without_folders
 from hybrid.ir.base.types import Condition, TensorType
-from hybrid.ir.graph import export
+from hybrid.ir.graph import drawing, export
 from hybrid.ir.graph.interface import Interface
 from hybrid.ir.graph.members import Member
 from hybrid.ir.graph.ports import Port, dims_in
@@ -245,11 +245,11 @@ class Graph:
 
     def to_dot(self) -> str:
         """The graph as text for Graphviz."""
-        return export.to_dot(self)
+        return drawing.to_dot(self)
 
     def to_svg(self) -> str:
         """The graph as a picture. It needs the `inspect` extra."""
-        return export.to_svg(self)
+        return drawing.to_svg(self)
 
     def _repr_svg_(self) -> str | None:
         """A notebook draws a small graph if Graphviz is installed, and otherwise prints it."""

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import copyreg
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -14,8 +13,6 @@ from hybrid.ir.base.types import Condition, check_conditions
 from hybrid.ir.graph.interface import Interface
 
 RANDOM_KEY = "<random>"  # the name of the state that random numbers come from
-
-copyreg.pickle(Sym, lambda size: (Sym, (size.terms,)))  # its hash differs from process to process
 
 
 class Port(NamedTuple):

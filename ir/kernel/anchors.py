@@ -34,6 +34,11 @@ def _loop(name: str, size: Size) -> tuple[Atom, Size]:
     return variable, 0 if size == 1 else of_atom(variable)
 
 
+def _depth_loop(a: Node, b: Node) -> tuple[Atom, Size]:
+    """Of `a @ b`. Its extent is fixed if either operand has it so."""
+    return _loop("k", b.shape[-2] if isinstance(b.shape[-2], int) else a.shape[-1])
+
+
 def is_depthwise(node: Node) -> bool:
     return node.op == "conv" and node.inputs[1].shape[-2] == 1 and node.attrs["groups"] > 1
 
@@ -60,15 +65,17 @@ def reduce_at(reader: Reader, node: Node, index: Shape, inner: tuple[Atom, ...])
 def _matmul(reader: Reader, node: Node) -> Anchored:
     a, b = node.inputs
     column, n = _loop("n", node.shape[-1])
-    depth, d = _loop("k", b.shape[-2] if isinstance(b.shape[-2], int) else a.shape[-1])  # fixed, where it can be
+    depth, d = _depth_loop(a, b)
+    batch: tuple[Atom, ...] = ()
     if product(b.shape[:-2]) == 1:  # one matrix on the right: the whole batch is rows
         row, m = _loop("m", product(node.shape[:-1]))
-        batch, (*outer, m) = (), unflatten(m, node.shape[:-1])
+        index = unflatten(m, node.shape[:-1])
+        outer, m = index[:-1], index[-1]
     else:
         row, m = _loop("m", node.shape[-2])
-        batch, (*outer,) = loops_over(node.shape[:-2], "b")  # type: ignore[assignment]
-    left = _left(reader, a, (*broadcast_index(a.shape[:-2], tuple(outer)), m, d))
-    right = _right(reader, b, (*broadcast_index(b.shape[:-2], tuple(outer)), d, n))
+        batch, outer = loops_over(node.shape[:-2], "b")
+    left = _left(reader, a, (*broadcast_index(a.shape[:-2], outer), m, d))
+    right = _right(reader, b, (*broadcast_index(b.shape[:-2], outer), d, n))
     promises = {name: node.attrs[name] for name in ("coarse", "small_quads") if name in node.attrs}
     anchor = k.Contraction(batch, (row,), column, (), depth, left, right, **promises)
     return Anchored(anchor, (*outer, m, n), _product(node))
@@ -141,7 +148,7 @@ def _attention(reader: Reader, node: Node) -> Anchored:
 
     def inner_matmul(matmul: Node, index: Shape) -> Expr:
         a, b = matmul.inputs
-        depth, d = _loop("k", b.shape[-2] if isinstance(b.shape[-2], int) else a.shape[-1])  # fixed, where it can be
+        depth, d = _depth_loop(a, b)
         query = reader.read(a, (*broadcast_index(a.shape[:-2], index[:-2]), index[-2], d))
         key = reader.read(b, (*broadcast_index(b.shape[:-2], index[:-2]), d, index[-1]))
         operands.append((depth, query, key))

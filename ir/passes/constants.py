@@ -34,10 +34,9 @@ def _is_code_table(table: Weight, index: Weight) -> bool:
 def recipe(node: Node, operands: list[Weight]) -> Derived | None:
     """The node's value for these operands, if it takes one sweep to compute and cannot fail."""
     simple = node.kind in ("view", "pointwise", "assemble") and node.op != "bounded" and is_static(node)
-    within = (simple or (node.op == "take" and _is_code_table(*operands))) and sum(
-        each.steps for each in operands
-    ) < _MAX_STEPS
-    return Derived(node.op, operands, node.attrs, node.type) if within else None
+    looks_up = node.op == "take" and _is_code_table(*operands)
+    is_short = sum(each.steps for each in operands) < _MAX_STEPS
+    return Derived(node.op, operands, node.attrs, node.type) if (simple or looks_up) and is_short else None
 
 
 def _known(node: Node) -> tuple[Weight, int] | None:

@@ -2,8 +2,10 @@
 
 from __future__ import annotations
 
-from hybrid.ir.base.dtypes import float32
-from hybrid.ir.base.sizes import ceildiv, product
+from collections.abc import Sequence
+
+from hybrid.ir.base.dtypes import Number, float32
+from hybrid.ir.base.sizes import Size, ceildiv, product
 from hybrid.ir.base.types import replaced
 from hybrid.ir.graph.builder import emit, inline, scalar
 from hybrid.ir.graph.composites import body_of
@@ -36,7 +38,7 @@ def split_long_reduction(node: Node) -> Node | None:
     if node.kind != "reduce" or not isinstance(results := node.type.numel, int):
         return None
     (x,) = node.inputs
-    first, *rest = (axis for axis in node.attrs["axes"] if x.shape[axis] != 1)
+    first, *rest = long_axes(node)
     by_columns = product(x.shape[[first, *rest][-1] + 1 :]) != 1
     if results >= _PARTS // 2 * (_COLUMNS_PER_TASK if by_columns else 1):
         return None
@@ -48,12 +50,26 @@ def split_long_reduction(node: Node) -> Node | None:
         return None  # a dynamic length alone may well be short, as in a softmax over a sequence
     if isinstance(length, int) and length > 4 * _PARTS:
         parts = next((count for count in range(_PARTS, _PARTS // 2, -1) if length % count == 0), _PARTS)
-        each = ceildiv(length, parts)
-        filler = scalar(fold_identity(REDUCTIONS[node.op], x.dtype), x.dtype)
-        canvas = emit("broadcast", filler, shape=replaced(x.shape, first, parts * each))
+        return reduced_in_parts(node, parts, ceildiv(length, parts), fold_identity(REDUCTIONS[node.op], x.dtype))
+    return reduced_twice(node, x, first, rest) if rest else None
+
+
+def reduced_in_parts(node: Node, parts: int, each: Size, identity: Number) -> Node:
+    """With the first axis that it reduces cut into `parts` of `each` elements, and filled up with `identity`."""
+    (x,) = node.inputs
+    first, *rest = long_axes(node)
+    if parts * each != x.shape[first]:
+        canvas = emit("broadcast", scalar(identity, x.dtype), shape=replaced(x.shape, first, parts * each))
         x = emit("place", canvas, x, starts=(0,) * len(x.shape), steps=(1,) * len(x.shape))
-        x = emit("reshape", x, shape=replaced(x.shape, first, parts, each))
-        rest = [first + 1, *(axis + 1 for axis in rest)]
-    elif not rest:
-        return None
-    return emit("reshape", emit(node.op, emit(node.op, x, axes=tuple(rest)), axes=(first,)), shape=node.shape)
+    x = emit("reshape", x, shape=replaced(x.shape, first, parts, each))
+    return reduced_twice(node, x, first, [first + 1, *(axis + 1 for axis in rest)])
+
+
+def reduced_twice(node: Node, x: Node, outer: int, inner: Sequence[int]) -> Node:
+    """The reduction's result from `x`, whose `inner` axes are reduced before the `outer` one."""
+    return emit("reshape", emit(node.op, emit(node.op, x, axes=tuple(inner)), axes=(outer,)), shape=node.shape)
+
+
+def long_axes(reduction: Node) -> list[int]:
+    """Those that it reduces, but for any of size 1."""
+    return [axis for axis in reduction.attrs["axes"] if reduction.inputs[0].shape[axis] != 1]

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Container, Sequence
+from dataclasses import replace
 
 from hybrid.ir.base import sizes
-from hybrid.ir.base.dtypes import int64
+from hybrid.ir.base.sizes import Atom
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.nodes import Node
 from hybrid.ir.kernel.expressions import Expr, Substitution, subexpressions
@@ -59,18 +60,25 @@ def _is_separable(check: Expr, step: Step) -> bool:
 
 
 def _alone(check: Expr, step: Step) -> Step:
-    """A step that only makes the check. Its loops and slots are numbered afresh, so that equal checks look equal."""
+    """A step that only makes the check. Its loops are numbered afresh, so that equal checks look equal."""
     loops = {old: sizes.var(f"i{number}", extent(old)) for number, old in enumerate(sorted(check.variables))}
-    slots = list(dict.fromkeys(expr.tag for expr in subexpressions([check]) if expr.op == "load"))
-    index = {old: sizes.of_atom(new) for old, new in loops.items()}
-    value = Substitution(index, {slot: number for number, slot in enumerate(slots)})(check)
-    store = Store(len(slots), sizes.flatten(list(index.values()), list(map(extent, loops))), value)
-    buffers = (*(step.kernel.buffers[slot] for slot in slots), Buffer(int64, extent(*loops), False, True))
-    nodes = tuple(node for node in step.nodes if node.op in ("take", "scatter", "bounded"))
-    checked = Node("checked", (), {}, TensorType(int64, (extent(*loops),)), step.origin)
+    value = Substitution({old: sizes.of_atom(new) for old, new in loops.items()})(check)
+    alone = step_beside(step, tuple(loops.values()), [value], "checked", "indices are checked before any state changes")
+    return replace(alone, nodes=tuple(node for node in step.nodes if node.op in ("take", "scatter", "bounded")))
+
+
+def step_beside(step: Step, loops: tuple[Atom, ...], values: Sequence[Expr], name: str, reason: str) -> Step:
+    """A step that stores each of `values`, which load from the buffers of `step`, in a new temporary."""
+    slots = list(dict.fromkeys(expr.tag for expr in subexpressions(values) if expr.op == "load"))
+    renumbered = Substitution({}, {old: new for new, old in enumerate(slots)})
+    point = sizes.flatten(list(map(sizes.of_atom, loops)), list(map(extent, loops)))
+    stores = tuple(Store(slot, point, renumbered(value)) for slot, value in enumerate(values, len(slots)))
+    buffers = [step.kernel.buffers[slot]._replace(written=False) for slot in slots]
+    buffers += [Buffer(value.dtype, extent(*loops), False, True) for value in values]
+    temporaries = [Node(name, (), {}, TensorType(value.dtype, (extent(*loops),)), step.origin) for value in values]
     return Step(
-        Kernel(Loops(tuple(loops.values()), ()), (store,), buffers),
-        (*(step.buffers[slot] for slot in slots), checked),
-        nodes,
-        {checked: "indices are checked before any state changes"},
+        Kernel(Loops(loops, ()), stores, tuple(buffers)),
+        (*(step.buffers[slot] for slot in slots), *temporaries),
+        (),
+        dict.fromkeys(temporaries, reason),
     )

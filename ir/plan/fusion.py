@@ -10,9 +10,10 @@ from hybrid.ir.base.sizes import OWN_DIM_PREFIX, Shape
 from hybrid.ir.base.types import replaced
 from hybrid.ir.graph.nodes import Graph, Node
 from hybrid.ir.kernel.indexing import NotLocal, is_literal
-from hybrid.ir.plan.buffers import patches, read_before_patching, without_copies
+from hybrid.ir.plan.buffers import without_copies
 from hybrid.ir.plan.control import Control, Row, feed_of, stored_operands
-from hybrid.ir.plan.groups import Group, Job, build, lower
+from hybrid.ir.plan.groups import Group, Job, build, nest_of
+from hybrid.ir.plan.patches import patches, read_before_patching
 from hybrid.ir.plan.placement import Placement
 from hybrid.ir.plan.steps import Check, Entry, Plan, Step
 
@@ -210,7 +211,7 @@ class _Fuser:
         if len(loads) + len(self._written(jobs)) + twice > self.max_buffers:
             return f"with its reader ({reader.label}), its kernel would use more than {self.max_buffers} buffers"
         try:
-            lower(jobs, self.placement)
+            nest_of(jobs, self.placement)
         except NotLocal:
             return f"its reader ({reader.label}) {_loop_mismatch(jobs[0], jobs[-1])}"
         return None

@@ -55,13 +55,13 @@ class Group:
         return not any(job.anchors or job.controls for job in self.jobs)
 
 
-class Lowered(NamedTuple):
+class Nest(NamedTuple):
     anchor: k.Anchor
     points: list[tuple[Size, Expr]]  # each job's offset in its target, and its value
     reader: Reader
 
 
-def lower(jobs: Sequence[Job], stored: Container[Node]) -> Lowered:
+def nest_of(jobs: Sequence[Job], stored: Container[Node]) -> Nest:
     """The jobs as one loop nest. Raises `NotLocal` if one needs what another computes at some other point."""
     reader = Reader(stored)
     nest = _AnchoredNest(reader, jobs[0].node) if jobs[0].anchors else _PlainNest(reader, jobs)
@@ -71,7 +71,7 @@ def lower(jobs: Sequence[Job], stored: Container[Node]) -> Lowered:
         points.append((job.offset(index), value))
         if job.starts is None:
             reader.local[job.node] = points[-1]
-    return Lowered(nest.anchor, points, reader)
+    return Nest(nest.anchor, points, reader)
 
 
 def _value(reader: Reader, job: Job, index: Shape) -> Expr:
@@ -161,7 +161,7 @@ class _AnchoredNest:
 
 def build(jobs: Sequence[Job], stored: Container[Node], written: Iterable[Job]) -> tuple[k.Kernel, Reader]:
     """The kernel of a group, which stores the results of the `written` jobs."""
-    anchor, points, reader = lower(jobs, stored)
+    anchor, points, reader = nest_of(jobs, stored)
     kept = set(written)
     stores = tuple(
         k.Store(reader.slot(job.target), *point) for job, point in zip(jobs, points, strict=True) if job in kept

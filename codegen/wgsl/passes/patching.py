@@ -9,14 +9,12 @@ from __future__ import annotations
 from collections.abc import Mapping
 from dataclasses import replace
 
-from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import int64
-from hybrid.ir.base.types import TensorType
-from hybrid.ir.graph.nodes import Node
 from hybrid.ir.kernel import expressions as ex
-from hybrid.ir.kernel.expressions import Expr, Substitution, subexpressions
-from hybrid.ir.kernel.kernels import Buffer, Kernel, Loops, Scatter, Store, extent
+from hybrid.ir.kernel.expressions import Expr
+from hybrid.ir.kernel.kernels import Loops, Scatter
 from hybrid.ir.plan.buffers import only_patched, write_back
+from hybrid.ir.plan.checks import step_beside
 from hybrid.ir.plan.steps import Plan, Step
 
 
@@ -54,16 +52,4 @@ def _noting(patch: Step) -> Step:
         Expr("where", int64, [ex.inside(guard), ex.index(offset), ex.const(-1, int64)]),
         Expr("load", patch.kernel.buffers[slot].dtype, (), (offset, *guard), slot),
     ]
-    read = list(dict.fromkeys(expr.tag for expr in subexpressions(noted) if expr.op == "load"))
-    renumbered = Substitution({}, {old: new for new, old in enumerate(read)})
-    point = sizes.flatten(list(map(sizes.of_atom, loops)), list(map(extent, loops)))
-    stores = tuple(Store(number, point, renumbered(expr)) for number, expr in enumerate(noted, len(read)))
-    buffers = [patch.kernel.buffers[each]._replace(written=False) for each in read]
-    buffers += [Buffer(expr.dtype, extent(*loops), False, True) for expr in noted]
-    notes = [Node("noted", (), {}, TensorType(expr.dtype, (extent(*loops),)), patch.origin) for expr in noted]
-    return Step(
-        Kernel(Loops(loops, ()), stores, tuple(buffers)),
-        (*(patch.buffers[each] for each in read), *notes),
-        (),
-        dict.fromkeys(notes, "a call that fails puts back what it overwrote"),
-    )
+    return step_beside(patch, loops, noted, "noted", "a call that fails puts back what it overwrote")

@@ -10,11 +10,11 @@ from hybrid.codegen.wgsl.language.scalars import identity
 from hybrid.codegen.wgsl.passes.projections import merge_projections
 from hybrid.ir.base.dtypes import uint32
 from hybrid.ir.base.sizes import ceildiv, product
-from hybrid.ir.base.types import replaced
-from hybrid.ir.graph.builder import constant, emit, rewrite, scalar
+from hybrid.ir.graph.builder import constant, emit, rewrite
 from hybrid.ir.graph.nodes import Graph, Node
 from hybrid.ir.kernel.anchors import is_depthwise
 from hybrid.ir.ops.primitives import REDUCTIONS
+from hybrid.ir.passes.expansion import long_axes, reduced_in_parts, reduced_twice
 from hybrid.ir.passes.lowering import Pass
 from hybrid.ir.passes.narrow import decode_in_kernels
 from hybrid.ir.passes.patterns import ANY, CONSTANT, X, op, rule
@@ -57,24 +57,17 @@ def reduce_in_parts(node: Node, x: Node) -> Node | None:
     """Workgroups cannot wait for each other, so a long reduction first reduces its parts, in a pass of their own."""
     if (parts := _part_count(node)) < 2:
         return None
-    first, *rest = (axis for axis in node.attrs["axes"] if x.shape[axis] != 1)
+    first, *rest = long_axes(node)
     length = x.shape[first]
-    if not rest or (isinstance(length, int) and length > 2 * parts):
-        if isinstance(length, int):
-            parts = next((n for n in range(parts, 2 * parts) if length % (4 * n) == 0), parts)
-        each = 4 * ceildiv(length, 4 * parts)
-        if parts * each != length:
-            filler = scalar(identity(REDUCTIONS[node.op], x.dtype), x.dtype)
-            canvas = emit("broadcast", filler, shape=replaced(x.shape, first, parts * each))
-            x = emit("place", canvas, x, starts=(0,) * len(x.shape), steps=(1,) * len(x.shape))
-        x = emit("reshape", x, shape=replaced(x.shape, first, parts, each))
-        rest = [first + 1, *(axis + 1 for axis in rest)]
-    return emit("reshape", emit(node.op, emit(node.op, x, axes=tuple(rest)), axes=(first,)), shape=node.shape)
+    if rest and not (isinstance(length, int) and length > 2 * parts):
+        return reduced_twice(node, x, first, rest)
+    if isinstance(length, int):
+        parts = next((n for n in range(parts, 2 * parts) if length % (4 * n) == 0), parts)
+    return reduced_in_parts(node, parts, 4 * ceildiv(length, 4 * parts), identity(REDUCTIONS[node.op], x.dtype))
 
 
 def _part_count(node: Node) -> int:
-    shape, results = node.inputs[0].shape, node.type.numel
-    axes = [axis for axis in node.attrs["axes"] if shape[axis] != 1]
+    shape, axes, results = node.inputs[0].shape, long_axes(node), node.type.numel
     length = product(shape[axis] for axis in axes)
     if not axes or results == 0:
         return 1

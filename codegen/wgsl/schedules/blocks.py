@@ -77,8 +77,8 @@ def zero_lanes_beyond(scope: Scope, dtype: DType, block: Block, variable: Atom, 
     """Points beyond the extent of a summed variable must add nothing."""
     if not Lanes(variable).ragged:
         return block
-    within = Value(f"vec4({first}) + vec4(0, 1, 2, 3) < vec4({scope.size(extent(variable))})", True)
-    within = Value(scope.module.let("within", within.text), True)
+    test = f"vec4({first}) + vec4(0, 1, 2, 3) < vec4({scope.size(extent(variable))})"
+    within = Value(scope.module.let("within", test), True)
     return [scalars.select(within, line, scalars.literal(0, dtype)) for line in block]
 
 

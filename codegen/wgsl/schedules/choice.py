@@ -34,9 +34,10 @@ def generate(kernel: Kernel, target: Target, pages: Sequence[int]) -> list[tuple
                 if nonnegative(suits):
                     break
             return choices
+        case Loops() if turn := find_turn(kernel, anchor):
+            emit_transpose(module, anchor, turn)
         case Loops():
-            turn = find_turn(kernel, anchor)
-            emit_transpose(module, anchor, turn) if turn else emit_loops(module, anchor)
+            emit_loops(module, anchor)
         case Attention():
             emit_attention(module, anchor)
         case Scan():

@@ -44,6 +44,10 @@ class Tile(NamedTuple):
         return 1 if self.staged else self.down
 
     @property
+    def threads(self) -> int:
+        return self.across * self.down * (1 if self.staged else self.depth)
+
+    @property
     def shape(self) -> tuple[int, int]:
         """Of the results that one team computes."""
         return self.rows * self.down // self.teams, self.columns * self.across

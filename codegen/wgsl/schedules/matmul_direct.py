@@ -16,8 +16,7 @@ from hybrid.ir.kernel.kernels import Contraction
 
 def emit_direct(module: Module, anchor: Contraction, tile: Tile) -> None:
     operands, scope = Operands(module, anchor, tile), Scope(module)
-    threads = tile.across * tile.depth * tile.down
-    with scope.entry(f"matmul in {tile}", operands.grid.workgroups, threads):
+    with scope.entry(f"matmul in {tile}", operands.grid.workgroups, tile.threads):
         rest, x = scope.split("thread", str(tile.across))
         team, layer = scope.split(rest, str(tile.depth))
         row, first_column, exists = operands.grid.place(module, team)
@@ -32,7 +31,7 @@ def emit_direct(module: Module, anchor: Contraction, tile: Tile) -> None:
             operands.multiply(totals, lefts, rights)
         partials = None
         if tile.depth > 1:
-            partials = module.shared("partials", type_name(operands.dtype, True), threads * tile.height)
+            partials = module.shared("partials", type_name(operands.dtype, True), tile.threads * tile.height)
         for row, row_totals in zip(rows, totals, strict=True):
             for column, block in zip(columns, row_totals, strict=True):
                 if partials:
@@ -46,14 +45,13 @@ def emit_direct(module: Module, anchor: Contraction, tile: Tile) -> None:
 def _finish_layers(operands: Operands, partials: SharedArray, layer: str, block: Block, place: Place) -> None:
     """Adds up the layers' blocks. The first layers each take a line."""
     module, tile = operands.module, operands.tile
-    threads = tile.across * tile.depth * tile.down
     for number, total in enumerate(block):
-        module.line(partials.write(plus("thread", number * threads), total.text))
+        module.line(partials.write(plus("thread", number * tile.threads), total.text))
     module.barrier()
     for start in range(0, tile.height, tile.depth):
         with module.when(place.exists, f"{layer} < {tile.height}" if tile.depth > tile.height else ""):
             line = module.let("line", plus(layer, start))
-            first = module.let("first", f"{line} * {threads} + thread - {layer} * {tile.across}")
+            first = module.let("first", f"{line} * {tile.threads} + thread - {layer} * {tile.across}")
             parts = [Value(partials.read(plus(first, n * tile.across)), True) for n in range(tile.depth)]
             while len(parts) > 1:
                 parts = [folded(module, "add", operands.dtype, parts[n : n + 4]) for n in range(0, len(parts), 4)]

@@ -42,7 +42,7 @@ class _Errand(NamedTuple):
 
 def emit_staged(module: Module, anchor: Contraction, tile: Tile) -> None:
     operands, scope = Operands(module, anchor, tile), Scope(module)
-    threads, element = tile.across * tile.down, type_name(operands.dtype, True)
+    threads, element = tile.threads, type_name(operands.dtype, True)
     widths = tile.rows * tile.down // 4, tile.columns * tile.across // 4
     lefts, rights = (_Stage(module.shared("stage", element, 4 * tile.depth * width), width) for width in widths)
     with scope.entry(f"matmul in {tile}", operands.grid.workgroups, threads):

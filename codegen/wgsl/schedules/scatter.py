@@ -23,7 +23,10 @@ def emit_scatter(module: Module, anchor: Scatter) -> None:
     update = module.kernel.stores[0].value
     # Terms of both signs could overflow in one order and not in another.
     commutes = anchor.combine in ATOMICS and (anchor.combine != "add" or update.op == "const")
-    (_emit_at_once if commutes and update.dtype in (int32, int64) else _emit_in_order)(module, anchor)
+    if commutes and update.dtype in (int32, int64):
+        _emit_at_once(module, anchor)
+    else:
+        _emit_in_order(module, anchor)
 
 
 def _emit_at_once(module: Module, anchor: Scatter) -> None:
