@@ -14,7 +14,7 @@ from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import TraceError
 from hybrid.ir.base.pages import paged_copy
 from hybrid.ir.base.ranges import Ranges
-from hybrid.ir.base.sizes import OWN_DIM_PREFIX, Size, Sym, dim, is_unwieldy, nonnegative
+from hybrid.ir.base.sizes import OWN_DIM_PREFIX, Size, Sym, dim, nonnegative, terms_of
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph import builder
 from hybrid.ir.graph.builder import Builder
@@ -28,9 +28,18 @@ if TYPE_CHECKING:
     from hybrid.tensors import Tensor
 
 _FOREIGN = ("contextlib", "functools", "numpy", "hybrid")
+_WIELDY_TEXT, _WIELDY_TERMS = 1000, 32
 _epochs = itertools.count(1 << 48, 1 << 48)
 
 active_trace: ContextVar[Trace | None] = ContextVar("active_trace", default=None)
+
+
+def _is_unwieldy(size: Size) -> bool:
+    """Whether more arithmetic on it would be slow to reason about, or could overflow in terms that cancel."""
+    terms = terms_of(size)
+    if sum(len(atom) for monomial, _ in terms for atom in monomial) > _WIELDY_TEXT or len(terms) > _WIELDY_TERMS:
+        return True
+    return len(terms) > 1 and any(len(monomial) - len(set(monomial)) > 1 for monomial, _ in terms)
 
 
 def user_line() -> str:
@@ -110,7 +119,7 @@ class Trace:
 
     def wieldy(self, size: Size) -> Size:
         """The size itself or, if its expression has grown too long, dimensions that the program computes from it."""
-        if isinstance(size, int) or not is_unwieldy(size):
+        if isinstance(size, int) or not _is_unwieldy(size):
             return size
         value = self.emit("size", (), {"value": size})
         if nonnegative(size):

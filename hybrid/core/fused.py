@@ -24,8 +24,9 @@ from hybrid.core.storage import Order, Storage
 from hybrid.core.tensor_base import TensorBase, listed
 from hybrid.ir.base.dtypes import Array, float32, float64
 from hybrid.ir.base.errors import Error
-from hybrid.ir.base.sizes import Size, dim, is_simple
+from hybrid.ir.base.sizes import Size, dim
 from hybrid.ir.base.types import TensorType, inverse_order
+from hybrid.ir.graph.ports import input_shape
 from hybrid.ir.ops.primitives import OPERATIONS
 from hybrid.ir.passes.lowering import lower
 from hybrid.runtime.base.backend import Executable, Options
@@ -181,8 +182,7 @@ class Operand(NamedTuple):
 
     def stand_in(self, trace: Trace) -> Tensor:
         name, shape = f"x{len(trace.builder.parameters)}", tuple(self.type.shape[axis] for axis in self.order)
-        # An input's size is a number or a name, so one that is worked out, as after pooling, gets a name of its own.
-        named = tuple(size if is_simple(size) else dim(f"{name}_{axis}") for axis, size in enumerate(shape))
+        named = input_shape(name, shape)
         stored = dispatch.from_node(trace.builder.parameter(name, TensorType(self.type.dtype, named)))
         stored = dispatch.apply("slice", stored, starts=(0,) * len(shape), steps=(1,) * len(shape), shape=shape)
         return dispatch.from_node(dispatch.value_of(stored.permute(inverse_order(self.order))))

@@ -14,6 +14,10 @@ from typing import Any, Literal, TypeAlias
 
 from hybrid.ir.base.errors import UnsupportedError
 
+OWN_DIM_PREFIX = "#"  # of loops' counters and of sizes from data, so no dimension of an input may start with it
+_LONGEST_TEXT = 100_000  # only a file can hold such a size: a trace has the program compute those that are unwieldy
+_PROOF_STEPS = 1000  # real models need about ten
+
 AtomKind: TypeAlias = Literal["dim", "var", "//", "min", "max", "lookup"]
 
 
@@ -138,14 +142,6 @@ def as_atom(size: Size) -> Atom | None:
     return None
 
 
-def is_simple(size: Size) -> bool:
-    """Whether it is a number or a name, as the size of an input must be."""
-    return isinstance(size, int) or ((atom := as_atom(size)) is not None and atom.kind == "dim")
-
-
-OWN_DIM_PREFIX = "#"  # of loops' counters and of sizes from data, so no dimension of an input may start with it
-
-
 def dim(name: str) -> Sym:
     """A named dimension, whose value comes with each call."""
     text = name if name.removeprefix(OWN_DIM_PREFIX).isidentifier() else repr(name)
@@ -180,21 +176,9 @@ def _compound(kind: AtomKind, *args: Size) -> Sym:
             return "({}//{})".format(*(text(a) if isinstance(a, int) or as_atom(a) else f"({text(a)})" for a in args))
         return f"{kind}({', '.join(map(text, args))})"
 
-    if len(text := spell(identity)) > MAX_SIZE_TEXT:
-        raise UnsupportedError(f"a symbolic size grew past {MAX_SIZE_TEXT} characters; fix the dimensions in it")
+    if len(text := spell(identity)) > _LONGEST_TEXT:
+        raise UnsupportedError(f"a symbolic size grew past {_LONGEST_TEXT} characters; fix the dimensions in it")
     return of_atom(make_atom(kind, text, spell(str), *args))
-
-
-def is_unwieldy(size: Size) -> bool:
-    """Whether more arithmetic on it would be slow to reason about, or could overflow in terms that cancel."""
-    terms = terms_of(size)
-    if sum(len(atom) for monomial, _ in terms for atom in monomial) > _WIELDY_TEXT or len(terms) > _WIELDY_TERMS:
-        return True
-    return len(terms) > 1 and any(len(monomial) - len(set(monomial)) > 1 for monomial, _ in terms)
-
-
-_WIELDY_TEXT, _WIELDY_TERMS = 1000, 32
-MAX_SIZE_TEXT = 100_000  # only a file can hold such a size: a trace has the program compute those that are unwieldy
 
 
 def _divide(size: Size, divisor: Size) -> tuple[Size, Size]:
@@ -295,9 +279,6 @@ def maximum(*sizes: Size) -> Size:
 
 
 _OPERATORS: dict[str, Callable[..., Size]] = {"//": floordiv, "min": minimum, "max": maximum}
-
-
-_PROOF_STEPS = 1000  # real models need about ten
 
 
 def nonnegative(size: Size) -> bool:

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from hybrid.ir.base.dtypes import Array, DType
 from hybrid.ir.base.errors import ShapeError
-from hybrid.ir.base.sizes import Shape, Sym, as_atom, leaves
+from hybrid.ir.base.sizes import Shape, Sym, as_atom, dim, leaves
 from hybrid.ir.base.text import printable
 from hybrid.ir.base.types import Condition, check_conditions
 from hybrid.ir.graph.interface import Interface
@@ -33,6 +33,14 @@ class Outline(NamedTuple):
     outputs: tuple[Port, ...]
     interface: Interface
     initial: Mapping[str, Array]
+
+
+def input_shape(name: str, shape: Shape) -> Shape:
+    """An input's size is a number or a name, so one that is worked out, as after pooling, gets a name of its own."""
+    return tuple(
+        size if isinstance(size, int) or ((atom := as_atom(size)) and atom.kind == "dim") else dim(f"{name}_{axis}")
+        for axis, size in enumerate(shape)
+    )
 
 
 def map_sizes(value: Any, change: Callable[[Sym], Any]) -> Any:

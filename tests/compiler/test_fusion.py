@@ -15,6 +15,7 @@ from hybrid.ir.graph.verify import verify
 from hybrid.ir.kernel.kernels import Attention, Contraction
 from hybrid.ir.ops.primitives import SLOW_OPS
 from hybrid.ir.passes.lowering import lower
+from hybrid.ir.plan.buffers import overwritten
 from hybrid.ir.plan.fusion import fuse
 from hybrid.nn import functional as F
 from tests.compiler.guarded import assert_close, normal, run_guarded, workspace_bytes
@@ -206,6 +207,18 @@ def test_equal_layers_share_a_kernel_and_the_arena_is_reused():
     assert len({step.kernel.digest for step in program.kernels}) == 1
     (one,) = {evaluate(node.type.nbytes, {}) for node in program._executable.plan.lifetimes}
     assert workspace_bytes(program, (4096, 64)) < 2.2 * one
+
+
+@pytest.mark.parametrize(
+    ("middle", "overwrites"),
+    [(lambda y: y.softmax(-1), True), (lambda y: y.softmax(-1) + y.flip(0), False), (lambda y: y - y[:1], False)],
+    ids=["own row", "another row", "the first row"],
+)
+def test_a_result_goes_over_an_operand_only_if_no_other_point_reads_it(middle, overwrites):
+    weight = hy.tensor(normal(13, 13))
+    program = checked(lambda x: middle(x @ weight) @ weight, normal(9, 13))
+    plan = program._executable.plan
+    assert (len(plan.lifetimes), len(overwritten(plan))) == (2, overwrites)
 
 
 def test_the_fuser_says_why_it_stopped():

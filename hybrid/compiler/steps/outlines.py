@@ -15,10 +15,11 @@ from hybrid.compiler.steps import loops
 from hybrid.compiler.steps.formulas import GIVEN, with_sizes
 from hybrid.core.capture import Trace, outside_trace
 from hybrid.ir.base.dtypes import Array, DType, float32, int64
-from hybrid.ir.base.sizes import Shape, dim, is_simple
+from hybrid.ir.base.sizes import Shape, dim
 from hybrid.ir.base.types import TensorType, replaced
 from hybrid.ir.graph.builder import Builder, constant, emit
 from hybrid.ir.graph.nodes import Graph, Node, ancestors
+from hybrid.ir.graph.ports import input_shape
 
 OFFSET_OPS = ("slice", "place")  # their `starts` count among the numbers
 _CHECKING_OPS = ("take", "scatter", "bounded")
@@ -164,9 +165,7 @@ class Outline:
 
 
 def _parameter(builder: Builder, name: str, dtype: DType, shape: Shape) -> Node:
-    """An input's size is a number or a name, so one that follows from others gets a name of its own."""
-    named = (size if is_simple(size) else dim(f"{name}_{axis}") for axis, size in enumerate(shape))
-    return _shaped(builder.parameter(name, TensorType(dtype, tuple(named))), shape)
+    return _shaped(builder.parameter(name, TensorType(dtype, input_shape(name, shape))), shape)
 
 
 def _shaped(node: Node, shape: Shape) -> Node:
