@@ -9,10 +9,9 @@ from typing import Any
 from hybrid.core import misuse
 from hybrid.ops.in_place import in_place
 
-MODULES = ("fft", "func", "linalg", "sparse", "special")
-_PLACES = {"arithmetic": "complex_numbers.arithmetic", "pairs": "complex_numbers.pairs"} | {
-    name: name for name in MODULES
-}
+# Where the modules of the tables are, unless they are in `ops`.
+_PLACES = {name: name for name in ("fft", "func", "linalg", "sparse")}
+_PLACES |= {name: f"complex_numbers.{name}" for name in ("arithmetic", "pairs")}
 
 
 def _table(**modules: str) -> dict[str, tuple[str, str]]:

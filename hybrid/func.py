@@ -57,7 +57,7 @@ class _Linearised:
             raise ArgumentError("expected only tensors in the arguments to differentiate by")
         for each in given:
             dispatch.record_of(each)  # a view's record may be made on demand, and must be older than this call
-        start, outer = tape.Record("", ()).time, tape.grad_mode.get()
+        start, outer = tape.now(), tape.grad_mode.get()
         with tape.recording(True):
             self.inputs = [x.clone() if x.requires_grad else x.detach().requires_grad_() for x in given]
             own = tree_unflatten([x.clone() for x in self.inputs], self.inputs_form)  # `func` may write to these

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from hybrid.runtime.gpu.adapters import Adapter
+from hybrid.runtime.gpu.adapters import Adapter, find_adapters
 
 __all__ = [
     "Adapter",
@@ -27,8 +27,6 @@ def is_available() -> bool:
 
 def adapters() -> tuple[Adapter, ...]:
     """All adapters, best first: discrete GPUs, integrated ones, then software drivers."""
-    from hybrid.runtime.gpu.adapters import find_adapters
-
     return find_adapters()
 
 

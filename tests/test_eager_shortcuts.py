@@ -1,6 +1,7 @@
 """Eager mode's quicker ways give what the plain ones do."""
 
 import gc
+import importlib.util
 import math
 import weakref
 
@@ -10,7 +11,7 @@ import torch
 
 import hybrid as hy
 from benchmarks.training_small_work import SMALL_WORK, tiny_mlp
-from hybrid.core import replay, shortcuts
+from hybrid.core import misuse, replay, shortcuts
 from hybrid.nn import functional as F
 from tests.compiler.guarded import assert_close, normal
 from tests.rare_ops import ROWS
@@ -29,6 +30,10 @@ def test_replayed_steps_have_the_same_bits(monkeypatch):
     monkeypatch.setattr(replay, "_CALLS_BEFORE_TRACING", 1000)
     monkeypatch.setattr(shortcuts, "CALLS_BEFORE", 1000)
     assert replayed == losses()
+
+
+def test_the_modules_that_take_shortcuts_exist():
+    assert [name for name in misuse._PURE if not importlib.util.find_spec(name)] == []
 
 
 @pytest.fixture

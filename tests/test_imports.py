@@ -28,7 +28,7 @@ LAYERS = """
     core late_names
     ops
     autograd complex_numbers
-    tensors numpy_protocols linalg catalog special sparse fft
+    tensors tensor_methods numpy_protocols linalg catalog special sparse fft
     nn optim utils random cpu cuda gpu amp accelerator backends mps xpu version settings testing multiprocessing
     distributions func einops fx
     compiler pytorch

@@ -1,4 +1,7 @@
-"""What public functions do about a call that does not fit: take PyTorch's other spellings, or say what is wrong."""
+"""The wrapper of every public function, which takes PyTorch's other spellings, or says what is wrong with a call.
+
+It is also where `out=`, autocast, shortcuts and complex arguments branch off.
+"""
 
 from __future__ import annotations
 
@@ -41,6 +44,14 @@ def explain_misuse(namespace: dict[str, Any]) -> None:
         if inspect.isfunction(function) and "Tensor" in function.__annotations__.values():
             namespace[name] = wrapper = explaining(function, name)
             wrapper.__module__, wrapper.__qualname__ = namespace["__name__"], name  # where pickle will look
+
+
+def explain_methods(owner: type, *own: str) -> None:
+    """Wraps the public methods that a class takes from other modules, and those of its `own` that are named."""
+    for name, method in list(vars(owner).items()):
+        is_taken = inspect.isfunction(method) and method.__module__ != owner.__module__
+        if name in own or (is_taken and not name.startswith("_")):
+            setattr(owner, name, explaining(method, name))
 
 
 def explaining(function: Callable[..., Any], name: str) -> Callable[..., Any]:

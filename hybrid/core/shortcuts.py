@@ -1,6 +1,7 @@
 """A pure function that keeps meeting the same types runs as its bare NumPy calls, and takes one step of the tape.
 
-Those are the calls that it would have made, so the bits do not depend on whether it has a shortcut yet.
+Those are the calls that it would have made, so the bits do not depend on whether it has a shortcut yet. Only a
+gradient that is differentiated in turn may add up its parts in another order.
 """
 
 from __future__ import annotations

@@ -37,6 +37,11 @@ READS: dict[str, str | tuple[str, ...]] = {
 }
 
 
+def now() -> int:
+    """A time after that of every record so far, and before that of any later one."""
+    return next(_clock)
+
+
 class recording:
     """Turns the tape on or off for a block, in this thread alone."""
 

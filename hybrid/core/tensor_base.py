@@ -20,7 +20,7 @@ class _NotImportedYet:
 
 
 class TensorBase:
-    """It has one direct subclass, `Tensor`, whose methods are the operations. Every result is one of those."""
+    """It has one direct subclass, `Tensor`, which adds the operations. Every result is one of those."""
 
     __slots__ = ("__weakref__", "_base", "_grad", "_leaf", "_record", "_step", "_storage", "_type", "_viewed")
 

@@ -18,10 +18,6 @@ from hybrid.utils.nests import mapped
 __all__ = ["checkpoint", "checkpoint_sequential"]
 
 
-def _now() -> int:
-    return tape.Record("", ()).time
-
-
 def _tensors(nest: Any) -> list[Tensor]:
     found: list[Tensor] = []
     mapped(nest, Tensor, lambda each: found.append(each) or each)  # type: ignore[func-returns-value]
@@ -68,7 +64,7 @@ class _Segment(tape.Record):
         for each in self._used:
             each.check(self.name)
         gates = {parent: _Gate(self.name, ()) for parent in self._reached}
-        start = _now()
+        start = tape.now()
         with tape.recording(True):
             outputs = dict(enumerate(_tensors(self._run())))
         records = _records_since(start, outputs.values())
@@ -120,7 +116,7 @@ def checkpoint(
     used = [tape.Saved(each) for each in inputs]
     for each in inputs:
         dispatch.record_of(each)  # a view's record may be made on demand, and must be older than the run
-    start = _now()
+    start = tape.now()
     returned = function(*args, **kwargs)
     records = _records_since(start, _tensors(returned))
     parents = list({each: None for entry in records for each in entry.parents if each and each.time < start})

@@ -20,11 +20,6 @@ class _Cut(tape.Record):
 CUT = _Cut("jit", [tape.Record("weights", ())])
 
 
-def now() -> int:
-    """A time on the tape's clock."""
-    return tape.Record("now", ()).time
-
-
 def cut_histories(tensors: Iterable[Tensor], since: int) -> None:
     """Ends the histories that are newer than `since`. One that `backward` has used up is simply dropped."""
     for tensor in tensors:

@@ -248,7 +248,7 @@ class CompiledStep:
 
 def _run(function: Callable[..., Any], arguments: Arguments, trace: StepTrace, observer: Observer | None) -> Any:
     """Runs the step's Python, and then what it left to compute. As in eager mode, work before an exception counts."""
-    start, collecting = histories.now(), gc.isenabled()
+    start, collecting = tape.now(), gc.isenabled()
     gc.disable()  # the tensors that are still alive at the end decide on the program, so chance must not
     token = active_trace.set(trace)
     try:
