@@ -1,15 +1,13 @@
-"""Random numbers and data loading."""
+"""Random numbers."""
 
 import hashlib
 import struct
 import threading
-from collections import namedtuple
 
 import numpy as np
 import pytest
 
 import hybrid as hy
-from hybrid.utils import data
 
 
 @pytest.fixture(autouse=True)
@@ -114,69 +112,8 @@ def test_a_graph_for_inference_refuses_to_freeze_a_draw():
         lambda: hy.multinomial(hy.tensor([1.0, -1.0]), 1),
         lambda: hy.multinomial(hy.tensor([1.0, 0.0]), 2),
         lambda: hy.bernoulli(hy.tensor([2.0])),
-        lambda: data.TensorDataset(hy.ones(2), hy.ones(3)),
-        lambda: data.DataLoader([1], batch_size=0),
-        lambda: data.DataLoader([1], shuffle=True, sampler=[0]),
-        lambda: data.random_split(range(10), [3, 3]),
-        lambda: data.default_collate([(1, 2), (1,)]),
     ],
 )
 def test_bad_arguments_are_refused(action):
     with pytest.raises(hy.Error):
         action()
-
-
-def test_a_shuffled_loader_gives_each_sample_once_in_a_new_order():
-    rows = data.TensorDataset(hy.arange(10), hy.arange(10.0).unsqueeze(1))
-    loader = data.DataLoader(rows, 4, shuffle=True, pin_memory=True)
-    epochs = [list(loader), list(loader)]
-    assert len(loader) == 3 and [len(x) for x, _ in epochs[0]] == [4, 4, 2]
-    assert all(x.equal(y[:, 0]) for x, y in epochs[0])
-    first, second = (hy.cat([x for x, _ in epoch]).tolist() for epoch in epochs)
-    assert sorted(first) == list(range(10)) and first != second
-    dropping = data.DataLoader(rows, 4, drop_last=True)
-    assert len(dropping) == 2 and [x.tolist() for x, _ in dropping] == [[0, 1, 2, 3], [4, 5, 6, 7]]
-
-
-def test_random_split_is_disjoint():
-    parts = data.random_split(data.TensorDataset(hy.arange(11)), [0.5, 0.3, 0.2])
-    assert list(map(len, parts)) == [6, 3, 2]
-    loaded = [next(iter(data.DataLoader(part, 11)))[0].tolist() for part in parts]
-    assert loaded == [part.indices for part in parts] and sorted(hy.cat(list(map(hy.tensor, loaded))).tolist()) == [
-        *range(11)
-    ]
-
-
-def test_collating_nested_samples():
-    Pair = namedtuple("Pair", "pixels name")
-    batch = data.default_collate([{"x": Pair(np.full(2, n, "f"), str(n)), "y": n, "z": 0.5} for n in range(3)])
-    assert batch["x"].pixels.tolist() == [[0, 0], [1, 1], [2, 2]] and batch["x"].name == ("0", "1", "2")
-    assert (batch["y"].dtype, batch["z"].dtype) == (hy.int64, hy.float64)
-
-
-class Noisy(data.Dataset):
-    def __len__(self):
-        return 12
-
-    def __getitem__(self, index):
-        return index, hy.rand(())
-
-
-def test_workers_keep_the_order_and_the_draws():
-    def epoch(workers):
-        hy.manual_seed(0)
-        return [[part.tolist() for part in batch] for batch in data.DataLoader(Noisy(), 2, num_workers=workers)]
-
-    batches = epoch(3)
-    assert [index for indices, _ in batches for index in indices] == list(range(12))
-    assert len({value for _, values in batches for value in values}) == 12 and epoch(1) == batches
-
-
-def test_a_stream_is_batched_and_a_workers_error_arrives():
-    class Stream(data.IterableDataset):
-        def __iter__(self):
-            return iter(range(5))
-
-    assert [batch.tolist() for batch in data.DataLoader(Stream(), 2)] == [[0, 1], [2, 3], [4]]
-    with pytest.raises(hy.DTypeError, match="object"):
-        list(data.DataLoader([object()], num_workers=1))
