@@ -140,6 +140,11 @@ def test_divergence_matches_pytorch(first, second):
     compare(ours, theirs, our_leaves, their_leaves)
 
 
+def test_narrow_normals_have_a_finite_divergence():
+    p, q = distributions.Normal(0, 1e-25), distributions.Normal(1e-25, 1e-25)
+    assert distributions.kl_divergence(p, q).item() == pytest.approx(0.5, abs=1e-4)
+
+
 def test_masked_classes_keep_entropy_and_gradients_finite():
     def run(lib):
         logits = lib.tensor([1.0, 2.0, 3.0], requires_grad=True)
@@ -163,6 +168,7 @@ def test_each_distribution_has_pytorchs_path():
         (lambda D: D.Normal(0, -1), "as scale"),
         (lambda D: D.Uniform(1, 0), "as low"),
         (lambda D: D.Categorical(hy.zeros(2)), "as probs"),
+        (lambda D: D.Geometric(1.5), "as probs"),
         (lambda D: D.Bernoulli(), "either probs or logits"),
         (lambda D: D.Categorical(hy.ones(2)).log_prob(hy.tensor(2)), "as the value"),
         (lambda D: D.Dirichlet(hy.ones(2)).log_prob(hy.ones(1)), "shape ends in"),

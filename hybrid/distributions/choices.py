@@ -172,9 +172,8 @@ class Multinomial(Choices):
 
     def sample(self, sample_shape: Shape = ()) -> Any:
         drawn = _chosen(self, (self.total_count, *sample_shape)).movedim(0, -1)
-        return self.probs.new_zeros(self._extended_shape(sample_shape)).scatter_add(
-            -1, drawn, self.probs.new_ones(drawn.shape)
-        )
+        counts = self.probs.new_zeros(self._extended_shape(sample_shape))
+        return counts.scatter_add(-1, drawn, self.probs.new_ones(drawn.shape))
 
     def log_prob(self, value: Tensor) -> Tensor:
         counts = self._validate_sample(value).to(self.logits.dtype)

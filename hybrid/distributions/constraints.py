@@ -41,12 +41,8 @@ class _Described(Constraint):
 
 class _Range(Constraint):
     def __init__(self, lower_bound: Any, upper_bound: Any, brackets: str = "[]", discrete: bool = False) -> None:
-        self.lower_bound, self.upper_bound, self._brackets, self.is_discrete = (
-            lower_bound,
-            upper_bound,
-            brackets,
-            discrete,
-        )
+        self.lower_bound, self.upper_bound = lower_bound, upper_bound
+        self._brackets, self.is_discrete = brackets, discrete
 
     def check(self, value: Tensor) -> Tensor:
         inside = value >= self.lower_bound if self._brackets[0] == "[" else value > self.lower_bound
@@ -127,6 +123,7 @@ def _is_positive_definite(x: Tensor) -> Tensor:
 
 
 real, positive, nonnegative = interval(-math.inf, math.inf), greater_than(0), greater_than_eq(0)
+positive_probability: Constraint = _Range(0, 1, "(]")
 unit_interval, real_vector = interval(0, 1), independent(real, 1)
 boolean, nonnegative_integer, positive_integer = (integer_interval(*x) for x in ((0, 1), (0, math.inf), (1, math.inf)))
 simplex: Constraint = _Described("numbers >= 0 that add up to 1", _on_simplex, 1)

@@ -70,9 +70,8 @@ class Bernoulli(Trials):
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
         probs: Tensor = self.probs
-        return (rand(self._extended_shape(sample_shape), dtype=probs.dtype, device=probs.device) < probs).to(
-            probs.dtype
-        )
+        noise = rand(self._extended_shape(sample_shape), dtype=probs.dtype, device=probs.device)
+        return (noise < probs).to(probs.dtype)
 
     def log_prob(self, value: Tensor) -> Tensor:
         value = self._validate_sample(value)
@@ -88,7 +87,7 @@ class Bernoulli(Trials):
 class Geometric(Trials):
     """The count of failures before the first success."""
 
-    arg_constraints = {"probs": constraints.positive, "logits": constraints.real}  # noqa: RUF012
+    arg_constraints = {"probs": constraints.positive_probability, "logits": constraints.real}  # noqa: RUF012
     support = constraints.nonnegative_integer
 
     @property
@@ -195,9 +194,8 @@ class NegativeBinomial(Trials):
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
         with tape.recording(False):
-            return poisson(
-                standard_gamma(self.total_count.expand(self._extended_shape(sample_shape))) * self.logits.exp()
-            )
+            rate = standard_gamma(self.total_count.expand(self._extended_shape(sample_shape))) * self.logits.exp()
+            return poisson(rate)
 
     def log_prob(self, value: Tensor) -> Tensor:
         successes = self._validate_sample(value).to(self.total_count.dtype)

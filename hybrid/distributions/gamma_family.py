@@ -145,10 +145,8 @@ class Dirichlet(Distribution):
     def rsample(self, sample_shape: Shape = ()) -> Tensor:
         # In logarithms, since gamma draws of a small concentration underflow.
         shape = self.concentration.expand(self._extended_shape(sample_shape))
-        logs, limits = (
-            standard_gamma(shape + 1).log() + open_uniform(shape.shape, shape).log() / shape,
-            finfo(shape.dtype),
-        )
+        logs = standard_gamma(shape + 1).log() + open_uniform(shape.shape, shape).log() / shape
+        limits = finfo(shape.dtype)
         return logs.softmax(-1).clamp(limits.tiny, 1 - limits.eps / 2)
 
     def log_prob(self, value: Tensor) -> Tensor:

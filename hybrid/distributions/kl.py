@@ -51,7 +51,8 @@ def kl_divergence(p: Distribution, q: Distribution) -> Tensor:
 @register_kl(Gamma, Normal)
 @register_kl(Beta, Normal)
 def _from_normal(p: Distribution, q: Normal) -> Tensor:
-    return (p.variance + (p.mean - q.loc).square()) / (2 * q.variance) + (q.scale.log() + LOG_ROOT_TAU - p.entropy())
+    spread, offset = p.stddev / q.scale, (p.mean - q.loc) / q.scale  # ratios first, as a small scale's square is 0
+    return (spread.square() + offset.square()) / 2 + (q.scale.log() + LOG_ROOT_TAU - p.entropy())
 
 
 def _terms(p: Tensor, q: Tensor, log_ratio: Tensor) -> Tensor:

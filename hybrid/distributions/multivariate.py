@@ -137,9 +137,8 @@ class Independent(Distribution):
     @property
     def support(self) -> Any:
         """The set that draws lie in."""
-        return self.base_dist.support and constraints.independent(
-            self.base_dist.support, self.reinterpreted_batch_ndims
-        )
+        base = self.base_dist.support
+        return base and constraints.independent(base, self.reinterpreted_batch_ndims)
 
     @property
     def mean(self) -> Tensor:
@@ -206,10 +205,8 @@ class MixtureSameFamily(Distribution):
 
     def sample(self, sample_shape: Shape = ()) -> Tensor:
         whole, axis = self.expand(self.batch_shape), len(sample_shape) + len(self.batch_shape)
-        drawn, chosen = (
-            whole.component_distribution.sample(sample_shape),
-            whole.mixture_distribution.sample(sample_shape),
-        )
+        drawn = whole.component_distribution.sample(sample_shape)
+        chosen = whole.mixture_distribution.sample(sample_shape)
         index = chosen.view(*chosen.shape, *[1] * (drawn.ndim - axis)).expand(*chosen.shape, 1, *self.event_shape)
         return drawn.gather(axis, index).squeeze(axis)
 

@@ -116,9 +116,8 @@ class _Inverse(Transform):
 
 
 def _with_event_dim(constraint: Constraint, rank: int) -> Constraint:
-    return (
-        constraint if rank == constraint.event_dim else constraints.independent(constraint, rank - constraint.event_dim)
-    )
+    missing = rank - constraint.event_dim
+    return constraints.independent(constraint, missing) if missing else constraint
 
 
 class ComposeTransform(Transform):
