@@ -45,7 +45,8 @@ _BOTH = _table(
     running="cummax cummin cumprod diff logcumsumexp",
     scattering="diagonal_scatter index_add index_copy index_fill index_put index_reduce masked_scatter put "
     "scatter_reduce select_scatter slice_scatter take take_along_dim",
-    searching="argwhere bincount histc unique_consecutive",
+    searching="bincount histc",
+    selection="argwhere unique_consecutive",
     shapes="moveaxis=movedim split_with_sizes=split swapdims=transpose",
     statistics="aminmax corrcoef count_nonzero cov dist kthvalue median mode msort nanmean nanmedian nanquantile "
     "nansum quantile renorm",
@@ -55,7 +56,7 @@ FUNCTIONS = _BOTH | _table(
     arranging="atleast_1d atleast_2d atleast_3d block_diag broadcast_shapes cartesian_prod column_stack combinations "
     "dstack hstack meshgrid tril_indices triu_indices unravel_index vstack row_stack=vstack",
     contractions="cdist pdist tensordot",
-    creation="asarray scalar_tensor",
+    creation="asarray logspace scalar_tensor",
     elementary="real rsub",
     fft="istft",
     func="vmap",
@@ -69,7 +70,7 @@ FUNCTIONS = _BOTH | _table(
     sparse="sparse_coo_tensor spmm=mm",
     statistics="std_mean var_mean",
     variates="binomial poisson _standard_gamma=standard_gamma",
-    windows="bartlett_window blackman_window hamming_window hann_window kaiser_window logspace",
+    windows="bartlett_window blackman_window hamming_window hann_window kaiser_window",
 )
 _METHODS = _BOTH | _table(
     arranging="sum_to_size",

@@ -26,6 +26,7 @@ OPERANDS = {
     "wide": np.array([-30.3, -9.5, -4.2, -0.4, -1e-3, 1e-6, 0.3, 1.1, 2.5, 5.9, 6.5, 9.1, 17.5, 19, 60.2]),
     "tails": np.array([1e-30, 1e-12, 1e-5, 0.01, 0.24, 0.26, 0.4999, 0.5, 0.76, 0.999, 0.999999]),
     "edges": np.array([0, -0.0, 1, -1, 2, -2, inf, -inf, nan]),
+    "extremes": np.array([[0, 1, 1e30, 1e30], [1e-30, 1, 1e30, 1e30], [1e30, 1e5, 1e-30, -1e-30]]),
     "holes": np.array([[1, nan, 3, 0.5], [nan, nan, nan, nan], [4, 2, -1, 7]]),
     "ties": np.array([[2.0, 0, 2, 1], [0, 0, 3, 3], [5, -1, 5, 5]]), "none": np.zeros((0, 4)),
     "rows": np.array([2, 0, 2]), "picks": np.array([[0, 2, 2, 1], [1, 2, 0, 1]]), "k": np.array([3, 0, 3, 3, 12, 18]),
@@ -67,6 +68,7 @@ lib.xlogy(x, plus), lib.special.xlog1py(x, plus), lib.xlogy(2, plus), lib.xlogy(
 x.clamp_min(0.5), x.clamp_max(y), lib.ldexp(x, rows[:, None]), lib.lgamma(k), lib.sinh(rows)
 flat lib.heaviside(ties - 2, v), lib.gcd(k, k.flip(0) - 6), lib.lcm(k, k.flip(0)), k.bitwise_and(5), k.bitwise_not()
 x.cumprod(1), ties.cumprod(1), z.cumprod(0), k.cumprod(0), s.cumprod(0), none.cumprod(0), wide.logcumsumexp(0)
+flat extremes.cumprod(1), edges.cumprod(0), lib.ldexp(tails[:1], k * 11)
 x.cummax(1), ties.cummax(1), ties.cummin(-1), z.cummin(1), s.cummax(0)
 flat lib.special.modified_bessel_i0(wide), lib.special.modified_bessel_i1(wide)
 flat x.scatter(0, picks, y, reduce='add'), x.clone().scatter_(0, picks, 2, reduce='multiply'), reversed(x), 1 << k, 99 >> rows
@@ -133,6 +135,7 @@ flat lib.frexp(wide), edges.frexp(), lib.frexp(ties), lib.fill(x, 2), x.conj_phy
 holes.median(), holes[1].nanmedian(), edges[:7].abs().flip(0)[:2].repeat(2)[::2].median(), holes.median(1).values
 flat x.float().view(lib.int32), k.view(lib.uint8), k.to(lib.uint8).view(lib.int16), k.int().view(lib.float32).view(lib.int64), mask.view(lib.uint8), x.half().view(lib.int16)
 lib.view_as_real(lib.complex(x, y) * lib.polar(plus, v) / (lib.complex(y, x) + 2j) - x), lib.imag(1j * x), lib.real(lib.exp(x * 1j)), lib.complex(x, y).conj().imag
+lib.adjoint(lib.complex(x, y)).imag, mask.isinf(), mask.isfinite(), lib.isclose(k + 2**30, k * 2 + 2**30, 0, 0), (k > 0).byte().mul(2).logit()
 lib.abs(lib.complex(ties, ties)), lib.angle(lib.complex(x, y)), lib.view_as_real(lib.complex(x, y).sqrt() + lib.complex(x, y).log() ** 2 + 2 ** lib.complex(y, x))
 lib.view_as_real(lib.view_as_complex(image).transpose(0, 1)[1:, ..., None].sum(1).mean(0)), lib.cat([lib.complex(x, y), x], 1).roll(1, 1).real
 (lib.complex(x, y) @ lib.complex(w, w * 2)).abs(), lib.einsum('ab,bc,a->c', lib.complex(x, y), lib.complex(w, w), lib.complex(u, u)).imag, lib.where(mask, lib.complex(x, y), 1j).imag

@@ -59,6 +59,28 @@ def test_values_and_gradients_match_pytorch(text):
     assert_same(*(row.with_gradients(lib, row.tensors(lib, "float64", not row.flat)) for lib in (hy, torch)), 1e-7)
 
 
+HALF_ROWS = [
+    "lib.addcmul(x, x, x, value=0.01), lib.addcdiv(x, x, x / 3e5, value=0.01), lib.lerp(x * -200, x * 200, 0.75)",
+    "lib.addmm(x, x, x, alpha=0.01), lib.baddbmm(x, x[None], x[None], beta=0, alpha=0.01)",
+    "lib.ldexp(x / 3e5, lib.tensor([20])), lib.special.i0(x / 25), lib.special.i1(x / 25)",
+]
+
+
+@pytest.mark.parametrize("text", HALF_ROWS)
+def test_half_precision_overflows_only_if_the_result_does(text):
+    results = (Row(text).results(lib, [lib.full((1, 1), 300.0, dtype=lib.float16)]) for lib in (hy, torch))
+    assert_same(*results, 2e-3)
+
+
+def test_nanmean_counts_past_the_largest_half():
+    assert hy.ones(70_000, dtype=hy.float16).nanmean() == 1
+
+
+def test_a_negative_count_of_repeats_is_refused():
+    with pytest.raises(hy.ShapeError):
+        hy.ones(1).repeat_interleave(-1)
+
+
 COMPILED = [text for text in ROWS if not text.startswith("host ")]
 
 
@@ -105,22 +127,9 @@ def test_sizes_may_be_dynamic():
 
 def test_each_rarer_function_has_a_row():
     """The rest are in `test_scripts_tensors.py`."""
-    others = [
-        "binomial",
-        "poisson",
-        "can_cast",
-        "iinfo",
-        "promote_types",
-        "result_type",
-        "is_complex",
-        "is_nonzero",
-        "_assert",
-        "_standard_gamma",
-        "is_floating_point",
-        "numel",
-        "typename",
-    ]
-    assert set(catalog.FUNCTIONS) - set(re.findall(r"\.(\w+)\(", " ".join(ROWS))) == set(others)
+    others = "binomial poisson can_cast iinfo promote_types result_type is_complex is_nonzero is_floating_point numel"
+    others += " typename _assert _standard_gamma"
+    assert set(catalog.FUNCTIONS) - set(re.findall(r"\.(\w+)\(", " ".join(ROWS))) == set(others.split())
 
 
 def test_each_method_in_place_matches_pytorch():

@@ -62,8 +62,8 @@ def ravel(input: Tensor) -> Tensor:
 
 
 def adjoint(input: Tensor) -> Tensor:
-    """A view with the last two axes swapped."""
-    return input.mT
+    """The last two axes swapped: a view, or for a complex tensor the conjugates."""
+    return input.mH
 
 
 def swapaxes(input: Tensor, axis0: int, axis1: int) -> Tensor:
@@ -107,7 +107,7 @@ def as_strided(
     offsets = dispatch.scalar_tensor(0 if storage_offset is None else storage_offset, int64)
     for axis, step in enumerate(steps):
         offsets = offsets + indexing.positions(shape, axis) * step
-    copy = dispatch.apply("take", view(input, input._type.numel), offsets, axis=0)
+    copy = dispatch.apply("take", shapes.flat(input), offsets, axis=0)
     return read_only(copy)
 
 

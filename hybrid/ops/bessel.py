@@ -8,6 +8,7 @@ from operator import mul
 from typing import TYPE_CHECKING
 
 from hybrid.ops.pointwise import where
+from hybrid.ops.promotion import rounded_once
 from hybrid.ops.slopes import elementwise, polynomial
 
 if TYPE_CHECKING:
@@ -47,9 +48,9 @@ def i1e(input: Tensor) -> Tensor:
 
 def i0(input: Tensor) -> Tensor:
     """The modified Bessel function of order 0."""
-    return i0e(input) * input.abs().exp()
+    return rounded_once(lambda x: i0e(x) * x.abs().exp(), input)
 
 
 def i1(input: Tensor) -> Tensor:
     """The modified Bessel function of order 1."""
-    return i1e(input) * input.abs().exp()
+    return rounded_once(lambda x: i1e(x) * x.abs().exp(), input)

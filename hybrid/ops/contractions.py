@@ -2,14 +2,16 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
 from hybrid.core import fused
-from hybrid.ir.base.dtypes import bool_, is_integer
+from hybrid.ir.base.dtypes import bool_, float16, is_integer
 from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.ir.base.sizes import product
 from hybrid.ir.base.types import require_equal, with_rank
 from hybrid.ops import arranging, pointwise, products, shapes
+from hybrid.ops.promotion import converted, widened
 from hybrid.ops.shapes import axis_of, view
 
 if TYPE_CHECKING:
@@ -18,8 +20,11 @@ if TYPE_CHECKING:
 _CDIST_MODES = ("use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist")
 
 
-def _added(x: Tensor, term: Tensor, beta: float, alpha: float) -> Tensor:
+def _added(x: Tensor, multiply: Callable[..., Tensor], a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
     """With a `beta` of 0, not even a NaN in `x` counts."""
+    if alpha != 1 and x.dtype is float16:  # the product may overflow before it is scaled
+        return converted(_added(widened(x), multiply, widened(a), widened(b), beta, alpha), float16)
+    term = multiply(a, b)
     x = shapes.expand_as(x, term)
     kept = x if beta == 1 else x * beta if beta else x.masked_fill(x.new_ones((), dtype=bool_), 0)
     return pointwise.add(kept, term, alpha=alpha)
@@ -27,27 +32,27 @@ def _added(x: Tensor, term: Tensor, beta: float, alpha: float) -> Tensor:
 
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     """`beta * input + alpha * mm(mat1, mat2)`."""
-    return _added(input, products.mm(mat1, mat2), beta, alpha)
+    return _added(input, products.mm, mat1, mat2, beta, alpha)
 
 
 def addmv(input: Tensor, mat: Tensor, vec: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     """`beta * input + alpha * mv(mat, vec)`."""
-    return _added(input, products.mv(mat, vec), beta, alpha)
+    return _added(input, products.mv, mat, vec, beta, alpha)
 
 
 def addr(input: Tensor, vec1: Tensor, vec2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     """`beta * input + alpha * outer(vec1, vec2)`."""
-    return _added(input, products.outer(vec1, vec2), beta, alpha)
+    return _added(input, products.outer, vec1, vec2, beta, alpha)
 
 
 def baddbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     """`beta * input + alpha * bmm(batch1, batch2)`."""
-    return _added(input, products.bmm(batch1, batch2), beta, alpha)
+    return _added(input, products.bmm, batch1, batch2, beta, alpha)
 
 
 def addbmm(input: Tensor, batch1: Tensor, batch2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:
     """`beta * input + alpha * bmm(batch1, batch2).sum(0)`."""
-    return _added(input, products.bmm(batch1, batch2).sum(0, dtype=batch1.dtype), beta, alpha)
+    return _added(input, lambda a, b: products.bmm(a, b).sum(0, dtype=a.dtype), batch1, batch2, beta, alpha)
 
 
 def tensordot(a: Tensor, b: Tensor, dims: Any = 2) -> Tensor:
@@ -77,10 +82,9 @@ def kron(input: Tensor, other: Tensor) -> Tensor:
     """The Kronecker product."""
     rank = max(input.ndim, other.ndim)
     outer, block = with_rank(input._type.shape, rank), with_rank(other._type.shape, rank)
-    spread = view(input, [n for size in outer for n in (size, 1)]) * view(
-        other, [n for size in block for n in (1, size)]
-    )
-    return view(spread, [a * b for a, b in zip(outer, block, strict=True)])
+    left = view(input, [n for size in outer for n in (size, 1)])
+    right = view(other, [n for size in block for n in (1, size)])
+    return view(left * right, [a * b for a, b in zip(outer, block, strict=True)])
 
 
 def cross(input: Tensor, other: Tensor, dim: int | None = None) -> Tensor:

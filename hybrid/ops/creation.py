@@ -245,6 +245,16 @@ def linspace(
     return tensor(array, dtype=dtype or get_default_dtype(), device=device, requires_grad=requires_grad)
 
 
+def logspace(
+    start: Any, end: Any, steps: int, base: float = 10.0, *, dtype: DType | None = None, **options: Any
+) -> Tensor:
+    """`base` to the power of `linspace(start, end, steps)`."""
+    if steps < 0:
+        raise ArgumentError(f"logspace: expected steps >= 0, got {steps}")
+    array = np.logspace(float(start), float(end), steps, base=base)
+    return tensor(array, dtype=dtype or get_default_dtype(), **options)
+
+
 def arange(
     start: Any,
     end: Any = None,

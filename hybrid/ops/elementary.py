@@ -10,7 +10,7 @@ from hybrid.ir.base.dtypes import bool_, float32, int32, int64
 from hybrid.ir.base.errors import DTypeError
 from hybrid.ops import creation, pointwise, trigonometry
 from hybrid.ops.pointwise import maximum, minimum, where
-from hybrid.ops.promotion import Operand, converted, promoted
+from hybrid.ops.promotion import Operand, converted, finfo, promoted, rounded_once, widened
 from hybrid.ops.slopes import elementwise
 
 if TYPE_CHECKING:
@@ -134,7 +134,7 @@ def logaddexp(input: Tensor, other: Tensor) -> Tensor:
 
 def logaddexp2(input: Tensor, other: Tensor) -> Tensor:
     """`logaddexp` in base 2."""
-    return _logaddexp(input * math.log(2), other * math.log(2)) / math.log(2)
+    return rounded_once(lambda a, b: _logaddexp(a * math.log(2), b * math.log(2)) / math.log(2), input, other)
 
 
 def xlogy(input: Operand, other: Operand) -> Tensor:
@@ -154,13 +154,12 @@ def entr(input: Tensor) -> Tensor:
 
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     """The inverse of `sigmoid`. With `eps`, the input is first kept that far from 0 and 1."""
-    x = input if eps is None else input.clamp(eps, 1 - eps)
-    return (x / (1 - x)).log()
+    return rounded_once(lambda x: (x / (1 - x)).log(), input if eps is None else input.clamp(eps, 1 - eps))
 
 
 def sinc(input: Tensor) -> Tensor:
     """`sin(pi x) / (pi x)`."""
-    return _sinc(promoted(input, floating=True)[0])
+    return rounded_once(_sinc, input)
 
 
 def exp2(input: Tensor) -> Tensor:
@@ -168,9 +167,18 @@ def exp2(input: Tensor) -> Tensor:
     return pointwise.pow(2.0, input)
 
 
+def times_power_of_2(x: Tensor, exponent: Tensor) -> Tensor:
+    """In three steps, since the power may overflow though the result does not."""
+    reach = int(2.5 * math.log2(finfo(x.dtype).max))  # this takes every number to 0 or to infinity
+    exponent = exponent.clamp(-reach, reach)
+    third = (exponent / 3).round()
+    factor = exp2(third)
+    return x * factor * factor * exp2(exponent - 2 * third)
+
+
 def ldexp(input: Tensor, other: Tensor) -> Tensor:
     """`input * 2 ** other`."""
-    return input * exp2(promoted(input, other, floating=True)[1])
+    return rounded_once(times_power_of_2, input, other)
 
 
 def float_power(input: Operand, exponent: Operand) -> Tensor:
@@ -197,7 +205,7 @@ def signbit(input: Tensor) -> Tensor:
     """Where the sign is negative, as that of -0.0 is."""
     if not input.dtype.is_floating_point:
         return input < 0
-    x = converted(input.detach(), float32) if input.dtype.is_half else input.detach()
+    x = widened(input.detach())
     return dispatch.apply("bitcast", x, dtype=int32 if x.dtype is float32 else int64) < 0
 
 
@@ -277,9 +285,9 @@ def frexp(input: Tensor) -> MantissaAndExponent:
     size = input.detach().abs()
     usual = (size > 0) & size.isfinite()
     rough = where(usual, size.log2().floor(), 0)
-    scaled = size * 2 ** -(rough // 2) * 2 ** (rough // 2 - rough)  # in two steps, as one factor might overflow
+    scaled = times_power_of_2(size, -rough)
     exponent = where(usual, rough + (scaled >= 1).to(input.dtype) + (scaled >= 2).to(input.dtype), 0)
-    return MantissaAndExponent(input * 2 ** -(exponent // 2) * 2 ** (exponent // 2 - exponent), exponent.int())
+    return MantissaAndExponent(times_power_of_2(input, -exponent), exponent.int())
 
 
 def gcd(input: Tensor, other: Tensor) -> Tensor:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 
 from hybrid.ir.base.dtypes import float64
 from hybrid.ops.pointwise import where
+from hybrid.ops.promotion import rounded_once
 from hybrid.ops.slopes import elementwise
 
 if TYPE_CHECKING:
@@ -95,7 +96,7 @@ def erfinv(input: Tensor) -> Tensor:
 
 def ndtr(input: Tensor) -> Tensor:
     """The standard normal distribution function."""
-    return erfc(input / -_ROOT_2) / 2
+    return rounded_once(lambda x: erfc(x / -_ROOT_2) / 2, input)
 
 
 def ndtri(input: Tensor) -> Tensor:

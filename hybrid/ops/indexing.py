@@ -14,6 +14,7 @@ from hybrid.ir.base.sizes import Size, Sym
 from hybrid.ir.base.types import replaced, require_at_least, require_equal
 from hybrid.ops import pointwise, selection, shapes
 from hybrid.ops.promotion import Operand, converted
+from hybrid.ops.shapes import flat
 
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
@@ -85,11 +86,9 @@ def repeat_interleave(input: Tensor, repeats: Any = None, dim: int | None = None
         require_equal(count, as_size(output_size), lambda: f"repeat_interleave: output_size should be {count}")
         return result
     x, axis = (input.flatten(), 0) if dim is None else (input, shapes.axis_of(dim, input.ndim))
-    shape = x._type.shape
     if not dispatch.is_tensor(repeats):
-        copies = shapes.expand(x.unsqueeze(axis + 1), replaced(shape, axis, shape[axis], as_size(repeats)))
-        return dispatch.unlinked(shapes.view(copies, replaced(shape, axis, shape[axis] * as_size(repeats))))
-    counts = shapes.expand(as_index(repeats), shape[axis])
+        return dispatch.unlinked(shapes.repeated(x, axis, as_size(repeats)))
+    counts = shapes.expand(as_index(repeats), x._type.shape[axis])
     return index_select(x, axis, selection.repeated_positions(counts).to(x.device))
 
 
@@ -136,11 +135,7 @@ def gather(input: Tensor, dim: int, index: Tensor) -> Tensor:
 
 @fused.fused(fused.all_axes, _indexing_work)
 def _gathered(input: Tensor, dim: int, index: Tensor) -> Tensor:
-    return dispatch.apply("take", _flat(input), element_offsets(input, dim, index), axis=0)
-
-
-def _flat(x: Tensor) -> Tensor:
-    return shapes.view(x, x._type.numel)
+    return dispatch.apply("take", flat(input), element_offsets(input, dim, index), axis=0)
 
 
 def scattered_values(x: Tensor, index: Tensor, source: Any) -> Tensor:
@@ -152,7 +147,7 @@ def scattered_values(x: Tensor, index: Tensor, source: Any) -> Tensor:
     if source.dtype is not x.dtype:
         raise DTypeError(f"scatter: expected a source of {x.dtype}, got {source.dtype}")
     picked = shape or (1,)
-    source = source if source.ndim else _flat(source)
+    source = source if source.ndim else flat(source)
     source = dispatch.apply("slice", source, starts=(0,) * len(picked), steps=(1,) * len(picked), shape=picked)
     return source if shape else shapes.view(source, ())
 
@@ -164,7 +159,7 @@ def scatter_elements(x: Tensor, dim: int, index: Tensor, source: Any, combine: s
 @fused.fused(fused.all_axes, _indexing_work)
 def _scattered(x: Tensor, dim: int, index: Tensor, source: Tensor, combine: str) -> Tensor:
     offsets = element_offsets(x, dim, index)
-    return shapes.view(dispatch.apply("scatter", _flat(x), offsets, source, axis=0, combine=combine), x._type.shape)
+    return shapes.view(dispatch.apply("scatter", flat(x), offsets, source, axis=0, combine=combine), x._type.shape)
 
 
 def _combining(reduce: str | None) -> str:

@@ -1,4 +1,4 @@
-"""The rarer methods of a tensor that are no operation on its elements."""
+"""The rarer functions and methods that ask about a tensor, or change the object itself."""
 
 from __future__ import annotations
 

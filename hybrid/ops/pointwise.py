@@ -3,13 +3,14 @@
 from __future__ import annotations
 
 import math
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from hybrid.core import dispatch, fused, layout
-from hybrid.ir.base.dtypes import bool_, float32, int64, is_number
+from hybrid.ir.base.dtypes import bool_, int64, is_number
 from hybrid.ir.base.errors import ArgumentError, DTypeError
 from hybrid.ops.formats import MemoryFormat, order_for
-from hybrid.ops.promotion import Operand, converted, finfo, promoted
+from hybrid.ops.promotion import Operand, converted, finfo, promoted, rounded_once, widened
 
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
@@ -83,8 +84,7 @@ def round(input: Tensor, *, decimals: int = 0) -> Tensor:
         return _rounded("round", input)
     if not input.dtype.is_floating_point:
         raise DTypeError(f"round: decimals needs a floating-point tensor, got {input.dtype}")
-    x = converted(input, float32) if input.dtype.is_half else input
-    scale = 10.0 ** max(decimals, -decimals)
+    x, scale = widened(input), 10.0 ** max(decimals, -decimals)
     return converted(round(x * scale) / scale if decimals > 0 else round(x / scale) * scale, input.dtype)
 
 
@@ -145,7 +145,7 @@ def _half_by_number(op: str, input: Any, other: Any) -> Tensor | None:
         if not (dispatch.is_tensor(half) and half._type.dtype.is_half):
             continue
         if is_number(factor) or (dispatch.is_tensor(factor) and half.ndim > factor.ndim == 0):
-            wide = converted(half, float32)
+            wide = widened(half)
             return converted(_mixed(op, *((wide, other) if half is input else (input, wide))), half.dtype)
     return None
 
@@ -320,12 +320,12 @@ def isnan(input: Tensor) -> Tensor:
 
 def isinf(input: Tensor) -> Tensor:
     """True where the element is infinite, with either sign."""
-    return eq(abs(input), math.inf)
+    return eq(abs(input), math.inf) if input.dtype.is_floating_point else ne(input, input)
 
 
 def isfinite(input: Tensor) -> Tensor:
     """True where the element is neither infinite nor NaN."""
-    return lt(abs(input), math.inf)
+    return lt(abs(input), math.inf) if input.dtype.is_floating_point else eq(input, input)
 
 
 def bitwise_not(input: Tensor) -> Tensor:
@@ -365,16 +365,22 @@ def clone(input: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor
 
 def addcmul(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
     """`input + value * tensor1 * tensor2`, element by element."""
+    if input._type.dtype.is_half:
+        return rounded_once(partial(addcmul, value=value), input, tensor1, tensor2)
     return add(input, tensor1 * tensor2, alpha=value)
 
 
 def addcdiv(input: Tensor, tensor1: Tensor, tensor2: Tensor, *, value: Operand = 1) -> Tensor:
     """`input + value * tensor1 / tensor2`, element by element."""
+    if input._type.dtype.is_half:
+        return rounded_once(partial(addcdiv, value=value), input, tensor1, tensor2)
     return add(input, tensor1 / tensor2, alpha=value)
 
 
 def lerp(input: Tensor, end: Tensor, weight: Operand) -> Tensor:
     """The point that lies the share `weight` of the way from `input` to `end`. It is exact at both ends."""
+    if input._type.dtype.is_half:
+        return rounded_once(partial(lerp, weight=weight), input, end)
     gap, share = promoted(end - input, weight)
     return laid_out_like(where(share < 0.5, input + gap * share, end - gap * (1 - share)), input, end, weight)
 
@@ -405,6 +411,8 @@ def logical_or(input: Tensor, other: Tensor) -> Tensor:
 
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """True where `abs(input - other) <= atol + rtol * abs(other)`."""
-    gap = abs(sub(*promoted(input, other, floating=True)))
-    close = eq(input, other) | (isfinite(gap) & (gap <= abs(other * rtol) + atol))
+    close = eq(input, other)
+    if rtol or atol:  # without them, integers that round to one float still differ
+        gap = abs(sub(*promoted(input, other, floating=True)))
+        close = close | (isfinite(gap) & (gap <= abs(other * rtol) + atol))
     return close | (isnan(input) & isnan(other)) if equal_nan else close

@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from hybrid.tensors import Tensor
 
 
-def product_work(a: Tensor, b: Tensor, *_: object) -> float:
+def _product_work(a: Tensor, b: Tensor, *_: object) -> float:
     """In units of an element-wise operation. Up to the threshold, NumPy's BLAS leaves its own threads asleep."""
     return max(a.numel() * b.shape[-1], b.numel() * a.shape[-2]) / 8 if min(a.ndim, b.ndim) > 1 else 0
 
 
-@fused.fused(fused.all_axes, product_work)
+@fused.fused(fused.all_axes, _product_work)
 def _matmul(a: Tensor, b: Tensor) -> Tensor:
     return dispatch.apply("matmul", a, b)
 
@@ -51,36 +51,36 @@ def matmul(input: Tensor, other: Tensor) -> Tensor:
     return view(product, batch + [size for size, x in ((rows, input), (columns, other)) if x.ndim > 1])
 
 
-def _of_rank(name: str, ranks: tuple[int, int], a: Tensor, b: Tensor) -> None:
+def _require_ranks(name: str, ranks: tuple[int, int], a: Tensor, b: Tensor) -> None:
     if (a.ndim, b.ndim) != ranks:
         raise ShapeError(f"{name}: expected {ranks[0]} and {ranks[1]} axes, got {listed([a.shape, b.shape])}")
 
 
 def dot(input: Tensor, other: Tensor) -> Tensor:
     """The sum of the products of two vectors' elements."""
-    _of_rank("dot", (1, 1), input, other)
+    _require_ranks("dot", (1, 1), input, other)
     return matmul(input, other)
 
 
 def mv(input: Tensor, vec: Tensor) -> Tensor:
     """A matrix times a vector."""
-    _of_rank("mv", (2, 1), input, vec)
+    _require_ranks("mv", (2, 1), input, vec)
     return matmul(input, vec)
 
 
 def mm(input: Tensor, mat2: Tensor) -> Tensor:
     """The product of two matrices. `matmul` takes any number of axes."""
-    _of_rank("mm", (2, 2), input, mat2)
+    _require_ranks("mm", (2, 2), input, mat2)
     return matmul(input, mat2)
 
 
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     """The products of two batches of matrices, [batch, n, k] and [batch, k, m]."""
-    _of_rank("bmm", (3, 3), input, mat2)
+    _require_ranks("bmm", (3, 3), input, mat2)
     return matmul(input, mat2)
 
 
 def outer(input: Tensor, vec2: Tensor) -> Tensor:
     """The matrix of each element of one vector times each element of the other."""
-    _of_rank("outer", (1, 1), input, vec2)
+    _require_ranks("outer", (1, 1), input, vec2)
     return unsqueeze(input, 1) * vec2

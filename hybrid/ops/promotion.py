@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -94,6 +95,17 @@ def native(array: dtypes.Array) -> dtypes.Array:
 
 def converted(x: Tensor, dtype: DType) -> Tensor:
     return x if x._type.dtype is dtype else dispatch.apply("cast", x, dtype=dtype)
+
+
+def widened(x: Tensor) -> Tensor:
+    """A half-precision tensor as float32, and any other as it is."""
+    return converted(x, dtypes.float32) if x._type.dtype.is_half else x
+
+
+def rounded_once(formula: Callable[..., Tensor], *operands: Operand) -> Tensor:
+    """A formula of the operands as floats. Its steps take float32 at least, since they may overflow half precision."""
+    given = promoted(*operands, floating=True)
+    return converted(formula(*map(widened, given)), given[0].dtype)
 
 
 class FloatLimits(NamedTuple):

@@ -1,4 +1,4 @@
-"""Reductions, running sums and sorting."""
+"""The common operations along axes: reductions, softmax, running sums and sorting."""
 
 from __future__ import annotations
 
@@ -10,11 +10,11 @@ from hybrid.core import dispatch, fused, layout, tape
 from hybrid.core.stops import with_own_gradient
 from hybrid.core.traced_size import SizeLike, as_size
 from hybrid.ir.base import sizes
-from hybrid.ir.base.dtypes import DType, bool_, float32, int64
+from hybrid.ir.base.dtypes import DType, bool_, int64
 from hybrid.ir.base.errors import ArgumentError, DTypeError
 from hybrid.ir.base.types import require_at_least
 from hybrid.ops import indexing, pointwise
-from hybrid.ops.promotion import converted, get_default_dtype
+from hybrid.ops.promotion import converted, get_default_dtype, widened
 from hybrid.ops.shapes import axis_of, strided, view
 
 if TYPE_CHECKING:
@@ -52,7 +52,8 @@ def _count(x: Tensor, dim: Dims) -> sizes.Size:
     return sizes.product(x._type.shape[axis] for axis in axes_of(dim, x.ndim))
 
 
-def _summable(x: Tensor, dtype: DType | None) -> Tensor:
+def summable(x: Tensor, dtype: DType | None) -> Tensor:
+    """`x` in the type of its sum or product."""
     return converted(x, dtype or (x.dtype if x.dtype.is_floating_point else int64))
 
 
@@ -61,10 +62,10 @@ def _not_empty(name: str, x: Tensor, dim: Dims) -> Tensor:
     return x
 
 
-def _widened(name: str, x: Tensor) -> Tensor:
+def _wide_floats(name: str, x: Tensor) -> Tensor:
     if not x.dtype.is_floating_point:
         raise DTypeError(f"{name}: expected a floating-point tensor, got {x.dtype}")
-    return converted(x, float32) if x.dtype.is_half else x
+    return widened(x)
 
 
 def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
@@ -76,18 +77,18 @@ def sum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType 
     >>> x.sum(1, keepdim=True).shape
     (2, 1)
     """
-    return _reduce("sum", _summable(input, dtype), dim, keepdim)
+    return _reduce("sum", summable(input, dtype), dim, keepdim)
 
 
 def prod(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """The product along one axis, several or all."""
-    return _reduce("prod", _summable(input, dtype), dim, keepdim)
+    return _reduce("prod", summable(input, dtype), dim, keepdim)
 
 
 def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """The mean along one axis, several or all. Integers need a floating-point `dtype`."""
     x = converted(input, dtype or input.dtype)
-    return converted(sum(_widened("mean", x), dim, keepdim) / _count(x, dim), x.dtype)
+    return converted(sum(_wide_floats("mean", x), dim, keepdim) / _count(x, dim), x.dtype)
 
 
 def var(
@@ -101,7 +102,7 @@ def var(
     """
     if isinstance(dim, bool):  # PyTorch's var(input, unbiased)
         dim, unbiased = None, dim
-    x = _widened("var", input)
+    x = _wide_floats("var", input)
     freedom = sizes.maximum(_count(x, dim) - (correction if unbiased is None else int(unbiased)), 0)
     return converted(sum((x - mean(x, dim, True)).square(), dim, keepdim) / freedom, input.dtype)
 
@@ -110,7 +111,7 @@ def std(
     input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: int = 1
 ) -> Tensor:
     """The standard deviation, which is the root of `var`."""
-    variance = var(_widened("std", input), dim, unbiased, keepdim, correction=correction)
+    variance = var(_wide_floats("std", input), dim, unbiased, keepdim, correction=correction)
     return converted(_power(variance, 0.5), input.dtype)
 
 
@@ -134,7 +135,7 @@ def norm(
     result_type, order = dtype or input.dtype, 2 if p in ("fro", None) else p
     if not isinstance(order, int | float):
         raise ArgumentError(f"norm: expected a number or 'fro' for p, got {p!r}")
-    x = _widened("norm", converted(input, result_type))
+    x = _wide_floats("norm", converted(input, result_type))
     if math.isinf(order):
         result = (amax if order > 0 else amin)(x.abs(), dim, keepdim)
     elif order in (0, 1):
@@ -279,7 +280,7 @@ def cumsum(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     >>> hy.tensor([1, 2, 3]).cumsum(0)
     tensor([1, 3, 6])
     """
-    return _along("cumsum", _summable(input, dtype), dim)
+    return _along("cumsum", summable(input, dtype), dim)
 
 
 def argsort(input: Tensor, dim: int = -1, descending: bool = False, *, stable: bool = True) -> Tensor:
@@ -322,10 +323,8 @@ def topk(input: Tensor, k: SizeLike, dim: int = -1, largest: bool = True, sorted
     axis, count = axis_of(dim, input.ndim), as_size(k)
     require_at_least(input._type.shape[axis], count, lambda: f"topk: k={k} exceeds dim {dim} of {list(input.shape)}")
     length, room = input._type.shape[axis], count
-    if (
-        isinstance(count, int) and count > 0 and dispatch.on_host(input) and fused.pays_off(_selection_work(input))
-    ):  # few programs then serve every k
-        room = sizes.minimum(1 << (count - 1).bit_length(), length)
+    if isinstance(count, int) and count > 0 and dispatch.on_host(input) and fused.pays_off(_selection_work(input)):
+        room = sizes.minimum(1 << (count - 1).bit_length(), length)  # few programs then serve every k
     order = _leading(input.detach(), axis, bool(largest), None if room == length else room)
     indices = order if room == count else dispatch.unlinked(strided(order, axis, 0, count))
     return ValuesAndIndices(indexing.gather(input, axis, indices), indices)

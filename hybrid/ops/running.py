@@ -2,18 +2,19 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 from hybrid.core import dispatch
-from hybrid.ir.base.dtypes import DType, bool_, float32, int64
+from hybrid.ir.base.dtypes import DType, bool_
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.base.sizes import maximum
-from hybrid.ops import control, creation, indexing, shapes
-from hybrid.ops.elementary import logaddexp
+from hybrid.ops import control, creation, indexing, padding, shapes
+from hybrid.ops.elementary import logaddexp, times_power_of_2
 from hybrid.ops.pointwise import where
-from hybrid.ops.promotion import converted
-from hybrid.ops.reductions import ValuesAndIndices
+from hybrid.ops.promotion import converted, widened
+from hybrid.ops.reductions import ValuesAndIndices, summable
 
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
@@ -50,19 +51,32 @@ def _looped(combine: Callable[..., Sequence[Tensor]], parts: Sequence[Tensor], a
     return [shapes.movedim(each, 0, axis) for each in stacked]
 
 
-def _widened(x: Tensor) -> Tensor:
-    return converted(x, float32) if x.dtype.is_half else x
+def _products(x: Tensor, dim: int) -> Tensor:
+    return _running(lambda a, b: [a * b], [x], dim)[0]
+
+
+def _levelled_products(x: Tensor, axis: int) -> Tensor:
+    """With factors above 1, a run inside a prefix may overflow or vanish though no prefix does.
+
+    So powers of 2, which round nothing, keep each prefix near 1 until the end.
+    """
+    logs = x.detach().abs().log() / math.log(2)
+    exponents = _running(lambda a, b: [a + b], [where(logs.isfinite(), logs, 0)], axis)[0].round()
+    earlier, _ = _neighbours(padding.pad(exponents, [(int(each == axis), 0) for each in range(x.ndim)]), axis)
+    return times_power_of_2(_products(times_power_of_2(x, earlier - exponents), axis), exponents)
 
 
 def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
     """The running product."""
-    x = converted(input, dtype or (input.dtype if input.dtype.is_floating_point else int64))
-    return converted(_running(lambda a, b: [a * b], [_widened(x)], dim)[0], x.dtype)
+    x = summable(input, dtype)
+    if x.ndim and x.dtype.is_floating_point and not (dispatch.on_host(x) and (x.detach().abs() <= 1).all()):
+        return converted(_levelled_products(widened(x), shapes.axis_of(dim, x.ndim)), x.dtype)
+    return converted(_products(widened(x), dim), x.dtype)
 
 
 def logcumsumexp(input: Tensor, dim: int) -> Tensor:
     """`log(cumsum(exp(input)))`, without overflow."""
-    return converted(_running(lambda a, b: [logaddexp(a, b)], [_widened(input)], dim)[0], input.dtype)
+    return converted(_running(lambda a, b: [logaddexp(a, b)], [widened(input)], dim)[0], input.dtype)
 
 
 def _running_extreme(x: Tensor, dim: int, beats: Callable[[Tensor, Tensor], Tensor]) -> ValuesAndIndices:

@@ -13,13 +13,10 @@ from hybrid.ir.base.types import broadcast_shapes, replaced
 from hybrid.ops import creation, indexing, shapes
 from hybrid.ops.indexing import as_index
 from hybrid.ops.pointwise import where
+from hybrid.ops.shapes import flat
 
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
-
-
-def _flat(x: Tensor) -> Tensor:
-    return shapes.view(x, x._type.numel)
 
 
 def _same_type(name: str, x: Tensor, source: Tensor) -> None:
@@ -31,9 +28,9 @@ def _slices_written(name: str, x: Tensor, dim: int, index: Tensor, source: Tenso
     if index.ndim > 1:
         raise ShapeError(f"{name}: expected a 1-D index, got shape {list(index.shape)}")
     _same_type(name, x, source)
-    base, source = (each if each.ndim else _flat(each) for each in (x, source))
+    base, source = (each if each.ndim else flat(each) for each in (x, source))
     axis = shapes.axis_of(dim, base.ndim)
-    result = dispatch.apply("scatter", base, _flat(as_index(index)), source, axis=axis, combine=combine)
+    result = dispatch.apply("scatter", base, flat(as_index(index)), source, axis=axis, combine=combine)
     return result if x.ndim else shapes.view(result, ())
 
 
@@ -70,25 +67,25 @@ def index_put(input: Tensor, indices: Sequence[Tensor | None], values: Tensor, a
         result[key] = values
         return result
     offsets = shapes.view(dispatch.apply("iota", length=input._type.numel).to(input.device), input._type.shape)[key]
-    added = dispatch.apply("scatter", _flat(input), offsets, shapes.expand_as(values, offsets), axis=0, combine="add")
+    added = dispatch.apply("scatter", flat(input), offsets, shapes.expand_as(values, offsets), axis=0, combine="add")
     return shapes.view_as(added, input)
 
 
 def take(input: Tensor, index: Tensor) -> Tensor:
     """The elements at these row-major offsets."""
-    return dispatch.apply("take", _flat(input), indexing.wrapped(index, input._type.numel), axis=0)
+    return dispatch.apply("take", flat(input), indexing.wrapped(index, input._type.numel), axis=0)
 
 
 def put(input: Tensor, index: Tensor, source: Tensor, accumulate: bool = False) -> Tensor:
     """With the elements of `source` written, or added, at these row-major offsets."""
-    offsets, combine = _flat(indexing.wrapped(index, input._type.numel)), "add" if accumulate else "set"
-    return shapes.view_as(_slices_written("put", _flat(input), 0, offsets, _flat(source), combine), input)
+    offsets, combine = flat(indexing.wrapped(index, input._type.numel)), "add" if accumulate else "set"
+    return shapes.view_as(_slices_written("put", flat(input), 0, offsets, flat(source), combine), input)
 
 
 def take_along_dim(input: Tensor, indices: Tensor, dim: int | None = None) -> Tensor:
     """`gather`, with the other axes broadcast. Without a dim, both tensors are flattened."""
     if dim is None:
-        return take(input, _flat(indices))
+        return take(input, flat(indices))
     if input.ndim != indices.ndim:
         raise ShapeError(f"take_along_dim: indices of shape {list(indices.shape)} do not fit {list(input.shape)}")
     axis = shapes.axis_of(dim, input.ndim)
@@ -103,8 +100,8 @@ def masked_scatter(input: Tensor, mask: Tensor, source: Tensor) -> Tensor:
         raise DTypeError(f"masked_scatter: expected a bool mask, got {mask.dtype}")
     _same_type("masked_scatter", input, source)
     x, mask = shapes.broadcast_tensors(input, mask)
-    padded = shapes.cat([source.new_zeros(1), _flat(source)])  # so that an empty source has an element to read
-    return where(mask, dispatch.apply("take", padded, shapes.view_as(_flat(mask).cumsum(0), mask), axis=0), x)
+    padded = shapes.cat([source.new_zeros(1), flat(source)])  # so that an empty source has an element to read
+    return where(mask, dispatch.apply("take", padded, shapes.view_as(flat(mask).cumsum(0), mask), axis=0), x)
 
 
 @with_own_gradient
@@ -148,8 +145,8 @@ def scatter_reduce(
     neutral = {"sum": 0, "mean": 0, "prod": 1, "amax": low, "amin": high}
     if reduce not in neutral:
         raise ArgumentError(f"scatter_reduce: expected one of {', '.join(neutral)} to reduce by, got {reduce!r}")
-    offsets = _flat(indexing.element_offsets(input, dim, index))
-    x, values = _flat(input), _flat(indexing.scattered_values(input, index, src))
+    offsets = flat(indexing.element_offsets(input, dim, index))
+    x, values = flat(input), flat(indexing.scattered_values(input, index, src))
     counts = index_add(creation.zeros_like(x, dtype=offsets.dtype), 0, offsets, creation.ones_like(offsets))
     base = x if include_self else x.masked_fill(counts > 0, neutral[reduce])
     if reduce == "prod":

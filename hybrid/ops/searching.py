@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+import math
+from typing import TYPE_CHECKING
 
 from hybrid.core import dispatch
-from hybrid.ir.base.dtypes import float64, int32, int64
+from hybrid.ir.base.dtypes import float32, float64, int32, int64
 from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
 from hybrid.ops import creation, indexing, selection, shapes
 from hybrid.ops.pointwise import where
@@ -59,14 +60,10 @@ def isin(elements: Operand, test_elements: Operand, *, assume_unique: bool = Fal
     """Whether each element is among the test elements. It needs neither to be unique."""
     values, pool = promoted(elements, test_elements)
     pool = pool.flatten()
-    ordered = (
-        where(pool.isnan(), pool.dtype.limits[1], pool).sort().values
-        if pool.is_floating_point()
-        else pool.sort().values
-    )
+    ordered = (where(pool.isnan(), math.inf, pool) if pool.is_floating_point() else pool).sort().values
     found = searchsorted(ordered, values, right=True) > searchsorted(ordered, values)
     if pool.is_floating_point():  # NaNs were sorted as infinities
-        found = where(values == pool.dtype.limits[1], (pool == pool.dtype.limits[1]).any(), found)
+        found = where(values == math.inf, (pool == math.inf).any(), found)
     return ~found if invert else found
 
 
@@ -81,7 +78,7 @@ def bincount(input: Tensor, weights: Tensor | None = None, minlength: int = 0) -
     index = indexing.as_index(input)
     length = selection.size_of(shapes.cat([index + 1, index.new_full((1,), minlength)]).amax())
     amounts = creation.ones_like(index) if weights is None else weights.detach()
-    if weights is not None and weights.dtype.name != "float32":
+    if weights is not None and weights.dtype is not float32:
         amounts = amounts.to(float64)
     return index_add(amounts.new_zeros(length), 0, index, amounts)
 
@@ -99,26 +96,3 @@ def histc(input: Tensor, bins: int = 100, min: float = 0, max: float = 0) -> Ten
     inside = (x >= low) & (x <= high)
     places = where(inside, (x - low) * bins / (high - low), 0).long().clamp(max=bins - 1)
     return index_add(places.new_zeros(bins), 0, places, inside.long()).to(x.dtype)
-
-
-def argwhere(input: Tensor) -> Tensor:
-    """The index of each element that is not 0, as a row."""
-    rows: Tensor = selection.nonzero(input)
-    return rows
-
-
-def unique_consecutive(
-    input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
-) -> Any:
-    """The first of each run of equal elements, or entries along `dim`; on request also each one's run, and counts."""
-    x, axis = (input.flatten(), 0) if dim is None else (input, shapes.axis_of(dim, input.ndim))
-    rows = shapes.movedim(x.detach(), axis, 0).unsqueeze(-1).flatten(1)
-    places = dispatch.apply("iota", length=rows._type.shape[0]).to(x.device)
-    is_first = (rows != rows.index_select(0, (places - 1).clamp(min=0))).any(1) | (places == 0)
-    starts, runs = selection.true_positions(is_first), is_first.cumsum(0) - 1
-    results = [x.index_select(axis, starts)]
-    if return_inverse:
-        results.append(shapes.view_as(runs, input) if dim is None else runs)
-    if return_counts:
-        results.append(index_add(creation.zeros_like(starts), 0, runs, creation.ones_like(runs)))
-    return tuple(results) if len(results) > 1 else results[0]

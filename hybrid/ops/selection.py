@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable
+from typing import TYPE_CHECKING, Any, NamedTuple
 
 import numpy as np
 
@@ -46,7 +47,7 @@ def true_positions(mask: Tensor) -> Tensor:
     if not _is_traced(mask):
         found = dispatch.array_of(mask).ravel().nonzero()[0]
         return devices.moved(dispatch.from_array(found.astype(np.int64, copy=False)), mask.device)
-    flat = shapes.view(mask, mask._type.numel)
+    flat = shapes.flat(mask)
     count = size_of(flat.sum())
     slots = where(flat, flat.cumsum(0) - 1, dispatch.scalar_tensor(count, int64))
     return _scattered(count, slots, dispatch.apply("iota", length=mask._type.numel), "set")
@@ -69,12 +70,18 @@ def nonzero(input: Tensor, *, as_tuple: bool = False) -> Any:
     return shapes.stack(columns, 1) if input.ndim else offsets.new_zeros((offsets._type.numel, 0))
 
 
+def argwhere(input: Tensor) -> Tensor:
+    """The index of each element that is not 0, as a row."""
+    rows: Tensor = nonzero(input)
+    return rows
+
+
 def masked_select(input: Tensor, mask: Tensor) -> Tensor:
     """The elements where the mask is true, along one axis. The two broadcast against each other."""
     if not dispatch.is_tensor(mask) or mask.dtype is not bool_:
         raise DTypeError(f"masked_select: expected a bool mask, got {getattr(mask, 'dtype', type(mask).__name__)}")
     input, mask = shapes.broadcast_tensors(input, mask)
-    return _take(shapes.view(input, input._type.numel), true_positions(mask))
+    return _take(shapes.flat(input), true_positions(mask))
 
 
 def repeated_positions(counts: Tensor) -> Tensor:
@@ -103,17 +110,49 @@ def _row_order(rows: Tensor) -> Tensor:
     return control.scan(by_column, [_positions(count, rows)], [shapes.reversed_along(rows.t(), 0)])[0][0]
 
 
-def distinct(x: Tensor, axis: int) -> tuple[Tensor, Tensor, Tensor]:
-    """For the distinct entries along an axis, in sorted order: where each first is, which each entry is, and counts."""
+class Groups(NamedTuple):
+    """Of equal entries along an axis."""
+
+    firsts: Tensor  # where each group's first entry is
+    inverse: Tensor  # which group each entry is in
+    counts: Tensor
+
+
+def _as_rows(x: Tensor, axis: int) -> Tensor:
     moved = shapes.movedim(x.detach(), axis, 0)
-    count, width = moved._type.shape[0], sizes.product(moved._type.shape[1:])
-    rows = shapes.view(moved, count, width)
-    order, positions = _row_order(rows), _positions(count, x)
-    ordered = _take(rows, order)
-    is_first = (ordered != _take(ordered, (positions - 1).clamp(min=0))).any(1) | (positions == 0)
-    starts, groups = true_positions(is_first), is_first.cumsum(0) - 1
-    counts = _scattered(starts._type.numel, groups, creation.ones_like(groups), "add")
-    return _take(order, starts), dispatch.unlinked(_scattered(count, order, groups, "set")), dispatch.unlinked(counts)
+    return shapes.view(moved, moved._type.shape[0], sizes.product(moved._type.shape[1:]))
+
+
+def _runs(x: Tensor, axis: int) -> Groups:
+    """The runs of equal entries along an axis."""
+    rows = _as_rows(x, axis)
+    positions = _positions(rows._type.shape[0], x)
+    is_first = (rows != _take(rows, (positions - 1).clamp(min=0))).any(1) | (positions == 0)
+    starts, inverse = true_positions(is_first), is_first.cumsum(0) - 1
+    counts = _scattered(starts._type.numel, inverse, creation.ones_like(inverse), "add")
+    return Groups(starts, inverse, dispatch.unlinked(counts))
+
+
+def distinct(x: Tensor, axis: int) -> Groups:
+    """The distinct entries along an axis, in sorted order."""
+    rows = _as_rows(x, axis)
+    order = _row_order(rows)
+    runs = _runs(_take(rows, order), 0)
+    inverse = _scattered(rows._type.shape[0], order, runs.inverse, "set")
+    return Groups(_take(order, runs.firsts), dispatch.unlinked(inverse), runs.counts)
+
+
+def _one_of_each(
+    grouping: Callable[[Tensor, int], Groups], input: Tensor, return_inverse: bool, return_counts: bool, dim: int | None
+) -> Any:
+    x, axis = (shapes.flat(input), 0) if dim is None else (input, shapes.axis_of(dim, input.ndim))
+    firsts, inverse, counts = grouping(x, axis)
+    results = [_take(x, firsts, axis)]
+    if return_inverse:
+        results.append(shapes.view(inverse, input._type.shape) if dim is None else inverse)
+    if return_counts:
+        results.append(counts)
+    return tuple(results) if len(results) > 1 else results[0]
 
 
 def unique(
@@ -130,11 +169,11 @@ def unique(
     >>> hy.unique(hy.tensor([3, 1, 3]), return_counts=True)
     (tensor([1, 3]), tensor([1, 2]))
     """
-    x, axis = (shapes.view(input, input._type.numel), 0) if dim is None else (input, shapes.axis_of(dim, input.ndim))
-    firsts, inverse, counts = distinct(x, axis)
-    results = [_take(x, firsts, axis)]
-    if return_inverse:
-        results.append(shapes.view(inverse, input._type.shape) if dim is None else inverse)
-    if return_counts:
-        results.append(counts)
-    return tuple(results) if len(results) > 1 else results[0]
+    return _one_of_each(distinct, input, return_inverse, return_counts, dim)
+
+
+def unique_consecutive(
+    input: Tensor, return_inverse: bool = False, return_counts: bool = False, dim: int | None = None
+) -> Any:
+    """The first of each run of equal elements, or entries along `dim`; on request also each one's run, and counts."""
+    return _one_of_each(_runs, input, return_inverse, return_counts, dim)

@@ -1,4 +1,4 @@
-"""Functions that are a loop over simpler ones."""
+"""Running products and determinants as one loop each, for the importers."""
 
 from __future__ import annotations
 

@@ -57,6 +57,11 @@ def view(input: Tensor, *shape: Any) -> Tensor:
     return dispatch.apply("reshape", input, shape=_resolved(input, as_shape(shape)))
 
 
+def flat(x: Tensor) -> Tensor:
+    """A view along one axis, whatever the layout. `flatten` copies where PyTorch's does."""
+    return view(x, x._type.numel)
+
+
 def read_only(copy: Tensor) -> Tensor:
     """For a copy that would be a view in PyTorch, so that a write to it is an error and is not lost."""
     return dispatch.apply("broadcast", copy, shape=copy._type.shape)
@@ -393,7 +398,7 @@ def unfold(input: Tensor, dimension: int, size: int, step: int) -> Tensor:
 def roll(input: Tensor, shifts: int | Sequence[int], dims: int | Sequence[int] | None = None) -> Tensor:
     """Shifts the elements along axes. Those that fall off one end come in at the other."""
     if dims is None:
-        return view_as(roll(view(input, input._type.numel), shifts, 0), input)
+        return view_as(roll(flat(input), shifts, 0), input)
     moves, axes = as_shape([shifts]), as_shape([dims])
     if len(moves) != len(axes):
         raise ArgumentError(f"roll: expected a shift for each dim, got {shifts} for {dims}")

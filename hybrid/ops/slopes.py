@@ -3,13 +3,13 @@
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from hybrid.core import dispatch, fused, layout, tape
 from hybrid.core.stops import with_own_gradient
-from hybrid.ir.base.dtypes import float32
 from hybrid.ir.base.errors import AutogradError
-from hybrid.ops.promotion import Operand, converted, promoted
+from hybrid.ops.promotion import rounded_once
 from hybrid.ops.shapes import broadcast_tensors
 
 if TYPE_CHECKING:
@@ -62,12 +62,7 @@ def elementwise(name: str, formula: Formula, *slopes: Formula | None) -> Callabl
             result = in_one_pass(*wide)
         return sloped(name, result, wide, *slopes)
 
-    def function(*operands: Operand) -> Tensor:
-        given = promoted(*operands, floating=True)
-        wide = broadcast_tensors(*(converted(x, float32) if x.dtype.is_half else x for x in given))
-        return converted(with_slopes(*wide), given[0].dtype)
-
-    return function
+    return partial(rounded_once, lambda *wide: with_slopes(*broadcast_tensors(*wide)))
 
 
 def polynomial(x: Tensor, coefficients: Sequence[Any]) -> Tensor:

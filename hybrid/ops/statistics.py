@@ -11,6 +11,7 @@ from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
 from hybrid.ir.base.types import replaced, require_at_least
 from hybrid.ops import creation, pointwise, reductions, shapes
 from hybrid.ops.pointwise import where
+from hybrid.ops.promotion import converted, rounded_once
 from hybrid.ops.reductions import Dims, ValuesAndIndices
 from hybrid.ops.searching import searchsorted
 from hybrid.ops.slopes import sloped
@@ -135,7 +136,8 @@ def nansum(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DTy
 
 def nanmean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType | None = None) -> Tensor:
     """`mean` of the elements that are not NaN."""
-    return nansum(input, dim, keepdim, dtype=dtype) / (~input.isnan()).sum(dim, keepdim)
+    x = converted(input, dtype or input.dtype)
+    return rounded_once(lambda wide: nansum(wide, dim, keepdim) / (~wide.isnan()).sum(dim, keepdim), x)
 
 
 def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:

@@ -16,7 +16,8 @@ from hybrid.ir.base.errors import ArgumentError, DTypeError, OutOfRangeError
 from hybrid.ir.base.sizes import Shape, Size, Sym
 from hybrid.ir.base.types import broadcast_shapes, require_equal
 from hybrid.ops import creation, selection, shapes
-from hybrid.ops.indexing import as_index, flat_index, slice_bounds, where, wrapped
+from hybrid.ops.indexing import as_index, flat_index, slice_bounds, wrapped
+from hybrid.ops.pointwise import where
 from hybrid.ops.promotion import converted
 
 if TYPE_CHECKING:

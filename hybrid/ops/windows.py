@@ -1,4 +1,4 @@
-"""Window functions, and other tensors that follow from a few numbers."""
+"""Window functions, which taper a frame of a signal."""
 
 from __future__ import annotations
 
@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from hybrid.ir.base.dtypes import Array, DType
+from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ops import creation
 from hybrid.ops.promotion import get_default_dtype
@@ -16,14 +16,11 @@ if TYPE_CHECKING:
     from hybrid.tensors import Tensor
 
 
-def _made(array: Array, dtype: DType | None = None, **options: Any) -> Tensor:
-    return creation.tensor(array, dtype=dtype or get_default_dtype(), **options)
-
-
 def _window(symmetric: Callable[[int], Array], length: int, periodic: bool, options: dict[str, Any]) -> Tensor:
     if length < 0:
         raise ArgumentError(f"expected a window length >= 0, got {length}")
-    return _made(symmetric(length + (periodic and length > 1))[:length], **options)
+    weights = symmetric(length + (periodic and length > 1))[:length]
+    return creation.tensor(weights, **options | {"dtype": options.get("dtype") or get_default_dtype()})
 
 
 def hann_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:
@@ -53,10 +50,3 @@ def blackman_window(window_length: int, periodic: bool = True, **options: Any) -
 def kaiser_window(window_length: int, periodic: bool = True, beta: float = 12.0, **options: Any) -> Tensor:
     """Kaiser's window."""
     return _window(lambda n: np.kaiser(n, beta), window_length, periodic, options)
-
-
-def logspace(start: Any, end: Any, steps: int, base: float = 10.0, **options: Any) -> Tensor:
-    """`base` to the power of `linspace(start, end, steps)`."""
-    if steps < 0:
-        raise ArgumentError(f"logspace: expected steps >= 0, got {steps}")
-    return _made(np.logspace(float(start), float(end), steps, base=base), **options)
