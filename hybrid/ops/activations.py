@@ -27,8 +27,8 @@ def selu(x: Tensor, alpha: float, scale: float) -> Tensor:
     return scale * elu(x, alpha)
 
 
-def celu(x: Tensor, alpha: float) -> Tensor:
-    return where(x < 0, alpha * (x / alpha).expm1(), x)
+def celu(x: Tensor, alpha: Tensor | float) -> Tensor:
+    return where(x > 0, x, (where(x > 0, 0, x) / alpha).expm1() * alpha)  # an overflow would spoil the gradient
 
 
 def threshold(x: Tensor, limit: float, value: float) -> Tensor:

@@ -20,7 +20,8 @@ def _window(symmetric: Callable[[int], Array], length: int, periodic: bool, opti
     if length < 0:
         raise ArgumentError(f"expected a window length >= 0, got {length}")
     weights = symmetric(length + (periodic and length > 1))[:length]
-    return creation.tensor(weights, **options | {"dtype": options.get("dtype") or get_default_dtype()})
+    dtype = options.pop("dtype", None) or get_default_dtype()
+    return creation.tensor(weights, dtype=dtype, **options)
 
 
 def hann_window(window_length: int, periodic: bool = True, **options: Any) -> Tensor:

@@ -120,15 +120,11 @@ def selu(input: Tensor, inplace: bool = False) -> Tensor:
     return _activated(input, activations.selu, SELU_ALPHA, SELU_SCALE, inplace=inplace)
 
 
-def _celu(x: Tensor, alpha: Tensor) -> Tensor:
-    return where(x > 0, x, (where(x > 0, 0, x) / alpha).expm1() * alpha)
-
-
 def celu(input: Tensor, alpha: float = 1.0, inplace: bool = False) -> Tensor:
     """`x` above 0, and else `alpha * (exp(x / alpha) - 1)`."""
     if alpha == 0:
         raise ArgumentError("celu: alpha must not be 0")
-    return _activated(input, _celu, alpha, inplace=inplace)
+    return _activated(input, activations.celu, alpha, inplace=inplace)
 
 
 def prelu(input: Tensor, weight: Tensor) -> Tensor:
