@@ -299,6 +299,7 @@ def test_case_matches_pytorch(function):
         (lambda: nn.utils.rnn.pack_padded_sequence(hy.ones(3, 2), [4, 2]), "lengths from 1 to 3"),
         (lambda: nn.EmbeddingBag(3, 2)(hy.tensor([0, 1]), hy.tensor([1])), "offsets that rise from 0"),
         (lambda: F.ctc_loss(hy.ones(2, 1, 3), hy.tensor([[1]]), [3], [1]), "input_lengths of 0 to 2"),
+        (lambda: F.avg_pool2d(hy.ones(1, 2, 2).long(), 2, divisor_override=3), "floating-point"),
         (lambda: nn.PixelShuffle(2)(hy.ones(1, 3, 2, 2)), "4 does not divide 3"),
         (lambda: nn.Fold(4, 2)(hy.ones(1, 4, 8)), "fold: the windows"),
         (lambda: nn.ConvTranspose1d(1, 1, 2)(hy.ones(1, 3), output_size=[9]), "output_size"),

@@ -225,7 +225,7 @@ def _parameter(data: Any, requires_grad: Any, *_: Any) -> Parameter:
 
 _FUNCTIONS: dict[str, Callable[..., Any]] = {
     "torch._utils._rebuild_tensor": _tensor,
-    "torch._utils._rebuild_tensor_v2": lambda *given: _tensor(*given[:4], None, *given[6:]),
+    "torch._utils._rebuild_tensor_v2": lambda *given: _tensor(*given[:4], *[None, *given[6:]]),
     "torch._utils._rebuild_tensor_v3": lambda *given: _tensor(*given[:4], *given[6:]),
     "torch._utils._rebuild_parameter": _parameter,
     "torch._utils._rebuild_parameter_with_state": _parameter,

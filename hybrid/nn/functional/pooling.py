@@ -9,7 +9,7 @@ from typing import Any
 from hybrid.core import dispatch, fused, tape
 from hybrid.core.storage import Order
 from hybrid.core.traced_size import as_shape
-from hybrid.ir.base.errors import ArgumentError, ShapeError
+from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
 from hybrid.ir.base.sizes import Size, ceildiv, product
 from hybrid.nn.functional.windows import Ints, image_order, in_each_rank, per_axis
 from hybrid.ops import shapes, spatial
@@ -62,6 +62,8 @@ def _avg_pool(
     divisor_override: int | None = None,
 ) -> Tensor:
     """The mean of each window."""
+    if not input.dtype.is_floating_point:
+        raise DTypeError(f"avg_pool: expected a floating-point tensor, got {input.dtype}")
     geometry = _pooling(input, kernel_size, stride, padding, 1)
     if divisor_override is not None:
         if divisor_override == 0:
