@@ -11,7 +11,7 @@ import types
 from collections.abc import Callable, Iterator
 from typing import Any, cast
 
-from hybrid.compiler.steps import nests
+from hybrid.compiler.steps import histories, nests
 from hybrid.compiler.steps.jit import CompiledStep, jit
 from hybrid.core import dispatch, tape
 from hybrid.core.capture import active_trace
@@ -19,16 +19,6 @@ from hybrid.nn.module import Module
 
 MAX_PROGRAMS = 8  # past these, compiling for ever new shapes would cost more than it saves
 _CHAINED = ("train", "eval", "to", "cpu", "cuda", "half", "bfloat16", "float", "double", "apply", "requires_grad_")
-
-
-def _is_used_up(record: tape.Record) -> bool:
-    """Whether a backward pass has been through it, so that no other can."""
-    pending, seen = [record], {record}
-    while pending and not pending[-1].freed:
-        new = set(filter(None, pending.pop().parents)) - seen
-        pending += new
-        seen |= new
-    return bool(pending)
 
 
 class CompiledFunction:
@@ -48,7 +38,7 @@ class CompiledFunction:
         returned = self._function(*args, **options)
         if self._is_whole_step is None:
             records = [record for x in nests.leaves(returned) if dispatch.is_tensor(x) and (record := x.grad_fn)]
-            self._is_whole_step = bool(records) and all(map(_is_used_up, records))
+            self._is_whole_step = bool(records) and all(map(histories.is_used_up, records))
         return returned
 
     def __get__(self, instance: object, owner: type | None = None) -> Any:

@@ -28,8 +28,6 @@ if TYPE_CHECKING:
     from hybrid.ir.graph.nodes import Graph
     from hybrid.ir.plan.steps import Step
     from hybrid.runtime.base.profile import Profile
-
-if TYPE_CHECKING:
     from hybrid.runtime.export.folder import Exported
 
 

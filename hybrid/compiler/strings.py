@@ -51,7 +51,7 @@ class Vocabulary:
             values[position] = np.array(numbers, np.int64).reshape(texts.shape)
         return values, list(new)
 
-    def spelled(self, results: Sequence[Array], new: Sequence[str] = ()) -> list[Array]:
+    def spelled(self, results: Sequence[Array], new: Sequence[str]) -> list[Array]:
         outputs = list(results)
         spellings = np.concatenate([self._spellings, np.array(new, object)]) if new else self._spellings
         for position in self._outputs:

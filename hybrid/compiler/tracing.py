@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import inspect
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
@@ -11,6 +10,7 @@ from typing import Any
 from hybrid.compiler.dynamic_axes import Dynamic, stand_ins, with_dynamic_axes
 from hybrid.compiler.input_writes import refuse_lost_writes
 from hybrid.compiler.members import Members
+from hybrid.compiler.parameter_names import parameter_names
 from hybrid.compiler.repeatable import repeatable_graph
 from hybrid.compiler.snapshot import Snapshot
 from hybrid.compiler.stateful import Buffer, MoreState, StateTrace, Way, buffers_of
@@ -58,7 +58,7 @@ def trace(
         return exporting.trace(function, examples, kwargs or {}, dynamic, input_names, output_names)
     if kwargs:
         raise ArgumentError("kwargs: only a PyTorch model takes keyword inputs; give the examples by position")
-    names = _parameter_names(function, len(examples))
+    names = parameter_names(function, len(examples))
     if input_names is not None:
         if isinstance(input_names, str) or len(input_names) != len(examples) or len(set(input_names)) != len(examples):
             raise ArgumentError(f"input_names: expected {len(examples)} distinct names, got {input_names!r}")
@@ -120,20 +120,6 @@ def _runner(
         return graph if form is None else replace(graph, interface=Interface(nests.as_metadata()))
 
     return run
-
-
-def _parameter_names(function: Callable[..., Any], count: int) -> list[str]:
-    if not callable(function):
-        raise ArgumentError(f"expected a module or a function, got {type(function).__name__}")
-    signature = inspect.signature(getattr(function, "forward", function))
-    try:
-        bound = signature.bind(*range(count))
-    except TypeError as error:
-        raise ArgumentError(f"{count} example inputs do not fit the parameters {signature}: {error}") from None
-    names: list[str] = []
-    for name, taken in bound.arguments.items():
-        names += [f"{name}{number}" for number in range(len(taken))] if isinstance(taken, tuple) else [name]
-    return names
 
 
 def _returned_tensors(returned: Any, names: Sequence[str] | None) -> tuple[Form, dict[str, Any]]:

@@ -23,7 +23,8 @@ from hybrid.ir.base.sizes import dim
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.nodes import Graph
 from hybrid.pytorch.decomposing import runnable
-from hybrid.pytorch.importer import edge_of, imported
+from hybrid.pytorch.edge import edge_of
+from hybrid.pytorch.importer import imported
 from hybrid.pytorch.operators import OPERATORS
 from hybrid.pytorch.sizes import NUMBERS
 
@@ -33,7 +34,7 @@ _LONGEST_SIZE = 10_000
 _NAME = re.compile(r"(?!__\w+__$)[A-Za-z_]\w*|", re.ASCII)
 _PATH = re.compile(r"(?!(.*\.)?__)[\w.-]*", re.ASCII)
 _WORDS = re.compile(r"[\w ,.>-]*", re.ASCII)  # such as a mode, or an equation of einsum
-_SYMPY = """
+_SYMPY_FUNCTIONS = """
     Symbol Integer Rational Float Add Mul Pow PowByNatural FloatPow Max Min Abs Mod PythonMod FloorDiv CleanDiv CeilDiv
     IntTrueDiv FloatTrueDiv ToFloat TruncToInt TruncToFloat FloorToInt CeilToInt RoundToInt RoundDecimal Identity
     Equality Unequality GreaterThan LessThan StrictGreaterThan StrictLessThan And Or Not Piecewise ExprCondPair
@@ -56,7 +57,8 @@ def load(path: Path, sizes: Mapping[str, int] = {}, shapes: Mapping[str, Sequenc
     except Error as error:
         raise type(error)(f"cannot load {path}: {error}") from None
     except Exception as error:  # the deserializer has no errors of its own
-        reason = f"{type(error).__name__}: {str(error).strip().partition(chr(10))[0][:200]}"
+        first_line = str(error).strip().partition("\n")[0]
+        reason = f"{type(error).__name__}: {first_line[:200]}"
         raise FormatError(f"cannot load {path}: it is no sound file of torch.export.save ({reason})") from error
 
 
@@ -188,7 +190,7 @@ def _is_formula(tree: ast.expr) -> bool:
         case ast.Call(ast.Name("Pow" | "PowByNatural"), [base, ast.Call(ast.Name("Integer"), [power], [])], []):
             return _is_formula(base) and _is_small(power, 8) and "Symbol" in ast.unparse(base)
         case ast.Call(ast.Name(name), operands, []):
-            return name in _SYMPY.split() and not name.startswith("Pow") and all(map(_is_formula, operands))
+            return name in _SYMPY_FUNCTIONS.split() and not name.startswith("Pow") and all(map(_is_formula, operands))
         case ast.Name("true" | "false"):
             return True
     return _is_small(tree, 1 << 64)

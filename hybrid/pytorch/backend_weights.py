@@ -17,7 +17,7 @@ from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.pages import paged_copy
 from hybrid.pytorch.values import dtype_of
 
-Runner: TypeAlias = Callable[[Sequence[Any]], list[Any]]
+Run: TypeAlias = Callable[[Sequence[Any]], list[Any]]
 
 _SAMPLES = 4  # along each of two axes
 _WHOLE_BYTES = 4096
@@ -104,7 +104,7 @@ class _Model:
     patience: int
     steady: int = 0
     versions: list[tuple[int, int]] = field(default_factory=list)
-    frozen: tuple[dict[int, Watch], Runner] | None = None
+    frozen: tuple[dict[int, Watch], Run] | None = None
 
 
 class Freezer:
@@ -113,15 +113,13 @@ class Freezer:
     A weight whose changes might go unseen stays an input, unless it is `trusting`.
     """
 
-    def __init__(
-        self, positions: Sequence[int], build: Callable[[Mapping[int, Array]], Runner], trusting: bool
-    ) -> None:
+    def __init__(self, positions: Sequence[int], build: Callable[[Mapping[int, Array]], Run], trusting: bool) -> None:
         self._positions, self._build, self._trusting = positions, build, trusting
         self._models: dict[tuple[int, ...], _Model] = {}
-        self._general: Runner | None = None
+        self._general: Run | None = None
         self._first = True
 
-    def runner(self, inputs: Sequence[Any]) -> Runner:
+    def runner(self, inputs: Sequence[Any]) -> Run:
         """One with these weights packed if they have been steady, and else one that takes them as inputs."""
         weights = [inputs[position] for position in self._positions]
         if weights and (model := self._model(weights)) and (frozen := self._frozen(model, weights)):
@@ -137,7 +135,7 @@ class Freezer:
             models[key], self._first = _Model(owners, 0 if self._first else 1), False
         return models.get(key)
 
-    def _frozen(self, model: _Model, weights: Sequence[torch.Tensor]) -> Runner | None:
+    def _frozen(self, model: _Model, weights: Sequence[torch.Tensor]) -> Run | None:
         if frozen := model.frozen:
             if all(watch.holds(weights[number]) for number, watch in frozen[0].items()):
                 return frozen[1]

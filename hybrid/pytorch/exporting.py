@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import gc
-import inspect
 import itertools
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
@@ -13,17 +12,19 @@ import torch
 from torch.export import Dim, ExportedProgram, _patches
 
 from hybrid.compiler.dynamic_axes import formula_in
+from hybrid.compiler.parameter_names import parameter_names
 from hybrid.core.nests import Form, Nests, described, entries_of, is_leaf, mapped
 from hybrid.core.torch_tensors import is_torch_tensor
-from hybrid.ir.base.errors import ArgumentError, Error, TraceError
+from hybrid.ir.base.errors import Error, TraceError
 from hybrid.ir.base.sizes import as_atom, evaluate, leaves
 from hybrid.ir.base.types import TensorType
 from hybrid.ir.graph.nodes import Graph
 from hybrid.ir.graph.ports import Port, bind_dims
 from hybrid.pytorch.assignments import Assignments
+from hybrid.pytorch.edge import Edge
 from hybrid.pytorch.examples import declared_types, described_arguments, type_of_example
 from hybrid.pytorch.guards import open_to_ones
-from hybrid.pytorch.importer import Edge, graph_of, imported, prepared
+from hybrid.pytorch.importer import graph_of, imported, prepared
 from hybrid.pytorch.small_sizes import Excluded, SmallSizes
 from hybrid.pytorch.stops import noting_custom_functions
 
@@ -42,7 +43,7 @@ def trace(
     if isinstance(model, ExportedProgram):
         return graph_of(model, args, kwargs, dynamic, input_names, output_names)
     model = getattr(model, "_orig_mod", model)  # of `torch.compile`
-    names = _parameter_names(model, len(args), kwargs)
+    names = parameter_names(model, len(args), kwargs)
     form, tensors = described_arguments(names if input_names is None else input_names, args, kwargs)
     examples = {name: type_of_example(x) for name, x in tensors.items()}
     types = declared_types(form, examples, dynamic)
@@ -148,18 +149,6 @@ def _plain(result: Any) -> Any:
     if isinstance(result, tuple | list) and not hasattr(result, "_fields"):
         return type(result)(changed.values())
     return changed if type(result) is dict else type(result)(**changed)
-
-
-def _parameter_names(model: Any, count: int, kwargs: Mapping[str, Any]) -> list[str]:
-    signature = inspect.signature(getattr(model, "forward", model))
-    try:
-        signature.bind(*range(count), **kwargs)
-    except TypeError as error:
-        raise ArgumentError(f"the example inputs do not fit the parameters {signature}: {error}") from None
-    names: list[str] = []
-    for name, taken in signature.bind_partial(*range(count)).arguments.items():
-        names += [f"{name}{number}" for number in range(len(taken))] if isinstance(taken, tuple) else [name]
-    return names
 
 
 def _general(dims: Mapping[str, int]) -> dict[str, int]:

@@ -5,36 +5,34 @@ from __future__ import annotations
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 from torch.export import ExportedProgram
 from torch.export.graph_signature import ConstantArgument, InputKind, InputSpec, OutputKind
-from torch.utils import _pytree as pytree
 
 from hybrid.compiler.dynamic_axes import stand_ins
 from hybrid.compiler.input_writes import refuse_lost_writes
 from hybrid.core import dispatch, tape
 from hybrid.core.generator import new_key
-from hybrid.core.nests import Nests, described, renamed
 from hybrid.core.stops import noting_stops
 from hybrid.core.torch_tensors import as_array
 from hybrid.ir.base.errors import ArgumentError, ShapeError, TraceError, UnsupportedError
 from hybrid.ir.base.pages import paged_copy
-from hybrid.ir.base.sizes import Shape, Size, Sym, dim, maximum
+from hybrid.ir.base.sizes import Shape, Sym, maximum
 from hybrid.ir.base.text import without_folders
-from hybrid.ir.base.types import TensorType, require_at_least, require_equal
+from hybrid.ir.base.types import require_at_least, require_equal
 from hybrid.ir.graph.interface import Interface
 from hybrid.ir.graph.members import Member, Role
 from hybrid.ir.graph.nodes import Graph, Origin
-from hybrid.ir.graph.ports import RANDOM_KEY, Port, bind_dims
+from hybrid.ir.graph.ports import RANDOM_KEY
 from hybrid.ir.graph.state import NEW, OLD, keeping
 from hybrid.ir.graph.stops import set_marks_aside
 from hybrid.ops.promotion import promoted
 from hybrid.pytorch import interpreter, sizes
 from hybrid.pytorch.decomposing import runnable
-from hybrid.pytorch.examples import declared_types, described_arguments, type_of_example
+from hybrid.pytorch.edge import Edge, edge_of, examples_in, hinted, is_port
 from hybrid.pytorch.guards import require_guard
 from hybrid.pytorch.import_trace import ImportTrace
 from hybrid.pytorch.small_sizes import Excluded
@@ -46,31 +44,13 @@ _CHANGES = (OutputKind.BUFFER_MUTATION, OutputKind.PARAMETER_MUTATION)
 _WEIGHTS = (InputKind.PARAMETER, InputKind.BUFFER, InputKind.CONSTANT_TENSOR)
 
 
-class Edge(NamedTuple):
-    """How a caller sees an exported program's inputs and outputs that are not fixed."""
-
-    nests: Nests
-    inputs: Mapping[str, TensorType]
-    outputs: Sequence[str]
-    sources: Sequence[str]  # how guards spell each input
-    root: str = ""  # what comes before the names that the user's model has for its parts
-
-    def renamed(self, outputs: Sequence[str] | None) -> Edge:
-        if outputs is None:
-            return self
-        if isinstance(outputs, str) or len(outputs) != len(self.outputs):
-            raise ArgumentError(f"output_names: expected a name for each of {list(self.outputs)}, got {outputs!r}")
-        form = renamed(self.nests.outputs, dict(zip(self.outputs, outputs, strict=True)))
-        return self._replace(nests=self.nests._replace(outputs=form), outputs=outputs)
-
-
 def graph_of(
     program: ExportedProgram,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] = {},
-    dynamic: Any = None,
-    input_names: Sequence[str] | None = None,
-    output_names: Sequence[str] | None = None,
+    args: Sequence[Any],
+    kwargs: Mapping[str, Any],
+    dynamic: Any,
+    input_names: Sequence[str] | None,
+    output_names: Sequence[str] | None,
 ) -> Graph:
     """Its dynamic axes stay dynamic. `dynamic` names some of them, and fixes the others at the examples' sizes."""
     edge = edge_of(program, args, kwargs, dynamic, input_names).renamed(output_names)
@@ -85,90 +65,16 @@ def prepared(program: ExportedProgram) -> Iterator[ExportedProgram]:
         yield runnable(program)
 
 
-def edge_of(
-    program: ExportedProgram,
-    args: Sequence[Any] = (),
-    kwargs: Mapping[str, Any] = {},
-    dynamic: Any = None,
-    input_names: Sequence[str] | None = None,
-) -> Edge:
-    examples, signature = _examples_in(program), program.graph_signature
-    given = [examples[each.arg.name] for each in signature.input_specs if each.kind is InputKind.USER_INPUT]
-    positional, named = pytree.tree_unflatten(list(map(_marker, given)), program.call_spec.in_spec)
-    own_names = (getattr(program.module_call_graph[0].signature, "forward_arg_names", None) or [])[: len(positional)]
-    own_names = own_names or [f"input{number}" for number in range(len(positional))]
-    form, markers = described_arguments(own_names if input_names is None else input_names, positional, named)
-    values = dict(zip(markers, filter(_is_port, given), strict=True))
-    shown = _shown(Nests(form, None), values, args, kwargs)
-    fixed = {name: type_of_example(shown[name]) if shown else _hinted(x) for name, x in values.items()}
-    types = _own_types(values) if dynamic is None else declared_types(form, fixed, dynamic)
-    paths = pytree.tree_leaves_with_path({**dict(zip(own_names, positional, strict=True)), **named})
-    sources = ["L" + pytree.keystr(path) for path, each in paths if isinstance(each, torch.Tensor)]
-    returned = [each.arg for each in signature.output_specs if each.kind is OutputKind.USER_OUTPUT]
-    leaves = [each.value if isinstance(each, ConstantArgument) else torch.empty(0) for each in returned]
-    ports: dict[str, Any] = {}
-    nests = Nests(form, described(pytree.tree_unflatten(leaves, program.call_spec.out_spec), "", ports))
-    if shown:
-        bind_dims([Port(name, *each) for name, each in types.items()], {}, [each.shape for each in fixed.values()])
-    return Edge(nests, types, list(ports), sources)
-
-
-def _examples_in(program: ExportedProgram) -> dict[str, Any]:
-    """What export had for each input: a tensor without elements, a dynamic integer, or a constant."""
-    found = {node.name: node.meta.get("val") for node in program.graph.find_nodes(op="placeholder")}
-    fixed = (each.arg for each in program.graph_signature.input_specs if isinstance(each.arg, ConstantArgument))
-    return found | {each.name: each.value for each in fixed}
-
-
-def _is_port(example: Any) -> bool:
-    return isinstance(example, torch.Tensor | torch.SymInt)
-
-
-def _marker(example: Any) -> Any:
-    return torch.empty(0) if _is_port(example) else example
-
-
-def _shown(nests: Nests, ports: Mapping[str, Any], args: Sequence[Any], kwargs: Mapping[str, Any]) -> dict[str, Any]:
-    if not args and not kwargs:
-        return {}
-    if (shown := nests.flattened(args, kwargs)) is None:
-        raise ArgumentError(f"the exported program takes {nests.inputs['keys']}, so expected examples of those")
-    return {name: shown[name] for name in ports}
-
-
-def _typed(example: Any, size: Any) -> TensorType:
-    if isinstance(example, torch.SymInt):
-        return TensorType(dtype_of(torch.int64), ())
-    return TensorType(dtype_of(example.dtype), tuple(n if isinstance(n, int) else size(n) for n in example.shape))
-
-
-def _hinted(example: Any) -> TensorType:
-    return _typed(example, lambda size: size.node.hint)
-
-
-def _own_types(examples: Mapping[str, Any]) -> dict[str, TensorType]:
-    """A dimension is named after the first axis that has it, as in `x_0`, unless its `Dim` is still known."""
-    names: dict[Any, Size] = {}
-    for name, example in examples.items():
-        for axis, size in enumerate(getattr(example, "shape", ())):
-            if isinstance(size, torch.SymInt) and size.node.expr not in names:
-                known, sources = size.node.shape_env.source_name_to_debug_name, size.node.shape_env.var_to_sources
-                given = (known.get(each.name, "") for each in sources.get(size.node.expr, ()))
-                own = dim(next(filter(str.isidentifier, given), f"{name}_{axis}".replace(".", "_")))
-                names[size.node.expr] = int(size) if size.node.expr.is_Integer else own
-    return {name: _typed(example, lambda size: names[size.node.expr]) for name, example in examples.items()}
-
-
 def imported(program: ExportedProgram, edge: Edge, guards: Sequence[str], excluded: Sequence[Excluded] = ()) -> Graph:
     """The graph of a program that is `prepared`."""
     interpreter.require_supported(program.graph_module, root=edge.root.rstrip("."))
-    specs, examples, trace = program.graph_signature, _examples_in(program), ImportTrace()
+    specs, examples, trace = program.graph_signature, examples_in(program), ImportTrace()
     if strangers := {
         each.kind.name for each in specs.input_specs if each.kind not in (*_WEIGHTS, InputKind.USER_INPUT)
     }:
         raise UnsupportedError(f"inputs of the kinds {sorted(strangers)} are not supported")
     ports = [each.arg.name for each in specs.input_specs if each.kind is InputKind.USER_INPUT]
-    ports = [name for name in ports if _is_port(examples[name])]
+    ports = [name for name in ports if is_port(examples[name])]
     with trace.active(), tape.recording(False), np.errstate(all="ignore"), noting_stops(trace) as stops:
         trace.origin = Origin()
         parameters = [trace.builder.parameter(*pair) for pair in edge.inputs.items()]
@@ -218,7 +124,7 @@ def _entered(name: str, x: Tensor, example: Any, symbols: sizes.Symbols) -> Any:
         symbols[example.node.expr] = sizes.read_integer(x, natural=True)
         return symbols[example.node.expr]
     if (x.dtype, x.ndim) != (dtype_of(example.dtype), example.ndim):
-        raise ArgumentError(f"input {name!r}: the program was exported for {_hinted(example)}, got {x._type}")
+        raise ArgumentError(f"input {name!r}: the program was exported for {hinted(example)}, got {x._type}")
     for axis, (size, exported) in enumerate(zip(x._type.shape, example.shape, strict=True)):
         theirs = sizes.matched(sizes.expression_of(exported), size, symbols)
         if isinstance(size, Sym) and sizes.is_fixed(exported):

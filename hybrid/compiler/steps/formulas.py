@@ -92,9 +92,7 @@ class Formulas:
         self._equations: list[Size] = []  # each is 0, and could not be solved yet
         self._types: dict[Node, TensorType] = {}
         self._extents: dict[Size, None] = {}
-        self._latent = (
-            False  # whether a dimension has yet to change, so that a size which never did may still follow it
-        )
+        self._latent = False  # whether a dimension has yet to change, so that a steady size may still follow it
         table = [list(zip(*sizes, strict=True)) for sizes in zip(*traces, strict=True)]
         stated = {n: self._of_input(n, table[n], declared.get(x, ())) for n, x in enumerate(strokes) if x.op == "input"}
         for number, stroke in enumerate(strokes):

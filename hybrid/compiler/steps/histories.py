@@ -25,10 +25,11 @@ def cut_histories(tensors: Iterable[Tensor], since: int) -> None:
     for tensor in tensors:
         record = dispatch.record_of(tensor)
         if record is not None and record.time > since and not isinstance(record, tape.Leaf):
-            tensor._record, tensor._base = None if _used_up(record) else CUT, None
+            tensor._record, tensor._base = None if is_used_up(record) else CUT, None
 
 
-def _used_up(record: tape.Record) -> bool:
+def is_used_up(record: tape.Record) -> bool:
+    """Whether a backward pass has been through it, so that no other can."""
     pending, seen = [record], {record}
     while pending:
         record = pending.pop()

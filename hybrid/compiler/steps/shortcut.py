@@ -34,7 +34,7 @@ def overlap(a: Storage, b: Storage) -> bool:
 
 
 class Shortcut:
-    """Made from a call that was traced, and right for any later call that it `fits`.
+    """Made from a call that was traced, and right for any later call to which it has no `objection`.
 
     The given tensors of a call are its arguments, and then the gradients that it reads before it sets them.
     """

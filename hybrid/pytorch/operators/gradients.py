@@ -11,13 +11,11 @@ from hybrid.ir.base.sizes import Size
 from hybrid.ops import creation, indexing
 from hybrid.ops.pointwise import where
 from hybrid.ops.shapes import view
-from hybrid.pytorch.operators.layers import attention
+from hybrid.pytorch.operators.layers import Maybe, attention
 from hybrid.pytorch.operators.registry import OPERATORS, operator
 from hybrid.pytorch.operators.windows import convolution
 from hybrid.pytorch.values import shape_of
 from hybrid.tensors import Tensor
-
-Maybe = Tensor | None
 
 
 def _gradients(function: Callable[..., Tensor], seed: Tensor, *operands: Tensor) -> Sequence[Any]:

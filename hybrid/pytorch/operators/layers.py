@@ -31,13 +31,13 @@ def _moments(x: Tensor, axes: Sequence[int]) -> tuple[Tensor, Tensor]:
 
 
 @operator("native_layer_norm")
-def layer_norm(x: Tensor, shape: Sequence[Size], weight: Maybe, bias: Maybe, eps: float) -> Sequence[Tensor]:
+def _layer_norm(x: Tensor, shape: Sequence[Size], weight: Maybe, bias: Maybe, eps: float) -> Sequence[Tensor]:
     mean, variance = _moments(x, range(x.ndim - len(shape), x.ndim))
     return F.layer_norm(x, shape, weight, bias, eps), mean, (variance + eps).rsqrt()  # type: ignore[arg-type]
 
 
 @operator("native_group_norm")
-def group_norm(
+def _group_norm(
     x: Tensor, weight: Maybe, bias: Maybe, batch: Size, channels: int, area: Size, groups: int, eps: float
 ) -> Sequence[Tensor]:
     mean, variance = _moments(view(x, batch, groups, channels // groups * area), [2])
