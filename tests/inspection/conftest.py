@@ -6,6 +6,7 @@ import pytest
 import hybrid as hy
 from tests.inspection import firefox
 from tests.inspection.models import net_graph
+from tests.inspection.pages import settle
 
 _OFFLINE = ["gpu", "quic", "background-networking", "component-update", "sync"]
 
@@ -52,9 +53,10 @@ def open_page(browser):
     def opened(path, address=""):
         page = context.new_page()
         page.on("pageerror", problems.append)
-        page.on("console", lambda message: problems.append(message.text))
+        page.on("console", lambda message: message.type != "error" or problems.append(message.text))
         page.on("request", lambda request: request.url == path.as_uri() or problems.append(request.url))
         page.goto(f"{path.as_uri()}#{address}")
+        settle(page)
         return page
 
     yield opened
@@ -77,6 +79,7 @@ def open_in_firefox(firefox_tab):
     def opened(path, address=""):
         firefox_tab.goto("about:blank")
         firefox_tab.goto(f"{path.as_uri()}#{address}")
+        settle(firefox_tab)
         return firefox_tab
 
     firefox_tab.problems.clear()

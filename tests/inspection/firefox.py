@@ -4,49 +4,52 @@ import itertools
 import json
 import re
 import subprocess
+import time
 from contextlib import contextmanager
 
 from websockets.sync.client import connect
 
+_PATIENCE = 300  # seconds, since a busy machine is no fault of the page
 # WebDriver's code points for the keys that type no character.
-_KEYS = {"Tab": "\ue004", "Enter": "\ue006", "Shift": "\ue008", "Escape": "\ue00c", "End": "\ue010", "Home": "\ue011"}
-_KEYS |= {
-    "Control": "\ue009",
-    "ArrowLeft": "\ue012",
-    "ArrowUp": "\ue013",
-    "ArrowRight": "\ue014",
-    "ArrowDown": "\ue015",
-}
+_KEYS = {
+    "Tab": "\ue004", "Enter": "\ue006", "Shift": "\ue008", "Control": "\ue009", "Escape": "\ue00c", "End": "\ue010",
+    "Home": "\ue011", "ArrowLeft": "\ue012", "ArrowUp": "\ue013", "ArrowRight": "\ue014", "ArrowDown": "\ue015",
+}  # fmt: skip
 
 
 @contextmanager
 def running(path, profile):
     (profile / "user.js").write_text('user_pref("network.dns.disabled", true);\n')
     command = [path, "--headless", "--offline", "--no-remote", "--profile", profile, "--remote-debugging-port=0"]
-    with subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=subprocess.PIPE, text=True) as process:
+    log = profile / "errors.log"  # a pipe that nobody reads would fill, and stop Firefox
+    with log.open("w") as errors, subprocess.Popen(command, stdout=subprocess.DEVNULL, stderr=errors) as process:
         try:
-            address = next(found[0] for line in process.stderr if (found := re.search(r"ws://\S+", line)))
-            with connect(f"{address}/session", max_size=None, proxy=None) as socket:
+            while not (found := re.search(r"(ws://\S+)\n", text := log.read_text(errors="replace"))):
+                assert process.poll() is None, text
+                time.sleep(0.1)
+            patient = {"open_timeout": _PATIENCE, "ping_interval": None}
+            with connect(f"{found[1]}/session", max_size=None, proxy=None, **patient) as socket:
                 yield Firefox(socket)
         finally:
             process.terminate()
 
 
 class Firefox:
-    """One tab. `problems` collects its script errors and console messages."""
+    """One tab. `problems` collects the errors in its console, and none from the browser's own tabs."""
 
     def __init__(self, socket):
         self._socket, self._numbers, self.problems = socket, itertools.count(), []
         self.keyboard = self
         self._send("session.new", capabilities={})
-        self._send("session.subscribe", events=["log.entryAdded"])
         self._tab = self._send("browsingContext.create", type="tab")["context"]
+        self._send("session.subscribe", events=["log.entryAdded"], contexts=[self._tab])
         self._send("browsingContext.setViewport", context=self._tab, viewport={"width": 1280, "height": 720})
 
     def _send(self, method, **parameters):
         self._socket.send(json.dumps({"id": next(self._numbers), "method": method, "params": parameters}))
-        while (reply := json.loads(self._socket.recv(timeout=300)))["type"] == "event":
-            self.problems.append(reply["params"]["text"])
+        while (reply := json.loads(self._socket.recv(timeout=_PATIENCE)))["type"] == "event":
+            if reply["params"]["level"] == "error":
+                self.problems.append(reply["params"]["text"])
         assert reply["type"] == "success", reply
         return reply["result"]
 

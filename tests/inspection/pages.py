@@ -33,6 +33,11 @@ def written(program, folder, *inputs, **named):
     return folder / "report.html"
 
 
+def settle(page):
+    """Waits for two frames, by which the page is painted, has its size, and has handled the input that it was sent."""
+    page.evaluate("new Promise((done) => requestAnimationFrame(() => requestAnimationFrame(() => done())))")
+
+
 def each(page, selector, value="e.textContent"):
     """An expression in `e`, for each element that the selector finds."""
     return page.evaluate(f"[...document.querySelectorAll({json.dumps(selector)})].map((e) => {value})")
@@ -72,7 +77,13 @@ def figures(page, selector):
 def touch(page, *fingers):
     """Each finger is a list of points, which all fingers pass together."""
     if hasattr(page, "touch"):
-        return page.touch(*fingers)
+        page.touch(*fingers)
+    else:
+        _touch_in_chromium(page, fingers)
+    settle(page)
+
+
+def _touch_in_chromium(page, fingers):
     session = page.context.new_cdp_session(page)
     for step, points in enumerate(zip(*fingers, strict=True)):
         points = [{"x": x, "y": y, "id": number} for number, (x, y) in enumerate(points)]

@@ -80,9 +80,10 @@ def test_pan_and_zoom(page):
     moved = box.bounding_box()
     assert (moved["x"] - start["x"], moved["y"] - start["y"]) == pytest.approx((40, 100), abs=0.1)
     assert page.locator(".box.chosen").count() == 0  # a drag is no click
+    before = page.get_attribute("#canvas", "transform")
     page.keyboard.down("Control")
     page.mouse.wheel(0, -100)
-    page.locator("#canvas:not([transform$='scale(0.85)'])").wait_for()
+    page.locator(f"#canvas:not([transform='{before}'])").wait_for()
     assert box.bounding_box()["width"] > 1.2 * start["width"]
     page.keyboard.up("Control")
     page.click("#fit")

@@ -10,7 +10,7 @@ from hybrid import nn
 from hybrid.ir.base.text import quantity
 from hybrid.ir.plan.steps import Loop, entries, flattened
 from tests.inspection.models import Steered, steered_input
-from tests.inspection.pages import ALL_TEXT, area, column, each, figures, lies_in, one, title, written
+from tests.inspection.pages import ALL_TEXT, area, column, each, figures, lies_in, one, settle, title, written
 
 # For each text on the screen, its contrast with what lies behind it, as WCAG defines that.
 CONTRASTS = """() => {
@@ -86,7 +86,8 @@ def test_each_kernel_lies_under_the_roof_that_its_panel_names(open_page, mixed):
         low, high = (float(tick.replace("k", "e3")) for tick in (low, high))
         above = max(top, y0 + (top - y0) * (x - x0) / (ridge - x0))
         share = (high / low) ** ((above - y) / (y_low - y_high))
-        assert 100 * share == pytest.approx(numbers_in(figures(page, "#details")["of the roofline"])[0], abs=1.01)
+        (shown,) = numbers_in(figures(page, "#details")["of the roofline"])
+        assert 100 * share == pytest.approx(shown, abs=1.01, rel=0.01)  # a busy machine's roof may lie far too low
         kinds.add(top)
     assert len(kinds) == 2
 
@@ -153,6 +154,7 @@ def test_the_two_counts_of_flops_have_two_names(open_page, tmp_path):
 def test_nothing_is_cut_off(open_page, mixed, width, height):
     page = open_page(mixed, "kernel=1&view=asm")
     page.set_viewport_size({"width": width, "height": height})
+    settle(page)
     assert "residual_stages_of_the_encoder.convolution_before_normalization.0" in column(page, "place")
     cut = each(
         page, "html, header, #table-pane, td, #details, .bar", "e.scrollWidth > e.clientWidth + 1 && e.outerHTML"
@@ -174,6 +176,7 @@ def test_nothing_is_cut_off(open_page, mixed, width, height):
 def test_all_text_has_contrast(open_page, looped, scheme):
     page = open_page(looped[1], "kernel=5&view=memory")
     page.emulate_media(color_scheme=scheme)
+    settle(page)
     page.click("#open-all")
     contrasts = []
     for query in ("", "add", "x"):

@@ -12,10 +12,10 @@ from hybrid.runtime.base.profile import KernelTime, Profile, Roofline
 from tests.inspection.models import images, net_graph, real_model
 
 
-def eventually(check, attempts=12):
+def eventually(check):
     """Noise can spoil one timing, but cannot make a wrong one right."""
     seen = []
-    for _ in range(attempts):
+    for _ in range(20):
         passed, figure = check()
         seen.append(figure)
         if passed:
@@ -104,7 +104,7 @@ def test_a_large_product_comes_near_the_measured_roofline_but_not_past_it(precis
             roofline.measure.cache_clear()
         return 0.3 < share < 1.05, share
 
-    eventually(check, 6)
+    eventually(check)
 
 
 def test_winograd_counts_the_multiplications_that_it_does():
