@@ -13,11 +13,12 @@ import numpy as np
 
 import hybrid as hy
 
-# Each way to hold a setting: how it is made, read in the step, and set to `v` from outside. `@` makes names unique.
+# Each way to hold a setting: how it is made, how the step reads it, and how it is set to `v` from outside, unless that is
+# by assigning to what the step reads. `@` makes names unique.
 SETTINGS = {
     "global": ("G@ = 1.0", "G@", "globals()['G@'] = v"),
-    "attribute": ("o@ = Box(); o@.gain = 1.0", "o@.gain", "o@.gain = v"),
-    "deep": ("o@ = Box(); o@.a = [{'k': (Box(),)}]; o@.a[0]['k'][0].g = 1.0", "o@.a[0]['k'][0].g", "o@.a[0]['k'][0].g = v"),
+    "attribute": ("o@ = Box(); o@.gain = 1.0", "o@.gain"),
+    "deep": ("o@ = Box(); o@.a = [{'k': (Box(),)}]; o@.a[0]['k'][0].g = 1.0", "o@.a[0]['k'][0].g"),
     "getattr": ("o@ = Box(); o@.lr = 1.0; n@ = 'l' + 'r'.lower()", "getattr(o@, n@)", "o@.lr = v"),
     "getattr default": ("o@ = Box()", "getattr(o@, 'late', 1.0)", "o@.late = v"),
     "vars": ("o@ = Box(); o@.hid = 1.0", "sum(vars(o@).values())", "o@.hid = v"),
@@ -57,14 +58,14 @@ SETTINGS = {
         "d@.hid = v",
     ),
     "class": ("class B@: g = 1.0\nclass C@(B@): pass\no@ = C@()", "o@.g", "B@.g = v"),
-    "hidden class": ("class C@: g = 1.0\no@ = C@()", "o@.g", "o@.g = v"),
-    "subclass": ("class B@: g = 1.0\nclass C@(B@): pass", "C@.g", "C@.g = v"),
+    "hidden class": ("class C@: g = 1.0\no@ = C@()", "o@.g"),
+    "subclass": ("class B@: g = 1.0\nclass C@(B@): pass", "C@.g"),
     "metaclass": ("class M@(type): g = 1.0\nclass C@(metaclass=M@): pass", "C@.g", "M@.g = v"),
     "__class__": ("class C@: g = 1.0\no@ = C@()", "o@.g", "o@.__class__ = type('New', (), {'g': v})"),
     "new __dict__": ("o@ = Box(); o@.g = 1.0", "o@.g", "o@.__dict__ = {'g': v}"),
     "method": ("class C@:\n def f(self): return 1.0\no@ = C@()", "o@.f()", "C@.f = lambda self: v"),
     "new method": ("class C@: pass\no@ = C@()", "(1.0 if o@ else 2.0)", "C@.__bool__ = lambda self: v < 1.4"),
-    "slots": ("class C@: __slots__ = ('g',)\no@ = C@(); o@.g = 1.0", "o@.g", "o@.g = v"),
+    "slots": ("class C@: __slots__ = ('g',)\no@ = C@(); o@.g = 1.0", "o@.g"),
     "data class": ("C@ = dataclasses.make_dataclass('C', ['hid']); o@ = C@(1.0)", "(1 + (o@ == C@(1.0)))", "o@.hid = v"),
     "astuple": ("o@ = dataclasses.make_dataclass('C', ['hid'])(1.0)", "dataclasses.astuple(o@)[0]", "o@.hid = v"),
     "named tuple": ("C@ = collections.namedtuple('C', 'g'); o@ = [C@(1.0)]", "o@[0].g", "o@[0] = C@(v)"),
@@ -73,7 +74,7 @@ SETTINGS = {
     "default": ("def f@(g=1.0): return g", "f@()", "f@.__defaults__ = (v,)"),
     "keyword default": ("def f@(*, g=1.0): return g", "f@()", "f@.__kwdefaults__['g'] = v"),
     "code": ("def f@(): return 1.0", "f@()", "f@.__code__ = eval(f'lambda: {v}').__code__"),
-    "function attribute": ("def f@(): pass\nf@.g = 1.0", "f@.g", "f@.g = v"),
+    "function attribute": ("def f@(): pass\nf@.g = 1.0", "f@.g"),
     "partial": ("d@ = [1.0]; f@ = functools.partial(operator.getitem, d@)", "f@(0)", "d@[0] = v"),
     "bound built-in": ("d@ = {'k': 1.0}; f@ = d@.get", "f@('k')", "d@['k'] = v"),
     "lru_cache": ("d@ = [1.0]; f@ = functools.lru_cache(lambda: d@[0])", "f@()", "d@[0] = v; f@.cache_clear()"),
@@ -83,8 +84,8 @@ SETTINGS = {
         "o@.hid = v; vars(o@).pop('g', None)",
     ),
     "shadowed built-in": ("def f@(): return pow(1.0, 1)", "f@()", "globals()['pow'] = lambda *_: v"),
-    "module": ("m@ = types.ModuleType('settings'); m@.g = 1.0", "m@.g", "m@.g = v"),
-    "module in a list": ("m@ = [types.ModuleType('settings')]; m@[0].g = 1.0", "m@[0].g", "m@[0].g = v"),
+    "module": ("m@ = types.ModuleType('settings'); m@.g = 1.0", "m@.g"),
+    "module in a list": ("m@ = [types.ModuleType('settings')]; m@[0].g = 1.0", "m@[0].g"),
     "module called code": (
         "m@ = types.ModuleType('code.helpers'); m@.__file__ = 'code/helpers.py'; exec('g = 1.0; f = lambda: g', vars(m@))",
         "m@.f()",
@@ -92,16 +93,16 @@ SETTINGS = {
     ),
     "import": ("sys.hybrid_test@ = 1.0\ndef f@():\n import sys\n return sys.hybrid_test@", "f@()", "sys.hybrid_test@ = v"),
     "eval": ("G@ = 1.0", "eval('G@')", "globals()['G@'] = v"),
-    "globals": ("G@ = 1.0", "globals()['G@']", "globals()['G@'] = v"),
+    "globals": ("G@ = 1.0", "globals()['G@']"),
     "environment": ("os.environ['HYBRID_TEST@'] = '1'", "float(os.environ['HYBRID_TEST@'])", "os.environ['HYBRID_TEST@'] = str(v)"),
     "configparser": (
         "o@ = configparser.ConfigParser(); o@['a'] = {'g': '1'}",
         "o@.getfloat('a', 'g')",
         "o@['a']['g'] = str(v)",
     ),
-    "argparse": ("o@ = argparse.Namespace(g=1.0)", "o@.g", "o@.g = v"),
+    "argparse": ("o@ = argparse.Namespace(g=1.0)", "o@.g"),
     "context variable": ("o@ = contextvars.ContextVar('g', default=1.0)", "o@.get()", "o@.set(v)"),
-    "thread-local": ("o@ = threading.local(); o@.g = 1.0", "o@.g", "o@.g = v"),
+    "thread-local": ("o@ = threading.local(); o@.g = 1.0", "o@.g"),
     "file": ("o@ = io.StringIO('1.0')", "float(o@.getvalue())", "o@.seek(0); o@.truncate(); o@.write(str(v))"),
     "array": ("o@ = np.ones(3)", "float(o@[1])", "o@[1] = v"),
     "array as a tensor": ("o@ = np.ones(1, 'f')", "hy.tensor(o@)", "o@[0] = v"),
@@ -112,7 +113,7 @@ SETTINGS = {
     "deque": ("o@ = collections.deque([1.0], 1)", "o@[0]", "o@.append(v)"),
     "order": ("o@ = collections.OrderedDict(a=1.0, b=2.0)", "list(o@.values())[0]", "o@.move_to_end('ab'[v < 1.4])"),
     "defaultdict": ("o@ = collections.defaultdict(lambda: 1.0)", "o@.default_factory()", "o@.default_factory = lambda: v"),
-    "UserDict": ("o@ = collections.UserDict(k=1.0)", "o@['k']", "o@['k'] = v"),
+    "UserDict": ("o@ = collections.UserDict(k=1.0)", "o@['k']"),
     "UserList to hybrid": ("o@ = collections.UserList([1.0])", "hy.tensor(o@).float()", "o@[0] = v"),
     "ChainMap": ("d@ = {'k': 1.0}; o@ = collections.ChainMap({}, d@)", "o@['k']", "d@['k'] = v"),
     "view": ("d@ = {'k': 1.0}; o@ = d@.values()", "sum(o@)", "d@['k'] = v"),
@@ -125,6 +126,8 @@ SETTINGS = {
     "tensor item": ("t@ = hy.ones(1)", "t@.item()", "t@.fill_(v)"),
     "tensor index": ("t@ = hy.arange(9.0) / 4; o@ = [4]", "t@[o@[0]]", "o@[0] = int(4 * v)"),
     "gradient": ("t@ = hy.ones(1, requires_grad=True); t@.grad = hy.ones(1)", "t@.grad", "t@.grad = hy.full((1,), v)"),
+    "complex": ("z@ = hy.complex(hy.ones(1), hy.zeros(1))", "hy.view_as_real(hy.fft.fft(z@)).sum()", "z@.real.fill_(v)"),
+    "sparse": ("o@ = [hy.eye(1).to_sparse()]", "hy.sparse.mm(o@[0], hy.ones(1, 1))", "o@[0] = (hy.eye(1) * v).to_sparse()"),
     "layer": ("o@ = nn.LeakyReLU(1.0)", "-o@(-hy.ones(1))", "o@.negative_slope = v"),
     "mode": ("o@ = nn.Module()", "(1.0 if o@.training else 2.0)", "o@.train(v < 1.4)"),
     "hook": ("o@ = nn.Identity()", "o@(hy.ones(1))", "o@.register_forward_hook(lambda *_: hy.full((1,), v))"),
@@ -140,11 +143,11 @@ SETTINGS = {
     ),
     "decorated": ("G@ = 1.0\nf@ = hy.no_grad()(lambda: G@)", "f@()", "globals()['G@'] = v"),
     "inner step": ("G@ = 1.0\nf@ = wrap(lambda: hy.ones(1) * G@)", "f@()", "globals()['G@'] = v"),
-    "partial's attribute": ("f@ = functools.partial(max); f@.g = 1.0", "f@.g", "f@.g = v"),
-    "decorated function's attribute": ("f@ = hy.no_grad()(lambda: 1); f@.g = 1.0", "f@.g", "f@.g = v"),
-    "OrderedDict's attribute": ("o@ = collections.OrderedDict(); o@.g = 1.0", "o@.g", "o@.g = v"),
-    "generator's attribute": ("o@ = hy.Generator(); o@.g = 1.0", "o@.g", "o@.g = v"),
-    "number's attribute": ("class C@(np.float64): pass\no@ = C@(1); o@.g = 1.0", "o@.g", "o@.g = v"),
+    "partial's attribute": ("f@ = functools.partial(max); f@.g = 1.0", "f@.g"),
+    "decorated function's attribute": ("f@ = hy.no_grad()(lambda: 1); f@.g = 1.0", "f@.g"),
+    "OrderedDict's attribute": ("o@ = collections.OrderedDict(); o@.g = 1.0", "o@.g"),
+    "generator's attribute": ("o@ = hy.Generator(); o@.g = 1.0", "o@.g"),
+    "number's attribute": ("class C@(np.float64): pass\no@ = C@(1); o@.g = 1.0", "o@.g"),
     "missing attribute": ("def h@(): pass\ndef f@():\n try: return h@.g\n except AttributeError: return 1.0", "f@()", "h@.g = v"),
     "name": ("class C@: pass", "len(C@.__name__) / 2", "C@.__name__ = 'x' * int(4 * v)"),
     "module's text": ("class C@(nn.Module):\n def __init__(s, hid=0): s.hid = hid\no@ = C@(1.0)", "len(str(o@)) / 9", "o@.hid = v / 3"),
@@ -166,8 +169,8 @@ SETTINGS = {
         "extra['b@'].f()",
         "extra['b@'].s(v)",
     ),
-    "argument": ("extra['g@'] = 1.0", "extra['g@']", "extra['g@'] = v"),
-    "argument's attribute": ("extra['o@'] = Box(); extra['o@'].g = 1.0", "extra['o@'].g", "extra['o@'].g = v"),
+    "argument": ("extra['g@'] = 1.0", "extra['g@']"),
+    "argument's attribute": ("extra['o@'] = Box(); extra['o@'].g = 1.0", "extra['o@'].g"),
 }  # fmt: skip
 
 # Each effect: its setup, a statement that comes after `backward`, and an expression for what it has left behind.
@@ -257,7 +260,7 @@ def source(settings, effects):
     lines = [PRELUDE, *(row[0] for row in rows), "def step(x, extra):", " optimizer.zero_grad()", " out = model(x)"]
     lines += [" loss = out.tanh().mean()", *(f" loss = (loss * ({row[1]})).sum()" for row in reads), " loss.backward()"]
     lines += [" optimizer.step()", *(f" {row[1]}" for row in acts), " return loss", "def change(number, v):", " pass"]
-    lines += [f" if number == {number}: {row[2]}" for number, row in enumerate(reads)]
+    lines += [f" if number == {number}: {row[2] if row[2:] else row[1] + ' = v'}" for number, row in enumerate(reads)]
     return "\n".join([*lines, f"def left(): return [{', '.join(row[2] for row in acts)}]"])
 
 

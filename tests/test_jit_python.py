@@ -30,6 +30,11 @@ def test_a_setting_is_never_stale(setting):
     assert len(step.programs) <= 3
 
 
+@pytest.mark.parametrize("setting", ["complex", "sparse"])
+def test_complex_and_sparse_tensors_skip_the_python(setting):
+    assert random_steps.check([setting], [], {}).traces == CHECKED_CALLS
+
+
 @pytest.mark.parametrize("effect", random_steps.EFFECTS)
 def test_an_effect_happens_at_every_call(effect):
     step = random_steps.check([], [effect], {})

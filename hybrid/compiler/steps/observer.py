@@ -12,17 +12,22 @@ from typing import Any, NamedTuple
 
 from hybrid.compiler.authors import Author, author_of
 
-# Code of ours that computes from its arguments alone, or tells the trace what else it reads and does.
+# Code of ours that computes from its arguments alone, or tells the trace what else it reads and does. Any other keeps
+# a step on the slow path. It is a list because no rule shows this: `amp` and `settings` keep state and report none.
 _TRUSTED = re.compile(
-    r"hybrid(\.(core|ops|tensors|numpy_protocols|nn|ir|autograd|distributions|linalg|cuda|runtime|codegen"
-    r"|compiler\.(steps|authors)|optim\.(?!lr_)\w+|cluster\.mpi)(\..+)?)?"
+    r"hybrid(\.(core|ops|tensors|numpy_protocols|catalog|nn|ir|autograd|distributions|linalg|fft|sparse|cuda|runtime"
+    r"|codegen|complex_numbers|compiler\.(steps|authors)|optim\.(?!lr_)\w+|cluster\.mpi)(\..+)?)?"
 )
-_READS_USERS_OBJECTS = ("hybrid.nn.", "hybrid.optim.", "hybrid.autograd.function", "hybrid.distributions")
+_READS_USERS_OBJECTS = (
+    "hybrid.nn.", "hybrid.optim.", "hybrid.autograd.function", "hybrid.distributions", "hybrid.complex_numbers",
+    "hybrid.fft", "hybrid.sparse",
+)  # fmt: skip
 # Of this code, a step may call only an optimizer's `step` and `zero_grad` directly: the rest reports nothing.
 _INDIRECT = ("hybrid.optim.", "hybrid.runtime.", "hybrid.codegen.")
 _ORDINARY_DUNDERS = ("init", "new", "call", "class", "name", "len", "iter", "getitem", "setitem", "enter", "exit")
 # These take the names of attributes as data, or lead to a frame's variables.
 _BACK_DOORS = frozenset({"format", "format_map", "gi_frame", "cr_frame", "ag_frame", "mro"})
+_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 class NotUnderstood(Exception):
@@ -47,6 +52,22 @@ class Mentions(NamedTuple):
     ours: set[str]  # attributes that hybrid's base classes use
 
 
+class _Module(NamedTuple):
+    """How the code of one module is treated."""
+
+    author: Author
+    trusted: bool
+    reads_users_objects: bool
+    indirect: bool
+    namespace: object  # kept, so that no other takes its id
+
+
+def _module_of(namespace: dict[str, Any]) -> _Module:
+    name = str(namespace.get("__name__"))
+    trusted, reads = bool(_TRUSTED.fullmatch(name)), name.startswith(_READS_USERS_OBJECTS)
+    return _Module(author_of(namespace), trusted, reads, name.startswith(_INDIRECT), namespace)
+
+
 class Observer:
     """Notes the code that runs, by `sys.settrace`. Code in `known` counts as run, and `on_news` hears of any other."""
 
@@ -59,7 +80,7 @@ class Observer:
             self.unseen, self.ours = dict(known.unseen), dict(known.ours)
         self.news, self.objection = False, ""
         self._on_news = on_news
-        self._authors: dict[int, tuple[Author, bool, bool, bool, object]] = {}
+        self._modules: dict[int, _Module] = {}  # by the id of their globals
         self._tracer: Any = None
         self._importing = False
 
@@ -80,21 +101,18 @@ class Observer:
         if self._importing:
             return None
         namespace, code = frame.f_globals, frame.f_code
-        if id(namespace) not in self._authors:
-            name = str(namespace.get("__name__"))
-            trusted, reads = bool(_TRUSTED.fullmatch(name)), name.startswith(_READS_USERS_OBJECTS)
-            self._authors[id(namespace)] = author_of(namespace), trusted, reads, name.startswith(_INDIRECT), namespace
-        author, trusted, reads, indirect, _ = self._authors[id(namespace)]
+        if (module := self._modules.get(id(namespace))) is None:
+            module = self._modules[id(namespace)] = _module_of(namespace)
         followed = frame.f_back is not None and frame.f_back.f_trace is not None
-        if trusted and not (indirect and followed and code.co_name not in ("step", "zero_grad")):
-            if reads:
+        if module.trusted and not (module.indirect and followed and code.co_name not in ("step", "zero_grad")):
+            if module.reads_users_objects:
                 self.ours[id(code)] = code, namespace
             return None
-        if author == "hybrid":
+        if module.author == "hybrid":
             self.objection = self.objection or f"it calls {namespace['__name__']}.{code.co_qualname}"
             self._news()
             return None
-        if author == "library" and not followed:
+        if module.author == "library" and not followed:
             self.unseen[id(code)] = code
             self._importing = namespace["__name__"].startswith("importlib")
             return self._while_importing if self._importing else None
@@ -148,9 +166,6 @@ class Observer:
         """The functions that the code which ran can have made."""
         constants = (each for ran in self.ran.values() for each in ran.code.co_consts)
         return {id(each) for each in constants if isinstance(each, CodeType)}
-
-
-_ATTRIBUTE_LOADS = ("LOAD_ATTR", "LOAD_METHOD")
 
 
 @functools.lru_cache(maxsize=1024)
