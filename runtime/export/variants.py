@@ -85,5 +85,5 @@ def _transforming_as(other: Target, schedules: Mapping[Step, Schedule], threads:
     changed: dict[Schedule, Schedule] = {}
     for each in dict.fromkeys(schedules.values()):
         if type(each) is WinogradSchedule and (side := best_side(each.kernel, other, threads)):
-            changed[each] = WinogradSchedule(each.kernel, each.target, side)
+            changed[each] = WinogradSchedule(each.kernel, each.target, side, threads)
     return {step: changed.get(schedule, schedule) for step, schedule in schedules.items()}

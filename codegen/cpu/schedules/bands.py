@@ -16,7 +16,7 @@ from hybrid.codegen.cpu.schedules.contraction import ContractionSchedule, Pass, 
 from hybrid.codegen.cpu.schedules.schedule import SCRATCH_HEADER, Arrangement, Frame, Launch, Schedule, padded
 from hybrid.codegen.cpu.schedules.sliding import SlidingSchedule, window_of
 from hybrid.codegen.cpu.schedules.weights import constant_weights
-from hybrid.codegen.cpu.schedules.winograd import slides_by_one
+from hybrid.codegen.cpu.schedules.winograd_squares import slides_by_one
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import bfloat16, float32

@@ -58,7 +58,7 @@ def schedule_for(kernel: k.Kernel, target: Target, threads: int) -> Schedule:
     if crossed := crossed_weights(kernel, target):
         return SmallGroupsSchedule(kernel, target, crossed)
     if side := best_side(kernel, target, threads):
-        return WinogradSchedule(kernel, target, side)
+        return WinogradSchedule(kernel, target, side, threads)
     if side := live_side(kernel, target):
         return LiveWinogradSchedule(kernel, target, side)
     if loads := coded_loads(kernel):

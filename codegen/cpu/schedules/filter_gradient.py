@@ -18,7 +18,12 @@ from hybrid.codegen.cpu.llvm.points import Point
 from hybrid.codegen.cpu.llvm.scalar_ops import across_lanes
 from hybrid.codegen.cpu.schedules.schedule import CACHE_LINE, Frame, Launch, RoutineSchedule, padded
 from hybrid.codegen.cpu.schedules.tiles import Panels, TileCall, row_tiles
-from hybrid.codegen.cpu.schedules.winograd import LEAST_ENERGY, energy_of, transformed, transforms_for
+from hybrid.codegen.cpu.schedules.winograd_transforms import (
+    LEAST_ENERGY,
+    energy_of,
+    transformed,
+    transforms_for,
+)
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base.dtypes import Array, float32
 from hybrid.ir.base.sizes import Shape, evaluate

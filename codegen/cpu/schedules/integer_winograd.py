@@ -16,7 +16,7 @@ from hybrid.codegen.cpu.schedules.byte_tiles import Prefetcher, Tile
 from hybrid.codegen.cpu.schedules.contraction import shared_evenly
 from hybrid.codegen.cpu.schedules.integer import IntegerSchedule
 from hybrid.codegen.cpu.schedules.schedule import CACHE_LINE, Frame, Launch
-from hybrid.codegen.cpu.schedules.winograd import Squares, slides_by_one
+from hybrid.codegen.cpu.schedules.winograd_squares import Squares, slides_by_one
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base.sizes import evaluate
 from hybrid.ir.kernel.kernels import Contraction, Kernel, extent

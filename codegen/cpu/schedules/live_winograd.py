@@ -17,14 +17,12 @@ from hybrid.codegen.cpu.llvm.scalar_ops import across_lanes
 from hybrid.codegen.cpu.schedules.contraction import shared_evenly
 from hybrid.codegen.cpu.schedules.schedule import CACHE_LINE, Frame, Launch, padded
 from hybrid.codegen.cpu.schedules.tiles import TileCall, row_tiles
-from hybrid.codegen.cpu.schedules.winograd import (
+from hybrid.codegen.cpu.schedules.winograd_squares import SquaresSchedule, assumed_extents, slides_by_one
+from hybrid.codegen.cpu.schedules.winograd_transforms import (
     LEAST_ENERGY,
     SIDES,
-    SquaresSchedule,
-    assumed_extents,
     combined_both_ways,
     energy_of,
-    slides_by_one,
 )
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base import sizes
@@ -110,17 +108,9 @@ class LiveWinogradSchedule(SquaresSchedule):
                             *TileCall(height, *left, right, panels.width, out, self.sums_stride, first, right, 0),
                         )
             for square in f.loop(0, count):
-                self._prefetch(origin, block * size + f.minimum(square + 1, count - 1), panel)
                 least = self._least_energy(f.at(inputs, square * self.inputs_stride, "float"), gains)
                 own = f.at(sums, square * self.sums_stride, "float")
-                self.finish(origin, block * size + square, panel, own, least, tile_function, weights, self.columns)
-
-    def _prefetch(self, origin: Point, square: Value, panel: Int) -> None:
-        """Fetches what a square's epilogue reads and writes."""
-        image, top, left = self.squares.corner(origin, square)
-        height, width = (origin.size(extent(each)) for each in (self.squares.y, self.squares.x))
-        for row in origin.f.loop(0, self.side):
-            self.epilogue.prefetch(origin, (image * height + top + row) * width + left, self.side, panel)
+                self.finish(frame, block * size + square, panel, own, least, weights, self.columns)
 
     def _prefetch_weights(self, weights: Value, channel: Value, position: Value) -> None:
         """Each position fetches one line of one tap, for all of the next channels."""

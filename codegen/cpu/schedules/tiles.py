@@ -7,6 +7,7 @@ operand needs no copy: a convolution lists each tap's pixel there, and padding p
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
+from copy import copy
 from typing import NamedTuple
 
 from hybrid.codegen.cpu.llvm.dot_products import Part, parts_of, signed_dot
@@ -199,6 +200,12 @@ class Panels:
         self.width = self.vectors * self.lanes
         self.rows, self.row_bytes = tile_rows(target, self.vectors), self.width * dtype.itemsize
         self.tiles = [Tiles(target, left, right, vectors) for vectors in sorted(widths)]
+
+    def joined(self, count: int) -> Panels:
+        """The same columns, with so many panels taken as one."""
+        wide = copy(self)
+        wide.width, wide.vectors = self.width * count, min(self.vectors * count, UNROLL)
+        return wide
 
     def tile_for(self, functions: Sequence[Value], columns: Int) -> Value:
         """Of the compiled `tiles`, the narrowest that covers the columns."""
