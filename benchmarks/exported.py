@@ -22,8 +22,9 @@ from pathlib import Path
 import numpy as np
 
 import hybrid as hy
-from benchmarks.inference import TOLERANCE, duration, header, row, started
-from benchmarks.workloads import files, prepare
+from benchmarks.races import TOLERANCE, cpu_engine
+from benchmarks.tables import duration, header, row
+from benchmarks.workloads import FOLDER, files, prepare
 from hybrid.compiler.program import parts_of
 
 WORKLOADS = ["resnet50.b1", "mobilenetv2.b1", "minilm.b1s128", "dinov2.b1", "distilgpt2.b1s64", "mlp.b1", "policy.b1"]
@@ -110,7 +111,7 @@ def calling(options: argparse.Namespace) -> None:
         with (
             running(our_command, folder) as ours,
             running(their_command, folder) as theirs,
-            started("hybrid", options.threads) as python,
+            cpu_engine("hybrid", options.threads) as python,
         ):
             python.load(options.models, workload)
             timers, times = [ours.median, lambda seconds: python.ask(seconds=seconds), theirs.median], [np.inf] * 3
@@ -125,7 +126,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("workloads", nargs="*", default=WORKLOADS)
     parser.add_argument("--headers", type=Path, required=True)
-    parser.add_argument("--models", type=Path, default=os.environ.get("HYBRID_MODELS", "models"))
+    parser.add_argument("--models", type=Path, default=FOLDER)
     parser.add_argument("--exports", type=Path, help="where to keep the libraries, if not with the models")
     parser.add_argument("--only", choices=("building", "starting", "calling"))
     parser.add_argument("--threads", type=int, default=2)

@@ -11,19 +11,16 @@ the CPU, as a share of the largest. Where there are several adapters, VK_ICD_FIL
 from __future__ import annotations
 
 import argparse
-import os
-import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
 from statistics import geometric_mean
 from typing import Any
 
-import numpy as np
-
 import hybrid as hy
-from benchmarks.inference import TOLERANCE, Engine, duration, header, row, started
-from benchmarks.workloads import GROUPS, files, prepare
+from benchmarks.races import TOLERANCE, best_times, cpu_engine, error, running
+from benchmarks.tables import duration, header, row
+from benchmarks.workloads import FOLDER, GROUPS, prepare
 
 WORKLOADS = ["mlp.b256", "minilm.b1s16", "minilm.b1s128", "mobilenetv2.b1"]
 OURS, HALF, PEER = "hybrid:float32", "hybrid:float16", "onnxruntime"
@@ -33,27 +30,20 @@ HALF_TOLERANCE = 5e-2
 def race(workload: str, options: argparse.Namespace) -> dict[str, dict[str, Any]]:
     """For each engine its time, its error, and what it says about itself."""
     prepare(options.models, workload)
-    with started("onnxruntime", hy.cpu.default_threads()) as oracle:
+    with cpu_engine("onnxruntime", hy.cpu.default_threads()) as oracle:
         oracle.load(options.models, workload)
         reference = oracle.output()
-    model, inputs = files(options.models, workload)
     pythons = {OURS: sys.executable, HALF: options.half and sys.executable, PEER: options.peer}
     engines, results = {}, {}
     with ExitStack() as stack:
         for name, python in pythons.items():
             if python:
-                command = [python, "-m", "benchmarks.gpu_engine", name, workload]
-                process = subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True)
-                engine = engines[name] = Engine(stack.enter_context(process))
-                facts = engine.ask(model=model, inputs=inputs)
-                error = np.abs(engine.output() - reference).max() / np.abs(reference).max()
-                if not error < (HALF_TOLERANCE if name == HALF else TOLERANCE):
-                    sys.exit(f"{workload}: {name} differs from ONNX Runtime on the CPU by {error:.0e}")
-                results[name] = {**facts, "error": error, "seconds": float("inf")}
-        for _ in range(options.rounds):
-            for name, engine in engines.items():
-                results[name]["seconds"] = min(results[name]["seconds"], engine.ask(seconds=options.seconds))
-    return results
+                engine = engines[name] = stack.enter_context(running("benchmarks.gpu_engine", name, python=python))
+                results[name] = engine.load(options.models, workload) | {"error": error(engine.output(), reference)}
+                if not results[name]["error"] < (HALF_TOLERANCE if name == HALF else TOLERANCE):
+                    sys.exit(f"{workload}: {name} differs from ONNX Runtime on the CPU by {results[name]['error']:.0e}")
+        times = best_times({name: each.seconds for name, each in engines.items()}, options.rounds, options.seconds)
+    return {name: facts | {"seconds": times[name]} for name, facts in results.items()}
 
 
 def main() -> None:
@@ -61,13 +51,12 @@ def main() -> None:
     parser.add_argument("workloads", nargs="*", default=WORKLOADS)
     parser.add_argument("--peer", help="a Python that has onnxruntime-webgpu; without it, hybrid runs alone")
     parser.add_argument("--half", action="store_true", help='also time precision="float16"')
-    parser.add_argument("--models", type=Path, default=Path(os.environ.get("HYBRID_MODELS", "build/models")))
+    parser.add_argument("--models", type=Path, default=FOLDER)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.3, help="for each engine in each round")
     options = parser.parse_args()
     if unknown := set(options.workloads).difference(*GROUPS.values()):
         parser.error(f"no such workload: {', '.join(unknown)}")
-    os.environ["ORT_DISABLE_TELEMETRY"] = "1"
     adapter = hy.gpu.adapter()
     print(f"hybrid {hy.__version__} on {adapter.name} ({adapter.backend}, {adapter.driver})")
     if not adapter.is_hardware:

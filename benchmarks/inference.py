@@ -11,98 +11,44 @@ must be within 1e-4 of ONNX Runtime's, as a share of the largest. Run nothing el
 from __future__ import annotations
 
 import argparse
-import json
 import os
 import subprocess
 import sys
 import tempfile
-import time
-from collections.abc import Iterator, Sequence
-from contextlib import ExitStack, contextmanager
+from collections.abc import Sequence
+from contextlib import ExitStack
 from pathlib import Path
 from statistics import geometric_mean
-from typing import Any
 from unittest import mock
 
-import numpy as np
-
 import hybrid as hy
+from benchmarks.races import TOLERANCE, best_times, cpu_engine, error
 from benchmarks.startup import PEER, WAYS, starts
-from benchmarks.workloads import GROUPS, files, prepare
-from hybrid.ir.base.text import quantity
+from benchmarks.tables import duration, header, row
+from benchmarks.workloads import FOLDER, GROUPS, files, prepare
 
-TOLERANCE = 1e-4
 TRANSFORMERS = [each for each in GROUPS["models"] if each.startswith(("minilm", "dinov2", "distilgpt2"))]
-_SETTLE_SECONDS = 0.1  # for the last engine's threads to stop spinning
-
-
-class Engine:
-    def __init__(self, process: subprocess.Popen[str]) -> None:
-        self.process = process
-
-    def ask(self, **request: Any) -> Any:
-        print(json.dumps(request, default=str), file=self.process.stdin, flush=True)
-        if not (reply := self.process.stdout.readline()):
-            sys.exit(f"{self.process.args[-2]} failed on {request}")
-        return json.loads(reply)
-
-    def load(self, folder: Path, workload: str) -> None:
-        model, inputs = files(folder, workload)
-        self.ask(model=model, inputs=inputs)
-
-    def output(self) -> np.ndarray:
-        with tempfile.TemporaryDirectory() as folder:
-            self.ask(save=Path(folder, "y.npy"))
-            return np.load(Path(folder, "y.npy"))
-
-
-@contextmanager
-def started(name: str, threads: int, **environment: str) -> Iterator[Engine]:
-    command = [sys.executable, "-m", "benchmarks.engine", name, str(threads)]
-    environment = {**os.environ, "ORT_DISABLE_TELEMETRY": "1", **environment}
-    with subprocess.Popen(
-        command, stdin=subprocess.PIPE, stdout=subprocess.PIPE, text=True, env=environment
-    ) as process:
-        yield Engine(process)
 
 
 def race(names: Sequence[str], workload: str, options: argparse.Namespace) -> tuple[list[float], list[float]]:
     """Each engine's time, and its largest difference from ONNX Runtime in float32 as a share of the largest output."""
     prepare(options.models, workload)
     with ExitStack() as stack:
-        engines = {name: stack.enter_context(started(name, options.threads)) for name in {*names, "onnxruntime"}}
+        engines = {name: stack.enter_context(cpu_engine(name, options.threads)) for name in {*names, "onnxruntime"}}
         for engine in engines.values():
             engine.load(options.models, workload)
         reference = engines["onnxruntime"].output()
-        errors = {name: np.abs(engines[name].output() - reference).max() / np.abs(reference).max() for name in names}
-        if not all(error < TOLERANCE or name.endswith(("bfloat16", "int8")) for name, error in errors.items()):
+        errors = {name: error(engines[name].output(), reference) for name in names}
+        if not all(each < TOLERANCE or name.endswith(("bfloat16", "int8")) for name, each in errors.items()):
             sys.exit(f"{workload}: outputs differ from ONNX Runtime's: {errors}")
-        times = dict.fromkeys(names, float("inf"))
-        for _ in range(options.rounds):
-            for name in names:
-                time.sleep(_SETTLE_SECONDS)
-                times[name] = min(times[name], engines[name].ask(seconds=options.seconds))
+        times = best_times({name: engines[name].seconds for name in names}, options.rounds, options.seconds)
     return list(times.values()), list(errors.values())
 
 
 def limit(workload: str, options: argparse.Namespace) -> float:
-    with started("hybrid", options.threads) as engine:
+    with cpu_engine("hybrid", options.threads) as engine:
         engine.load(options.models, workload)
         return engine.ask(limit=True)
-
-
-def duration(seconds: float) -> str:
-    return quantity(seconds, "s").replace("us", "µs")
-
-
-def row(*cells: object) -> None:
-    print(f"| {' | '.join(map(str, cells))} |", flush=True)
-
-
-def header(*titles: str) -> None:
-    print()
-    row(*titles)
-    print("|---" * len(titles) + "|")
 
 
 def compare(workloads: Sequence[str], options: argparse.Namespace) -> None:
@@ -168,7 +114,7 @@ def startup(options: argparse.Namespace) -> None:
     for workload in (x for x in GROUPS["models"] if x.endswith(("b1", "b1s128", "b1s64")) and options.only in x):
         cold, best = starts(workload, options)
         peer = best.pop(PEER)
-        if not all(np.abs(x.result - peer.result).max() < TOLERANCE * np.abs(peer.result).max() for x in best.values()):
+        if not all(error(x.result, peer.result) < TOLERANCE for x in best.values()):
             sys.exit(f"{workload}: an output differs from ONNX Runtime's")
         shares = (f"{each.seconds / peer.seconds:.2f}x" for each in best.values())
         megabytes = (f"{each.peak_bytes / 1e6:.0f} MB" for each in (cold, peer))
@@ -200,7 +146,7 @@ def main() -> None:
     parser.add_argument(
         "--only", default="", help="in bfloat16, int8, avx2 and startup: the workloads whose names hold this"
     )
-    parser.add_argument("--models", type=Path, default=Path(os.environ.get("HYBRID_MODELS", "build/models")))
+    parser.add_argument("--models", type=Path, default=FOLDER)
     parser.add_argument("--threads", type=int, default=hy.cpu.default_threads())
     parser.add_argument("--chart", type=Path, help="an image file for the models' results")
     parser.add_argument("--rounds", type=int, default=5)

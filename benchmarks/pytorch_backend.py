@@ -9,14 +9,16 @@ python -m benchmarks.pytorch_backend [MODEL ...]
 from __future__ import annotations
 
 import sys
-import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
 
 from benchmarks.engine import median_seconds
 from benchmarks.pytorch_models import module
+from benchmarks.races import best_times
+from benchmarks.tables import header, row
 from hybrid.pytorch.backend import backend
 
 INPUTS: dict[str, Callable[[int], torch.Tensor]] = {
@@ -31,10 +33,8 @@ def cells(routes: list[Callable[..., Any]], x: torch.Tensor) -> list[str]:
     expected, *results = (route(x) for route in routes)
     for result in results:
         torch.testing.assert_close(result, expected, rtol=0, atol=1e-2 * float(expected.abs().max()))
-    best = [float("inf")] * len(routes)
-    for number, route in [*enumerate(routes)] * ROUNDS:
-        time.sleep(0.1)  # for the last route's threads to stop spinning
-        best[number] = min(best[number], median_seconds(route, (x,), 0.3))
+    timers = {str(number): partial(median_seconds, route, (x,)) for number, route in enumerate(routes)}
+    best = list(best_times(timers, ROUNDS, 0.3).values())
     return [f"{1e3 * best[0]:.1f} ms", *(f"{1e3 * each:.1f} ms, {best[0] / each:.2f}×" for each in best[1:])]  # noqa: RUF001
 
 
@@ -45,7 +45,7 @@ def gradient_of(model: Any) -> Callable[[torch.Tensor], Any]:
 
 def main() -> None:
     torch.set_num_threads(2)
-    print("| Model | Inference: eager | Default | Frozen | Gradients: eager | Backend |\n" + "|---" * 6 + "|")
+    header("Model", "Inference: eager", "Default", "Frozen", "Gradients: eager", "Backend")
     for name in sys.argv[1:] or INPUTS:
         torch.compiler.reset()
         model = module(name)
@@ -54,11 +54,8 @@ def main() -> None:
             for freezing in (None, True)
         )
         with torch.no_grad():
-            row = cells([model, plain, frozen], INPUTS[name](1))
-        print(f"| {name} |", " | ".join(row), end=" | ", flush=True)
-        print(
-            " | ".join(cells([gradient_of(model), gradient_of(plain)], INPUTS[name](TRAINING_BATCH))), "|", flush=True
-        )
+            inference = cells([model, plain, frozen], INPUTS[name](1))
+        row(name, *inference, *cells([gradient_of(model), gradient_of(plain)], INPUTS[name](TRAINING_BATCH)))
 
 
 if __name__ == "__main__":

@@ -12,8 +12,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
-import subprocess
 import sys
 import tempfile
 import time
@@ -26,8 +24,9 @@ from typing import Any
 import numpy as np
 
 from benchmarks.engine import median_seconds
-from benchmarks.inference import TOLERANCE, Engine
-from benchmarks.workloads import files, prepare
+from benchmarks.races import TOLERANCE, Engine, best_times, error, running
+from benchmarks.tables import header, row
+from benchmarks.workloads import FOLDER, files, prepare
 
 WORKLOADS = {"resnet50": "b1", "mobilenetv2": "b1", "minilm": "b1s128", "dinov2": "b1", "distilgpt2": "b1s64"}
 ROUTES = ("direct", "onnx", "inductor")
@@ -107,10 +106,8 @@ def serve(route: str, folder: Path, threads: int) -> None:
 def started(route: str, options: argparse.Namespace, stack: ExitStack) -> Engine:
     cache = stack.enter_context(tempfile.TemporaryDirectory())
     settings = {"HYBRID_CACHE_DIR": cache, "TORCHINDUCTOR_CACHE_DIR": cache, "TORCHINDUCTOR_FREEZING": "1"}
-    command = [sys.executable, "-m", "benchmarks.pytorch_models", f"--models={options.models}"]
-    command += ["--serve", route, f"--threads={options.threads}"]
-    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
-    return Engine(stack.enter_context(subprocess.Popen(command, text=True, env=os.environ | settings, **pipes)))
+    arguments = f"--serve={route}", f"--models={options.models}", f"--threads={options.threads}"
+    return stack.enter_context(running("benchmarks.pytorch_models", *arguments, **settings))
 
 
 def measure(name: str, engines: dict[str, Engine], options: argparse.Namespace) -> list[float]:
@@ -119,28 +116,25 @@ def measure(name: str, engines: dict[str, Engine], options: argparse.Namespace) 
     compiling = {route: engine.ask(model=name) for route, engine in engines.items()}
     expected = engines["onnx"].output()
     for route, engine in engines.items():
-        if not (error := np.abs(engine.output() - expected).max() / np.abs(expected).max()) <= TOLERANCE:
-            sys.exit(f"{name}: {route} differs from the ONNX route by {error:.1e} of the largest output")
+        if not (difference := error(engine.output(), expected)) <= TOLERANCE:
+            sys.exit(f"{name}: {route} differs from the ONNX route by {difference:.1e} of the largest output")
     if options.kernels:
         direct, onnx = (Counter(engine.ask(kernels=True)) for engine in engines.values())
         print(f"{name}: {direct.total()} kernels directly, {onnx.total()} through ONNX")
         print(f"  only directly: {dict(direct - onnx)}\n  only through ONNX: {dict(onnx - direct)}", flush=True)
         return []
-    best = dict.fromkeys(engines, float("inf"))
-    for route in ROUTES * options.rounds:
-        time.sleep(0.1)  # for the last route's threads to stop spinning
-        best[route] = min(best[route], engines[route].ask(seconds=0.4))
+    best = best_times({route: engine.seconds for route, engine in engines.items()}, options.rounds, 0.4)
     ratios = [best["direct"] / best["onnx"], best["inductor"] / best["direct"]]
     ratios.append(compiling["inductor"] / compiling["direct"])
     cells = [f"{1e3 * best[route]:.2f} ms, {compiling[route]:.1f} s" for route in ROUTES]
-    print(f"| {name}.{WORKLOADS[name]} |", " | ".join([*cells, *(f"{x:.2f}" for x in ratios)]), "|", flush=True)
+    row(f"{name} {WORKLOADS[name]}", *cells, *(f"{x:.2f}" for x in ratios))
     return ratios
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("names", nargs="*", metavar="MODEL", help=", ".join(WORKLOADS))
-    parser.add_argument("--models", type=Path, default=os.environ.get("HYBRID_MODELS", "models"))
+    parser.add_argument("--models", type=Path, default=FOLDER)
     parser.add_argument("--threads", type=int, default=2)
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--kernels", action="store_true")
@@ -149,14 +143,13 @@ def main() -> None:
     if options.serve:
         return serve(options.serve, options.models, options.threads)
     if not options.kernels:
-        print("Each route's time for a call, and for compiling.\n")
-        print("| Model | Direct | Through ONNX | Inductor | Direct / ONNX | Inductor / direct | The same, compiling |")
-        print("|---" * 7 + "|")
+        print("Each route's time for a call, and for compiling.")
+        header("Model", "Direct", "Through ONNX", "Inductor", "Direct / ONNX", "Inductor / direct", "Compiling")
     with ExitStack() as stack:
         engines = {route: started(route, options, stack) for route in ROUTES[: 2 if options.kernels else 3]}
         rows = [measure(name, engines, options) for name in options.names or WORKLOADS]
     if not options.kernels:
-        print("| Geometric mean | | | |", " | ".join(f"{geometric_mean(x):.2f}" for x in zip(*rows, strict=True)), "|")
+        row("Geometric mean", "", "", "", *(f"{geometric_mean(x):.2f}" for x in zip(*rows, strict=True)))
 
 
 if __name__ == "__main__":

@@ -20,6 +20,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from benchmarks import script_data
+from benchmarks.tables import header, row
 
 COMPARED_LOSSES = 3
 
@@ -129,7 +130,7 @@ def main() -> None:
         parser.add_argument(f"--{repository}", type=Path, metavar="FOLDER")
     parser.add_argument("--compare", action="store_true")
     options = parser.parse_args()
-    print("| Script | Result | Backward passes | Losses differ by |\n|---|---|---|---|")
+    header("Script", "Result", "Backward passes", "Losses differ by")
     with tempfile.TemporaryDirectory() as scratch:
         for script in SCRIPTS:
             clone = getattr(options, script.repository)
@@ -146,7 +147,7 @@ def main() -> None:
                 pairs = list(zip(ours, theirs, strict=False))[:COMPARED_LOSSES]
                 errors = [abs(a - b) / max(abs(b), 1e-6) for a, b in pairs]
                 difference = f"{max(errors):.0e}" if errors else f"PyTorch {ending}" if ours else ""
-            print(f"| {script.name} | {result} | {len(ours)} | {difference} |", flush=True)
+            row(script.name, result, len(ours), difference)
 
 
 if __name__ == "__main__":

@@ -24,10 +24,11 @@ import onnxruntime as ort
 
 import hybrid as hy
 from benchmarks import load
-from benchmarks.inference import TOLERANCE, duration, header, row
 from benchmarks.plain_server import MODES
+from benchmarks.races import TOLERANCE
 from benchmarks.soak import soak
-from benchmarks.workloads import files, prepare
+from benchmarks.tables import duration, header, row
+from benchmarks.workloads import FOLDER, files, prepare
 
 _CLIENTS, _SENTENCES, _SOAK_REQUESTS = 32, 64, 100_000
 
@@ -108,7 +109,7 @@ def main() -> None:
     sections = {"throughput": throughput, "soak": mixed}
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", nargs="*", default=list(sections))
-    parser.add_argument("--models", type=Path, default=Path(os.environ.get("HYBRID_MODELS", "build/models")))
+    parser.add_argument("--models", type=Path, default=FOLDER)
     parser.add_argument("--threads", type=int, default=hy.cpu.default_threads())
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=1.5, help="for each server in each round")

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import argparse
-import os
 import random
 import statistics
 import time
@@ -15,8 +14,8 @@ from typing import Any
 import numpy as np
 
 import hybrid as hy
-from benchmarks.inference import duration, header, row
-from benchmarks.workloads import files, prepare
+from benchmarks.tables import duration, header, row
+from benchmarks.workloads import FOLDER, files, prepare
 
 _REPEATS = 3
 
@@ -110,7 +109,7 @@ def main() -> None:
     sections = {each.__name__: each for each in (new_shapes, cache, memory)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("what", nargs="*", default=list(sections), help=", ".join(sections))
-    parser.add_argument("--models", type=Path, default=Path(os.environ.get("HYBRID_MODELS", "build/models")))
+    parser.add_argument("--models", type=Path, default=FOLDER)
     parser.add_argument("--threads", type=int, default=hy.cpu.default_threads())
     parser.add_argument("--rounds", type=int, default=5)
     options = parser.parse_intermixed_args()

@@ -2,7 +2,7 @@
 
     benchmarks/build_llama_cpp llama && export PATH=$PWD/llama/bin:$PATH
     python benchmarks/export_gguf.py files
-    python benchmarks/text.py files/*.Q*.gguf
+    python -m benchmarks.text files/*.Q*.gguf
 
 Each engine runs in a process of its own, in interleaved rounds, and keeps its best. llama.cpp gets the better of its
 two attention kernels. Its start is measured with its defaults, and at its quickest: a small context, no warm-up.
@@ -17,6 +17,8 @@ import sys
 import tempfile
 import time
 from pathlib import Path
+
+from benchmarks.tables import header, row
 
 CASES = {"prompt": (0, 512, 0), "decoding": (0, 0, 64), "after 2,048": (2048, 0, 32)}  # past, prompt and new tokens
 PROMPT = "Once upon a time"
@@ -85,12 +87,12 @@ def compare_starts(path, options):
         rounds = [[start_of(each, environment) for each in commands] for _ in range(options.rounds + 2)]
     seconds, memory = zip(*map(min, zip(*rounds, strict=True)), strict=True)
     cells = " / ".join(f"{x:.2f}" for x in seconds), f"{cold:.1f}", " / ".join(f"{x:.0f}" for x in memory)
-    print(f"| {path.stem} | {' | '.join(cells)} |", flush=True)
+    row(path.stem, *cells)
 
 
 def compare_rates(path, options):
     ours, theirs = dict.fromkeys(CASES, 0.0), {(case, attention): 0.0 for case in CASES for attention in (0, 1)}
-    command = [sys.executable, __file__, path, "--alone", "--threads", str(options.threads)]
+    command = [sys.executable, "-m", "benchmarks.text", path, "--alone", "--threads", str(options.threads)]
     for number in range(options.rounds):
         rates = json.loads(subprocess.check_output(command + (["--isa", options.isa] if options.isa else [])))
         ours = {case: max(ours[case], rates[case]) for case in CASES}
@@ -100,9 +102,7 @@ def compare_rates(path, options):
                 theirs[case, attention] = max(theirs[case, attention], rate)
     best = {case: max(theirs[case, 0], theirs[case, 1]) for case in CASES}
     cells = [f"{ours[case]:.1f} / {best[case]:.1f} = {ours[case] / best[case]:.2f}" for case in CASES]
-    print(
-        f"| {path.stem} | {' | '.join(cells)} | {path.stat().st_size * ours['decoding'] / 1e9:.1f} GB/s |", flush=True
-    )
+    row(path.stem, *cells, f"{path.stat().st_size * ours['decoding'] / 1e9:.1f} GB/s")
     return [ours[case] / best[case] for case in CASES]
 
 
@@ -118,14 +118,14 @@ def main():
     if options.alone:
         print(json.dumps(our_rates(options.files[0], options.threads, options.isa)))
     elif options.starts:
-        print("| File | Seconds: ours / llama.cpp / at its quickest | Empty cache | Peak MB |")
+        header("File", "Seconds: ours / llama.cpp / at its quickest", "Empty cache", "Peak MB")
         for path in options.files:
             compare_starts(path, options)
     else:
-        print(f"| File | {' | '.join(CASES)} | Weights read |")
+        header("File", *CASES, "Weights read")
         ratios = [compare_rates(path, options) for path in options.files]
         means = (f"{statistics.geometric_mean(column):.2f}" for column in zip(*ratios, strict=True))
-        print(f"| Geometric mean | {' | '.join(means)} | |")
+        row("Geometric mean", *means, "")
 
 
 if __name__ == "__main__":

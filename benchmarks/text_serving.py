@@ -15,6 +15,7 @@ import orjson
 import uvloop
 
 from benchmarks import load
+from benchmarks.tables import header, row
 
 TOPICS = ("the sea", "a clock", "two cities", "the first bicycle", "a garden", "winter", "an old map", "bread")
 
@@ -60,9 +61,9 @@ def main() -> None:
         uvloop.run(rate(port, 8, 4, prompts))
         for _, clients in itertools.product(range(options.rounds), best):
             best[clients] = max(best[clients], uvloop.run(rate(port, clients, options.tokens, prompts)))
-    print("| Clients | Tokens/s in all | Against one client |\n|---|---|---|")
+    header("Clients", "Tokens/s in all", "Against one client")
     for clients, each in best.items():
-        print(f"| {clients} | {each:.1f} | {each / best[1]:.2f} |")
+        row(clients, f"{each:.1f}", f"{each / best[1]:.2f}")
 
 
 if __name__ == "__main__":

@@ -11,10 +11,8 @@ from __future__ import annotations
 
 import argparse
 import json
-import os
 import re
 import statistics
-import subprocess
 import sys
 import tempfile
 import time
@@ -25,6 +23,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from benchmarks.races import best_times, running
+from benchmarks.tables import header, row
 from benchmarks.training_models import REAL_MODELS, WORKLOADS, build, make_step
 from benchmarks.training_small_work import SMALL_WORK
 
@@ -32,7 +32,6 @@ OURS = ("eager", "jit")
 PEERS = ("torch", "torch fused Adam", "torch.compile model", "torch.compile step")
 TABLES = {"steps": WORKLOADS, "real": REAL_MODELS, "small": tuple(SMALL_WORK)}
 CHECKED_STEPS, TOLERANCE = 5, 1e-3
-_SETTLE_SECONDS = 0.1  # for the last engine's threads to stop spinning
 _REAL_MODELS_RATE = 1e-5  # Adam's first steps follow a gradient's sign, so a deep model soon magnifies rounding
 
 
@@ -76,25 +75,20 @@ def _peak_bytes() -> int:
 
 
 def serve(engine: str, workload: str, weights: str, threads: str) -> None:
-    """Reports the first steps, and then a median for each time budget on standard input."""
+    """Answers the first request with the first steps, and each later one with a median."""
     step = prepared(engine, workload, weights, int(threads))
     Path("/proc/self/clear_refs").write_text("5")  # the peak starts again from what is resident now
     before, firsts = _peak_bytes(), []
     for _ in range(CHECKED_STEPS):
         seconds, result = timed(step)
         firsts.append((seconds, float(np.linalg.norm(result.detach().numpy()))))
+    input()
     print(json.dumps([firsts, _peak_bytes() - before]), flush=True)
-    for budget in sys.stdin:
-        samples, deadline = [], time.perf_counter() + float(budget)
+    for line in sys.stdin:
+        samples, deadline = [], time.perf_counter() + json.loads(line)["seconds"]
         while time.perf_counter() < deadline:
             samples.append(timed(step)[0])
         print(statistics.median(samples), flush=True)
-
-
-def reply(process: subprocess.Popen[str]) -> Any:
-    if not (line := process.stdout.readline()):
-        sys.exit(f"{process.args[-4]} failed on {process.args[-3]}")
-    return json.loads(line)
 
 
 def race(workload: str, engines: Sequence[str], options: argparse.Namespace) -> dict[str, Result]:
@@ -107,49 +101,28 @@ def race(workload: str, engines: Sequence[str], options: argparse.Namespace) -> 
             np.savez(folder / "weights", **{k: v.numpy() for k, v in build(workload, torch)[0].state_dict().items()})
         processes, starts, grown = {}, {}, {}
         for engine in engines:
-            arguments = ["--serve", engine, workload, str(folder / "weights.npz"), str(options.threads)]
+            arguments = "--serve", engine, workload, folder / "weights.npz", options.threads
             settings = {"HYBRID_CACHE_DIR": str(folder / engine), "OMP_NUM_THREADS": str(options.threads)}
-            processes[engine] = stack.enter_context(
-                subprocess.Popen(
-                    [sys.executable, "-m", "benchmarks.training", *arguments],
-                    stdin=subprocess.PIPE,
-                    stdout=subprocess.PIPE,
-                    text=True,
-                    env=os.environ | settings,
-                )
-            )
-            firsts, grown[engine] = reply(processes[engine])
+            processes[engine] = stack.enter_context(running("benchmarks.training", *arguments, **settings))
+            firsts, grown[engine] = processes[engine].ask()
             starts[engine] = np.array(firsts)
         expected = starts["torch"][:, 1]
         errors = {name: (abs(each[:, 1] - expected) / (expected + 1e-30)).max() for name, each in starts.items()}
         if not all(error < TOLERANCE for error in errors.values()):
             sys.exit(f"{workload}: losses differ from PyTorch's: {errors}")
-        times = dict.fromkeys(processes, float("inf"))
-        for _ in range(options.rounds):
-            for engine, process in processes.items():
-                time.sleep(_SETTLE_SECONDS)
-                print(options.seconds, file=process.stdin, flush=True)
-                times[engine] = min(times[engine], reply(process))
+        times = best_times({name: each.seconds for name, each in processes.items()}, options.rounds, options.seconds)
     return {engine: Result(times[engine], starts[engine][0, 0], grown[engine], errors[engine]) for engine in engines}
-
-
-def _print_row(*cells: str) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
-def _print_titles(*titles: str) -> None:
-    print(f"\n| {' | '.join(titles)} |\n{'|---' * len(titles)}|")
 
 
 def print_steps(workloads: Sequence[str], options: argparse.Namespace) -> None:
     comparisons = "eager vs torch", "jit vs the fastest", "First jit step", "Memory growth, eager / torch", "Error"
-    _print_titles("Step, in ms", *OURS, *options.peers, *comparisons)
+    header("Step, in ms", *OURS, *options.peers, *comparisons)
     leads = []
     for workload in workloads:
         results = race(workload, (*OURS, *options.peers), options)
         eager, jit, torch = results["eager"], results["jit"], results["torch"]
         leads.append(min(results[peer].seconds for peer in options.peers) / jit.seconds)
-        _print_row(
+        row(
             workload,
             *(f"{each.seconds * 1e3:.4g}" for each in results.values()),
             f"{torch.seconds / eager.seconds:.2f}x",
@@ -162,11 +135,11 @@ def print_steps(workloads: Sequence[str], options: argparse.Namespace) -> None:
 
 
 def print_small_work(workloads: Sequence[str], options: argparse.Namespace) -> None:
-    _print_titles("Small work, in us", "eager", "torch", "eager vs torch", "Error")
+    header("Small work, in us", "eager", "torch", "eager vs torch", "Error")
     for workload in workloads:
         eager, torch = race(workload, ("eager", "torch"), options).values()
         times = (f"{each.seconds * 1e6:.0f}" for each in (eager, torch))
-        _print_row(workload, *times, f"{torch.seconds / eager.seconds:.2f}x", f"{eager.error:.0e}")
+        row(workload, *times, f"{torch.seconds / eager.seconds:.2f}x", f"{eager.error:.0e}")
 
 
 def main() -> None:
@@ -183,7 +156,7 @@ def main() -> None:
         parser.error(f"no such workload: {', '.join(unknown)}")
     print(f"hybrid {hy.__version__}, {hy.cpu.default_isa()}, {options.threads} threads")
     for table, rows in TABLES.items():
-        if chosen := [row for row in rows if {row, table} & set(options.workloads)]:
+        if chosen := [name for name in rows if {name, table} & set(options.workloads)]:
             (print_small_work if table == "small" else print_steps)(chosen, options)
 
 

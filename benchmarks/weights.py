@@ -11,7 +11,6 @@ import argparse
 import ctypes
 import gc
 import json
-import os
 import subprocess
 import sys
 import tempfile
@@ -21,7 +20,8 @@ from typing import Any
 import numpy as np
 
 from benchmarks.engine import median_seconds
-from benchmarks.workloads import files, prepare
+from benchmarks.tables import header, row
+from benchmarks.workloads import FOLDER, files, prepare
 
 PEAK = ["resnet50.b1", "mobilenetv2.b1", "minilm.b1s128", "dinov2.b1", "distilgpt2.b1s64"]
 FORMS = ["float16", "int8", "int8-dynamic", "int4"]
@@ -126,10 +126,6 @@ def _measured(*arguments: object) -> dict[str, float]:
     return json.loads(subprocess.check_output([sys.executable, "-c", script, *map(str, arguments)]))
 
 
-def _row(*cells: str) -> None:
-    print(f"| {' | '.join(cells)} |", flush=True)
-
-
 def narrow(options: argparse.Namespace) -> None:
     prepare(options.models, options.workload)
     source, inputs = files(options.models, options.workload)
@@ -138,30 +134,28 @@ def narrow(options: argparse.Namespace) -> None:
         ('precision="int8"', source, "int8", int8_size(source)),
     ]
     cases += [(form, path := narrowed(source, form), "float32", path.stat().st_size) for form in FORMS]
-    _row("Weights", "Packed", "In memory", "`.hyb`", "Loaded from it", "A call")
-    _row(*["---"] * 6)
+    header("Weights", "Packed", "In memory", "`.hyb`", "Loaded from it", "A call")
     for name, path, precision, packed in cases:
         with tempfile.TemporaryDirectory() as folder:
             first = _measured("hybrid", path, inputs, precision, saved := Path(folder, "model.hyb"))
             sizes = first["held"], saved.stat().st_size, _measured("hybrid", saved, inputs)["held"]
         ratios = (f"{size / 1e6:.0f} MB, {size / packed:.2f}×" for size in sizes)  # noqa: RUF001
-        _row(name, f"{packed / 1e6:.0f} MB", *ratios, f"{first['seconds'] * 1e3:.3g} ms")
+        row(name, f"{packed / 1e6:.0f} MB", *ratios, f"{first['seconds'] * 1e3:.3g} ms")
 
 
 def peak(options: argparse.Namespace) -> None:
     """From the start of the process to the first result."""
-    _row("Workload", "Peak memory", "ONNX Runtime's", "Difference")
-    _row(*["---"] * 4)
+    header("Workload", "Peak memory", "ONNX Runtime's", "Difference")
     for workload in PEAK:
         prepare(options.models, workload)
         ours, theirs = (_measured(x, *files(options.models, workload))["peak"] / 1e6 for x in ("hybrid", "onnxruntime"))
-        _row(workload.replace(".", " "), f"{ours:.0f} MB", f"{theirs:.0f} MB", f"{ours - theirs:+.0f} MB")
+        row(workload.replace(".", " "), f"{ours:.0f} MB", f"{theirs:.0f} MB", f"{ours - theirs:+.0f} MB")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("sections", nargs="*", default=["narrow", "peak"])
-    parser.add_argument("--models", type=Path, default=Path(os.environ.get("HYBRID_MODELS", "build/models")))
+    parser.add_argument("--models", type=Path, default=FOLDER)
     parser.add_argument("--workload", default="distilbert.b1s128", help="for the section narrow")
     options = parser.parse_args()
     for section in options.sections:

@@ -2,11 +2,14 @@
 
 from __future__ import annotations
 
+import os
 import subprocess
 import sys
 from pathlib import Path
 
 import numpy as np
+
+FOLDER = Path(os.environ.get("HYBRID_MODELS", "build/models"))
 
 MATMULS = [
     (1, 768, 3072), (4, 1024, 1024), (16, 384, 1536), (33, 517, 1031), (128, 768, 768), (197, 1536, 384),

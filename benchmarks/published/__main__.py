@@ -12,16 +12,22 @@ import multiprocessing
 import os
 import pkgutil
 import sys
-import time
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
+from functools import partial
 from pathlib import Path
 from statistics import geometric_mean
 
 import hybrid as hy
 from benchmarks import published
-from benchmarks.inference import duration, header, row
 from benchmarks.published import Workload, _engines
+from benchmarks.races import best_times
+from benchmarks.tables import duration, header, row
+from benchmarks.workloads import FOLDER
+
+
+def _timed(engine: ProcessPoolExecutor, budget: float) -> float:
+    return engine.submit(_engines.seconds, budget).result()
 
 
 def race(workload: Workload, options: argparse.Namespace) -> tuple[float, float, float]:
@@ -33,12 +39,9 @@ def race(workload: Workload, options: argparse.Namespace) -> tuple[float, float,
         error = _engines.error(ours.submit(_engines.load, "hybrid", workload, options.threads).result(), expected)
         if not error < workload.tolerance:
             sys.exit(f"{workload.model.name}: the outputs differ from ONNX Runtime's by {error:.1e}")
-        times = [float("inf")] * 2
-        for _ in range(options.rounds):
-            for number, engine in enumerate((ours, peer)):
-                time.sleep(0.1)  # for the other's threads to stop spinning
-                times[number] = min(times[number], engine.submit(_engines.seconds, options.seconds).result())
-    return *times, error
+        timers = {"ours": partial(_timed, ours), "peer": partial(_timed, peer)}
+        times = best_times(timers, options.rounds, options.seconds)
+    return times["ours"], times["peer"], error
 
 
 def main() -> None:
@@ -48,7 +51,7 @@ def main() -> None:
             workloads |= importlib.import_module(f"{published.__name__}.{module.name}").WORKLOADS
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("what", nargs="*", help=f"the starts of any of {', '.join(workloads)}")
-    parser.add_argument("--models", type=Path, default=Path(os.environ.get("HYBRID_MODELS", "build/models")))
+    parser.add_argument("--models", type=Path, default=FOLDER)
     parser.add_argument("--threads", type=int, default=hy.cpu.default_threads())
     parser.add_argument("--rounds", type=int, default=5)
     parser.add_argument("--seconds", type=float, default=0.3, help="for each engine in each round")
