@@ -24,7 +24,7 @@ class Target(NamedTuple):
 
     @property
     def tile_vectors(self) -> int:
-        """The most across a register tile. SSE's tile is as wide as AVX2's, so they share packed weights."""
+        """The usual width of a register tile. SSE's tile is as wide as AVX2's, so they share packed weights."""
         return 4 if self.registers >= 32 or self.isa == "sse" else 2
 
     def lanes(self, dtype: DType) -> int:

@@ -6,7 +6,7 @@ import torch
 import hybrid as hy
 from hybrid.codegen.cpu.passes import bands
 from hybrid.codegen.cpu.schedules import bands as band_schedule
-from hybrid.codegen.cpu.schedules.sliding import SlidingSchedule
+from hybrid.codegen.cpu.schedules.depthwise import DepthwiseSchedule
 from hybrid.ir.kernel.kernels import Band
 from tests.compiler.guarded import ISAS, assert_close, normal, run_guarded
 
@@ -83,4 +83,4 @@ def test_only_large_images_with_lines_for_each_thread_make_a_band():
     assert stages(hy.compile(run, large, threads=32)) == []
     program = hy.compile(run, small, threads=1)
     assert stages(program) == []
-    assert SlidingSchedule in map(type, program._executable.schedules.values())
+    assert DepthwiseSchedule in map(type, program._executable.schedules.values())

@@ -83,9 +83,8 @@ def _five_bits(block: Block, place: int) -> list[Value]:
 def _nonlinear(quad: Value, target: Target) -> Value:
     f, codes = quad.function, viewed(quad, "i8")
     if "avx2" in target.features and quad.lanes in _BYTE_SHUFFLES:
-        operands = [f.constants(NONLINEAR_LEVELS * (quad.lanes // 4), "i8"), codes]
-        call = f.call_text(_BYTE_SHUFFLES[quad.lanes], codes.type, operands)
-        return viewed(f.pure(call, "i8", codes.lanes, operands), "i32")
+        table = f.constants(NONLINEAR_LEVELS * (quad.lanes // 4), "i8")
+        return viewed(f.instruction(_BYTE_SHUFFLES[quad.lanes], "i8", codes.lanes, table, codes), "i32")
     values = [f.constant(each, "i8", codes.lanes) for each in NONLINEAR_LEVELS]
     for bit in (1, 2, 4, 8):
         values = [f.select((codes & bit).eq(0), *pair) for pair in zip(values[::2], values[1::2], strict=True)]

@@ -5,11 +5,10 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import NamedTuple
 
-from hybrid.codegen.cpu.llvm.emitter import Function, Value, vector_type
+from hybrid.codegen.cpu.llvm.emitter import BITS, Function, Value, vector_type
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base.dtypes import int32
 
-_BITS = {"i8": 8, "i16": 16, "bfloat": 16, "i32": 32, "i64": 64}
 _WORD_PAIRS = {
     "avx512": "llvm.x86.avx512.pmaddw.d.512",
     "avx2": "llvm.x86.avx2.pmadd.wd",
@@ -38,13 +37,8 @@ def viewed(vector: Value, element: str) -> Value:
     """The same bits in lanes of another width."""
     if vector.element == element:
         return vector
-    lanes = vector.lanes * _BITS[vector.element] // _BITS[element]
+    lanes = vector.lanes * BITS[vector.element] // BITS[element]
     return vector.function.pure(f"bitcast {vector} to {vector_type(element, lanes)}", element, lanes, [vector])
-
-
-def _call(name: str, like: Value, *arguments: Value) -> Value:
-    f = like.function
-    return f.pure(f.call_text(name, like.type, arguments), like.element, like.lanes, arguments)
 
 
 def has_only_word_pairs(target: Target) -> bool:
@@ -54,8 +48,8 @@ def has_only_word_pairs(target: Target) -> bool:
 
 def word_pairs(a: Value, b: Value, target: Target) -> Value:
     """The sums of neighbouring products of signed 16-bit words, in 32 bits."""
-    f, lanes, operands = a.function, target.vector_bytes // 4, [viewed(a, "i16"), viewed(b, "i16")]
-    return f.pure(f.call_text(_WORD_PAIRS[target.isa], vector_type("i32", lanes), operands), "i32", lanes, operands)
+    operands = viewed(a, "i16"), viewed(b, "i16")
+    return a.function.instruction(_WORD_PAIRS[target.isa], "i32", target.vector_bytes // 4, *operands)
 
 
 def has_byte_pairs(target: Target) -> bool:
@@ -64,25 +58,26 @@ def has_byte_pairs(target: Target) -> bool:
 
 def byte_pairs(unsigned: Value, signed: Value) -> Value:
     """The sums of neighbouring products of the bytes in 32-bit lanes. They saturate at 16 bits."""
-    f, lanes, operands = signed.function, 2 * signed.lanes, [viewed(unsigned, "i8"), viewed(signed, "i8")]
-    return f.pure(f.call_text(_BYTE_PAIRS[signed.lanes], vector_type("i16", lanes), operands), "i16", lanes, operands)
+    operands = viewed(unsigned, "i8"), viewed(signed, "i8")
+    return signed.function.instruction(_BYTE_PAIRS[signed.lanes], "i16", 2 * signed.lanes, *operands)
 
 
-def _instruction(name: str, element: str) -> Part:
+def _dot(name: str, element: str) -> Part:
+    """A whole dot product in one instruction."""
+
     def multiply_add(left: Value, right: Value, total: Value) -> Value:
-        return _call(name, total, total, viewed(left, element), viewed(right, element))
+        operands = total, viewed(left, element), viewed(right, element)
+        return total.function.instruction(name, total.element, total.lanes, *operands)
 
     return Part(multiply_add)
 
 
-def signed_dot(left: Value, right: Value, total: Value) -> Value:
-    """NEON's `dotprod`, for which both operands are signed bytes."""
-    return _call("llvm.aarch64.neon.sdot.v4i32.v16i8", total, total, viewed(left, "i8"), viewed(right, "i8"))
+signed_dot = _dot("llvm.aarch64.neon.sdot.v4i32.v16i8", "i8").multiply_add  # NEON's: both operands are signed
 
 
 def _bfloat16_pairs(target: Target) -> list[Part]:
     if "avx512bf16" in target.features:
-        return [_instruction("llvm.x86.avx512bf16.dpbf16ps.512", "bfloat")]
+        return [_dot("llvm.x86.avx512bf16.dpbf16ps.512", "bfloat")]
 
     def multiply_add(left: Value, right: Value, total: Value) -> Value:
         return total.function.fma(left.convert("bitcast", "float"), right.convert("bitcast", "float"), total)
@@ -93,7 +88,7 @@ def _bfloat16_pairs(target: Target) -> list[Part]:
 def _byte_quads(target: Target) -> list[Part]:
     """The left bytes are unsigned, and the right ones signed."""
     if not _VNNI.isdisjoint(target.features):
-        return [_instruction(f"llvm.x86.avx512.vpdpbusd.{8 * target.vector_bytes}", "i8")]
+        return [_dot(f"llvm.x86.avx512.vpdpbusd.{8 * target.vector_bytes}", "i8")]
 
     def add_pairs(left: Value, right: Value, total: Value) -> Value:
         return total + word_pairs(left, right, target)

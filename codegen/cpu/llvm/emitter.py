@@ -15,7 +15,7 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
-BITS = {"i1": 1, "i8": 8, "i16": 16, "i32": 32, "i64": 64, "float": 32, "double": 64, "ptr": 64}
+BITS = {"i1": 1, "i8": 8, "i16": 16, "bfloat": 16, "i32": 32, "i64": 64, "float": 32, "double": 64, "ptr": 64}
 _MANGLED = {"float": "f32", "double": "f64", "ptr": "p0"}
 _FLOAT_PREDICATES = {"eq": "oeq", "ne": "une", "slt": "olt", "sle": "ole", "sgt": "ogt", "sge": "oge"}
 
@@ -263,7 +263,7 @@ class Function:
         """An integer with a bit for each lane."""
         return self.pure(f"bitcast {mask} to i{mask.lanes}", f"i{mask.lanes}", 1, [mask])
 
-    def call_text(self, callee: str | Value, result: str, arguments: Sequence[Value]) -> str:
+    def _call_text(self, callee: str | Value, result: str, arguments: Sequence[Value]) -> str:
         if isinstance(callee, str):
             self.declarations[callee] = f"declare {result} @{callee}({', '.join(each.type for each in arguments)})"
         name = f"@{callee}" if isinstance(callee, str) else callee.name
@@ -271,17 +271,21 @@ class Function:
 
     def call(self, callee: str | Value, *arguments: Operand, result: str = "void") -> Any:
         """Calls a function for its effect or its scalar result. Numbers are passed as i64."""
-        text = self.call_text(callee, result, [self.like(each, "i64") for each in arguments])
+        text = self._call_text(callee, result, [self.like(each, "i64") for each in arguments])
         return self.do(text) if result == "void" else self.here(text, result)
 
     def intrinsic(self, name: str, *operands: Operand, hoisted: bool = True) -> Value:
         """An LLVM intrinsic whose operands and result all have one type."""
         values = self._alike(*operands)
         first = values[0]
-        text = self.call_text(f"llvm.{name}.{_mangled(first)}", first.type, values)
+        text = self._call_text(f"llvm.{name}.{_mangled(first)}", first.type, values)
         if not hoisted:
             return self.here(text, first.element, first.lanes)
         return self.pure(text, first.element, first.lanes, values)
+
+    def instruction(self, name: str, element: str, lanes: int, *operands: Value) -> Value:
+        """One of a target's own intrinsics, by its full name and the type of its result."""
+        return self.pure(self._call_text(name, vector_type(element, lanes), operands), element, lanes, operands)
 
     def fma(self, a: Operand, b: Operand, c: Operand) -> Value:
         a, b, c = self._alike(a, b, c)
@@ -318,7 +322,7 @@ class Function:
         zero = self.constant(0, element, lanes)
         name = f"llvm.masked.{'load' if address.lanes == 1 else 'gather'}.{_mangled(zero)}.{_mangled(address)}"
         return self.here(
-            self.call_text(name, zero.type, [address, self.like(mask or 1, "i1", lanes), zero]), element, lanes
+            self._call_text(name, zero.type, [address, self.like(mask or 1, "i1", lanes), zero]), element, lanes
         )
 
     def store(self, value: Value, address: Value, mask: Value | None = None) -> None:

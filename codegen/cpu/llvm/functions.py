@@ -106,7 +106,7 @@ def _power_of_two(n: Value, element: str) -> Value:
 def _avx512(instruction: str, x: Value, operand: Value) -> Value:
     f, name = x.function, f"llvm.x86.avx512.mask.{instruction}.{'ps' if x.element == 'float' else 'pd'}.512"
     arguments = [x, operand, x, f.constant(-1, f"i{x.lanes}"), f.constant(4, "i32")]  # all lanes, the usual rounding
-    return f.pure(f.call_text(name, x.type, arguments), x.element, x.lanes, arguments)
+    return f.instruction(name, x.element, x.lanes, *arguments)
 
 
 def softmax_exp(x: Value, target: Target) -> Value:

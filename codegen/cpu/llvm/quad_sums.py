@@ -59,7 +59,7 @@ def _signed_pairs(quad: Value, levels: Value) -> Value:
     """The instruction wants one side unsigned, so the codes' signs move to the levels."""
     f, codes, levels = quad.function, viewed(quad, "i8"), viewed(levels, "i8")
     if codes.lanes == 32:
-        signed = f.pure(f.call_text("llvm.x86.avx2.psign.b", codes.type, [levels, codes]), "i8", 32, [levels, codes])
+        signed = f.instruction("llvm.x86.avx2.psign.b", "i8", 32, levels, codes)
     else:
         signed = f.select(codes < 0, -levels, levels)
     return byte_pairs(viewed(f.select(codes < 0, -codes, codes), "i32"), viewed(signed, "i32"))

@@ -30,6 +30,11 @@ def extreme(op: str, a: Value, b: Value, dtype: DType) -> Value:
     return f.select(b.ne(b), b, chosen) if b.is_float else chosen
 
 
+def larger(a: Value, b: Value) -> Value:
+    """Of floats, in one instruction. A NaN may lose, so it must reach the result some other way."""
+    return a.function.select(b > a, b, a)
+
+
 def _divide(op: str, a: Value, b: Value, dtype: DType) -> Value:
     """The divisors that would trap, 0 and -1, never reach the instruction."""
     f = a.function
@@ -110,9 +115,7 @@ def round_to_bfloat16(x: Value, target: Target) -> Value:
     """Like `cast`, but denormals may become 0."""
     if "avx512bf16" not in target.features or x.lanes != 16:
         return _to_half(x, bfloat16)
-    f = x.function
-    rounded = f.pure(f.call_text("llvm.x86.avx512bf16.cvtneps2bf16.512", "<16 x bfloat>", [x]), "bfloat", 16, [x])
-    return rounded.convert("bitcast", "i16")
+    return x.function.instruction("llvm.x86.avx512bf16.cvtneps2bf16.512", "bfloat", 16, x).convert("bitcast", "i16")
 
 
 def cast(x: Value, source: DType, dtype: DType) -> Value:
@@ -186,8 +189,8 @@ def pointwise(op: str, args: Sequence[Value], source: DType, dtype: DType, targe
         case "bitcast":
             return a.convert("bitcast", element_type(dtype))
     assert op == "cast", op
-    if source is float16 and dtype is not float16 and not {"f16c", "neon"}.isdisjoint(target.features):
-        return cast(a.convert("bitcast", "half").convert("fpext", "float"), float32, dtype)
+    if source is float16 and dtype is not float16:
+        return cast(widened_halves(a, target), float32, dtype)
     return cast(a, source, dtype)
 
 

@@ -4,9 +4,7 @@ from __future__ import annotations
 
 from hybrid.codegen.cpu.llvm.emitter import ceildiv
 from hybrid.codegen.cpu.schedules.filter_gradient import BLOCK_CHANNELS
-from hybrid.codegen.cpu.schedules.winograd_transforms import (
-    SIDES,
-)
+from hybrid.codegen.cpu.schedules.winograd_transforms import SIDES
 from hybrid.ir.base.dtypes import float32
 from hybrid.ir.base.sizes import product
 from hybrid.ir.graph.builder import emit

@@ -3,14 +3,13 @@
 from __future__ import annotations
 
 import math
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 from hybrid.codegen.cpu.counts import Dims, Number, counted
 from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, ceildiv
 from hybrid.codegen.cpu.llvm.functions import attention_exp
 from hybrid.codegen.cpu.llvm.points import Point
-from hybrid.codegen.cpu.llvm.scalar_ops import across_lanes, memory_type, round_to_bfloat16
+from hybrid.codegen.cpu.llvm.scalar_ops import across_lanes, larger, memory_type, round_to_bfloat16
 from hybrid.codegen.cpu.schedules.denormals import may_flush
 from hybrid.codegen.cpu.schedules.schedule import CACHE_LINE, Frame, Launch, Schedule, padded
 from hybrid.codegen.cpu.schedules.tiles import Panels, TileCall, row_tiles
@@ -67,7 +66,7 @@ class AttentionSchedule(Schedule):
 
     def emit(self, f: Function, frame: Frame) -> None:
         anchor, origin = self.anchor, frame.origin
-        at = _Scratch(*(f.at(frame.scratch, origin.size(o), "i8") for o in accumulate(self.scratch[:-1], initial=0)))
+        at = _Scratch(*frame.divided(list(map(origin.size, self.scratch))))
         for row in f.loop(0, _BLOCK_ROWS):
             f.put(at.query_rows, row, f.at(at.queries, row * origin.size(self.depth_room), self.element))
             f.put(at.score_rows, row, f.at(at.scores, row * origin.size(self.score_stride), self.element))
@@ -147,9 +146,6 @@ class AttentionSchedule(Schedule):
     def _softmax(self, head: Point, upcoming: Point, at: _Scratch, first: Value, rows: Value, visible: Int) -> None:
         """Leaves exp(score - peak) in place of each product. Two loops let the rows' long chains overlap."""
         f, anchor, element, lanes = head.f, self.anchor, self.element, self.lanes
-
-        def larger(a: Value, b: Value) -> Value:
-            return f.select(b > a, b, a)  # NaN need not win here: it reaches the total through exp
 
         for row in f.loop(0, rows):
             line, peak = f.get(at.score_rows, row, "ptr"), f.variable(-math.inf, element, lanes)

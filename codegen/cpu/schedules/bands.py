@@ -13,8 +13,8 @@ from typing import Any
 from hybrid.codegen.cpu.counts import Dims, Number, counted, maximum
 from hybrid.codegen.cpu.llvm.emitter import Function, Value, ceildiv
 from hybrid.codegen.cpu.schedules.contraction import ContractionSchedule, Pass, Unit, shared_evenly
+from hybrid.codegen.cpu.schedules.depthwise import DepthwiseSchedule, window_of
 from hybrid.codegen.cpu.schedules.schedule import SCRATCH_HEADER, Arrangement, Frame, Launch, Schedule, padded
-from hybrid.codegen.cpu.schedules.sliding import SlidingSchedule, window_of
 from hybrid.codegen.cpu.schedules.weights import constant_weights
 from hybrid.codegen.cpu.schedules.winograd_squares import slides_by_one
 from hybrid.codegen.cpu.targets import Target
@@ -61,9 +61,7 @@ class LinesSchedule(ContractionSchedule):
 
     def emit(self, f: Function, frame: Frame) -> None:
         anchor, origin, size = self.anchor, frame.origin, _BLOCK_TILES * self.panels.rows
-        table, sums, workspace = (
-            f.at(frame.scratch, at, "i8") for at in accumulate(self._scratch(size)[:2], initial=0)
-        )
+        table, sums, workspace = frame.divided(self._scratch(size))
         width = origin.size(extent(anchor.rows[-1]))
         left_stride = origin.size(sizes.stride_of(anchor.left.offset, anchor.depth) or 0)
         for first in f.loop(frame.begin * width, frame.end * width, size):
@@ -152,9 +150,9 @@ class BandSchedule(Schedule):
             yield first, stop
 
 
-def _part(kernel: Kernel, target: Target) -> SlidingSchedule | LinesSchedule:
+def _part(kernel: Kernel, target: Target) -> DepthwiseSchedule | LinesSchedule:
     window = window_of(kernel)
-    return SlidingSchedule(kernel, target, window) if window else LinesSchedule(kernel, target)
+    return DepthwiseSchedule(kernel, target, window) if window else LinesSchedule(kernel, target)
 
 
 def _line_bytes(stage: Stage) -> Size:

@@ -7,10 +7,11 @@ from hybrid.codegen.cpu.schedules.bands import BandSchedule
 from hybrid.codegen.cpu.schedules.blocks import BlockSchedule, coded_in_blocks
 from hybrid.codegen.cpu.schedules.contraction import ContractionSchedule
 from hybrid.codegen.cpu.schedules.decoding import DecodingSchedule, coded_loads
-from hybrid.codegen.cpu.schedules.depthwise import DepthwiseSchedule, is_depthwise_in_bytes
+from hybrid.codegen.cpu.schedules.depthwise import DepthwiseSchedule, window_of
 from hybrid.codegen.cpu.schedules.filter_gradient import FilterGradientSchedule
 from hybrid.codegen.cpu.schedules.forests import ForestSchedule
 from hybrid.codegen.cpu.schedules.integer import IntegerSchedule, lacks_byte_products
+from hybrid.codegen.cpu.schedules.integer_depthwise import IntegerDepthwiseSchedule, is_depthwise_in_bytes
 from hybrid.codegen.cpu.schedules.integer_winograd import IntegerWinogradSchedule, gains_by_transforming
 from hybrid.codegen.cpu.schedules.live_products import LiveProductSchedule, is_live_product
 from hybrid.codegen.cpu.schedules.live_winograd import LiveWinogradSchedule, live_side
@@ -19,7 +20,6 @@ from hybrid.codegen.cpu.schedules.paged_attention import JoinSchedule, RecallSch
 from hybrid.codegen.cpu.schedules.panel_products import LookupSchedule, PanelProductSchedule, SlicingSchedule
 from hybrid.codegen.cpu.schedules.schedule import Schedule
 from hybrid.codegen.cpu.schedules.sequential import ScanSchedule, ScatterSchedule
-from hybrid.codegen.cpu.schedules.sliding import SlidingSchedule, window_of
 from hybrid.codegen.cpu.schedules.small_groups import SmallGroupsSchedule, crossed_weights
 from hybrid.codegen.cpu.schedules.sorting import SortSchedule
 from hybrid.codegen.cpu.schedules.transposes import TransposeSchedule, crossed_axes
@@ -52,7 +52,7 @@ def schedule_for(kernel: k.Kernel, target: Target, threads: int) -> Schedule:
     if isinstance(kernel.anchor, k.Routine):
         return _ROUTINES[kernel.anchor.op](kernel, target)
     if is_depthwise_in_bytes(kernel):
-        return DepthwiseSchedule(kernel, target)
+        return IntegerDepthwiseSchedule(kernel, target)
     if lacks_byte_products(kernel, target):
         return (IntegerWinogradSchedule if gains_by_transforming(kernel, target) else IntegerSchedule)(kernel, target)
     if crossed := crossed_weights(kernel, target):
@@ -65,7 +65,7 @@ def schedule_for(kernel: k.Kernel, target: Target, threads: int) -> Schedule:
         coded = coded_in_blocks(kernel, loads)
         return BlockSchedule(kernel, target, loads, coded) if coded else DecodingSchedule(kernel, target, loads)
     if window := window_of(kernel):
-        return SlidingSchedule(kernel, target, window)
+        return DepthwiseSchedule(kernel, target, window)
     if is_live_product(kernel, target):
         return LiveProductSchedule(kernel, target)
     if axes := crossed_axes(kernel, target):

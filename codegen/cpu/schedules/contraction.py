@@ -9,7 +9,6 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from functools import cached_property
-from itertools import accumulate
 from typing import Any, NamedTuple
 
 from hybrid.codegen.cpu.counts import Dims, Number, apply, choose, counted, maximum, minimum
@@ -139,8 +138,7 @@ class ContractionSchedule(Schedule):
 
     def emit(self, f: Function, frame: Frame) -> None:
         anchor, origin, (block_rows, by_panel) = self.anchor, frame.origin, frame.parameters
-        starts = accumulate(self._scratch(block_rows)[:-1], initial=0)
-        table, sums, workspace = (f.at(frame.scratch, start, "i8") for start in starts)
+        table, sums, workspace = frame.divided(self._scratch(block_rows))
         left_stride = origin.size(sizes.stride_of(anchor.left.offset, anchor.depth) or 0)
         total_rows = origin.size(extent(*anchor.rows))
         blocks, panels = ceildiv(total_rows, block_rows), ceildiv(origin.size(extent(anchor.column)), self.panels.width)
@@ -261,8 +259,7 @@ class ContractionSchedule(Schedule):
     def _packed_panel(self, f: Function, unit: Unit, part: Pass) -> tuple[Value, Int]:
         weights, panels, point = self.weights, self.panels, unit.point
         assert weights is not None
-        matrix = point.size(sizes.flatten(list(map(sizes.of_atom, weights.batch)), list(map(extent, weights.batch))))
-        panel = matrix * ceildiv(weights.columns, panels.width) + unit.panel
+        panel = point.size(weights.matrix) * ceildiv(weights.columns, panels.width) + unit.panel
         row = (panel * self.taps + part.first_tap) * point.size(self.depth) + part.first_k
         return f.at(point.buffers[weights.slot], row * panels.width, panels.element), panels.width
 

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
 
 from hybrid.codegen.cpu.llvm.emitter import Int, Value
 from hybrid.codegen.cpu.llvm.points import Point
@@ -11,25 +12,22 @@ from hybrid.codegen.cpu.schedules.schedule import CACHE_LINE
 from hybrid.codegen.cpu.schedules.tiles import Panels
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import DType
-from hybrid.ir.base.sizes import Size
+from hybrid.ir.base.sizes import Atom, Size
 from hybrid.ir.kernel.expressions import Substitution, subexpressions
 from hybrid.ir.kernel.kernels import Contraction, Store, extent
 
 
-class Epilogue:
-    """Each method takes neighbouring rows of one panel, and a point at which the batch is bound."""
+class Traffic(NamedTuple):
+    """The destinations and residuals of some stores, whose short pieces of rows escape the hardware's prefetcher."""
 
-    def __init__(self, anchor: Contraction, stores: tuple[Store, ...], panels: Panels) -> None:
-        self.column, self.panels = anchor.column, panels
-        self.row = sizes.var("row", extent(*anchor.rows))  # over one flat row number, most offsets need no division
-        index = sizes.unflatten(sizes.of_atom(self.row), [extent(each) for each in anchor.rows])
-        swap = Substitution(dict(zip(anchor.rows, index, strict=True)))
-        self.stores = [Store(slot, swap.size(offset), swap(value)) for slot, offset, value in stores]
-        self.results = [store.value for store in self.stores]
+    stores: Sequence[Store]
+    row: Atom
+    column: Atom
 
-    def streams(self, point: Point) -> list[tuple[int, Size, DType]]:
-        """The slot, offset and type of each destination and residual that has a piece for each row of a panel."""
-        places = [(expr.tag, expr.offset, expr.dtype) for expr in subexpressions(self.results) if expr.op == "load"]
+    def places(self, point: Point) -> list[tuple[int, Size, DType]]:
+        """The slot, offset and type of each."""
+        loads = (expr for expr in subexpressions([store.value for store in self.stores]) if expr.op == "load")
+        places = [(expr.tag, expr.offset, expr.dtype) for expr in loads]
         places += [(slot, offset, value.dtype) for slot, offset, value in self.stores]
         known = {*point.bound, self.row, self.column}
         return [
@@ -39,15 +37,29 @@ class Epilogue:
             if sizes.stride_of(offset, self.column) == 1
         ]
 
-    def prefetch(self, point: Point, first_row: Int, rows: Int, panel: Int) -> None:
-        """Fetches the streams: a panel's short pieces of rows escape the hardware's prefetcher."""
-        f, width = point.f, self.panels.width
+    def prefetch(self, point: Point, first_row: Int, rows: Int, first_column: Int, columns: int) -> None:
+        f = point.f
         for row in f.loop(0, rows):
-            line = point.at({self.row: first_row + row, self.column: panel * width})
-            for slot, offset, dtype in self.streams(point):
+            line = point.at({self.row: first_row + row, self.column: first_column})
+            for slot, offset, dtype in self.places(point):
                 start, _ = line.address(slot, offset, memory_type(dtype))
-                for byte in range(0, width * dtype.itemsize, CACHE_LINE):
+                for byte in range(0, columns * dtype.itemsize, CACHE_LINE):
                     f.prefetch(f.at(start, byte, "i8"), level=2)
+
+
+class Epilogue:
+    """Each method takes neighbouring rows of one panel, and a point at which the batch is bound."""
+
+    def __init__(self, anchor: Contraction, stores: tuple[Store, ...], panels: Panels) -> None:
+        self.column, self.panels = anchor.column, panels
+        self.row = sizes.var("row", extent(*anchor.rows))  # over one flat row number, most offsets need no division
+        index = sizes.unflatten(sizes.of_atom(self.row), [extent(each) for each in anchor.rows])
+        self.flattened = swap = Substitution(dict(zip(anchor.rows, index, strict=True)))
+        self.stores = [Store(slot, swap.size(offset), swap(value)) for slot, offset, value in stores]
+        self.results, self.traffic = [store.value for store in self.stores], Traffic(self.stores, self.row, self.column)
+
+    def prefetch(self, point: Point, first_row: Int, rows: Int, panel: Int) -> None:
+        self.traffic.prefetch(point, first_row, rows, panel * self.panels.width, self.panels.width)
 
     def from_memory(self, point: Point, first_row: Int, rows: Int, panel: Int, sums: Value) -> None:
         f, panels = point.f, self.panels

@@ -8,7 +8,6 @@ unit starts again with squares of one pixel, which is the direct sum.
 
 from __future__ import annotations
 
-from itertools import accumulate
 from operator import add
 from typing import NamedTuple
 
@@ -18,12 +17,7 @@ from hybrid.codegen.cpu.llvm.points import Point
 from hybrid.codegen.cpu.llvm.scalar_ops import across_lanes
 from hybrid.codegen.cpu.schedules.schedule import CACHE_LINE, Frame, Launch, RoutineSchedule, padded
 from hybrid.codegen.cpu.schedules.tiles import Panels, TileCall, row_tiles
-from hybrid.codegen.cpu.schedules.winograd_transforms import (
-    LEAST_ENERGY,
-    energy_of,
-    transformed,
-    transforms_for,
-)
+from hybrid.codegen.cpu.schedules.winograd_transforms import LEAST_ENERGY, energy_of, transformed, transforms_for
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base.dtypes import Array, float32
 from hybrid.ir.base.sizes import Shape, evaluate
@@ -81,7 +75,7 @@ class FilterGradientSchedule(RoutineSchedule):
 
     def emit(self, f: Function, frame: Frame) -> None:
         (x, g), (x_shape, g_shape), width = self.operands(frame), self.anchor.shapes, self.panels.width
-        table, sums, x_out, g_out = (f.at(frame.scratch, at, "i8") for at in accumulate(self.scratch[:-1], initial=0))
+        table, sums, x_out, g_out = frame.divided(self.scratch)
         for row in f.loop(0, self.block):
             f.put(table, row, f.at(x_out, row, "float"))
         for number in f.loop(frame.begin, frame.end):

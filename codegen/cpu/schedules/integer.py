@@ -15,10 +15,8 @@ from hybrid.codegen.cpu.schedules.byte_tiles import SCANNED, STEP, Prefetcher, S
 from hybrid.codegen.cpu.schedules.contraction import ContractionSchedule, shared_evenly
 from hybrid.codegen.cpu.schedules.schedule import CACHE_LINE, Arrangement, Frame, Launch, padded
 from hybrid.codegen.cpu.targets import Target
-from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import int8, uint8
 from hybrid.ir.base.sizes import evaluate
-from hybrid.ir.kernel.expressions import Substitution
 from hybrid.ir.kernel.kernels import Contraction, Kernel, extent
 from hybrid.ir.ops.primitives import SLOW_OPS
 
@@ -105,8 +103,7 @@ class IntegerSchedule(ContractionSchedule):
 
     def _copy(self, point: Point, first: Value, rows: Value, out: Value) -> None:
         f, anchor, flat = point.f, self.anchor, self.epilogue.row
-        index = sizes.unflatten(sizes.of_atom(flat), [extent(each) for each in anchor.rows])
-        left = Substitution(dict(zip(anchor.rows, index, strict=True)))(anchor.left)
+        left = self.epilogue.flattened(anchor.left)
         chunk = self.target.vector_bytes // (1 if self.in_bytes else 2)
         whole = self.channels // chunk * chunk
 
@@ -153,11 +150,8 @@ class IntegerSchedule(ContractionSchedule):
 
     def panel_address(self, point: Point, panel: Int) -> Value:
         assert self.weights is not None
-        batch = self.weights.batch
-        matrix = point.size(sizes.flatten(list(map(sizes.of_atom, batch)), list(map(extent, batch))))
-        return point.f.at(
-            point.buffers[self.weights.slot], (matrix * self.panel_count + panel) * self.panel_bytes, "i8"
-        )
+        number = point.size(self.weights.matrix) * self.panel_count + panel
+        return point.f.at(point.buffers[self.weights.slot], number * self.panel_bytes, "i8")
 
     def _finish_tile(self, point: Point, first: Value, panel: Int, columns: int, sums: Sums) -> None:
         f, expressions = point.f, self.kernel.expressions

@@ -7,7 +7,6 @@ along the depth. While a cell is multiplied, its tiles fetch what the next cells
 from __future__ import annotations
 
 from functools import cached_property, reduce
-from itertools import accumulate
 from operator import and_
 from typing import Any, NamedTuple
 
@@ -164,7 +163,7 @@ class LiveProductSchedule(Schedule):
     def emit(self, f: Function, frame: Frame) -> None:
         anchor, panels, origin, blocking = self.anchor, self.panels, frame.origin, _Blocking(*frame.parameters)
         rows, columns, depth = (f.like(origin.size(extent(x)), "i64") for x in (self.row, anchor.column, anchor.depth))
-        at = _Scratch(*(f.at(frame.scratch, n, "i8") for n in accumulate(self._scratch(blocking)[:-1], initial=0)))
+        at = _Scratch(*frame.divided(self._scratch(blocking)))
         several, count = blocking.depth < depth, ceildiv(columns, panels.width)
         down, across = ceildiv(rows, blocking.rows), ceildiv(count, blocking.panels)
         last_packed = f.at(frame.scratch, -SCRATCH_HEADER, "i8")  # which blocks' panels, counting from 1
@@ -215,7 +214,7 @@ class LiveProductSchedule(Schedule):
     def _want_streams(self, frame: Frame, cell: _Cell, wanted: Wanted) -> None:
         """Those of the cell's own epilogue, row by row, so that each tile fetches at least what follows it."""
         f, (point, rows, columns, depth) = frame.origin.f, self._spans(frame, cell)
-        streams = self.epilogue.streams(point)
+        streams = self.epilogue.traffic.places(point)
         with f.when(self._is_last_pass(point, depth), [wanted.count]):
             for row in f.loop(0, rows.length, carry=[wanted.count]):
                 start = point.at({self.epilogue.row: rows.first + row, columns.variable: columns.first})

@@ -6,24 +6,18 @@ into the cache, just before its tiles need them.
 
 from __future__ import annotations
 
-from itertools import accumulate
 from operator import add
 from typing import Any
 
 from hybrid.codegen.cpu.counts import Dims, Number, counted, maximum
 from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, ceildiv
 from hybrid.codegen.cpu.llvm.points import Point
-from hybrid.codegen.cpu.llvm.scalar_ops import across_lanes
+from hybrid.codegen.cpu.llvm.scalar_ops import across_lanes, larger
 from hybrid.codegen.cpu.schedules.contraction import shared_evenly
 from hybrid.codegen.cpu.schedules.schedule import CACHE_LINE, Frame, Launch, padded
 from hybrid.codegen.cpu.schedules.tiles import TileCall, row_tiles
 from hybrid.codegen.cpu.schedules.winograd_squares import SquaresSchedule, assumed_extents, slides_by_one
-from hybrid.codegen.cpu.schedules.winograd_transforms import (
-    LEAST_ENERGY,
-    SIDES,
-    combined_both_ways,
-    energy_of,
-)
+from hybrid.codegen.cpu.schedules.winograd_transforms import LEAST_ENERGY, SIDES, combined_both_ways, energy_of
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import float32
@@ -79,8 +73,7 @@ class LiveWinogradSchedule(SquaresSchedule):
 
     def emit(self, f: Function, frame: Frame) -> None:
         origin, (size,), panels = frame.origin, frame.parameters, self.panels
-        starts = accumulate(self._parts(size)[:-1], initial=0)
-        table, sums, inputs, transformed, gains = (f.at(frame.scratch, start, "i8") for start in starts)
+        table, sums, inputs, transformed, gains = frame.divided(self._parts(size))
         for unit in f.loop(frame.begin, frame.end):
             block, panel = divmod(unit, self.panel_count)
             count = f.minimum(origin.size(self.squares.count) - block * size, size)
@@ -136,10 +129,10 @@ class LiveWinogradSchedule(SquaresSchedule):
         for column in f.loop(0, columns, lanes, [gain]):
             first, target = (f.at(each, column, "float") for each in (source, out))
             taps = [f.load(f.at(first, n * self.channels * self.columns, "float"), "float", lanes) for n in range(9)]
-            gain.value = _larger(gain.value, energy_of(taps))
+            gain.value = larger(energy_of(taps), gain.value)
             for position, value in enumerate(combined_both_ways(self.transforms.weights, taps)):
                 f.store(value, f.at(target, position * self.position_stride, "float"))
-        return across_lanes(gain.value, _larger)
+        return across_lanes(gain.value, larger)
 
     def _least_energy(self, inputs: Value, gains: Value) -> Value:
         f, lanes = inputs.function, self.panels.lanes
@@ -148,7 +141,3 @@ class LiveWinogradSchedule(SquaresSchedule):
             energy, gain = (f.load(f.at(each, channel, "float"), "float", lanes) for each in (energies, gains))
             total.value = f.fma(energy, gain, total.value)
         return across_lanes(total.value, add) * LEAST_ENERGY
-
-
-def _larger(a: Value, b: Value) -> Value:
-    return a.function.select(a > b, a, b)

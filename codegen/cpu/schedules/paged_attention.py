@@ -4,14 +4,13 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Iterator, Sequence
-from itertools import accumulate
 from operator import add
 from typing import Any, NamedTuple
 
 from hybrid.codegen.cpu.counts import Dims, Number, counted
 from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, ceildiv
 from hybrid.codegen.cpu.llvm.functions import softmax_exp
-from hybrid.codegen.cpu.llvm.scalar_ops import across_lanes, narrowed_floats, widened_halves
+from hybrid.codegen.cpu.llvm.scalar_ops import across_lanes, larger, narrowed_floats, widened_halves
 from hybrid.codegen.cpu.schedules.schedule import CACHE_LINE, Frame, Launch, RoutineSchedule, padded
 from hybrid.codegen.cpu.schedules.tiles import tile_rows
 from hybrid.codegen.cpu.targets import Target
@@ -58,7 +57,7 @@ class _PagedSchedule(RoutineSchedule):
         """Adds later keys to a part. Where either side has none, the result is exactly the other."""
         room = self.layout.room
         own_total, own_peak = (f.get(part, room + number, "float") for number in (0, 1))
-        highest = _larger(own_peak, peak)
+        highest = larger(own_peak, peak)
         own, new = (softmax_exp(f.like(x - highest, "float", self.lanes), self.target) for x in (own_peak, peak))
         for first in range(0, room, self.lanes):
             before, more = (f.load(f.at(x, first, "float"), "float", self.lanes) for x in (part, mix))
@@ -125,7 +124,7 @@ class RecallSchedule(_PagedSchedule):
 
     def emit(self, f: Function, frame: Frame) -> None:
         layout, window, parts = self.layout, self.settings["window"], frame.origin.size(self.settings["parts"])
-        at = _Scratch(*(f.at(frame.scratch, self.room * x, "float") for x in accumulate(self.widths[:-1], initial=0)))
+        at = _Scratch(*frame.divided([4 * self.room * width for width in self.widths]))
         runs = frame.origin.size(self.anchor.shapes[2][0])
         for unit in f.loop(frame.begin, frame.end):
             # Heads change slowest, since each has the same work, while later runs have more.
@@ -240,10 +239,10 @@ class RecallSchedule(_PagedSchedule):
                 seen = (slots <= last) & (slots > last - window) if window else slots <= last
                 f.store(f.select(seen, f.load(place, "float", lanes), -math.inf), place)
         for query in f.loop(0, tokens * self.sharing):
-            peak = across_lanes(_folded([f.load(place, "float", lanes) for place in row(query)], _larger), _larger)
+            peak = across_lanes(_folded([f.load(place, "float", lanes) for place in row(query)], larger), larger)
             before = f.get(at.peaks, query, "float")
-            f.put(at.peaks, query, _larger(before, peak))
-            f.put(at.decays, query, before - _larger(before, peak))
+            f.put(at.peaks, query, larger(before, peak))
+            f.put(at.decays, query, before - larger(before, peak))
         for query in f.loop(0, tokens * self.sharing, lanes):
             place = f.at(at.decays, query, "float")
             f.store(softmax_exp(f.load(place, "float", lanes), self.target), place)
@@ -271,10 +270,6 @@ class JoinSchedule(_PagedSchedule):
             scale = f.constant(1, "float") / f.get(frame.scratch, room, "float")
             for first, line in self.lines(f, frame.scratch):
                 f.store(line * scale, f.at(self.result(frame), query * size + first, "float"), self.mask(f, first))
-
-
-def _larger(a: Value, b: Value) -> Value:
-    return a.function.select(b > a, b, a)  # NaN need not win here: it reaches the total through exp
 
 
 def _folded(values: Sequence[Value], fold: Callable[[Value, Value], Value]) -> Value:

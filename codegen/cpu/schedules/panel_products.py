@@ -10,12 +10,13 @@ from hybrid.codegen.cpu.llvm.block_codes import Block
 from hybrid.codegen.cpu.llvm.dot_products import viewed
 from hybrid.codegen.cpu.llvm.emitter import Function, Int, Value, ceildiv
 from hybrid.codegen.cpu.llvm.points import Point
+from hybrid.codegen.cpu.schedules.epilogue import Traffic
 from hybrid.codegen.cpu.schedules.panel_sweeps import Sweep, SweepCall
 from hybrid.codegen.cpu.schedules.schedule import Frame, Launch, RoutineSchedule, padded
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base.dtypes import float32
 from hybrid.ir.base.sizes import evaluate
-from hybrid.ir.kernel.expressions import Expr, subexpressions
+from hybrid.ir.kernel.expressions import Expr
 from hybrid.ir.kernel.kernels import Kernel, extent
 from hybrid.ir.ops.panels import BIAS, BIAS_BITS, CODE_SLICE, FLOAT_SLICE, FORMATS, WIDTH, GroupFields, slice_bytes
 
@@ -105,7 +106,7 @@ class PanelProductSchedule(RoutineSchedule):
         self.panel_bytes = self.form.panel_bytes(self.slices * self.form.slice)
         fitting = _BLOCK_BYTES // (self.slices * slice_bytes(self.form.group))
         self.most_rows = padded(min(max(fitting, _BLOCK_ROWS[0]), _BLOCK_ROWS[1]), 4)
-        self.results, self.flushes_denormals = [store.value for store in kernel.stores], True
+        self.traffic, self.flushes_denormals = Traffic(kernel.stores, self.anchor.row, self.anchor.column), True
 
     def launch(self, dims: Dims, threads: Number) -> Launch:
         rows = counted(extent(self.anchor.row), dims)
@@ -141,22 +142,11 @@ class PanelProductSchedule(RoutineSchedule):
                     f.store(f.constant(0, "float", WIDTH), f.at(frame.scratch, line * WIDTH, "float"))
                 where = f.at(matrix, (begin + start) * self.panel_bytes, "i8"), spacing * self.panel_bytes
                 left = f.at(slices, first * size, "i8"), all_rows * size
-                self._prefetch(frame.origin, first, f.select(few, 0, rows), begin + start)
+                self.traffic.prefetch(frame.origin, first, f.select(few, 0, rows), (begin + start) * WIDTH, 2 * WIDTH)
                 f.call(frame.helpers[0], *SweepCall(*where, panels, blocks, *left, rows, frame.scratch))
                 for number in f.loop(0, panels):
                     sums = f.at(frame.scratch, ((number & -2) * rows + (number & 1)) * WIDTH, "float")
                     self._finish(frame.origin, first, rows, begin + start + number * spacing, sums)
-
-    def _prefetch(self, origin: Point, first: Value, rows: Value, panel: Value) -> None:
-        """Fetches the destination and any residual: such short pieces of rows escape the hardware's prefetcher."""
-        f, anchor = origin.f, self.anchor
-        places = [(expr.tag, expr.offset) for expr in subexpressions(self.results) if expr.op == "load"]
-        for row in f.loop(first, first + rows):
-            line = origin.at({anchor.row: row, anchor.column: panel * WIDTH})
-            for slot, offset in [*places, *((store.slot, store.offset) for store in self.kernel.stores)]:
-                if offset == self.kernel.stores[0].offset:
-                    for half in (0, WIDTH):
-                        f.prefetch(f.at(line.address(slot, offset, "float")[0], half, "float"), level=2)
 
     def _finish(self, origin: Point, first: Value, rows: Value, panel: Value, sums: Value) -> None:
         f, anchor, lanes, start = origin.f, self.anchor, self.target.lanes(float32), panel * WIDTH

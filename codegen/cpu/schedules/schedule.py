@@ -5,6 +5,7 @@ from __future__ import annotations
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate
 from typing import Any, ClassVar, NamedTuple, Protocol
 
 from hybrid.codegen.cpu.counts import Dims, Number, choose, counted, minimum
@@ -60,6 +61,10 @@ class Frame(NamedTuple):
     parameters: Sequence[Value]
     helpers: Sequence[Value]
     following: Following | None
+
+    def divided(self, lengths: Sequence[Int]) -> list[Value]:
+        """The addresses of arrays of so many bytes each, one after the other in the scratch memory."""
+        return [self.origin.f.at(self.scratch, start, "i8") for start in accumulate(lengths[:-1], initial=0)]
 
     @contextmanager
     def unless_prepared(self, key: Int) -> Iterator[None]:

@@ -116,6 +116,19 @@ class Tiles(NamedTuple):
         missing = self._sums(f, call._replace(prefetch_step=0), 1, [lowest])
         return {cell: total - missing[0, cell[1]] for cell, total in self._sums(f, call, rows, [lowered]).items()}
 
+    def _unrolling(self, f: Function, call: TileCall, rows: int, ways: int) -> tuple[Int, Int]:
+        """How much of the depth an unrolled loop covers, and its steps. It needs strides that cost no instruction."""
+        dtype, group = _words(self.left, self.right)
+        width = self.vectors * self.target.lanes(dtype)
+        if isinstance(call.rows, int):  # inlined, where only short steps gain enough to pay for the code
+            whole = isinstance(call.depth, int) and call.depth % UNROLL == 0
+            suits = whole and (call.left_stride, call.right_stride) == (1, width)
+            return (call.depth, UNROLL) if suits and group == 1 and self.target.isa == "avx2" else (0, 1)
+        if ways == 1 and rows < tile_rows(self.target, self.vectors) - 1:
+            return 0, 1
+        dense = f.compare("eq", call.left_stride, 1) & f.compare("eq", call.right_stride, width)
+        return f.select(dense, call.depth // UNROLL * UNROLL, 0), f.select(dense, UNROLL, 1)
+
     def _sums(self, f: Function, call: TileCall, rows: int, parts: list[Part]) -> dict[tuple[int, int], Value]:
         dtype, group = _words(self.left, self.right)
         element, lanes = element_type(dtype), self.target.lanes(dtype)
@@ -124,13 +137,7 @@ class Tiles(NamedTuple):
         ways = ways_for(len(cells))
         sums = [{cell: f.variable(0, element, lanes) for cell in cells} for _ in range(ways)]
 
-        # The usual strides get an unrolled loop, where they are constants that cost no instruction.
-        unrolled = isinstance(call.rows, Value) and (ways > 1 or rows >= tile_rows(self.target, self.vectors) - 1)
-        grouped: Int = 0
-        at_once: Int = 1
-        if unrolled:
-            dense = f.compare("eq", call.left_stride, 1) & f.compare("eq", call.right_stride, width)
-            grouped, at_once = f.select(dense, call.depth // UNROLL * UNROLL, 0), f.select(dense, UNROLL, 1)
+        grouped, at_once = self._unrolling(f, call, rows, ways)
         right = Variable(call.right)
         ahead = Streams(call.prefetch, call.prefetch_step * at_once, call.taps * call.depth // at_once)
         carry = [right, ahead.place, *(each for way in sums for each in way.values())]
@@ -192,7 +199,10 @@ class Panels:
         widest = target.tile_vectors
         if isinstance(columns, int):
             needed = max(ceildiv(columns, self.lanes), 1)
-            even = [vectors for vectors in (widest, 3) if vectors <= widest and needed % vectors == 0]
+            most = max(widest, 3) if self.group == 1 else widest  # narrow types need more registers for their operands
+            even = [vectors for vectors in (widest, 3) if vectors <= most and needed % vectors == 0]
+                vectors for vectors in (widest, 3) if needed % vectors == 0 and (vectors <= widest or self.group == 1)
+            ]
             self.vectors = even[0] if even else ceildiv(needed, ceildiv(needed, widest))
             widths = {self.vectors, needed % self.vectors or self.vectors}
         else:

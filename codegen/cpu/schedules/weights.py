@@ -10,7 +10,7 @@ import numpy as np
 
 from hybrid.ir.base import sizes
 from hybrid.ir.base.dtypes import Array
-from hybrid.ir.base.sizes import Atom
+from hybrid.ir.base.sizes import Atom, Size
 from hybrid.ir.base.types import inverse_order
 from hybrid.ir.kernel.kernels import Contraction, Kernel, extent
 
@@ -59,6 +59,11 @@ class Weights(NamedTuple):
     slot: int
     batch: tuple[Atom, ...]  # the batch loops that it depends on
     axes: tuple[tuple[int, int], ...]  # as in `Panelled`
+
+    @property
+    def matrix(self) -> Size:
+        """The number of the one that a point of the batch reads."""
+        return sizes.flatten(list(map(sizes.of_atom, self.batch)), list(map(extent, self.batch)))
 
     @property
     def depth(self) -> int:

@@ -18,12 +18,7 @@ from hybrid.codegen.cpu.schedules.schedule import Arrangement, Frame, Launch
 from hybrid.codegen.cpu.schedules.tiles import Panels, TileCall, row_tiles
 from hybrid.codegen.cpu.schedules.weights import Panelled, constant_weights
 from hybrid.codegen.cpu.schedules.winograd_squares import SquaresSchedule, assumed_extents, slides_by_one
-from hybrid.codegen.cpu.schedules.winograd_transforms import (
-    LEAST_ENERGY,
-    SIDES,
-    energy_of,
-    transforms_for,
-)
+from hybrid.codegen.cpu.schedules.winograd_transforms import LEAST_ENERGY, SIDES, energy_of, transforms_for
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base.dtypes import Array, float32
 from hybrid.ir.base.sizes import evaluate
@@ -145,8 +140,7 @@ class WinogradSchedule(SquaresSchedule):
 
     def emit(self, f: Function, frame: Frame) -> None:
         origin, (size,) = frame.origin, frame.parameters
-        starts = accumulate(self._scratch(size)[:-1], initial=0)
-        table, sums, inputs = (f.at(frame.scratch, start, "i8") for start in starts)
+        table, sums, inputs = frame.divided(self._scratch(size))
         weights, squares = origin.buffers[self.anchor.right.tag], origin.size(self.squares.count)
         packed = _Packed(*(f.at(weights, start, "float") for start in self.packing.starts))
         for unit in f.loop(frame.begin, frame.end):

@@ -22,10 +22,7 @@ from hybrid.codegen.cpu.schedules.contraction import ContractionSchedule
 from hybrid.codegen.cpu.schedules.epilogue import Epilogue
 from hybrid.codegen.cpu.schedules.schedule import CACHE_LINE, Frame, padded
 from hybrid.codegen.cpu.schedules.tiles import TileCall, row_tiles
-from hybrid.codegen.cpu.schedules.winograd_transforms import (
-    transformed,
-    transforms_for,
-)
+from hybrid.codegen.cpu.schedules.winograd_transforms import transformed, transforms_for
 from hybrid.codegen.cpu.targets import Target
 from hybrid.ir.base import sizes
 from hybrid.ir.base.sizes import evaluate
