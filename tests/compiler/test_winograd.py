@@ -1,5 +1,7 @@
 """Winograd's convolution on data whose squares mix very different magnitudes, against PyTorch in float64."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import torch
@@ -16,9 +18,11 @@ SHAPE = (1, 64, 22, 25)
 MARKS = [np.nan, np.inf, -np.inf, -3.4e38, 1e20, 1e8, -9999]
 
 
-def compiled(weight, isa, padding=1):
-    program = hy.compile(lambda x: F.conv2d(x, hy.tensor(weight), padding=padding), normal(*SHAPE), isa=isa)
-    assert any(isinstance(each, winograd.WinogradSchedule) for each in program._executable.schedules.values())
+def compiled(weight, isa, padding=1, joined=False):
+    layer = partial(F.conv2d, weight=hy.tensor(weight), padding=padding)
+    program = hy.compile(lambda x: layer(x), normal(*SHAPE), isa=isa, threads=1 if joined else 2)
+    (schedule,) = (x for x in program._executable.schedules.values() if isinstance(x, winograd.WinogradSchedule))
+    assert schedule.joined > 1 or not joined
     return program
 
 
@@ -40,7 +44,7 @@ def test_a_mark_reaches_only_the_outputs_that_read_it(padding, side, isa, monkey
         "hybrid.codegen.cpu.schedules.choice.best_side", lambda kernel, *_: side if kernel.flops > 1e7 else None
     )
     weight = normal(88, 64, 3, 3) / 100  # the last panel is not full
-    program = compiled(weight, isa, padding)
+    program = compiled(weight, isa, padding, joined=True)
     for number, mark in enumerate(MARKS):
         x = normal(*SHAPE)
         x[0, 5, 0, 0] = x[0, 63, 21, 24] = x[0, 0, 5 + number, 7] = x[0, :, 16, 9 + number] = mark

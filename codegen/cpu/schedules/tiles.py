@@ -201,8 +201,6 @@ class Panels:
             needed = max(ceildiv(columns, self.lanes), 1)
             most = max(widest, 3) if self.group == 1 else widest  # narrow types need more registers for their operands
             even = [vectors for vectors in (widest, 3) if vectors <= most and needed % vectors == 0]
-                vectors for vectors in (widest, 3) if needed % vectors == 0 and (vectors <= widest or self.group == 1)
-            ]
             self.vectors = even[0] if even else ceildiv(needed, ceildiv(needed, widest))
             widths = {self.vectors, needed % self.vectors or self.vectors}
         else:
