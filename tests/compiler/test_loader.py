@@ -8,7 +8,9 @@ import pytest
 from llvmlite import binding
 
 import hybrid as hy
+from hybrid.codegen.cpu.schedules.tiles import Tiles
 from hybrid.codegen.cpu.targets import EXTENSIONS, VECTOR_TARGETS
+from hybrid.ir.base.dtypes import float32
 from hybrid.runtime.cpu import features, jit, loader
 from hybrid.runtime.cpu.host import host_arch, host_target
 
@@ -68,3 +70,19 @@ def test_the_features_are_those_that_llvm_finds():
     targets = [each for each in VECTOR_TARGETS if each.arch == "x86_64"]
     assert {name for each in targets for name in (*each.features, *EXTENSIONS.get(each.isa, ()))} <= ours.keys()
     assert ours == {name: theirs[name] for name in ours}
+
+
+def test_modules_that_compile_side_by_side_give_the_same_code(monkeypatch):
+    monkeypatch.setenv("HYBRID_CACHE_BYTES", "0")
+    modules, results = [Tiles(host_target(None), float32, float32, vectors) for vectors in (1, 2)], []
+    for threads in (1, 3):
+        monkeypatch.setattr(jit, "default_threads", lambda threads=threads: threads)
+        results.append(list(jit.objects_of(modules, modules[0].target).items()))
+    assert results[0] == results[1] and len(results[0]) == 2
+
+
+def test_a_fault_in_any_module_reaches_the_caller(monkeypatch):
+    monkeypatch.setattr(jit, "default_threads", lambda: 4)
+    modules = [Text(f"faulty{n}", "nonsense" * (n == 5)) for n in range(8)]
+    with pytest.raises(RuntimeError, match="parsing"):
+        jit.objects_of(modules, host_target(None))
