@@ -180,7 +180,7 @@ class WinogradSchedule(SquaresSchedule):
         for step in f.loop(0, self.steps):
             position, part = divmod(step, self.joined)
             right = f.at(weights, (panel * self.steps + step) * self.step_bytes, "i8")
-            following = f.at(right, self.step_bytes, "i8"), self.step_bytes
+            following: tuple[Value, Int] = f.at(right, self.step_bytes, "i8"), self.step_bytes
             source, nbytes = (f.select(step + 1 < self.steps, *pair) for pair in zip(following, after, strict=True))
             share = ceildiv(nbytes, tiles * self.channels)
             for tile, row, height in row_tiles(f, count, panels.rows):
