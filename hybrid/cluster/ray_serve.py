@@ -34,7 +34,7 @@ def application(
     """The inference server for these model files, as an application for `ray.serve.run`.
 
     Each replica reserves `threads` cores and loads the files, so every node needs them.
-    The files are .hyb, .onnx, or what `hybrid.text.load` takes, with its `context` and `quantize`.
+    The files are .hyb, .onnx, .pt2, or what `hybrid.text.load` takes, with its `context` and `quantize`.
     Each model is named by its file's stem, or by its key in a mapping.
     """
     if isinstance(paths, str | os.PathLike) or not paths:

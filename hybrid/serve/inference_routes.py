@@ -44,15 +44,17 @@ class InferenceRoutes:
         routes += [Route("/v2/health/live", self._live), Route("/v2/health/ready", self._ready)]
         return [*routes, Route("/v2", self._metadata), Route("/v2/", self._metadata)]
 
-    def _model(self, request: Request) -> ServedProgram:
+    def _name(self, request: Request) -> str:
         self._authorize(request)
-        name, version = request.path_params["name"], request.path_params.get("version", protocol.MODEL_VERSION)
-        if name in self._text_models:
+        if (version := request.path_params.get("version", protocol.MODEL_VERSION)) != protocol.MODEL_VERSION:
+            raise Refusal(f"a model's only version is {protocol.MODEL_VERSION}, got {reprlib.repr(version)}", 404)
+        return str(request.path_params["name"])
+
+    def _model(self, request: Request) -> ServedProgram:
+        if (name := self._name(request)) in self._text_models:
             raise Refusal(f"{name!r} is a text model, which the routes under /v1 serve", 404)
         if name not in self._models:
             raise Refusal(f"there is no model {reprlib.repr(name)}; the models are {list(self._models)}", 404)
-        if version != protocol.MODEL_VERSION:
-            raise Refusal(f"the model's only version is {protocol.MODEL_VERSION}, got {reprlib.repr(version)}", 404)
         return self._models[name]
 
     async def _metadata(self, request: Request) -> Response:
@@ -100,8 +102,7 @@ class InferenceRoutes:
         return _readiness(next(filter(None, (model.fault() for model in models)), None))
 
     async def _model_ready(self, request: Request) -> Response:
-        self._authorize(request)
-        model = self._text_models.get(request.path_params["name"]) or self._model(request)
+        model = self._text_models.get(self._name(request)) or self._model(request)
         return _readiness(model.fault(), name=model.name)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

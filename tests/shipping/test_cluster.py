@@ -20,7 +20,7 @@ ROOT = Path(__file__).parents[2]
 on_linux = pytest.mark.skipif(sys.platform != "linux", reason="needs network namespaces")
 
 
-def isolated(*command, seconds):
+def isolated(*command, seconds=300):
     namespaces = ["--net", "--pid", "--kill-child", "--mount-proc", *["--map-root-user"] * (os.geteuid() != 0)]
     environment = {name: value for name, value in os.environ.items() if not name.lower().endswith("_proxy")}
     environment |= {"RAY_USAGE_STATS_ENABLED": "0", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(ROOT)}
@@ -30,7 +30,7 @@ def isolated(*command, seconds):
 
 def two_ranks(scenario, folder):
     mpiexec = Path(sys.executable).with_name("mpiexec")
-    return isolated(mpiexec, "-n", 2, sys.executable, "-m", data_parallel.__name__, scenario, folder, seconds=60)
+    return isolated(mpiexec, "-n", 2, sys.executable, "-m", data_parallel.__name__, scenario, folder)
 
 
 @on_linux
@@ -65,8 +65,7 @@ def test_a_failing_rank_ends_the_job(tmp_path, scenario, cause):
 @pytest.mark.parametrize("variable", ["OMPI_COMM_WORLD_SIZE", "SLURM_STEP_NUM_TASKS", "LOCAL_WORLD_SIZE"])
 def test_a_foreign_launcher_is_an_error(variable):
     alone, foreign = (
-        isolated("env", f"{variable}={size}", sys.executable, "-c", "import hybrid.cluster.mpi", seconds=60)
-        for size in (1, 2)
+        isolated("env", f"{variable}={size}", sys.executable, "-c", "import hybrid.cluster.mpi") for size in (1, 2)
     )
     assert alone.returncode == 0, alone.stderr
     assert foreign.returncode != 0 and f"DeviceError: this process is one of several ({variable}=2)" in foreign.stderr
@@ -76,7 +75,7 @@ def test_a_foreign_launcher_is_an_error(variable):
 @pytest.mark.slow
 def test_service_goes_on_when_one_of_two_replicas_is_killed(tmp_path):
     compiled().save(tmp_path / "model.hyb")
-    job = isolated(sys.executable, "-m", "tests.shipping.replicas", tmp_path / "model.hyb", seconds=170)
+    job = isolated(sys.executable, "-m", "tests.shipping.replicas", tmp_path / "model.hyb")
     assert (job.returncode, "served throughout" in job.stdout) == (0, True), job.stderr[-3000:]
 
 

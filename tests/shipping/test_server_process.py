@@ -141,7 +141,7 @@ def test_a_hundred_thousand_mixed_requests():
     outcome = soak(100_000)
     assert outcome.wrong[:3] == []
     assert (outcome.statuses.total(), outcome.statuses[200]) == (100_000, 90_000)
-    assert outcome.requests_per_run > 1  # by how much depends on the machine's load
+    assert outcome.requests_per_run > 1.2
     assert outcome.megabytes[-1] - outcome.megabytes[1] < 5
 
 

@@ -19,7 +19,7 @@ from starlette.routing import Mount
 
 import hybrid as hy
 from hybrid.serve import Limits, create_app
-from tests.shipping.test_server import receiving, scope
+from tests.shipping.test_server import ask, receiving, scope
 from tests.shipping.waiting import PATIENCE, eventually
 from tests.text.scripted import POSITION_BYTES, byte_tokenizer, greedy, logits_after, say, scripted_model
 from tests.text.test_generation import CALL, HELLO, TOOLS, raising, wait_for_jobs
@@ -125,6 +125,15 @@ def test_models_health_and_the_token(serve):
     for call in (served.client.models.list, served.chat):
         with refused(401, "Bearer", code="invalid_api_key"):
             call()
+
+
+def test_a_text_model_is_ready_only_in_its_one_version(tokenizer):
+    app = create_app({"m": scripted_model(tokenizer)[0]})
+    assert [ask(app, f"/v2/models/m{part}/ready").status for part in ("", "/versions/1", "/versions/2")] == [
+        200,
+        200,
+        404,
+    ]
 
 
 def test_a_chat_whole_and_streamed(served):

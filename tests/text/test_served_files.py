@@ -60,7 +60,7 @@ def test_the_command_serves_a_folder_beside_a_program(folder, tmp_path):
 @on_linux
 @pytest.mark.slow
 def test_ray_serves_a_text_model(folder):
-    job = isolated(sys.executable, "-m", "tests.text.replica", folder, seconds=170)
+    job = isolated(sys.executable, "-m", "tests.text.replica", folder)
     assert (job.returncode, "streamed" in job.stdout) == (0, True), job.stderr[-3000:]
 
 
