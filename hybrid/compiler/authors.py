@@ -26,3 +26,8 @@ def author_of(namespace: Mapping[str, Any]) -> Author:
         return "library" if package in sys.builtin_module_names or name.startswith("namedtuple_") else "user"
     standard = package in sys.stdlib_module_names and str(file).startswith(_STANDARD)
     return "library" if standard or str(file).startswith(_NUMPY) else "user"
+
+
+def module_name(kind: type) -> str:
+    """Of the module that defines a class. Cython's classes have a descriptor there, and count as built in."""
+    return name if isinstance(name := kind.__module__, str) else "builtins"

@@ -13,7 +13,7 @@ from contextlib import contextmanager
 from functools import partial
 from typing import Any, NamedTuple
 
-from hybrid.compiler.authors import author_of
+from hybrid.compiler.authors import author_of, module_name
 
 _MAX_OBJECTS, _MAX_ITEMS = 200_000, 20_000  # beyond these it is data, which a function does not keep state in
 _MISSING = object()
@@ -73,9 +73,9 @@ def _random_state(value: Any) -> Callable[[], object] | None:
     kind = type(value)
     if isinstance(value, random.Random) and not isinstance(value, random.SystemRandom):
         return value.getstate
-    if kind.__module__.startswith("numpy.random"):
+    if module_name(kind).startswith("numpy.random"):
         return partial(pickle.dumps, value)
-    if kind.__name__ == "Generator" and kind.__module__.startswith("torch"):
+    if kind.__name__ == "Generator" and module_name(kind).startswith("torch"):
         return lambda: value.get_state().numpy().tobytes()
     return None
 
@@ -137,11 +137,11 @@ class Snapshot:
         elif issubclass(kind, dict | list | deque | set) and len(value) <= _MAX_ITEMS:
             read = partial(dict, value) if issubclass(kind, dict) else lambda: dict(enumerate(value))
             self._keep(path, owner, id(value), read, partial(_refill, value))
-        if _is_users(kind) or kind.__module__.startswith(("hybrid.", *_STANDARD_HOLDERS)):
+        if _is_users(kind) or module_name(kind).startswith(("hybrid.", *_STANDARD_HOLDERS)):
             self._pending.append((path, owner, kind))
             if kind.__dictoffset__:
                 self._pending.append((path or kind.__name__, value, object.__getattribute__(value, "__dict__")))
-            members = (vars(each).items() for each in kind.__mro__ if _is_users(each))
+            members = (vars(each).items() for each in kind.__mro__ if "__slots__" in vars(each) and _is_users(each))
             if slots := [name for items in members for name, x in items if type(x) is types.MemberDescriptorType]:
                 self._named(path, value, slots, partial(object.__getattribute__, value), *_setters(value, object))
 
@@ -186,5 +186,5 @@ def _setters(owner: Any, base: Any) -> tuple[Any, Any]:
 
 
 def _is_users(kind: type) -> bool:
-    module = sys.modules.get(kind.__module__)
+    module = sys.modules.get(module_name(kind))
     return module is None or author_of(vars(module)) == "user"

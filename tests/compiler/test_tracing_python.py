@@ -237,7 +237,8 @@ def test_a_clock_or_an_iterator_is_refused(read):
 
 
 def test_a_seeded_generator_gives_constants():
-    program = hy.compile(lambda x: x * np.random.default_rng(0).random(), X)
+    default_rng = np.random.default_rng  # in the closure, where the search for state meets a function of Cython's
+    program = hy.compile(lambda x: x * default_rng(0).random(), X)
     assert program(X)[0].item() == pytest.approx(np.random.default_rng(0).random())
 
 

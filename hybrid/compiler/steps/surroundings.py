@@ -20,7 +20,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from hybrid.compiler.authors import author_of
+from hybrid.compiler.authors import author_of, module_name
 from hybrid.compiler.steps.guards import PLAIN, Guards, is_plain
 from hybrid.compiler.steps.histories import CUT
 from hybrid.compiler.steps.observer import NotUnderstood, Observer
@@ -67,7 +67,7 @@ def _is_special(name: Any) -> bool:
 
 
 def _is_ours(kind: type) -> bool:
-    return kind.__module__.partition(".")[0] == "hybrid"
+    return module_name(kind).partition(".")[0] == "hybrid"
 
 
 def _cell_value(cell: types.CellType) -> Any:
