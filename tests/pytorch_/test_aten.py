@@ -298,6 +298,7 @@ def complex_numbers(x):
         (turned * 1e25 / ((turned + 9) * 1e25)).real,
         (turned / weights(61)[1:]).imag,
     )
+    yield torch.view_as_real(1 / (9 - turned))
     yield torch.stft(x, 16, 4, window=torch.hann_window(16), return_complex=True).abs()
 
 
