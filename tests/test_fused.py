@@ -17,7 +17,7 @@ from tests.op_table import BY_NAME, OPS
 from tests.peers import assert_close, twins
 from tests.test_layers import each_layer, forward_and_backward
 from tests.test_operations import each, gradients, inputs
-from tests.test_optim import OPTIMIZERS, grouped, network, train
+from tests.test_optimizers import OPTIMIZERS, grouped, network, train
 
 
 def both_ways(compute):

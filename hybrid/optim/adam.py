@@ -7,7 +7,6 @@ from collections.abc import Sequence
 from typing import Any
 
 from hybrid.autograd import looked_up
-from hybrid.ir.base.dtypes import DType
 from hybrid.ops.pointwise import where
 from hybrid.optim.optimizer import Group, Params, check_hints
 from hybrid.optim.rules import Form, Rule, RuleOptimizer, decayed
@@ -215,9 +214,8 @@ class NAdam(Stepwise):
         )
 
 
-def _sparse_adam(group: Group, state: State, weight: Tensor, gradient: Tensor) -> Tensor:
+def _sparse_adam(group: Group, state: State, weight: Tensor, gradient: Tensor, used: Tensor) -> Tensor:
     (beta1, beta2), step = group["betas"], state["step"]
-    used = looked_up.take_rows(weight, gradient)
     mean = moved_mean(state, "exp_avg", gradient, used.to(gradient.dtype) * (1 - beta1))
     square = moved_mean(state, "exp_avg_sq", gradient**2, used.to(gradient.dtype) * (1 - beta2))
     size = group["lr"] * math.sqrt(1 - beta2**step) / (1 - beta1**step)
@@ -242,5 +240,5 @@ class SparseAdam(Stepwise):
         for table in self.param_groups[-1]["params"]:
             looked_up.watch(table)
 
-    def _operand(self, weight: Tensor, dtype: DType) -> Tensor:
-        return weight  # its lookups are found by its identity
+    def _more_operands(self, weight: Tensor, gradient: Tensor) -> tuple[Tensor, ...]:
+        return (looked_up.take_rows(weight, gradient),)

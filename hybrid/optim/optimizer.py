@@ -19,6 +19,7 @@ Group: TypeAlias = dict[str, Any]
 Params: TypeAlias = Iterable[Tensor] | Iterable[Group]
 
 required = object()  # in PyTorch's optimizers, a default that each group must replace
+MASTER = "master_weight"  # a 16-bit weight in float32, where updates too small for it add up
 
 
 def check_hints(hints: Mapping[str, Any]) -> None:
@@ -54,6 +55,11 @@ def parameters_of(optimizer: Optimizer) -> list[Tensor]:
 def working_type(dtype: DType) -> DType:
     """The type of sums and squares of `dtype`. In 16 bits they overflow, or lose their small terms."""
     return float32 if dtype.itemsize < 4 else dtype
+
+
+def current_master(master: Tensor, weight: Tensor) -> Tensor:
+    """Where something else has written to a 16-bit weight, its master is out of date."""
+    return master.where(master.to(weight.dtype) == weight, weight.float())
 
 
 def _restored(value: Any, parameter: Tensor) -> Any:

@@ -16,12 +16,19 @@ from hybrid.ir.base.dtypes import Array, float32, float64
 from hybrid.ir.base.errors import ShapeError
 from hybrid.ir.base.types import TensorType
 from hybrid.ops.creation import zeros_like
-from hybrid.optim.optimizer import Group, Optimizer, check_numbers, complete_loaded, parameters_of, working_type
+from hybrid.optim.optimizer import (
+    MASTER,
+    Group,
+    Optimizer,
+    check_numbers,
+    complete_loaded,
+    current_master,
+    parameters_of,
+    working_type,
+)
 from hybrid.tensors import Tensor
 
 Form: TypeAlias = tuple[str, ...]  # the switches that are on
-
-MASTER = "master_weight"  # a 16-bit weight in float32, where updates too small for it add up
 
 
 class Rule:
@@ -55,9 +62,8 @@ class Rule:
     def widened_update(
         self, form: Form, numbers: Tensor, weight: Tensor, gradient: Tensor, master: Tensor, *moments: Tensor
     ) -> Any:
-        """`update` for a 16-bit weight. Where something else has written to the weight, its master is out of date."""
-        master = master.where(master.to(weight.dtype) == weight, weight.float())
-        master, *new_moments = self.update(form, numbers, master, gradient.float(), *moments)
+        """`update` for a 16-bit weight."""
+        master, *new_moments = self.update(form, numbers, current_master(master, weight), gradient.float(), *moments)
         return master.to(weight.dtype), master, *new_moments
 
 

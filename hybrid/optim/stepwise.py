@@ -10,19 +10,20 @@ from typing import Any
 
 from hybrid.core import tape
 from hybrid.core.capture import note_effect, outside_trace
-from hybrid.ir.base.dtypes import DType
 from hybrid.optim.optimizer import (
+    MASTER,
     Group,
     Optimizer,
     Params,
     check_numbers,
     complete_loaded,
+    current_master,
     working_type,
 )
 from hybrid.tensors import Tensor
 
 State = dict[str, Any]
-_Update = Callable[[Group, State, Tensor, Tensor], Tensor]
+_Update = Callable[..., Tensor]
 _CHECKED = ("lr", "betas", "weight_decay", "momentum", "momentum_decay")
 
 
@@ -51,20 +52,35 @@ class Stepwise(Optimizer):
         with tape.recording(False):
             for group in self.param_groups:
                 for weight in (each for each in group["params"] if each.grad is not None):
-                    state, dtype = self.state[weight], working_type(weight.dtype)
-                    state["step"] = int(state.get("step", 0)) + 1
-                    gradient = (-weight.grad if group.get("maximize") else weight.grad).to(dtype)
-                    weight.copy_(self.__update(group, state, self._operand(weight, dtype), gradient))
+                    self.__move(group, self.state[weight], weight)
         return loss
 
-    def _operand(self, weight: Tensor, dtype: DType) -> Tensor:
-        return weight.to(dtype)
+    def __move(self, group: Group, state: State, weight: Tensor) -> None:
+        state["step"] = int(state.get("step", 0)) + 1
+        dtype, master = working_type(weight.dtype), weight
+        gradient = (-weight.grad if group.get("maximize") else weight.grad).to(dtype)
+        if dtype is not weight.dtype:
+            master = _kept(state, MASTER, gradient)
+            master.copy_(current_master(master, weight))
+        master.copy_(self.__update(group, state, master, gradient, *self._more_operands(weight, gradient)))
+        if master is not weight:
+            weight.copy_(master)
+
+    def _more_operands(self, weight: Tensor, gradient: Tensor) -> tuple[Tensor, ...]:
+        """What `update` takes after the gradient."""
+        return ()
+
+
+def _kept(state: State, name: str, like: Tensor) -> Tensor:
+    """The state's tensor of that name, which starts as zeros."""
+    if name not in state:
+        with outside_trace():
+            state[name] = like.new_zeros(like.shape)
+    tensor: Tensor = state[name]
+    return tensor
 
 
 def moved_mean(state: State, name: str, value: Tensor, intake: float | Tensor) -> Tensor:
-    """Moves the state's running mean, which starts as zeros, towards `value`."""
-    if name not in state:
-        with outside_trace():
-            state[name] = value.new_zeros(value.shape)
-    mean: Tensor = state[name]
+    """Moves the state's running mean towards `value`."""
+    mean = _kept(state, name, value)
     return mean.add_((value - mean) * intake)

@@ -1,5 +1,7 @@
-"""Optimizers, schedules and clipping, step by step against PyTorch."""
+"""Optimizers, clipping and weight averaging, step by step against PyTorch."""
 
+import copy
+import importlib
 import math
 
 import numpy as np
@@ -21,17 +23,25 @@ OPTIMIZERS = [
     ("RMSprop", {}),
     ("RMSprop", {"momentum": 0.5, "weight_decay": 0.1, "alpha": 0.9}),
 ]
-SCHEDULES = [
-    ("StepLR", (3, 0.5)),
-    ("MultiStepLR", ([2, 5, 5], 0.5)),
-    ("ExponentialLR", (0.9,)),
-    ("LinearLR", (0.1, 0.9, 7)),
-    ("LambdaLR", ([lambda n: 1 / (1 + n), math.cos],)),
-    ("CosineAnnealingLR", (6, 0.01)),
-    ("CosineAnnealingWarmRestarts", (3,)),
-    ("CosineAnnealingWarmRestarts", (2, 2, 0.01)),
-    ("ReduceLROnPlateau", ("min", 0.5, 1, 0.1, "rel", 2, [0.02, 0])),
-    ("ReduceLROnPlateau", ("max", 0.5, 2, 0.1, "abs")),
+DECAY = {"weight_decay": 0.1, "maximize": True}
+RARE_OPTIMIZERS = [
+    ("Adadelta", {"rho": 0.8, "foreach": False, **DECAY}),
+    ("Adagrad", {"lr_decay": 0.1, "initial_accumulator_value": 0.3, **DECAY}),
+    ("Adamax", DECAY),
+    ("RAdam", {"betas": (0.8, 0.9), **DECAY}),
+    ("RAdam", {"weight_decay": 0.1, "decoupled_weight_decay": True}),
+    ("NAdam", DECAY),
+    ("NAdam", {"weight_decay": 0.1, "decoupled_weight_decay": True, "momentum_decay": 0.5}),
+    ("ASGD", {"t0": 2, "lambd": 0.1, **DECAY}),
+    ("Rprop", {"step_sizes": (0.02, 0.07)}),
+    ("Adafactor", DECAY),
+    ("RMSprop", {"centered": True, "momentum": 0.5, **DECAY}),
+    ("AdamW", {"fused": True}),
+]
+# Each of these steps is too small for a 16-bit weight of 1.
+SMALL_STEPS = [
+    *((name, {"lr": 2e-4}) for name in ("Adam", "NAdam", "Adafactor", "Muon", "SparseAdam")),
+    ("ASGD", {"lr": 6e-7}),
 ]
 
 
@@ -61,47 +71,118 @@ def test_optimizer_follows_pytorch(name, options):
         assert_close(*pair)
 
 
-def rates(lib, name, arguments, resume_at=None):
-    def fresh():
-        optimizer = grouped(lib, network(lib), "SGD", {})
-        return optimizer, getattr(lib.optim.lr_scheduler, name)(optimizer, *arguments)
-
-    (optimizer, scheduler), seen = fresh(), []
-    for epoch in range(30):
-        if epoch == resume_at:
-            states = scheduler.state_dict(), optimizer.state_dict()
-            optimizer, scheduler = fresh()
-            scheduler.load_state_dict(states[0])
-            optimizer.load_state_dict(states[1])
-        seen.append([group["lr"] for group in optimizer.param_groups])
-        scheduler.step(*[2 + math.sin(epoch)] * (name == "ReduceLROnPlateau"))
-    return seen
+@pytest.mark.parametrize(("name", "options"), RARE_OPTIMIZERS)
+def test_rare_optimizer_follows_pytorch_and_resumes(name, options):
+    ours, theirs = twins(network)
+    first, second, reference = (grouped(*pair, name, options) for pair in ((hy, ours), (hy, ours), (torch, theirs)))
+    train(hy, ours, first, range(4))
+    second.load_state_dict(first.state_dict())
+    train(hy, ours, second, range(4, 9))
+    train(torch, theirs, reference, range(9))
+    for a, b in zip(ours.parameters(), theirs.parameters(), strict=True):
+        assert_close(a, b, 1e-6)  # PyTorch keeps some of its numbers in float32
+        assert second.state[a].keys() == reference.state[b].keys()
+        for key, value in second.state[a].items():
+            np.testing.assert_allclose(value, reference.state[b][key], rtol=1e-5, atol=1e-7)
 
 
-@pytest.mark.parametrize(("name", "arguments"), SCHEDULES)
-def test_schedule_follows_pytorch_and_resumes(name, arguments):
-    ours = rates(hy, name, arguments)
-    np.testing.assert_allclose(ours, rates(torch, name, arguments), rtol=1e-9, atol=1e-15)
-    assert len({pair[0] for pair in ours}) > 2
-    assert rates(hy, name, arguments, resume_at=4) == ours
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "options"), [*RARE_OPTIMIZERS[:4], RARE_OPTIMIZERS[5], *RARE_OPTIMIZERS[7:10], ("SparseAdam", {})]
+)
+def test_optimizer_gives_the_same_under_jit(name, options):
+    def run(wrap):
+        weight = hy.linspace(-1, 2, 6).view(2, 3).clone().requires_grad_()
+        optimizer = getattr(hy.optim, name)([weight], 0.05, **options)
+
+        @wrap
+        def step():
+            optimizer.zero_grad()
+            weight.sin().square().sum().backward()
+            optimizer.step()
+
+        for _ in range(7):
+            step()
+        return weight
+
+    assert_close(run(hy.jit), run(lambda step: step), 1e-5)
 
 
-def test_schedules_compound_and_restarts_take_fractions():
-    def run(lib):
-        schedules, optimizer = lib.optim.lr_scheduler, grouped(lib, network(lib), "SGD", {})
-        plateau = schedules.ReduceLROnPlateau(optimizer, patience=0)
-        for loss in (1, 2):
-            plateau.step(loss)
-        pair = schedules.CosineAnnealingLR(optimizer, 10), schedules.StepLR(optimizer, 2)
-        for scheduler in pair * 5:
-            scheduler.step()
-        compounded, restarts = pair[1].get_last_lr(), schedules.CosineAnnealingWarmRestarts(optimizer, 2, 3)
-        restarts.step(9.25)
-        between = restarts.get_last_lr()
-        restarts.step()
-        return compounded + between + restarts.get_last_lr()
+@pytest.mark.parametrize("options", [{}, {"nesterov": False, "adjust_lr_fn": "match_rms_adamw"}])
+@pytest.mark.slow
+def test_muon_follows_pytorch(options):
+    ours, theirs = twins(network, double=False)
+    start = copy.deepcopy(theirs)
+    for lib, model in ((hy, ours), (torch, theirs)):
+        optimizer = lib.optim.Muon([model[0].weight, model[2].weight], 0.1, **options)
+        for _ in range(3):
+            optimizer.zero_grad()
+            model(lib.eye(3)).square().sum().backward()
+            optimizer.step()
+    assert (theirs[0].weight - start[0].weight).abs().max() > 0.05
+    for pair in zip(ours.parameters(), theirs.parameters(), strict=True):
+        assert_close(*pair, 1e-5)
 
-    np.testing.assert_allclose(run(hy), run(torch), rtol=1e-9)
+
+@pytest.mark.parametrize("name", ["SparseAdam", "Adagrad", "SGD"])
+def test_a_sparse_embedding_learns_as_in_pytorch(name):
+    ours, theirs = twins(lambda lib: lib.nn.Embedding(5, 2, sparse=True))
+    for lib, table in ((hy, ours), (torch, theirs)):
+        optimizer = getattr(lib.optim, name)(table.named_parameters(), 0.1)
+        for rows in ([0, 1, 1], [2], [0, 3]):
+            optimizer.zero_grad()
+            table(lib.tensor(rows)).sin().sum().backward()
+            optimizer.step()
+    assert_close(ours.weight, theirs.weight)
+
+
+@pytest.mark.parametrize("start", [[-1.2, 1.0, 0.5], [2.0, -1.0, 3.0]])
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"lr": 0.3, "history_size": 3},
+        {"line_search_fn": "strong_wolfe"},
+        {"lr": 0.02, "line_search_fn": "strong_wolfe"},
+    ],
+)
+@pytest.mark.slow
+def test_lbfgs_visits_the_points_that_pytorch_does(options, start):
+    def visited(lib):
+        x, seen = lib.tensor(np.array(start), requires_grad=True), []
+        optimizer = lib.optim.LBFGS([x], max_iter=6, **options)
+
+        def closure():
+            optimizer.zero_grad()
+            seen.append(x.tolist())
+            loss = (100 * (x[1:] - x[:-1] ** 2) ** 2 + (1 - x[:-1]) ** 2).sum()
+            loss.backward()
+            return loss
+
+        losses = [optimizer.step(closure).item() for _ in range(3)]
+        return [*seen, x.tolist(), losses]
+
+    np.testing.assert_allclose(visited(hy), visited(torch), rtol=1e-6)
+
+
+@pytest.mark.parametrize("fading", [False, True])
+def test_averaged_weights_match_pytorch(fading):
+    def averaged(lib, model):
+        tools, optimizer = lib.optim.swa_utils, lib.optim.SGD(model.parameters(), 0.1)
+        average = tools.AveragedModel(model, multi_avg_fn=tools.get_ema_multi_avg_fn(0.7) if fading else None)
+        for step in range(4):
+            train(lib, model, optimizer, [step])
+            average.update_parameters(model)
+        tools.update_bn([(lib.eye(3).double() * n, None) for n in (1, 2)], average)
+        return average.state_dict()
+
+    ours, theirs = map(averaged, (hy, torch), twins(lambda lib: network(lib).append(lib.nn.BatchNorm1d(2))))
+    assert list(ours) == list(theirs)
+    for name in ours:
+        assert_close(ours[name], theirs[name], 1e-6)
+
+
+def test_optimizers_have_pytorchs_paths():
+    assert importlib.import_module("hybrid.optim.adamw").AdamW is hy.optim.AdamW
 
 
 @pytest.mark.parametrize(("limit", "order"), [(0.1, 2), (100, 2), (0.1, 1), (0.01, math.inf)])
@@ -174,12 +255,24 @@ def test_a_state_from_before_pytorchs_later_switches_loads(name):
         lambda w: hy.optim.Adam([{"params": [w], "lr": math.nan}]),
         lambda w: hy.optim.NAdam([{"params": [w], "lr": -1}]),
         lambda w: hy.optim.NAdam([w]).load_state_dict(hy.optim.SGD([w]).state_dict()),
-        lambda w: hy.optim.lr_scheduler.StepLR(hy.optim.SGD([w]), 0),
-        lambda w: hy.optim.lr_scheduler.StepLR(hy.optim.SGD([w]), 1, last_epoch=3),
     ],
 )
 def test_bad_settings_are_refused(make):
     with pytest.raises(hy.ArgumentError):
+        make(hy.ones(2, requires_grad=True))
+
+
+@pytest.mark.parametrize(
+    ("make", "message"),
+    [
+        (lambda w: hy.optim.Adam([w], differentiable=True), "differentiable"),
+        (lambda w: hy.optim.SGD([w], momentun=0.9), "momentun"),
+        (lambda w: hy.optim.Muon([w]), "only matrices"),
+        (lambda w: hy.optim.LBFGS([w]).step(), "closure"),
+    ],
+)
+def test_a_refusal_names_its_cause(make, message):
+    with pytest.raises(hy.Error, match=message):
         make(hy.ones(2, requires_grad=True))
 
 
@@ -213,15 +306,22 @@ def test_adam_on_16_bit_weights(dtype, how):
     assert half_run("Adam", {}, dtype, **how).equal(hy.tensor([1, 0.95, 0.95]).to(dtype))
 
 
+@pytest.mark.slow
+def test_small_steps_of_nadam_add_up_under_jit():
+    small = {"lr": 2e-4}
+    assert half_run("NAdam", small, hy.float16, compiled=True).equal(half_run("NAdam", small, hy.float32).half())
+
+
 @pytest.mark.parametrize("dtype", [hy.float16, hy.bfloat16], ids=str)
-@pytest.mark.parametrize(("name", "options"), [*OPTIMIZERS, ("Adam", {"lr": 2e-4})])
+@pytest.mark.parametrize(("name", "options"), [*OPTIMIZERS, *SMALL_STEPS])
 def test_16_bit_weights_follow_the_float32_run_through_a_checkpoint(tmp_path, name, options, dtype):
     assert half_run(name, options, dtype, resume_in=tmp_path).equal(half_run(name, options, hy.float32).to(dtype))
 
 
-def test_a_write_to_a_16_bit_weight_between_steps_counts():
+@pytest.mark.parametrize("name", ["SGD", "ASGD"])
+def test_a_write_to_a_16_bit_weight_between_steps_counts(name):
     weight = hy.nn.Parameter(hy.ones(2).half())
-    optimizer, weight.grad = hy.optim.SGD([weight], lr=0.25), hy.ones(2).half()
+    optimizer, weight.grad = getattr(hy.optim, name)([weight], lr=0.25), hy.ones(2).half()
     optimizer.step()
     weight.data[0] = 8
     optimizer.step()
