@@ -199,9 +199,11 @@ def _comparison(program: Program, inputs: Sequence[Array], options: argparse.Nam
 def _values(found: dict[str, Array]) -> _Section:
     texts, data = [], {}
     for name, value in found.items():
-        texts.append(f"{printable(name)}: {value.dtype}{list(value.shape)}\n{value}")
-        elements = [json_number(each) for each in value.reshape(-1).tolist()]
-        data[name] = {"dtype": str(value.dtype), "shape": value.shape, "data": elements}
+        dtype = "string" if value.dtype == object else str(value.dtype)
+        shown = repr(value.item()) if dtype == "string" and not value.ndim else value  # with control characters escaped
+        texts.append(f"{printable(name)}: {dtype}{list(value.shape)}\n{shown}")
+        elements = [each if dtype == "string" else json_number(each) for each in value.reshape(-1).tolist()]
+        data[name] = {"dtype": dtype, "shape": value.shape, "data": elements}
     return _Section("values", "\n\n".join(texts), data)
 
 

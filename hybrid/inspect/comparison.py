@@ -11,7 +11,7 @@ import numpy as np
 
 from hybrid.compiler.program import Program
 from hybrid.inspect.index import Index, read, written
-from hybrid.inspect.inputs import arrays_for, executable_of, graph_of
+from hybrid.inspect.inputs import call_of, executable_of, graph_of
 from hybrid.inspect.kept_run import KeptRun
 from hybrid.ir.base.dtypes import Array, as_dtype
 from hybrid.ir.base.errors import ArgumentError
@@ -105,7 +105,7 @@ def compare(
         tolerance = max(_TOLERANCES[name] for name in (*halves, *precisions))
     if not isinstance(tolerance, int | float | np.floating) or not 0 <= tolerance < math.inf:
         raise ArgumentError(f"tolerance: expected a finite number of at least 0, got {tolerance!r}")
-    arrays, dims = arrays_for(program, inputs, named)
+    arrays, dims, _ = call_of(program, inputs, named)
     run = KeptRun(program, arrays, dims)
     found = _interpreted(run) if reference is None else _computed_by(reference, run)
     errors = {buffer: (against, error) for buffer, against, error in found}

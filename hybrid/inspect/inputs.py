@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -85,10 +85,14 @@ def example_inputs(model: Graph | Program, sizes: Mapping[str, int] | None = Non
     return inputs
 
 
-def arrays_for(
-    model: Graph | Program, inputs: Sequence[Any], named: Mapping[str, Any]
-) -> tuple[list[Array], dict[str, int]]:
-    """A call's arguments and state as arrays on the host, and its dimensions. Without arguments, the example inputs."""
+class Call(NamedTuple):
+    arrays: list[Array]  # the arguments and the state, on the host
+    dims: dict[str, int]
+    new_strings: list[str]  # among the arguments, those that the model does not know
+
+
+def call_of(model: Graph | Program, inputs: Sequence[Any], named: Mapping[str, Any]) -> Call:
+    """Without arguments, a call on the example inputs."""
     graph = graph_of(model)
     ports, state = given_inputs(graph), initial_state(graph) if isinstance(model, Graph) else model.state
     names = [port.name for port in ports]
@@ -101,6 +105,6 @@ def arrays_for(
         raise ArgumentError(f"expected the inputs ({', '.join(map(repr, ports))}), got {', '.join(got)}")
     on_host = {name: x.detach().cpu().numpy() if dispatch.is_tensor(x) else x for name, x in given.items()}
     on_host = {name: as_array(x) if is_torch_tensor(x) else x for name, x in on_host.items()}
-    values, _ = Vocabulary(graph.interface, ports, ()).numbered([on_host[name] for name in names])
+    values, new_strings = Vocabulary(graph.interface, ports, ()).numbered([on_host[name] for name in names])
     arrays = [*map(host_input, ports, values), *state.values()]
-    return arrays, bind_dims(graph.inputs, graph.conditions, [x.shape for x in arrays])
+    return Call(arrays, bind_dims(graph.inputs, graph.conditions, [x.shape for x in arrays]), new_strings)

@@ -7,7 +7,8 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from hybrid.compiler.program import Program
-from hybrid.inspect.inputs import arrays_for, executable_of, graph_of
+from hybrid.compiler.strings import Vocabulary
+from hybrid.inspect.inputs import call_of, executable_of, graph_of
 from hybrid.ir.base.dtypes import Array
 from hybrid.ir.base.errors import ArgumentError
 from hybrid.ir.base.types import Several
@@ -22,6 +23,7 @@ def values(model: Graph | Program, names: str | Sequence[str], /, *inputs: Any, 
     A name is `%n` as in the printed graph, an input's or output's name, or the last value made by an ONNX
     node, a module path or a line such as `model.py:12`. A graph is interpreted; for a program, the part
     that leads to the values is compiled with the program's options. Without inputs it uses `example_inputs`.
+    Strings come as such under an input's or output's name, and under any other as the numbers that stand for them.
 
     >>> graph = hy.trace(nn.Sequential(nn.Linear(3, 5), nn.ReLU(), nn.Linear(5, 2)), hy.ones(1, 3))
     >>> hy.inspect.values(graph, "1", hy.ones(1, 3))["1"].shape
@@ -37,7 +39,7 @@ def values(model: Graph | Program, names: str | Sequence[str], /, *inputs: Any, 
         if name not in known:
             close = difflib.get_close_matches(name, known)
             raise ArgumentError(f"no value is named {name!r}" + (f"; the nearest names are {close}" if close else ""))
-    arrays, dims = arrays_for(model, inputs, named)
+    arrays, dims, new_strings = call_of(model, inputs, named)
     results = tuple(known[name] for name in wanted)
     needed = {*graph.parameters, *ancestors([*results, *graph.defined.values()])}
     nodes = tuple(node for node in graph.nodes if node in needed)
@@ -46,7 +48,7 @@ def values(model: Graph | Program, names: str | Sequence[str], /, *inputs: Any, 
         found = [value.copy() for value in interpret(part, arrays, dims)]  # or a view of the weights could get out
     else:
         found = compile_graph(part, executable_of(model).options).run(arrays)
-    return dict(zip(wanted, found, strict=True))
+    return dict(zip(wanted, Vocabulary(graph.interface, (), part.outputs).spelled(found, new_strings), strict=True))
 
 
 def _names(graph: Graph) -> dict[str, Node]:

@@ -119,3 +119,19 @@ def test_names_cannot_drive_the_terminal(command):
 def test_errors_take_one_line(command, line, message):
     text = command(line, 1)
     assert message in text and text.count("\n") == 1
+
+
+def test_strings_are_shown_as_strings(command, folder):
+    model = onnx.parser.parse_model("""
+        <ir_version: 10, opset_import: ["": 20, "ai.onnx.ml": 4]>
+        translate (string[n] word) => (string[n] german, int64[n] legs) {
+            german = ai.onnx.ml.LabelEncoder <keys_strings = ["cat"], values_strings = ["Katze"]> (word)
+            legs = ai.onnx.ml.LabelEncoder <keys_strings = ["cat"], values_int64s = [4]> (word)
+        }""")
+    onnx.save(model, folder / "words.onnx")
+    np.save(folder / "words.npy", ["eel", "cat"])
+    assert "word: string[2]\n['eel' 'cat']" in command("words.onnx words.npy --value word")
+    found = command("words.onnx words.npy --value german --value legs --json")["values"]
+    assert found["german"] == {"dtype": "string", "shape": [2], "data": ["_Unused", "Katze"]}
+    assert found["legs"]["data"] == [-1, 4]
+    assert hy.inspect.values(hy.onnx.load(folder / "words.onnx"), "word", ["owl"])["word"].tolist() == ["owl"]

@@ -12,7 +12,7 @@ from string import Template
 from typing import Any
 
 from hybrid.compiler.program import Program
-from hybrid.inspect.inputs import arrays_for, executable_of, graph_of
+from hybrid.inspect.inputs import call_of, executable_of, graph_of
 from hybrid.inspect.page.content import content_of
 from hybrid.ir.base.errors import ArgumentError, UnsupportedError
 from hybrid.runtime.base.files import replacing
@@ -34,7 +34,7 @@ def report(program: Program, path: str | os.PathLike[str], /, *inputs: Any, titl
         raise ArgumentError(f"title: expected text, got {type(title).__name__}")
     if (count := len(list(graph_of(program).all_nodes()))) > MAX_NODES:
         raise UnsupportedError(f"a report holds at most {MAX_NODES:,} nodes, and the graph has {count:,}")
-    arrays, dims = arrays_for(program, inputs, named)
+    arrays, dims, _ = call_of(program, inputs, named)
     with replacing(path) as stream:
         content = content_of(program, arrays, dims, title or Path(path).stem)
         folder = files(__package__)
