@@ -26,11 +26,13 @@ function drawRoofline() {
       : `M${cx - 1.2 * r} ${cy}L${cx} ${cy - 1.2 * r}L${cx + 1.2 * r} ${cy}L${cx} ${cy + 1.2 * r}z`;
     return mark("path", kernel.box, kernel.bound, { d }, `${kernel.box.title} is bound by ${kernel.bound}: ${rateText(kernel)}.`);
   });
+  // A label starts where its roof becomes flat, since the marks of matrix products gather at the right end.
   // Of two peaks that lie close together, the lower one's label goes under its line.
   const labels = [...peaks].sort(([, a], [, b]) => b - a).map(([precision, peak], n, all) => {
     const crowded = n && y(peak) - y(all[n - 1][1]) < 14;
-    const place = { x: x(xAxis.high) - 2, y: y(peak) + (crowded ? 12 : -5) };
-    return svg("text", { class: "end halo", ...place }, `${precision}, ${quantity(peak, "FLOP/s")}`);
+    const ridge = smallest(ridges.filter((_, number) => plotted[number].precision === precision));
+    const place = { x: Math.min(x(ridge), x(xAxis.high) - 125), y: y(peak) + (crowded ? 12 : -5) };
+    return svg("text", { class: "halo", ...place }, `${precision}, ${quantity(peak, "FLOP/s")}`);
   });
   redraw(chart, grid,
     [...new Set(plotted.map(roofPath))].map((d) => svg("path", { class: "roof", d })),
