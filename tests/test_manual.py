@@ -90,7 +90,7 @@ def test_a_newcomer_meets_no_private_words_and_no_diary():
     private = (
         r"\b([Aa]nchors?|arena|(each|every|per|loop's|[Ll]oop|of|hundred|\d) turns?|turn to turn|turn in registers)\b"
     )
-    assert lines_matching(private, but=["architecture"]) == []
+    assert lines_matching(private, but=[]) == []
     assert lines_matching(r"earlier revision|used to be|formerly", but=[]) == []
 
 
