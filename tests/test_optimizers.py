@@ -267,6 +267,7 @@ def test_bad_settings_are_refused(make):
     [
         (lambda w: hy.optim.Adam([w], differentiable=True), "differentiable"),
         (lambda w: hy.optim.SGD([w], momentun=0.9), "momentun"),
+        (lambda w: hy.optim.Adafactor([w], eps=(-1, 0)), "eps >= 0"),
         (lambda w: hy.optim.Muon([w]), "only matrices"),
         (lambda w: hy.optim.LBFGS([w]).step(), "closure"),
     ],
@@ -316,6 +317,19 @@ def test_small_steps_of_nadam_add_up_under_jit():
 @pytest.mark.parametrize(("name", "options"), [*OPTIMIZERS, *SMALL_STEPS])
 def test_16_bit_weights_follow_the_float32_run_through_a_checkpoint(tmp_path, name, options, dtype):
     assert half_run(name, options, dtype, resume_in=tmp_path).equal(half_run(name, options, hy.float32).to(dtype))
+
+
+def test_small_steps_of_lbfgs_add_up():
+    weight = hy.nn.Parameter(hy.ones(1).half())
+    optimizer = hy.optim.LBFGS([weight], lr=2**-13, max_iter=1)
+
+    def closure():
+        weight.grad = hy.ones(1).half()
+        return weight.detach().sum()
+
+    for _ in range(8):
+        optimizer.step(closure)
+    assert weight.item() == 1 - 2**-10
 
 
 @pytest.mark.parametrize("name", ["SGD", "ASGD"])

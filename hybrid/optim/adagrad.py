@@ -171,5 +171,7 @@ class Adafactor(Stepwise):
         check_hints(hints)
         if not (beta2_decay <= 0 and d >= 1):
             raise ArgumentError(f"Adafactor: expected beta2_decay <= 0 and d >= 1, got {beta2_decay} and {d}")
+        if any(each is not None and each < 0 for each in eps):
+            raise ArgumentError(f"Adafactor: expected eps >= 0, got {eps}")
         decays = {"beta2_decay": beta2_decay, "weight_decay": weight_decay}
         super().__init__(_adafactor, params, lr=lr, eps=eps, d=d, maximize=maximize, **decays)

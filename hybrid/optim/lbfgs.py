@@ -9,8 +9,10 @@ from typing import Any, NamedTuple
 from hybrid.core import tape
 from hybrid.core.capture import note_effect
 from hybrid.ir.base.errors import ArgumentError
+from hybrid.ops.promotion import widened
 from hybrid.ops.shapes import cat
 from hybrid.optim.optimizer import Optimizer, Params
+from hybrid.optim.stepwise import master_of, set_weight
 from hybrid.tensors import Tensor
 
 _DECREASE, _CURVATURE = 1e-4, 0.9  # the constants of Wolfe's two conditions
@@ -99,27 +101,31 @@ def _direction(state: dict[str, Any], gradient: Tensor, history_size: int) -> An
 class _Objective:
     """A closure's loss and gradient, with all parameters as one vector."""
 
-    def __init__(self, params: list[Tensor], closure: Callable[[], Any]) -> None:
-        self.params, self.closure, self.calls = params, closure, 0
+    def __init__(self, params: list[Tensor], masters: list[Tensor], closure: Callable[[], Any]) -> None:
+        self.params, self.masters, self.closure, self.calls = params, masters, closure, 0
 
     def __call__(self) -> tuple[Any, Tensor]:
         with tape.recording(True):
             loss = self.closure()
         self.calls += 1
-        return loss, cat([(x.new_zeros(x.shape) if x.grad is None else x.grad).reshape(-1) for x in self.params])
+        gradients = (x.new_zeros(x.shape) if x.grad is None else x.grad for x in self.params)
+        return loss, cat([widened(each).reshape(-1) for each in gradients])
 
     def move(self, step: Tensor) -> None:
-        for each, part in zip(self.params, step.split([each.numel() for each in self.params]), strict=True):
-            each.add_(part.view_as(each))
+        parts = step.split([each.numel() for each in self.params])
+        self.place([master + part.view_as(master) for master, part in zip(self.masters, parts, strict=True)])
+
+    def place(self, values: list[Tensor]) -> None:
+        for weight, master, value in zip(self.params, self.masters, values, strict=True):
+            set_weight(weight, master, value)
 
     def search(self, start: _Point, direction: Tensor, t: float, tries: int) -> _Point:
-        origins = [each.clone() for each in self.params]
+        origins = [each.clone() for each in self.masters]
 
         def at(t: float) -> _Point:
             self.move(direction * t)
             loss, gradient = self()
-            for each, origin in zip(self.params, origins, strict=True):
-                each.copy_(origin)
+            self.place(origins)
             return _Point(t, float(loss), gradient, float(gradient.dot(direction)))
 
         return _strong_wolfe(at, start, t, float(direction.abs().max()), tries)
@@ -166,8 +172,9 @@ class LBFGS(Optimizer):
             raise ArgumentError("LBFGS needs a closure, and takes one parameter group")
         note_effect("a step of LBFGS")
         group = self.param_groups[0]
-        state, objective = self.state[group["params"][0]], _Objective(group["params"], closure)
+        state = self.state[group["params"][0]]
         with tape.recording(False):
+            objective = _Objective(group["params"], [master_of(self, each) for each in group["params"]], closure)
             first, gradient = objective()
             _descend(group, state, objective, float(first), gradient)
         state["func_evals"] = state.get("func_evals", 0) + objective.calls

@@ -52,19 +52,15 @@ class Stepwise(Optimizer):
         with tape.recording(False):
             for group in self.param_groups:
                 for weight in (each for each in group["params"] if each.grad is not None):
-                    self.__move(group, self.state[weight], weight)
+                    self.__move(group, weight, weight.grad)
         return loss
 
-    def __move(self, group: Group, state: State, weight: Tensor) -> None:
+    def __move(self, group: Group, weight: Tensor, gradient: Tensor) -> None:
+        state, master = self.state[weight], master_of(self, weight)
         state["step"] = int(state.get("step", 0)) + 1
-        dtype, master = working_type(weight.dtype), weight
-        gradient = (-weight.grad if group.get("maximize") else weight.grad).to(dtype)
-        if dtype is not weight.dtype:
-            master = _kept(state, MASTER, gradient)
-            master.copy_(current_master(master, weight))
-        master.copy_(self.__update(group, state, master, gradient, *self._more_operands(weight, gradient)))
-        if master is not weight:
-            weight.copy_(master)
+        gradient = (-gradient if group.get("maximize") else gradient).to(master.dtype)
+        moved = self.__update(group, state, master, gradient, *self._more_operands(weight, gradient))
+        set_weight(weight, master, moved)
 
     def _more_operands(self, weight: Tensor, gradient: Tensor) -> tuple[Tensor, ...]:
         """What `update` takes after the gradient."""
@@ -75,9 +71,23 @@ def _kept(state: State, name: str, like: Tensor) -> Tensor:
     """The state's tensor of that name, which starts as zeros."""
     if name not in state:
         with outside_trace():
-            state[name] = like.new_zeros(like.shape)
+            state[name] = like.new_zeros(like.shape, dtype=working_type(like.dtype))
     tensor: Tensor = state[name]
     return tensor
+
+
+def master_of(optimizer: Optimizer, weight: Tensor) -> Tensor:
+    """The weight itself, or for one of 16 bits its float32 copy."""
+    if not weight.dtype.is_half:
+        return weight
+    master = _kept(optimizer.state[weight], MASTER, weight)
+    return master.copy_(current_master(master, weight))
+
+
+def set_weight(weight: Tensor, master: Tensor, value: Tensor) -> None:
+    master.copy_(value)
+    if master is not weight:
+        weight.copy_(value)
 
 
 def moved_mean(state: State, name: str, value: Tensor, intake: float | Tensor) -> Tensor:
