@@ -142,7 +142,7 @@ BY_RANK = {"1d": SIGNAL, "2d": IMAGE, "3d": VOLUME}
 
 # These are compared eagerly, and under `jit` in a slow test.
 # fmt: off
-MORE_LAYERS = [
+RARE_LAYERS = [
     *(plain(name, SEQUENCE) for name in MORE_ACTIVATIONS.split()),
     *(given(name, [ROWS], lambda layer, x: layer((x * 4).round() + x - x.detach()))
       for name in ("Hardswish", "Hardsigmoid")),

@@ -1,8 +1,4 @@
-"""Layers and losses against PyTorch, and how modules keep their state."""
-
-import copy
-import pickle
-from collections import OrderedDict
+"""The common layers and losses against PyTorch."""
 
 import numpy as np
 import pytest
@@ -136,81 +132,6 @@ def test_dropout_scales_what_it_keeps_and_rests_in_eval_mode():
     assert channels.amax((2, 3)).equal(channels.amin((2, 3))) and 0 < channels.mean().item() < 2
 
 
-class Tied(nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.table, self.head = nn.Embedding(4, 3), nn.Linear(3, 4)
-        self.head.weight = self.table.weight
-        self.register_buffer("count", hy.tensor(1))
-        self.register_buffer("scratch", hy.zeros(2), persistent=False)
-
-
-def test_tied_weights_are_trained_once_and_listed_under_each_name():
-    model = Tied()
-    assert [name for name, _ in model.named_parameters()] == ["table.weight", "head.bias"]
-    assert list(model.state_dict()) == ["count", "table.weight", "head.weight", "head.bias"]
-    for clone in (copy.deepcopy(model), pickle.loads(pickle.dumps(model))):
-        assert clone.head.weight is clone.table.weight and isinstance(clone.head.weight, nn.Parameter)
-        assert clone.head.weight.equal(model.head.weight) and clone.head.weight.requires_grad
-        nn.init.zeros_(clone.head.weight)
-        assert model.head.weight.any()
-
-
-def test_conversion_keeps_parameters_and_integer_buffers():
-    model = Tied()
-    weight = model.head.weight
-    weight.sum().backward()
-    model.double().to("cpu")
-    assert model.head.weight is weight and weight.requires_grad
-    assert (weight.dtype, weight.grad.dtype, model.scratch.dtype, model.count.dtype) == (*[hy.float64] * 3, hy.int64)
-    with pytest.raises(hy.DTypeError):
-        model.to(hy.int64)
-    with pytest.raises(hy.DeviceError, match="cuda"):
-        model.to("cuda")
-
-
-def test_a_state_that_does_not_fit_changes_nothing():
-    model = nn.Linear(2, 2)
-    before = model.weight.clone()
-    with pytest.raises(hy.ShapeError, match=r"bias: expected shape \[2\], got \[3\]"):
-        model.load_state_dict({"weight": hy.zeros(2, 2), "bias": hy.zeros(3)})
-    with pytest.raises(hy.ArgumentError, match=r"missing=\['bias'\], unexpected=\['b'\]"):
-        model.load_state_dict({"weight": hy.zeros(2, 2), "b": hy.zeros(2)})
-    assert model.weight.equal(before)
-    assert model.load_state_dict({"weight": hy.zeros(2, 2)}, strict=False).missing_keys == ["bias"]
-    assert not model.weight.any()
-
-
-def test_a_frozen_layer_gets_no_gradient():
-    model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 1))
-    model[0].requires_grad_(False)
-    model(hy.ones(1, 2)).backward()
-    assert [each.grad is None for each in model.parameters()] == [True, True, False, False]
-
-
-def test_containers():
-    relu = nn.ReLU()
-    model = nn.Sequential(OrderedDict(a=nn.Linear(2, 3), b=relu, c=nn.Linear(3, 1), d=relu))
-    assert len(model) == 4 and model[-1] is model.b and list(model[2:].state_dict()) == ["c.weight", "c.bias"]
-    layers = nn.ModuleList([nn.Tanh()]).append(model)
-    layers[0] = nn.ModuleDict({"x": nn.Linear(1, 1, bias=False)})
-    assert list(layers.state_dict())[:2] == ["0.x.weight", "1.a.weight"] and "x" in layers[0]
-    assert len(list(nn.ParameterList([hy.ones(1), hy.ones(2)]).parameters())) == 2
-    assert "(x): Linear(in_features=1, out_features=1, bias=False)" in repr(layers)
-    with pytest.raises(IndexError):
-        layers[2]
-
-
-def test_none_keeps_its_place_only_where_it_was_registered():
-    def names(nn):
-        model = nn.Module()
-        model.late, model.early = None, nn.ModuleList([None, nn.Linear(1, 1), None])
-        model.late, model.early[0] = nn.ModuleDict({"a": None, "b": nn.Linear(1, 1)}), nn.Linear(1, 1)
-        return list(model.state_dict()), len(model.early), model.early[2], list(model.late)
-
-    assert names(nn) == names(torch.nn)
-
-
 def test_large_inputs_allow_the_writes_that_small_ones_do():
     x, norm = hy.ones(200, 200, requires_grad=True), nn.BatchNorm1d(200)
     y = nn.ReLU(inplace=True)(norm.eval()(x))
@@ -242,22 +163,6 @@ def test_is_causal_takes_only_a_mask_that_agrees(need_weights):
     assert_close(run(hy, ours, 1), run(torch, theirs, 1))
     with pytest.raises(hy.ArgumentError, match="hides all later keys"):
         run(hy, ours, 2)
-
-
-def test_a_hook_sees_and_replaces_the_output_until_removed():
-    layer = nn.ReLU()
-    hook = layer.register_forward_hook(lambda module, inputs, output: output + inputs[0])
-    assert layer(hy.tensor(-1.0)).item() == -1
-    hook.remove()
-    assert layer(hy.tensor(-1.0)).item() == 0
-
-
-def test_traced_nodes_know_their_module():
-    graph = hy.trace(nn.Sequential(nn.Tanh(), nn.Sequential(nn.Dropout(), nn.Linear(2, 2))), hy.ones(1, 2))
-    assert {node.op: node.origin.module for node in graph.nodes if node.op in ("tanh", "matmul")} == {
-        "tanh": "0",
-        "matmul": "1.1",
-    }
 
 
 @pytest.mark.parametrize(

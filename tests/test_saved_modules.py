@@ -25,7 +25,7 @@ from hybrid.optim.swa_utils import AveragedModel
 from hybrid.serialization import get_safe_globals, safe_globals
 from hybrid.training.checkpoints import _checksum
 from tests import manual
-from tests.layer_table import BY_RANK, IMAGE, LAYERS, MORE_LAYERS, ROWS, Layer, given, plain
+from tests.layer_table import BY_RANK, IMAGE, LAYERS, RARE_LAYERS, ROWS, Layer, given, plain
 from tests.op_table import Index
 from tests.peers import assert_close, flattened
 
@@ -125,7 +125,7 @@ def test_a_file_of_format_version_2_still_loads():
 
 KEPT_LAYERS = [
     *LAYERS,
-    *MORE_LAYERS,
+    *RARE_LAYERS,
     *(plain(f"{name}Dropout", IMAGE) for name in ("Alpha", "FeatureAlpha")),
     *(plain(f"Dropout{rank}", shape) for rank, shape in BY_RANK.items()),
     *(given(f"{name}Loss", [ROWS, ROWS], None) for name in ("L1", "SmoothL1", "Huber", "BCEWithLogits")),

@@ -12,7 +12,7 @@ import torch
 
 import hybrid as hy
 from hybrid import nn
-from tests.layer_table import LAYERS, MORE_LAYERS
+from tests.layer_table import LAYERS, RARE_LAYERS
 from tests.peers import assert_close, twins
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning")
@@ -366,7 +366,7 @@ def test_a_layers_overridden_part_is_used(base, arguments, method):
 
 
 def one_of_each(lib):
-    layers = [layer.make(lib.nn) for layer in (*LAYERS, *MORE_LAYERS)]
+    layers = [layer.make(lib.nn) for layer in (*LAYERS, *RARE_LAYERS)]
     needed = {"AdaptiveLogSoftmaxWithLoss": (4, 3, [1])}
     names = [name for name in nn.__all__ if name.endswith(("Loss", "List", "Dict"))]
     layers += [getattr(lib.nn, name)(*needed.get(name, ())) for name in names]

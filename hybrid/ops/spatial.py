@@ -18,6 +18,7 @@ from hybrid.ir.base.sizes import Size
 from hybrid.ops import shapes
 from hybrid.ops.padding import Pads, pad
 from hybrid.ops.pointwise import where
+from hybrid.ops.promotion import widened
 
 if TYPE_CHECKING:
     from hybrid.tensors import Tensor
@@ -199,9 +200,10 @@ def lp_pool(
 
 def local_response_norm(x: Tensor, reach: tuple[int, int], alpha: float, beta: float, k: float) -> Tensor:
     """Divides by a power of the mean square over the channels that `reach` counts before and after each."""
-    size = sum(reach) + 1
-    neighbours = patches(pad(x, [reach if axis == 1 else (0, 0) for axis in range(x.ndim)]), 1, [size], [1], [1])
-    return x / (k + alpha / size * neighbours.square().sum(-1)) ** beta
+    size, pads = sum(reach) + 1, [reach if axis == 1 else (0, 0) for axis in range(x.ndim)]
+    neighbours = patches(pad(widened(x), pads), 1, [size], [1], [1])
+    result: Tensor = x / (k + alpha / size * neighbours.square().sum(-1)) ** beta
+    return result.to(x.dtype) if x.dtype.is_half else result
 
 
 def average_pool(
@@ -217,10 +219,11 @@ def average_pool(
     taps = range(x.ndim, windows.ndim)
     if not ceil_mode and (count_padding or all(pair == (0, 0) for pair in pads)):
         return windows.mean(taps)
-    counted = shapes.expand(dispatch.scalar_tensor(1, x.dtype), 1, 1, *x._type.shape[2:])
+    sums = widened(windows).sum(taps)
+    counted = shapes.expand(dispatch.scalar_tensor(1, sums.dtype), 1, 1, *x._type.shape[2:])
     if count_padding:  # the declared padding counts, but the overhang of ceil_mode does not
         counted, pads = pad(counted, [(0, 0), (0, 0), *pads], 1), [(0, 0)] * len(kernel)
     counts = pooling_windows(counted, kernel, strides, pads, dilations, ceil_mode, 0).sum(taps)
     for axis in range(2, x.ndim):
         counts = counts.narrow(axis, 0, windows._type.shape[axis])
-    return windows.sum(taps) / counts
+    return (sums / counts).to(x.dtype) if x.dtype.is_half else sums / counts

@@ -11,6 +11,8 @@ from hybrid.ir.base.dtypes import bool_
 from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
 from hybrid.ir.base.types import broadcast_shapes, listed, require_equal
 from hybrid.nn.functional.dropouts import dropout
+from hybrid.nn.functional.half import narrowed
+from hybrid.ops.promotion import widened
 from hybrid.tensors import Tensor
 
 
@@ -21,8 +23,8 @@ def attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: b
 
 @fused.fused(lambda position, rank: range(rank - (position < 2)), fused.many_passes)
 def _attention_weights(query: Tensor, key: Tensor, mask: Tensor | None, causal: bool, scale: Tensor) -> Tensor:
-    masks = [] if mask is None else [mask]
-    return dispatch.apply_body("attention_weights", query @ key.mT * scale, *masks, causal=bool(causal))
+    scores, masks = widened(query) @ widened(key).mT * scale, [] if mask is None else [widened(mask)]
+    return narrowed(dispatch.apply_body("attention_weights", scores, *masks, causal=bool(causal)), query, key)
 
 
 def scaled_dot_product_attention(
@@ -90,5 +92,5 @@ def _attention(
     operands = [query, key, value] if mask is None else [query, key, value, mask]
     if scale is None:
         return dispatch.apply("attention", *operands, scale=_usual_scale(query), causal=causal)
-    wide = [each.float() if each.dtype.is_half else each for each in operands]
+    wide = list(map(widened, operands))
     return dispatch.apply("attention", wide[0] * scale, *wide[1:], scale=1.0, causal=causal).to(query.dtype)

@@ -14,8 +14,15 @@ from hybrid.tensors import Tensor
 @fused.fused(fused.rows, lambda x, weight, bias: x.numel() * math.prod(weight._type.shape[:-1]) / 8)
 def _linear(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
     plain = dispatch.is_tensor(x) and len(x._type.shape) > 1 and len(weight._type.shape) == 2
+    if not plain and weight.ndim > 2:
+        raise ShapeError(f"linear: expected a weight of 1 or 2 axes, got shape {list(weight.shape)}")
     product = dispatch.apply("matmul", x, weight.T) if plain else x.matmul(weight.T)
-    return product if bias is None else product + bias
+    if bias is None:
+        return product
+    result = product + bias
+    if result._type.shape != product._type.shape:
+        require_shape("linear: the result with its bias", result, product._type.shape)
+    return result
 
 
 def linear(input: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
@@ -28,6 +35,8 @@ def bilinear(input1: Tensor, input2: Tensor, weight: Tensor, bias: Tensor | None
     if weight.ndim != 3:
         raise ShapeError(f"bilinear: expected a weight of 3 axes, got shape {list(weight.shape)}")
     require_shape("bilinear: input1", input1, (*input2.shape[:-1], weight.shape[1]))
+    if bias is not None:
+        require_shape("bilinear: bias", bias, weight.shape[:1])
     halves = linear(input2, weight.flatten(0, 1)).unflatten(-1, weight.shape[:2])
     product = (halves * input1.unsqueeze(-2)).sum(-1)
     return product if bias is None else product + bias

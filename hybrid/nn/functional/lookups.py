@@ -6,9 +6,11 @@ from hybrid.autograd import looked_up
 from hybrid.core import dispatch, fused, tape
 from hybrid.core.stops import with_own_gradient
 from hybrid.ir.base.errors import ArgumentError, OutOfRangeError, ShapeError
+from hybrid.nn.functional.half import narrowed
 from hybrid.ops import indexing
 from hybrid.ops.creation import arange
 from hybrid.ops.pointwise import where
+from hybrid.ops.promotion import widened
 from hybrid.ops.shapes import cat, require_shape
 from hybrid.tensors import Tensor
 
@@ -59,8 +61,8 @@ def embedding(
 def steered(rows: Tensor, index: Tensor, count: int, padding_idx: int | None, scale_grad_by_freq: bool) -> Tensor:
     """The same rows, with an embedding's gradient."""
     if scale_grad_by_freq and rows.requires_grad:
-        uses = rows.new_zeros(count).scatter_add(0, index.flatten(), rows.new_ones(index.numel()))
-        rows = rows.detach() + (rows - rows.detach()) / uses[index].unsqueeze(-1)
+        uses = index.new_zeros(count).scatter_add(0, index.flatten(), index.new_ones(index.numel()))
+        rows = rows.detach() + narrowed(widened(rows - rows.detach()) / uses[index].unsqueeze(-1), rows)
     if padding_idx is None or not rows.requires_grad:
         return rows
     return where((index == padding_idx % count).unsqueeze(-1), rows.detach(), rows)
@@ -117,8 +119,9 @@ def embedding_bag(
     spread = bags.unsqueeze(1).expand_as(rows)
     if mode == "max":
         return _bag_maxima(rows, spread, count)
-    sums = rows.new_zeros(count + 1, rows.shape[1]).scatter_add(0, spread, rows)[:count]
+    wide = widened(rows)
+    sums = wide.new_zeros(count + 1, rows.shape[1]).scatter_add(0, spread, wide)[:count]
     if mode == "sum":
-        return sums
+        return narrowed(sums, rows)
     sizes = bags.new_zeros(count + 1).scatter_add(0, bags, bags.new_ones(bags.shape))[:count]
-    return sums / sizes.clamp(min=1).unsqueeze(1)
+    return narrowed(sums / sizes.clamp(min=1).unsqueeze(1), rows)

@@ -13,8 +13,10 @@ from hybrid.ir.base.dtypes import int64
 from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.ir.base.types import replaced
 from hybrid.nn.functional.activations import logsigmoid
+from hybrid.nn.functional.half import narrowed
 from hybrid.ops import indexing
 from hybrid.ops.pointwise import where
+from hybrid.ops.promotion import widened
 from hybrid.ops.shapes import require_shape
 from hybrid.tensors import Tensor
 
@@ -39,7 +41,7 @@ def with_old_switches(loss: _Loss) -> _Loss:
 
 def reduced(losses: Tensor, reduction: str, count: Tensor | None = None) -> Tensor:
     if reduction == "mean":
-        return losses.mean() if count is None else losses.sum() / count
+        return losses.mean() if count is None else narrowed(widened(losses).sum() / count, losses)
     if reduction not in ("sum", "none"):
         raise ArgumentError(f"reduction: expected 'mean', 'sum' or 'none', got {reduction!r}")
     return losses.sum() if reduction == "sum" else losses
@@ -51,7 +53,7 @@ def require_target(name: str, input: Tensor, target: Tensor, without_axis: int |
     require_shape(f"{name}: the target for an input of shape {list(input.shape)}", target, expected)
 
 
-def _weighted(name: str, values: Tensor, weight: Tensor | None) -> Tensor:
+def weighted(name: str, values: Tensor, weight: Tensor | None) -> Tensor:
     """A weight of [n, 1] must not turn [n] losses into [n, n]."""
     result = values if weight is None else values * weight
     require_shape(f"{name}: the losses after weighting", result, values._type.shape)
@@ -62,7 +64,7 @@ def _weighted_mean(name: str, losses: Tensor, weight: Tensor | None, reduction: 
     if weight is None:
         return reduced(losses, reduction)
     require_shape(f"{name}: weight", weight, losses._type.shape)
-    return reduced(losses * weight, reduction, weight.sum())
+    return reduced(losses * weight, reduction, widened(weight).sum())
 
 
 def _error(name: str, input: Tensor, target: Tensor) -> Tensor:
@@ -87,21 +89,30 @@ def l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", weight: T
     return _weighted_mean("l1_loss", _error("l1_loss", input, target).abs(), weight, reduction)
 
 
+def _huber(error: Tensor, delta: float) -> Tensor:
+    distance = error.abs()
+    near = distance.clamp(max=delta)
+    return near * (distance - near / 2)
+
+
 def huber_loss(
     input: Tensor, target: Tensor, reduction: str = "mean", delta: float = 1.0, weight: Tensor | None = None
 ) -> Tensor:
     """Half the squared error up to `delta`, and a straight line beyond."""
     if not delta > 0:
         raise ArgumentError(f"huber_loss: expected delta > 0, got {delta}")
-    distance = _error("huber_loss", input, target).abs()
-    near = distance.clamp(max=delta)
-    return reduced(_weighted("huber_loss", near * (distance - near / 2), weight), reduction)
+    return reduced(weighted("huber_loss", _huber(_error("huber_loss", input, target), delta), weight), reduction)
 
 
 @with_old_switches
 def smooth_l1_loss(input: Tensor, target: Tensor, *, reduction: str = "mean", beta: float = 1.0) -> Tensor:
     """`huber_loss` divided by its `delta`, here `beta`."""
-    return huber_loss(input, target, reduction, beta) / beta if beta else l1_loss(input, target, reduction=reduction)
+    if not beta >= 0:
+        raise ArgumentError(f"smooth_l1_loss: expected beta >= 0, got {beta}")
+    error = _error("smooth_l1_loss", input, target)
+    if not beta:
+        return reduced(error.abs(), reduction)
+    return narrowed(reduced(_huber(widened(error), beta), reduction) / beta, error)
 
 
 class _BinaryCrossEntropy(Function):
@@ -132,7 +143,8 @@ def binary_cross_entropy(
     require_target("binary_cross_entropy", input, target)
     valid = (input >= 0) & (input <= 1) & (target >= 0) & (target <= 1)
     p = dispatch.checked(input, valid, "binary_cross_entropy: expected probabilities and targets from 0 to 1")
-    return reduced(_weighted("binary_cross_entropy", _BinaryCrossEntropy.apply(p, target), weight), reduction)
+    losses = narrowed(_BinaryCrossEntropy.apply(widened(p), widened(target)), p, target)
+    return reduced(weighted("binary_cross_entropy", losses, weight), reduction)
 
 
 @with_old_switches
@@ -147,8 +159,8 @@ def binary_cross_entropy_with_logits(
     """`binary_cross_entropy` of `sigmoid(input)`, without overflow."""
     name = "binary_cross_entropy_with_logits"
     require_target(name, input, target)
-    losses = (target - 1) * logsigmoid(-input) - _weighted(name, target, pos_weight) * logsigmoid(input)
-    return reduced(_weighted(name, losses, weight), reduction)
+    losses = (target - 1) * logsigmoid(-input) - weighted(name, target, pos_weight) * logsigmoid(input)
+    return reduced(weighted(name, losses, weight), reduction)
 
 
 @with_old_switches
@@ -158,7 +170,7 @@ def kl_div(input: Tensor, target: Tensor, *, reduction: str = "mean", log_target
     logarithm = target if log_target else where(target == 0, 1, target).log()
     losses = (target.exp() if log_target else target) * (logarithm - input)
     if reduction == "batchmean":
-        return losses.sum() / input.shape[0] if input.ndim else losses
+        return narrowed(widened(losses).sum() / input.shape[0], losses) if input.ndim else losses
     return reduced(losses, reduction)
 
 
@@ -187,7 +199,8 @@ def _negative_likelihood(
     index = dispatch.apply("bounded", where(counted, index, 0), limit=shape[axis])
     chosen = (index == indexing.positions(shape, axis)) & counted
     # The count comes first, so that a step's gradient can share the kernel of the softmax.
-    count = counted.to(logs.dtype).sum() if weight is None else where(chosen, weight, 0).sum()
+    shares = counted.to(logs.dtype) if weight is None else where(chosen, weight, 0)
+    count = widened(shares).sum()
     costs = -logs if weight is None else -logs * weight
     losses = where(chosen, costs, 0).sum(axis)
     if smoothing is not None:

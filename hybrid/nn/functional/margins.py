@@ -8,9 +8,11 @@ from hybrid.core import dispatch
 from hybrid.ir.base.errors import ArgumentError, ShapeError
 from hybrid.nn.functional.activations import logsigmoid
 from hybrid.nn.functional.distances import pairwise_distance
-from hybrid.nn.functional.losses import reduced, require_target, with_old_switches
+from hybrid.nn.functional.half import narrowed
+from hybrid.nn.functional.losses import reduced, require_target, weighted, with_old_switches
 from hybrid.ops.indexing import as_index, positions
 from hybrid.ops.pointwise import where
+from hybrid.ops.promotion import widened
 from hybrid.ops.shapes import require_shape
 from hybrid.tensors import Tensor
 
@@ -48,8 +50,9 @@ def cosine_embedding_loss(
     """`1 - cos` where the target is 1, and the excess of `cos` over `margin` where it is -1."""
     _require_rows("cosine_embedding_loss", input1)
     _require_equal_ranks("cosine_embedding_loss", input1, input2, target.unsqueeze(-1))
-    first, second = (each.square().sum(-1) + 1e-12 for each in (input1, input2))
-    cosine = (input1 * input2).sum(-1) / (first * second).sqrt()
+    a, b = widened(input1), widened(input2)
+    first, second = (each.square().sum(-1) + 1e-12 for each in (a, b))
+    cosine = narrowed((a * b).sum(-1) / (first * second).sqrt(), input1, input2)
     return reduced(where(target == 1, 1 - cosine, where(target == -1, (cosine - margin).clamp(min=0), 0)), reduction)
 
 
@@ -67,7 +70,7 @@ def multilabel_soft_margin_loss(
     """The mean over the classes of the binary cross-entropy of logits."""
     require_target("multilabel_soft_margin_loss", input, target)
     losses = (target - 1) * logsigmoid(-input) - target * logsigmoid(input)
-    return reduced((losses if weight is None else losses * weight).mean(-1), reduction)
+    return reduced(weighted("multilabel_soft_margin_loss", losses, weight).mean(-1), reduction)
 
 
 @with_old_switches
@@ -84,6 +87,7 @@ def multi_margin_loss(
     if p not in (1, 2):
         raise ArgumentError(f"multi_margin_loss: expected p of 1 or 2, got {p}")
     _require_rows("multi_margin_loss", input)
+    input = input.unsqueeze(0) if input.ndim == target.ndim == 1 else input
     require_target("multi_margin_loss", input, target, input.ndim - 1)
     index = as_index(target).unsqueeze(-1)
     shortfalls = (margin - input.gather(-1, index) + input).relu() ** p

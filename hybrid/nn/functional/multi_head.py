@@ -93,7 +93,7 @@ def attended(
     mask, weights = _mask(q, k, attn_mask, padding), None
     if biases[0] is not None and biases[1] is not None:
         k, v = (
-            cat([x, split_heads(bias, x.shape[1], True).expand(x.shape[0], -1, -1, -1)], 2)
+            cat([x, split_heads(bias.reshape(1, 1, -1), x.shape[1], True).expand(x.shape[0], -1, -1, -1)], 2)
             for x, bias in ((k, biases[0]), (v, biases[1]))
         )
     if add_zero:

@@ -128,6 +128,8 @@ def batch_norm(
     those.
     """
     _channel_count("batch_norm", input, running_mean, running_var, weight, bias)
+    if eps < 0:
+        raise ArgumentError(f"batch_norm: expected eps >= 0, got {eps}")
     if (running_mean is None) != (running_var is None):
         raise ArgumentError("batch_norm: expected both running statistics or neither")
     if not training:

@@ -11,8 +11,10 @@ from hybrid.core.storage import Order
 from hybrid.core.traced_size import as_shape
 from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
 from hybrid.ir.base.sizes import Size, ceildiv, product
+from hybrid.nn.functional.half import narrowed
 from hybrid.nn.functional.windows import Ints, image_order, in_each_rank, per_axis
 from hybrid.ops import shapes, spatial
+from hybrid.ops.promotion import widened
 from hybrid.tensors import Tensor
 
 
@@ -31,7 +33,8 @@ def _pooling(x: Tensor, kernel_size: Ints, stride: Ints | None, padding: Ints, d
     kernel, pads = per_axis("kernel_size", kernel_size, rank), per_axis("padding", padding, rank, 0)
     if any(2 * each > length for each, length in zip(pads, kernel, strict=True)):
         raise ArgumentError(f"padding may be at most half the kernel size, got {padding} for {kernel_size}")
-    strides = kernel if stride is None else per_axis("stride", stride, rank)
+    unset = stride is None or (isinstance(stride, tuple | list) and not stride)
+    strides = kernel if unset else per_axis("stride", stride, rank)
     return kernel, strides, tuple((each, each) for each in pads), per_axis("dilation", dilation, rank)
 
 
@@ -68,8 +71,8 @@ def _avg_pool(
     if divisor_override is not None:
         if divisor_override == 0:
             raise ArgumentError("avg_pool: divisor_override must not be 0")
-        windows = spatial.pooling_windows(input, *geometry, ceil_mode, 0)  # type: ignore[call-arg]
-        return windows.sum(range(input.ndim, windows.ndim)) / divisor_override
+        windows = spatial.pooling_windows(widened(input), *geometry, ceil_mode, 0)  # type: ignore[call-arg]
+        return narrowed(windows.sum(range(input.ndim, windows.ndim)) / divisor_override, input)
     return _pool(input, spatial.average_pool, (*geometry, ceil_mode, count_include_pad))
 
 
@@ -124,8 +127,8 @@ def _lp_pool(
     if norm_type == 0 or math.isinf(norm_type):
         raise ArgumentError(f"lp_pool: expected a finite norm_type other than 0, got {norm_type}")
     taps = math.prod(per_axis("kernel_size", kernel_size, input.ndim - 2))
-    sums = _avg_pool(input**norm_type, kernel_size, stride, 0, ceil_mode) * taps
-    return sums.masked_fill(sums == 0, 0) ** (1 / norm_type)  # a window of zeros gets no gradient
+    sums = _avg_pool(widened(input) ** norm_type, kernel_size, stride, 0, ceil_mode) * taps
+    return narrowed(sums.masked_fill(sums == 0, 0) ** (1 / norm_type), input)  # a window of zeros gets no gradient
 
 
 def _max_unpool(

@@ -13,6 +13,7 @@ from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
 from hybrid.ir.base.types import require_at_least
 from hybrid.nn.functional.pooling import adaptive_avg_pool
 from hybrid.ops import grids, resizing
+from hybrid.ops.promotion import widened
 from hybrid.ops.resizing import Stretch
 from hybrid.ops.shapes import repeated
 from hybrid.tensors import Tensor
@@ -28,10 +29,6 @@ def _choose(name: str, value: Any, *choices: str) -> None:
 def _require_floats(name: str, x: Tensor) -> None:
     if not x.dtype.is_floating_point:
         raise DTypeError(f"{name}: expected a floating-point tensor, got {x.dtype}")
-
-
-def _widened(x: Tensor) -> Tensor:
-    return x.float() if x.dtype.is_half else x
 
 
 def _stretches(x: Tensor, size: Any, scale_factor: Any, keep_scales: bool) -> tuple[Stretch, ...]:
@@ -98,7 +95,7 @@ def _training_work(*arguments: Any) -> float:
 
 @fused.fused(_batch, _training_work, layout.like_image)
 def _resized(x: Tensor, stretches: tuple[Stretch, ...], mode: str, align_corners: bool, antialias: bool) -> Tensor:
-    y = _widened(x) if mode in _SMOOTH else x
+    y = widened(x) if mode in _SMOOTH else x
     for stretch in reversed(stretches):
         if mode not in _SMOOTH:
             y = _nearest(y, stretch, 0.5 if mode == "nearest-exact" else 0)
@@ -150,7 +147,7 @@ def grid_sample(
 
 @fused.fused(_batch, _training_work)
 def _sampled(x: Tensor, grid: Tensor, mode: str, padding: str, align_corners: bool) -> Tensor:
-    return grids.grid_sample(_widened(x), _widened(grid), mode, padding, align_corners).to(x.dtype)
+    return grids.grid_sample(widened(x), widened(grid), mode, padding, align_corners).to(x.dtype)
 
 
 def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None = None) -> Tensor:
@@ -161,7 +158,7 @@ def affine_grid(theta: Tensor, size: Sequence[int], align_corners: bool | None =
         raise ShapeError(f"affine_grid: expected the size of an image or a volume, got {list(shape)}")
     for extent in shape[2:]:
         require_at_least(extent, 1, lambda: f"affine_grid: expected positive sizes, got {list(shape)}")
-    return dispatch.laid_out(grids.affine_grid(_widened(theta), shape, bool(align_corners)).to(theta.dtype), None)
+    return dispatch.laid_out(grids.affine_grid(widened(theta), shape, bool(align_corners)).to(theta.dtype), None)
 
 
 def upsample(

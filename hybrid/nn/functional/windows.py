@@ -160,6 +160,8 @@ def _conv_transpose(
     strides, dilations = per_axis("stride", stride, len(kernel)), per_axis("dilation", dilation, len(kernel))
     pads = per_axis("padding", padding, len(kernel), 0)
     extras = per_axis("output_padding", output_padding, len(kernel), 0)
+    if groups < 1 or weight.shape[0] % groups:
+        raise ArgumentError(f"{weight.shape[0]} input channels do not divide into {groups} groups")
     if any(extra >= max(steps) for extra, *steps in zip(extras, strides, dilations, strict=True)):
         raise ArgumentError(f"output_padding must be below the stride or the dilation, got {output_padding}")
     return _convolution(input, weight, bias, _transposed, (strides, pads, extras, dilations, groups))
