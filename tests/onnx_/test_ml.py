@@ -211,6 +211,7 @@ NODES = [
     ("Imputer", HOLES, {"imputed_value_floats": [7.0, 8.0, 9.0], "replaced_value_float": np.nan}),
     ("Imputer", INTEGERS, {"imputed_value_int64s": [5], "replaced_value_int64": 3}),
     ("OneHotEncoder", FLOATS, {"cats_int64s": [4, 0, -2]}),
+    ("OneHotEncoder", INTEGERS, {"cats_int64s": [3, 0, 3, 7]}),
     ("LabelEncoder", INTEGERS, {"keys_int64s": [7, 3, 0, 1 << 62], "values_floats": [1.0, 2.0, 3.0, 4.0]}),
     ("LabelEncoder", HOLES, {"keys_floats": [np.nan, 0.0, 2.0], "values_int64s": [1, 2, 3], "version": 4}),
     ("FeatureVectorizer", INTEGERS, {"inputdimensions": [5]}),

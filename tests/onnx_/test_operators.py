@@ -88,6 +88,7 @@ NODES = {
     "Div of integers": one_node("Div", 14, i64(-7, 7, -8), i64(2, -2, 2)),
     "Mod of integers": one_node("Mod", 13, i64(-7, 7, -8), i64(2, -2, 2)),
     "Pow of a negative": one_node("Pow", 15, f32(-2, -2), i64(2, 3)),
+    "Pow to a large odd integer": one_node("Pow", 15, f32(-1, -1, -1, 1), i64(1, -1, 2, 1) * (2**24 + 1)),
     "Gather from the end": one_node("Gather", 13, CUBE, i64(-1, 0, -3), axis=1),
     "Gather the last": one_node("Gather", 13, CUBE, np.int64(-1), axis=2),
     "GatherElements from the end": one_node("GatherElements", 13, normal(2, 3), np.array([[-1], [0]]), axis=1),

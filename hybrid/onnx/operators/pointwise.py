@@ -15,6 +15,7 @@ from hybrid.onnx.operators.registry import chosen, one_of, operator
 from hybrid.onnx.values import Value
 from hybrid.ops import activations, transcendental, trigonometry
 from hybrid.ops import pointwise as ops
+from hybrid.ops.elementary import copysign
 from hybrid.ops.promotion import converted
 from hybrid.tensors import Tensor
 
@@ -73,7 +74,11 @@ def power(base: Tensor, exponent: Tensor) -> Tensor:
     if known is not None and known.size == 1 and known.ndim <= base.ndim and known.item() in (2, 3):
         return converted(x * x if known.item() == 2 else x * x * x, base.dtype)
     common = float64 if base.dtype.is_integer and not exponent.dtype.is_integer else x.dtype
-    return converted(apply("pow", converted(x, common), converted(unrounded(exponent), common)), base.dtype)
+    result = apply("pow", converted(x, common), converted(unrounded(exponent), common))
+    is_exact = known is not None and (abs(known.astype(float)) <= 1 << 24).all()
+    if exponent.dtype.is_integer and not common.is_integer and not is_exact:  # a large odd one becomes an even float
+        result = ops.where((exponent & 1) == 1, copysign(result, x), result)
+    return converted(result, base.dtype)
 
 
 @operator("Mod")

@@ -91,8 +91,11 @@ def keys_for(x: Tensor | Strings, numbers: Any, texts: Any) -> Array:
 def one_hot_encoder(
     x: Tensor | Strings, *, cats_int64s: Sequence[int] = (), cats_strings: Sequence[str] = (), zeros: int = 1
 ) -> Tensor:
+    """Of equal categories, the last counts."""
     keys = keys_for(x, cats_int64s, cats_strings)
     hot = converted(plain(x), int64)[..., None] == from_array(keys)
+    if len(places := {key: place for place, key in enumerate(keys.tolist())}) < len(keys):
+        hot = hot & from_array(np.isin(np.arange(len(keys)), list(places.values())))
     if isinstance(x, Tensor) and x.dtype.is_floating_point:  # what NaN becomes as an integer varies
         hot = hot & ~x.isnan()[..., None]
     return hot.float() if zeros else checked(hot.float(), hot.any(-1), "a value is in no category")
