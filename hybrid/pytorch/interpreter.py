@@ -157,7 +157,7 @@ class _Interpreter:
             args = list(map(sizes.as_operand, args))
         if not _has_complex([*args, *options.values()]):
             return function(*args, **options)
-        packet = name_of(target).rpartition(".")[0]
+        packet = name_of(target).rpartition(".")[0].removesuffix("_")
         if packet in ON_COMPLEX:
             return ON_COMPLEX[packet](*args, **options)
         if (

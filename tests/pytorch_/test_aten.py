@@ -302,6 +302,19 @@ def complex_numbers(x):
     yield torch.stft(x, 16, 4, window=torch.hann_window(16), return_complex=True).abs()
 
 
+def spectral_layers(x):
+    spectrum, mixing = torch.fft.rfft2(image(x)), torch.view_as_complex(weights(4, 4, 2, 2, 2))
+    kept = torch.zeros(x.shape[0], 4, 6, 3, dtype=torch.cfloat)
+    kept[:, :, :2, :2] = torch.einsum("bixy,ioxy->boxy", spectrum[:, :, :2, :2], mixing)
+    kept[:, :, -1] = spectrum[:, :, 0].conj()
+    kept[:, 1, 3], kept[:, 2, 3] = weights(3), 2j
+    kept[:, 3, 4].fill_(1 - 1j)
+    kept *= 1 + 2j
+    yield torch.fft.irfft2(kept, (6, 5))
+    yield torch.view_as_real(spectrum[..., :2] @ mixing[0] + torch.zeros_like(spectrum)[..., :2])
+    yield from (torch.zeros_like(spectrum, dtype=torch.int64), spectrum.new_zeros(2).imag)
+
+
 def gradients(x):
     y, w, everything = image(x), weights(4), [True] * 3
     kernel, seed = weights(4, 2, 3, 3), y.flip(2)
@@ -324,7 +337,7 @@ def gradients(x):
 
 GROUPS = [
     pointwise, rarer, activations, views, writes, indices, reductions, creation, norms, attention, windows, resampling,
-    complex_numbers, gradients,
+    complex_numbers, spectral_layers, gradients,
 ]  # fmt: skip
 
 

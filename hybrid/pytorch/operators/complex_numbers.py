@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any
 
 from hybrid.core import dispatch
@@ -12,11 +13,13 @@ from hybrid.ir.base.dtypes import DType, float64
 from hybrid.ir.base.errors import UnsupportedError
 from hybrid.ir.base.sizes import Size
 from hybrid.ops import creation, indexing, shapes
+from hybrid.ops.einsum import einsum
 from hybrid.ops.elementary import atan2, hypot
 from hybrid.ops.pointwise import where
+from hybrid.ops.products import matmul
 from hybrid.ops.promotion import converted
-from hybrid.pytorch.operators.registry import ON_COMPLEX, operator, operators
-from hybrid.pytorch.values import Complex, shape_of
+from hybrid.pytorch.operators.registry import ON_COMPLEX, OPERATORS, Examples, operator, operators
+from hybrid.pytorch.values import Complex, dtype_of, shape_of
 from hybrid.tensors import Tensor
 
 MAX_LENGTH = 1 << 13  # of a transform, whose matrices grow with the square of it
@@ -67,6 +70,32 @@ def _joined(join: Callable[..., Tensor]) -> Callable[..., Complex]:
         return Complex(join([each.real for each in pairs], dim), join([each.imag for each in pairs], dim))
 
     return compute
+
+
+def _zeros(shape: Sequence[Size], examples: Examples) -> Tensor | Complex:
+    part = creation.zeros(shape, dtype=dtype_of(examples.result.dtype.to_real()))
+    return Complex(part, part) if examples.result.is_complex() else part
+
+
+def _copied(x: Tensor | Complex, source: Any, *_: Any, **__: Any) -> Tensor | Complex:
+    real, imag = _parts(source)
+    real = real if isinstance(real, Tensor) else dispatch.scalar_tensor(real, _parts(x)[0].dtype)
+    filled = _paired(real, imag).map(lambda part: shapes.expand(part, shape_of(x)))
+    return filled if isinstance(x, Complex) else filled.real
+
+
+def _scattered(name: str) -> Callable[..., Complex]:
+    def compute(x: Complex, part: Complex, *place: Any) -> Complex:
+        return Complex(*(OPERATORS[name](*pair, *place) for pair in zip(_parts(x), _parts(part), strict=True)))
+
+    return compute
+
+
+def _contracted(multiply: Callable[[Tensor, Tensor], Tensor], *operands: Any) -> Complex:
+    if len(operands) != 2:
+        raise UnsupportedError("of complex numbers, it takes just two operands")
+    (a, b), (c, d) = (_parts(_paired(*_parts(each))) for each in operands)
+    return Complex(multiply(a, c) - multiply(b, d), multiply(a, d) + multiply(b, c))
 
 
 def _transformed(x: Complex, dim: int, length: Size, count: Size, normalization: int, forward: bool) -> Complex:
@@ -130,6 +159,15 @@ ON_COMPLEX.update(
     exp=lambda x: _polar(x.real.exp(), x.imag),
     cat=_joined(shapes.cat),
     stack=_joined(shapes.stack),
+    zeros=lambda shape, examples, **_: _zeros(shape, examples),
+    new_zeros=lambda x, shape, examples, **_: _zeros(shape, examples),
+    zeros_like=lambda x, examples, **_: _zeros(shape_of(x), examples),
+    copy=_copied,
+    fill=_copied,
+    slice_scatter=_scattered("slice_scatter"),
+    select_scatter=_scattered("select_scatter"),
+    einsum=lambda equation, operands, path=None: _contracted(partial(einsum, equation), *operands),
+    **dict.fromkeys(("matmul", "mm", "bmm"), partial(_contracted, matmul)),
     sym_size=lambda x, dim: shape_of(x)[dim],
     _assert_tensor_metadata=lambda *_, **__: None,
     **dict.fromkeys(("_to_copy", "to", "type_as", "prims.convert_element_type"), _converted),
