@@ -3,9 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
-from functools import reduce
-from typing import TYPE_CHECKING, NamedTuple
+from collections.abc import Sequence
+from functools import partial, reduce
+from typing import TYPE_CHECKING, NamedTuple, TypeAlias
 
 from hybrid.autograd import decompositions
 from hybrid.autograd.decompositions import LinAlgError, by_columns
@@ -27,6 +27,8 @@ __all__ = [
     "matrix_exp", "matrix_norm", "matrix_power", "matrix_rank", "multi_dot", "norm", "pinv", "qr", "slogdet", "solve",
     "solve_triangular", "svd", "svdvals", "vander", "vecdot", "vector_norm",
 ]  # fmt: skip
+
+Tolerance: TypeAlias = "float | Tensor | None"  # a tensor has one for each matrix of a batch
 
 
 class Decomposition(NamedTuple):
@@ -157,6 +159,8 @@ def cholesky(A: Tensor, upper: bool = False) -> Tensor:
 
 def solve_triangular(A: Tensor, B: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False) -> Tensor:
     """`X` with `A @ X == B`, or else `X @ A == B`. It reads one triangle of `A`, maybe with ones on its diagonal."""
+    if B.ndim < 2:
+        raise ShapeError(f"solve_triangular: expected matrices to solve for, got shape {list(B.shape)}")
     if not left:
         return solve_triangular(A.mT, B.mT, upper=not upper, unitriangular=unitriangular).mT
     triangle = A.triu(int(unitriangular)) if upper else A.tril(-int(unitriangular))
@@ -236,15 +240,17 @@ def _svd(input: Tensor, some: bool = True) -> OldDecomposition:
     return OldDecomposition(u, s, vh.mT)
 
 
-def _cutoff(A: Tensor, atol: float | None, rtol: float | None) -> Callable[[Tensor], Tensor]:
-    """From the singular values, the size up to which one counts as 0."""
-    share = rtol if rtol is not None else 0 if atol else finfo(A.dtype).eps * max(A.shape[-2:])
-    return lambda s: (s[..., :1] * share).clamp(min=atol or 0)
+def _cutoff(A: Tensor, atol: Tolerance, rtol: Tolerance, s: Tensor) -> Tensor:
+    """The size up to which a singular value counts as 0."""
+    least, share = (creation.as_tensor(0 if x is None else x, s.dtype, s.device).unsqueeze(-1) for x in (atol, rtol))
+    if rtol is None:
+        share = where(least > 0, share, finfo(A.dtype).eps * max(A.shape[-2:]))
+    return (s[..., :1] * share).maximum(least)
 
 
-def pinv(A: Tensor, rcond: float | None = None, *, atol: float | None = None, rtol: float | None = None) -> Tensor:
+def pinv(A: Tensor, rcond: Tolerance = None, *, atol: Tolerance = None, rtol: Tolerance = None) -> Tensor:
     """The pseudo-inverse. Singular values up to `atol`, or `rtol` or `rcond` times the largest, count as 0."""
-    inverse: Tensor = decompositions.PseudoInverse.apply(A, _cutoff(A, atol, rcond if rtol is None else rtol))
+    inverse: Tensor = decompositions.PseudoInverse.apply(A, partial(_cutoff, A, atol, rcond if rtol is None else rtol))
     return inverse
 
 
@@ -253,10 +259,10 @@ def _pinverse(input: Tensor, rcond: float = 1e-15) -> Tensor:
     return pinv(input, rcond)
 
 
-def matrix_rank(A: Tensor, *, atol: float | None = None, rtol: float | None = None) -> Tensor:
+def matrix_rank(A: Tensor, *, atol: Tolerance = None, rtol: Tolerance = None) -> Tensor:
     """How many singular values `pinv` would keep."""
     s = svdvals(A.detach())
-    return (s > _cutoff(A, atol, rtol)(s)).sum(-1)
+    return (s > _cutoff(A, atol, rtol, s)).sum(-1)
 
 
 def lstsq(A: Tensor, B: Tensor, rcond: float | None = None) -> LeastSquares:

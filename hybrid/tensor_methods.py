@@ -26,12 +26,13 @@ from hybrid.ops.in_place import in_place
 from hybrid.ops.operators import Binary, arithmetic, forward, reflected
 
 if TYPE_CHECKING:
+    from hybrid.ops.formats import MemoryFormat
     from hybrid.tensors import Tensor
 
 
-def _converter(dtype: DType) -> Callable[[Tensor], Tensor]:
-    def convert(self: Tensor) -> Tensor:
-        return promotion.converted(self, dtype)
+def _converter(dtype: DType) -> Callable[..., Tensor]:
+    def convert(self: Tensor, *, memory_format: MemoryFormat | None = None) -> Tensor:
+        return self.to(dtype, memory_format=memory_format) if memory_format else promotion.converted(self, dtype)
 
     convert.__doc__ = f"The tensor as {dtype}: itself if it has that type, and else a copy."
     return convert

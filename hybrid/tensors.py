@@ -333,6 +333,8 @@ class Tensor(TensorBase, TensorMethods):
 
     def uniform_(self, a: float = 0.0, b: float = 1.0, *, generator: Any = None) -> Tensor:
         """Fills the tensor with even draws from `a` to below `b`."""
+        if dtypes.is_number(a) and dtypes.is_number(b) and a > b:
+            raise ArgumentError(f"uniform_: expected a <= b, got {a} and {b}")
         return self.copy_(sampling.rand_like(self, generator=generator) * (b - a) + a)
 
     def normal_(self, mean: float = 0.0, std: float = 1.0, *, generator: Any = None) -> Tensor:

@@ -81,6 +81,62 @@ def test_a_negative_count_of_repeats_is_refused():
         hy.ones(1).repeat_interleave(-1)
 
 
+# Inputs at the edge of what a function takes. Those that PyTorch refuses are in `REFUSED`.
+CORNERS = [
+    "[lib.arange(*a, dtype=t) for a in ((0, 3, 1.5), (0.7, 9.9, 2.6), (0.1, -7.9, -4.0)) for t in (lib.long, lib.int)]",
+    "lib.linspace(0.9, 4.9, 6, dtype=lib.int64), lib.logspace(1, 2.2, 2, dtype=lib.int32)",
+    "lib.addmm(x[:, :3], holes, y.T, alpha=0).detach(), lib.addr(x, holes[:, 1], v, alpha=0).detach()",
+    "lib.addmv(rows, picks.T[:3], rows[:2], beta=2.0, alpha=3.0), lib.addr(mask, mask[:, 0], mask[0], alpha=2)",
+    "x.var(correction=None), lib.std_mean(x, 1, correction=None)",
+    "k.byte().any(), k.byte().all(0), x.detach().half().angle(), x.long(memory_format=lib.contiguous_format)",
+    "lib.normal(x.float(), y.double() * 0).detach()",
+    "lib.div(x, ties, rounding_mode='floor'), lib.div(y, ties, rounding_mode='trunc')",
+    "x.norm(0) + y.sum(), lib.linalg.vector_norm(ties, -1, 1)",
+    "lib.logit(ties[0] / 2)",
+    "lib.linalg.matrix_rank(square[..., :2], rtol=tails[[3, 9]].detach()), lib.linalg.pinv(spd, atol=k[:2].to(spd))",
+    "lib.linalg.svd(x).Vh[:3].square(), lib.linalg.svd(y.T).U[:, :2].square()",
+    "lib.igamma(lib.tensor([1e18, 2e4, inf]), lib.tensor([1e18, 2.01e4, 3]))",
+]
+REFUSED = [
+    "lib.arange(0, 2, 0.5, dtype=lib.int64)", "lib.arange(0, inf)", "lib.bmm(z[:1], z.mT)", "lib.normal(x, -plus)",
+    "lib.addbmm(s, z, z[:1].mT)", "x.uniform_(3, 1)", "x.cauchy_(0, 0)", "x.isclose(y, -1)", "v.expand(-1, 4)",
+    "x.masked_fill(mask, y)", "x.cov(fweights=plus[0])", "lib.cholesky_solve(u, spd)", "lib.trapezoid(x, v[:2])",
+    "lib.searchsorted(v, u, sorter=rows)", "lib.addr(rows, rows, rows, alpha=0.5)",
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("text", CORNERS, ids=lambda text: text[:50])
+def test_corners_match_pytorch(text):
+    row = Row(text)
+    assert_same(*(row.with_gradients(lib, row.tensors(lib, "float64", True)) for lib in (hy, torch)), 1e-7)
+
+
+@pytest.mark.parametrize("text", REFUSED)
+def test_what_pytorch_refuses_is_refused(text):
+    row = Row(text)
+    for lib, error in ((torch, (RuntimeError, ValueError)), (hy, hy.Error)):
+        with pytest.raises(error):
+            row.results(lib, row.tensors(lib, "float32"))
+
+
+def test_cumprod_has_a_gradient_where_factors_after_a_zero_overflow():
+    x = hy.tensor([[2, 0, 1e30, 1e30, 1e30], [2, 0, 3, 0, 1e38]], requires_grad=True)
+    products = x.cumprod(1)
+    assert products.tolist() == [[2, 0, 0, 0, 0]] * 2
+    assert hy.autograd.grad(products.sum(), x)[0].tolist() == [[1, math.inf, 0, 0, 0], [1, 8, 0, 0, 0]]
+
+
+def test_numpy_answers_bytes_with_bools():
+    assert np.any(hy.ones(2).byte()).dtype == np.all(hy.ones(2).byte()).dtype == hy.bool
+
+
+def test_set_grad_enabled_decorates():
+    for mode in (False, True):
+        with hy.set_grad_enabled(not mode):
+            decorated = hy.set_grad_enabled(mode)(hy.is_grad_enabled)
+            assert (hy.is_grad_enabled(), decorated(), hy.is_grad_enabled()) == (not mode, mode, not mode)
+
+
 COMPILED = [text for text in ROWS if not text.startswith("host ")]
 
 

@@ -69,16 +69,18 @@ class Svd(Function):
     def backward(ctx: FunctionContext, gu: Tensor | None, gs: Tensor | None, gvh: Tensor | None) -> Any:
         u, s, vh = ctx.saved_tensors
         rank, row, column = s.shape[-1], s.unsqueeze(-2), s.unsqueeze(-1)
-        if (gu is not None and u.shape[-1] > rank) or (gvh is not None and vh.shape[-2] > rank):
+        if (gu is not None and gu[..., rank:].any()) or (gvh is not None and gvh[..., rank:, :].any()):
             raise AutogradError("svd: the surplus singular vectors have no gradient; pass full_matrices=False")
         u, vh = u[..., :rank], vh[..., :rank, :]
         diagonal = creation.eye(rank, device=s.device) == 1
         gaps = where(diagonal, 1, row * row - column * column)
         total = 0 if gs is None else (u * gs.unsqueeze(-2)) @ vh
         if gu is not None:
+            gu = gu[..., :rank]
             turn = u.mT @ gu
             total = total + (u @ ((turn - turn.mT) / gaps * row) + (gu - u @ turn) / row) @ vh
         if gvh is not None:
+            gvh = gvh[..., :rank, :]
             turn = vh @ gvh.mT
             total = total + u @ ((column * (turn - turn.mT) / gaps) @ vh + (gvh - turn.mT @ vh) / column)
         return total, None

@@ -44,11 +44,16 @@ class _GradMode(tape.recording):
 
 
 class set_grad_enabled:
-    """Switches recording at once. As a `with` block, it switches back at the end."""
+    """Switches recording at once. As a `with` block or a decorator, it does so for that code alone."""
 
     def __init__(self, mode: bool) -> None:
         self._before, self._block = tape.grad_mode.get(), stops.switch(mode, "set_grad_enabled(False)")
-        tape.grad_mode.set(bool(mode))
+        self._mode = bool(mode)
+        tape.grad_mode.set(self._mode)
+
+    def __call__(self, function: Callable[..., Any]) -> Callable[..., Any]:
+        self.__exit__()
+        return _GradMode(self._mode)(function)
 
     def __enter__(self) -> None:
         return None

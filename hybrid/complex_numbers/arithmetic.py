@@ -79,7 +79,8 @@ def angle(input: Any) -> Tensor:
     """The angle of each number from the positive real axis, in radians from -pi to pi."""
     z = as_complex(input)
     origin, real = _off_the_origin(z)
-    return pointwise.where(origin, 0, elementary.atan2(z.imag, real))
+    angles = pointwise.where(origin, 0, elementary.atan2(z.imag, real))
+    return angles.to(input.dtype) if dispatch.is_tensor(input) and input.dtype.is_half else angles
 
 
 def exp(input: ComplexTensor) -> ComplexTensor:

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from hybrid.core import fused
 from hybrid.ir.base.dtypes import bool_, float16, is_integer
-from hybrid.ir.base.errors import ArgumentError, ShapeError
+from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
 from hybrid.ir.base.sizes import product
 from hybrid.ir.base.types import require_equal, with_rank
 from hybrid.ops import arranging, pointwise, products, shapes
@@ -20,14 +20,22 @@ if TYPE_CHECKING:
 _CDIST_MODES = ("use_mm_for_euclid_dist_if_necessary", "use_mm_for_euclid_dist", "donot_use_mm_for_euclid_dist")
 
 
+def _zeroed(x: Tensor) -> Tensor:
+    return x.masked_fill(x.new_ones((), dtype=bool_), 0)
+
+
 def _added(x: Tensor, multiply: Callable[..., Tensor], a: Tensor, b: Tensor, beta: float, alpha: float) -> Tensor:
-    """With a `beta` of 0, not even a NaN in `x` counts."""
+    """With a factor of 0, not even a NaN counts, except in an outer product."""
     if alpha != 1 and x.dtype is float16:  # the product may overflow before it is scaled
         return converted(_added(widened(x), multiply, widened(a), widened(b), beta, alpha), float16)
     term = multiply(a, b)
+    if not (x.dtype.is_floating_point or term.dtype.is_floating_point):
+        if beta % 1 or alpha % 1:
+            raise DTypeError(f"expected whole numbers as beta and alpha for {x.dtype}, got {beta} and {alpha}")
+        beta, alpha = map(bool if x.dtype is term.dtype is bool_ else int, (beta, alpha))
     x = shapes.expand_as(x, term)
-    kept = x if beta == 1 else x * beta if beta else x.masked_fill(x.new_ones((), dtype=bool_), 0)
-    return pointwise.add(kept, term, alpha=alpha)
+    kept = x if beta == 1 else x * beta if beta else _zeroed(x)
+    return pointwise.add(kept, term if alpha or multiply is products.outer else _zeroed(term), alpha=alpha)
 
 
 def addmm(input: Tensor, mat1: Tensor, mat2: Tensor, *, beta: float = 1, alpha: float = 1) -> Tensor:

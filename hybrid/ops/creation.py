@@ -225,6 +225,12 @@ def eye(
     return _finished(rows.unsqueeze(1) == columns, dtype or get_default_dtype(), device, requires_grad)
 
 
+def _ends(start: Any, end: Any, dtype: DType | None) -> tuple[float, float]:
+    """As in PyTorch, an integer type takes whole ends."""
+    ends = float(start), float(end)
+    return (math.trunc(ends[0]), math.trunc(ends[1])) if dtype and as_dtype(dtype).is_integer else ends
+
+
 def linspace(
     start: Any,
     end: Any,
@@ -241,7 +247,7 @@ def linspace(
     """
     if operator.index(steps) < 0:
         raise ArgumentError(f"linspace: expected steps >= 0, got {steps}")
-    array = np.linspace(float(start), float(end), steps)
+    array = np.linspace(*_ends(start, end, dtype), steps)
     return tensor(array, dtype=dtype or get_default_dtype(), device=device, requires_grad=requires_grad)
 
 
@@ -251,7 +257,7 @@ def logspace(
     """`base` to the power of `linspace(start, end, steps)`."""
     if steps < 0:
         raise ArgumentError(f"logspace: expected steps >= 0, got {steps}")
-    array = np.logspace(float(start), float(end), steps, base=base)
+    array = np.logspace(*_ends(start, end, dtype if steps > 1 else None), steps, base=base)
     return tensor(array, dtype=dtype or get_default_dtype(), **options)
 
 
@@ -264,7 +270,8 @@ def arange(
     device: DeviceLike = None,
     requires_grad: bool = False,
 ) -> Tensor:
-    """The numbers from `start` up to but without `end`, as in `range`. Floats are allowed too.
+    """The numbers from `start` up to but without `end`, as in `range`. Floats are allowed too, and an
+    integer `dtype` cuts off their fractions first.
 
     >>> hy.arange(4), hy.arange(1, 2, 0.5)
     (tensor([0, 1, 2, 3]), tensor([1. , 1.5]))
@@ -278,5 +285,15 @@ def arange(
         count = maximum(ceildiv(end - start, step) if step > 0 else ceildiv(start - end, -step), 0)
         values = dispatch.apply("iota", length=count)
         return _finished(values if (start, step) == (0, 1) else values * step + start, dtype, device, requires_grad)
-    array = float(start) + float(step) * np.arange(max(math.ceil((float(end) - float(start)) / step), 0))
+    start, end, step = float(start), float(end), float(step)
+    if not math.isfinite(start + end + step):
+        raise ArgumentError(f"arange: expected finite numbers, got {start}, {end} and {step}")
+    length = math.ceil((end - start) / step)
+    if dtype and as_dtype(dtype).is_integer:
+        if abs(step) < 1:
+            raise ArgumentError(f"arange: a step of {step} is 0 in {dtype}")
+        start, end, step = int(start), int(end), int(step)
+        if as_dtype(dtype) is dtypes.int64:  # for narrower types, PyTorch counts with the fractions
+            length = -((start - end) // step)
+    array = start + step * np.arange(max(length, 0))
     return tensor(array, dtype=dtype or get_default_dtype(), device=device, requires_grad=requires_grad)

@@ -79,6 +79,7 @@ _xlog1py = elementwise(
     lambda x, y: where((x == 0) & (y <= -1), 0, y.log1p()),
     lambda x, y: x / (1 + y),
 )
+_logit = elementwise("logit", lambda x: (x / (1 - x)).log(), lambda x: 1 / (x * (1 - x)))
 _entr = elementwise("entr", lambda x: where(x < 0, -math.inf, _times_log(x, -x.log(), x)), lambda x: -1 - x.log())
 
 
@@ -154,7 +155,7 @@ def entr(input: Tensor) -> Tensor:
 
 def logit(input: Tensor, eps: float | None = None) -> Tensor:
     """The inverse of `sigmoid`. With `eps`, the input is first kept that far from 0 and 1."""
-    return rounded_once(lambda x: (x / (1 - x)).log(), input if eps is None else input.clamp(eps, 1 - eps))
+    return _logit(input if eps is None else input.clamp(eps, 1 - eps))
 
 
 def sinc(input: Tensor) -> Tensor:

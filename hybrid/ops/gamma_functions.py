@@ -89,6 +89,13 @@ def _tail(a: Tensor, x: Tensor, upward: Tensor) -> tuple[Tensor, Tensor]:
     return u, widths * (a.unsqueeze(-1) * u - x.unsqueeze(-1) * u.expm1()).exp()
 
 
+def _log_height(a: Tensor, x: Tensor) -> Tensor:
+    """The logarithm of x times the density. For a large order its terms would cancel, so Stirling's series serves."""
+    gap = (x - a) / a
+    series = a * (gap.log1p() - gap) + (a / (2 * math.pi)).log() / 2 - 1 / (12 * a)
+    return where(a > 1e4, series, a * x.log() - x - lgamma(a))
+
+
 def _incomplete(a: Tensor, x: Tensor, upper: bool) -> Tensor:
     dtype, a, x = x.dtype, a.double(), x.double()
     term = total = 1 / a
@@ -96,8 +103,10 @@ def _incomplete(a: Tensor, x: Tensor, upper: bool) -> Tensor:
         term = term * x / (a + n)
         total = total + term
     upward = (x > a) & (x >= _SERIES_BELOW)
-    part = where(x < _SERIES_BELOW, total, _tail(a, x, upward)[1].sum(-1)) * (a * x.log() - x - lgamma(a)).exp()
-    part = where((x == math.inf) & a.isfinite(), 0, where((a == 0) & (x > 0), (~upward).double(), part))
+    part = where(x < _SERIES_BELOW, total, _tail(a, x, upward)[1].sum(-1)) * _log_height(a, x).exp()
+    part = where(
+        (a.maximum(x) == math.inf) & (a != x) & (x >= 0), 0, where((a == 0) & (x > 0), (~upward).double(), part)
+    )
     return where(a < 0, math.nan, where(upward == upper, part, 1 - part)).to(dtype)
 
 

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, Literal
 
 from hybrid.core import dispatch, fused, layout
 from hybrid.ir.base.dtypes import bool_, int64, is_number
-from hybrid.ir.base.errors import ArgumentError, DTypeError
+from hybrid.ir.base.errors import ArgumentError, DTypeError, ShapeError
 from hybrid.ops.formats import MemoryFormat, order_for
 from hybrid.ops.promotion import Operand, converted, finfo, promoted, rounded_once, widened
 
@@ -36,6 +36,11 @@ def in_one_pass(x: Tensor, op: str) -> Tensor:
 
 def _rounded(op: str, x: Tensor) -> Tensor:
     return dispatch.apply(op if x.dtype.is_floating_point else "copy", x)
+
+
+def without_slope(x: Tensor) -> Tensor:
+    """`x`, still on the tape, but with a gradient of 0 even where a NaN comes back."""
+    return where(dispatch.scalar_tensor(False, bool_), x, x.detach()) if x.requires_grad else x
 
 
 def relu(input: Tensor) -> Tensor:
@@ -173,7 +178,7 @@ def div(input: Operand, other: Operand, *, rounding_mode: Literal["trunc", "floo
         return floor_divide(input, other)
     if rounding_mode != "trunc":
         raise ArgumentError(f"rounding_mode: expected None, 'trunc' or 'floor', got {rounding_mode!r}")
-    quotient = dispatch.apply("div", *_dividing(input, other))
+    quotient = dispatch.apply("div", *map(without_slope, _dividing(input, other)))
     return trunc(quotient) if quotient.dtype.is_floating_point else quotient
 
 
@@ -196,7 +201,7 @@ def _rounds_up(rest: Tensor, divisor: Tensor) -> Tensor:
 
 def floor_divide(input: Operand, other: Operand) -> Tensor:
     """`input // other`: the quotient, rounded down as in Python."""
-    a, b = _dividing(input, other)
+    a, b = map(without_slope, _dividing(input, other))
     rest = dispatch.apply("fmod", a, b)
     if a.dtype.is_floating_point:  # through the exact remainder, so that 1 // 0.1 is 9, as in Python
         return laid_out_like(
@@ -279,6 +284,8 @@ def masked_fill(input: Tensor, mask: Tensor, value: Operand) -> Tensor:
     >>> x.masked_fill(x > 1, 0)
     tensor([1, 0, 0])
     """
+    if dispatch.is_tensor(value) and value.ndim:
+        raise ShapeError(f"expected a number or a 0-d tensor to fill with, got shape {list(value.shape)}")
     fill = converted(value, input.dtype) if dispatch.is_tensor(value) else dispatch.scalar_tensor(value, input.dtype)  # type: ignore[arg-type]
     return dispatch.laid_out(where(mask, fill, input), None)
 
@@ -411,6 +418,8 @@ def logical_or(input: Tensor, other: Tensor) -> Tensor:
 
 def isclose(input: Tensor, other: Tensor, rtol: float = 1e-5, atol: float = 1e-8, equal_nan: bool = False) -> Tensor:
     """True where `abs(input - other) <= atol + rtol * abs(other)`."""
+    if rtol < 0 or atol < 0:
+        raise ArgumentError(f"isclose: expected tolerances >= 0, got rtol={rtol} and atol={atol}")
     close = eq(input, other)
     if rtol or atol:  # without them, integers that round to one float still differ
         gap = abs(sub(*promoted(input, other, floating=True)))

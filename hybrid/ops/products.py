@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 from hybrid.core import dispatch, fused
 from hybrid.ir.base.errors import ArgumentError, ShapeError
-from hybrid.ir.base.types import listed
+from hybrid.ir.base.types import listed, require_equal
 from hybrid.ops.shapes import unsqueeze, view
 
 if TYPE_CHECKING:
@@ -77,6 +77,8 @@ def mm(input: Tensor, mat2: Tensor) -> Tensor:
 def bmm(input: Tensor, mat2: Tensor) -> Tensor:
     """The products of two batches of matrices, [batch, n, k] and [batch, k, m]."""
     _require_ranks("bmm", (3, 3), input, mat2)
+    a, b = input._type.shape, mat2._type.shape
+    require_equal(a[0], b[0], lambda: f"bmm: expected batches of one size, got {listed([a, b])}; matmul broadcasts")
     return matmul(input, mat2)
 
 

@@ -10,7 +10,7 @@ from hybrid.core import dispatch, fused, layout, tape
 from hybrid.core.stops import with_own_gradient
 from hybrid.core.traced_size import SizeLike, as_size
 from hybrid.ir.base import sizes
-from hybrid.ir.base.dtypes import DType, bool_, int64
+from hybrid.ir.base.dtypes import DType, bool_, int64, uint8
 from hybrid.ir.base.errors import ArgumentError, DTypeError
 from hybrid.ir.base.types import require_at_least
 from hybrid.ops import indexing, pointwise
@@ -92,7 +92,7 @@ def mean(input: Tensor, dim: Dims = None, keepdim: bool = False, *, dtype: DType
 
 
 def var(
-    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: int = 1
+    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: int | None = 1
 ) -> Tensor:
     """The variance along one axis, several or all. It divides by the count less `correction`.
 
@@ -103,12 +103,13 @@ def var(
     if isinstance(dim, bool):  # PyTorch's var(input, unbiased)
         dim, unbiased = None, dim
     x = _wide_floats("var", input)
-    freedom = sizes.maximum(_count(x, dim) - (correction if unbiased is None else int(unbiased)), 0)
+    lost = int(unbiased) if unbiased is not None else 1 if correction is None else correction
+    freedom = sizes.maximum(_count(x, dim) - lost, 0)
     return converted(sum((x - mean(x, dim, True)).square(), dim, keepdim) / freedom, input.dtype)
 
 
 def std(
-    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: int = 1
+    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: int | None = 1
 ) -> Tensor:
     """The standard deviation, which is the root of `var`."""
     variance = var(_wide_floats("std", input), dim, unbiased, keepdim, correction=correction)
@@ -139,7 +140,10 @@ def norm(
     if math.isinf(order):
         result = (amax if order > 0 else amin)(x.abs(), dim, keepdim)
     elif order in (0, 1):
-        result = sum(x.abs() if order else x != 0, dim, keepdim)
+        result = sum(x.abs() if order else pointwise.where(x == 0, pointwise.without_slope(x), 1), dim, keepdim)
+    elif order < 0:  # one 0 makes the norm 0
+        total = sum(pointwise.where(x == 0, 1, x).abs() ** order, dim, keepdim)
+        result = pointwise.where(any(x == 0, dim, keepdim) & ~total.isnan(), 0, total ** (1 / order))
     else:
         result = _power(sum(x.square() if order == 2 else _power(x.abs(), order), dim, keepdim), 1 / order)
     return converted(result, result_type)
@@ -166,9 +170,10 @@ def amin(input: Tensor, dim: Dims = (), keepdim: bool = False) -> Tensor:
 
 
 def _logical(op: str, x: Tensor, dim: Dims, keepdim: bool) -> Tensor:
-    """Here alone, PyTorch takes an empty list of dims for none."""
+    """Here alone, PyTorch takes an empty list of dims for none. It answers bytes with bytes."""
     truth = converted(x, bool_)
-    return truth.clone() if isinstance(dim, Sequence) and not dim else _reduce(op, truth, dim, keepdim)
+    result = truth.clone() if isinstance(dim, Sequence) and not dim else _reduce(op, truth, dim, keepdim)
+    return converted(result, uint8) if x.dtype is uint8 else result
 
 
 def all(input: Tensor, dim: Dims = None, keepdim: bool = False) -> Tensor:

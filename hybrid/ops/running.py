@@ -55,15 +55,29 @@ def _products(x: Tensor, dim: int) -> Tensor:
     return _running(lambda a, b: [a * b], [x], dim)[0]
 
 
-def _levelled_products(x: Tensor, axis: int) -> Tensor:
+def _levelled(x: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """With factors above 1, a run inside a prefix may overflow or vanish though no prefix does.
 
-    So powers of 2, which round nothing, keep each prefix near 1 until the end.
+    So powers of 2, which round nothing, keep each prefix near 1. It gives those prefixes, and their exponents.
     """
     logs = x.detach().abs().log() / math.log(2)
     exponents = _running(lambda a, b: [a + b], [where(logs.isfinite(), logs, 0)], axis)[0].round()
     earlier, _ = _neighbours(padding.pad(exponents, [(int(each == axis), 0) for each in range(x.ndim)]), axis)
-    return times_power_of_2(_products(times_power_of_2(x, earlier - exponents), axis), exponents)
+    return _products(times_power_of_2(x, earlier - exponents), axis), exponents
+
+
+def _levelled_products(x: Tensor, axis: int) -> Tensor:
+    """The first 0 is multiplied in last, so that the gradient meets it before anything that overflows."""
+    is_zero = x == 0
+    if dispatch.on_host(x) and not is_zero.any():
+        return times_power_of_2(*_levelled(x, axis))
+    zeros = is_zero.cumsum(axis)
+    is_first = is_zero & (zeros == 1)
+    factor = where(zeros > 0, where(is_first, x, 0).sum(axis, True), 1)
+    levelled, exponents = _levelled(where(is_first, 1, x), axis)
+    rest = times_power_of_2(levelled, exponents)
+    overflows = (zeros > 0) & rest.isinf()
+    return where(overflows, times_power_of_2(factor * levelled.detach(), exponents), factor * where(overflows, 0, rest))
 
 
 def cumprod(input: Tensor, dim: int, *, dtype: DType | None = None) -> Tensor:
@@ -130,7 +144,10 @@ def _trapezoids(y: Tensor, x: Tensor | None, dx: float | None, dim: int) -> Tens
     earlier, later = _neighbours(y, axis)
     if x is None:
         return (earlier + later) * ((1 if dx is None else dx) / 2)
-    return (earlier + later) * diff(shapes.view(x, -1, *[1] * (-axis - 1)) if x.ndim == 1 else x, dim=axis) / 2
+    if x.ndim == 1:
+        shapes.require_shape("trapezoid: x", x, [y._type.shape[axis]])
+        x = shapes.view(x, -1, *[1] * (-axis - 1))
+    return (earlier + later) * diff(x, dim=axis) / 2
 
 
 def trapezoid(y: Tensor, x: Tensor | None = None, *, dx: float | None = None, dim: int = -1) -> Tensor:

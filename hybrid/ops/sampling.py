@@ -132,11 +132,14 @@ def normal(mean: Any = 0.0, std: Any = 1.0, size: Any = None, **options: Any) ->
     tensors = [each for each in (mean, std) if dispatch.is_tensor(each)]
     if bool(tensors) == (size is not None):
         raise ArgumentError("normal: expected either a size, or tensors for the mean or the deviation")
-    if not dispatch.is_tensor(std) and std < 0:
+    if dispatch.is_tensor(std):
+        std = dispatch.checked(std, std >= 0, "normal: expected std >= 0")
+    elif not std >= 0:
         raise ArgumentError(f"normal: expected std >= 0, got {std}")
     requires_grad = options.pop("requires_grad", False)
     noise = randn_like(tensors[0] + tensors[-1], **options) if tensors else randn(size, **options)
-    return pointwise.add(noise * std, mean).detach().requires_grad_(requires_grad)
+    dtype = mean.dtype if len(tensors) == 2 and mean.is_floating_point() else noise.dtype
+    return pointwise.add(noise * std, mean).to(dtype).detach().requires_grad_(requires_grad)
 
 
 def bernoulli(input: Tensor, *, generator: Generator | None = None) -> Tensor:

@@ -35,6 +35,8 @@ def searchsorted(
     """
     if side not in (None, "left", "right") or (right and side == "left"):
         raise ArgumentError(f"searchsorted: expected the side 'left' or 'right', in line with right, got {side!r}")
+    if sorter is not None:
+        shapes.require_shape("searchsorted: sorter", sorter, sorted_sequence._type.shape)
     ordered = sorted_sequence if sorter is None else indexing.gather(sorted_sequence, -1, sorter)
     ordered, values = (each.detach() for each in promoted(ordered, input))
     if ordered.ndim != 1:

@@ -213,6 +213,8 @@ def movedim(input: Tensor, source: int | Sequence[int], destination: int | Seque
 def expand(input: Tensor, *sizes: Any) -> Tensor:
     """A view in which axes of size 1 repeat to these sizes, without a copy. -1 keeps a size."""
     shape = as_shape(sizes)
+    if -1 in shape and shape.index(-1) < len(shape) - input.ndim:
+        raise ShapeError(f"expand: a new axis has no size to keep, in {list(shape)} for {list(input._type.shape)}")
     pairs = zip(with_rank(input._type.shape, len(shape)), shape, strict=False)
     shape = tuple(old if new == -1 else new for old, new in pairs)
     stretches = with_rank(input._type.shape, len(shape)) != shape  # if not, it can be written through

@@ -146,7 +146,7 @@ def count_nonzero(input: Tensor, dim: Dims = None) -> Tensor:
 
 
 def var_mean(
-    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: int = 1
+    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: int | None = 1
 ) -> tuple[Tensor, Tensor]:
     """`var` and `mean`."""
     mean = input.mean(None if isinstance(dim, bool) else dim, keepdim)
@@ -154,7 +154,7 @@ def var_mean(
 
 
 def std_mean(
-    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: int = 1
+    input: Tensor, dim: Dims = None, unbiased: bool | None = None, keepdim: bool = False, *, correction: int | None = 1
 ) -> tuple[Tensor, Tensor]:
     """`std` and `mean`."""
     mean = input.mean(None if isinstance(dim, bool) else dim, keepdim)
@@ -167,6 +167,8 @@ def cov(
     """The covariances of the rows. Columns are observations, which may have frequencies and weights."""
     if input.ndim > 2:
         raise ShapeError(f"cov: expected at most 2 axes, got shape {list(input.shape)}")
+    if fweights is not None and not fweights.dtype.is_integer:
+        raise DTypeError(f"cov: expected integers as fweights, got {fweights.dtype}; aweights takes floats")
     x = (input if input.ndim == 2 else input.reshape(1, -1)) * 1.0
     weights = x.new_ones(x._type.shape[1])
     for each in (each for each in (fweights, aweights) if each is not None):

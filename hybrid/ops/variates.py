@@ -131,6 +131,8 @@ def geometric_(input: Tensor, p: float, *, generator: Generator | None = None) -
 
 def cauchy_(input: Tensor, median: float = 0.0, sigma: float = 1.0, *, generator: Generator | None = None) -> Tensor:
     """Fills the tensor with Cauchy draws."""
+    if not sigma > 0:
+        raise ArgumentError(f"cauchy_: expected sigma > 0, got {sigma}")
     angles = math.pi * (_uniform(input, _working_type("cauchy_", input), generator) - 0.5)
     return input.copy_(median + sigma * angles.tan())
 
