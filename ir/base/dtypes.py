@@ -37,10 +37,12 @@ class DType:
 
     @property
     def is_integer(self) -> bool:
+        """Whether it is a signed or unsigned integer, which `bool` is not."""
         return self.kind in ("int", "uint")
 
     @property
     def is_half(self) -> bool:
+        """Whether it is float16 or bfloat16."""
         return self.kind == "float" and self.itemsize == 2
 
     @cached_property
