@@ -20,6 +20,9 @@ _LIBRARY.define("detach(Tensor x) -> Tensor")
 _LIBRARY.define("untrainable(Tensor x, str cause) -> ()")
 _LIBRARY.impl("detach", lambda x: torch.empty_strided(x.shape, x.stride(), dtype=x.dtype, device=x.device), "Meta")
 _LIBRARY.impl("untrainable", lambda x, cause: None, "Meta")
+# PyTorch computes with small constants, such as `torch.tensor(0.5)`, while it traces.
+_LIBRARY.impl("detach", torch.clone, "CPU")
+_LIBRARY.impl("untrainable", lambda x, cause: None, "CPU")
 _DETACH, _UNTRAINABLE = torch.ops.hybrid.detach.default, fx.node.has_side_effect(torch.ops.hybrid.untrainable.default)
 
 

@@ -37,6 +37,18 @@ def nested_inputs(rows):
 
 
 @pytest.mark.slow
+def test_a_number_that_forward_makes_a_tensor_outlasts_decomposition():
+    class Doubled(torch.autograd.Function):
+        @staticmethod
+        def forward(context, x):
+            return x * 2
+
+    model = Function(lambda x: x.diff() * torch.tensor(0.5) + Doubled.apply(torch.tensor([3.0])))
+    x = torch.randn(2, 3)
+    assert_close(hy.compile(model, x)(x), model(x))
+
+
+@pytest.mark.slow
 def test_a_module_compiles_as_in_eval_mode_and_stays_as_it_was():
     model = nn.Sequential(nn.Linear(3, 4), nn.BatchNorm1d(4), nn.ReLU(inplace=True), nn.Dropout())
     graph = hy.trace(model, np.zeros((1, 3), np.float32), dynamic=[BATCH])
