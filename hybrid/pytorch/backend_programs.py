@@ -38,7 +38,8 @@ class Runner:
         self._trace, self._symbols = ImportTrace(), sizes.Symbols()
         inputs = module.graph.find_nodes(op="placeholder")
         wanted = {n: node.meta["val"] for n, node in enumerate(inputs) if n not in frozen and _matters(node)}
-        examples = [node.meta["val"] for node in module.graph.output_node().all_input_nodes]
+        outputs = module.graph.output_node().all_input_nodes
+        examples = [node.meta["val"] for node in outputs]
         with self._trace.active(), tape.recording(False), np.errstate(all="ignore"):
             self._trace.origin = Origin()
             values: dict[int, Any] = {n: dispatch.from_array(array) for n, array in frozen.items()}
@@ -46,7 +47,7 @@ class Runner:
             values |= {n: self._integer(n, each) for n, each in wanted.items() if n not in tensors}
             values |= {n: self._sized(x, wanted[n]) for n, x in tensors.items()}
             results = interpreter.run(module, list(map(values.get, range(len(inputs)))), FUSED, self._symbols)
-            nodes = [_result(*pair) for pair in zip(results, examples, strict=True)]
+            nodes = [_result(*pair) for pair in zip(results, outputs, strict=True)]
         self._finishes, self._draws = list(map(_finish, examples)), self._trace.key is not None
         self._program = compiled(self._trace.builder.finish(nodes), options)
         del self._trace
@@ -123,12 +124,15 @@ def _order_of(example: torch.Tensor) -> Order:
     return tuple(next(ranked) if axis in axes else axis for axis in range(example.ndim))
 
 
-def _result(value: Any, example: Any) -> Node:
+def _result(value: Any, output: fx.Node) -> Node:
+    example = output.meta["val"]
     if not isinstance(example, torch.Tensor):
         number = sizes.as_operand(value)
         x = dispatch.scalar_tensor(number, dtype_of(_number_type(example)))
     elif isinstance(value, Tensor):
         x = dispatch.apply("permute", value, order=_order_of(example))
+    elif value is None:  # an operator's further result, which PyTorch saves for its backward pass
+        raise UnsupportedError(f"the gradient of {output.all_input_nodes[0].target} is not supported")
     else:
         raise UnsupportedError(f"a graph's results must be real tensors and numbers, got one of {example.dtype}")
     node: Node = dispatch.value_of(x)

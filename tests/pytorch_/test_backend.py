@@ -231,6 +231,8 @@ def test_dropout_follows_pytorchs_seed_and_its_own_mask():
 def test_what_is_missing_is_named():
     with pytest.raises(Exception, match=r"(?s)not supported.*linalg_eig.*special_airy_ai"):
         compiled(lambda x: (torch.linalg.eig(x)[0].real, torch.special.airy_ai(x)))(torch.eye(2))
+    with pytest.raises(Exception, match=r"the gradient of aten\._embedding_bag"):
+        compiled(nn.EmbeddingBag(4, 2))(torch.tensor([[1, 3]]))
     with pytest.raises(Exception, match="triton"):
         compiled(torch.sin, options={"triton.cudagraphs": True})(torch.ones(1))
     with pytest.raises(Exception, match="on the CPU"):
