@@ -224,3 +224,10 @@ def test_a_wrong_custom_gradient_is_refused(returned, error):
 def test_misuse_is_refused(action):
     with pytest.raises(hy.Error):
         action()
+
+
+@pytest.mark.parametrize(("dtype", "count"), [(hy.bfloat16, 400), (hy.float16, 2100)])
+def test_an_embedding_of_16_bits_sums_its_gradient_in_float32(dtype, count):
+    weight = hy.ones(2, 2).to(dtype).requires_grad_()
+    hy.nn.functional.embedding(hy.zeros(count).long(), weight).sum().backward()
+    assert weight.grad.tolist() == [[count, count], [0, 0]]

@@ -196,6 +196,8 @@ def take(x: Array, index: Array, axis: int) -> Any:
 
 
 def scatter(base: Array, index: Array, updates: Array, axis: int, combine: str) -> Array:
+    if combine in ("add", "mul") and as_dtype(base.dtype).is_half:  # rounded once, as in a kernel
+        return scatter(base.astype(np.float32), index, updates.astype(np.float32), axis, combine).astype(base.dtype)
     result, where = base.copy(), (slice(None),) * axis + (bounded(index, base.shape[axis]),)
     if combine == "set":
         result[where] = updates
