@@ -32,13 +32,14 @@ if TYPE_CHECKING:
 
 
 class Program:
-    """Call it with arrays or tensors, by position or by name. `hybrid.compile` makes one.
+    """A compiled model, which `hybrid.compile` makes. Call it with arrays or tensors, by position or by name.
 
     Arrays in give arrays out, and tensors give tensors, ours or PyTorch's. One output comes back bare, several as a
     tuple. A program of a PyTorch model takes and gives the nests that the model does.
     Results belong to the caller, and any number of threads may call at once.
     The buffers that the model changes are the program's `state`; calls that share state take turns.
     A program can be copied, and pickled; unpickling compiles it again, through the kernel cache.
+    `inputs` and `outputs` describe its ports; `device`, `isa`, `threads` and `precision` say how it was compiled.
     """
 
     def __init__(
