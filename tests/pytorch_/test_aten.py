@@ -173,6 +173,7 @@ def reductions(x):
     )
     yield from (aten._safe_softmax(x.masked_fill(x[:, :1] > 0, -math.inf), 1), F.normalize(x), y[..., :5, :].det())
     yield from (x @ x.T, y @ weights(5), torch.addmm(x[0, :3], x, weights(120, 3), beta=2, alpha=3), x[0].outer(x[0]))
+    yield torch.addmm(x[0, :3], x * math.nan, weights(120, 3), alpha=0)
     yield from (torch.baddbmm(weights(6, 6), y[0], y[0].mT), torch.einsum("nchw,nchv->nwv", y, y), x[0] @ x[0])
     yield from (torch.cdist(y, y[..., :2, :], 1.5), F.pdist(y[0, 0]), F.cross_entropy(x, places(x[:, 0], 9)))
 
@@ -187,7 +188,8 @@ def creation(x):
         x.new_ones(n),
     )
     yield from (torch.zeros_like(x), torch.full_like(x, 3, dtype=torch.int32), torch.empty(n, 2).fill_(4), torch.eye(n))
-    yield torch.arange(-3.5, 2, dtype=torch.int32)
+    yield from (torch.arange(-3.5, 2, dtype=torch.int32), torch.linspace(0.9, 4.9, 6, dtype=torch.int64))
+    yield from (torch.arange(0, 3, 1.5, dtype=torch.int64), torch.arange(3.5, dtype=torch.int64))
     yield from (torch.arange(n), torch.arange(3 * n, 1, -2), torch.arange(0.5, n, 0.25), torch.linspace(-1, 2, 7))
     yield from (
         torch.scalar_tensor(n),
@@ -250,6 +252,7 @@ def windows(x):
     yield from (*F.max_pool3d(z, 2, return_indices=True), F.avg_pool1d(y[0], 2), F.avg_pool2d(y, 3, 2, 1, True, False))
     yield from (
         F.avg_pool3d(z, 2, 1, 1, divisor_override=3),
+        F.avg_pool2d(torch.full_like(y, 30000).half(), 2, divisor_override=8),
         F.adaptive_avg_pool1d(y[0], 3),
         F.adaptive_avg_pool2d(y, (4, 7)),
     )
@@ -331,6 +334,8 @@ def gradients(x):
     yield aten._adaptive_avg_pool2d_backward(seed[..., :4, :2], y)
     maxima, found = F.max_pool2d(y, 3, 1, return_indices=True)
     yield aten.max_pool2d_with_indices_backward(maxima, y, [3, 3], [1, 1], [0, 0], [1, 1], False, found)
+    maxima, found = F.adaptive_max_pool2d(y, (4, 2), True)
+    yield aten.adaptive_max_pool2d_backward(maxima, y, found)
     output, sums = aten._scaled_dot_product_flash_attention_for_cpu(y, seed, y)
     yield from aten._scaled_dot_product_flash_attention_for_cpu_backward(seed, y, seed, y, output, sums, 0.0, False)
 

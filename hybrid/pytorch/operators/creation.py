@@ -7,7 +7,7 @@ from typing import Any
 
 from hybrid.core import dispatch
 from hybrid.ir.base import sizes
-from hybrid.ir.base.dtypes import DType, bool_, float64
+from hybrid.ir.base.dtypes import DType, bool_, float64, int64
 from hybrid.ir.base.sizes import Size, Sym
 from hybrid.nn import functional as F
 from hybrid.ops import creation, sampling
@@ -49,6 +49,8 @@ def _scalar_tensor(value: Any, examples: Examples, dtype: DType | None = None) -
 
 @operator("arange.start arange.start_step")
 def _arange(start: Any, end: Any, step: Any = 1, dtype: DType | None = None) -> Tensor:
+    if dtype is int64:  # for narrower types, PyTorch counts with the fractions
+        start, end, step = (x if isinstance(x, int | Sym) else NUMBERS["trunc"](x) for x in (start, end, step))
     start, end, step = (int(x) if isinstance(x, float) and x.is_integer() else x for x in (start, end, step))
     if all(isinstance(each, int | Sym) for each in (start, end, step)):
         backward = isinstance(step, int) and step < 0
@@ -65,6 +67,8 @@ def _arange(start: Any, end: Any, step: Any = 1, dtype: DType | None = None) -> 
 def _linspace(start: Any, end: Any, steps: Size, dtype: DType | None = None) -> Tensor:
     places = converted(dispatch.apply("iota", length=steps), float64)
     start, end = (dispatch.scalar_tensor(each, float64) for each in (start, end))
+    if dtype and dtype.is_integer:
+        start, end = start.trunc(), end.trunc()
     step = (end - start) / sizes.maximum(steps - 1, 1)
     return where(places * 2 < steps, start + step * places, end - step * (-places + (steps - 1)))
 
@@ -88,7 +92,7 @@ def _drawn(draw: Any) -> Any:
 
 operators(
     {
-        "arange.default": lambda end, dtype=None: _arange(0, end),
+        "arange.default": lambda end, dtype=None: _arange(0, end, 1, dtype),
         "prims.iota": lambda count, start, step, **_: dispatch.apply("iota", length=count) * step + start,
         "eye": creation.eye,
         "rand.default": sampling.rand,

@@ -81,7 +81,7 @@ def _of_pooling(rank: int) -> None:
     def adaptive(seed: Tensor, x: Tensor) -> Any:
         return _gradients(lambda x: OPERATORS[f"adaptive_avg_pool{rank}d"](x, shape_of(seed)[-rank:]), seed, x)[0]
 
-    @operator(f"max_pool{rank}d_with_indices_backward")
+    @operator(f"max_pool{rank}d_with_indices_backward adaptive_max_pool{rank}d_backward")
     def largest(seed: Tensor, x: Tensor, *settings: Any) -> Tensor:
         zeros, places = creation.zeros_like(x).flatten(-rank), settings[-1].flatten(-rank)
         return view(indexing.scatter_add(zeros, -1, places, seed.flatten(-rank)), shape_of(x))

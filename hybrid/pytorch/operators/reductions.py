@@ -81,6 +81,8 @@ _spread("var_mean", lambda variance, mean: (variance, mean))
 @operator("addmm.default baddbmm.default addmv.default")
 def _add_product(x: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Tensor:
     product = a @ b if alpha == 1 else a @ b * alpha
+    if alpha == 0 and a.ndim == 2 and not a.dtype.is_half:  # there PyTorch skips the product, and so its NaNs
+        product = product.new_zeros(product._type.shape)
     return product if beta == 0 else product + (x if beta == 1 else x * beta)
 
 

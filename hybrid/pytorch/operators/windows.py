@@ -112,7 +112,8 @@ def _average_pool(
     geometry = lengths, strides, pads, dilations, ceil_mode
     if divisor is None:
         return spatial.average_pool(x, *geometry, count_padding)
-    return spatial.pooling_windows(x, *geometry, 0).sum(range(x.ndim, 2 * x.ndim - 2)).div(divisor)
+    wide = x.float() if x.dtype.is_half else x
+    return spatial.pooling_windows(wide, *geometry, 0).sum(range(x.ndim, 2 * x.ndim - 2)).div(divisor)
 
 
 def _adaptive(x: Tensor, counts: Sequence[Size], largest: bool) -> Tensor:
