@@ -16,11 +16,6 @@ from tests.test_examples import run
 BATCH = [{0: "batch"}]
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    hy.manual_seed(0), torch.manual_seed(0)
-
-
 def classifier(lib):
     class Classifier(lib.nn.Module):
         def __init__(self):

@@ -11,6 +11,13 @@ from hybrid.onnx.operators import OPERATORS
 from tests.onnx_.support import assert_close, compiled, interpreted, loaded, onnx_runtime
 
 rng = np.random.default_rng(0)
+
+
+@pytest.fixture(autouse=True)
+def same_numbers_in_any_order():
+    rng.bit_generator.state = np.random.default_rng(1).bit_generator.state
+
+
 B, S, P, T = 2, 5, 3, 8  # a batch, new positions, past ones, and both
 
 
