@@ -10,13 +10,9 @@ import pytest
 import hybrid as hy
 
 
-@pytest.fixture(autouse=True)
-def seeded():
-    hy.manual_seed(1)
-
-
 def test_a_seed_keeps_its_values():
     """Saved runs depend on them. They are worked out here in plain integers."""
+    hy.manual_seed(1)
 
     def scrambled(x):
         x = (x ^ x >> 16) * 0x85EBCA6B % 2**32
@@ -39,6 +35,7 @@ def test_elements_draws_and_seeds_are_independent():
 
 
 def test_a_seed_or_a_state_repeats_the_draws():
+    hy.manual_seed(1)
     first, state, second = hy.rand(5), hy.get_rng_state(), hy.rand(5)
     assert not first.equal(second)
     hy.set_rng_state(state)
