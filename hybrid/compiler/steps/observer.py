@@ -15,8 +15,9 @@ from hybrid.compiler.authors import Author, author_of
 # Code of ours that computes from its arguments alone, or tells the trace what else it reads and does. Any other keeps
 # a step on the slow path. It is a list because no rule shows this: `amp` and `settings` keep state and report none.
 _TRUSTED = re.compile(
-    r"hybrid(\.(core|ops|tensors|numpy_protocols|catalog|nn|ir|autograd|distributions|linalg|fft|sparse|cuda|runtime"
-    r"|codegen|complex_numbers|compiler\.(steps|authors)|optim\.(?!lr_)\w+|cluster\.mpi)(\..+)?)?"
+    r"hybrid(\.(core|ops|tensors|tensor_methods|numpy_protocols|catalog|nn|ir|autograd|distributions|linalg|fft"
+    r"|sparse|cuda|runtime|codegen|complex_numbers|compiler\.(steps|authors)|optim\.(?!lr_)\w+"
+    r"|cluster\.mpi)(\..+)?)?"
 )
 _READS_USERS_OBJECTS = (
     "hybrid.nn.", "hybrid.optim.", "hybrid.autograd.function", "hybrid.distributions", "hybrid.complex_numbers",
